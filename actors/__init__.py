@@ -1,0 +1,1 @@
+"""The processes of a kvtier cluster and what they say to each other."""

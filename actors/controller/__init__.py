@@ -1,0 +1,1 @@
+"""The controller actor: a cache behind a socket, and its client."""

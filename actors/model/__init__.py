@@ -1,0 +1,1 @@
+"""The model that the scheduler runs: its files, its forward pass and sampling."""

@@ -1,0 +1,1 @@
+"""The scheduler actor: which requests run in each step."""

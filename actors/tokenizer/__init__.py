@@ -1,0 +1,1 @@
+"""The tokenizer actor: HTTP, validation and text."""

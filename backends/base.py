@@ -1,0 +1,80 @@
+"""The interface of a store of bytes by key."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Buffers = Sequence[memoryview]
+"""One value, scattered: its bytes are these buffers' bytes in order."""
+
+
+class BackendError(Exception):
+    """A store cannot be opened or reached. The message names the cause and holds no secret."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a backend is told about the cache that opens it."""
+
+    tag: str = ""
+    """The operator's `extra_backend_tag`. It is already part of every key."""
+    rank: int = 0
+    ranks: int = 1
+    pool: memoryview | None = None
+    """The host pool, for clients that register memory. A value's other buffers are small."""
+
+
+@dataclass(frozen=True)
+class Put:
+    """One value to store."""
+
+    key: str
+    buffers: Buffers
+    position: int = 0
+    """Its page's place in the chain. A store that evicts should drop later positions first."""
+    replace: bool = False
+    """Overwrite a value that is there. Otherwise that value stays, and the put succeeds."""
+
+
+class Backend(ABC):
+    """Stores bytes by key. Calls come from several threads at once.
+
+    Keys are paths such as `kvtier/v1/<model>/<page hash>/<layers>/<head>`. Those that differ only in
+    their last two segments belong to one page, and are of use only together.
+
+    A call gives one result per key, and raises when the store as a whole fails. It must not touch its
+    buffers after it ends. Checksums, deadlines and the circuit breaker live above the backend.
+    """
+
+    batch_bytes = 16 << 20
+    """About how much one `get` or `put` should carry."""
+    wants_ancestors = False
+    """Whether `put` is given the keys of the earlier pages of its chain."""
+
+    @abstractmethod
+    def __init__(self, options: Mapping[str, Any], context: Context) -> None:
+        """Open the store, or raise `BackendError` naming the option to mend."""
+
+    @abstractmethod
+    def exists(self, keys: Sequence[str]) -> list[bool]: ...
+
+    @abstractmethod
+    def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
+        """Fill each key's buffers. False if it is missing, or its value has another length."""
+
+    @abstractmethod
+    def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]: ...
+
+    @abstractmethod
+    def clear(self, prefix: str) -> None:
+        """Remove every key that starts with `prefix`."""
+
+    def info(self) -> dict[str, Any]:
+        """Cheap facts without secrets: `location`, `capacity_bytes` and `used_bytes`, where known."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Release connections and files."""

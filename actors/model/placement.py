@@ -1,0 +1,55 @@
+"""Turns the `auto` settings into a device and dtypes.
+
+The answer depends only on the machine, never on a timing: several processes ask, and the store's
+namespace follows from it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from kvtier.actors.model.config import ModelConfig, ModelError
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_ALIASES = {"bf16": "bfloat16", "fp8_e4m3": "float8_e4m3fn"}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    kv_dtype: str
+
+
+def resolve(config: ModelConfig, device: str, dtype: str, kv_cache_dtype: str, gpu_index: int) -> Placement:
+    """Creates no CUDA context."""
+    place = _device(device, gpu_index)
+    dtype = _ALIASES.get(dtype, dtype)
+    if dtype == "auto":
+        dtype = config.dtype if config.dtype in _DTYPES else "float32"
+        if place.type == "cpu" and not (dtype == "bfloat16" and cpu_has_bfloat16()):
+            dtype = "float32"
+    if dtype not in _DTYPES:
+        raise ModelError(f"--dtype {dtype} is not one of auto, {', '.join(_DTYPES)}")
+    kv_dtype = dtype if kv_cache_dtype == "auto" else _ALIASES.get(kv_cache_dtype, kv_cache_dtype)
+    if kv_dtype not in (*_DTYPES, "float8_e4m3fn"):
+        raise ModelError(f"--kv-cache-dtype {kv_dtype} is not one of auto, {', '.join(_DTYPES)}, fp8_e4m3")
+    return Placement(place, _DTYPES[dtype], kv_dtype)
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether the CPU multiplies bfloat16 itself. Emulating it is several times slower than float32."""
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _device(name: str, gpu_index: int) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise ModelError(f"--device {name} is not one of auto, cpu, cuda")
+    gpus = 0 if name == "cpu" else torch.cuda.device_count()  # asks NVML, unlike is_available
+    if name != "cuda" and not gpus:
+        return torch.device("cpu")
+    if not 0 <= gpu_index < gpus:
+        raise ModelError(f"GPU {gpu_index} is needed, but torch {torch.__version__} sees {gpus} CUDA devices")
+    return torch.device("cuda", gpu_index)

@@ -1,0 +1,64 @@
+"""The settings of a server, beside those of its cache."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field
+
+from kvtier.runtime.config import CacheConfig, JsonObject
+
+
+class Settings(CacheConfig):
+    model_path: str = Field(
+        default="HuggingFaceTB/SmolLM2-135M-Instruct", description="A hub name or a folder."
+    )
+    served_model_name: str | None = Field(
+        default=None, description="The name in replies. By default the path."
+    )
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto", description="`dummy` makes seeded random weights from the config alone."
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "bf16", "float16"] = Field(
+        default="auto", description="The dtype of the weights."
+    )
+    kv_cache_dtype: Literal["auto", "float32", "bfloat16", "bf16", "float16", "fp8_e4m3"] = Field(
+        default="auto", description="The dtype of KV. By default that of the weights."
+    )
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=30000, ge=0, le=65535, description="The port to listen on. 0 takes a free one.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        default="info", description="What is logged."
+    )
+    skip_tokenizer_init: bool = Field(default=False, description="Take and return token ids, not text.")
+    tokenizer: str | None = Field(
+        default=None, description="`module:factory`, which makes a tokenizer from the model's folder."
+    )
+    tp_size: int = Field(default=1, ge=1, description="Tensor-parallel ranks.")
+    pp_size: int = Field(default=1, ge=1, description="Pipeline stages.")
+    tokenizer_worker_num: int = Field(default=1, ge=1, description="Tokenizer processes on the one port.")
+    schedule_policy: Literal["lpm", "fcfs"] = Field(
+        default="lpm", description="The longest cached prefix first, with ageing, or in order of arrival."
+    )
+    chunked_prefill_size: int | None = Field(
+        default=None,
+        ge=1,
+        description="Prompt tokens in one step. By default 512 on a CPU and 8192 on a GPU.",
+    )
+    context_length: int | None = Field(
+        default=None, ge=2, description="The most tokens of prompt and output. By default the model's."
+    )
+    allow_auto_truncate: bool = Field(
+        default=False, description="Cut a prompt that is too long; do not refuse it."
+    )
+    max_running_requests: int = Field(default=128, ge=1, description="Requests that run at once.")
+    max_queued_requests: int = Field(default=1024, ge=0, description="Requests that wait. More get a 503.")
+    kv_events_config: JsonObject = Field(default={}, description="Publish KV events, as this JSON says.")
+    record_trace: str | None = Field(
+        default=None, description="Append the traffic to this file, without text."
+    )
+    gc_warning_threshold_secs: float = Field(
+        default=0.0, ge=0, description="Warn of longer garbage collections. 0: never."
+    )
+    api_key: str | None = Field(default=None, repr=False, description="The bearer key that routes need.")
+    admin_api_key: str | None = Field(default=None, repr=False, description="The bearer key of admin routes.")

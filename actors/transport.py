@@ -1,0 +1,164 @@
+"""Typed messages over ZeroMQ.
+
+A frame is msgpack: `[VERSION, incarnation, [[type name, fields], ...]]`. The incarnation names one
+life of the listening actor, so that what was meant for its predecessor is dropped.
+
+ZeroMQ's own queues are unlimited here, because at its high-water mark a socket drops or blocks. They
+are bounded by credit instead: an actor accepts a limited number of requests or leases, refuses the
+rest, and sends only answers to those.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgpack
+import zmq
+from pydantic import TypeAdapter, ValidationError
+
+VERSION = 1
+MAX_FRAME_BYTES = 256 << 20
+_FRAMES_PER_TURN = 256
+
+log = logging.getLogger(__name__)
+
+
+class BadMessage(ValueError):
+    """A frame cannot be sent or understood."""
+
+
+class Codec:
+    """Packs and validates a fixed set of dataclasses."""
+
+    def __init__(self, *types: type) -> None:
+        self._validators: dict[str, Callable[[Any], Any]] = {
+            kind.__name__: TypeAdapter(kind).validator.validate_python for kind in types
+        }
+
+    def encode(self, incarnation: int, messages: Iterable[object]) -> bytes:
+        body = [(type(message).__name__, vars(message)) for message in messages]
+        try:
+            frame: bytes = msgpack.packb((VERSION, incarnation, body), default=vars)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise BadMessage(f"a message cannot be sent: {error}") from None
+        if len(frame) > MAX_FRAME_BYTES:
+            raise BadMessage(f"a message of {len(frame)} bytes exceeds the limit of {MAX_FRAME_BYTES}")
+        return frame
+
+    def decode(self, incarnation: int | None, frame: bytes) -> list[Any]:
+        """The frame's messages. An `incarnation` of None accepts any."""
+        try:
+            version, addressee, body = msgpack.unpackb(frame)
+            if version != VERSION:
+                raise BadMessage(f"the peer speaks message version {version!r:.20}, not {VERSION}")
+            if incarnation is not None and addressee != incarnation:
+                raise BadMessage("a message was meant for an earlier process")
+            return [self._validators[name](fields) for name, fields in body]
+        except BadMessage:
+            raise
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise BadMessage(f"a bad {error.title}: {first['loc']}: {first['msg']}") from None
+        except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
+            raise BadMessage(f"a malformed message ({type(error).__name__})") from None
+
+
+def open_socket(kind: int) -> zmq.Socket[bytes]:
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    socket.sndhwm = socket.rcvhwm = socket.linger = 0
+    socket.maxmsgsize = MAX_FRAME_BYTES
+    return socket
+
+
+class _LoopSocket:
+    """A socket served by the running asyncio loop, and used from that loop's thread alone."""
+
+    def __init__(self, kind: int, codec: Codec, incarnation: int) -> None:
+        self._socket = open_socket(kind)
+        self._codec = codec
+        self._incarnation = incarnation
+        self._loop = asyncio.get_running_loop()
+        self._read_is_due = False
+        self._loop.add_reader(self._socket.fileno(), self._read)
+
+    def _read_soon(self) -> None:
+        # The descriptor is edge-triggered, and any call on the socket can swallow an edge.
+        if not self._read_is_due:
+            self._read_is_due = True
+            self._loop.call_soon(self._read)
+
+    def _read(self) -> None:
+        self._read_is_due = True
+        try:
+            for _ in range(_FRAMES_PER_TURN):
+                if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & 1:
+                    self._read_is_due = False
+                    return
+                *peer, frame = self._socket.recv_multipart()
+                try:
+                    messages = self._codec.decode(self._incarnation, frame)
+                except BadMessage as error:
+                    log.warning("dropped a frame: %s", error)
+                else:
+                    self._deliver(peer, messages)
+        finally:
+            if self._read_is_due:
+                self._loop.call_soon(self._read)
+
+    def _deliver(self, peer: list[bytes], messages: list[Any]) -> None:
+        raise NotImplementedError
+
+    def close(self, linger_s: float = 0) -> None:
+        if not self._socket.closed:
+            self._loop.remove_reader(self._socket.fileno())
+            self._socket.close(int(linger_s * 1000))
+
+
+class Router(_LoopSocket):
+    """The listening end. `receive` is given each frame's sender and messages."""
+
+    def __init__(
+        self, endpoint: str, codec: Codec, incarnation: int, receive: Callable[[bytes, list[Any]], None]
+    ) -> None:
+        super().__init__(zmq.ROUTER, codec, incarnation)
+        self._receive = receive
+        self._socket.router_mandatory = 1
+        self._socket.bind(endpoint)
+        self._read_soon()
+
+    def _deliver(self, peer: list[bytes], messages: list[Any]) -> None:
+        self._receive(peer[0], messages)
+
+    def send(self, peer: bytes, *messages: object) -> bool:
+        """False if the peer is gone."""
+        frame = self._codec.encode(self._incarnation, messages)
+        self._read_soon()
+        try:
+            self._socket.send(peer, zmq.SNDMORE)
+        except zmq.ZMQError as error:
+            if error.errno == zmq.EHOSTUNREACH:
+                return False
+            raise
+        self._socket.send(frame)
+        return True
+
+
+class Dealer(_LoopSocket):
+    """The connecting end. It serves one incarnation of its peer: make a new one for the next."""
+
+    def __init__(self, endpoint: str, codec: Codec, incarnation: int, receive: Callable[[Any], None]) -> None:
+        super().__init__(zmq.DEALER, codec, incarnation)
+        self._receive = receive
+        self._socket.connect(endpoint)
+        self._read_soon()
+
+    def _deliver(self, peer: list[bytes], messages: list[Any]) -> None:
+        for message in messages:
+            self._receive(message)
+
+    def send(self, *messages: object) -> None:
+        self._socket.send(self._codec.encode(self._incarnation, messages))
+        self._read_soon()

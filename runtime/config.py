@@ -1,0 +1,124 @@
+"""The settings of a cache. Each is declared once, under the name of its flag."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from kvtier.backends.registry import backend_names
+from kvtier.backends.sizes import parse_size
+
+WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
+PrefetchPolicy = Literal["auto", "timeout", "wait_complete", "best_effort"]
+EvictionPolicy = Literal["adaptive", "lru", "lfu", "fifo", "mru", "filo", "priority"]
+
+
+def _gigabytes_or_size(value: object) -> int:
+    bare = re.fullmatch(r"\s*\d+(\.\d*)?\s*", str(value))
+    return parse_size(f"{value} GB" if bare else value)
+
+
+def _json_object(value: object) -> object:
+    """Read JSON, or the file behind `@FILE`. Errors never quote the text, which may hold a secret."""
+    if not isinstance(value, str):
+        return {} if value is None else value
+    try:
+        text = Path(value[1:]).expanduser().read_text("utf-8-sig") if value.startswith("@") else value
+        return json.loads(text.strip() or "{}")
+    except OSError as error:
+        raise ValueError(f"cannot read {value[1:]!r}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not JSON: {error.msg} at line {error.lineno}, column {error.colno}") from None
+    except (UnicodeError, RecursionError):
+        raise ValueError("not JSON: it is not UTF-8, or is nested too deeply") from None
+
+
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
+
+
+class StorageTuning(BaseModel):
+    """The keys of the extra config that hold for every backend."""
+
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True, allow_inf_nan=False)
+
+    prefetch_threshold: int = Field(default=256, ge=0)
+    prefetch_timeout_base: float = Field(default=1.0, ge=0)
+    prefetch_timeout_per_ki_token: float = Field(default=0.25, ge=0)
+    extra_backend_tag: str = ""
+
+
+class StorageConfig(BaseModel):
+    """The settings that can change while a cache runs."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
+
+    hicache_storage_backend: str = Field(default="file", description="The store, or `none`.")
+    hicache_storage_backend_extra_config: JsonObject = Field(
+        default={}, repr=False, description="The store's options, as JSON or `@FILE`."
+    )
+    hicache_storage_prefetch_policy: PrefetchPolicy = Field(
+        default="auto", description="How long a request waits for pages from storage."
+    )
+    hicache_write_policy: WritePolicy = Field(
+        default="write_through", description="When pages leave the device: at once, on reuse, or at eviction."
+    )
+
+    @field_validator("hicache_storage_backend")
+    @classmethod
+    def _known_backend(cls, name: str) -> str:
+        if name not in ("none", "file") and name not in backend_names():
+            raise ValueError(f"expected one of none, {', '.join(backend_names())}")
+        return name
+
+    @field_validator("hicache_storage_backend_extra_config")
+    @classmethod
+    def _valid_tuning(cls, options: dict[str, Any]) -> dict[str, Any]:
+        StorageTuning.model_validate(options)
+        return options
+
+
+class CacheConfig(StorageConfig):
+    """The sizes and policies of a cache."""
+
+    device: str = Field(
+        default="auto",
+        description="Where the device pool lies: `auto`, `cpu`, `cuda` or another torch device.",
+    )
+    base_gpu_id: int = Field(default=0, ge=0, description="The GPU of this machine's first rank.")
+    page_size: int = Field(default=64, ge=1, le=65536, description="Tokens in a page.")
+    max_total_tokens: int | None = Field(
+        default=None, ge=1, description="Tokens in the device pool. By default it is fitted to the memory."
+    )
+    mem_fraction_static: float = Field(
+        default=0.85, gt=0, le=1, description="The share of a GPU's memory for the weights and the pool."
+    )
+    hicache_ratio: float = Field(
+        default=2.0, ge=0, description="The host pool, as a multiple of the device pool. 0: no host tier."
+    )
+    hicache_size: Annotated[int, BeforeValidator(_gigabytes_or_size)] = Field(
+        default=0, description="The host pool of each rank, in place of the ratio. A bare number is GB."
+    )
+    hicache_io_backend: Literal["auto", "direct", "kernel"] = Field(
+        default="auto", description="How pages move between device and host."
+    )
+    hicache_load_back_threshold: int = Field(
+        default=0, ge=0, description="A host hit of fewer tokens is recomputed."
+    )
+    hicache_prefetch_fraction: float = Field(
+        default=0.8,
+        gt=0,
+        le=1,
+        description="The share of the host pool that reads from storage may fill at once.",
+    )
+    pin_fraction: float = Field(
+        default=0.25, ge=0, le=0.75, description="The share of a pool that pins may hold."
+    )
+    radix_eviction_policy: EvictionPolicy = Field(default="adaptive", description="Which pages leave first.")
+    disable_radix_cache: bool = Field(default=False, description="Reuse nothing.")
+    disable_hicache_numa_detect: bool = Field(
+        default=False, description="Do not bind the host pool to the GPU's NUMA node."
+    )

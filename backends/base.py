@@ -50,9 +50,14 @@ class Backend(ABC):
     """
 
     batch_bytes = 16 << 20
-    """About how much one `get` or `put` should carry."""
+    """About how much one `put` should carry."""
     wants_ancestors = False
     """Whether `put` is given the keys of the earlier pages of its chain."""
+
+    @property
+    def get_bytes(self) -> int:
+        """About how much one `get` should carry. Values are verified after it, fastest while in cache."""
+        return self.batch_bytes
 
     @abstractmethod
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:

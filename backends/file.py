@@ -1,0 +1,241 @@
+"""The default store: slot files and an SQLite index in a folder that a machine's processes share."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field
+
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.file_index import INDEX_NAME, LOCK_TIMEOUT_S, Index
+from kvtier.backends.file_locks import setup_lock, writer_number
+from kvtier.backends.folder import claim_folder, default_path
+from kvtier.backends.options import Options
+from kvtier.backends.pages import group_by_page, length_of
+from kvtier.backends.sizes import Size
+from kvtier.backends.slots import Slot
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_MAX_DEFAULT_CAPACITY = 10 << 30
+_WAIT_FOR_WRITER_S = 2.0
+_NOTE_USES_AFTER_S = 1.0
+# These errors come from the index's surroundings. Any other means that its content is damaged.
+_PASSING_ERRORS = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_PROTOCOL,
+}
+_INDEX_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)  # SQLite's message may quote damaged text.
+
+
+class FileOptions(Options):
+    path: str | Path | None = None
+    capacity: Annotated[Size, Field(gt=0, lt=1 << 62)] | None = None
+
+
+class FileStore(Backend):
+    wants_ancestors = True
+    get_bytes = 2 << 20
+
+    def __init__(self, options: Mapping[str, Any], context: Context) -> None:
+        parsed = FileOptions.parse(options)
+        if parsed.path == "":
+            raise BackendError("option 'path': it is empty")
+        self._path = Path(parsed.path).expanduser().absolute() if parsed.path else default_path()
+        # A cache cleaner may delete the default folder. One that was chosen may be a mount that is gone.
+        self._remakes_path = parsed.path is None
+        self._capacity = parsed.capacity
+        self._open_lock = threading.Lock()
+        self._closed = False
+        self._uses_lock = threading.Lock()
+        self._uses: dict[str, int] = {}
+        self._uses_timer: threading.Timer | None = None
+        try:
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._index = self._open_index(None)
+        except (OSError, sqlite3.Error) as error:
+            raise BackendError(f"{self._failure(error)}; choose another 'path'") from None
+
+    def exists(self, keys: Sequence[str]) -> list[bool]:
+        found = self._run(lambda index: index.find(keys))
+        return [key in found for key in keys]
+
+    def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
+        results = self._run(lambda index: _get(index, keys, targets))
+        with self._uses_lock:
+            self._uses.update(dict.fromkeys(keys, time.time_ns()))
+            if self._uses_timer is None:
+                self._uses_timer = threading.Timer(_NOTE_USES_AFTER_S, self._note_uses)
+                self._uses_timer.daemon = True
+                self._uses_timer.start()
+        return results
+
+    def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
+        stored = self._run(lambda index: self._put(index, values, ancestors))
+        return [value.key in stored for value in values]
+
+    def clear(self, prefix: str) -> None:
+        self._run(lambda index: index.clear(prefix))
+
+    def info(self) -> dict[str, Any]:
+        capacity, used, records = self._run(Index.totals)
+        return {
+            "location": str(self._path),
+            "capacity_bytes": capacity,
+            "used_bytes": used,
+            "records": records,
+        }
+
+    def close(self) -> None:
+        if timer := self._uses_timer:
+            timer.cancel()
+            timer.join()
+        self._note_uses()
+        with self._open_lock:
+            self._closed = True
+            self._index.close()
+
+    def erase(self) -> None:
+        """Remove every value, and its bytes from the disk."""
+        self._run(Index.erase)
+
+    def verify(self, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
+        """Read every value and drop those that fail. Returns how many were good, and how many dropped."""
+        return self._run(lambda index: _verify(index, is_good))
+
+    def _put(self, index: Index, values: Sequence[Put], ancestors: Sequence[str]) -> set[str]:
+        pages = group_by_page(values, ancestors)
+        stored: set[str] = set()
+        deadline = time.monotonic() + _WAIT_FOR_WRITER_S
+        # If a write fails, giving up the number frees the reserved slots.
+        with writer_number(index.folder) as writer:
+            while True:
+                reservation = index.reserve(pages, writer, self._take_uses())
+                stored |= reservation.present
+                for page in pages:
+                    for key in list(page.values):
+                        if slot := reservation.slots.get(key):
+                            index.files.write(slot, page.values.pop(key).buffers)
+                if reservation.slots:
+                    cleared = index.confirm(writer)
+                    stored.update(key for key, slot in reservation.slots.items() if slot.stamp not in cleared)
+                if not reservation.delayed or time.monotonic() > deadline:
+                    return stored
+                pages = [page for page in pages if page.values]
+                time.sleep(0.002)
+
+    def _take_uses(self) -> dict[str, int]:
+        with self._uses_lock:
+            uses, self._uses = self._uses, {}
+        return uses
+
+    def _note_uses(self) -> None:
+        """Reads reach the index with the next put, or from here if none comes."""
+        try:
+            if uses := self._take_uses():
+                self._run(lambda index: index.note_uses(uses))
+        except BackendError as error:
+            logger.debug("Recent reads do not count for eviction: %s", error)
+        finally:
+            self._uses_timer = None
+
+    def _run(self, action: Callable[[Index], T]) -> T:
+        """Run `action` on the index that is on the disk now, and again on a new one if that is damaged."""
+        index = self._index
+        try:
+            if self._closed or not index.is_current():
+                index = self._reopen(index, damaged=False)
+            try:
+                return action(index)
+            except _INDEX_ERRORS as error:
+                if not _is_damage(error):
+                    raise
+                return action(self._reopen(index, damaged=True))
+        except (OSError, *_INDEX_ERRORS) as error:
+            raise BackendError(self._failure(error)) from None
+
+    def _reopen(self, old: Index, damaged: bool) -> Index:
+        with self._open_lock:
+            if self._closed:
+                raise BackendError("the store is closed")
+            if self._index is old:
+                if self._remakes_path:
+                    self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                # Other threads may still use the old index. It closes when the last one lets go.
+                self._index = self._open_index(old if damaged else None)
+            return self._index
+
+    def _open_index(self, damaged: Index | None) -> Index:
+        folder = claim_folder(self._path, "file")
+        default = min(shutil.disk_usage(folder).free // 10 + 1, _MAX_DEFAULT_CAPACITY)
+        with setup_lock(folder, 3 * LOCK_TIMEOUT_S):
+            if damaged is None or not damaged.is_current():
+                index = Index(folder)
+                try:
+                    index.prepare(self._capacity, default)
+                    return index
+                except _INDEX_ERRORS as error:
+                    index.close()
+                    if not _is_damage(error):
+                        raise
+            logger.warning(
+                "The index of the store at %r is damaged, so the store starts empty", str(self._path)
+            )
+            (folder / INDEX_NAME).unlink(missing_ok=True)
+            index = Index(folder)
+            index.prepare(self._capacity, default)
+            return index
+
+    def _failure(self, error: Exception) -> str:
+        reason = error.strerror if isinstance(error, OSError) else error
+        return f"cannot use the store at {str(self._path)!r}: {reason}"
+
+
+def _is_damage(error: Exception) -> bool:
+    if isinstance(error, sqlite3.ProgrammingError):
+        return False
+    return int(vars(error).get("sqlite_errorcode", 0)) & 0xFF not in _PASSING_ERRORS
+
+
+def _get(index: Index, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
+    found = index.find(keys)
+    results = []
+    lost: dict[str, Slot] = {}
+    for key, buffers in zip(keys, targets, strict=True):
+        slot = found.get(key)
+        if slot is None or slot.length != length_of(buffers):
+            results.append(False)
+        elif index.files.read(slot, buffers):
+            results.append(True)
+        else:
+            results.append(False)
+            lost[key] = slot
+    if lost:
+        index.forget(lost)
+    return results
+
+
+def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
+    good = dropped = 0
+    last = ""
+    while slots := index.list_after(last):
+        for last, slot in slots.items():
+            value = memoryview(bytearray(slot.length))
+            if index.files.read(slot, [value]) and is_good(last, value):
+                good += 1
+            else:
+                dropped += index.forget({last: slot})  # Not counted if it was only evicted meanwhile.
+    return good, dropped

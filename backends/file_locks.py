@@ -1,0 +1,56 @@
+"""Locks between the processes of one file store. The kernel frees a dead process's locks."""
+
+from __future__ import annotations
+
+import fcntl
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvtier.backends.base import BackendError
+
+
+@contextmanager
+def _try_lock(path: Path) -> Iterator[bool]:
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = True
+        except BlockingIOError:
+            locked = False
+        yield locked
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough if the process forked meanwhile.
+        os.close(fd)
+
+
+@contextmanager
+def setup_lock(folder: Path, timeout_s: float) -> Iterator[None]:
+    """Held while the index is opened, created or replaced."""
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        with _try_lock(folder / "setup.lock") as locked:
+            if locked:
+                yield
+                return
+        time.sleep(0.005)
+    raise BackendError(f"another process has been opening {str(folder)!r} for {timeout_s:g} s")
+
+
+@contextmanager
+def writer_number(folder: Path) -> Iterator[int]:
+    """A number that no other put has. Slots reserved under it are safe for as long as it is held."""
+    for number in itertools.count():
+        with _try_lock(folder / f"writer-{number}.lock") as locked:
+            if locked:
+                yield number
+                return
+
+
+def is_writing(folder: Path, number: int) -> bool:
+    with _try_lock(folder / f"writer-{number}.lock") as locked:
+        return not locked

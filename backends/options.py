@@ -1,0 +1,40 @@
+"""Checks a backend's options, and words failures so that they hold no secret."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from kvtier.backends.base import BackendError
+
+
+class Options(BaseModel):
+    """One backend's options, as fields. Any other option is refused."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(dict(options))
+        except ValidationError as error:
+            problem = error.errors()[0]
+        name = repr(str(problem["loc"][0])[:60]) if problem["loc"] else ""
+        if problem["type"] == "extra_forbidden":
+            raise BackendError(f"unknown option {name}; the options are {', '.join(cls.model_fields)}")
+        if problem["type"] == "missing":
+            raise BackendError(f"the option {name} is required")
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise BackendError(f"option {name}: {reason}" if name else reason)
+
+
+def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:
+    """A client's error in one line, without `secrets` or the credentials of any URL."""
+    text = str(error)
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    text = " ".join(re.sub(r"://\S*@", "://***@", text).split())[:300]
+    return text if isinstance(error, BackendError) else f"{type(error).__name__}: {text}"

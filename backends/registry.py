@@ -1,0 +1,77 @@
+"""Finds a backend by name and opens it. A backend's module is imported only when it is chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from importlib.metadata import entry_points
+from typing import Any
+
+from kvtier.backends.base import Backend, BackendError, Context
+from kvtier.backends.options import describe
+
+_GROUP = "kvtier.backends"
+# By name: the class in the module of that name, and how to get its client.
+_BUILT_IN = {
+    "file": ("FileStore", "reinstall kvtier on a Python that has sqlite3"),
+}
+
+
+def backend_names() -> list[str]:
+    return list(dict.fromkeys([*_BUILT_IN, "dynamic", *sorted(entry_points(group=_GROUP).names)]))
+
+
+def open_backend(name: str, options: Mapping[str, Any], context: Context) -> Backend:
+    """Open a store, or raise a one-line `BackendError` that holds no secret.
+
+    `dynamic` imports the module that its options name, so it must never be chosen by a request.
+    """
+    if name not in _BUILT_IN and name not in backend_names():
+        raise BackendError(f"unknown storage backend {name[:60]!r}; choose from {', '.join(backend_names())}")
+    options = dict(options)
+    try:
+        return _find_class(name, options)(options, context)
+    except BackendError as error:
+        reason = describe(error)
+    except Exception as error:  # A client may raise anything, and may quote any option in it.
+        reason = describe(error, _texts(options))
+    raise BackendError(f"storage backend {name}: {reason}")
+
+
+def _find_class(name: str, options: dict[str, Any]) -> type[Backend]:
+    """Takes the options that name the class out of `options`."""
+    if name in _BUILT_IN:
+        class_name, remedy = _BUILT_IN[name]
+        found = _load(f"kvtier.backends.{name}", class_name, remedy)
+    elif name == "dynamic":
+        module_path, class_name = (_take_text(options, field) for field in ("module_path", "class_name"))
+        found = _load(module_path, class_name, "check the option 'module_path' and PYTHONPATH")
+    else:
+        entry = entry_points(group=_GROUP)[name]
+        found = _load(entry.module, entry.attr or "", "install what its package needs")
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        source = "the option 'class_name'" if name == "dynamic" else "its entry point"
+        raise BackendError(f"{source} must name a subclass of kvtier.backends.Backend")
+    return found
+
+
+def _load(module_path: str, class_name: str, remedy: str) -> object:
+    try:
+        return getattr(import_module(module_path), class_name, None)
+    except ImportError as error:
+        raise BackendError(f"{remedy} ({describe(error)})") from None
+
+
+def _take_text(options: dict[str, Any], field: str) -> str:
+    value = options.pop(field, None)
+    if not (isinstance(value, str) and value):
+        raise BackendError(f"the option {field!r} is required, as text")
+    return value
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str) and len(value) > 3:
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)

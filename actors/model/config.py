@@ -181,7 +181,7 @@ class ModelConfig:
             )
         if not 1 <= pp_size <= self.layers:
             raise ModelError(
-                f"--pp-size {pp_size} cannot split {self.layers} layers; this model can take 1 to {self.layers}"
+                f"--pp-size {pp_size} exceeds the layers; this model can take 1 to {self.layers}"
             )
 
 

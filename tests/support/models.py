@@ -96,12 +96,16 @@ def reference(folder, prompt_ids, max_new_tokens):
     """transformers' greedy tokens and their log-probs. It does not stop at an end-of-sequence token."""
     import torch
 
-    model, fresh, past, tokens, logprobs = oracle(folder), list(prompt_ids), None, [], []
-    with torch.inference_mode():
-        for _ in range(max_new_tokens):
-            output = model(torch.tensor([fresh]), past_key_values=past, use_cache=True, logits_to_keep=1)
-            logprob, token = output.logits[0, -1].log_softmax(-1).max(-1)
-            tokens.append(int(token))
-            logprobs.append(float(logprob))
-            fresh, past = tokens[-1:], output.past_key_values
-    return tokens, logprobs
+    ids = torch.tensor([list(prompt_ids)])
+    output = oracle(folder).generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=max_new_tokens,
+        do_sample=False,
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    logprobs, tokens = torch.cat(output.logits).log_softmax(-1).max(-1)
+    assert tokens.tolist() == output.sequences[0, ids.shape[1] :].tolist()
+    return tokens.tolist(), logprobs.tolist()

@@ -1,0 +1,103 @@
+"""The forward pass of the Llama family, over one rank's layers and heads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvtier.actors.model.config import ModelConfig
+from kvtier.actors.model.linear import Linear, linear
+from kvtier.actors.model.placement import Placement
+from kvtier.actors.model.ranks import Ranks
+from kvtier.actors.model.rope import Rotary, rotate
+from kvtier.actors.model.step import Indices
+from kvtier.actors.model.weights import Weights
+from kvtier.kernels import attention
+
+Pools = Sequence[Sequence[Tensor]]
+"""K and V of each of this rank's layers, `[pages, kv_heads, page_size, dim]`."""
+
+
+def uses_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and find_spec("triton") is not None
+
+
+class _Layer:
+    def __init__(self, weights: Weights, index: int) -> None:
+        def take(name: str) -> Linear:
+            return linear(weights.pop(f"{index}.{name}"), weights.get(f"{index}.{name}.bias"))
+
+        self.attention_norm, self.mlp_norm = weights[f"{index}.attention_norm"], weights[f"{index}.mlp_norm"]
+        self.qk_norm = weights.get(f"{index}.qk_norm")
+        self.qkv, self.output, self.gate_up, self.down = map(take, ("qkv", "output", "gate_up", "down"))
+
+
+class Decoder:
+    """The first stage holds both the embedding and the head, so that tied ones are held once."""
+
+    def __init__(self, config: ModelConfig, placement: Placement, ranks: Ranks, weights: Weights) -> None:
+        """Takes the matrices out of `weights` one by one, so that repacking never doubles the memory."""
+        spec = config.kv_spec(placement.kv_dtype).shard(ranks.rank, ranks.tp_size, ranks.pp_size)
+        self._config, self._ranks = config, ranks
+        self._heads, self._kv_heads = config.heads // ranks.tp_size, spec.heads
+        self._rotary = Rotary(config.rope, config.head_dim, placement.device, placement.dtype)
+        self._layers = [_Layer(weights, index) for index in range(spec.layers)]
+        if ranks.stage == 0:
+            self._embedding, self._norm = weights["embedding"], weights["norm"]
+            self._head = linear(weights.pop("head", self._embedding), None)
+        self._write_kv, self._attend = attention.write_kv, attention.attend
+        if uses_triton(placement.device):
+            from kvtier.kernels import attention_triton
+
+            self._write_kv, self._attend = attention_triton.write_kv, attention_triton.attend
+
+    def forward(self, indices: Indices, pools: Pools, hidden: Tensor | None) -> Tensor:
+        """Runs this stage on the last stage's output, or on the tokens if it is the first.
+
+        The last stage returns only the rows that yield logits.
+        """
+        x = self._embed(indices.tokens) if hidden is None else hidden  # [tokens, hidden]
+        heads, rotated_heads, dim = self._heads, self._heads + self._kv_heads, self._config.head_dim
+        cos, sin = self._rotary.at(indices.positions)
+        final = self._layers[-1] if self._ranks.stage == self._ranks.pp_size - 1 else None
+        groups = indices.groups
+        for layer, (k_pool, v_pool) in zip(self._layers, pools, strict=True):
+            qkv = layer.qkv(self._normed(x, layer.attention_norm)).unflatten(1, (-1, dim))
+            qk, v = qkv[:, :rotated_heads], qkv[:, rotated_heads:]
+            if layer.qk_norm is not None:
+                qk = self._normed(qk, None).mul_(layer.qk_norm)
+            qk = rotate(qk, cos, sin)
+            q, k = qk[:, :heads], qk[:, heads:]
+            self._write_kv(k, v, k_pool, v_pool, indices.pages, indices.offsets)
+            if layer is final and indices.wanted is not None:
+                # With their KV written, the other rows have nothing more to give.
+                x, q, groups = x[indices.wanted], q[indices.wanted], indices.wanted_groups
+                if not groups:
+                    break
+            attended = q.new_empty(q.shape)
+            for sequences in groups:
+                self._attend(q, k_pool, v_pool, sequences, attended)
+            x = self._ranks.add_up(layer.output(attended.flatten(1))).add_(x)
+            gate, up = layer.gate_up(self._normed(x, layer.mlp_norm)).chunk(2, dim=1)
+            x = self._ranks.add_up(layer.down(F.silu(gate).mul_(up))).add_(x)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """`[rows, vocabulary]` in float32, on the first stage."""
+        return self._ranks.join(self._head(self._normed(hidden, self._norm)), self._config.vocab_size).float()
+
+    def _normed(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        return torch.rms_norm(x, x.shape[-1:], weight, self._config.norm_eps)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        if self._ranks.tp_size == 1:
+            return self._embedding.index_select(0, tokens)
+        rows = tokens - self._ranks.share(self._config.vocab_size).start
+        held = rows.clamp(0, len(self._embedding) - 1)
+        return self._ranks.add_up(
+            self._embedding.index_select(0, held).masked_fill_((rows != held)[:, None], 0)
+        )

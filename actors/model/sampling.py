@@ -1,0 +1,97 @@
+"""From logits to tokens and log-probs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+import xxhash
+from torch import Tensor
+
+from kvtier.actors.model.batch import Chunk, Outcome, Sampling, Scored
+
+_GREEDY_BELOW = 1e-5  # a smaller temperature only overflows
+
+
+def outcomes(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]:
+    """`blocks` hold, a few rows at a time, the logits of each chunk's targets and then of its draw."""
+    rows: list[tuple[int, int | Sampling]] = []
+    for index, chunk in enumerate(chunks):
+        rows += [(index, target) for target in chunk.targets]
+        if chunk.sample is not None:
+            rows.append((index, chunk.sample))
+    inputs: list[list[Scored]] = [[] for _ in chunks]
+    drawn: dict[int, tuple[int, Scored | None]] = {}
+    for logits in blocks:
+        block, rows = rows[: len(logits)], rows[len(logits) :]
+        tokens = logits.argmax(-1)
+        random = {
+            row: (how, chunks[index].start + len(chunks[index].tokens))
+            for row, (index, how) in enumerate(block)
+            if isinstance(how, Sampling) and how.temperature >= _GREEDY_BELOW and how.top_k != 1
+        }
+        if random:
+            tokens[list(random)] = _draw(logits[list(random)], list(random.values()))
+        picks = [
+            token if isinstance(how, Sampling) else how
+            for token, (_, how) in zip(tokens.tolist(), block, strict=True)
+        ]
+        asked = {
+            row: (chunks[index], picks[row])
+            for row, (index, how) in enumerate(block)
+            if chunks[index].logprobs or not isinstance(how, Sampling)
+        }
+        scores = (
+            dict(zip(asked, _score(logits[list(asked)], list(asked.values())), strict=True)) if asked else {}
+        )
+        for row, (index, how) in enumerate(block):
+            if isinstance(how, Sampling):
+                drawn[index] = picks[row], scores.get(row)
+            else:
+                inputs[index].append(scores[row])
+    return [Outcome(*drawn.get(index, (None, None)), scored) for index, scored in enumerate(inputs)]
+
+
+def _draw(logits: Tensor, draws: list[tuple[Sampling, int]]) -> Tensor:
+    """Adds Gumbel noise that is seeded by the position, and takes the largest.
+
+    Batches differ in the last bits of their logits. That flips this draw only at a near tie, whereas
+    it would move every boundary of a cumulative distribution.
+    """
+    vocabulary, device = logits.shape[1], logits.device
+    noise, generator = torch.empty_like(logits), torch.Generator(device)
+    for row, (how, position) in zip(noise, draws, strict=True):
+        row.uniform_(
+            generator=generator.manual_seed(xxhash.xxh3_64_intdigest(b"%d %d" % (how.seed, position)))
+        )
+    noise.clamp_(min=1e-30).log_().neg_().log_().neg_()
+    top_ks = [how.top_k if 0 < how.top_k < vocabulary else vocabulary for how, _ in draws]
+    # A sum of probabilities can round to 1 before the last token, so "no limit" is 2.
+    settings = [(min(how.temperature, 1e30), how.top_p if how.top_p < 1 else 2.0) for how, _ in draws]
+    temperature, top_p = torch.tensor(settings, dtype=torch.float32, device=device).split(1, dim=1)
+    logits = logits / temperature
+    if min(top_ks) == vocabulary and all(how.top_p >= 1 for how, _ in draws):
+        return logits.add_(noise).argmax(-1)
+    logits, tokens = logits.sort(descending=True, stable=True)
+    places = torch.arange(vocabulary, device=device)
+    logits.masked_fill_(places >= torch.tensor(top_ks, device=device)[:, None], -torch.inf)
+    logits[:, 1:].masked_fill_(logits.softmax(-1).cumsum(-1)[:, :-1] >= top_p, -torch.inf)
+    return tokens.gather(1, logits.add_(noise.gather(1, tokens)).argmax(-1, keepdim=True))[:, 0]
+
+
+def _score(logits: Tensor, rows: list[tuple[Chunk, int]]) -> list[Scored]:
+    logprobs = logits.log_softmax(-1)
+    width = max(len(chunk.logprob_ids) for chunk, _ in rows)
+    ids = [[token, *chunk.logprob_ids] + [0] * (width - len(chunk.logprob_ids)) for chunk, token in rows]
+    named = logprobs.gather(1, torch.tensor(ids, device=logits.device)).tolist()
+    most = min(max(chunk.top_logprobs for chunk, _ in rows), logits.shape[1])
+    top_values, top_ids = (part.tolist() for part in logprobs.topk(most))
+    return [
+        Scored(
+            token,
+            named[row][0],
+            list(zip(top_values[row], top_ids[row][: chunk.top_logprobs], strict=False)),
+            list(zip(named[row][1:], chunk.logprob_ids, strict=False)),
+        )
+        for row, (chunk, token) in enumerate(rows)
+    ]

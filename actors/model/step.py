@@ -1,0 +1,161 @@
+"""One step as integers: the form that travels between ranks, and the indices that the layers read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvtier.actors.model.batch import Chunk
+from kvtier.kernels.attention import Sequences
+
+Ints = NDArray[np.int64]
+_ALIGNMENT = 4  # int32s. Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
+
+
+@dataclass(frozen=True)
+class Step:
+    """Chunks, column by column. Those of one token come first."""
+
+    counts: Ints
+    starts: Ints
+    wanted: Ints
+    """How many of each chunk's last positions yield logits."""
+    page_starts: Ints
+    tokens: Ints
+    pages: Ints
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk], page_size: int) -> Self:
+        tables = []
+        for chunk in chunks:
+            needed = -(-(chunk.start + len(chunk.tokens)) // page_size)
+            if not chunk.tokens or len(chunk.pages) < needed or wanted_rows(chunk) > len(chunk.tokens):
+                raise ValueError(
+                    f"a chunk of {len(chunk.tokens)} tokens at {chunk.start} cannot have "
+                    f"{len(chunk.pages)} pages and {wanted_rows(chunk)} positions to score"
+                )
+            tables.append(np.asarray(chunk.pages[:needed], np.int64))
+        counts, starts, wanted = np.array([(len(c.tokens), c.start, wanted_rows(c)) for c in chunks]).T
+        page_starts = _bounds(np.array([len(table) for table in tables]))[:-1]
+        tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
+        return cls(counts, starts, wanted, page_starts, tokens, np.concatenate(tables))
+
+    def pack(self) -> Ints:
+        columns = (self.counts, self.starts, self.wanted, self.page_starts, self.tokens, self.pages)
+        return np.concatenate([[len(self.counts)], *columns])
+
+    @classmethod
+    def unpack(cls, packed: Ints) -> Self:
+        end = 1 + 4 * packed[0]
+        counts, starts, wanted, page_starts = packed[1:end].reshape(4, -1)
+        tokens, pages = np.split(packed[end:], [counts.sum()])
+        return cls(counts, starts, wanted, page_starts, tokens, pages)
+
+    @property
+    def only_decodes(self) -> bool:
+        return len(self.tokens) == len(self.counts) and bool(self.wanted.all())
+
+    def padded(self, size: int, null_page: int) -> Step:
+        """These decodes, followed by others that touch only the null page."""
+        extra = size - len(self.counts)
+
+        def pad(column: Ints, value: int) -> Ints:
+            return np.concatenate([column, np.full(extra, value)])
+
+        return Step(
+            pad(self.counts, 1),
+            pad(self.starts, 0),
+            pad(self.wanted, 1),
+            pad(self.page_starts, len(self.pages)),
+            pad(self.tokens, 0),
+            np.append(self.pages, null_page),
+        )
+
+
+@dataclass(frozen=True)
+class Indices:
+    """A step on the device."""
+
+    tokens: Tensor
+    positions: Tensor
+    pages: Tensor
+    offsets: Tensor
+    """With `pages`, where each token's KV goes."""
+    groups: list[Sequences]
+    """The decodes and the prefills, which want different tiles."""
+    wanted: Tensor | None
+    """The rows that yield logits; None if all do."""
+    wanted_groups: list[Sequences]
+    """`groups` for those rows alone."""
+
+    @classmethod
+    def of(cls, step: Step, page_size: int, device: torch.device, buffer: Tensor | None = None) -> Self:
+        """Makes one copy to the device. In a `buffer`, decode steps of one size get the same addresses."""
+        positions = _ranges(step.starts, step.counts)
+        lengths = step.starts + step.counts
+        kept = step.wanted > 0
+        arrays = [
+            step.tokens,
+            positions,
+            step.pages[np.repeat(step.page_starts, step.counts) + positions // page_size],
+            positions % page_size,
+            _ranges(np.cumsum(step.counts) - step.wanted, step.wanted),
+        ]
+        groups = _groups(step.counts, lengths, step.page_starts)
+        wanted_groups = _groups(step.wanted[kept], lengths[kept], step.page_starts[kept])
+        arrays += [array for group in groups + wanted_groups for array in group]
+        *views, table = _upload([*arrays, step.pages], device, buffer)
+        sequences = [
+            Sequences(views[i], views[i + 1], views[i + 2], table, int(np.diff(arrays[i]).max()))
+            for i in range(5, len(views), 3)
+        ]
+        tokens, at, pages, offsets, wanted = views[:5]
+        if len(wanted) == len(tokens):
+            return cls(tokens, at, pages, offsets, sequences[: len(groups)], None, [])
+        return cls(tokens, at, pages, offsets, sequences[: len(groups)], wanted, sequences[len(groups) :])
+
+    @staticmethod
+    def capacity(decodes: int, pages_each: int) -> int:
+        """The length of a buffer that holds any step of so many decodes."""
+        return 11 * (decodes + _ALIGNMENT) + decodes * pages_each + 1
+
+
+def wanted_rows(chunk: Chunk) -> int:
+    return len(chunk.targets) + (chunk.sample is not None)
+
+
+def _bounds(counts: Ints) -> Ints:
+    return np.concatenate([[0], np.cumsum(counts)])
+
+
+def _ranges(starts: Ints, counts: Ints) -> Ints:
+    """`range(start, start + count)` of each pair, joined."""
+    return np.arange(counts.sum()) + np.repeat(starts - _bounds(counts)[:-1], counts)
+
+
+def _groups(queries: Ints, lengths: Ints, page_starts: Ints) -> list[tuple[Ints, Ints, Ints]]:
+    """Parts the leading sequences of one query from the rest."""
+    bounds = _bounds(queries)
+    cut = int(np.cumprod(queries == 1).sum())
+    spans = [(first, end) for first, end in ((0, cut), (cut, len(queries))) if first < end]
+    return [(bounds[first : end + 1], lengths[first:end], page_starts[first:end]) for first, end in spans]
+
+
+def _upload(arrays: list[Ints], device: torch.device, buffer: Tensor | None) -> list[Tensor]:
+    """The last view runs to the end of the buffer."""
+    starts = _bounds(np.array([-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays[:-1]])).tolist()
+    host = np.zeros(starts[-1] + len(arrays[-1]), np.int32)
+    for start, array in zip(starts, arrays, strict=True):
+        host[start : start + len(array)] = array
+    if buffer is None:
+        buffer = torch.from_numpy(host).to(device)
+    else:
+        buffer[: len(host)].copy_(torch.from_numpy(host))
+    views = [buffer[start : start + len(array)] for start, array in zip(starts, arrays[:-1], strict=False)]
+    return [*views, buffer[starts[-1] :]]

@@ -1,0 +1,176 @@
+"""Reads one rank's shard of the weights, and fingerprints the whole."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.actors.model.files import weight_files
+from kvtier.actors.model.placement import Placement
+from kvtier.actors.model.ranks import Ranks
+
+Weights = dict[str, Tensor]
+_Read = Callable[[str, tuple[int, ...]], Tensor]
+"""Gives a whole tensor by its name in the checkpoint and its shape. The result may map a file."""
+
+_ALL = slice(None)
+_DUMMY_SEED = 0
+_DUMMY_PERIOD = 1_000_003  # a prime, so that rows do not repeat
+_REPORT_EVERY_S = 2.0
+
+
+def load(
+    folder: Path, config: ModelConfig, placement: Placement, ranks: Ranks, progress: Callable[[str], None]
+) -> tuple[Weights, str]:
+    """The shard, in memory of its own, and the model's fingerprint."""
+    files = weight_files(folder)
+    try:
+        before = _versions(files)
+        with ExitStack() as stack:
+            hashers = stack.enter_context(ThreadPoolExecutor(4))
+            opened = [stack.enter_context(safe_open(file, "pt")) for file in files]
+            digests = hashers.map(_digest, files)
+            holders = {name: holder for holder in opened for name in holder.keys()}  # noqa: SIM118
+
+            def read(name: str, shape: tuple[int, ...]) -> Tensor:
+                if name not in holders:
+                    raise ModelError(f"the weights in {folder} lack {name}")
+                tensor: Tensor = holders[name].get_tensor(name)
+                if tensor.shape != shape:
+                    raise ModelError(f"{name} in {folder} has the shape {tuple(tensor.shape)}, not {shape}")
+                if not tensor.is_floating_point() or tensor.itemsize < 2:
+                    raise ModelError(
+                        f"{name} in {folder} is quantized ({tensor.dtype}), which is not supported"
+                    )
+                return tensor
+
+            weights = _shard(read, config, placement, ranks, progress)
+            content = list(digests)
+        if _versions(files) != before:
+            raise ModelError(f"the weights in {folder} changed while they were read")
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot read the weights in {folder}: {error}") from error
+    return weights, _fingerprint(content, config, placement)
+
+
+def dummy(
+    config: ModelConfig, placement: Placement, ranks: Ranks, progress: Callable[[str], None]
+) -> tuple[Weights, str]:
+    """Tiles one block of random numbers. A device's own generator would differ from card to card."""
+    noise = np.random.default_rng(_DUMMY_SEED).standard_normal(_DUMMY_PERIOD, np.float32)
+    block = torch.from_numpy(noise).to(placement.device)
+
+    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+        size = math.prod(shape)
+        period = block.roll(xxhash.xxh32_intdigest(name.encode()) % _DUMMY_PERIOD)[:size]
+        period = period / math.sqrt(shape[1]) if len(shape) == 2 else 0.1 * period + ("norm" in name)
+        return period.to(placement.dtype).repeat(-(-size // _DUMMY_PERIOD))[:size].view(shape)
+
+    content = ["dummy", xxhash.xxh3_128_hexdigest(noise.data)]
+    return _shard(read, config, placement, ranks, progress), _fingerprint(content, config, placement)
+
+
+def _shard(
+    read: _Read, config: ModelConfig, placement: Placement, ranks: Ranks, progress: Callable[[str], None]
+) -> Weights:
+    """Q, K and V become one matrix, and so do the MLP's gate and up."""
+    spec = config.kv_spec(placement.kv_dtype).shard(ranks.rank, ranks.tp_size, ranks.pp_size)
+    hidden, dim = config.hidden_size, config.head_dim
+    q_size, kv_size = config.heads * dim, config.kv_heads * dim
+    q_share, mlp_share = ranks.share(q_size), ranks.share(config.mlp_size)
+    kv_share = slice(spec.first_head * dim, (spec.first_head + spec.heads) * dim)
+    weights: Weights = {}
+
+    def keep(name: str, *parts: Tensor) -> None:
+        sizes = [len(part) for part in parts]
+        shape = (sum(sizes), *parts[0].shape[1:])
+        weights[name] = torch.empty(shape, dtype=placement.dtype, device=placement.device)
+        for target, part in zip(weights[name].split(sizes), parts, strict=True):
+            target.copy_(part)
+
+    def by_outputs(name: str, bias: bool, *parts: tuple[str, int, slice]) -> None:
+        keep(name, *(read(f"{source}.weight", (size, hidden))[share] for source, size, share in parts))
+        if bias:
+            keep(f"{name}.bias", *(read(f"{source}.bias", (size,))[share] for source, size, share in parts))
+
+    def by_inputs(name: str, bias: bool, source: str, size: int, share: slice) -> None:
+        keep(name, read(f"{source}.weight", (hidden, size))[_ALL, share])
+        if bias and ranks.tp_rank == 0:  # the ranks' outputs are added up
+            keep(f"{name}.bias", read(f"{source}.bias", (hidden,)))
+
+    if ranks.stage == 0:
+        vocabulary = config.vocab_size, ranks.share(config.vocab_size)
+        by_outputs("embedding", False, ("model.embed_tokens", *vocabulary))
+        keep("norm", read("model.norm.weight", (hidden,)))
+        if not config.tied_embeddings:
+            by_outputs("head", False, ("lm_head", *vocabulary))
+    reported_at = time.monotonic()
+    for index in range(spec.layers):
+        if time.monotonic() - reported_at >= _REPORT_EVERY_S:
+            reported_at = time.monotonic()
+            progress(f"loading weights: layer {index + 1} of {spec.layers}")
+        layer = f"model.layers.{spec.first_layer + index}"
+        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        keep(f"{index}.attention_norm", read(f"{layer}.input_layernorm.weight", (hidden,)))
+        keep(f"{index}.mlp_norm", read(f"{layer}.post_attention_layernorm.weight", (hidden,)))
+        by_outputs(
+            f"{index}.qkv",
+            config.qkv_bias,
+            (f"{attention}.q_proj", q_size, q_share),
+            (f"{attention}.k_proj", kv_size, kv_share),
+            (f"{attention}.v_proj", kv_size, kv_share),
+        )
+        if config.qk_norm:
+            q_norm, k_norm = (read(f"{attention}.{name}_norm.weight", (dim,)) for name in "qk")
+            keep(
+                f"{index}.qk_norm",
+                q_norm.expand(config.heads // ranks.tp_size, dim),
+                k_norm.expand(spec.heads, dim),
+            )
+        by_inputs(f"{index}.output", config.output_bias, f"{attention}.o_proj", q_size, q_share)
+        gate_up = [(f"{mlp}.{name}_proj", config.mlp_size, mlp_share) for name in ("gate", "up")]
+        by_outputs(f"{index}.gate_up", config.mlp_bias, *gate_up)
+        by_inputs(f"{index}.down", config.mlp_bias, f"{mlp}.down_proj", config.mlp_size, mlp_share)
+    return weights
+
+
+def _versions(files: list[Path]) -> list[tuple[int, int, int]]:
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
+
+
+def _digest(file: Path) -> str:
+    digest, block = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
+    with file.open("rb", buffering=0) as stream:
+        while size := stream.readinto(block):
+            digest.update(block[:size])
+    return digest.hexdigest()
+
+
+def _fingerprint(content: list[str], config: ModelConfig, placement: Placement) -> str:
+    """Stores are keyed by this: a change to what enters it turns every stored page into a miss."""
+    rope = config.rope.model_dump()
+    if config.rope.rope_type in ("default", "linear"):
+        del rope["original_max_position_embeddings"]  # unused, so a new context length keeps the store
+    facts = {
+        "content": content,
+        "architecture": config.architecture,
+        "shape": [config.layers, config.heads, config.kv_heads, config.head_dim],
+        "widths": [config.vocab_size, config.hidden_size, config.mlp_size],
+        "biases": [config.qkv_bias, config.output_bias, config.mlp_bias],
+        "norm_eps": config.norm_eps,
+        "rope": rope,
+        "dtypes": [str(placement.dtype), placement.kv_dtype],
+    }
+    return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())

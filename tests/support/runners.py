@@ -1,0 +1,71 @@
+"""A model runner over a pool of its own, without a scheduler or a cache."""
+
+import random
+from array import array
+
+import torch
+
+from kvtier.actors.model.batch import Chunk, Sampling
+from kvtier.actors.model.config import ModelConfig
+from kvtier.actors.model.placement import resolve
+from kvtier.actors.model.runner import Runner
+
+GREEDY = Sampling()
+
+
+def nan_pool(pages, heads, layers, page_size, dim, dtype, device="cpu"):
+    """K and V of each layer, laid out as the cache lays them out."""
+    pool = torch.full((pages, heads, layers, 2, page_size, dim), torch.nan, device=device).to(dtype)
+    return [(pool[:, :, layer, 0], pool[:, :, layer, 1]) for layer in range(layers)]
+
+
+class Rig:
+    def __init__(
+        self, folder, *, page_size=4, tokens=2048, device="cpu", dtype="float32", kv="auto", **options
+    ):
+        rank, tp_size, pp_size = options.get("rank", 0), options.get("tp_size", 1), options.get("pp_size", 1)
+        config = ModelConfig.load(folder)
+        placement = resolve(config, device, dtype, kv, rank)
+        spec = config.kv_spec(placement.kv_dtype).shard(rank, tp_size, pp_size)
+        pages = tokens // page_size
+        self.page_size = page_size
+        self.runner = Runner(folder, config, placement, page_size=page_size, **options)
+        kv_dtype = getattr(torch, placement.kv_dtype)
+        self.layers = nan_pool(
+            pages + 1, spec.heads, spec.layers, page_size, config.head_dim, kv_dtype, placement.device
+        )
+        self.runner.bind(self.layers, 6, config.context_length)
+        self.free = random.Random(0).sample(range(pages), pages)
+
+    def pages(self, tokens):
+        return array("i", [self.free.pop() for _ in range(-(-tokens // self.page_size))])
+
+    def generate(self, prompts, new_tokens, chunk_size=1 << 20, sampling=GREEDY):
+        """Each prompt's tokens and log-probs. Prompts of unequal length make mixed batches."""
+        tables = [self.pages(len(prompt) + new_tokens) for prompt in prompts]
+        texts, done = [list(prompt) for prompt in prompts], [0] * len(prompts)
+        results = [([], []) for _ in prompts]
+        while running := [i for i, (tokens, _) in enumerate(results) if len(tokens) < new_tokens]:
+            chunks = []
+            for i in running:
+                tokens = texts[i][done[i] : done[i] + chunk_size]
+                last = done[i] + len(tokens) == len(texts[i])
+                chunks.append(Chunk(tokens, done[i], tables[i], sampling if last else None, logprobs=True))
+                done[i] += len(tokens)
+            for i, outcome in zip(running, self.runner.step(chunks), strict=True):
+                if outcome.token is not None:
+                    texts[i].append(outcome.token)
+                    results[i][0].append(outcome.token)
+                    results[i][1].append(outcome.scored.logprob)
+        self.free += [page for table in tables for page in table]
+        return results
+
+
+def prompt(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(256), k=length)
+
+
+def assert_same(results, expected, tolerance=1e-3):
+    for (tokens, logprobs), (expected_tokens, expected_logprobs) in zip(results, expected, strict=True):
+        assert tokens == expected_tokens
+        torch.testing.assert_close(logprobs, expected_logprobs, atol=tolerance, rtol=0)

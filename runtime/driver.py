@@ -1,0 +1,168 @@
+"""The few calls into NVIDIA's driver that torch does not offer in a usable form.
+
+torch's own IPC counts references for exactly one borrower that ends cleanly, and depends on the
+allocator's settings. Memory from `cuMemAlloc` can be opened by any number of processes in turn.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_OUT_OF_MEMORY = 2
+_REGISTER_PORTABLE_AND_MAPPED = 0x1 | 0x2
+_IPC_LAZY_PEER_ACCESS = 0x1
+_SOURCE_IN_STREAM_ORDER = 0x1
+_PREFER_OVERLAP_WITH_COMPUTE = 0x1
+_IPC_BLOCK_BYTES = 2 << 20
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
+class _CopyAttributes(ctypes.Structure):
+    _fields_ = (("source_order", c_int), ("location_hints", c_int * 4), ("flags", c_uint))
+
+
+class _Allocation:
+    """Device bytes as torch imports them. The tensor's storage keeps this object alive."""
+
+    def __init__(self, address: int, size_bytes: int) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (size_bytes,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
+def drives(device: torch.device) -> bool:
+    """ROCm builds of torch also call their devices `cuda`."""
+    return device.type == "cuda" and torch.version.hip is None
+
+
+def pci_address(device: torch.device) -> str:
+    card = torch.cuda.get_device_properties(device)
+    return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+
+
+def uuid(device: torch.device) -> str:
+    """Names a card in every process, whatever CUDA_VISIBLE_DEVICES says there."""
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def pin(device: torch.device, data: torch.Tensor) -> None:
+    """Page-locks host memory in place; `pin_memory` would copy it and round up to a power of two."""
+    with _current(device):
+        span = c_void_p(data.data_ptr()), c_size_t(data.nbytes)
+        _call("cuMemHostRegister_v2", *span, c_uint(_REGISTER_PORTABLE_AND_MAPPED))
+
+
+def unpin(device: torch.device, data: torch.Tensor) -> None:
+    with _current(device):
+        _call("cuMemHostUnregister", c_void_p(data.data_ptr()))
+
+
+def allocate_shared(device: torch.device, size_bytes: int) -> tuple[torch.Tensor, bytes]:
+    """Device bytes, freed with their last view, and the handle by which other processes open them."""
+    address, handle = c_uint64(), _IpcHandle()
+    with _current(device):
+        # A handle exposes whole blocks, so leave no room in them for another allocation.
+        _call("cuMemAlloc_v2", byref(address), c_size_t(size_bytes + -size_bytes % _IPC_BLOCK_BYTES))
+        data = _as_tensor(device, address, size_bytes, "cuMemFree_v2")
+        _call("cuIpcGetMemHandle", byref(handle), address)
+    return data, bytes(handle)
+
+
+def open_shared(device: torch.device, handle: bytes, size_bytes: int) -> torch.Tensor:
+    """Another process's bytes, unmapped with their last view."""
+    address = c_uint64()
+    with _current(device):
+        by_value = _IpcHandle.from_buffer_copy(handle)
+        _call("cuIpcOpenMemHandle_v2", byref(address), by_value, c_uint(_IPC_LAZY_PEER_ACCESS))
+        return _as_tensor(device, address, size_bytes, "cuIpcCloseMemHandle")
+
+
+def copy_async(
+    stream: torch.cuda.Stream,
+    targets: NDArray[np.int64],
+    sources: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+) -> None:
+    """Queues copies between addresses for the copy engines, in one call from CUDA 12.8 on."""
+    queue, version = c_void_p(stream.cuda_stream), _version()
+    with _current(stream.device):
+        if version < 12080:
+            for target, source, size in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
+                _call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), queue)
+            return
+        table = np.stack([targets, sources, sizes])
+        attributes = _CopyAttributes(source_order=_SOURCE_IN_STREAM_ORDER, flags=_PREFER_OVERLAP_WITH_COMPUTE)
+        copies = (*(c_void_p(row.ctypes.data) for row in table), c_size_t(len(sizes)))
+        for_all = byref(attributes), byref(c_size_t(0)), c_size_t(1)
+        if version < 13000:
+            _call("cuMemcpyBatchAsync", *copies, *for_all, byref(c_size_t()), queue)
+        else:
+            _call("cuMemcpyBatchAsync_v2", *copies, *for_all, queue)
+
+
+def _as_tensor(device: torch.device, address: c_uint64, size_bytes: int, release: str) -> torch.Tensor:
+    allocation = _Allocation(address.value, size_bytes)
+    weakref.finalize(allocation, _release, device, release, address).atexit = False
+    # torch finds the device from the address. Naming one could only make it copy.
+    return torch.as_tensor(allocation)
+
+
+def _release(device: torch.device, name: str, address: c_uint64) -> None:
+    with _current(device):
+        _call("cuCtxSynchronize")  # Queued kernels may still use the memory.
+        _call(name, address)
+
+
+@contextmanager
+def _current(device: torch.device) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", _context(device.index))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+@functools.cache
+def _context(index: int) -> c_void_p:
+    """The device's primary context, which is the one that torch uses."""
+    torch.cuda.init()
+    card, context = c_int(), c_void_p()
+    _call("cuInit", c_uint(0))
+    _call("cuDeviceGet", byref(card), c_int(index))
+    _call("cuDevicePrimaryCtxRetain", byref(context), card)
+    return context
+
+
+@functools.cache
+def _version() -> int:
+    version = c_int()
+    _call("cuDriverGetVersion", byref(version))
+    return version.value
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        text = ctypes.c_char_p()
+        _library().cuGetErrorString(status, byref(text))
+        error = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        raise error(f"{name} failed: {(text.value or b'unknown error').decode()} (CUDA error {status})")

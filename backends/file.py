@@ -57,7 +57,7 @@ class FileStore(Backend):
         self._path = Path(parsed.path).expanduser().absolute() if parsed.path else default_path()
         # A cache cleaner may delete the default folder. One that was chosen may be a mount that is gone.
         self._remakes_path = parsed.path is None
-        self._capacity = parsed.capacity
+        self._capacity = 0  # The last one seen, for an index that has to be made again.
         self._open_lock = threading.Lock()
         self._closed = False
         self._uses_lock = threading.Lock()
@@ -65,7 +65,7 @@ class FileStore(Backend):
         self._uses_timer: threading.Timer | None = None
         try:
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._index = self._open_index(None)
+            self._index = self._open_index(parsed.capacity, None)
         except (OSError, sqlite3.Error) as error:
             raise BackendError(f"{self._failure(error)}; choose another 'path'") from None
 
@@ -88,7 +88,7 @@ class FileStore(Backend):
         return [value.key in stored for value in values]
 
     def clear(self, prefix: str) -> None:
-        self._run(lambda index: index.clear(prefix))
+        self._run(lambda index: _clear(index, prefix))
 
     def info(self) -> dict[str, Any]:
         capacity, used, records = self._run(Index.totals)
@@ -110,27 +110,33 @@ class FileStore(Backend):
 
     def erase(self) -> None:
         """Remove every value, and its bytes from the disk."""
-        self._run(Index.erase)
+        self._run(_erase)
 
     def verify(self, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
         """Read every value and drop those that fail. Returns how many were good, and how many dropped."""
         return self._run(lambda index: _verify(index, is_good))
 
     def _put(self, index: Index, values: Sequence[Put], ancestors: Sequence[str]) -> set[str]:
+        """Reserve slots in one transaction, fill them outside any lock, and confirm them in another."""
         pages = group_by_page(values, ancestors)
         stored: set[str] = set()
         deadline = time.monotonic() + _WAIT_FOR_WRITER_S
         # If a write fails, giving up the number frees the reserved slots.
         with writer_number(index.folder) as writer:
             while True:
-                reservation = index.reserve(pages, writer, self._take_uses())
+                with index.transaction() as transaction:
+                    transaction.note_uses(self._take_uses())
+                    # Slots under this put's number are left from an earlier one.
+                    transaction.release_abandoned(lambda other: other != writer and index.is_writing(other))
+                    reservation = transaction.reserve(pages, writer)
                 stored |= reservation.present
                 for page in pages:
                     for key in list(page.values):
                         if slot := reservation.slots.get(key):
                             index.files.write(slot, page.values.pop(key).buffers)
                 if reservation.slots:
-                    cleared = index.confirm(writer)
+                    with index.transaction() as transaction:
+                        cleared = transaction.confirm(writer)
                     stored.update(key for key, slot in reservation.slots.items() if slot.stamp not in cleared)
                 if not reservation.delayed or time.monotonic() > deadline:
                     return stored
@@ -146,7 +152,7 @@ class FileStore(Backend):
         """Reads reach the index with the next put, or from here if none comes."""
         try:
             if uses := self._take_uses():
-                self._run(lambda index: index.note_uses(uses))
+                self._run(lambda index: _note_uses(index, uses))
         except BackendError as error:
             logger.debug("Recent reads do not count for eviction: %s", error)
         finally:
@@ -175,17 +181,17 @@ class FileStore(Backend):
                 if self._remakes_path:
                     self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 # Other threads may still use the old index. It closes when the last one lets go.
-                self._index = self._open_index(old if damaged else None)
+                self._index = self._open_index(None, old if damaged else None)
             return self._index
 
-    def _open_index(self, damaged: Index | None) -> Index:
+    def _open_index(self, requested: int | None, damaged: Index | None) -> Index:
         folder = claim_folder(self._path, "file")
         default = min(shutil.disk_usage(folder).free // 10 + 1, _MAX_DEFAULT_CAPACITY)
         with setup_lock(folder, 3 * LOCK_TIMEOUT_S):
             if damaged is None or not damaged.is_current():
                 index = Index(folder)
                 try:
-                    index.prepare(self._capacity, default)
+                    self._capacity = index.prepare(requested, self._capacity or default)
                     return index
                 except _INDEX_ERRORS as error:
                     index.close()
@@ -196,7 +202,7 @@ class FileStore(Backend):
             )
             (folder / INDEX_NAME).unlink(missing_ok=True)
             index = Index(folder)
-            index.prepare(self._capacity, default)
+            self._capacity = index.prepare(requested, self._capacity or default)
             return index
 
     def _failure(self, error: Exception) -> str:
@@ -224,7 +230,7 @@ def _get(index: Index, keys: Sequence[str], targets: Sequence[Buffers]) -> list[
             results.append(False)
             lost[key] = slot
     if lost:
-        index.forget(lost)
+        _forget(index, lost)
     return results
 
 
@@ -237,5 +243,28 @@ def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[i
             if index.files.read(slot, [value]) and is_good(last, value):
                 good += 1
             else:
-                dropped += index.forget({last: slot})  # Not counted if it was only evicted meanwhile.
+                dropped += _forget(index, {last: slot})  # Not counted if it was only evicted meanwhile.
     return good, dropped
+
+
+def _forget(index: Index, slots: Mapping[str, Slot]) -> int:
+    with index.transaction() as transaction:
+        return transaction.forget(slots)
+
+
+def _note_uses(index: Index, uses: Mapping[str, int]) -> None:
+    with index.transaction() as transaction:
+        transaction.note_uses(uses)
+
+
+def _clear(index: Index, prefix: str) -> None:
+    with index.transaction() as transaction:
+        transaction.clear(prefix)
+
+
+def _erase(index: Index) -> None:
+    with index.transaction() as transaction:
+        transaction.release_abandoned(index.is_writing)
+        transaction.clear("")
+        index.files.trim({})  # Also below slots that are being written. Their writers erase those.
+    index.compact()

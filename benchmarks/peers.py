@@ -1,0 +1,121 @@
+"""Virtual environments for the peers and clients that cannot share kvtier's own.
+
+    python benchmarks/peers.py NAME    makes `.venv-NAME` and prints its interpreter
+
+Each runs from its published wheel, unedited. A script that runs there also sees kvtier and kvtier's
+dependencies, after the peer's own, and calls `stub_imports(NAME)` before it imports the peer.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import MagicMock
+
+ROOT = Path(__file__).resolve().parent.parent
+NO_TELEMETRY = {"DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1", "LMCACHE_TRACK_USAGE": "false"}
+
+
+@dataclass(frozen=True)
+class Peer:
+    wheels: str
+    """Installed without their dependencies, which pull in CUDA."""
+    needs: str
+    """The light packages that it imports."""
+    stubs: str = ""
+    """Modules that it imports and that no benchmark calls."""
+
+
+PEERS = {
+    "sglang": Peer(
+        "sglang==1.0.1",
+        "aiohttp blake3 msgspec ninja openai pillow pybase64 requests tqdm",
+        "compressed_tensors gguf jsonschema meteorjson partial_json_parser referencing sentencepiece "
+        "torchvision tvm_ffi",
+    ),
+}
+
+
+def python_of(name: str) -> Path | None:
+    """The interpreter of this peer's environment, made on first use. None if it cannot be installed."""
+    peer, venv = PEERS[name], ROOT / f".venv-{name}"
+    python, done = venv / "bin" / "python", venv / "installed"
+    recipe = f"{peer.wheels}\n{peer.needs}\n{sys.version}\n"
+    venv.mkdir(exist_ok=True)
+    with open(venv / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if done.exists() and done.read_text() == recipe:
+            return python
+        print(f"Installing {peer.wheels} into {venv.name}", file=sys.stderr)
+        install = [
+            str(python),
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-compile",
+            "--disable-pip-version-check",
+        ]
+        try:
+            subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+            # Both sides of a comparison then run on the very same torch, and it is on the disk once.
+            site = Path(sysconfig.get_path("purelib", vars={"base": str(venv)}))
+            (site / "kvtier.pth").write_text(
+                f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
+            )
+            subprocess.run(
+                [*install, "--no-warn-conflicts", *peer.needs.split()], check=True, stdout=sys.stderr
+            )
+            subprocess.run([*install, "--no-deps", *peer.wheels.split()], check=True, stdout=sys.stderr)
+        except subprocess.CalledProcessError:
+            return None
+        done.write_text(recipe)
+    return python
+
+
+def stub_imports(name: str) -> None:
+    """Turn telemetry off, and let the peer import the heavy modules that are not installed."""
+    os.environ.update(NO_TELEMETRY)
+    stubs = PEERS[name].stubs.split()
+    if "torchvision" in stubs:  # transformers must first see that it is missing.
+        import_module("transformers.image_utils")
+        import_module("transformers.processing_utils")
+    sys.meta_path.append(_StubFinder(stubs))
+
+
+class _Stub(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return MagicMock(name=f"{self.__name__}.{name}")
+
+
+class _StubFinder(MetaPathFinder, Loader):
+    def __init__(self, packages: list[str]) -> None:
+        self._packages = packages
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        stubbed = fullname.partition(".")[0] in self._packages
+        return ModuleSpec(fullname, self, is_package=True) if stubbed else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Stub(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """A stub has no code."""
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or sys.argv[1] not in PEERS:
+        sys.exit(f"usage: peers.py {{{','.join(PEERS)}}}")
+    print(python_of(sys.argv[1]) or sys.exit(f"{sys.argv[1]} could not be installed"))

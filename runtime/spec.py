@@ -44,6 +44,8 @@ class KVSpec:
     first_head: int = 0
     replica: int = 0
     """Counts the ranks that hold this same shard. Only replica 0 writes it to storage."""
+    bigram: bool = False
+    """A position's KV depends on the next token too, as in an EAGLE draft model."""
 
     def __post_init__(self) -> None:
         parts = tuple(Part(name, dim, dtype_name(dtype)) for name, dim, dtype in self.parts)

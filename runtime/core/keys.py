@@ -1,0 +1,59 @@
+"""What identifies a page: its tokens, all tokens before it, and the digests that entered on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from hashlib import sha256
+
+TOKEN_BYTES = 4
+HASH_BYTES = 32
+
+Span = tuple[int, int, bytes]
+"""Positions `start` up to `end` stand for the content with this digest, such as an image."""
+
+
+def digest(*fields: bytes) -> bytes:
+    """A hash of the fields that no other way of splitting the same bytes shares."""
+    return sha256(b"".join(len(field).to_bytes(8, "little") + field for field in fields)).digest()
+
+
+class Key:
+    """One request's tokens, as packed little-endian int32.
+
+    A mark is a digest that enters the chain at a page, and so parts that page and all later ones from
+    equal tokens without it. Page 0 is marked with the namespace.
+    """
+
+    __slots__ = ("data", "marks", "namespace")
+
+    def __init__(
+        self,
+        tokens: bytes,
+        namespace: bytes,
+        page_size: int,
+        spans: Iterable[Span] = (),
+        bigram: bool = False,
+    ) -> None:
+        self.namespace = namespace
+        # With bigrams a position depends on the next token too: shift by one, and mark the first.
+        self.data = tokens[TOKEN_BYTES:] if bigram else tokens
+        self.marks = {0: digest(namespace, tokens[:TOKEN_BYTES]) if bigram else namespace}
+        for start, end, content in sorted(spans):
+            page = max(0, start - bigram) // page_size
+            self.marks[page] = digest(self.marks.get(page, b""), b"%d %d" % (start, end), content)
+
+    def next_mark(self, page: int, limit: int) -> int:
+        """The first marked page after `page`, or `limit` if that comes first."""
+        for marked in self.marks:
+            if marked > page:
+                return min(marked, limit)
+        return limit
+
+
+def chain(previous: bytes, data: bytes, page_bytes: int, marks: dict[int, bytes], first_page: int) -> bytes:
+    """The hashes of the pages in `data`, joined. `previous` is the hash of the page before them."""
+    hashes = []
+    for page, at in enumerate(range(0, len(data), page_bytes), first_page):
+        previous = sha256(previous + marks.get(page, b"") + data[at : at + page_bytes]).digest()
+        hashes.append(previous)
+    return b"".join(hashes)

@@ -1,0 +1,82 @@
+"""A lease is all that a request holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from kvtier.runtime.core.allocator import Pages, page_ids
+from kvtier.runtime.core.jobs import Job
+from kvtier.runtime.core.keys import Key
+from kvtier.runtime.core.tree import Node
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """Positions and lengths are in pages, unless their names say tokens.
+
+    open ──admit──> pending ──> admitted ──reserve──> pending ──> admitted ...
+      ^────refused─────┘           ^───────────refused───┘
+    """
+
+    key: Key
+    limit: int
+    """The most pages that it may reuse."""
+    prompt_tokens: int
+    seen: Node
+    """Where its last match ended, and its next begins if that node is still alive."""
+    priority: int = 0
+    store: bool = True
+    resumed: bool = False
+    """It carries on a request that was retracted, so what it finds is not reuse."""
+    insert: bool = True
+    owner: object = None
+    """The caller's own."""
+
+    pending: bool = False
+    admitted: bool = False
+    refused: bool = False
+    closed: bool = False
+    wanted: int | None = None
+    """The device pages that it asks for in all. None if it only wants its prefix in memory."""
+    deadline_s: float = 0.0
+    job: Job | None = None
+    """What it waits for."""
+
+    # What it holds
+    tail: Node | None = None
+    """Pinned on the device. The tree owns the pages of its path."""
+    held: tuple[Node, int] | None = None
+    """The tail and the start of its pinned host pages."""
+    promised: int = 0
+    """Device pages that are set aside for it and not yet taken."""
+    pages: Pages = field(default_factory=page_ids)
+    """Its page table. It owns the pages after `tail`."""
+    duplicates: Pages | None = None
+    """Committed pages that the tree had already. It owns these too."""
+
+    # What it found
+    device_at_open: int = 0
+    memory_at_open: int = 0
+    cached: int = 0
+    miss_reason: str | None = None
+
+    # Its reads from storage
+    may_fetch: bool = False
+    fetch_began_s: float = 0.0
+    probed_from: int | None = None
+    hashes: bytes = b""
+    """Of the pages from `probed_from` on."""
+    stored_to: int = 0
+    fetched_from: int | None = None
+    fetched_to: int = 0
+
+    committed_tokens: int = 0
+    committed_s: float = 0.0
+
+    def tiers(self) -> tuple[int, int, int]:
+        """Its cached pages by the tier that held them when it was opened: device, host, storage."""
+        host = max(0, min(self.cached, self.memory_at_open) - self.device_at_open)
+        storage = 0
+        if self.fetched_from is not None:
+            storage = max(0, min(self.cached, self.fetched_to) - max(self.fetched_from, self.memory_at_open))
+        return self.cached - host - storage, host, storage

@@ -1,0 +1,72 @@
+"""Prefixes that are kept in memory for a time, whatever the policy says."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from kvtier.runtime.core.admission import NEVER, locate
+from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.tiers import Tiers
+from kvtier.runtime.core.transfers import Transfers
+from kvtier.runtime.core.tree import Node, path
+
+
+class Pins:
+    """A pin holds host pages, so that it takes no room from running requests.
+
+    Only where there is no host tier does it hold device pages.
+    """
+
+    def __init__(self, tiers: Tiers, transfers: Transfers, options: Options) -> None:
+        self._tiers = tiers
+        self._transfers = transfers
+        self._page_size = options.page_size
+        self.on_host = options.host_pages > 0 and not options.staging
+        self._budget = int(
+            (options.host_pages if self.on_host else options.device_pages) * options.pin_fraction
+        )
+        self.entries: dict[Hashable, tuple[Node, float]] = {}
+        self.pages = 0
+        self.wake_s = NEVER
+
+    def add(self, name: Hashable, tail: Node, until_s: float) -> int:
+        """Pin the path to `tail`, in place of any pin of that name."""
+        tiers = self._tiers
+        if not self.on_host:
+            tail = locate(tail)[0]
+        if not tail.alive or not tail.end:
+            return 0
+        others = self.pages - (self.entries[name][0].end if name in self.entries else 0)
+        if others + tail.end > self._budget:
+            asked, left = tail.end * self._page_size, (self._budget - others) * self._page_size
+            raise ValueError(f"a pin of {asked} tokens exceeds the {left} left of the budget (pin_fraction)")
+        if self.on_host:
+            tiers.pin_host(tail, 0)
+            for node in path(tail):
+                if node.host is None and node.device is not None and not node.job:
+                    if host := tiers.take_host(node.end - node.start):
+                        self._transfers.write(tiers.tree.cut(node, node.start + len(host)), host)
+        else:
+            tiers.pin(tail)
+        self.remove(name)
+        self.entries[name] = (tail, until_s)
+        self.pages += tail.end
+        self.wake_s = min(self.wake_s, until_s)
+        return tail.end
+
+    def remove(self, name: Hashable) -> int:
+        if name not in self.entries:
+            return 0
+        tail, _ = self.entries.pop(name)
+        self.pages -= tail.end
+        if self.on_host:
+            self._tiers.unpin_host(tail, 0)
+        else:
+            self._tiers.unpin(tail)
+        return tail.end
+
+    def expire(self, now_s: float) -> None:
+        if now_s >= self.wake_s:
+            for name in [name for name, (_, until_s) in self.entries.items() if until_s <= now_s]:
+                self.remove(name)
+            self.wake_s = min((until_s for _, until_s in self.entries.values()), default=NEVER)

@@ -1,0 +1,299 @@
+"""Starting and ending jobs: demotion from the device, the way to storage, loads and prefetches."""
+
+from __future__ import annotations
+
+from kvtier.runtime.core.allocator import Pages
+from kvtier.runtime.core.jobs import Job, Kind
+from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.tiers import Tiers, host_pages
+from kvtier.runtime.core.tree import Node, path
+
+
+class Transfers:
+    def __init__(self, tiers: Tiers, options: Options) -> None:
+        self.tiers = tiers
+        self.options = options
+        self.now_s = 0.0
+        self.jobs: dict[int, Job] = {}
+        self.started: list[Job] = []  # for the caller to carry out, and then to empty
+        self.cancelled: list[Job] = []  # likewise
+        self.pages_in_flight = dict.fromkeys(Kind, 0)
+        self.leaving_pages = 0
+        self.storage_epoch = 1
+        self.ticket = 0
+        self.lost_pages = 0  # pages that should have reached storage and did not
+        self._last_id = 0
+        self._saving_pages = 0
+        # A slow or hung store can pin no more of the host pool than two pieces.
+        self._piece_pages = max(1, options.host_pages // (4 if options.staging else 8))
+        self._ahead_pages = options.device_pages // 32 if options.host_pages and not options.staging else 0
+
+    def begin(self, kind: Kind, start: int, count: int, tail: Node | None) -> Job:
+        self._last_id += 1
+        job = self.jobs[self._last_id] = Job(self._last_id, kind, start, count, self.now_s, tail)
+        self.pages_in_flight[kind] += count
+        self.started.append(job)
+        return job
+
+    def fill(self, kind: Kind, nodes: list[Node], device: Pages, host: Pages) -> Job:
+        """Start the job that gives these nodes a copy. Its target pages are its own until they are good."""
+        job = self.begin(kind, nodes[0].start, nodes[-1].end - nodes[0].start, nodes[-1])
+        job.device, job.host = device, host
+        for node in nodes:
+            node.job = job
+        return job
+
+    def load(self, nodes: list[Node], device: Pages) -> Job:
+        self.tiers.pin(nodes[0].parent)
+        self.tiers.pin_host(nodes[-1], nodes[0].start)
+        return self.fill(Kind.LOAD, nodes, device, host_pages(nodes))
+
+    def write(self, node: Node, host: Pages) -> Job:
+        """The device pages need no pin: evicting them hands them to the job."""
+        assert node.device is not None
+        job = self.fill(Kind.WRITE, [node], node.device[:], host)
+        self._set_ticket(job, self.tiers.unsaved.pop(node, None))
+        return job
+
+    def expect(self, job: Job) -> None:
+        """Have drains wait for a write that came from no queue."""
+        self.ticket += 1
+        self._set_ticket(job, self.ticket)
+
+    def _set_ticket(self, job: Job, ticket: int | None) -> None:
+        if ticket is not None and job.ticket is None:
+            job.ticket = ticket
+            self._saving_pages += job.count
+
+    def cancel(self, job: Job) -> None:
+        """Give up on a job with storage. It keeps its pages until it ends."""
+        if not job.cancelled:
+            job.cancelled = True
+            self.cancelled.append(job)
+            if job.kind is Kind.PREFETCH:
+                self._leave_nodes(job)
+
+    # Making room on the device
+
+    def make_room(self, count: int) -> None:
+        """Evict until `count` device pages are free or being demoted, or the host must catch up first."""
+        tiers = self.tiers
+        while (lacking := count - len(tiers.device.free) - self.leaving_pages) > 0:
+            node = tiers.device_leaves.first()
+            if node is None or not self._evict(node, lacking):
+                return
+
+    def demote_ahead(self, promised: int) -> None:
+        """Keep a few pages free where freeing them takes a copy, so that a request seldom waits for one."""
+        tiers = self.tiers
+        if len(tiers.device.free) + self.leaving_pages - promised >= self._ahead_pages // 2:
+            return
+        while (lacking := promised + self._ahead_pages - len(tiers.device.free) - self.leaving_pages) > 0:
+            node = tiers.device_leaves.first()
+            if node is None or not self._needs_demotion(node) or not self._evict(node, lacking):
+                return
+
+    def _needs_demotion(self, node: Node) -> bool:
+        options = self.options
+        if not options.host_pages or node.host is not None or node.job:
+            return False
+        if options.staging:
+            return node in self.tiers.unsaved or (
+                options.write_policy == "write_back" and self._unstored(node)
+            )
+        return options.write_policy != "write_through_selective" or node.hits > 0 or node.host_pins > 0
+
+    def _evict(self, node: Node, count: int) -> bool:
+        tiers = self.tiers
+        count = min(count, node.end - node.start)
+        host = None
+        if self._needs_demotion(node):
+            host = tiers.take_host(count)
+            if not host and self.pages_in_flight[Kind.WRITE]:
+                return False
+            count = len(host) or count
+        if count < node.end - node.start:
+            tiers.tree.cut(node, node.end - count)
+        if host:
+            self.write(node, host)
+        job = node.job
+        if job and job.kind is Kind.WRITE:
+            job.leaving += tiers.evict_device(node)
+            self.leaving_pages += count
+        else:
+            tiers.device.give(tiers.evict_device(node))
+        return True
+
+    # The way to storage
+
+    def _unstored(self, node: Node) -> bool:
+        return self.options.storage and node.storable and node.alive and node.stored != self.storage_epoch
+
+    def write_through(self, nodes: list[Node]) -> None:
+        """Start these nodes on their way down, as far as the write policy asks."""
+        options, tiers = self.options, self.tiers
+        selective = options.write_policy == "write_through_selective"
+        for node in nodes:
+            if selective and not node.hits:
+                continue
+            if node.host is None and options.write_policy == "write_back":
+                continue
+            if self._unstored(node):
+                self._queue(node)
+            elif node.host is None and node.device is not None and not node.job and not options.staging:
+                # A copy that storage does not need is worth only pages that are free.
+                if node.end - node.start <= len(tiers.host.free):
+                    self.write(node, tiers.host.take(node.end - node.start))
+        self.save()
+
+    def _queue(self, node: Node) -> None:
+        if node not in self.tiers.unsaved:
+            self.ticket += 1
+            self.tiers.unsaved[node] = self.ticket
+
+    def save(self) -> None:
+        """Move queued nodes on, a piece at a time, so that a small host pool is enough."""
+        tiers, unsaved = self.tiers, self.tiers.unsaved
+        while unsaved and self._saving_pages <= self._piece_pages:
+            node = next(iter(unsaved))
+            job = node.job
+            if node.host is not None:
+                self._backup(tiers.tree.cut(node, node.start + self._piece_pages))
+            elif job and job.kind is Kind.WRITE:
+                self._set_ticket(job, unsaved.pop(node))
+            elif job or node.device is None:
+                del unsaved[node]
+            elif host := tiers.take_host(min(node.end - node.start, self._piece_pages)):
+                self.write(tiers.tree.cut(node, node.start + len(host)), host)
+            elif self.jobs:
+                return
+            else:
+                self.lost_pages += node.end - node.start
+                del unsaved[node]
+
+    def _backup(self, node: Node) -> None:
+        job = self.begin(Kind.BACKUP, node.start, node.end - node.start, node)
+        self._set_ticket(job, self.tiers.unsaved.pop(node))
+        self.tiers.tree.last_hash(node)
+        job.hashes = b"".join(step.hashes for step in path(node))
+        job.host = host_pages([node])
+        node.stored = self.storage_epoch
+        self.tiers.pin_host(node, node.start)
+
+    def drained(self, ticket: int) -> bool:
+        """Whether all that was on its way down when `self.ticket` had this value has arrived or failed."""
+        waiting = (job.ticket for job in self.jobs.values() if job.ticket is not None)
+        return all(later > ticket for group in (waiting, self.tiers.unsaved.values()) for later in group)
+
+    def forget_storage(self) -> None:
+        """Stop all work with storage, and assume nothing of what it holds."""
+        self.storage_epoch += 1
+        self.tiers.unsaved.clear()
+        for job in self.jobs.values():
+            if job.kind >= Kind.BACKUP:
+                self.cancel(job)
+        if self.options.staging:
+            self.tiers.host.give(self.tiers.take_host(self.options.host_pages))
+
+    # Results
+
+    def report(self, job: Job, good: int, ended: bool) -> None:
+        good = max(job.good, min(good, job.count))
+        if job.kind is Kind.PREFETCH and not job.cancelled:
+            for node in self._publish_host(job, good):
+                node.stored = self.storage_epoch
+        if not ended:
+            return
+        tiers = self.tiers
+        del self.jobs[job.id]
+        self.pages_in_flight[job.kind] -= job.count
+        if job.ticket is not None:
+            self._saving_pages -= job.count
+        if job.kind is Kind.WRITE:
+            self._end_write(job, good)
+        elif job.kind is Kind.LOAD:
+            self._end_load(job, good)
+        elif job.kind is Kind.BACKUP:
+            self._end_backup(job, good)
+        elif job.kind is Kind.PREFETCH:
+            self._leave_nodes(job)
+            tiers.host.give(job.host[job.good :])
+        else:
+            job.good = good
+
+    def _nodes(self, job: Job, good: int) -> list[Node]:
+        """The nodes of the job's pages from `job.good` up to `good`."""
+        if good <= job.good or job.tail is None:
+            return []
+        end = job.start + good
+        nodes = [node for node in path(job.tail, job.start + job.good) if node.start < end]
+        nodes[-1] = self.tiers.tree.cut(nodes[-1], end)
+        return nodes
+
+    def _publish_host(self, job: Job, good: int) -> list[Node]:
+        nodes = self._nodes(job, good)
+        job.good = good
+        for node in nodes:
+            node.job = None
+            self.tiers.set_host(node, job.host[node.start - job.start : node.end - job.start])
+            self.tiers.settle(node)
+        if good == job.count:
+            job.tail = None
+        return nodes
+
+    def _leave_nodes(self, job: Job) -> None:
+        for node in reversed(self._nodes(job, job.count)):
+            node.job = None
+            self.tiers.settle(node)
+        job.tail = None
+
+    def _end_write(self, job: Job, good: int) -> None:
+        tiers = self.tiers
+        tiers.device.give(job.leaving)
+        self.leaving_pages -= len(job.leaving)
+        nodes = self._publish_host(job, good)
+        self._leave_nodes(job)
+        tiers.host.give(job.host[good:])
+        if job.ticket is not None:
+            self.lost_pages += job.count - good
+        for node in nodes:
+            if self._unstored(node) and (node.hits or self.options.write_policy != "write_through_selective"):
+                self._queue(node)
+                if job.ticket is not None:
+                    tiers.unsaved[node] = job.ticket
+                    # At once, or the next piece would take these host pages back.
+                    if self._saving_pages <= self._piece_pages and job.count <= self._piece_pages:
+                        self._backup(node)
+
+    def _end_load(self, job: Job, good: int) -> None:
+        tiers, tail = self.tiers, job.tail
+        assert tail is not None
+        if job.external:
+            job.good = good
+        else:
+            last = parent = path(tail, job.start)[0].parent
+            nodes = self._nodes(job, good)
+            job.good = good
+            for last in nodes:
+                last.job = None
+                pages = job.device[last.start - job.start : last.end - job.start]
+                if last.device is None:
+                    tiers.set_device(last, pages)
+                else:
+                    tiers.device.give(pages)  # a request computed it meanwhile
+            tiers.pin(last)
+            self._leave_nodes(job)
+            tiers.device.give(job.device[good:])
+            tiers.unpin(parent)
+            tiers.unpin(last)
+        tiers.unpin_host(tail, job.start)
+
+    def _end_backup(self, job: Job, good: int) -> None:
+        assert job.tail is not None
+        self._nodes(job, good)  # for its cut
+        job.good = good
+        for node in self._nodes(job, job.count):
+            node.stored = 0  # its next use saves it
+        if not job.cancelled:
+            self.lost_pages += job.count - good
+        self.tiers.unpin_host(job.tail, job.start)

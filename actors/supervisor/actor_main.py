@@ -1,0 +1,96 @@
+"""What an actor's process does around its `run(link)`."""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import faulthandler
+import gc
+import importlib
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Awaitable, Callable
+
+import uvloop
+
+from kvtier.actors.link import Failed, Link, StartError
+from kvtier.actors.model.config import ModelError
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+
+log = logging.getLogger(__name__)
+
+
+def start_logging(level: str, speaker: str) -> None:
+    """Libraries are heard from `warning` up: at `debug` some of them log credentials."""
+    number = logging.getLevelNamesMapping()[level.upper()]
+    pattern = f"%(asctime)s %(levelname)-7s {speaker}: %(message)s"
+    logging.basicConfig(level=max(number, logging.WARNING), format=pattern, datefmt="%H:%M:%S", force=True)
+    logging.getLogger("kvtier").setLevel(number)
+
+
+def run_actor(module: str, parent: int, line_fd: int, listen_fd: int = -1) -> int:
+    """The process's exit code."""
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        return 1
+    try:
+        link = Link(socket.socket(fileno=line_fd), listen_fd)
+    except ConnectionError:
+        return 1
+    _prctl(_PR_SET_NAME, f"kv-{link.role}{link.rank}".encode())
+    faulthandler.enable()
+    start_logging(link.settings.log_level, f"{link.role} {link.rank}")
+    if link.settings.gc_warning_threshold_secs:
+        _warn_of_slow_collections(link.settings.gc_warning_threshold_secs)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(link.threads)
+        torch.default_generator.seed()  # or every fork would draw the same numbers
+    # Unlike `asyncio.run`, this waits for no other task or thread once the actor has returned.
+    loop = uvloop.new_event_loop()
+    asyncio.set_event_loop(loop)
+    code = loop.run_until_complete(_run(importlib.import_module(module).run, link))
+    sys.stdout.flush()
+    return code
+
+
+async def _run(run: Callable[[Link], Awaitable[None]], link: Link) -> int:
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, link.stopping.set)
+    link.listen()
+    try:
+        await run(link)
+    except (StartError, ModelError) as error:
+        link.send(Failed(str(error), foreseen=True))
+        return 1
+    except Exception as error:
+        link.send(Failed(f"{type(error).__name__}: {error}", foreseen=False))
+        log.exception("failed")
+        return 1
+    return 0
+
+
+def _prctl(option: int, value: object) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _warn_of_slow_collections(threshold_s: float) -> None:
+    began = 0.0
+
+    def watch(phase: str, info: dict[str, int]) -> None:
+        nonlocal began
+        if phase == "start":
+            began = time.monotonic()
+        elif (took_s := time.monotonic() - began) > threshold_s:
+            log.warning(
+                "garbage collection of generation %d took %.4f s; POST /freeze_gc shortens it",
+                info["generation"],
+                took_s,
+            )
+
+    gc.callbacks.append(watch)

@@ -1,0 +1,180 @@
+"""The supervisor's view of its processes: fork servers, and the actors that they fork."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from kvtier.actors.link import HEADER_BYTES, Failed, Ready, Signal, Start, pack, unpack
+from kvtier.actors.supervisor.fork_server import REQUEST_BYTES
+from kvtier.actors.supervisor.watchdog import Watchdog
+
+
+class ForkServer:
+    """Starts at once, so that its imports overlap the rest of the start. If it dies, it is replaced."""
+
+    def __init__(self, run_folder: str, *modules: str) -> None:
+        self._arguments = [run_folder, *modules]
+        self._start()
+
+    def _start(self) -> None:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("KVTIER_")}
+        environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread per core
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            module = "kvtier.actors.supervisor.fork_server"
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno()), *self._arguments],
+                stdin=subprocess.DEVNULL,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops actors in order
+            )
+
+    def fork(self, module: str, fds: list[int]) -> None:
+        request = [module.encode().ljust(REQUEST_BYTES)]
+        try:
+            socket.send_fds(self._control, request, fds)
+        except ConnectionError:
+            self.close()
+            self._start()
+            socket.send_fds(self._control, request, fds)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._control.close()
+
+
+class Actor:
+    """One life of one actor. `changed` is called when it gets a pid, is ready, fails or has exited."""
+
+    def __init__(
+        self,
+        start: Start,
+        server: ForkServer,
+        module: str,
+        listener: socket.socket | None,
+        changed: Callable[[], None],
+        receive: Callable[[Actor, Any], None],
+    ) -> None:
+        self.role, self.rank = start.role, start.rank
+        self.pid = 0
+        self.facts: dict[str, Any] | None = None
+        """None until it is ready."""
+        self.failure: Failed | None = None
+        self.exit_code: int | None = None
+        self._changed, self._receive = changed, receive
+        self._process: psutil.Process | None = None
+        self._killed = self._stopping = False
+        self._watchdog = Watchdog()
+        self._unsent = [pack(start)]
+        self._writer: asyncio.StreamWriter | None = None
+        line, their_line = socket.socketpair()
+        reports, their_reports = socket.socketpair()
+        with their_line, their_reports:
+            sockets = [their_reports, their_line, *([listener] if listener else [])]
+            server.fork(module, [each.fileno() for each in sockets])
+        self.life = asyncio.create_task(self._live(line, reports))
+
+    @property
+    def ended(self) -> bool:
+        return self.failure is not None or self.exit_code is not None
+
+    @property
+    def ready(self) -> bool:
+        return self.facts is not None and not self.ended
+
+    @property
+    def fate(self) -> str:
+        if self.failure:
+            return "failed: " + " ".join(self.failure.reason.split())
+        if self.exit_code is not None and self.exit_code < 0:
+            names = {int(number): number.name for number in signal.Signals}
+            hint = " (by a person, or for lack of memory)" if self.exit_code == -signal.SIGKILL else ""
+            return f"was killed by {names.get(-self.exit_code, f'signal {-self.exit_code}')}{hint}"
+        return f"exited with status {self.exit_code}"
+
+    def send(self, message: object) -> None:
+        if self._writer is None:
+            self._unsent.append(pack(message))
+        elif not self._writer.is_closing():
+            self._writer.write(pack(message))
+
+    def stop(self) -> None:
+        """Ask it to finish. One that is still starting has nothing to save."""
+        self._stopping = True
+        if self.ready:
+            self.send(Signal("stop"))
+        else:
+            self.kill()
+
+    def kill(self) -> None:
+        self._killed = True
+        if self._process:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._process.kill()
+
+    def check_pulse(self) -> None:
+        """Called once in each of the watchdog's ticks."""
+        if self._process is None or self.ended:
+            return
+        if not self._watchdog.silent_ticks:
+            self.send(Signal("ping"))
+        if self._watchdog.tick(self._process, serving=self.ready and not self._stopping):
+            self._fail(Failed("it froze, and was killed", foreseen=True))
+            self.kill()
+
+    def _fail(self, failure: Failed) -> None:
+        self.failure = self.failure or failure
+        self._changed()
+
+    async def _live(self, line: socket.socket, reports: socket.socket) -> None:
+        numbers, numbers_writer = await asyncio.open_unix_connection(sock=reports)
+        messages, self._writer = await asyncio.open_unix_connection(sock=line)
+        self._writer.writelines(self._unsent)
+        listening = asyncio.create_task(self._listen(messages))
+        try:
+            if pid := await numbers.readline():
+                self.pid = int(pid)
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self._process = psutil.Process(self.pid)
+                if self._killed:
+                    self.kill()
+                self._changed()
+            if code := await numbers.readline():
+                await asyncio.wait([listening], timeout=0.5)  # for its last words
+            else:
+                self._fail(Failed("its fork server ended", foreseen=False))
+                self.kill()
+                await listening  # the line closes when the process exits
+            self.exit_code = int(code or 1)
+            self._changed()
+        finally:
+            listening.cancel()
+            numbers_writer.close()
+            self._writer.close()
+
+    async def _listen(self, messages: asyncio.StreamReader) -> None:
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                size = int.from_bytes(await messages.readexactly(HEADER_BYTES))
+                match message := unpack(await messages.readexactly(size)):
+                    case Signal("ping"):
+                        self._watchdog.answered()
+                    case Ready(facts):
+                        self.facts = facts
+                        self._changed()
+                    case Failed():
+                        self._fail(message)
+                    case _:
+                        self._receive(self, message)

@@ -1,0 +1,79 @@
+"""This machine's part in a cluster: its ranks, its cores and its port."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import socket
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from kvtier.actors.link import StartError
+
+_BACKLOG = 2048
+_MAX_TEMP_PATH_BYTES = 60  # a socket's whole path has 103 at most
+
+
+@dataclass(frozen=True)
+class Machine:
+    node: int
+    nodes: int
+    ranks: range
+    threads_per_rank: int
+
+    @classmethod
+    def find(cls, all_ranks: int) -> Machine:
+        """Under torchrun there is one supervisor on each machine, and each takes an equal share of ranks."""
+        node, nodes = 0, 1
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            node, nodes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            if os.environ["LOCAL_WORLD_SIZE"] != "1":
+                raise StartError("use torchrun --nproc-per-node 1: kvtier starts a machine's ranks itself")
+            if all_ranks % nodes:
+                raise StartError(
+                    f"--tp-size times --pp-size is {all_ranks}, which {nodes} machines cannot share evenly"
+                )
+        count = all_ranks // nodes
+        asked = os.environ.get("OMP_NUM_THREADS", "")
+        threads = int(asked) if asked.isdecimal() else _cores() // count
+        return cls(node, nodes, range(node * count, (node + 1) * count), max(1, threads))
+
+
+def _cores() -> int:
+    """The physical cores that this process may use."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if sys.platform == "linux":
+        limits.append(len(os.sched_getaffinity(0)))
+        for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
+            with contextlib.suppress(OSError):
+                quota, period = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files).split()
+                if quota.isdecimal():
+                    limits.append(int(quota) // int(period))
+    return min(limits)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (socket.gaierror, UnicodeError):
+        raise StartError(f"--host {host!r} is not a known name or address") from None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartError(f"port {port} on {host} is already in use; choose another with --port") from None
+        raise StartError(f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}") from None
+
+
+def make_run_folder() -> str:
+    """A private folder for sockets. The supervisor removes it, or else its fork servers do."""
+    try:
+        short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
+        return tempfile.mkdtemp(prefix="kvtier-", dir=None if short else "/tmp")
+    except OSError as error:
+        raise StartError(f"cannot make a folder for sockets: {error}; set TMPDIR") from None

@@ -1,0 +1,51 @@
+"""Tells a frozen actor from a slow one.
+
+Silence is counted in the supervisor's own ticks, not by the clock, so a suspended machine adds one
+tick however long it slept. How much a tick counts depends on what the kernel says of the process.
+"""
+
+from __future__ import annotations
+
+import psutil
+
+TICK_S = 1.0
+STOPPED_TICKS = 2
+"""Stopped by a signal or a debugger."""
+ASLEEP_TICKS = 10
+"""Blocked, with no thread at work: a deadlock."""
+BUSY_TICKS = 120
+"""Running, waiting for a core or waiting for the disk: a starved machine, or an endless loop."""
+UNSERVING_TICKS = 3600
+"""Starting or stopping, when an actor may block its loop."""
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self.silent_ticks = 0
+        self._patience = UNSERVING_TICKS
+        self._cpu_s = 0.0
+
+    def answered(self) -> None:
+        self.silent_ticks = 0
+        self._patience = UNSERVING_TICKS
+
+    def tick(self, process: psutil.Process, serving: bool) -> bool:
+        """Whether the process is frozen. The first tick after an answer is the one that asks again."""
+        self.silent_ticks += 1
+        if self.silent_ticks == 1:
+            return False
+        try:
+            status, cpu_s = process.status(), sum(process.cpu_times()[:2])
+        except psutil.NoSuchProcess:
+            return False
+        worked, self._cpu_s = cpu_s - self._cpu_s > 0.02 * TICK_S, cpu_s
+        if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            limit = STOPPED_TICKS
+        elif not serving:
+            limit = UNSERVING_TICKS
+        elif status == psutil.STATUS_SLEEPING and not worked:
+            limit = ASLEEP_TICKS
+        else:
+            limit = BUSY_TICKS
+        self._patience -= UNSERVING_TICKS // limit
+        return self._patience <= 0

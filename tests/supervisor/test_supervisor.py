@@ -1,0 +1,238 @@
+import json
+import os
+import signal
+import socket
+import stat
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.cluster import Cluster, alive, eventually
+
+
+class Stub(Cluster):
+    command = (sys.executable, "-P", "-m", "support.stub_cluster")
+
+    def __init__(self, folder, *faults, env=None, **settings):
+        super().__init__(folder, env={"STUB_FOLDER": str(folder)} | (env or {}), **settings)
+        for name in ("events", *faults):
+            (folder / name).touch()
+
+    def events(self, *kinds):
+        return [line for line in (self.folder / "events").read_text().splitlines() if line.startswith(kinds)]
+
+    def seen(self, actor):
+        return json.loads((self.folder / f"{actor}.json").read_text())
+
+    def traces(self):
+        """Its processes and its run folder."""
+        processes = self.descendants()
+        return processes, next(Path(word) for word in processes[0].cmdline() if "/kvtier-" in word)
+
+    def fail_to_start(self):
+        self.spawn()
+        assert self.process.wait(60) == 1, self.log
+        return self.log.splitlines()[-1]
+
+
+def assert_gone(processes, run_folder):
+    assert not [process for process in processes if alive(process)]
+    assert not run_folder.exists()
+
+
+@pytest.fixture(scope="module")
+def stub(tmp_path_factory):
+    settings = {"tp_size": 2, "hicache_size": "3mb", "gc_warning_threshold_secs": 1e-9}
+    env = {"KVTIER_API_KEY": "hunter2", "OMP_NUM_THREADS": "3"}
+    with Stub(tmp_path_factory.mktemp("stub"), env=env, **settings) as stub:
+        yield stub
+
+
+def test_the_ready_text_gives_a_curl_and_the_store(stub):
+    assert f"curl {stub.url}/generate" in stub.log
+    assert "/somewhere, at most 1.0 GiB; --hicache-storage-backend none turns it off" in stub.log
+
+
+def test_settings_reach_actors_whole_and_secrets_stay_out_of_sight(stub):
+    seen = stub.seen("controller1")
+    assert (seen["settings"]["hicache_size"], seen["settings"]["api_key"]) == (3_000_000, "hunter2")
+    assert seen["settings"]["port"] == int(stub.url.rpartition(":")[2])
+    assert seen["threads"] == 3
+    assert "hunter2" not in stub.log + str([(p.cmdline(), p.environ()) for p in stub.descendants()])
+
+
+def test_the_run_folder_is_private(stub):
+    assert stat.S_IMODE(stub.traces()[1].stat().st_mode) == 0o700
+
+
+def test_garbage_collection_is_reported_and_frozen(stub):
+    before = stub.get("/collect").json()["frozen_objects"]
+    assert "tokenizer 0: garbage collection of generation 2 took" in stub.log
+    stub.get("/freeze_gc")
+    eventually(lambda: stub.get("/").json()["frozen_objects"] > before)
+    eventually(lambda: "controller 1: garbage collection of generation 2" in stub.log)
+
+
+@pytest.mark.parametrize(
+    ("victim", "restarted"),
+    [("scheduler", {"scheduler"}), ("controller", {"controller", "scheduler"}), ("tokenizer", {"tokenizer"})],
+)
+def test_a_crash_restarts_just_what_it_must(tmp_path, victim, restarted):
+    with Stub(tmp_path, tp_size=2) as stub:
+        before = {role: stub.pids(role) for role in ("tokenizer", "scheduler", "controller")}
+        unready = len(stub.events("unready"))
+        os.kill(before[victim][-1], signal.SIGKILL)
+        stub.wait_replaced(victim, before[victim][-1])
+        for role, old in before.items():
+            new = stub.pids(role)
+            assert len(new) == len(old)
+            if role in restarted:
+                assert not any(pid in new or psutil.pid_exists(pid) for pid in old)
+            else:
+                assert new == old
+        assert (len(stub.events("unready")) > unready) == (victim != "tokenizer")
+        assert f" {len(before[victim]) - 1} was killed by SIGKILL" in stub.log
+
+
+def test_a_restarted_scheduler_gets_the_updated_weights(stub):
+    pid = stub.pids("scheduler")[0]
+    os.kill(pid, signal.SIGUSR2)
+    incarnation = eventually(lambda: (state := stub.get("/").json())["model_path"] == "new" and state)
+    os.kill(pid, signal.SIGKILL)
+    stub.wait_replaced("scheduler", pid)
+    assert stub.seen("scheduler1")["folder"] == str(stub.folder / "new")
+    assert stub.get("/").json()["scheduler_incarnation"] > incarnation["scheduler_incarnation"]
+
+
+@pytest.mark.parametrize(
+    "freeze", [signal.SIGSTOP, pytest.param(signal.SIGUSR1, id="deadlock", marks=pytest.mark.slow)]
+)
+def test_a_frozen_actor_is_killed_and_replaced(stub, freeze):
+    pid = stub.pids("controller")[1]
+    os.kill(pid, freeze)
+    stub.wait_replaced("controller", pid)
+    assert not psutil.pid_exists(pid)
+    assert "controller rank 1 failed: it froze" in stub.log
+
+
+@pytest.mark.slow
+def test_a_suspended_machine_is_not_a_frozen_actor(tmp_path):
+    with Stub(tmp_path) as stub:
+        processes = [psutil.Process(stub.process.pid), *stub.descendants()]
+        for process in processes:
+            process.suspend()
+        time.sleep(12)
+        for process in reversed(processes):
+            process.resume()
+        time.sleep(3)
+        assert all(map(alive, processes)), stub.log
+
+
+def test_a_dead_fork_server_is_replaced(tmp_path):
+    with Stub(tmp_path) as stub:
+        pid = stub.pids("scheduler")[0]
+        psutil.Process(pid).parent().kill()
+        stub.wait_replaced("scheduler", pid)
+        assert "its fork server ended" in stub.log
+
+
+def test_repeated_crashes_end_the_cluster_with_the_cause(tmp_path):
+    with Stub(tmp_path) as stub:
+        traces = stub.traces()
+        (tmp_path / "crash-scheduler0").touch()
+        os.kill(stub.pids("scheduler")[0], signal.SIGKILL)
+        assert stub.process.wait(60) == 1
+        assert stub.log.splitlines()[-1] == (
+            "kvtier serve: giving up after 4 crashes in a row: "
+            "scheduler rank 0 failed: ZeroDivisionError: a bug"
+        )
+        assert stub.events("stopped controller"), "the controller may still have writes to store"
+        assert_gone(*traces)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_stops_the_roles_in_order(tmp_path, number):
+    with Stub(tmp_path) as stub:
+        traces = stub.traces()
+        stub.process.send_signal(number)
+        assert stub.process.wait(60) == 0
+        roles = ("tokenizer", "scheduler", "controller")
+        assert stub.events("stop") == [
+            f"{step} {role}0" for role in roles for step in ("stopping", "stopped")
+        ]
+        assert "Traceback" not in stub.log
+        assert_gone(*traces)
+
+
+def test_a_second_signal_stops_at_once(tmp_path):
+    with Stub(tmp_path, "linger-controller0") as stub:
+        traces = stub.traces()
+        stub.process.send_signal(signal.SIGINT)
+        eventually(lambda: stub.events("stopping controller"))
+        time.sleep(0.6)  # or it would be taken for an echo of the first
+        stub.process.send_signal(signal.SIGINT)
+        assert stub.process.wait(60) == 0
+        assert "did not stop within" not in stub.log
+        assert_gone(*traces)
+
+
+@pytest.mark.slow
+def test_an_actor_that_does_not_stop_is_killed_at_its_deadline(tmp_path):
+    with Stub(tmp_path, "linger-scheduler0") as stub:
+        assert stub.stop() == 0
+        assert "scheduler 0 did not stop within 5 s" in stub.log
+        assert stub.events("stopped controller")
+
+
+@pytest.mark.parametrize("stage", ["importing", "loading"])
+def test_a_signal_during_the_start_leaves_nothing(tmp_path, stage):
+    stub = Stub(tmp_path, "dawdle-scheduler0")
+    stub.spawn()
+    eventually(lambda: "starting" in stub.log if stage == "importing" else stub.events("start scheduler"))
+    traces = stub.traces()
+    assert stub.stop() == 0
+    assert "Traceback" not in stub.log
+    assert_gone(*traces)
+
+
+def test_sigkill_of_the_supervisor_leaves_no_orphan_not_even_a_frozen_one(tmp_path):
+    with Stub(tmp_path) as stub:
+        processes, run_folder = stub.traces()
+        os.kill(stub.pids("scheduler")[0], signal.SIGSTOP)
+        stub.process.kill()
+        eventually(lambda: not any(map(alive, processes)))
+        assert not run_folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "ranks", "line"),
+    [
+        ("refuse-controller0", 1, "the pools need more memory than there is"),
+        ("refuse-controller1", 2, "controller rank 1 failed: the pools need more memory than there is"),
+        ("die-scheduler1", 2, "scheduler rank 1 was killed by SIGKILL (by a person, or for lack of memory)"),
+    ],
+)
+def test_a_failure_during_the_start_ends_it_with_one_line(tmp_path, fault, ranks, line):
+    stub = Stub(tmp_path, fault, "dawdle-scheduler0", tp_size=ranks)
+    assert stub.fail_to_start() == f"kvtier serve: {line}"
+    assert "Traceback" not in stub.log
+
+
+def test_a_taken_port_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} on 127.0.0.1 is already in use" in Stub(tmp_path, port=port).fail_to_start()
+
+
+def test_a_missing_model_and_an_impossible_split_are_named(tmp_path):
+    assert "nowhere' is not a folder" in Stub(tmp_path, model_path=tmp_path / "nowhere").fail_to_start()
+    assert "--tp-size 3 cannot split" in Stub(tmp_path, tp_size=3).fail_to_start()
+
+
+def test_a_long_temporary_folder_does_not_make_socket_paths_too_long(tmp_path):
+    (deep := tmp_path / ("d" * 100)).mkdir()
+    with Stub(tmp_path, env={"TMPDIR": str(deep)}) as stub:
+        assert len(stub.seen("controller0")["endpoint"]) < 100

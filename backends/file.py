@@ -9,17 +9,14 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
-
-from pydantic import Field
+from typing import Any, TypeVar
 
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
 from kvtier.backends.file_index import INDEX_NAME, LOCK_TIMEOUT_S, Index
 from kvtier.backends.file_locks import setup_lock, writer_number
 from kvtier.backends.folder import claim_folder, default_path
-from kvtier.backends.options import Options
+from kvtier.backends.options import Bytes, Folder, Options
 from kvtier.backends.pages import group_by_page, length_of
-from kvtier.backends.sizes import Size
 from kvtier.backends.slots import Slot
 
 logger = logging.getLogger(__name__)
@@ -42,8 +39,11 @@ _INDEX_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)  # SQLite's message 
 
 
 class FileOptions(Options):
-    path: str | Path | None = None
-    capacity: Annotated[Size, Field(gt=0, lt=1 << 62)] | None = None
+    path: Folder | None = None
+    capacity: Bytes | None = None
+
+    def location(self) -> Path:
+        return self.path or default_path()
 
 
 class FileStore(Backend):
@@ -52,9 +52,7 @@ class FileStore(Backend):
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = FileOptions.parse(options)
-        if parsed.path == "":
-            raise BackendError("option 'path': it is empty")
-        self._path = Path(parsed.path).expanduser().absolute() if parsed.path else default_path()
+        self._path = parsed.location()
         # A cache cleaner may delete the default folder. One that was chosen may be a mount that is gone.
         self._remakes_path = parsed.path is None
         self._capacity = 0  # The last one seen, for an index that has to be made again.

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from kvtier.backends.base import BackendError
+from kvtier.backends.sizes import parse_size
+
+
+def _folder(value: object) -> Path:
+    if not isinstance(value, str | Path) or not value or "\0" in str(value):
+        raise ValueError("expected the path of a folder")
+    return Path(os.path.expanduser(value)).absolute()
+
+
+Folder = Annotated[Path, BeforeValidator(_folder)]
+Bytes = Annotated[int, Field(gt=0, lt=1 << 53), BeforeValidator(parse_size)]
+Seconds = Annotated[float, Field(gt=0, le=3600)]
 
 
 class Options(BaseModel):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Sampling:
     """A draw depends only on `seed` and the position, so it is the same in any batch."""
 
@@ -38,7 +38,7 @@ class Chunk:
     the very last if `sample` is set."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Scored:
     """Log-probs at one position, of the model's own distribution (before temperature, top-p and top-k)."""
 

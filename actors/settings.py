@@ -60,5 +60,9 @@ class Settings(CacheConfig):
     gc_warning_threshold_secs: float = Field(
         default=0.0, ge=0, description="Warn of longer garbage collections. 0: never."
     )
-    api_key: str | None = Field(default=None, repr=False, description="The bearer key that routes need.")
-    admin_api_key: str | None = Field(default=None, repr=False, description="The bearer key of admin routes.")
+    api_key: str | None = Field(
+        default=None, min_length=1, repr=False, description="The bearer key that routes need."
+    )
+    admin_api_key: str | None = Field(
+        default=None, min_length=1, repr=False, description="The bearer key of admin routes."
+    )

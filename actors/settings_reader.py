@@ -71,8 +71,8 @@ def read_settings(
                 _notice(f"{given[name][1]} is not needed: {UNNEEDED[name]}")
         settings = _validate(kind, {name: given[name] for name in fields if name in given})
         return (_with_sglang_variables(settings) if _EXTRA in fields else settings), arguments
-    except SettingsError as error:
-        parser.exit(2, f"{parser.prog}: {error}\n")
+    except (SettingsError, argparse.ArgumentError) as error:
+        parser.exit(2, f"{parser.prog}: {' '.join(str(error).split())}\n")
 
 
 def flag(name: str) -> str:
@@ -117,7 +117,7 @@ def _unknown(spelled: str, known: Iterable[str], place: str = "") -> SettingsErr
 def _from_flags(
     fields: dict[str, FieldInfo], argv: Sequence[str], parser: argparse.ArgumentParser
 ) -> tuple[Given, argparse.Namespace]:
-    parser.allow_abbrev = False
+    parser.allow_abbrev = parser.exit_on_error = False
     group = parser.add_argument_group("settings", "Each can also be given as KVTIER_<NAME>, or in the file.")
     group.add_argument("--config", metavar="FILE", help="A TOML, YAML or JSON file of settings.")
     switches = {flag(name): name for name, field in fields.items() if field.annotation is bool}

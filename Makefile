@@ -1,0 +1,68 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+SERVING := $(VENV)/.installed-serving
+DEV := $(VENV)/.installed-dev
+PACKAGES := actors backends kernels runtime
+
+# With this folder on sys.path, transformers would take kernels/ for the PyPI package of that name.
+export PYTHONSAFEPATH := 1
+
+.PHONY: help install run demo test test-slow test-gpu lint bench bench-gpu soak soak-cluster settings-doc
+
+help: ## List the targets. ARGS="..." passes arguments to any of them
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-15s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+install: $(DEV) ## Install kvtier, and what its tests need, into .venv
+
+run: $(SERVING) ## Serve a model on port 30000
+	@exec $(BIN)/kvtier serve $(ARGS)
+
+demo: $(SERVING) ## Time one long prompt: cold, then from each tier
+	@exec $(BIN)/kvtier demo $(ARGS)
+
+test: $(DEV) ## Run the tests
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: $(DEV) ## Run the long tests
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-gpu: $(DEV) ## Run the tests that need a CUDA device
+	$(BIN)/pytest -m gpu $(ARGS)
+
+# mypy does not follow setup.cfg's package_dir, so it is shown the packages under their installed names.
+lint: $(DEV) ## Check the style, the types and the direction of imports
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	@mkdir -p build/typing/kvtier
+	@for name in $(PACKAGES); do ln -sfn ../../../$$name build/typing/kvtier/$$name; done
+	MYPYPATH=build/typing $(BIN)/mypy $(PACKAGES:%=-p kvtier.%)
+	$(BIN)/lint-imports
+
+bench: $(DEV) ## Run the benchmarks
+	$(BIN)/python benchmarks/all.py $(ARGS)
+
+bench-gpu: $(DEV) ## Run the benchmarks that need a CUDA device
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+soak: $(DEV) ## Run the fault simulator for a million steps
+	PYTHONPATH=tests $(BIN)/python tests/simulation/soak.py $(ARGS)
+
+soak-cluster: $(DEV) ## Kill actors and damage the store under traffic, for ten minutes
+	PYTHONPATH=tests $(BIN)/python tests/integration/soak_cluster.py $(ARGS)
+
+settings-doc: $(DEV) ## Write the table in docs/settings.md anew from the declared settings
+	$(BIN)/python tests/support/settings_doc.py
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvtier needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(SERVING): setup.cfg constraints.txt | $(BIN)/pip
+	$(PIP) --editable .
+	@touch $@
+
+$(DEV): setup.cfg constraints.txt | $(BIN)/pip
+	$(PIP) --editable '.[dev]'
+	@touch $@ $(SERVING)

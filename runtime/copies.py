@@ -115,9 +115,9 @@ def _checked(pages: Sequence[int], pool: Pool, tier: str, *, written: bool) -> I
 
 
 def _choose_mover(device: Pool, host: Pool, to_device: bool, io_backend: str, threads: int) -> Mover:
-    if device.device.type == "cpu" and io_backend != "kernel":
-        return MemcpyMover(device, host, to_device, threads)
     if not driver.drives(device.device):
+        if device.device.type == "cpu" and io_backend != "kernel":
+            return MemcpyMover(device, host, to_device, threads)
         return TorchMover(device, host, to_device)
     adopted = device.data is None
     if io_backend == "kernel" or (io_backend == "auto" and adopted):

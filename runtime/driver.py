@@ -22,7 +22,9 @@ _REGISTER_PORTABLE_AND_MAPPED = 0x1 | 0x2
 _IPC_LAZY_PEER_ACCESS = 0x1
 _SOURCE_IN_STREAM_ORDER = 0x1
 _PREFER_OVERLAP_WITH_COMPUTE = 0x1
+_CAN_USE_HOST_POINTERS = 91
 _IPC_BLOCK_BYTES = 2 << 20
+_BATCH_COPIES = 1024
 
 
 class _IpcHandle(ctypes.Structure):
@@ -98,28 +100,32 @@ def copy_async(
     sources: NDArray[np.int64],
     sizes: NDArray[np.int64],
 ) -> None:
-    """Queues copies between addresses for the copy engines, in one call from CUDA 12.8 on."""
-    queue, version = c_void_p(stream.cuda_stream), _version()
+    """Queues copies between addresses for the copy engines, in batches where the driver can."""
+    queue = c_void_p(stream.cuda_stream)
     with _current(stream.device):
-        if version < 12080:
+        if not _can_batch(stream.device.index):
             for target, source, size in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
                 _call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), queue)
             return
-        table = np.stack([targets, sources, sizes])
         attributes = _CopyAttributes(source_order=_SOURCE_IN_STREAM_ORDER, flags=_PREFER_OVERLAP_WITH_COMPUTE)
-        copies = (*(c_void_p(row.ctypes.data) for row in table), c_size_t(len(sizes)))
         for_all = byref(attributes), byref(c_size_t(0)), c_size_t(1)
-        if version < 13000:
-            _call("cuMemcpyBatchAsync", *copies, *for_all, byref(c_size_t()), queue)
-        else:
-            _call("cuMemcpyBatchAsync_v2", *copies, *for_all, queue)
+        table = np.stack([targets, sources, sizes])
+        for at in range(0, len(sizes), _BATCH_COPIES):
+            batch = table[:, at : at + _BATCH_COPIES]
+            copies = (*(c_void_p(row.ctypes.data) for row in batch), c_size_t(batch.shape[1]))
+            if _version() < 13000:
+                _call("cuMemcpyBatchAsync", *copies, *for_all, byref(c_size_t()), queue)
+            else:
+                _call("cuMemcpyBatchAsync_v2", *copies, *for_all, queue)
 
 
 def _as_tensor(device: torch.device, address: c_uint64, size_bytes: int, release: str) -> torch.Tensor:
     allocation = _Allocation(address.value, size_bytes)
     weakref.finalize(allocation, _release, device, release, address).atexit = False
-    # torch finds the device from the address. Naming one could only make it copy.
-    return torch.as_tensor(allocation)
+    data = torch.as_tensor(allocation, device=device)
+    if data.data_ptr() != address.value:
+        raise RuntimeError(f"torch copied the shared pool on {device} instead of viewing it")
+    return data
 
 
 def _release(device: torch.device, name: str, address: c_uint64) -> None:
@@ -141,11 +147,24 @@ def _current(device: torch.device) -> Iterator[None]:
 def _context(index: int) -> c_void_p:
     """The device's primary context, which is the one that torch uses."""
     torch.cuda.init()
-    card, context = c_int(), c_void_p()
     _call("cuInit", c_uint(0))
-    _call("cuDeviceGet", byref(card), c_int(index))
-    _call("cuDevicePrimaryCtxRetain", byref(context), card)
+    context = c_void_p()
+    _call("cuDevicePrimaryCtxRetain", byref(context), _card(index))
     return context
+
+
+@functools.cache
+def _can_batch(index: int) -> bool:
+    """Batches came with CUDA 12.8. They fault where a GPU sees pinned memory at other addresses (WSL 2)."""
+    same_addresses = c_int()
+    _call("cuDeviceGetAttribute", byref(same_addresses), c_int(_CAN_USE_HOST_POINTERS), _card(index))
+    return _version() >= 12080 and bool(same_addresses.value)
+
+
+def _card(index: int) -> c_int:
+    card = c_int()
+    _call("cuDeviceGet", byref(card), c_int(index))
+    return card
 
 
 @functools.cache

@@ -16,11 +16,11 @@ from kvtier.runtime.pools import Pool, split_parts
 
 Ids = NDArray[np.int64]
 _Block = NDArray[Any]
-_Index = slice | Ids
+_Index = int | slice | Ids
 
 _THREAD_BYTES = 1 << 20
 """Less than this is copied sooner than another thread wakes."""
-_RUN_BYTES = 16 << 10
+_RUN_BYTES = 24 << 10
 """Shorter runs cost less to copy twice, through a buffer, than to visit one by one in Python."""
 _BUFFER_BYTES = 256 << 10
 
@@ -90,7 +90,9 @@ class MemcpyMover(Mover):
         runs = find_runs(sources, targets, max_pages=-(-len(sources) // threads))
         if block_bytes * len(sources) >= _RUN_BYTES * len(runs[0]):
             return [
-                (slice(source, source + count), slice(target, target + count))
+                (source, target)
+                if count == 1
+                else (slice(source, source + count), slice(target, target + count))
                 for source, target, count in zip(*(column.tolist() for column in runs), strict=True)
             ]
         count = _BUFFER_BYTES // block_bytes

@@ -79,7 +79,7 @@ class StagedMover(StreamMover):
     def __init__(self, device: Pool, host: Pool, to_device: bool) -> None:
         super().__init__(device, host, to_device)
         size_bytes = min(device.pages, max(1, _STAGING_BYTES // host.page_bytes)) * host.page_bytes
-        with torch.cuda.stream(self.stream):
+        with torch.cuda.device(device.device), torch.cuda.stream(self.stream):
             self._staging = torch.empty(size_bytes, dtype=torch.uint8, device=device.device)
 
     def _issue(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:

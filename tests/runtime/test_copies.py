@@ -1,6 +1,5 @@
 import random
 import threading
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,32 +10,9 @@ from kvtier.runtime import movers, movers_cuda
 from kvtier.runtime.copies import Copier
 from kvtier.runtime.pools import Pool
 from kvtier.runtime.spec import KVSpec
-from support.layouts import DEVICES, LAYOUTS, SPECS, engine_layers, needs_gpu, randomize, snapshot
+from support.layouts import DEVICES, LAYOUTS, SPECS, check_round_trip, make_pools, needs_gpu, snapshot
 
 SPEC = SPECS["mha-float32"]
-
-
-def make_pools(spec=SPEC, page_size=4, layout=None, device="cpu", pages=9):
-    if layout:
-        pool = Pool.adopt(spec, page_size, engine_layers(spec, page_size, pages, layout, device))
-    else:
-        pool = Pool.allocate(spec, page_size, pages, device)
-        randomize(pool.layers, seed=1)
-    host = Pool.allocate(spec, page_size, pages + 2, near=pool.device)
-    randomize(host.layers, seed=2)
-    return pool, host
-
-
-def check_round_trip(copier, pool, host, saved, slots, loaded, on_layer=None):
-    """Exactly the named pages change, and they get exactly the saved bits."""
-    on_device, on_host = snapshot(pool.layers), snapshot(host.layers)
-    copier.to_host(array("i", saved), slots)
-    on_host[slots] = on_device[saved]
-    assert torch.equal(snapshot(host.layers), on_host)
-    copier.to_device(array("i", slots), loaded, on_layer)
-    on_device[loaded] = on_host[slots]
-    assert torch.equal(snapshot(pool.layers), on_device)
-    assert torch.equal(snapshot(host.layers), on_host)
 
 
 @pytest.mark.parametrize("device", DEVICES)

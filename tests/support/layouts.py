@@ -1,8 +1,11 @@
-"""KV specs, and tensors laid out as engines lay them out, filled with random bits."""
+"""KV specs, and pools of random bits in kvtier's layout and in engines' layouts."""
+
+from array import array
 
 import pytest
 import torch
 
+from kvtier.runtime.pools import Pool
 from kvtier.runtime.spec import KVSpec
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
@@ -47,6 +50,7 @@ def randomize(layers, seed):
             noise = torch.randint(256, (view.nbytes,), dtype=torch.uint8, generator=generator)
             integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[view.element_size()]
             view.view(integer).copy_(noise.view(integer).view(view.shape))
+    torch.get_device_module(view.device).synchronize()  # Copies run on other streams.
     return layers
 
 
@@ -77,3 +81,26 @@ def engine_layers(spec, page_size, pages, layout, device="cpu"):
 def snapshot(layers):
     """Every bit of each page: [pages, bytes]."""
     return torch.cat([bits(view) for views in layers for view in views], dim=1)
+
+
+def make_pools(spec=SPECS["mha-float32"], page_size=4, layout=None, device="cpu", pages=9):
+    if layout:
+        pool = Pool.adopt(spec, page_size, engine_layers(spec, page_size, pages, layout, device))
+    else:
+        pool = Pool.allocate(spec, page_size, pages, device)
+        randomize(pool.layers, seed=1)
+    host = Pool.allocate(spec, page_size, pages + 2, near=pool.device)
+    randomize(host.layers, seed=2)
+    return pool, host
+
+
+def check_round_trip(copier, pool, host, saved, slots, loaded, on_layer=None):
+    """Exactly the named pages change, and they get exactly the saved bits."""
+    on_device, on_host = snapshot(pool.layers), snapshot(host.layers)
+    copier.to_host(array("i", saved), slots)
+    on_host[slots] = on_device[saved]
+    assert torch.equal(snapshot(host.layers), on_host)
+    copier.to_device(array("i", slots), loaded, on_layer)
+    on_device[loaded] = on_host[slots]
+    assert torch.equal(snapshot(pool.layers), on_device)
+    assert torch.equal(snapshot(host.layers), on_host)

@@ -1,0 +1,35 @@
+"""Triton kernels without a GPU: run in the interpreter, or compiled for a card as its launch would."""
+
+from collections import defaultdict
+from types import SimpleNamespace
+
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.interpreter import InterpretedFunction
+
+ARCHITECTURES = [80, 90]
+
+
+def interpret(monkeypatch, module, *names):
+    """Makes the named kernels of `module` run on CPU tensors."""
+    for name in names:
+        monkeypatch.setattr(module, name, InterpretedFunction(getattr(module, name).fn))
+
+
+def compile_launches(monkeypatch, architecture, *kernels):
+    """Makes each launch of `kernels` only compile. Returns the list that the results are added to."""
+    card = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    monkeypatch.setattr(driver, "_active", card)
+    compiled = []
+    for kernel in kernels:
+
+        def run(*arguments, warmup, launch=kernel.run, **options):
+            compiled.append(launch(*arguments, warmup=True, **options))
+
+        monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
+        monkeypatch.setattr(kernel, "run", run)
+    return compiled

@@ -1,0 +1,115 @@
+"""Reads JSON bodies, and declares the fields that several routes share."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.refusal import Refusal
+
+Model = TypeVar("Model", bound=BaseModel)
+
+Name = Annotated[str, Field(max_length=limits.NAME_CHARS)]
+Rid = Annotated[Name, Field(min_length=1)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+ListedTokenIds = Annotated[TokenIds, Field(max_length=limits.LISTED_TOKEN_IDS)]
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARS)]],
+    Field(max_length=limits.STOP_STRINGS, fail_fast=True),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+def read_object(body: bytes | bytearray, what: str = "the body") -> dict[str, Any]:
+    """The parser bounds nesting, and its errors give a place without quoting the text."""
+    try:
+        value = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        reason = str(error).replace("recursion limit exceeded", "it is nested too deeply")
+        raise Refusal(f"{what} is not valid JSON: {reason}") from None
+    if not isinstance(value, dict):
+        raise Refusal(f"{what} must be a JSON object")
+    return value
+
+
+def validate(model: type[Model], fields: dict[str, Any]) -> Model:
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        place = ".".join(f"{part!s:.60}" for part in first["loc"])
+        message = first["msg"].removeprefix("Value error, ")
+        raise Refusal(f"{place}: {message}" if place else message) from None
+
+
+def parse(model: type[Model], body: bytes | bytearray) -> Model:
+    return validate(model, read_object(body))
+
+
+class Body(BaseModel):
+    """A null is an absent field. An unknown field is refused, since ignoring `cache_sallt` would leak."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=())
+
+    neutral: ClassVar[dict[str, Any]] = {}
+    """Unsupported fields that clients send by habit, each with the value that asks for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            raise ValueError("Input should be a JSON object")
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name, value in given.items():
+            if name not in cls.model_fields and value != cls.neutral.get(name):
+                raise ValueError(f"{name!r:.60} is not supported")
+        return given
+
+
+class Namespaced(Body):
+    cache_salt: Name = ""
+    extra_key: Name = ""
+
+
+class Prompted(Namespaced):
+    text: str | None = None
+    input_ids: TokenIds | None = None
+
+    @property
+    def prompt(self) -> str | list[int]:
+        if self.text is not None and self.input_ids is None:
+            return self.text
+        if self.input_ids is not None and self.text is None:
+            return self.input_ids
+        raise Refusal("give exactly one of text and input_ids")
+
+
+class RequestFields(Namespaced):
+    rid: Rid | None = None
+    stream: bool = False
+    priority: int = Field(default=0, ge=-(2**31), lt=2**31)
+    store: bool = True
+
+
+class SamplingFields(Body):
+    neutral: ClassVar[dict[str, Any]] = {
+        "frequency_penalty": 0,
+        "presence_penalty": 0,
+        "repetition_penalty": 1,
+        "min_p": 0,
+        "logit_bias": {},
+    }
+
+    temperature: float = Field(default=1.0, ge=0, le=1000)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    top_k: int = Field(default=-1, ge=-1, lt=2**31)
+    seed: int | None = None
+    stop: Stops = []
+    stop_token_ids: ListedTokenIds = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True

@@ -1,0 +1,81 @@
+"""Turns tokens into text as they come, and finds stop strings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+BROKEN = "\ufffd"
+"""What the bytes of an unfinished character decode to."""
+_TOKENS_PER_CHARACTER = 4
+
+
+def overlap(text: str, marker: str) -> int:
+    """The length of the longest end of `text` that could be the start of `marker`."""
+    start = max(0, len(text) - len(marker) + 1)
+    while (start := text.find(marker[0], start)) >= 0:
+        if marker.startswith(text[start:]):
+            return len(text) - start
+        start += 1
+    return 0
+
+
+class Detokenizer:
+    """`text` only grows, and never shows half a character or any part of a stop string.
+
+    A token's text depends on its neighbours, so new tokens are decoded behind the last few, whose text is
+    then cut off. That takes constant time for each token.
+    """
+
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], before: Sequence[int] = ()
+    ) -> None:
+        """`before` is the end of the prompt, if the text is to continue it."""
+        self.text = ""
+        self.matched: str | None = None
+        self._decode = decode
+        self._stops = stops
+        self._held = ""
+        self._pending: list[int] = []
+        self._context = [] if decode(before).endswith(BROKEN) else list(before)
+        self._context_chars = len(decode(self._context))
+
+    def add(self, token: int) -> None:
+        """Not to be called once a stop string has `matched`."""
+        self._pending.append(token)
+        fresh = self._fresh(self._pending)
+        if fresh and not fresh.endswith(BROKEN):
+            self._advance(len(self._pending), fresh)
+        elif fresh and self._find_stop(self._held + fresh.rstrip(BROKEN)):
+            return
+        elif len(self._pending) > 2 * _TOKENS_PER_CHARACTER:
+            # A run of invalid bytes or of skipped tokens must not be decoded again and again.
+            earlier = self._fresh(self._pending[:-1])
+            if not fresh:
+                self._pending.pop(0)
+            elif earlier + self._decode([token]) == fresh:
+                self._advance(len(self._pending) - 1, earlier)
+
+    def finish(self) -> None:
+        if self.matched is None:
+            rest = self._held + self._fresh(self._pending)
+            if not self._find_stop(rest):
+                self.text += rest
+
+    def _fresh(self, tokens: list[int]) -> str:
+        return self._decode(self._context + tokens)[self._context_chars :]
+
+    def _advance(self, tokens: int, fresh: str) -> None:
+        self._context, self._pending = self._pending[:tokens], self._pending[tokens:]
+        self._context_chars = len(self._decode(self._context))
+        unsent = self._held + fresh
+        if not self._find_stop(unsent):
+            safe = len(unsent) - max((overlap(unsent, stop) for stop in self._stops), default=0)
+            self.text += unsent[:safe]
+            self._held = unsent[safe:]
+
+    def _find_stop(self, unsent: str) -> bool:
+        found = [(start, stop) for stop in self._stops if (start := unsent.find(stop)) >= 0]
+        if found:
+            start, self.matched = min(found)
+            self.text += unsent[:start]
+        return bool(found)

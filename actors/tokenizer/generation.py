@@ -1,0 +1,208 @@
+"""One prompt's way from a validated request to its finished text, whichever route it came by."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from array import array
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from kvtier.actors.messages import Abort, Generate, Output, Reuse
+from kvtier.actors.model.batch import Sampling, Scored
+from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.bodies import RequestFields, SamplingFields
+from kvtier.actors.tokenizer.detokenizer import Detokenizer
+from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.service import Service
+
+_GREEDY_BELOW = 1e-5
+"""Dividing logits by a smaller temperature could overflow."""
+_PROMPT_TOKENS_OF_CONTEXT = 4
+_TOKENS_PER_TURN = 256
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What a route wants generated."""
+
+    prompt: array[int]
+    fields: RequestFields
+    sampling: SamplingFields
+    rid: str
+    arrived_s: float
+    max_new_tokens: int | None
+    default_new_tokens: int
+    """Stands in for an unset `max_new_tokens`, and is cut to fit."""
+    continues_prompt: bool = True
+    logprobs: bool = False
+    logprob_start: int | None = None
+    top_logprobs: int = 0
+    logprob_ids: Sequence[int] = ()
+
+
+class Generation:
+    """What one prompt has produced so far. Its lists and its text only grow."""
+
+    def __init__(self, service: Service, ask: Ask, index: int, sample: int) -> None:
+        self.ask = ask
+        self.index = index
+        self.prompt, max_new_tokens, self.truncated = _fit(service, ask)
+        self.request = _request(service, ask, self.prompt, max_new_tokens, sample)
+        self.tokens: list[int] = []
+        self.scored: list[Scored] = []
+        self.inputs: list[Scored] = []
+        self.reuse = Reuse()
+        self.finish_reason: dict[str, Any] | None = None
+        self._detokenizer: Detokenizer | None = None
+        if service.has_tokenizer or ask.sampling.stop:
+            skip = ask.sampling.skip_special_tokens
+            decode = partial(service.require_tokenizer().decode, skip_special_tokens=skip)
+            before = self.prompt[-_PROMPT_TOKENS_OF_CONTEXT:].tolist() if ask.continues_prompt else []
+            self._detokenizer = Detokenizer(decode, ask.sampling.stop, before)
+
+    @property
+    def text(self) -> str:
+        return self._detokenizer.text if self._detokenizer else ""
+
+    async def take(self, output: Output) -> None:
+        finish, detokenizer = output.finish, self._detokenizer
+        if finish and finish.type == "error":
+            raise Refusal(finish.message, finish.status if finish.status >= 400 else 500)
+        self.reuse = output.reuse
+        self.inputs += output.inputs
+        matched: int | str | None = None
+        for count, token in enumerate(output.tokens, 1):
+            self.tokens.append(token)
+            self.scored += output.scored[count - 1 : count]
+            if token in self.request.stop_token_ids:
+                matched = token
+            elif detokenizer:
+                detokenizer.add(token)
+                matched = detokenizer.matched
+            if matched is not None:
+                break
+            if count % _TOKENS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        if matched is not None:
+            self.finish_reason = {"type": "stop", "matched": matched}
+        elif finish:
+            self.finish_reason = {"type": finish.type}
+        if self.finish_reason and detokenizer:
+            detokenizer.finish()
+
+
+class Batch:
+    """The generations of one HTTP request. They run together, and an error in one ends all."""
+
+    def __init__(self, service: Service, size: int) -> None:
+        limit = min(limits.BATCH, service.scheduler.capacity)
+        if not 1 <= size <= limit:
+            raise Refusal(f"a batch must have 1 to {limit} generations, not {size}")
+        self.generations: list[Generation] = []
+        self._service = service
+        self._tokens = self._logprobs = 0
+
+    def add(self, ask: Ask, samples: int = 1) -> None:
+        for sample in range(samples):
+            self.generations.append(Generation(self._service, ask, len(self.generations), sample))
+            self._count(self.generations[-1])
+
+    def _count(self, generation: Generation) -> None:
+        request, prompt_tokens = generation.request, len(generation.prompt)
+        self._tokens += prompt_tokens
+        if request.logprobs:
+            positions = request.max_new_tokens + prompt_tokens - (request.logprob_start or prompt_tokens)
+            self._logprobs += positions * (1 + request.top_logprobs + len(request.logprob_ids))
+        if self._tokens > limits.BATCH_TOKENS:
+            raise Refusal(f"the prompts together exceed the limit of {limits.BATCH_TOKENS} tokens")
+        if self._logprobs > limits.BATCH_LOGPROBS:
+            raise Refusal(f"the reply could exceed the limit of {limits.BATCH_LOGPROBS} log-probs")
+
+    async def updates(self) -> AsyncGenerator[Generation, None]:
+        """Yields a generation when it has changed. A slow consumer sees several changes as one."""
+        scheduler = self._service.scheduler
+        running = {generation.request.id: generation for generation in self.generations}
+        changed: dict[int, Generation] = {}
+        with scheduler.submit([generation.request for generation in self.generations]) as inbox:
+            while running or changed:
+                if changed and (inbox.empty() or not running):
+                    yield changed.pop(next(iter(changed)))
+                    continue
+                output = await inbox.get()
+                if isinstance(output, Refusal):
+                    raise output
+                if generation := running.get(output.id):
+                    await generation.take(output)
+                    changed[output.id] = generation
+                    if generation.finish_reason:
+                        del running[output.id]
+                        scheduler.abort(Abort(output.id, stopped=True))  # if only its text has ended
+
+    async def finished(self) -> list[Generation]:
+        async with aclosing(self.updates()) as updates:
+            async for _ in updates:
+                pass
+        return self.generations
+
+
+def reuse_fields(prompt_tokens: int, reuse: Reuse) -> dict[str, Any]:
+    cached_tokens = reuse.device + reuse.host + reuse.storage
+    return {
+        "prompt_tokens": prompt_tokens,
+        "cached_tokens": cached_tokens,
+        "cached_tokens_details": {"device": reuse.device, "host": reuse.host, "storage": reuse.storage},
+        "miss_reason": reuse.miss_reason,
+        "miss_position": cached_tokens if reuse.miss_reason else None,
+    }
+
+
+def _fit(service: Service, ask: Ask) -> tuple[array[int], int, bool]:
+    """The prompt, the most tokens to generate, and whether either is less than was asked for."""
+    limit, limiter = service.token_limit()
+    length = len(ask.prompt)
+    wanted = ask.default_new_tokens if ask.max_new_tokens is None else ask.max_new_tokens
+    needed = 1 if ask.max_new_tokens is None else wanted
+    if length + needed <= limit:
+        return ask.prompt, min(wanted, limit - length), False
+    if not service.settings.allow_auto_truncate:
+        what = "the prompt exceeds" if length > limit else f"{length} prompt and {needed} new tokens exceed"
+        raise Refusal(f"{what} {limiter} of {limit} tokens")
+    kept = min(length, max(limit - wanted, (limit + 1) // 2))
+    return ask.prompt[:kept], min(wanted, limit - kept), True
+
+
+def _request(service: Service, ask: Ask, prompt: array[int], max_new_tokens: int, sample: int) -> Generate:
+    fields, sampling = ask.fields, ask.sampling
+    service.check_vocabulary(sampling.stop_token_ids, "stop_token_ids")
+    service.check_vocabulary(ask.logprob_ids, "token_ids_logprob")
+    is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_p < _GREEDY_BELOW
+    seed = secrets.randbits(63) if sampling.seed is None else (sampling.seed + sample) % 2**63
+    # Nothing predicts the first token, so it has no log-prob.
+    logprob_start = len(prompt) if ask.logprob_start is None else max(1, ask.logprob_start)
+    return Generate(
+        id=next(service.scheduler.ids),
+        rid=ask.rid,
+        tokens=prompt.tobytes(),
+        max_new_tokens=max_new_tokens,
+        sampling=Sampling()
+        if is_greedy
+        else Sampling(sampling.temperature, sampling.top_p, sampling.top_k, seed),
+        arrived_s=ask.arrived_s,
+        stop_token_ids=[
+            *sampling.stop_token_ids,
+            *(() if sampling.ignore_eos else service.model.eos_token_ids),
+        ],
+        stream=fields.stream or bool(sampling.stop),
+        salt=fields.cache_salt,
+        extra_key=fields.extra_key,
+        priority=fields.priority,
+        store=fields.store,
+        logprobs=ask.logprobs,
+        logprob_start=logprob_start if logprob_start < len(prompt) else None,
+        top_logprobs=min(ask.top_logprobs, service.model.vocab_size),
+        logprob_ids=list(ask.logprob_ids),
+    )

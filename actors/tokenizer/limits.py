@@ -1,0 +1,24 @@
+"""The limits on a request, which docs/http.md lists."""
+
+HEAD_BYTES = 64 << 10
+BODY_BYTES = 64 << 10
+PROMPT_BODY_BYTES = 16 << 20
+BODY_TIMEOUT_S = 60
+UNREAD_TIMEOUT_S = 60
+
+OPEN_BODIES_BYTES = 256 << 20
+"""The bodies of all requests with prompts that one worker has open."""
+REQUEST_OVERHEAD_BYTES = 32 << 10
+"""What an open request counts for beside its body, so that small ones are bounded too."""
+OPEN_CALLS = 1024
+
+BATCH = 256
+BATCH_TOKENS = 4 << 20
+BATCH_LOGPROBS = 4 << 20
+"""With `BATCH_TOKENS`, this keeps every message well below the transport's largest frame."""
+TOP_LOGPROBS = 128
+LISTED_TOKEN_IDS = 1024
+STOP_STRINGS = 64
+STOP_CHARS = 256
+NAME_CHARS = 1024
+PIN_TTL_S = 86_400

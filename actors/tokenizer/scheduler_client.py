@@ -1,0 +1,126 @@
+"""A tokenizer's line to the scheduler, across the scheduler's restarts."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from kvtier.actors.link import Link
+from kvtier.actors.messages import CODEC, Abort, Call, CallName, Generate, Output, Result
+from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.transport import BadMessage, Dealer
+
+# The slow calls outlast the scheduler's own deadlines, so that its more exact error comes first.
+_DEADLINES_S: dict[CallName, float] = {
+    "abort": 10,
+    "stats": 10,
+    "report": 10,
+    "lookup": 35,
+    "pin": 35,
+    "unpin": 35,
+    "prefetch": 65,
+    "drain": 35,
+    "flush": 35,
+    "clear_storage": 35,
+    "set_storage": 35,
+    "update_weights": 605,
+}
+
+Inbox = asyncio.Queue[Output | Refusal]
+"""Bounded by its requests' `max_new_tokens`, so a slow reader never holds up the socket."""
+
+
+class SchedulerClient:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._dealer: Dealer | None = None
+        self._incarnation = 0
+        self._absence = "the server is starting"
+        self._inboxes: dict[int, Inbox] = {}
+        self._calls: dict[int, asyncio.Future[Result]] = {}
+        self.ids = itertools.count()
+        self.capacity = link.settings.max_running_requests + link.settings.max_queued_requests
+
+    def follow_cluster(self) -> None:
+        cluster = self._link.cluster
+        if self._link.stopping.is_set():
+            self._disconnect("the server is shutting down")
+            return
+        if self._dealer and not (cluster.ready and cluster.scheduler_incarnation == self._incarnation):
+            self._disconnect("the server is restarting one of its processes")
+        if cluster.ready and not self._dealer:
+            self._incarnation = cluster.scheduler_incarnation
+            self._dealer = Dealer(self._link.scheduler_endpoint, CODEC, self._incarnation, self._receive)
+
+    def require_ready(self) -> Dealer:
+        if not self._dealer:
+            raise Refusal(self._absence, 503)
+        return self._dealer
+
+    @contextmanager
+    def submit(self, requests: Sequence[Generate]) -> Iterator[Inbox]:
+        """Leaving the block aborts the requests that have not finished."""
+        dealer = self.require_ready()
+        if len(self._inboxes) + len(requests) > self.capacity:
+            raise Refusal("the server is overloaded: its queue is full", 503)
+        inbox: Inbox = asyncio.Queue()
+        dealer.send(*requests)
+        self._inboxes.update((request.id, inbox) for request in requests)
+        try:
+            yield inbox
+        finally:
+            self.abort(*(Abort(request.id) for request in requests))
+
+    def abort(self, *aborts: Abort) -> None:
+        """Outputs that are still on their way are dropped."""
+        if due := [abort for abort in aborts if self._inboxes.pop(abort.id, None)]:
+            self.require_ready().send(*due)
+
+    async def call(self, name: CallName, **arguments: Any) -> Any:
+        dealer = self.require_ready()
+        if len(self._calls) >= limits.OPEN_CALLS and name != "abort":
+            raise Refusal("the server is overloaded: too many calls are open", 503)
+        call = Call(next(self.ids), name, arguments)
+        try:
+            dealer.send(call)
+        except BadMessage as error:
+            raise Refusal(str(error)) from None
+        future = self._calls[call.id] = asyncio.get_running_loop().create_future()
+        try:
+            result = await asyncio.wait_for(future, _DEADLINES_S[name])
+        except TimeoutError:
+            raise Refusal(
+                f"{name} had no answer in {_DEADLINES_S[name]} s, and may yet happen", 503
+            ) from None
+        finally:
+            del self._calls[call.id]
+        if result.error:
+            raise Refusal(result.error, result.status if result.status >= 400 else 500)
+        return result.value
+
+    def _receive(self, message: Output | Result) -> None:
+        if isinstance(message, Result):
+            if (future := self._calls.get(message.id)) and not future.done():
+                future.set_result(message)
+        elif inbox := self._inboxes.get(message.id):
+            inbox.put_nowait(message)
+            if message.finish:
+                del self._inboxes[message.id]
+
+    def _disconnect(self, reason: str) -> None:
+        self._absence = reason
+        if not self._dealer:
+            return
+        # The scheduler may outlive this line, and must not go on working for nobody.
+        self._dealer.send(*map(Abort, self._inboxes))
+        self._dealer.close(linger_s=0.2)
+        self._dealer = None
+        for inbox in self._inboxes.values():
+            inbox.put_nowait(Refusal(reason, 503))
+        self._inboxes.clear()
+        for call_id in self._calls:
+            self._receive(Result(call_id, error=reason, status=503))

@@ -1,0 +1,95 @@
+"""What routes work with: the model's facts, its tokenizer and the scheduler."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+from kvtier.actors.link import Link, StartError
+from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.actors.tokenizer.chat_template import ChatTemplate
+from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.scheduler_client import SchedulerClient
+from kvtier.actors.tokenizer.vocabulary import Tokenizer, load_tokenizer
+
+T = TypeVar("T")
+
+_INLINE_CHARS = 1024
+_USUAL_CHARS_PER_TOKEN = 8
+_UNSETTLED_TOKENS = 256
+"""Cutting a text changes only its last tokens, and far fewer than this."""
+
+
+class Service:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.settings = link.settings
+        self.started_unix_s = int(time.time())
+        try:
+            self.model = ModelConfig.load(link.model_folder)
+        except ModelError as error:
+            raise StartError(str(error)) from None
+        self.has_tokenizer = not self.settings.skip_tokenizer_init
+        if self.has_tokenizer:
+            self._tokenizer = load_tokenizer(self.settings.tokenizer, link.model_folder)
+            self.chat_template = ChatTemplate(self._tokenizer.chat_templates, self._tokenizer.special_tokens)
+        self.scheduler = SchedulerClient(link)
+        self._threads = ThreadPoolExecutor(2, "tokenize")
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    @property
+    def model_name(self) -> str:
+        return self.settings.served_model_name or self.link.cluster.model_path or self.settings.model_path
+
+    def require_tokenizer(self) -> Tokenizer:
+        if not self.has_tokenizer:
+            raise Refusal("this server runs with --skip-tokenizer-init: it takes token ids, and no text")
+        return self._tokenizer
+
+    def token_limit(self) -> tuple[int, str]:
+        """The most tokens of prompt and output, and what sets that."""
+        self.scheduler.require_ready()
+        facts = self.link.cluster.facts
+        if facts["pool_tokens"] < facts["context_length"]:
+            return facts["pool_tokens"], "the KV pool (--max-total-tokens)"
+        return facts["context_length"], "the context length"
+
+    async def off_loop(self, chars: int, work: Callable[[], T]) -> T:
+        """Do `work` on a thread, unless its text is so short that the hand-over would cost more."""
+        if chars <= _INLINE_CHARS:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    async def tokens(self, prompt: str | list[int], add_special_tokens: bool = True) -> array[int]:
+        """A prompt's ids. Of a text that is far beyond `token_limit`, only the first, which exceed it too."""
+        ids = await self._encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
+        if not prompt or not ids:
+            raise Refusal("the prompt is empty")
+        self.check_vocabulary(ids, "the prompt")
+        return array("i", ids)
+
+    def check_vocabulary(self, ids: Sequence[int], what: str) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.model.vocab_size:
+                raise Refusal(
+                    f"{what} has the token id {token!s:.24}, "
+                    f"which is outside the vocabulary (0 to {self.model.vocab_size - 1})"
+                )
+
+    async def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Reads no more than it must, because megabytes of text cost seconds and gigabytes."""
+        encode = self.require_tokenizer().encode
+        enough = self.token_limit()[0] + _UNSETTLED_TOKENS
+        head = text[: enough * _USUAL_CHARS_PER_TOKEN]
+        while True:
+            ids = await self.off_loop(len(head), partial(encode, head, add_special_tokens))
+            if len(head) == len(text) or len(ids) > enough:
+                return ids
+            head = text[: 2 * len(head)]

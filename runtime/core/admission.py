@@ -9,7 +9,7 @@ from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.patience import LONGEST_WAIT_S, Patience
 from kvtier.runtime.core.tiers import Tiers, device_pages
-from kvtier.runtime.core.transfers import Transfers
+from kvtier.runtime.core.transfers import STALL_S, Transfers
 from kvtier.runtime.core.tree import Node, path
 
 NEVER = float("inf")
@@ -80,15 +80,18 @@ class Admission:
             return self._answer(lease)
         if lease.tail is None:
             self.hold(lease, None)  # until it begins to load, a waiting lease holds nothing
+        else:
+            self.pin(lease, tail)
 
     def _admit(self, lease: Lease, tail: Node, run: list[Node], more: bool) -> None:
         assert lease.wanted is not None
         transfers = self.transfers
         self._wait(lease, None)
         self.pin(lease, tail)
-        if run and run[0].job:
-            self._promise(lease, 0)
-            return self._wait(lease, run[0].job)
+        if run and (load := run[0].job):
+            loading = sum(node.end - node.start for node in run if node.job is load)
+            self._set_promise(lease, min(lease.promised, lease.wanted - tail.end - loading))
+            return self._wait(lease, load)
         if not self._promise(lease, lease.wanted - tail.end):
             return
         if run and not more and lease.fetched_from is None:
@@ -157,10 +160,15 @@ class Admission:
         if count <= len(self.tiers.device.free):
             return True
         if self.transfers.jobs and self.transfers.now_s < lease.deadline_s:
-            self.short[lease] = None
+            self._wait_for_pages(lease)
         else:
             self._answer(lease, refused=True)
         return False
+
+    def _wait_for_pages(self, lease: Lease) -> None:
+        """Look again when any job ends, or in case the jobs have stalled."""
+        self.short[lease] = None
+        self.wake_s = min(self.wake_s, self.transfers.now_s + STALL_S / 4)
 
     def pin(self, lease: Lease, tail: Node | None) -> None:
         if tail is not lease.tail:
@@ -194,7 +202,8 @@ class Admission:
         lease.job = job
         if old:
             del old.waiters[lease]
-            if not old.waiters and old.kind >= Kind.PREFETCH and old.id in self.transfers.jobs:
+            unfinished = old.good < old.count and old.id in self.transfers.jobs
+            if unfinished and not old.waiters and old.kind >= Kind.PREFETCH:
                 self.transfers.cancel(old)
 
     # Storage
@@ -221,9 +230,12 @@ class Admission:
         elif job is None and (lease.pending or lease.fetched_from is None):
             job = self._prefetch(lease, reach)
         if job is None:
-            if can_load or not lease.pending or not transfers.jobs:
+            # With pages on the host, a load makes room. Without a load, only another read's end can.
+            if can_load and (lease.wanted is not None or not transfers.pages_in_flight[Kind.PREFETCH]):
                 return False
-            self.short[lease] = None
+            if not lease.pending or not transfers.jobs:
+                return False
+            self._wait_for_pages(lease)
         elif job.kind is Kind.PREFETCH and (lease.fetched_from is None or reach.end < lease.fetched_from):
             lease.fetched_from = reach.end
         self._wait(lease, job)
@@ -257,7 +269,9 @@ class Admission:
         tiers, start = self.tiers, reach.end
         budget = max(1, int(self.options.host_pages * self.options.prefetch_fraction))
         budget -= self.transfers.pages_in_flight[Kind.PREFETCH]
-        host = tiers.take_host(max(0, min(min(lease.stored_to, lease.limit) - start, budget)))
+        if lease.held and lease.wanted is not None:
+            budget -= start - lease.held[1]  # leave a way down for the pages that its load will evict
+        host = self.transfers.take_host(max(0, min(min(lease.stored_to, lease.limit) - start, budget)))
         nodes = self.holes(lease, reach, start + len(host))
         count = nodes[-1].end - start if nodes else 0
         tiers.host.give(host[count:])

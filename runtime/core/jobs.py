@@ -54,7 +54,7 @@ class Job:
     good: int = 0
     cancelled: bool = False
     ticket: int | None = None
-    """Set while a drain must wait for it."""
+    """A backup's place in the order that drains wait for."""
     leaving: Pages = field(default_factory=page_ids)
     """Evicted device pages that it may still be reading. It frees them."""
     waiters: dict[Lease, None] = field(default_factory=dict)

@@ -44,7 +44,7 @@ class Pins:
             tiers.pin_host(tail, 0)
             for node in path(tail):
                 if node.host is None and node.device is not None and not node.job:
-                    if host := tiers.take_host(node.end - node.start):
+                    if host := tiers.take_host(node.end - node.start, tiers.unsaved):
                         self._transfers.write(tiers.tree.cut(node, node.start + len(host)), host)
         else:
             tiers.pin(tail)

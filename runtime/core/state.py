@@ -7,6 +7,7 @@ from typing import Any
 
 from kvtier.runtime.core.admission import NEVER, Admission, locate
 from kvtier.runtime.core.allocator import Pages, page_ids
+from kvtier.runtime.core.check import check
 from kvtier.runtime.core.jobs import Fault, Job, Kind
 from kvtier.runtime.core.keys import TOKEN_BYTES, Key
 from kvtier.runtime.core.leases import Lease
@@ -18,6 +19,7 @@ from kvtier.runtime.core.transfers import Transfers
 from kvtier.runtime.core.tree import path
 
 _HUNG_S = 10.0
+_CLOSED = "the lease is closed"
 
 
 class Core:
@@ -68,6 +70,9 @@ class Core:
                 if node.host is None and not (node.job and node.job.kind is Kind.WRITE):
                     break
                 lease.memory_at_open = node.end
+        if options.staging and lease.memory_at_open > tail.end:  # the buffer is a part of storage
+            lease.fetched_from, lease.fetched_to = tail.end, lease.memory_at_open
+            lease.memory_at_open = tail.end
         lease.may_fetch = options.host_pages > 0
         if options.storage:
             lease.fetch_began_s = now_s
@@ -81,11 +86,13 @@ class Core:
         """
         self.transfers.now_s = now_s
         options = self.options
+        if lease.closed:
+            raise ValueError(_CLOSED)
         if (lease.admitted or lease.pending) and (tokens is None) != (lease.wanted is None):
             raise ValueError("a lease cannot change between having device pages and having none")
         if tokens is not None:
             pages = -(-tokens // options.page_size)
-            if not 0 <= pages <= options.device_pages:
+            if tokens < 0 or pages > options.device_pages:
                 capacity = options.device_pages * options.page_size
                 raise ValueError(f"{tokens} tokens do not fit the device pool of {capacity}")
             if lease.pending:
@@ -129,6 +136,8 @@ class Core:
 
     @staticmethod
     def _extend(lease: Lease, tokens: int, more: bytes) -> None:
+        if lease.closed:
+            raise ValueError(_CLOSED)
         if len(more) % TOKEN_BYTES or tokens * TOKEN_BYTES > len(lease.key.data) + len(more):
             raise ValueError(f"the lease has not been given {tokens} tokens")
         if more:
@@ -172,9 +181,11 @@ class Core:
     def load_into(self, lease: Lease, start: int, pages: Pages, now_s: float) -> Job | None:
         """Copy cached pages from page `start` on. There is no job if there is nothing to copy."""
         self.transfers.now_s = now_s
+        if lease.closed:
+            raise ValueError(_CLOSED)
         if self.options.device_pages or not lease.admitted or not 0 <= start <= lease.cached - len(pages):
             raise ValueError(f"pages {start} to {start + len(pages)} are not among the {lease.cached} cached")
-        if not pages or not lease.held or not lease.held[0].alive:
+        if not pages or not lease.held:
             return None
         tree, end = self.tiers.tree, start + len(pages)
         for page in (start, end):
@@ -204,19 +215,23 @@ class Core:
             reach = node
         if not lease.held or reach.end > lease.held[0].end:
             self.admission.hold(lease, (reach, 0))
-        host = tiers.take_host(limit - reach.end)
+        host = self.transfers.take_host(max(0, limit - reach.end))
         nodes = self.admission.holes(lease, reach, reach.end + len(host))
-        end = nodes[-1].end if nodes else reach.end
-        tiers.host.give(host[end - reach.end :])
-        if not nodes:
-            return None
-        job = self.transfers.fill(Kind.WRITE, nodes, pages[reach.end : end], host[: end - reach.end])
-        job.external = True
+        last = nodes[-1] if nodes else reach
+        count = last.end - reach.end
+        tiers.host.give(host[count:])
+        job = None
+        if nodes:
+            job = self.transfers.fill(Kind.WRITE, nodes, pages[reach.end : last.end], host[:count])
+            job.external = True
+        if lease.held and last.end > lease.held[0].end:
+            self.admission.hold(lease, (last, 0))
+        nodes = path(last)
         for node in nodes:
             node.storable |= lease.store
-        self.transfers.expect(job)
-        if lease.held and end > lease.held[0].end:
-            self.admission.hold(lease, (nodes[-1], 0))
+        self.transfers.write_through(nodes)
+        if self.options.storage and lease.store and self.options.write_policy != "write_through_selective":
+            tiers.lost_pages += max(0, limit - last.end)
         return job
 
     # Without a request
@@ -232,7 +247,7 @@ class Core:
         """Keep what `lease` found in memory for `ttl_s`. Returns the pages kept."""
         self.transfers.now_s = now_s
         if not lease.admitted or lease.tail is None:
-            raise ValueError("only an admitted lease can be pinned")
+            raise ValueError("only an open, admitted lease can be pinned")
         return self.pins.add(name, lease.held[0] if lease.held else lease.tail, now_s + ttl_s)
 
     def unpin(self, name: Hashable, now_s: float) -> int:
@@ -254,7 +269,8 @@ class Core:
             if stale and not lease.admitted:
                 lease.limit = 0
             if not lease.admitted:
-                lease.device_at_open = lease.memory_at_open = 0
+                lease.device_at_open = lease.memory_at_open = lease.fetched_to = 0
+                lease.fetched_from = None
         self.tiers.flush()
         self.admission.interrupt()
 
@@ -284,6 +300,10 @@ class Core:
         self.pins.expire(now_s)
         self.admission.expire()
         self.transfers.save()
+
+    def check(self) -> None:
+        """Raise AssertionError if any invariant is broken. It walks the whole tree."""
+        check(self)
 
     def stats(self, now_s: float) -> dict[str, Any]:
         """Sizes are in tokens."""

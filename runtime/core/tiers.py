@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,7 +38,8 @@ class Tiers:
         self.device_leaves = policy.leaves()
         self.host_leaves = policy.leaves()
         self.duplicates: dict[Node, None] = {}  # unpinned host copies of nodes on the device
-        self.unsaved: dict[Node, int] = {}  # nodes on their way to storage, with their tickets
+        self.unsaved: dict[Node, int] = {}  # nodes whose backup has yet to begin, with their tickets
+        self.lost_pages = 0
         self.evicted_pages = {"device": 0, "host": 0}
         self.events: list[Event] | None = None  # set it to a list to have them
         self._evictions: dict[int, None] = {}
@@ -75,18 +77,25 @@ class Tiers:
                 elif node in leaves.members:
                     leaves.remove(node)
 
-            if on_device or node.host is not None or node.children or node.job or node.host_pins:
+            if on_device or node.host is not None or node.job:
                 return
-            if node.parent.children.get(node.edge) is not node:
+            if node in self.unsaved:
+                self.lose(node)
+            node.stored = 0  # if it is ever recomputed, storage has failed to supply it
+            if node.children or node.host_pins or node.parent.children.get(node.edge) is not node:
                 return
             if node.alive:
                 self.policy.evicted(node)
                 self._evictions[hash((node.namespace, node.start, node.edge))] = None
                 if len(self._evictions) > 2 * _REMEMBERED_EVICTIONS:
                     self._evictions = dict.fromkeys(list(self._evictions)[_REMEMBERED_EVICTIONS:])
-            self.unsaved.pop(node, None)
             self.tree.remove(node)
             node = node.parent
+
+    def lose(self, node: Node) -> None:
+        """Give up on saving a queued node. Its next use queues it again."""
+        del self.unsaved[node]
+        self.lost_pages += node.end - node.start
 
     def _release_flushed(self, node: Node) -> None:
         """A flushed node gives up each copy as soon as nothing holds it."""
@@ -176,12 +185,13 @@ class Tiers:
             self.settle(node.parent)
         return pages
 
-    def take_host(self, count: int) -> Pages:
+    def take_host(self, count: int, spared: Container[Node] = ()) -> Pages:
         """Up to `count` host pages: free ones, then copies of device pages, then the policy's choice."""
         while (lacking := count - len(self.host.free)) > 0:
             # The newest copy is of the page that is furthest from leaving the device.
-            node = next(reversed(self.duplicates)) if self.duplicates else self.host_leaves.first()
-            if node is None:
+            copies = (node for node in reversed(self.duplicates) if node not in spared)
+            node = next(copies, None) or self.host_leaves.first()
+            if node is None or node in spared:
                 break
             if node.end - node.start > lacking:
                 self.tree.cut(node, node.end - lacking)
@@ -191,7 +201,8 @@ class Tiers:
         return self.host.take(count)
 
     def flush(self) -> None:
-        self.unsaved.clear()
+        for node in list(self.unsaved):
+            self.lose(node)
         for node in self.tree.replace_root():
             self.settle(node)
         self._evictions.clear()

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.tiers import Tiers, host_pages
 from kvtier.runtime.core.tree import Node, path
+
+STALL_S = 1.0
+"""Nobody waits for the pages that a transfer holds once it has run for this long."""
 
 
 class Transfers:
@@ -21,12 +26,15 @@ class Transfers:
         self.leaving_pages = 0
         self.storage_epoch = 1
         self.ticket = 0
-        self.lost_pages = 0  # pages that should have reached storage and did not
         self._last_id = 0
-        self._saving_pages = 0
         # A slow or hung store can pin no more of the host pool than two pieces.
         self._piece_pages = max(1, options.host_pages // (4 if options.staging else 8))
         self._ahead_pages = options.device_pages // 32 if options.host_pages and not options.staging else 0
+
+    @property
+    def lost_pages(self) -> int:
+        """Pages that should have reached storage and did not."""
+        return self.tiers.lost_pages
 
     def begin(self, kind: Kind, start: int, count: int, tail: Node | None) -> Job:
         self._last_id += 1
@@ -51,19 +59,9 @@ class Transfers:
     def write(self, node: Node, host: Pages) -> Job:
         """The device pages need no pin: evicting them hands them to the job."""
         assert node.device is not None
-        job = self.fill(Kind.WRITE, [node], node.device[:], host)
-        self._set_ticket(job, self.tiers.unsaved.pop(node, None))
-        return job
-
-    def expect(self, job: Job) -> None:
-        """Have drains wait for a write that came from no queue."""
-        self.ticket += 1
-        self._set_ticket(job, self.ticket)
-
-    def _set_ticket(self, job: Job, ticket: int | None) -> None:
-        if ticket is not None and job.ticket is None:
-            job.ticket = ticket
-            self._saving_pages += job.count
+        if self._is_due(node):
+            self._queue(node)
+        return self.fill(Kind.WRITE, [node], node.device[:], host)
 
     def cancel(self, job: Job) -> None:
         """Give up on a job with storage. It keeps its pages until it ends."""
@@ -73,12 +71,38 @@ class Transfers:
             if job.kind is Kind.PREFETCH:
                 self._leave_nodes(job)
 
-    # Making room on the device
+    # Making room
+
+    def take_host(self, count: int) -> Pages:
+        """Up to `count` host pages. If there are none, some job is under way or none will come."""
+        host = self.tiers.take_host(count, self._spared())
+        if not host:
+            self.save()
+        return host
+
+    def _spared(self) -> Container[Node]:
+        """Host pages on their way to storage stay, unless the store has stalled."""
+        return self.tiers.unsaved if self.tiers.unsaved and not self._store_stalls() else ()
+
+    def _store_stalls(self) -> bool:
+        return any(job.kind is Kind.BACKUP and not self._is_prompt(job) for job in self.jobs.values())
+
+    def _is_prompt(self, job: Job) -> bool:
+        return self.now_s < job.began_s + STALL_S
+
+    def _host_frees_soon(self) -> bool:
+        last = Kind.LOAD if self._store_stalls() else Kind.BACKUP
+        return any(job.kind <= last and self._is_prompt(job) for job in self.jobs.values())
+
+    def _leaving_soon(self) -> int:
+        return sum(len(job.leaving) for job in self.jobs.values() if self._is_prompt(job))
 
     def make_room(self, count: int) -> None:
         """Evict until `count` device pages are free or being demoted, or the host must catch up first."""
         tiers = self.tiers
-        while (lacking := count - len(tiers.device.free) - self.leaving_pages) > 0:
+        while (lacking := count - len(tiers.device.free)) > 0:
+            if self.leaving_pages and (lacking := lacking - self._leaving_soon()) <= 0:
+                return
             node = tiers.device_leaves.first()
             if node is None or not self._evict(node, lacking):
                 return
@@ -98,24 +122,26 @@ class Transfers:
         if not options.host_pages or node.host is not None or node.job:
             return False
         if options.staging:
-            return node in self.tiers.unsaved or (
-                options.write_policy == "write_back" and self._unstored(node)
-            )
-        return options.write_policy != "write_through_selective" or node.hits > 0 or node.host_pins > 0
+            return node in self.tiers.unsaved or (options.write_policy == "write_back" and self._is_due(node))
+        if options.write_policy != "write_through_selective":
+            return True
+        return node.hits > 0 or node.host_pins > 0 or node in self.tiers.unsaved
 
     def _evict(self, node: Node, count: int) -> bool:
         tiers = self.tiers
         count = min(count, node.end - node.start)
         host = None
         if self._needs_demotion(node):
-            host = tiers.take_host(count)
-            if not host and self.pages_in_flight[Kind.WRITE]:
+            host = self.take_host(count)
+            if not host and self._host_frees_soon():
                 return False
             count = len(host) or count
         if count < node.end - node.start:
             tiers.tree.cut(node, node.end - count)
         if host:
             self.write(node, host)
+        elif host is not None and self._is_due(node):
+            self._queue(node)  # so that it is counted as lost
         job = node.job
         if job and job.kind is Kind.WRITE:
             job.leaving += tiers.evict_device(node)
@@ -126,24 +152,28 @@ class Transfers:
 
     # The way to storage
 
-    def _unstored(self, node: Node) -> bool:
-        return self.options.storage and node.storable and node.alive and node.stored != self.storage_epoch
+    def _is_due(self, node: Node) -> bool:
+        """Whether storage should get `node` once the host has it."""
+        options = self.options
+        if not (options.storage and node.storable and node.alive and node.stored != self.storage_epoch):
+            return False
+        return node.hits > 0 or options.write_policy != "write_through_selective"
 
     def write_through(self, nodes: list[Node]) -> None:
         """Start these nodes on their way down, as far as the write policy asks."""
         options, tiers = self.options, self.tiers
-        selective = options.write_policy == "write_through_selective"
         for node in nodes:
-            if selective and not node.hits:
+            only_on_device = node.host is None and node.device is not None
+            if only_on_device and options.write_policy == "write_back":
                 continue
-            if node.host is None and options.write_policy == "write_back":
-                continue
-            if self._unstored(node):
-                self._queue(node)
-            elif node.host is None and node.device is not None and not node.job and not options.staging:
+            if self._is_due(node):
+                if only_on_device or node.host is not None or node.job:
+                    self._queue(node)
+            elif only_on_device and not node.job and not options.staging:
                 # A copy that storage does not need is worth only pages that are free.
-                if node.end - node.start <= len(tiers.host.free):
-                    self.write(node, tiers.host.take(node.end - node.start))
+                count = node.end - node.start
+                if count <= len(tiers.host.free) and (node.hits or options.write_policy == "write_through"):
+                    self.write(node, tiers.host.take(count))
         self.save()
 
     def _queue(self, node: Node) -> None:
@@ -153,27 +183,29 @@ class Transfers:
 
     def save(self) -> None:
         """Move queued nodes on, a piece at a time, so that a small host pool is enough."""
-        tiers, unsaved = self.tiers, self.tiers.unsaved
-        while unsaved and self._saving_pages <= self._piece_pages:
-            node = next(iter(unsaved))
-            job = node.job
+        tiers, unsaved, piece = self.tiers, self.tiers.unsaved, self._piece_pages
+        in_flight = self.pages_in_flight
+        while unsaved and in_flight[Kind.BACKUP] <= piece:
+            node = next((node for node in unsaved if node.host is not None or not node.job), None)
+            if node is None:
+                return
             if node.host is not None:
-                self._backup(tiers.tree.cut(node, node.start + self._piece_pages))
-            elif job and job.kind is Kind.WRITE:
-                self._set_ticket(job, unsaved.pop(node))
-            elif job or node.device is None:
-                del unsaved[node]
-            elif host := tiers.take_host(min(node.end - node.start, self._piece_pages)):
+                self._backup(node)
+            elif in_flight[Kind.WRITE] + in_flight[Kind.BACKUP] > piece:
+                return
+            elif host := tiers.take_host(min(node.end - node.start, piece), self._spared()):
                 self.write(tiers.tree.cut(node, node.start + len(host)), host)
+            elif in_the_way := next((node for node in unsaved if node.host is not None), None):
+                self._backup(in_the_way)
             elif self.jobs:
                 return
             else:
-                self.lost_pages += node.end - node.start
-                del unsaved[node]
+                tiers.lose(node)
 
     def _backup(self, node: Node) -> None:
+        node = self.tiers.tree.cut(node, node.start + self._piece_pages)
         job = self.begin(Kind.BACKUP, node.start, node.end - node.start, node)
-        self._set_ticket(job, self.tiers.unsaved.pop(node))
+        job.ticket = self.tiers.unsaved.pop(node)
         self.tiers.tree.last_hash(node)
         job.hashes = b"".join(step.hashes for step in path(node))
         job.host = host_pages([node])
@@ -202,13 +234,12 @@ class Transfers:
         if job.kind is Kind.PREFETCH and not job.cancelled:
             for node in self._publish_host(job, good):
                 node.stored = self.storage_epoch
+                self.tiers.unsaved.pop(node, None)
         if not ended:
             return
         tiers = self.tiers
         del self.jobs[job.id]
         self.pages_in_flight[job.kind] -= job.count
-        if job.ticket is not None:
-            self._saving_pages -= job.count
         if job.kind is Kind.WRITE:
             self._end_write(job, good)
         elif job.kind is Kind.LOAD:
@@ -251,19 +282,12 @@ class Transfers:
         tiers = self.tiers
         tiers.device.give(job.leaving)
         self.leaving_pages -= len(job.leaving)
-        nodes = self._publish_host(job, good)
+        self._publish_host(job, good)
+        for node in self._nodes(job, job.count):
+            if node in tiers.unsaved:
+                tiers.lose(node)
         self._leave_nodes(job)
         tiers.host.give(job.host[good:])
-        if job.ticket is not None:
-            self.lost_pages += job.count - good
-        for node in nodes:
-            if self._unstored(node) and (node.hits or self.options.write_policy != "write_through_selective"):
-                self._queue(node)
-                if job.ticket is not None:
-                    tiers.unsaved[node] = job.ticket
-                    # At once, or the next piece would take these host pages back.
-                    if self._saving_pages <= self._piece_pages and job.count <= self._piece_pages:
-                        self._backup(node)
 
     def _end_load(self, job: Job, good: int) -> None:
         tiers, tail = self.tiers, job.tail
@@ -271,21 +295,18 @@ class Transfers:
         if job.external:
             job.good = good
         else:
-            last = parent = path(tail, job.start)[0].parent
-            nodes = self._nodes(job, good)
-            job.good = good
-            for last in nodes:
-                last.job = None
-                pages = job.device[last.start - job.start : last.end - job.start]
-                if last.device is None:
-                    tiers.set_device(last, pages)
+            parent = path(tail, job.start)[0].parent
+            for node in self._nodes(job, good):
+                node.job = None
+                pages = job.device[node.start - job.start : node.end - job.start]
+                if node.device is None:
+                    tiers.set_device(node, pages)
                 else:
                     tiers.device.give(pages)  # a request computed it meanwhile
-            tiers.pin(last)
+            job.good = good
             self._leave_nodes(job)
             tiers.device.give(job.device[good:])
             tiers.unpin(parent)
-            tiers.unpin(last)
         tiers.unpin_host(tail, job.start)
 
     def _end_backup(self, job: Job, good: int) -> None:
@@ -295,5 +316,5 @@ class Transfers:
         for node in self._nodes(job, job.count):
             node.stored = 0  # its next use saves it
         if not job.cancelled:
-            self.lost_pages += job.count - good
+            self.tiers.lost_pages += job.count - good
         self.tiers.unpin_host(job.tail, job.start)

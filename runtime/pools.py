@@ -245,7 +245,7 @@ def _indexed(name: torch.device | str) -> torch.device:
 
 
 def _gpu(near: torch.device | None) -> torch.device | None:
-    return _indexed(near) if near is not None and driver.drives(near) else None
+    return _indexed(near) if near is not None and driver.drives(torch.device(near)) else None
 
 
 def _find_gpu(uuid: str) -> torch.device:

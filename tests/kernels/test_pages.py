@@ -86,16 +86,18 @@ def test_offsets_beyond_32_bits(card):
     assert not host.data[:-1].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("scatter", [False, True], ids=["gather", "scatter"])
 @pytest.mark.parametrize(
     ("spec", "page_size"),
     [
         pytest.param(KVSpec.mha(2, 8, 128, "bfloat16"), 64, id="llama"),
-        pytest.param(KVSpec.mla(2, 9, "float8_e4m3fn"), 1, id="bytes", marks=pytest.mark.slow),
+        pytest.param(KVSpec.mla(2, 9, "float8_e4m3fn"), 1, id="bytes"),
     ],
 )
-def test_compiles_once_for_all_launches(spec, page_size, scatter, architecture, monkeypatch):
+def test_compiles_once_for_all_launches(spec, page_size, scatter, architecture, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     compiled = compile_launches(monkeypatch, architecture, pages_triton.move_pages)
     views = [layer[0] for layer in engine_layers(spec, page_size, 1, "NHD")]
     packed = split_parts(spec, page_size, Pool.allocate(spec, page_size, 1).data)[0]

@@ -17,7 +17,6 @@ from kvtier.backends.file_locks import setup_lock, writer_number
 from kvtier.backends.folder import claim_folder, default_path
 from kvtier.backends.options import Bytes, Folder, Options
 from kvtier.backends.pages import group_by_page, length_of
-from kvtier.backends.slots import Slot
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -48,7 +47,7 @@ class FileOptions(Options):
 
 class FileStore(Backend):
     wants_ancestors = True
-    get_bytes = 2 << 20
+    get_bytes = 8 << 20
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = FileOptions.parse(options)
@@ -126,16 +125,15 @@ class FileStore(Backend):
                     transaction.note_uses(self._take_uses())
                     # Slots under this put's number are left from an earlier one.
                     transaction.release_abandoned(lambda other: other != writer and index.is_writing(other))
-                    reservation = transaction.reserve(pages, writer)
-                stored |= reservation.present
+                    reservation = transaction.reserve(pages, ancestors, writer)
+                stored |= reservation.settled
                 for page in pages:
                     for key in list(page.values):
                         if slot := reservation.slots.get(key):
                             index.files.write(slot, page.values.pop(key).buffers)
                 if reservation.slots:
                     with index.transaction() as transaction:
-                        cleared = transaction.confirm(writer)
-                    stored.update(key for key, slot in reservation.slots.items() if slot.stamp not in cleared)
+                        stored.update(transaction.confirm(reservation))
                 if not reservation.delayed or time.monotonic() > deadline:
                     return stored
                 pages = [page for page in pages if page.values]
@@ -216,38 +214,22 @@ def _is_damage(error: Exception) -> bool:
 
 def _get(index: Index, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
     found = index.find(keys)
-    results = []
-    lost: dict[str, Slot] = {}
-    for key, buffers in zip(keys, targets, strict=True):
-        slot = found.get(key)
-        if slot is None or slot.length != length_of(buffers):
-            results.append(False)
-        elif index.files.read(slot, buffers):
-            results.append(True)
-        else:
-            results.append(False)
-            lost[key] = slot
-    if lost:
-        _forget(index, lost)
-    return results
+    return [
+        key in found and found[key][0] == length_of(buffers) and index.files.read(found[key], buffers)
+        for key, buffers in zip(keys, targets, strict=True)
+    ]
 
 
 def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
     good = dropped = 0
-    last = ""
-    while slots := index.list_after(last):
-        for last, slot in slots.items():
-            value = memoryview(bytearray(slot.length))
-            if index.files.read(slot, [value]) and is_good(last, value):
-                good += 1
-            else:
-                dropped += _forget(index, {last: slot})  # Not counted if it was only evicted meanwhile.
+    for key, slot in index.scan():
+        value = memoryview(bytearray(slot.length))
+        if index.files.read(slot, [value]) and is_good(key, value):
+            good += 1
+        else:
+            with index.transaction() as transaction:
+                dropped += transaction.forget(key, slot)
     return good, dropped
-
-
-def _forget(index: Index, slots: Mapping[str, Slot]) -> int:
-    with index.transaction() as transaction:
-        return transaction.forget(slots)
 
 
 def _note_uses(index: Index, uses: Mapping[str, int]) -> None:
@@ -257,6 +239,7 @@ def _note_uses(index: Index, uses: Mapping[str, int]) -> None:
 
 def _clear(index: Index, prefix: str) -> None:
     with index.transaction() as transaction:
+        transaction.release_abandoned(index.is_writing)
         transaction.clear(prefix)
 
 

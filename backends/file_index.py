@@ -11,14 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from kvtier.backends.file_locks import is_writing
-from kvtier.backends.file_tables import SCHEMA, Transaction, cost_of, log_bytes
+from kvtier.backends.file_rows import (
+    FREE_SLOTS,
+    SCHEMA,
+    Records,
+    cost_of,
+    id_lists,
+    log_bytes,
+    page_id,
+    unpack,
+)
+from kvtier.backends.file_transaction import Transaction
+from kvtier.backends.pages import page_of
 from kvtier.backends.slots import Slot, SlotFiles
 
 INDEX_NAME = "index.sqlite"
 LOCK_TIMEOUT_S = 10.0
-_KEYS_PER_QUERY = 500
 _CHECKED_INDEX_BYTES = 32 << 20  # Checking a larger one would delay the start. Its damage shows in use.
-_STORED = "SELECT key, length, number, stamp FROM slots WHERE +writer IS NULL"
+_PAGES = "SELECT id, records, (SELECT group_concat(stamp) FROM puts) FROM pages"
 
 
 class Index:
@@ -39,7 +49,10 @@ class Index:
         self._readers: list[sqlite3.Connection] = []
 
     def prepare(self, capacity: int | None, default_capacity: int) -> int:
-        """Create or check the tables, and bring the slot files within the capacity, which it returns."""
+        """Create or check the tables, and bring the slot files within the capacity, which it returns.
+
+        Without a `capacity`, the store keeps the one that it has.
+        """
         db = self._db
         db.execute("PRAGMA synchronous = OFF")  # A cache may lose its index to a power cut.
         db.execute("PRAGMA journal_mode = WAL")
@@ -48,15 +61,27 @@ class Index:
         is_small = os.stat(self._path).st_size < _CHECKED_INDEX_BYTES
         if is_small and db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
             raise sqlite3.DatabaseError("the index fails its integrity check")
-        with self.transaction() as transaction:
-            transaction.check_totals()
-            capacity = transaction.set_capacity(capacity, default_capacity)
-            transaction.release_abandoned(self.is_writing)
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            counted = db.execute("SELECT length, count(*), max(number) + 1 FROM slots GROUP BY 1 ORDER BY 1")
+            if (
+                counted.fetchall()
+                != db.execute("SELECT length, slots, slots FROM lengths ORDER BY 1").fetchall()
+            ):
+                raise sqlite3.DatabaseError("the index's totals are wrong")
+            (stored,) = db.execute(
+                "SELECT max(capacity) FROM store WHERE typeof(capacity) = 'integer'"
+            ).fetchone()
+            capacity = int(capacity or stored or default_capacity)
+            db.execute("DELETE FROM store")
+            db.execute("INSERT INTO store VALUES (?)", [capacity])
         db.execute(f"PRAGMA wal_autocheckpoint = {log_bytes(capacity) // 2 // 4096 + 1}")
         db.execute(f"PRAGMA journal_size_limit = {log_bytes(capacity)}")
         while True:
             with self.transaction() as transaction:
+                transaction.release_abandoned(self.is_writing)
                 if not transaction.shrink():
+                    self.files.trim(transaction.space.counts)
                     return capacity
 
     def is_current(self) -> bool:
@@ -69,24 +94,26 @@ class Index:
     def is_writing(self, writer: int) -> bool:
         return is_writing(self.folder, writer)
 
-    def find(self, keys: Sequence[str]) -> dict[str, Slot]:
-        found = {}
-        for start in range(0, len(keys), _KEYS_PER_QUERY):
-            some = keys[start : start + _KEYS_PER_QUERY]
-            for key, length, number, stamp in self._read(
-                f"{_STORED} AND key IN (?{',?' * (len(some) - 1)})", some
-            ):
-                found[key] = Slot(length, number, stamp)
+    def find(self, keys: Sequence[str]) -> Records:
+        """The slots of the stored ones among these keys, and of the other keys of their pages."""
+        found: Records = {}
+        for marks, some in id_lists([page_id(name) for name in set(map(page_of, keys))]):
+            found.update(_written(self._read(f"{_PAGES} WHERE id IN ({marks})", some)))
         return found
 
-    def list_after(self, key: str) -> dict[str, Slot]:
-        """The next few stored keys, in order."""
-        rows = self._read(f"{_STORED} AND key > ? ORDER BY key LIMIT ?", [key, _KEYS_PER_QUERY])
-        return {key: Slot(*slot) for key, *slot in rows}
+    def scan(self) -> Iterator[tuple[str, Slot]]:
+        """Every stored key. No transaction stays open in between."""
+        last = -1
+        while rows := self._read(f"{_PAGES} WHERE id > ? ORDER BY id LIMIT 64", [last]):
+            last = rows[-1][0]
+            yield from ((key, Slot(*slot)) for key, slot in _written(rows).items())
 
     def totals(self) -> tuple[int, int, int]:
         """The capacity, the bytes used of it, and the number of values."""
-        rows = self._read("SELECT capacity, length, filled FROM store LEFT JOIN lengths ON filled", [])
+        free = f"SELECT count(*) {FREE_SLOTS} AND length = lengths.length"
+        rows = self._read(
+            f"SELECT capacity, length, lengths.slots - ({free}) FROM store LEFT JOIN lengths", []
+        )
         filled = {length: count for _, length, count in rows if count}
         return rows[0][0], cost_of(filled), sum(filled.values())
 
@@ -94,7 +121,9 @@ class Index:
     def transaction(self) -> Iterator[Transaction]:
         with self._lock, self._db as db:
             db.execute("BEGIN IMMEDIATE")
-            yield Transaction(db, self.files)
+            transaction = Transaction(db, self.files)
+            yield transaction
+            transaction.space.save()
 
     def compact(self) -> None:
         """Rewrite the index without the keys that it no longer has."""
@@ -123,3 +152,14 @@ class Index:
             return db.execute(query, parameters).fetchall()
         finally:
             self._readers.append(db)
+
+
+def _written(rows: Sequence[Any]) -> Records:
+    """The records of these rows of `_PAGES`, less those that are still being written."""
+    records: Records = {}
+    for _, blob, _ in rows:
+        records.update(unpack(blob))
+    if rows and rows[0][2]:
+        unwritten = set(map(int, rows[0][2].split(",")))
+        return {key: slot for key, slot in records.items() if slot[2] not in unwritten}
+    return records

@@ -15,6 +15,7 @@ class Page:
     parent: str | None
     """The nearest earlier page of its chain that the put names."""
     values: dict[str, Put] = field(default_factory=dict)
+    lengths: dict[str, int] = field(default_factory=dict)
 
 
 def page_of(key: str) -> str:
@@ -33,5 +34,6 @@ def group_by_page(values: Sequence[Put], ancestors: Sequence[str]) -> list[Page]
         if name not in pages:
             pages[name] = Page(name, value.position, previous if value.position > previous_position else None)
             previous, previous_position = name, value.position
-        pages[name].values.setdefault(value.key, value)
+        pages[name].values[value.key] = value
+        pages[name].lengths[value.key] = length_of(value.buffers)
     return list(pages.values())

@@ -57,8 +57,8 @@ class SlotFiles:
         self._folder = folder
         self._files: dict[tuple[int, int], OpenFile] = {}
 
-    def read(self, slot: Slot, buffers: Buffers) -> bool:
-        """Fill `buffers`, which hold `slot.length` bytes. False if the slot no longer has that value."""
+    def read(self, slot: tuple[int, int, int], buffers: Buffers) -> bool:
+        """Fill `buffers`, which have the slot's length. False if the slot no longer has that value."""
         length, number, stamp = slot
         row, stripe = divmod(number, STRIPES)
         tail = bytearray(-length % _STAMP_BYTES + _STAMP_BYTES)
@@ -89,11 +89,11 @@ class SlotFiles:
     def erase(self, slot: Slot) -> None:
         self.write(slot._replace(stamp=0), [memoryview(bytes(slot.length))])
 
-    def copy(self, slot: Slot, number: int) -> bool:
-        value = [memoryview(bytearray(slot.length))]
-        if not self.read(slot, value):
+    def copy(self, source: Slot, target: Slot) -> bool:
+        value = [memoryview(bytearray(source.length))]
+        if not self.read(source, value):
             return False
-        self.write(slot._replace(number=number), value)
+        self.write(target, value)
         return True
 
     def trim(self, counts: Mapping[int, int]) -> None:

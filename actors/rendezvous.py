@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from kvtier.actors.link import StartError
 
@@ -22,14 +23,14 @@ def join(role: str, rank: int, ranks: int, file: Path | None) -> None:
     if file or os.environ["MASTER_ADDR"] in ("localhost", "127.0.0.1", "::1"):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     try:
-        store = dist.FileStore(str(file), ranks) if file else _torchrun_store(role, rank, ranks)
+        store = FileStore(str(file), ranks) if file else _torchrun_store(role, rank, ranks)
         store.set_timeout(_WAIT)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=_WAIT)
     except (RuntimeError, TimeoutError) as error:
         raise StartError(f"cannot reach the other ranks: {str(error).splitlines()[0]}") from None
 
 
-def _torchrun_store(role: str, rank: int, ranks: int) -> dist.Store:
+def _torchrun_store(role: str, rank: int, ranks: int) -> Store:
     """A part of the store that no earlier launch has used.
 
     The store outlives a restart, and torchrun's machines do not agree on the number of restarts. So
@@ -37,8 +38,8 @@ def _torchrun_store(role: str, rank: int, ranks: int) -> dist.Store:
     """
     hosts = role == "controller" and rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    shared = dist.TCPStore(address, port, is_master=hosts, timeout=_WAIT, wait_for_workers=False)
-    store = dist.PrefixStore(f"kvtier/{role}", shared)
+    shared = TCPStore(address, port, is_master=hosts, timeout=_WAIT, wait_for_workers=False)
+    store = PrefixStore(f"kvtier/{role}", shared)
     name = secrets.token_hex(8)
     if rank:
         store.set(f"question/{rank}", name)
@@ -52,4 +53,4 @@ def _torchrun_store(role: str, rank: int, ranks: int) -> dist.Store:
                     raise TimeoutError(f"rank {other} has not come")
                 store.set(f"answer/{store.get(f'question/{other}').decode()}", name)
                 time.sleep(_POLL_S)
-    return dist.PrefixStore(name, store)
+    return PrefixStore(name, store)

@@ -28,7 +28,7 @@ from kvtier.actors.supervisor.cluster import ClusterFailed, Supervisor
 from kvtier.actors.supervisor.machine import Machine, listen, make_run_folder
 from kvtier.backends.sizes import format_size
 
-_MODULES: dict[Role, str] = {
+MODULES: dict[Role, str] = {
     "tokenizer": "kvtier.actors.tokenizer.actor",
     "scheduler": "kvtier.actors.scheduler.actor",
     "controller": "kvtier.actors.controller.actor",
@@ -38,7 +38,7 @@ _ECHO_S = 0.5  # `timeout` and `make` can deliver one signal twice
 log = logging.getLogger(__name__)
 
 
-def main(argv: list[str], modules: Mapping[Role, str] = _MODULES) -> int:
+def main(argv: list[str], modules: Mapping[Role, str] = MODULES) -> int:
     parser = argparse.ArgumentParser(
         "kvtier serve", usage="%(prog)s [SETTINGS]", description="Serve a model."
     )

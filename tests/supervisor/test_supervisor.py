@@ -5,7 +5,6 @@ import socket
 import stat
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -26,16 +25,6 @@ class Stub(Cluster):
 
     def seen(self, actor):
         return json.loads((self.folder / f"{actor}.json").read_text())
-
-    def traces(self):
-        """Its processes and its run folder."""
-        processes = self.descendants()
-        return processes, next(Path(word) for word in processes[0].cmdline() if "/kvtier-" in word)
-
-    def fail_to_start(self):
-        self.spawn()
-        assert self.process.wait(60) == 1, self.log
-        return self.log.splitlines()[-1]
 
 
 def assert_gone(processes, run_folder):

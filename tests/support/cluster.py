@@ -107,6 +107,22 @@ class Cluster(ServerProcess):
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def traces(self):
+        """Its processes and its run folder."""
+        processes = self.descendants()
+        return processes, next(
+            Path(word) for word in processes[0].cmdline() if Path(word).name.startswith("kvtier-")
+        )
+
+    def fail_to_start(self):
+        """The last line of a start that fails."""
+        self.spawn()
+        try:
+            assert self.process.wait(120) == 1, self.log
+        finally:
+            self.stop()
+        return self.log.splitlines()[-1]
+
     def wait_replaced(self, role, pid):
         """Waits until the cluster serves again, without the process `pid`."""
 

@@ -1,1 +1,27 @@
-"""The embeddable cache."""
+"""The embeddable cache. See docs/embedding.md."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvtier.runtime.cache import Cache
+    from kvtier.runtime.config import CacheConfig
+    from kvtier.runtime.errors import CacheError, PoolFull
+    from kvtier.runtime.lease import Lease
+    from kvtier.runtime.pending import Transfer
+    from kvtier.runtime.spec import KVSpec
+
+__all__ = ["Cache", "CacheConfig", "CacheError", "KVSpec", "Lease", "PoolFull", "Transfer"]
+
+_MODULES = dict(
+    zip(__all__, ["cache", "config", "errors", "spec", "lease", "errors", "pending"], strict=True)
+)
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that the tokenizer and trace replay never load torch."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

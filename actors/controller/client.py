@@ -1,0 +1,152 @@
+"""A cache whose controller is another process."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+import zmq
+
+from kvtier.actors.controller import protocol
+from kvtier.actors.controller.protocol import CODEC, Hello, Unwelcome, Welcome
+from kvtier.actors.transport import BadMessage, open_socket
+from kvtier.runtime import commands, memory
+from kvtier.runtime.client import Client, check_label
+from kvtier.runtime.copy_queues import CopyQueues
+from kvtier.runtime.errors import CacheError
+from kvtier.runtime.pending import Pending
+from kvtier.runtime.pools import Pool
+from kvtier.runtime.spec import KVSpec
+
+log = logging.getLogger(__name__)
+
+_ALLOCATION_S = 1800.0  # the first client waits while the pools are made, on all ranks
+_CLOSE_S = 10.0
+
+
+def connect(
+    endpoint: str,
+    spec: KVSpec | None = None,
+    *,
+    model_id: str | None = None,
+    tensors: Sequence[Sequence[torch.Tensor]] | None = None,
+    timeout_s: float = 30.0,
+) -> Client:
+    """Use the cache of a `kvtier controller`, with the interface of `Cache`.
+
+    Its first client gives the `spec` and the `model_id`; later ones may, to have them checked. If the
+    first also gives `tensors`, the cache has no device tier, and every client brings its own.
+    `timeout_s` is how long to wait for the controller to listen.
+    """
+    if model_id is not None:
+        check_label("model_id", model_id, required=True)
+    path, deadline_s = protocol.door_path(endpoint), time.monotonic() + timeout_s
+    with ExitStack() as undo:
+        line = undo.enter_context(socket.socket(socket.AF_UNIX))
+        while line.connect_ex(path):
+            if time.monotonic() > deadline_s:
+                raise CacheError(f"no controller is listening at {endpoint}")
+            time.sleep(0.02)
+        try:
+            line.settimeout(_ALLOCATION_S)
+            protocol.send_greeting(line, Hello(spec, model_id, tensors is not None))
+            answer, fds = protocol.receive_greeting(line)
+        except (OSError, BadMessage) as error:
+            raise CacheError(f"the controller at {endpoint} did not answer: {error}") from None
+        if isinstance(answer, Unwelcome):
+            raise (ValueError if answer.misuse else CacheError)(answer.reason)
+        cache = _RemoteCache(endpoint, line, answer, fds, tensors)
+        undo.pop_all()
+    return cache
+
+
+class _RemoteCache(Client):
+    """It has a socket for each direction, since a ZeroMQ socket cannot be read and written at once."""
+
+    def __init__(
+        self,
+        endpoint: str,
+        line: socket.socket,
+        welcome: Welcome,
+        fds: list[int],
+        tensors: Sequence[Sequence[torch.Tensor]] | None,
+    ) -> None:
+        super().__init__()
+        self.spec, self.page_size = welcome.spec, welcome.page_size
+        self.capacity_tokens, self._device_tier = welcome.capacity_tokens, welcome.capacity_tokens > 0
+        self._line, self._incarnation = line, welcome.incarnation
+        self._pool: Pool | None = None
+        self.layers, self._engine_pages = [], welcome.engine_pages
+        own = None if tensors is None else Pool.adopt(self.spec, self.page_size, tensors)
+        if welcome.pool:
+            near = own.device if own else None
+            self._pool = Pool.attach(self.spec, self.page_size, welcome.pool, fds, near=near)
+            self.layers = (own or self._pool).layers
+        if own and self._pool:
+            threads = min(8, memory.usable_cores())
+            self._copies = CopyQueues(own, self._pool, welcome.io_backend, threads, Counter())
+        if own:
+            self._engine_pages = own.pages
+
+        self._sending = threading.Lock()
+        self._outgoing, incoming = open_socket(zmq.DEALER), open_socket(zmq.DEALER)
+        for end, suffix in ((self._outgoing, b">"), (incoming, b"<")):
+            end.identity = welcome.token + suffix
+            end.connect(endpoint)
+        # The controller can answer only once it has heard from the socket that listens.
+        request, heard = self._expect(Pending[None](self._changed))
+        incoming.send(CODEC.encode(self._incarnation, [commands.Operate(request, "sync", 1.0)]))
+        self._reader = threading.Thread(
+            target=self._read, args=(incoming,), name="kvtier-replies", daemon=True
+        )
+        self._reader.start()
+        heard.wait()
+
+    def _transmit(self, batch: list[commands.Command]) -> None:
+        frame = CODEC.encode(self._incarnation, batch)
+        with self._sending:
+            if not self._outgoing.closed:
+                self._outgoing.send(frame)
+
+    def _read(self, incoming: zmq.Socket[bytes]) -> None:
+        sockets = [(incoming, zmq.POLLIN), (self._line.fileno(), zmq.POLLIN)]
+        try:
+            while zmq.zmq_poll(sockets, -1)[0][0] is incoming:
+                for reply in CODEC.decode(self._incarnation, incoming.recv()):
+                    self._receive(reply)
+                self._on_reply()
+        finally:
+            incoming.close()
+            self._end(CacheError("the controller has gone"))
+
+    def close(self) -> None:
+        """Close this client's leases and hang up. The controller goes on with their writes."""
+        if self._outgoing.closed:
+            return
+        try:
+            if not self._unusable:
+                self._pass_fences(_CLOSE_S)
+                for pending in list(self._expected.values()):
+                    pending._wait_for(lambda pending=pending: pending.ready, _CLOSE_S)  # type: ignore[misc]
+                self._operate("sync").wait(_CLOSE_S)
+        except (TimeoutError, CacheError) as error:
+            log.warning("closing with work unfinished: %s", error)
+        self._unusable = ValueError("the cache is closed")
+        if self._copies:
+            self._copies.close(_CLOSE_S)  # before the controller may reuse their pages
+        if self._fence:
+            self._fence.close(0)
+        with self._sending:
+            self._outgoing.close()
+        with self._line:
+            self._line.shutdown(socket.SHUT_RDWR)
+            self._reader.join()
+        self.layers = []
+        if self._pool:
+            self._pool.close()

@@ -1,0 +1,136 @@
+"""One request, from its arrival to its last output."""
+
+from __future__ import annotations
+
+from kvtier.actors.messages import Finish, Generate, Output, Reuse
+from kvtier.actors.model.batch import Chunk, Outcome, Scored
+from kvtier.runtime.client import Client
+from kvtier.runtime.core.allocator import page_ids
+from kvtier.runtime.core.keys import TOKEN_BYTES
+
+_DECODE_AHEAD_TOKENS = 32
+
+
+class Request:
+    def __init__(self, peer: bytes, generate: Generate, cache: Client) -> None:
+        self.peer, self.generate = peer, generate
+        self._cache = cache
+        self.tokens = page_ids(generate.tokens)  # the prompt, then the output
+        self.prompt_tokens = len(self.tokens)
+        self.reuse: Reuse | None = None  # as of its first admission
+        self.finish: Finish | None = None
+        self.refused_s: float | None = None  # since when it has found no room
+        self.stuck_s: float | None = None  # likewise, though no other request held any
+        self._inputs: list[Scored] = []
+        self._scored: list[Scored] = []
+        self._sent = 0
+        self.open()
+
+    def open(self) -> None:
+        """Take a new lease, at first and after a retraction."""
+        generate = self.generate
+        self.computed = 0  # the leading tokens whose KV is in its pages
+        self.matched = 0  # the leading tokens that are thought to be cached
+        self.limit = min(len(self.tokens), self._next_target) - 1
+        self.lease = self._cache.open(
+            self.tokens,
+            salt=generate.salt,
+            adapter=generate.extra_key,
+            limit=self.limit,
+            priority=generate.priority,
+            store=generate.store,
+            resumed=self.reuse is not None,
+        )
+
+    @property
+    def _next_target(self) -> int:
+        """The next prompt token to score. Scoring it takes a forward pass of the token before."""
+        start = self.generate.logprob_start
+        position = self.prompt_tokens if start is None else start + len(self._inputs)
+        return position if position < self.prompt_tokens else len(self.tokens)
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
+
+    @property
+    def decoding(self) -> bool:
+        return self.output_tokens > 0 and self.computed == len(self.tokens) - 1
+
+    @property
+    def reserved(self) -> int:
+        return len(self.lease.pages) * self._cache.page_size
+
+    @property
+    def wanted(self) -> int:
+        """The tokens to have pages for: some ahead, so that decoding never waits for the controller."""
+        last = self.prompt_tokens + max(0, self.generate.max_new_tokens - 1)
+        return min(last, len(self.tokens) + _DECODE_AHEAD_TOKENS)
+
+    @property
+    def runs_low(self) -> bool:
+        return self.reserved < min(self.wanted, len(self.tokens) + _DECODE_AHEAD_TOKENS // 2)
+
+    def start(self) -> None:
+        """Its lease has been admitted."""
+        lease = self.lease
+        self.computed = self.matched = lease.cached_tokens
+        self.refused_s = self.stuck_s = None
+        self.reuse = self.reuse or Reuse(**lease.cached_tokens_by_tier, miss_reason=lease.miss_reason)
+
+    def shares(self, other: Request, tokens: int) -> bool:
+        """Whether this request could reuse the first `tokens` of the other's prompt."""
+        mine, theirs = self.generate, other.generate
+        return (
+            tokens <= min(self.limit, self.prompt_tokens)
+            and (mine.salt, mine.extra_key) == (theirs.salt, theirs.extra_key)
+            and theirs.tokens.startswith(memoryview(mine.tokens)[: tokens * TOKEN_BYTES])
+        )
+
+    def chunk(self, budget: int) -> Chunk:
+        generate, start = self.generate, self.computed
+        end = min(len(self.tokens), start + budget)
+        samples = end == len(self.tokens) and generate.max_new_tokens > 0
+        targets = self.tokens[self._next_target : min(end + 1, self.prompt_tokens)]
+        if targets and end == len(self.tokens) and not samples:
+            # Targets follow a chunk's last positions, and nothing follows this one: leave it for a step.
+            end -= 1
+        return Chunk(
+            self.tokens[start:end],
+            start,
+            self.lease.pages,
+            generate.sampling if samples else None,
+            generate.logprobs,
+            generate.top_logprobs,
+            generate.logprob_ids,
+            targets,
+        )
+
+    def advance(self, chunk: Chunk, outcome: Outcome) -> None:
+        """Take in a step that has ended."""
+        generate = self.generate
+        self.computed += len(chunk.tokens)
+        self._inputs += outcome.inputs
+        if self.finish:
+            return
+        if outcome.token is not None:
+            self.tokens.append(outcome.token)
+            self._scored += [outcome.scored] if outcome.scored else []
+            if outcome.token in generate.stop_token_ids:
+                self.finish = Finish("stop")
+            elif self.output_tokens >= generate.max_new_tokens:
+                self.finish = Finish("length")
+        elif self.computed == len(self.tokens):
+            self.finish = Finish("length")
+
+    def commit(self) -> None:
+        if self.computed:
+            self.lease.commit(self.tokens[: self.computed])
+
+    def output(self) -> Output:
+        """What it has made since the last call."""
+        sent, self._sent = self._sent, self.output_tokens
+        scored, self._scored = self._scored, []
+        tokens = self.tokens[self.prompt_tokens + sent :].tolist()
+        inputs = [] if sent else self._inputs
+        return Output(self.generate.id, tokens, self.reuse or Reuse(), scored, inputs, self.finish)

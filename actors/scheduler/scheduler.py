@@ -1,0 +1,138 @@
+"""Rank 0's loop: it takes requests and calls from the tokenizers, runs steps, and sends outputs."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from kvtier.actors.link import Link
+from kvtier.actors.messages import CODEC, Abort, Call, Finish, Generate, Output, Result, Reuse
+from kvtier.actors.model.batch import Chunk, Outcome
+from kvtier.actors.scheduler.batching import Batcher
+from kvtier.actors.scheduler.ledger import Ledger
+from kvtier.actors.scheduler.request import Request
+from kvtier.actors.transport import Router
+from kvtier.runtime.client import Client
+
+_RETRY_S = 0.1
+
+
+class Scheduler:
+    def __init__(
+        self,
+        link: Link,
+        cache: Client,
+        batcher: Batcher,
+        ledger: Ledger,
+        step: Callable[[list[Chunk]], Awaitable[list[Outcome]]],
+    ) -> None:
+        self.batcher, self.ledger = batcher, ledger
+        self.requests: dict[tuple[bytes, int], Request] = {}
+        self.answer: Callable[[Call], Awaitable[Result]]
+        self._link, self._cache, self._step = link, cache, step
+        self._most_requests = link.settings.max_running_requests + link.settings.max_queued_requests
+        self._loop = asyncio.get_running_loop()
+        self._news = asyncio.Event()
+        self._retry: asyncio.TimerHandle | None = None
+        self._calls: set[asyncio.Task[None]] = set()
+        self._router = Router(link.scheduler_endpoint, CODEC, link.incarnation, self._receive)
+        cache._on_reply = lambda: self._loop.call_soon_threadsafe(self.wake) and None
+        link.on_cluster = self._drop_orphans
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def run(self) -> None:
+        """Until the link is stopping. Raises CacheError if the controller goes."""
+        stopping = asyncio.ensure_future(self._link.stopping.wait())
+        stopping.add_done_callback(lambda _: self.wake())
+        batcher, batch = self.batcher, []
+        step: asyncio.Future[list[Outcome]] | None = None
+        while step or not stopping.done():
+            await self._news.wait()
+            self._news.clear()
+            self._cache._check_usable()
+            with self._cache._batched():
+                if step and step.done():
+                    batcher.stepped(batch, step.result())
+                    step = None
+                    self._note_first_tokens(batch)
+                if stopping.done():
+                    for request in self.requests.values():
+                        batcher.end(request, Finish("error", "the server is shutting down", 503))
+                batcher.admit(time.monotonic())
+                if step is None:
+                    retractions = batcher.retractions
+                    batch = batcher.plan()
+                    if batcher.retractions > retractions:
+                        self.wake()
+            self._send_outputs()  # after the commits, so that a client's next request finds them
+            if step is None and batch:
+                step = asyncio.ensure_future(self._step([chunk for _, chunk in batch]))
+                step.add_done_callback(lambda _: self.wake())
+            if batcher.is_blocked and not batcher.running and self._retry is None:
+                self._retry = self._loop.call_later(_RETRY_S, self._try_again)
+        self._router.close(linger_s=1)
+
+    def _try_again(self) -> None:
+        self._retry = None
+        self.batcher.try_again()
+        self.wake()
+
+    def _note_first_tokens(self, batch: list[tuple[Request, Chunk]]) -> None:
+        for request, chunk in batch:
+            if request.output_tokens == 1 and chunk.start + len(chunk.tokens) == request.prompt_tokens:
+                self.ledger.first_token(request.generate, time.monotonic())
+
+    def _receive(self, peer: bytes, messages: list[Any]) -> None:
+        for message in messages:
+            match message:
+                case Generate():
+                    self._accept(peer, message)
+                case Abort() if request := self.requests.get((peer, message.id)):
+                    self.batcher.end(request, Finish("stop" if message.stopped else "abort"))
+                case Call():
+                    task = self._loop.create_task(self._call(peer, message))
+                    self._calls.add(task)
+                    task.add_done_callback(self._calls.discard)
+        self.wake()
+
+    def _accept(self, peer: bytes, generate: Generate) -> None:
+        if len(self.requests) >= self._most_requests:
+            finish = Finish("error", f"the queue is full, with {len(self.requests)} requests", 503)
+        else:
+            try:
+                request = self.requests[peer, generate.id] = Request(peer, generate, self._cache)
+                return self.batcher.waiting.append(request)
+            except ValueError as error:
+                finish = Finish("error", str(error), 400)
+        self.ledger.finished(generate, Reuse(), 0, finish, time.monotonic())
+        self._router.send(peer, Output(generate.id, [], Reuse(), finish=finish))
+
+    async def _call(self, peer: bytes, call: Call) -> None:
+        self._router.send(peer, await self.answer(call))
+        self.wake()
+
+    def _send_outputs(self) -> None:
+        outputs = defaultdict(list)
+        for request in self.batcher.news:
+            output = request.output()
+            outputs[request.peer].append(output)
+            if output.finish:
+                del self.requests[request.peer, request.generate.id]
+                tokens = request.output_tokens
+                self.ledger.finished(request.generate, output.reuse, tokens, output.finish, time.monotonic())
+        self.batcher.news.clear()
+        if not all([self._router.send(peer, *batch) for peer, batch in outputs.items()]):  # noqa: C419
+            self._drop_orphans()
+
+    def _drop_orphans(self) -> None:
+        """Abort the requests of tokenizers that are gone."""
+        gone = {peer for peer in {peer for peer, _ in self.requests} if not self._router.send(peer)}
+        for request in self.requests.values():
+            if request.peer in gone:
+                self.batcher.end(request, Finish("abort"))
+        self.wake()

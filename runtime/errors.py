@@ -1,0 +1,9 @@
+"""What a cache raises, beside ValueError for misuse and TimeoutError for a wait that ran out."""
+
+
+class CacheError(Exception):
+    """The cache could not do what was asked. The message names the cause."""
+
+
+class PoolFull(CacheError):
+    """Other leases hold too much of the device pool. Ask again once one has closed."""

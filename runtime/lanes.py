@@ -1,0 +1,143 @@
+"""Queues of blocking work, each on a fixed number of threads."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+log = logging.getLogger(__name__)
+
+HUNG_S = 5.0
+_FAILURES_TO_OPEN = 3
+_FIRST_REST_S, _LONGEST_REST_S = 0.5, 5.0
+
+
+class Lane:
+    """Runs work in order. Its threads are daemons, so that one that hangs cannot keep the process alive."""
+
+    def __init__(self, name: str, threads: int = 1) -> None:
+        self.name = name
+        self._queue: deque[Callable[[], None]] = deque()
+        self._changed = threading.Condition()
+        self._closed = False
+        self._threads = [
+            threading.Thread(target=self._serve, name=f"kvtier-{name}", daemon=True) for _ in range(threads)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, work: Callable[[], None]) -> None:
+        with self._changed:
+            self._queue.append(work)
+            self._changed.notify()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._closed)
+                if not self._queue:
+                    return
+                work = self._queue.popleft()
+            try:
+                work()
+            except Exception:
+                log.exception("work on the %s lane failed", self.name)
+            del work  # or it would keep its buffers while the lane is idle
+
+    def close(self, timeout_s: float) -> bool:
+        """Finish what is queued. False if a thread is still busy after `timeout_s`."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        deadline_s = time.monotonic() + timeout_s
+        for thread in self._threads:
+            thread.join(max(0.0, deadline_s - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)
+
+
+@dataclass(eq=False)
+class _Call:
+    work: Callable[[], bool | None]
+    then: Callable[[], None]
+    began_s: float = 0.0
+    hung: bool = False
+
+
+class GuardedLane:
+    """A lane to a store, with a circuit breaker.
+
+    After a few failures in a row, or a call that hangs, work is skipped for a rest that grows with each
+    further failure. It is also skipped while every thread hangs. One success ends that.
+    """
+
+    def __init__(self, name: str, threads: int) -> None:
+        self._lane = Lane(name, threads)
+        self._threads = threads
+        self._lock = threading.Lock()
+        self._queued: deque[_Call] = deque()
+        self._running: list[_Call] = []
+        self._failures = 0
+        self._rest_until_s = 0.0
+        self.errors = 0
+
+    def submit(self, work: Callable[[], bool | None], then: Callable[[], None]) -> None:
+        """`work` says whether the store did well, or None if it was not asked. `then` follows, or is all."""
+        with self._lock:
+            self._queued.append(_Call(work, then))
+        if self.sweep():
+            self._lane.submit(self._run_next)
+
+    @property
+    def healthy(self) -> bool:
+        return self._failures < _FAILURES_TO_OPEN
+
+    def sweep(self) -> bool:
+        """Notice hung calls. While the breaker is open, skip all that is queued and return False."""
+        now_s = time.monotonic()
+        with self._lock:
+            for call in self._running:
+                if not call.hung and now_s - call.began_s > HUNG_S:
+                    call.hung = True
+                    self._failures = max(self._failures, _FAILURES_TO_OPEN - 1)
+                    self._fail(f"a call has taken over {HUNG_S:g} s")
+            if now_s >= self._rest_until_s and sum(call.hung for call in self._running) < self._threads:
+                return True
+            skipped, self._queued = self._queued, deque()
+        for call in skipped:
+            call.then()
+        return False
+
+    def _fail(self, why: str) -> None:
+        self.errors += 1
+        self._failures += 1
+        if self._failures == _FAILURES_TO_OPEN:
+            log.warning("storage %s is paused, and will be tried again: %s", self._lane.name, why)
+        if not self.healthy:
+            rest_s = _FIRST_REST_S * 2 ** min(8, self._failures - _FAILURES_TO_OPEN)
+            self._rest_until_s = time.monotonic() + min(rest_s, _LONGEST_REST_S)
+
+    def _run_next(self) -> None:
+        self.sweep()
+        with self._lock:
+            if not self._queued:
+                return
+            call = self._queued.popleft()
+            call.began_s = time.monotonic()
+            self._running.append(call)
+        went_well = call.work()
+        with self._lock:
+            self._running.remove(call)
+            if went_well:
+                if not self.healthy:
+                    log.warning("storage %s works again", self._lane.name)
+                self._failures, self._rest_until_s = 0, 0.0
+            elif went_well is not None and not call.hung:
+                self._fail("calls keep failing")
+        call.then()
+
+    def close(self, timeout_s: float) -> bool:
+        return self._lane.close(timeout_s)

@@ -61,7 +61,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Signal:
-    """A message with no content. An actor's loop sends each `ping` back."""
+    """A message with no content. An actor sends each `ping` back; its other signals are for everyone."""
 
     name: Literal["ping", "stop", "freeze_gc"]
 
@@ -144,16 +144,19 @@ class Link:
         self.cluster = start.cluster
         self.on_cluster = lambda: None
         self.stopping = asyncio.Event()
+        self._stop_other_machines: Callable[[], None] = lambda: None
 
     def join_group(self) -> None:
         """Start torch.distributed's default gloo group with this role's other ranks, if any. Blocks."""
         ranks = self.settings.tp_size * self.settings.pp_size
         if ranks > 1:
-            from kvtier.actors.rendezvous import join
+            from kvtier.actors.rendezvous import join, share_stop
 
             on_one_machine = ranks == self.local_ranks
             file = self._run_folder / f"{self.role}-group{self.incarnation}" if on_one_machine else None
-            join(self.role, self.rank, ranks, file)
+            store = join(self.role, self.rank, ranks, file)
+            if self.role == "scheduler" and not on_one_machine:
+                self._stop_other_machines = share_stop(store, lambda: self.send(Signal("stop")))
 
     def progress(self, text: str) -> None:
         """Show the user how the start is going. Thread-safe."""
@@ -184,7 +187,7 @@ class Link:
             message = self._receive()
         except ConnectionError:
             asyncio.get_running_loop().remove_reader(self._line)
-            message = Signal("stop")
+            return  # the fork server is about to kill this process
         match message:
             case ClusterState():
                 self.cluster = message
@@ -192,6 +195,7 @@ class Link:
             case Signal("ping"):
                 self.send(message)
             case Signal("stop"):
+                self._stop_other_machines()
                 self.stopping.set()
             case Signal("freeze_gc"):
                 gc.collect()

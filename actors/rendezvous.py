@@ -1,11 +1,14 @@
-"""How the ranks of one role find each other."""
+"""How the ranks of one role find each other, and how machines learn that one of them is stopping."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
 import sys
+import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,10 +18,11 @@ from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: i
 from kvtier.actors.link import StartError
 
 _WAIT = timedelta(minutes=30)  # another machine may still be downloading the model
+_LONGEST_WAIT = timedelta(days=20)  # within 32 bits of milliseconds
 _POLL_S = 0.05
 
 
-def join(role: str, rank: int, ranks: int, file: Path | None) -> None:
+def join(role: str, rank: int, ranks: int, file: Path | None) -> Store:
     """Start the default gloo group: through `file` on one machine, or else through torchrun's store."""
     if file or os.environ["MASTER_ADDR"] in ("localhost", "127.0.0.1", "::1"):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -28,6 +32,29 @@ def join(role: str, rank: int, ranks: int, file: Path | None) -> None:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=_WAIT)
     except (RuntimeError, TimeoutError) as error:
         raise StartError(f"cannot reach the other ranks: {str(error).splitlines()[0]}") from None
+    return store
+
+
+def share_stop(store: Store, stopped: Callable[[], None]) -> Callable[[], None]:
+    """Once any rank has called the result, `stopped` is called on every rank, from a thread."""
+    waiting = store.clone()  # a connection does one thing at a time
+
+    def wait() -> None:
+        while True:
+            try:
+                waiting.wait(["stop"], _LONGEST_WAIT)
+            except dist.DistStoreError:  # a time-out
+                continue
+            except dist.DistNetworkError:  # torchrun is gone, and takes its workers along
+                return
+            return stopped()
+
+    def announce() -> None:
+        with contextlib.suppress(dist.DistError):
+            store.set("stop", "")
+
+    threading.Thread(target=wait, name="kvtier-stop", daemon=True).start()
+    return announce
 
 
 def _torchrun_store(role: str, rank: int, ranks: int) -> Store:

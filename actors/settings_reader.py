@@ -43,6 +43,7 @@ _SERVICE_LINK = re.compile(
     r"KVTIER_(\w+_)?(SERVICE_(HOST|PORT)\w*=|PORT_\d+_(TCP|UDP)\w*=|PORT=(tcp|udp)://)"
 )
 _MAX_FILE_BYTES = 1 << 20
+_UNSEEN = {"\xa0": "a no-break space", "\t": "a tab"}
 
 
 class SettingsError(ValueError):
@@ -187,12 +188,14 @@ def _read_pairs(path: Path) -> list[tuple[Any, Any]]:
     readers = {".toml": _toml_pairs, ".yaml": _yaml_pairs, ".yml": _yaml_pairs, ".json": _json_pairs}
     if path.suffix.lower() not in readers:
         raise SettingsError(f"--config {path}: the name must end in {', '.join(readers)}")
+    text = ""
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise ValueError("it is larger than 1 MiB")
-        pairs = readers[path.suffix.lower()](data.decode(json.detect_encoding(data)))
+        text = data.decode(json.detect_encoding(data))
+        pairs = readers[path.suffix.lower()](text)
     except OSError as error:
         raise SettingsError(f"--config {path}: {error.strerror}") from None
     except UnicodeError:
@@ -200,7 +203,8 @@ def _read_pairs(path: Path) -> list[tuple[Any, Any]]:
     except RecursionError:
         raise SettingsError(f"--config {path}: it is nested too deeply") from None
     except ValueError as error:
-        raise SettingsError(f"--config {path}: {error}") from None
+        unseen = [f"; it holds {name}" for char, name in _UNSEEN.items() if char in text]
+        raise SettingsError(f"--config {path}: {error}{''.join(unseen)}") from None
     if pairs is None:
         raise SettingsError(f"--config {path}: it must map the names of settings to values")
     return pairs

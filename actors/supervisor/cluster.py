@@ -42,9 +42,10 @@ class Supervisor:
         run_folder: str,
         listener: socket.socket | None,
         modules: Mapping[Role, str],
+        stopped_elsewhere: Callable[[], None],
     ) -> None:
         self._settings, self._machine, self._run_folder = settings, machine, run_folder
-        self._listener, self._modules = listener, modules
+        self._listener, self._modules, self._stopped_elsewhere = listener, modules, stopped_elsewhere
         ranks = ForkServer(run_folder, modules["controller"], modules["scheduler"])
         self._servers: dict[Role, ForkServer] = {"controller": ranks, "scheduler": ranks}
         if listener:
@@ -54,7 +55,7 @@ class Supervisor:
         self._scheduler_incarnation = 0
         self._model_path, self._model_folder = settings.model_path, ""
         self._state = ClusterState(model_path=settings.model_path)
-        self._launched = False
+        self._launched = self._stop_in_order = False
         self._change = asyncio.Event()
         self._pulse = asyncio.create_task(self._check_pulses())
 
@@ -72,17 +73,21 @@ class Supervisor:
             if alone and culprit.failure and culprit.failure.foreseen:
                 raise ClusterFailed(culprit.fate.removeprefix("failed: "))
             raise ClusterFailed(_obituary(culprit))
-        self._launched = True
+        self._launched = self._stop_in_order = True
         self._publish()
         return self._state.facts
 
     async def keep_running(self) -> None:
-        """Restart what crashes. Returns only if the cluster was stopped on another machine."""
+        """Restart what crashes, until that is hopeless."""
         keepers = [asyncio.create_task(self._keep(self._ranks, self._restart_ranks))]
         for worker in self._of("tokenizer"):
             keepers.append(asyncio.create_task(self._keep_tokenizer(worker.rank)))
         try:
-            await next(asyncio.as_completed(keepers))
+            await asyncio.gather(*keepers)
+        except ClusterFailed:
+            # An orderly stop would tell the other machines that all is well.
+            self._stop_in_order = self._machine.nodes == 1
+            raise
         finally:
             for keeper in keepers:
                 keeper.cancel()
@@ -91,7 +96,7 @@ class Supervisor:
         """Stop the roles in turn, so that what was served is committed, and then written."""
         if self._listener:
             self._listener.close()
-        if not self._launched:
+        if not self._stop_in_order:
             return
         for role, deadline_s in STOP_DEADLINES_S.items():
             actors = self._of(role)
@@ -174,6 +179,8 @@ class Supervisor:
                 self._publish()
             case Signal("freeze_gc"):
                 self._broadcast(message)
+            case Signal("stop"):
+                self._stopped_elsewhere()
 
     async def _check_pulses(self) -> None:
         while True:
@@ -210,7 +217,9 @@ class Supervisor:
         while True:
             culprit = await self._culprit(group())
             if self._machine.nodes > 1 and culprit.role != "tokenizer":
-                return await self._leave_group(culprit)
+                raise ClusterFailed(
+                    _obituary(culprit)
+                )  # a group that spans machines is torchrun's to restart
             crashes = 1 if ready_at and time.monotonic() - ready_at >= STABLE_S else crashes + 1
             if crashes > len(BACKOFF_S):
                 raise ClusterFailed(f"giving up after {crashes} crashes in a row: {_obituary(culprit)}")
@@ -235,12 +244,6 @@ class Supervisor:
         if all(actor.life.done() for actor in self._of("controller")):
             self._start("controller", self._machine.ranks)
         self._start("scheduler", self._machine.ranks)
-
-    async def _leave_group(self, culprit: Actor) -> None:
-        """A group that spans machines is restarted by torchrun. Rank 0 can also end it in good order."""
-        if self._machine.node == 0 or culprit.failure or culprit.exit_code:
-            raise ClusterFailed(_obituary(culprit))
-        await _survivors(self._of("controller"), sum(STOP_DEADLINES_S.values()))
 
 
 def _obituary(actor: Actor) -> str:

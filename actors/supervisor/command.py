@@ -62,7 +62,7 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
     if listener:
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
     run_folder = make_run_folder()
-    supervisor = Supervisor(settings, machine, run_folder, listener, modules)
+    supervisor = Supervisor(settings, machine, run_folder, listener, modules, stop.set)
 
     async def run() -> None:
         facts = await supervisor.launch(await _fetch_model(settings))

@@ -177,6 +177,7 @@ def test_a_bad_flag_is_named(refusal, argv, parts):
         ("a.json", '{"api_key": hunter2}', "line 1"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.toml", "api_key = hunter2", "line 1"),
+        ("a.toml", "port =\xa01", "a no-break space"),
         ("a.toml", "page_size = true", "page_size in"),
         ("a.toml", "page_sise = 1", "did you mean page_size?"),
     ],

@@ -1,0 +1,172 @@
+"""Runs the real cluster under traffic while its actors are killed and its store is damaged.
+
+It fails on a wrong output, a hung request, anything held at the end, or memory that grows. A restart
+would hide a leak, so the last third has damage but no kills, and the actors' memory is read there.
+"""
+
+import argparse
+import collections
+import contextlib
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+
+from kvtier.actors.supervisor.cluster import STABLE_S
+from support.cluster import Cluster, assert_same_output, eventually, prompt, tiers
+
+CLIENTS = 4
+MAX_GROWTH_BYTES = 16 << 20
+MAX_MORE_FILES = 40  # the store opens its files as it needs them, and clients come and go
+
+
+def cases(folder, seed):
+    """Prompts that share prefixes, with their replies from a server that reuses nothing."""
+    pick = random.Random(seed)
+    found = []
+    with Cluster(folder, disable_radix_cache=True, hicache_storage_backend="none") as plain:
+        for number in range(80):
+            tokens = prompt(pick.randrange(400), number % 20) + prompt(pick.randrange(1, 60), f"end{number}")
+            reply = plain.generate(tokens, 8, top_logprobs_num=2)
+            # Rounding may break a near tie either way in another batch.
+            if all(best[0] - second[0] > 0.01 for best, second in reply["meta_info"]["output_top_logprobs"]):
+                found.append((tokens, reply))
+    return found
+
+
+def send_requests(cluster, known, pick, done):
+    counts = collections.Counter()
+    while not done.is_set():
+        tokens, expected = pick.choice(known)
+        sampling = {"max_new_tokens": 8, "temperature": 0}
+        body = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True}
+        impatient = pick.random() < 0.05
+        try:
+            reply = cluster.post("/generate", body, timeout=0.01 if impatient else 30)
+        except httpx.TimeoutException:
+            assert impatient, "a request hung"
+            counts["hung up"] += 1
+        except httpx.TransportError:
+            counts["connection lost"] += 1
+        else:
+            assert reply.status_code in (200, 503), reply.text
+            counts[f"status {reply.status_code}"] += 1
+            if reply.is_success:
+                assert_same_output(reply.json(), expected)
+                counts.update(dict(zip(("device", "host", "storage"), tiers(reply.json()), strict=True)))
+            else:
+                time.sleep(0.05)
+    return counts
+
+
+def kill_an_actor(cluster, pick):
+    role = pick.choice(["tokenizer", "scheduler", "controller"])
+    pid, number = pick.choice(cluster.pids(role)), pick.choice([signal.SIGKILL] * 3 + [signal.SIGSTOP])
+    os.kill(pid, number)
+    cluster.wait_replaced(role, pid)
+    return f"{number.name} to a {role}"
+
+
+def damage_the_store(cluster, pick):
+    kinds = {"overwrite bytes": 10, "cut short": 3, "delete a file": 2, "delete the store": 0.5, "flush": 2}
+    (kind,) = pick.choices(list(kinds), list(kinds.values()))
+    with contextlib.suppress(OSError):
+        # SQLite maps its -shm file, and cutting a mapped file short is a kill by SIGBUS.
+        files = sorted(
+            path for path in cluster.store.rglob("*") if path.is_file() and path.name[-4:] != "-shm"
+        )
+        if kind == "flush" or not files:
+            cluster.post("/flush_cache")
+            return "flush"
+        path = pick.choice(files)
+        size = path.stat().st_size
+        if kind == "overwrite bytes":
+            with open(path, "r+b") as file:
+                for _ in range(8):
+                    os.pwrite(file.fileno(), pick.randbytes(4), pick.randrange(size + 1))
+        elif kind == "cut short":
+            os.truncate(path, pick.randrange(size + 1))
+        elif kind == "delete a file":
+            path.unlink()
+        else:
+            shutil.rmtree(cluster.store)
+    return kind
+
+
+def footprint(cluster):
+    """The memory that each process does not share, and its open files."""
+    processes = [psutil.Process(cluster.process.pid), *cluster.descendants()]
+    return {p.pid: (p.name(), p.memory_info().rss - p.memory_info().shared, p.num_fds()) for p in processes}
+
+
+def torment(cluster, seconds, pick, clients):
+    """Returns what was done, and each process's footprint from when it had settled."""
+    faults, settled = collections.Counter(), footprint(cluster)
+    began, next_kill, kills, measured = time.monotonic(), 0, 0, False
+    while (elapsed := time.monotonic() - began) < seconds and not any(each.done() for each in clients):
+        assert cluster.process.poll() is None, "the cluster ended"
+        if next_kill <= elapsed < seconds * 2 / 3:
+            faults[kill_an_actor(cluster, pick)] += 1
+            kills += 1  # rows of four, since a long row rightly ends the cluster
+            next_kill = time.monotonic() - began + (pick.uniform(0, 3) if kills % 4 else STABLE_S + 1)
+        elif elapsed > seconds * 3 / 4 and not measured:
+            actors = {pid: each for pid, each in footprint(cluster).items() if each[0].startswith("kv-")}
+            settled, measured = settled | actors, True
+        faults[damage_the_store(cluster, pick)] += 1
+        time.sleep(pick.uniform(0, 2))
+    return faults, settled
+
+
+def soak(folder, seconds, seed, **settings):
+    known, done = cases(folder, seed), threading.Event()
+    cluster = Cluster(folder, store={"capacity": "6MiB"}, hicache_ratio=1, **settings)
+    with cluster, ThreadPoolExecutor(CLIENTS) as pool:
+        picks = [random.Random(f"{seed}/{client}") for client in range(CLIENTS)]
+        clients = [pool.submit(send_requests, cluster, known, pick, done) for pick in picks]
+        try:
+            faults, settled = torment(cluster, seconds, random.Random(seed), clients)
+        finally:
+            done.set()
+        counts = sum((client.result() for client in clients), collections.Counter())
+        print("faults:", dict(sorted(faults.items())))
+        print("replies and reused tokens:", dict(sorted(counts.items())))
+        assert counts["device"] and counts["host"] and counts["storage"], "a tier was never used"
+        cluster.assert_idle()
+        for pid, (name, size, files) in footprint(cluster).items():
+            assert pid in settled, f"{name} was restarted though nothing killed it"
+            growth, more_files = size - settled[pid][1], files - settled[pid][2]
+            print(
+                f"{name:<16}{size / 2**20:7.1f} MiB ({growth / 2**20:+.1f}), {files} files ({more_files:+})"
+            )
+            assert growth <= MAX_GROWTH_BYTES and more_files <= MAX_MORE_FILES, f"{name} leaks"
+
+        def store_serves_again():
+            tokens = prompt(100, time.monotonic())
+            cluster.generate(tokens)
+            cluster.post("/cache/drain")
+            cluster.flush()
+            return tiers(cluster.generate(tokens)) == (0, 0, 96)
+
+        eventually(store_serves_again)
+        assert cluster.stop() == 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tp-size", type=int, default=2)
+    parser.add_argument("--pp-size", type=int, default=1)
+    parser.add_argument("--tokenizer-worker-num", type=int, default=2)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
+    with tempfile.TemporaryDirectory() as folder:
+        soak(folder, **vars(parser.parse_args()))
+    print("no wrong output, no hung request, nothing held, flat memory")

@@ -1,0 +1,159 @@
+"""Several machines, played by several process trees on loopback."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from support.cluster import Cluster, alive, assert_same_output, eventually, prompt, tiers
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+# The stock torchrun, whose store would listen on every interface. It adopts one that is already there.
+TORCHRUN = """
+import socket, sys
+import torch.distributed as dist
+from torch.distributed.run import main
+node, port, restarts, *command = sys.argv[1:]
+if node == "0":
+    fd = socket.create_server(("127.0.0.1", int(port))).detach()
+    store = dist.TCPStore("127.0.0.1", int(port), is_master=True, multi_tenant=True, master_listen_fd=fd)
+main(["--nnodes=2", "--nproc-per-node=1", f"--node-rank={node}", "--master-addr=127.0.0.1",
+      f"--master-port={port}", f"--max-restarts={restarts}", "--no-python", *command])
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def two_nodes(folder, restarts=0, **settings):
+    master_port = free_port()
+    nodes = [Cluster(folder, port=free_port(), **settings) for _ in range(2)]
+    with contextlib.ExitStack() as stack:
+        for number, node in enumerate(nodes):
+            node.command = [sys.executable, "-P", "-c", TORCHRUN, *map(str, (number, master_port, restarts))]
+            node.command += Cluster.command
+            node.spawn()
+            stack.push(node)
+        nodes[0].wait_ready()
+        yield nodes
+
+
+def actors(node):
+    return {process.name(): process for process in node.descendants() if process.name().startswith("kv-")}
+
+
+@pytest.fixture(scope="module")
+def uncached(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("plain"), disable_radix_cache=True) as plain:
+        return plain.generate(prompt(200))
+
+
+@pytest.mark.parametrize("split", [{"tp_size": 2}, {"pp_size": 2}, {"tp_size": 2, "pp_size": 2}], ids=str)
+def test_a_group_spans_two_machines_and_stops_as_one(tmp_path, uncached, split):
+    with two_nodes(tmp_path, **split) as (head, other):
+        ranks = (2, 3) if len(split) == 2 else (1,)
+        assert set(actors(other)) == {
+            f"kv-{role}{rank}" for role in ("scheduler", "controller") for rank in ranks
+        }
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", other.settings["port"]))
+        assert_same_output(head.generate(prompt(200)), uncached)
+        head.drain()
+        head.flush()
+        warm = head.generate(prompt(200))
+        assert tiers(warm) == (0, 0, 192)
+        assert_same_output(warm, uncached)
+        head.assert_idle()
+
+        processes = head.descendants() + other.descendants()
+        (supervisor,) = psutil.Process((other if "pp_size" in split else head).process.pid).children()
+        supervisor.send_signal(signal.SIGTERM)
+        assert (head.process.wait(90), other.process.wait(90)) == (0, 0)
+        assert not any(map(alive, processes))
+
+
+def test_a_crash_on_one_machine_restarts_both_and_storage_still_hits(tmp_path, uncached):
+    with two_nodes(tmp_path, restarts=1, tp_size=2) as (head, other):
+        head.generate(prompt(200))
+        head.drain()
+        pid = head.pids("scheduler")[0]
+        actors(other)["kv-scheduler1"].kill()
+        head.wait_replaced("scheduler", pid)
+        assert "scheduler rank 1 was killed" in other.log
+        warm = head.generate(prompt(200))
+        assert tiers(warm) == (0, 0, 192)
+        assert_same_output(warm, uncached)
+        head.assert_idle()
+
+
+def test_one_instance_prefills_and_another_decodes(tmp_path, uncached):
+    with Cluster(tmp_path, tp_size=2) as prefill, Cluster(tmp_path) as decode:
+        assert prefill.generate(prompt(200), 0)["output_ids"] == []
+        prefill.drain()
+        reply = decode.generate(prompt(200))
+        assert tiers(reply) == (0, 0, 192)
+        assert_same_output(reply, uncached)
+        prefill.assert_idle()
+        decode.assert_idle()
+
+
+def test_the_stock_router_spreads_requests_and_outlives_a_replica(tmp_path):
+    python = subprocess.check_output(
+        [sys.executable, ROOT / "benchmarks/peers.py", "router"], text=True
+    ).strip()
+    with Cluster(tmp_path) as first, Cluster(tmp_path) as second, contextlib.ExitStack() as stack:
+        port, metrics_port = free_port(), free_port()
+        flags = f"""--worker-urls {first.url} {second.url} --policy cache_aware --host 127.0.0.1 --port {port}
+            --prometheus-host 127.0.0.1 --prometheus-port {metrics_port} --log-level warn"""
+        router = subprocess.Popen([python, "-m", "sglang_router.launch_router", *flags.split()], cwd=tmp_path)
+        stack.callback(router.wait)
+        stack.callback(router.kill)
+        http = stack.enter_context(
+            httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
+        )
+
+        def both_are_in():
+            with contextlib.suppress(httpx.TransportError):
+                return sum(worker["is_healthy"] for worker in http.get("/workers").json()["workers"]) == 2
+
+        def ask(text):
+            sampling = {"max_new_tokens": 4, "temperature": 0}
+            reply = http.post(
+                "/generate", json={"text": text, "sampling_params": sampling, "return_logprob": True}
+            )
+            assert reply.status_code == 200, reply.text
+            return reply.json()
+
+        eventually(both_are_in)
+        texts = [f"{letter * 50} and more" for letter in "abcdefghijklmnopqrstuvwxyz"]
+        cold = [ask(text) for text in texts]
+        assert first.stats()["device"]["cached"] and second.stats()["device"]["cached"]
+        assert {tiers(ask(text))[2] for text in texts} == {0}, "a repeat went to the other replica"
+
+        chat = {
+            "model": str(first.model),
+            "messages": [{"role": "user", "content": "Hello"}],
+            "max_tokens": 2,
+        }
+        assert http.post("/v1/chat/completions", json=chat).json()["usage"]["completion_tokens"] == 2
+        completion = {"model": str(first.model), "prompt": "Hello", "max_tokens": 2, "stream": True}
+        assert http.post("/v1/completions", json=completion).text.rstrip().endswith("data: [DONE]")
+
+        first.stop()
+        warm = [ask(text) for text in texts]
+        assert {sum(tiers(reply)) for reply in warm} == {48}
+        assert any(tiers(reply)[2] for reply in warm)
+        for reply, expected in zip(warm, cold, strict=True):
+            assert_same_output(reply, expected)
+        second.assert_idle()

@@ -37,11 +37,17 @@ class Peer:
 
 
 PEERS = {
+    "router": Peer("sglang-router==0.3.2", "aiohttp orjson setproctitle"),
     "sglang": Peer(
         "sglang==1.0.1",
         "aiohttp blake3 msgspec ninja openai pillow pybase64 requests tqdm",
         "compressed_tensors gguf jsonschema meteorjson partial_json_parser referencing sentencepiece "
         "torchvision tvm_ffi",
+    ),
+    "vllm": Peer(
+        "vllm==0.35.0",
+        "aiohttp blake3 cachetools cbor2 cloudpickle msgspec openai pillow pybase64 requests tqdm",
+        "cpuinfo llguidance xgrammar",
     ),
 }
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
 import torch
@@ -26,13 +27,26 @@ def uses_triton(device: torch.device) -> bool:
     return device.type == "cuda" and find_spec("triton") is not None
 
 
+def _rms_norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
+    """`weight` is a vector, or one for each head."""
+    size = weight.shape[-1]
+    if weight.is_cpu and weight.dtype == torch.float32:
+        # torch's own takes a dozen operations on a CPU, which shows in a decode.
+        gain, floor = weight * math.sqrt(size), torch.tensor(math.sqrt(size * eps))
+        return lambda x: (x / torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor)).mul_(gain)
+    if weight.dim() == 1:
+        return lambda x: torch.rms_norm(x, [size], weight, eps)
+    return lambda x: torch.rms_norm(x, [size], None, eps).mul_(weight)
+
+
 class _Layer:
-    def __init__(self, weights: Weights, index: int) -> None:
+    def __init__(self, weights: Weights, index: int, eps: float) -> None:
         def take(name: str) -> Linear:
             return linear(weights.pop(f"{index}.{name}"), weights.get(f"{index}.{name}.bias"))
 
-        self.attention_norm, self.mlp_norm = weights[f"{index}.attention_norm"], weights[f"{index}.mlp_norm"]
-        self.qk_norm = weights.get(f"{index}.qk_norm")
+        self.attention_norm = _rms_norm(weights[f"{index}.attention_norm"], eps)
+        self.mlp_norm = _rms_norm(weights[f"{index}.mlp_norm"], eps)
+        self.qk_norm = _rms_norm(weights[f"{index}.qk_norm"], eps) if f"{index}.qk_norm" in weights else None
         self.qkv, self.output, self.gate_up, self.down = map(take, ("qkv", "output", "gate_up", "down"))
 
 
@@ -45,9 +59,9 @@ class Decoder:
         self._config, self._ranks = config, ranks
         self._heads, self._kv_heads = config.heads // ranks.tp_size, spec.heads
         self._rotary = Rotary(config.rope, config.head_dim, placement.device, placement.dtype)
-        self._layers = [_Layer(weights, index) for index in range(spec.layers)]
+        self._layers = [_Layer(weights, index, config.norm_eps) for index in range(spec.layers)]
         if ranks.stage == 0:
-            self._embedding, self._norm = weights["embedding"], weights["norm"]
+            self._embedding, self._norm = weights["embedding"], _rms_norm(weights["norm"], config.norm_eps)
             self._head = linear(weights.pop("head", self._embedding), None)
         self._write_kv, self._attend = attention.write_kv, attention.attend
         if uses_triton(placement.device):
@@ -61,17 +75,16 @@ class Decoder:
         The last stage returns only the rows that yield logits.
         """
         x = self._embed(indices.tokens) if hidden is None else hidden  # [tokens, hidden]
-        heads, rotated_heads, dim = self._heads, self._heads + self._kv_heads, self._config.head_dim
+        heads, kv_heads, dim = self._heads, self._kv_heads, self._config.head_dim
         cos, sin = self._rotary.at(indices.positions)
         final = self._layers[-1] if self._ranks.stage == self._ranks.pp_size - 1 else None
         groups = indices.groups
         for layer, (k_pool, v_pool) in zip(self._layers, pools, strict=True):
-            qkv = layer.qkv(self._normed(x, layer.attention_norm)).unflatten(1, (-1, dim))
-            qk, v = qkv[:, :rotated_heads], qkv[:, rotated_heads:]
+            qkv = layer.qkv(layer.attention_norm(x)).view(-1, heads + 2 * kv_heads, dim)
+            qk, v = qkv.split_with_sizes([heads + kv_heads, kv_heads], 1)
             if layer.qk_norm is not None:
-                qk = self._normed(qk, None).mul_(layer.qk_norm)
-            qk = rotate(qk, cos, sin)
-            q, k = qk[:, :heads], qk[:, heads:]
+                qk = layer.qk_norm(qk)
+            q, k = rotate(qk, cos, sin).split_with_sizes([heads, kv_heads], 1)
             self._write_kv(k, v, k_pool, v_pool, indices.pages, indices.offsets)
             if layer is final and indices.wanted is not None:
                 # With their KV written, the other rows have nothing more to give.
@@ -82,16 +95,13 @@ class Decoder:
             for sequences in groups:
                 self._attend(q, k_pool, v_pool, sequences, attended)
             x = self._ranks.add_up(layer.output(attended.flatten(1))).add_(x)
-            gate, up = layer.gate_up(self._normed(x, layer.mlp_norm)).chunk(2, dim=1)
+            gate, up = layer.gate_up(layer.mlp_norm(x)).chunk(2, dim=1)
             x = self._ranks.add_up(layer.down(F.silu(gate).mul_(up))).add_(x)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[rows, vocabulary]` in float32, on the first stage."""
-        return self._ranks.join(self._head(self._normed(hidden, self._norm)), self._config.vocab_size).float()
-
-    def _normed(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        return torch.rms_norm(x, x.shape[-1:], weight, self._config.norm_eps)
+        return self._ranks.join(self._head(self._norm(hidden)), self._config.vocab_size).float()
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self._ranks.tp_size == 1:

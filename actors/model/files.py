@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import re
 import time
 from collections.abc import Callable
@@ -21,17 +22,17 @@ _SMALL_FILES = [
     "chat_template.jinja",
 ]
 _WEIGHT_FILES = [_INDEX, "model.safetensors", "model-*.safetensors"]
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _REPORT_EVERY_S = 2.0
 
 
 def fetch(model_path: str, *, weights: bool, progress: Callable[[str], None]) -> Path:
     """The folder that holds a model's config, its tokenizer and, if asked for, its weights."""
-    folder = Path(model_path).expanduser()
-    if model_path and folder.is_dir():
+    folder = Path(os.path.expanduser(model_path))  # os.path, unlike Path, takes any text without raising
+    if model_path and os.path.isdir(folder):
         if not (folder / "config.json").is_file():
             raise ModelError(f"the model folder {folder} has no config.json")
-    elif folder.exists() or not _HUB_NAME.fullmatch(model_path) or _is_inside_a_folder(folder):
+    elif not _HUB_NAME.fullmatch(model_path) or folder.exists() or _is_inside_a_folder(folder):
         raise ModelError(f"the model {model_path!r} is not a folder")
     else:
         folder = _snapshot(model_path, _SMALL_FILES, progress)

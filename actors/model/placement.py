@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.kernels.attention import cpu_has_bfloat16
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _ALIASES = {"bf16": "bfloat16", "fp8_e4m3": "float8_e4m3fn"}
@@ -37,11 +38,6 @@ def resolve(config: ModelConfig, device: str, dtype: str, kv_cache_dtype: str, g
     if kv_dtype not in (*_DTYPES, "float8_e4m3fn"):
         raise ModelError(f"--kv-cache-dtype {kv_dtype} is not one of auto, {', '.join(_DTYPES)}, fp8_e4m3")
     return Placement(place, _DTYPES[dtype], kv_dtype)
-
-
-def cpu_has_bfloat16() -> bool:
-    """Whether the CPU multiplies bfloat16 itself. Emulating it is several times slower than float32."""
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def _device(name: str, gpu_index: int) -> torch.device:

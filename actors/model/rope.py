@@ -28,8 +28,8 @@ class Rotary:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`x` is `[tokens, heads, dim]`."""
-    half = x.shape[-1] // 2
-    return torch.cat([x[..., half:], x[..., :half]], dim=-1).mul_(sin).addcmul_(x, cos)
+    first, second = x.chunk(2, -1)
+    return torch.cat([second, first], -1).mul_(sin).addcmul_(x, cos)
 
 
 def _stretched(rope: Rope, frequencies: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from kvtier.actors.model.sampling import outcomes
 from kvtier.actors.model.step import Indices, Step
 
 _LOGITS_AT_ONCE = 1 << 24  # 64 MiB in float32, however many positions are scored
+_CROWD = 512  # prefills that fill any card, so that the kernel which splits no context is compiled too
 
 
 class _Command(IntEnum):
@@ -76,15 +77,13 @@ class Runner:
         self._pools, self._context_length, self._graphs = layers, context_length, None
         null_page = len(layers[0][0]) - 1
         self._progress("warming up")
-        # Decodes and prefills, with and without a split of the context, each compile a kernel.
-        for count, start in (1, 0), (2, 1), *([(2048, 0)] if uses_triton(self._placement.device) else []):
-            chunk = Chunk(
-                [0] * count, start, [null_page] * (start + count), Sampling(1.0, 0.9), logprobs=True
-            )
-            self._zero_page(null_page)
-            blocks = self._run(Step.of([chunk], self._page_size))
-            outcomes([chunk], blocks)
+        decode, prefill = (
+            Chunk([0] * n, 0, [null_page] * n, Sampling(1.0, 0.9), logprobs=True) for n in (1, 2)
+        )
+        outcomes([decode, prefill], self._run(Step.of([decode, prefill], self._page_size)))
         if uses_triton(self._placement.device):
+            crowd = [prefill] * _CROWD
+            outcomes(crowd, self._run(Step.of(crowd, self._page_size)))
             self._graphs = DecodeGraphs(
                 lambda indices, hidden: self._decoder.forward(indices, layers, hidden),
                 cuda_capture(),
@@ -120,6 +119,7 @@ class Runner:
     def stop(self) -> None:
         """Ends `follow` on the other ranks."""
         self._ranks.command(_Command.STOP, np.zeros(0, np.int64))
+        self._graphs = None  # NCCL cannot shut down while a graph holds its calls
 
     @torch.inference_mode()
     def follow(self) -> None:
@@ -127,6 +127,7 @@ class Runner:
         while True:
             command, body = self._ranks.next_command()
             if command == _Command.STOP:
+                self._graphs = None
                 return
             if command == _Command.STEP:
                 for _ in self._run(Step.unpack(body)):
@@ -212,11 +213,6 @@ class Runner:
             if report != fingerprint:
                 raise ModelError(f"ranks {self._ranks.rank} and {rank} read different weights")
         return shard, fingerprint
-
-    def _zero_page(self, page: int) -> None:
-        for layer in self._pools:
-            for pool in layer:
-                pool[page].zero_()
 
     def _hidden(self, rows: int) -> Tensor:
         placement = self._placement

@@ -1,8 +1,10 @@
 """A model runner over a pool of its own, without a scheduler or a cache."""
 
+import functools
 import random
 from array import array
 
+import pytest
 import torch
 
 from kvtier.actors.model.batch import Chunk, Sampling
@@ -17,6 +19,29 @@ def nan_pool(pages, heads, layers, page_size, dim, dtype, device="cpu"):
     """K and V of each layer, laid out as the cache lays them out."""
     pool = torch.full((pages, heads, layers, 2, page_size, dim), torch.nan, device=device).to(dtype)
     return [(pool[:, :, layer, 0], pool[:, :, layer, 1]) for layer in range(layers)]
+
+
+def interpret_attention(monkeypatch, sms=4, has_fp8=False):
+    """Runs the Triton attention kernels on CPU tensors, in the interpreter, as on a card of `sms` SMs."""
+    pytest.importorskip("triton")
+    from triton.runtime import JITFunction, interpreter
+
+    from kvtier.kernels import attention_triton
+    from support.kernels import interpret
+
+    rewrite = functools.cache(lambda function: interpreter.InterpretedFunction(function).rewrite())
+
+    def call(self, *arguments, **options):
+        """What TRITON_INTERPRET=1 makes of the functions that a kernel calls, such as `tl.sum`."""
+        patches = interpreter._patch_lang(self.fn)
+        try:
+            return rewrite(self.fn)(*arguments, **options)
+        finally:
+            patches.restore()
+
+    monkeypatch.setattr(JITFunction, "__call__", call)
+    monkeypatch.setattr(attention_triton, "_card", lambda device: (sms, has_fp8))
+    interpret(monkeypatch, attention_triton, "_write_kv", "_attend", "_merge")
 
 
 class Rig:

@@ -1,0 +1,109 @@
+"""Each kernel against its twin: in Triton's interpreter, and on a card where there is one."""
+
+import pytest
+import torch
+
+from kvtier.kernels import attention as twins
+from support.attention import FP8, Case
+from support.runners import interpret_attention, nan_pool
+
+pytest.importorskip("triton")
+
+from kvtier.kernels import attention_triton as kernels
+from support.kernels import ARCHITECTURES, compile_launches
+
+DECODE, SPLIT_PREFILL, PREFILL = [(1, 1), (1, 300)], [(9, 260)], [(50, 70), (1, 9), (3, 3)]
+ALL = pytest.mark.parametrize("shapes", [DECODE, SPLIT_PREFILL, PREFILL], ids=["decode", "split", "prefill"])
+SHARED_MEMORY_BYTES = 99 * 1024  # sm_86, sm_89 and sm_120
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        interpret_attention(monkeypatch, sms=1)
+    return request.param
+
+
+def check(case):
+    case.check(kernels.attend, case.run(twins.attend))
+
+
+@ALL
+def test_attention_over_uneven_pages_groups_and_dimensions(shapes, device):
+    check(Case(shapes, page_size=3, heads=(6, 2), dim=24, device=device))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv", "page_size"),
+    [(torch.float16, None, 1), (torch.float32, torch.bfloat16, 16), (torch.float16, FP8, 64)],
+    ids=str,
+)
+def test_attention_in_other_dtypes(dtype, kv, page_size, device):
+    check(Case([(2, 70)], page_size, (1, 1), dtype=dtype, kv=kv, device=device))
+
+
+@pytest.mark.parametrize("kv", [torch.float32, torch.float16, FP8], ids=str)
+def test_a_write_leaves_the_same_bytes(kv, device):
+    """The values are all of e4m3, the ties between them, their near neighbours, and some beyond its range."""
+    exact = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = torch.cat(
+        [exact, ties, ties * 1.0001, ties * 0.9999, torch.tensor([449, 470, 1e6, 1e-9, 1e-40])]
+    )
+    k = values.view(5, 3, 34).to(device)
+    v = torch.cat([-k, k], dim=1)[:, :3]
+    places = torch.tensor([[2, 0, 2, 3, 1], [0, 1, 2, 2, 0]], dtype=torch.int32, device=device)
+    results = []
+    for write in twins.write_kv, kernels.write_kv:
+        layers = nan_pool(4, 3, 2, 3, 34, kv, device)
+        write(k, v, *layers[1], *places)
+        results.append(torch.stack([pool.view(torch.uint8) for layer in layers for pool in layer]))
+    assert torch.equal(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(
+    ("dtype", "kv"), [(torch.bfloat16, None), (torch.bfloat16, FP8), (torch.float32, None)], ids=str
+)
+@pytest.mark.parametrize(
+    "shapes",
+    [[(1, 20000)], [(1, n) for n in range(1, 900, 7)], [(32, 4128)], [(1100, 1500), (7, 7)]],
+    ids=len,
+)
+def test_attention_at_real_sizes(shapes, dtype, kv, dim):
+    Case(shapes, 64, (32, 8), dim, dtype, kv, "cuda").check(kernels.attend)
+
+
+@pytest.mark.gpu
+def test_offsets_beyond_32_bits():
+    pool = torch.empty(2100, 1, 1024, 2, 4, 128, dtype=torch.bfloat16, device="cuda")
+    pools = pool[:, :, -1, 0], pool[:, :, -1, 1]
+    v = torch.randn(1, 1, 128, device="cuda").bfloat16()
+    zero, one, page, bounds = (torch.tensor(x, device="cuda").int() for x in ([0], [1], [2099], [0, 1]))
+    out = torch.empty_like(v)
+    kernels.write_kv(v, v, *pools, page, zero)
+    kernels.attend(v, *pools, twins.Sequences(bounds, one, zero, page, 1), out)
+    assert torch.equal(pools[1][2099, 0, 0], v[0, 0])
+    assert torch.equal(out, v)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("dtype", "kv"), [(torch.bfloat16, None), (torch.bfloat16, FP8), (torch.float32, None)], ids=str
+)
+def test_all_kernels_compile(architecture, dtype, kv, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(kernels, "_card", lambda device: (1, architecture >= 89))
+    compiled = compile_launches(monkeypatch, architecture, kernels._write_kv, kernels._attend, kernels._merge)
+    for shapes in DECODE, [(17, 20)], SPLIT_PREFILL, PREFILL, [(1, 5)] * 16:
+        case = Case(shapes, 64, (8, 2), 128, dtype, kv)
+        case.run(kernels.attend)
+    kernels.write_kv(case.q[:, :2], case.q[:, 2:4], *case.pools, *torch.zeros(2, 20, dtype=torch.int32))
+    # The five that the warm-up compiles: the write, the merge, and attention for decodes, split and not.
+    assert len({kernel.hash for kernel in compiled}) == 5
+    for kernel in compiled:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_MEMORY_BYTES
+        assert "tf32" not in kernel.asm["ptx"]

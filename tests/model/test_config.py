@@ -1,0 +1,131 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from kvtier.actors.model import placement
+from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.runtime.spec import KVSpec
+
+SMOLLM2 = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(**fields):
+        (tmp_path / "config.json").write_text(json.dumps(SMOLLM2 | fields))
+        return ModelConfig.load(tmp_path)
+
+    return load
+
+
+def test_both_spellings_mean_the_same(load):
+    old = load(torch_dtype="bfloat16", rope_theta=5e5, rope_scaling={"type": "linear", "factor": 2})
+    new = load(dtype="bfloat16", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 5e5})
+    assert old == new
+    assert (new.dtype, new.rope.rope_theta, new.context_length) == ("bfloat16", 5e5, 8192)
+    assert new.kv_spec("bf16") == KVSpec.mha(30, 3, 64, "bfloat16")
+
+
+def test_yarn_stretches_the_context(load):
+    assert load(rope_scaling={"type": "yarn", "factor": 4}).context_length == 4 * 8192
+
+
+def test_both_files_name_end_tokens(load, tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [9, 2]}')
+    assert load(eos_token_id=0).eos_token_ids == (0, 2, 9)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model_type": "qwen2", "sliding_window": 128},
+        {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 30},
+        {"model_type": "mistral", "sliding_window": 8192},
+    ],
+    ids=str,
+)
+def test_a_window_that_never_applies_is_accepted(load, fields):
+    assert load(**fields).context_length == 8192
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"model_type": "gemma2"}, "gemma2"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"model_type": "mistral"}, "sliding_window 4096"),
+        ({"model_type": "qwen3", "use_sliding_window": True}, "sliding_window"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"num_key_value_heads": 2}, "2 KV heads"),
+        ({"head_dim": 7}, "head_dim"),
+        ({"vocab_size": None}, "vocab_size"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_served_is_refused_by_name(load, fields, named):
+    with pytest.raises(ModelError, match=named) as refusal:
+        load(**fields)
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("content", [b"{", b"[]", b"\xff\xfe\xfd"])
+def test_a_broken_file_is_named(tmp_path, content):
+    (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(ModelError, match=r"config\.json"):
+        ModelConfig.load(tmp_path)
+
+
+def test_a_refused_size_comes_with_those_that_fit(load):
+    load().check_sizes(9, 30)
+    with pytest.raises(ModelError, match=r"can take 1, 3, 9$"):
+        load().check_sizes(2, 1)
+    with pytest.raises(ModelError, match=r"can take 1 to 30$"):
+        load().check_sizes(1, 31)
+
+
+@pytest.mark.parametrize(
+    ("saved", "native", "gpus", "expected"),
+    [
+        ("bfloat16", False, 0, "cpu float32"),
+        ("bfloat16", True, 0, "cpu bfloat16"),
+        ("float16", True, 0, "cpu float32"),
+        ("float16", False, 2, "cuda:1 float16"),
+    ],
+)
+def test_auto_follows_the_machine(load, monkeypatch, saved, native, gpus, expected):
+    monkeypatch.setattr(placement, "cpu_has_bfloat16", lambda: native)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    found = placement.resolve(load(dtype=saved), "auto", "auto", "auto", 1)
+    assert f"{found.device} {found.kv_dtype}" == expected
+    assert found.dtype == getattr(torch, found.kv_dtype)
+
+
+def test_a_missing_gpu_is_refused(load):
+    with pytest.raises(ModelError, match="GPU 99 is needed"):
+        placement.resolve(load(), "cuda", "auto", "auto", 99)
+
+
+def test_the_light_modules_import_no_torch():
+    modules = ", ".join(f"kvtier.actors.model.{name}" for name in ("batch", "config", "files"))
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True
+    )

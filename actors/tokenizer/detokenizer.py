@@ -49,10 +49,10 @@ class Detokenizer:
             return
         elif len(self._pending) > 2 * _TOKENS_PER_CHARACTER:
             # A run of invalid bytes or of skipped tokens must not be decoded again and again.
-            earlier = self._fresh(self._pending[:-1])
-            if not fresh:
-                self._pending.pop(0)
-            elif earlier + self._decode([token]) == fresh:
+            earlier, alone = self._fresh(self._pending[:-1]), self._decode([token])
+            if earlier == fresh and not alone:
+                self._pending.pop()
+            elif earlier + alone == fresh:
                 self._advance(len(self._pending) - 1, earlier)
 
     def finish(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import uuid
 from typing import Any
 
@@ -10,7 +11,9 @@ from pydantic_core import from_json
 
 from kvtier.actors.tokenizer.detokenizer import overlap
 
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_OPEN = "<tool_call>"
+# A closing tag within a JSON string is an argument's text. Such a string cannot span lines.
+_UP_TO_CLOSE = re.compile(r'((?:"(?:[^"\\\n]|\\.)*+["\n]|(?!</tool_call>)[^"])*+)</tool_call>')
 
 
 class ToolCallParser:
@@ -32,16 +35,15 @@ class ToolCallParser:
                 rest = rest.lstrip()
                 self._follows_call = not rest
             before, opened, inside = rest.partition(_OPEN)
-            call_text, closed, after = inside.partition(_CLOSE)
-            if not closed:
+            if not (closed := _UP_TO_CLOSE.match(inside)):
                 break
-            if call := _read_call(call_text):
+            if call := _read_call(closed[1]):
                 self.calls.append(call)
                 self._follows_call = True
                 content += before.rstrip()
             else:
-                content += before + opened + call_text + closed
-            rest = after
+                content += before + opened + closed[0]
+            rest = inside[closed.end() :]
         certain = before if opened else rest[: len(rest) - overlap(rest, _OPEN)]
         certain = rest if is_last else certain.rstrip()
         self._held = rest[len(certain) :]

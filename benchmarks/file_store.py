@@ -1,7 +1,7 @@
 """The `file` store against SGLang's `fast_file`, both full and evicting, on a warm page cache.
 
-Each round writes a new chain of SmolLM2-sized pages to both stores, in turn, and reads the one before it
-back. Both move the same host memory. kvtier's times include making and verifying checksums; SGLang has
+Each round writes a new chain of SmolLM2-sized pages to both stores, in turn, and reads it
+back. Each moves its own host pool. kvtier's times include making and verifying checksums; SGLang has
 none. SGLang is timed with one thread and with two, and its better time counts.
 """
 
@@ -13,86 +13,74 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 from statistics import median
 from typing import Any
+
+import torch
 
 sys.path.insert(0, str(Path(__file__).parent))
 
 from peers import python_of, stub_imports
 from report import Row, show
 
-from kvtier.backends import Context, Put
-from kvtier.backends.registry import open_backend
-from kvtier.runtime.records import HEADER_BYTES, is_intact, make_header, model_prefix, record_key
+from kvtier.runtime.config import StorageConfig
+from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.orders import Order, Report, Reporter
+from kvtier.runtime.pools import Pool
+from kvtier.runtime.spec import KVSpec
+from kvtier.runtime.storage import Storage
 
 LAYERS, HEADS, HEAD_DIM, PAGE_TOKENS = 30, 3, 64, 64
-RECORD_BYTES = LAYERS * 2 * PAGE_TOKENS * HEAD_DIM * 2
-PAGE_BYTES = HEADS * RECORD_BYTES
+SPEC = KVSpec.mha(LAYERS, HEADS, HEAD_DIM, "bfloat16")
+PAGE_BYTES = SPEC.token_bytes * PAGE_TOKENS
 CHAIN_PAGES = 128
-STORED_CHAINS = 4
+STORED_CHAINS = 3
 CAPACITY_BYTES = STORED_CHAINS * CHAIN_PAGES * PAGE_BYTES
 THREADS = 2
 
 
-def in_threads(threads: ThreadPoolExecutor, work: Callable[[range], bool], batches: list[range]) -> bool:
-    """Each thread takes the next batch, until none is left."""
-    left = iter(batches)
-    workers = [threads.submit(lambda: all(map(work, left))) for _ in range(THREADS)]
-    return all([worker.result() for worker in workers])  # noqa: C419
-
-
-def batches_of(pages: int) -> list[range]:
-    pages = max(pages, 1)
-    return [range(start, min(start + pages, CHAIN_PAGES)) for start in range(0, CHAIN_PAGES, pages)]
+def fill_randomly(tensor: torch.Tensor) -> None:
+    tensor.flatten().view(torch.int64).random_()
 
 
 class Kvtier:
-    def __init__(self, folder: str, pool: memoryview, threads: ThreadPoolExecutor) -> None:
-        self.store = open_backend("file", {"path": folder, "capacity": CAPACITY_BYTES}, Context())
-        self.threads = threads
-        self.prefix = model_prefix("benchmark", "")
-        self.pool = pool
+    """The cache's own storage queue, over its own host pool."""
+
+    def __init__(self, folder: str) -> None:
+        pool = Pool.allocate(SPEC, PAGE_TOKENS, CHAIN_PAGES)
+        fill_randomly(pool.data)
+        config = StorageConfig(
+            hicache_storage_backend_extra_config={"path": folder, "capacity": CAPACITY_BYTES}
+        )
+        self.storage = Storage(config, pool, (0, 1), THREADS, Counter())
 
     def write(self, hashes: Sequence[bytes]) -> bool:
-        keys = self._keys(hashes)
-
-        def work(pages: range) -> bool:
-            values = []
-            for record in range(pages.start * HEADS, pages.stop * HEADS):
-                key, payload = keys[record], self._payload(record)
-                values.append(Put(key, [memoryview(make_header(key, payload)), payload], record // HEADS))
-            return all(self.store.put(values, keys[: pages.start * HEADS]))
-
-        return in_threads(self.threads, work, batches_of(self.store.batch_bytes // PAGE_BYTES))
+        return self._finish(self.storage.write, Kind.BACKUP, hashes)
 
     def read(self, hashes: Sequence[bytes]) -> bool:
-        keys = self._keys(hashes)
+        return all(
+            self._finish(job, Kind.PREFETCH, hashes) for job in (self.storage.probe, self.storage.read)
+        )
 
-        def work(pages: range) -> bool:
-            records = range(pages.start * HEADS, pages.stop * HEADS)
-            some = keys[records.start : records.stop]
-            targets = [[memoryview(bytearray(HEADER_BYTES)), self._payload(record)] for record in records]
-            return all(self.store.get(some, targets)) and all(
-                is_intact(key, *target) for key, target in zip(some, targets, strict=True)
-            )
+    def close(self) -> None:
+        self.storage.close(10)
 
-        batches = batches_of(self.store.get_bytes // PAGE_BYTES)
-        return all(self.store.exists(keys)) and in_threads(self.threads, work, batches)
-
-    def _keys(self, hashes: Sequence[bytes]) -> list[str]:
-        return [record_key(self.prefix, page, 0, LAYERS, head) for page in hashes for head in range(HEADS)]
-
-    def _payload(self, record: int) -> memoryview:
-        return self.pool[record * RECORD_BYTES : (record + 1) * RECORD_BYTES]
+    def _finish(self, job: Callable[[Order, Reporter], None], kind: Kind, hashes: Sequence[bytes]) -> bool:
+        ended: SimpleQueue[Report] = SimpleQueue()
+        pages = array("i", range(CHAIN_PAGES)).tobytes()
+        order = Order(0, kind, host=pages, hashes=b"".join(hashes), model="benchmark")
+        job(order, lambda report: ended.put(report) if report.ended else None)
+        return ended.get(timeout=60).good == CHAIN_PAGES
 
 
 class FastFile:
     def __init__(self, folder: str, pool: Any, threads: ThreadPoolExecutor | None) -> None:
-        import torch
         from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
         from sglang.srt.mem_cache.storage.fast_file import HiCacheFastFile
 
@@ -117,15 +105,18 @@ class FastFile:
 
         if self.threads is None:
             return work(range(CHAIN_PAGES))
-        return in_threads(self.threads, work, batches_of(CHAIN_PAGES // THREADS))
+        half = CHAIN_PAGES // 2
+        return all(self.threads.map(work, [range(half), range(half, CHAIN_PAGES)]))
 
     def read(self, hashes: Sequence[bytes]) -> bool:
         keys = [page.hex() for page in hashes]
         return self.store.batch_exists(keys) == len(keys) and all(self.store.batch_get_v1(keys, self.tokens))
 
+    def close(self) -> None:
+        self.store.close()
+
 
 def sglang_host_pool() -> Any:
-    import torch
     from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, KVBuffers, MHABufferInfo
     from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
@@ -153,22 +144,19 @@ def sglang_host_pool() -> Any:
 def measure(rounds: int) -> dict[str, list[float]]:
     """GB/s of each round, by side and direction. Runs in SGLang's environment."""
     stub_imports("sglang")
-    import torch
-
     pool = sglang_host_pool()
-    memory = pool.kv_buffer.view(torch.uint8).flatten().numpy()
-    memory.view("uint64")[:] = torch.randint(1 << 62, (memory.nbytes // 8,)).numpy()
+    fill_randomly(pool.kv_buffer)
     rates = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(THREADS) as threads:
         sides: dict[str, Kvtier | FastFile] = {
-            "kvtier": Kvtier(f"{folder}/kvtier", memory.data, threads),
+            "kvtier": Kvtier(f"{folder}/kvtier"),
             "one": FastFile(f"{folder}/one", pool, None),
             "two": FastFile(f"{folder}/two", pool, threads),
         }
         for turn in range(-STORED_CHAINS - 1, rounds):
             names = list(sides)[turn % 3 :] + list(sides)[: turn % 3]
-            for direction, chain in [("write", turn), ("read", turn - 1)][: 1 if turn < 0 else 2]:
-                hashes = [hashlib.sha256(f"{chain}/{page}".encode()).digest() for page in range(CHAIN_PAGES)]
+            hashes = [hashlib.sha256(f"{turn}/{page}".encode()).digest() for page in range(CHAIN_PAGES)]
+            for direction in ["write"] if turn < 0 else ["write", "read"]:
                 for name in names:
                     move = sides[name].write if direction == "write" else sides[name].read
                     start = time.perf_counter()
@@ -179,7 +167,7 @@ def measure(rounds: int) -> dict[str, list[float]]:
                         )
                     time.sleep(0.03)  # SGLang's background eviction must not run into another side's time.
         for side in sides.values():
-            side.store.close()
+            side.close()
     return rates
 
 

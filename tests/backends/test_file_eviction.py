@@ -1,0 +1,154 @@
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from kvtier.backends import file
+from support.stores import LENGTH, chain, disk_bytes, fetch, keys_of
+
+CAPACITY = 2_000_000  # Ten pages of two heads.
+
+
+def pages_left(store, values):
+    found = store.exists(keys_of(values))
+    assert found[::2] == found[1::2], "a page's heads leave together"
+    assert found == sorted(found, reverse=True), "a chain's tail leaves before its head"
+    return sum(found) // 2
+
+
+def test_the_oldest_chain_loses_its_tail_first(open_store, path):
+    store, old, new = open_store(CAPACITY), chain("old", 5), chain("new", 5)
+    store.put(old)
+    store.put(new)
+    for count in range(1, 8):
+        assert all(store.put(chain(count, 1)))
+        assert (pages_left(store, old), pages_left(store, new)) == (max(5 - count, 0), min(10 - count, 5))
+        assert store.info()["used_bytes"] <= disk_bytes(path) <= CAPACITY
+
+
+@pytest.mark.parametrize("reader", ["the writer", "one that closed", "one that is idle"])
+def test_a_read_counts_as_a_use(open_store, reader, monkeypatch):
+    monkeypatch.setattr(file, "_NOTE_USES_AFTER_S", 0.01 if reader == "one that is idle" else 60)
+    store, first, second = open_store(CAPACITY), chain("first", 5), chain("second", 5)
+    store.put(first)
+    store.put(second)
+    other = store if reader == "the writer" else open_store(CAPACITY)
+    assert all(fetch(other, first))
+    if reader == "one that closed":
+        other.close()
+    while reader == "one that is idle" and other._uses_timer:
+        time.sleep(0.005)
+    store.put(chain("third", 5))
+    assert (pages_left(store, first), pages_left(store, second)) == (5, 0)
+
+
+def test_a_read_writes_nothing(open_store, path, monkeypatch):
+    monkeypatch.setattr(file, "_NOTE_USES_AFTER_S", 60)
+    store, values = open_store(), chain("a", 3)
+    store.put(values)
+    files = [each for each in path.rglob("*") if each.is_file() and not each.name.endswith("-shm")]
+    before = [(each.stat().st_mtime_ns, each.stat().st_size) for each in files]
+    assert all(fetch(store, values))
+    assert [(each.stat().st_mtime_ns, each.stat().st_size) for each in files] == before
+
+
+def test_a_prefix_outlives_its_descendants_without_being_read(open_store):
+    store, prefix = open_store(CAPACITY), chain("prefix", 3)
+    store.put(prefix)
+    for turn in range(12):
+        tail = chain(f"tail{turn}", 5, first=3)
+        assert all(store.put(tail, keys_of(prefix)))
+        store.put(chain(f"other{turn}", 2))
+        assert pages_left(store, prefix + tail) == 5
+    for turn in range(2):
+        store.put(chain(f"flood{turn}", 5))
+    assert pages_left(store, prefix) == 0
+
+
+@pytest.mark.parametrize("order", [(0, 4, 8), (8, 0, 4), (8, 4, 0)])
+def test_batches_of_a_chain_link_up_in_any_order(open_store, order):
+    store, values = open_store(CAPACITY), chain("a", 6)
+    for start in order:
+        store.put(values[start : start + 4], keys_of(values[:start]))
+    for count in range(1, 11):
+        store.put(chain(count, 1))
+        assert pages_left(store, values) == min(6, 10 - count)
+
+
+def test_a_chain_longer_than_the_store_keeps_its_head(open_store):
+    store, values = open_store(CAPACITY), chain("long", 24)
+    for start in range(0, len(values), 8):
+        assert all(store.put(values[start : start + 8], keys_of(values[:start])))
+    assert pages_left(store, values) == 10
+
+
+def test_a_page_larger_than_the_store_is_refused_and_evicts_nothing(open_store):
+    store, values = open_store(CAPACITY), chain("a", 3)
+    store.put(values)
+    assert store.put(chain("huge", 1, length=CAPACITY // 2)) == [False, False]
+    assert all(fetch(store, values))
+
+
+def test_heads_from_different_ranks_leave_together(open_store):
+    ranks, values = [open_store(CAPACITY), open_store(CAPACITY)], chain("a", 4)
+    for head, store in enumerate(ranks):
+        store.put(values[head::2])
+    for count in range(1, 11):
+        ranks[0].put(chain(count, 1))
+        assert pages_left(ranks[1], values) == min(4, 10 - count)
+
+
+def test_space_moves_between_record_sizes_in_lru_order(open_store, path):
+    store = open_store(CAPACITY)
+    small = [chain(f"s{index}", 1, length=LENGTH // 7) for index in range(70)]
+    for values in small:
+        store.put(values)
+    for values in small[60:]:  # These lie in the last slots, so they have to move.
+        assert all(fetch(store, values))
+    large = chain("large", 8, model="other")
+    assert all(store.put(large))
+    assert all(fetch(store, large))
+    kept = [all(fetch(store, values)) for values in small]
+    assert kept == sorted(kept) and 10 <= sum(kept) < 30
+    assert disk_bytes(path) <= CAPACITY
+
+
+def test_files_grow_only_as_needed(open_store, path):
+    open_store("1GiB").put(chain("a", 2))
+    assert disk_bytes(path) < 4 * LENGTH + 200_000
+
+
+def test_a_lower_capacity_shrinks_the_store_to_its_newest_pages(open_store, path):
+    store, chains = open_store("8MB"), [chain(index, 2) for index in range(20)]
+    for values in chains:
+        store.put(values)
+    store.close()
+    store = open_store(CAPACITY)
+    assert disk_bytes(path) <= CAPACITY
+    assert [all(fetch(store, values)) for values in chains] == [False] * 15 + [True] * 5
+    assert open_store(None).info()["capacity_bytes"] == CAPACITY
+
+
+def test_random_use_by_several_instances_is_never_wrong_and_leaks_no_space(open_store, path):
+    def use(seed):
+        store, choose = stores[seed], random.Random(seed)
+        for _ in range(120):
+            length = choose.choice([100, 9_000, LENGTH])
+            values = chain(choose.randrange(12), choose.randint(1, 4), length=length, model=length)
+            action = choose.random()
+            if action < 0.55:
+                store.put([replace(value, replace=action < 0.1) for value in values])
+            elif action < 0.97:
+                fetch(store, values)
+            else:
+                store.clear(f"kvtier/v1/{length}/")
+
+    stores = [open_store(CAPACITY) for _ in range(3)]
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(use, range(3)))
+    assert disk_bytes(path) <= CAPACITY
+    assert stores[0].verify(lambda key, value: True) == (stores[0].info()["records"], 0)
+    stores[0].put(last := chain("last", 10))
+    assert all(fetch(stores[1], last))

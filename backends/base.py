@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +56,7 @@ class Backend(ABC):
 
     @property
     def get_bytes(self) -> int:
-        """About how much one `get` should carry. Values are verified after it, fastest while in cache."""
+        """About how much one `get` should carry."""
         return self.batch_bytes
 
     @abstractmethod
@@ -69,6 +69,10 @@ class Backend(ABC):
     @abstractmethod
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         """Fill each key's buffers. False if it is missing, or its value has another length."""
+
+    def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
+        """`get`, for a store that can give each result as it has it: that value is then verified in cache."""
+        return iter(self.get(keys, targets))
 
     @abstractmethod
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]: ...

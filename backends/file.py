@@ -7,7 +7,7 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,14 +71,22 @@ class FileStore(Backend):
         return [key in found for key in keys]
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
-        results = self._run(lambda index: _get(index, keys, targets))
+        return list(self.get_each(keys, targets))
+
+    def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
+        files, found = self._run(lambda index: (index.files, index.find(keys)))
         with self._uses_lock:
             self._uses.update(dict.fromkeys(keys, time.time_ns()))
             if self._uses_timer is None:
                 self._uses_timer = threading.Timer(_NOTE_USES_AFTER_S, self._note_uses)
                 self._uses_timer.daemon = True
                 self._uses_timer.start()
-        return results
+        try:
+            for key, buffers in zip(keys, targets, strict=True):
+                slot = found.get(key)
+                yield slot is not None and slot[0] == length_of(buffers) and files.read(slot, buffers)
+        except OSError as error:
+            raise BackendError(self._failure(error)) from None
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
         stored = self._run(lambda index: self._put(index, values, ancestors))
@@ -127,11 +135,13 @@ class FileStore(Backend):
                     transaction.release_abandoned(lambda other: other != writer and index.is_writing(other))
                     reservation = transaction.reserve(pages, ancestors, writer)
                 stored |= reservation.settled
-                for page in pages:
-                    for key in list(page.values):
-                        if slot := reservation.slots.get(key):
-                            index.files.write(slot, page.values.pop(key).buffers)
-                if reservation.slots:
+                if slots := reservation.slots:
+                    index.files.write(
+                        (slots[key], page.values.pop(key).buffers)
+                        for page in pages
+                        for key in list(page.values)
+                        if key in slots
+                    )
                     with index.transaction() as transaction:
                         stored.update(transaction.confirm(reservation))
                 if not reservation.delayed or time.monotonic() > deadline:
@@ -210,14 +220,6 @@ def _is_damage(error: Exception) -> bool:
     if isinstance(error, sqlite3.ProgrammingError):
         return False
     return int(vars(error).get("sqlite_errorcode", 0)) & 0xFF not in _PASSING_ERRORS
-
-
-def _get(index: Index, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
-    found = index.find(keys)
-    return [
-        key in found and found[key][0] == length_of(buffers) and index.files.read(found[key], buffers)
-        for key, buffers in zip(keys, targets, strict=True)
-    ]
 
 
 def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:

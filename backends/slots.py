@@ -12,8 +12,9 @@ import os
 import re
 import secrets
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ def new_stamp() -> int:
     return secrets.randbits(62) + 1
 
 
+@lru_cache
 def slot_bytes(length: int) -> int:
     """Large slots fill whole blocks, so that overwriting one never has to read the disk."""
     unit = _BLOCK_BYTES if length >= 16 * _BLOCK_BYTES else _STAMP_BYTES
@@ -74,26 +76,32 @@ class SlotFiles:
         self._files.pop((length, stripe), None)  # Someone deleted the file: try the one that took its name.
         return self.read(slot, buffers)
 
-    def write(self, slot: Slot, buffers: Buffers) -> None:
-        length, number, stamp = slot
-        row, stripe = divmod(number, STRIPES)
-        file = self._files.get((length, stripe))
-        if file is None or not os.fstat(file.fd).st_nlink:
-            file = self._open(length, stripe, os.O_CREAT)
-        size = slot_bytes(length)
-        tail = memoryview(bytes(-length % _STAMP_BYTES) + stamp.to_bytes(_STAMP_BYTES, "little"))
-        wipe = _ZEROS[:size]
-        self._write_at(file, [wipe], (row + 1) * size - len(wipe))
-        self._write_at(file, [*buffers, tail, _ZEROS[: size - length - len(tail)]], row * size)
+    def write(self, values: Iterable[tuple[Slot, Buffers]]) -> None:
+        checked: dict[tuple[int, int], OpenFile] = {}
+        for (length, number, stamp), buffers in values:
+            row, stripe = divmod(number, STRIPES)
+            if (file := checked.get((length, stripe))) is None:
+                file = self._files.get((length, stripe))
+                if file is None or not os.fstat(file.fd).st_nlink:
+                    file = self._open(length, stripe, os.O_CREAT)
+                checked[length, stripe] = file
+            size = slot_bytes(length)
+            tail = memoryview(bytes(-length % _STAMP_BYTES) + stamp.to_bytes(_STAMP_BYTES, "little"))
+            wipe, whole = _ZEROS[:size], [*buffers, tail, _ZEROS[: size - length - len(tail)]]
+            if (
+                self._write_at(file, [wipe], (row + 1) * size - len(wipe)) < len(wipe)
+                or self._write_at(file, whole, row * size) < size
+            ):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def erase(self, slot: Slot) -> None:
-        self.write(slot._replace(stamp=0), [memoryview(bytes(slot.length))])
+        self.write([(slot._replace(stamp=0), [memoryview(bytes(slot.length))])])
 
     def copy(self, source: Slot, target: Slot) -> bool:
         value = [memoryview(bytearray(source.length))]
         if not self.read(source, value):
             return False
-        self.write(target, value)
+        self.write([(target, value)])
         return True
 
     def trim(self, counts: Mapping[int, int]) -> None:
@@ -120,6 +128,5 @@ class SlotFiles:
     def _read_at(self, file: OpenFile, buffers: Buffers, offset: int) -> int:
         return os.preadv(file.fd, buffers, offset)
 
-    def _write_at(self, file: OpenFile, buffers: Buffers, offset: int) -> None:
-        if os.pwritev(file.fd, buffers, offset) < sum(buffer.nbytes for buffer in buffers):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    def _write_at(self, file: OpenFile, buffers: Buffers, offset: int) -> int:
+        return os.pwritev(file.fd, buffers, offset)

@@ -134,12 +134,12 @@ class Client(ABC):
         return dict(self._call("stats"))
 
     def drain(self, timeout_s: float = 30.0) -> int:
-        """Wait for the writes queued so far. Returns the tokens that storage has missed since the last drain."""
+        """Wait for the writes queued so far. Returns the tokens lost on their way since the last drain."""
         self._pass_fences(timeout_s)
         return int(self._call("drain", timeout_s=timeout_s))
 
     def flush(self) -> None:
-        """Empty the device and the host, and end all pins. Open leases keep their pages but insert no more."""
+        """Empty both pools and end all pins. Open leases keep their pages but insert no more."""
         self._call("flush")
 
     def set_model_id(self, model_id: str) -> None:
@@ -198,7 +198,7 @@ class Client(ABC):
 
     def _send_after(self, lease: Lease, command: Command, event: Any) -> None:
         """Hold a command back until `event`, and behind the lease's others that are held back."""
-        if event is None and not lease._fenced:
+        if event is None and not lease._fenced and not lease._spoiled:
             return self._send(command)
         wait = _waiter(event)
 

@@ -84,6 +84,10 @@ class Operations:
         options.prefetch_timeout_per_ki_token_s = tuning.prefetch_timeout_per_ki_token
         self._core.set_storage(self._shard.storage is not None, time.monotonic())
 
+    def namespace(self) -> bytes:
+        """That of requests with no salt and no adapter."""
+        return _namespace(self.model, "", "")
+
     def key(self, prompt: Prompt | None) -> Key:
         if prompt is None or not prompt.tokens or len(prompt.tokens) % TOKEN_BYTES:
             raise ValueError("a prompt needs at least one token")

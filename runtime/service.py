@@ -94,8 +94,12 @@ class Service:
             self._turn(session, batch)
 
     def listen(self, on_events: Callable[[list[Event]], None]) -> None:
+        """`on_events` is called under the lock: now with all that is cached, and then with each change."""
         with self._lock:
-            self.on_events, self.core.tiers.events = on_events, []
+            self.on_events = on_events
+            self.core.tiers.restate()
+            if not self._closed:
+                self._turn()
 
     def close(self) -> None:
         with self._lock:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from kvtier.actors.controller.events import Publisher, publishing
 from kvtier.actors.controller.protocol import Hello
 from kvtier.actors.controller.server import Server, SharedCache
 from kvtier.actors.link import Link
@@ -17,7 +18,11 @@ from kvtier.runtime.errors import CacheError
 
 
 async def serve(
-    endpoint: str, config: CacheConfig, stopping: asyncio.Event, listening: Callable[[], None]
+    endpoint: str,
+    config: CacheConfig,
+    stopping: asyncio.Event,
+    listening: Callable[[], None],
+    events: Publisher | None,
 ) -> None:
     """Run until `stopping`, then drain. The pools are made when the first client says what they hold."""
 
@@ -25,9 +30,12 @@ async def serve(
         if hello.spec is None or hello.model_id is None:
             raise ValueError("a controller's first client must give a spec and a model_id")
         group = dist.group.WORLD if dist.is_initialized() else None
-        return SharedCache(
+        cache = SharedCache(
             hello.spec, config, model_id=hello.model_id, device_tier=not hello.has_tensors, group=group
         )
+        if events and cache._service:
+            events.follow(cache._service)
+        return cache
 
     server = Server(endpoint, make_cache, config.hicache_io_backend)
     try:
@@ -47,4 +55,5 @@ async def serve(
 async def run(link: Link) -> None:
     os.environ.update(LOCAL_RANK=str(link.local_rank), LOCAL_WORLD_SIZE=str(link.local_ranks))
     await asyncio.to_thread(link.join_group)
-    await serve(link.controller_endpoint, link.settings, link.stopping, link.ready)
+    with publishing(link.settings.events if link.rank == 0 else None) as events:
+        await serve(link.controller_endpoint, link.settings, link.stopping, link.ready, events)

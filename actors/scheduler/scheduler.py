@@ -27,7 +27,7 @@ class Scheduler:
         cache: Client,
         batcher: Batcher,
         ledger: Ledger,
-        step: Callable[[list[Chunk]], Awaitable[list[Outcome]]],
+        step: Callable[[list[Chunk]], asyncio.Future[list[Outcome]]],
     ) -> None:
         self.batcher, self.ledger = batcher, ledger
         self.requests: dict[tuple[bytes, int], Request] = {}
@@ -71,7 +71,7 @@ class Scheduler:
                         self.wake()
             self._send_outputs()  # after the commits, so that a client's next request finds them
             if step is None and batch:
-                step = asyncio.ensure_future(self._step([chunk for _, chunk in batch]))
+                step = self._step([chunk for _, chunk in batch])
                 step.add_done_callback(lambda _: self.wake())
             if batcher.is_blocked and not batcher.running and self._retry is None:
                 self._retry = self._loop.call_later(_RETRY_S, self._try_again)

@@ -1,0 +1,94 @@
+"""Each tier gives the output of a model without a cache, at every parallel size."""
+
+import pytest
+
+from kvtier.actors.model.files import fetch
+from support.cluster import Cluster, prompt, tiers
+from support.models import reference, tiny_model
+
+slow = pytest.mark.slow
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def check(cluster, tokens, expected, served_by):
+    reply = cluster.generate(tokens, len(expected[0]), {"ignore_eos": True})
+    assert reply["output_ids"] == expected[0]
+    logprobs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+    assert logprobs == pytest.approx(expected[1], abs=1e-3)
+    assert tiers(reply) == served_by
+    assert reply["meta_info"]["cached_tokens"] == sum(served_by)
+    cluster.assert_idle()
+
+
+def through_every_tier(cluster, **after_restart):
+    tokens = prompt(100)
+    expected = reference(cluster.model, tokens, 8)
+    check(cluster, tokens, expected, (0, 0, 0))
+    check(cluster, tokens, expected, (96, 0, 0))
+    cluster.generate(prompt(127, seed=1), 1)
+    check(cluster, tokens, expected, (0, 96, 0))
+    cluster.restart(**after_restart)
+    check(cluster, tokens, expected, (0, 0, 96))
+
+
+SMALL = {"max_total_tokens": 128, "hicache_ratio": 4, "chunked_prefill_size": 40, "dtype": "float32"}
+
+
+@pytest.mark.parametrize(
+    "architecture", ["llama", *(pytest.param(name, marks=slow) for name in ("mistral", "qwen2", "qwen3"))]
+)
+def test_every_tier_equals_transformers(tmp_path, architecture):
+    tiny_model(tmp_path / "model", architecture)
+    with Cluster(tmp_path, **SMALL) as cluster:
+        through_every_tier(cluster)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"tp_size": 2},
+        pytest.param({"tp_size": 4}, marks=slow),
+        pytest.param({"tp_size": 2, "pp_size": 2}, marks=slow),
+    ],
+    ids=str,
+)
+def test_every_tier_on_several_ranks(tmp_path, sizes):
+    with Cluster(tmp_path, **SMALL, **sizes) as cluster:
+        through_every_tier(cluster)
+
+
+@slow
+@pytest.mark.parametrize("tp_size", [1, 3])
+def test_every_tier_on_smollm2(tmp_path, tp_size):
+    model = fetch(SMOL, weights=True, progress=print)
+    with Cluster(tmp_path, model_path=model, tokenizer=None, tp_size=tp_size, **SMALL) as cluster:
+        through_every_tier(cluster)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_every_tier_on_a_gpu(tmp_path, architecture):
+    tiny_model(tmp_path / "model", architecture)
+    with Cluster(tmp_path, device="cuda", **SMALL) as cluster:
+        through_every_tier(cluster)
+
+
+@slow
+def test_a_store_serves_every_tp_size_and_holds_replicated_heads_once(tmp_path):
+    prompts = {size: prompt(100, seed=size) for size in (1, 2, 4)}
+    used = [0]
+    with Cluster(tmp_path, **SMALL) as cluster:
+        expected = {size: reference(cluster.model, tokens, 8) for size, tokens in prompts.items()}
+        for size, read, write in (1, [], 1), (2, [1], 2), (4, [1, 2], 4), (1, [2, 4], None):
+            if read:
+                cluster.restart(tp_size=size)
+            for writer in read:
+                check(cluster, prompts[writer], expected[writer], (0, 0, 96))
+            if write:
+                check(cluster, prompts[write], expected[write], (0, 0, 0))
+                cluster.drain()
+                stats = cluster.stats()
+                used.append(stats["storage"]["used_bytes"])
+                # The model has two KV heads, so four ranks hold each twice.
+                assert stats["transfers"]["backup"]["bytes"] < used[1]
+    assert used == [0, used[1], 2 * used[1], 3 * used[1]]

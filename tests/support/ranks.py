@@ -1,0 +1,78 @@
+"""An engine on several ranks. The test is rank 0, and each other rank is a process."""
+
+import contextlib
+import os
+import sys
+
+import torch.distributed as dist
+
+from kvtier.runtime import Cache, CacheError
+from support.engine import forward, processes, tiers_of
+
+
+def _join(folder, rank, size):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(folder / "group"), size), rank=rank, world_size=size
+    )
+
+
+def _follow(folder, rank, size, spec, config, pipe):
+    _join(folder, rank, size)
+    with contextlib.suppress(CacheError), Cache(spec, config, model_id="m", group=dist.group.WORLD) as cache:
+        while step := pipe.recv():
+            try:
+                pipe.send(forward(cache, *step))
+            except AssertionError as error:
+                pipe.send(f"rank {rank}: {error}")
+
+
+class Ranks:
+    def __init__(self, folder, spec, config, tp_size, pp_size=1):
+        size = tp_size * pp_size
+        self.followers, self._pipes = [], []
+        for rank in range(1, size):
+            ours, theirs = processes.Pipe()
+            arguments = (folder, rank, size, spec.shard(rank, tp_size, pp_size), config, theirs)
+            self.followers.append(processes.Process(target=_follow, args=arguments))
+            self.followers[-1].start()
+            self._pipes.append(ours)
+        self.cache, self._folder = None, folder
+        _join(folder, 0, size)
+        try:
+            self.cache = Cache(spec.shard(0, tp_size, pp_size), config, model_id="m", group=dist.group.WORLD)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):
+                pipe.send(None)
+        if self.cache:
+            self.cache.close()
+        for follower in self.followers:
+            follower.join(30)
+            follower.kill()
+        dist.destroy_process_group()
+        (self._folder / "group").unlink(missing_ok=True)
+
+    def finish(self, lease, tokens):
+        """Runs an admitted request on every rank, each of which checks its shard."""
+        with lease:
+            lease.wait()
+            step = (tokens, lease.cached_tokens, list(lease.pages))
+            for pipe in self._pipes:
+                pipe.send(step)
+            forward(self.cache, *step)
+            assert not any(errors := [pipe.recv() for pipe in self._pipes]), errors
+            lease.commit(tokens)
+            return tiers_of(lease)
+
+    def serve(self, tokens):
+        lease = self.cache.open(tokens)
+        lease.admit(len(tokens))
+        return self.finish(lease, tokens)

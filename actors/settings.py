@@ -2,11 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import re
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from kvtier.runtime.config import CacheConfig, JsonObject
+
+
+class EventsConfig(BaseModel):
+    """The keys of `kv_events_config`, which are vLLM's and SGLang's."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    publisher: Literal["zmq", "null"] = "zmq"
+    enable_kv_cache_events: bool = True
+    endpoint: str = "tcp://127.0.0.1:5557"
+    bind: bool = True
+    replay_endpoint: str | None = None
+    topic: str = Field(default="", max_length=255)
+    buffer_steps: int = Field(default=10_000, ge=1, lt=1 << 30)
+    hwm: int = Field(default=100_000, ge=1, lt=1 << 30)
+    max_queue_size: int = Field(default=100_000, ge=1)
+
+    @field_validator("endpoint", "replay_endpoint")
+    @classmethod
+    def _tcp(cls, endpoint: str | None) -> str | None:
+        port = re.fullmatch(r"tcp://[!-~]+:([0-9]{1,5})", endpoint or "")
+        if endpoint is not None and not (port and 0 < int(port[1]) < 65536):
+            raise ValueError("expected tcp://HOST:PORT")
+        return endpoint
 
 
 class Settings(CacheConfig):
@@ -66,3 +91,16 @@ class Settings(CacheConfig):
     admin_api_key: str | None = Field(
         default=None, min_length=1, repr=False, description="The bearer key of admin routes."
     )
+
+    @field_validator("kv_events_config")
+    @classmethod
+    def _valid_events(cls, options: dict[str, Any]) -> dict[str, Any]:
+        EventsConfig.model_validate(options)
+        return options
+
+    @property
+    def events(self) -> EventsConfig | None:
+        """None if no KV events are to be published."""
+        config = EventsConfig.model_validate(self.kv_events_config)
+        wanted = self.kv_events_config and config.publisher == "zmq" and config.enable_kv_cache_events
+        return config if wanted else None

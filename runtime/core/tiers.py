@@ -23,6 +23,7 @@ class Event:
     hashes: bytes = b""
     parent_hash: bytes | None = None
     tokens: bytes = b""
+    namespace: bytes = b""
 
 
 class Tiers:
@@ -45,7 +46,6 @@ class Tiers:
         self._evictions: dict[int, None] = {}
 
     def _split(self, upper: Node, lower: Node) -> None:
-        self.policy.split(upper, lower)
         if lower in self.duplicates:
             self.duplicates[upper] = None
         if lower in self.unsaved:
@@ -210,11 +210,20 @@ class Tiers:
         if self.events is not None:
             self.events.append(Event("cleared"))
 
+    def restate(self) -> None:
+        """Begin the events anew, with all that each tier holds."""
+        self.events = [Event("cleared")]
+        for node in self.tree.nodes():
+            if node.device is not None:
+                self._tell("stored", "device", node)
+            if node.host is not None:
+                self._tell("stored", "host", node)
+
     def _tell(self, kind: Literal["stored", "removed"], tier: Literal["device", "host"], node: Node) -> None:
         if self.events is not None and node.alive:
             self.tree.last_hash(node)
             parent_hash = self.tree.last_hash(node.parent) if node.start else None
-            self.events.append(Event(kind, tier, node.hashes, parent_hash, node.data))
+            self.events.append(Event(kind, tier, node.hashes, parent_hash, node.data, node.namespace))
 
 
 def device_pages(nodes: list[Node]) -> Pages:

@@ -1,0 +1,186 @@
+"""Publishes what enters and leaves each tier, in the format that vLLM and SGLang give to routers.
+
+Whenever a subscriber's copy may be wrong, the index is restated: `AllBlocksCleared`, then every page.
+"""
+
+from __future__ import annotations
+
+import math
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from typing import TYPE_CHECKING, Any
+
+import msgpack
+import zmq
+
+from kvtier.actors.link import StartError
+from kvtier.actors.settings import EventsConfig
+from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES
+from kvtier.runtime.core.tiers import Event
+
+if TYPE_CHECKING:
+    from kvtier.runtime.service import Service
+
+_MEDIA = {"device": "GPU", "host": "CPU"}
+_END_OF_REPLAY = (-1).to_bytes(8, signed=True)
+_BATCH_TOKENS = 1 << 16
+_REPLAY_BYTES = 256 << 20
+_RESTATE_EVERY_S = 1.0
+_LINGER_MS = 200
+
+
+def publishing(config: EventsConfig | None) -> AbstractContextManager[Publisher | None]:
+    return closing(Publisher(config)) if config else nullcontext()
+
+
+class Publisher:
+    """Its sockets are open once it is made, and belong to its thread."""
+
+    def __init__(self, config: EventsConfig) -> None:
+        self._config, self._topic = config, config.topic.encode()
+        with ExitStack() as undo:
+            context = zmq.Context()
+            undo.callback(context.destroy, _LINGER_MS)
+            self._live = _open(context, zmq.XPUB, config.endpoint, config.bind, config.hwm)
+            self._live.xpub_verbose = 1  # tell of every subscriber, not only of a topic's first
+            self._replay = None
+            if config.replay_endpoint:
+                room = 2 * (config.buffer_steps + 1)
+                self._replay = _open(context, zmq.ROUTER, config.replay_endpoint, True, room)
+            self._bell, self._ear = map(undo.enter_context, socket.socketpair())
+            self._resources = undo.pop_all()
+        self._bell.setblocking(False)
+        # Numbers never fall, even over a restart: a subscriber may drop those that it has seen.
+        self._sequence = time.time_ns() // 1000
+        self._history: deque[tuple[int, bytes]] = deque()
+        self._history_bytes = 0
+        self._forgotten = -1  # the last batch that has left the history
+        self._queue: deque[list[Event]] = deque()
+        self._restate: Callable[[], None] = lambda: self._hand_over([Event("cleared")])
+        self._rung = self._in_doubt = self._closing = False
+        self._restate()
+        self._thread = threading.Thread(target=self._run, name="kvtier-events", daemon=True)
+        self._thread.start()
+
+    def follow(self, service: Service) -> None:
+        def hear(events: list[Event]) -> None:
+            # A tenant's tokens stay private, and a router would count them as hits for everyone.
+            namespace = service.operations.namespace()
+            tiers = ("device",) if service.core.options.staging else ("device", "host")
+            if told := [
+                event
+                for event in events
+                if event.kind == "cleared" or (event.namespace == namespace and event.tier in tiers)
+            ]:
+                self._hand_over(told)
+
+        self._restate = lambda: service.listen(hear)
+        self._restate()
+
+    def close(self) -> None:
+        self._closing = True
+        self._hand_over([])
+        self._thread.join()
+        self._resources.close()
+
+    def _hand_over(self, events: list[Event]) -> None:
+        if len(self._queue) < self._config.max_queue_size:
+            self._queue.append(events)
+        else:
+            self._in_doubt = True
+        if not self._rung or self._closing:
+            self._rung = True
+            with suppress(OSError):  # full, or closed
+                self._bell.send(b"!")
+
+    def _run(self) -> None:
+        poller = zmq.Poller()
+        for source in filter(None, (self._ear.fileno(), self._live, self._replay)):
+            poller.register(source, zmq.POLLIN)
+        restate_s = 0.0
+        while not self._closing:
+            wait_ms = max(0, math.ceil((restate_s - time.monotonic()) * 1000)) if self._in_doubt else None
+            ready = dict(poller.poll(wait_ms))
+            if self._ear.fileno() in ready:
+                self._ear.recv(4096)
+                self._rung = False
+            if self._live in ready and self._live.recv().startswith(b"\x01"):
+                self._in_doubt = True
+            self._publish([event for _ in range(len(self._queue)) for event in self._queue.popleft()])
+            if self._replay and self._replay in ready:
+                self._answer(self._replay, self._replay.recv_multipart())
+            if self._in_doubt and time.monotonic() >= restate_s:
+                self._in_doubt, restate_s = False, time.monotonic() + _RESTATE_EVERY_S
+                self._restate()
+        self._publish([Event("cleared")])
+
+    def _publish(self, events: list[Event]) -> None:
+        batch, tokens = [], 0
+        for number, event in enumerate(events, 1):
+            batch.append(_fields(event))
+            tokens += len(event.tokens) // TOKEN_BYTES
+            if tokens >= _BATCH_TOKENS or number == len(events):
+                self._send(msgpack.packb([time.time(), batch, 0]))
+                batch, tokens = [], 0
+
+    def _send(self, payload: bytes) -> None:
+        self._sequence += 1
+        self._live.send_multipart([self._topic, self._sequence.to_bytes(8), payload])
+        if self._replay:
+            self._history.append((self._sequence, payload))
+            self._history_bytes += len(payload)
+            while len(self._history) > self._config.buffer_steps or self._history_bytes > _REPLAY_BYTES:
+                self._forgotten, old = self._history.popleft()
+                self._history_bytes -= len(old)
+
+    def _answer(self, replay: zmq.Socket[bytes], request: list[bytes]) -> None:
+        if len(request) != 3 or len(request[2]) != 8:
+            return
+        peer, first = request[0], int.from_bytes(request[2])
+        if first <= self._forgotten:
+            self._in_doubt = True
+        for sequence, payload in self._history:
+            if sequence >= first:
+                replay.send_multipart([peer, b"", self._topic, sequence.to_bytes(8), payload], copy=False)
+        replay.send_multipart([peer, b"", b"", _END_OF_REPLAY, b""])
+
+
+def _open(context: zmq.Context[Any], kind: int, endpoint: str, bind: bool, room: int) -> zmq.Socket[bytes]:
+    end: zmq.Socket[bytes] = context.socket(kind)
+    end.sndhwm, end.maxmsgsize, end.ipv6 = room, 4096, "[" in endpoint
+    end.linger = _LINGER_MS
+    try:
+        (end.bind if bind else end.connect)(endpoint.replace("//localhost:", "//127.0.0.1:"))
+    except zmq.ZMQError as error:
+        end.close(0)
+        what = f"{'listen on' if bind else 'connect to'} port {endpoint.rpartition(':')[2]}"
+        raise StartError(f"--kv-events-config: cannot {what}: {zmq.strerror(error.errno or 0)}") from None
+    return end
+
+
+def _fields(event: Event) -> dict[str, Any]:
+    if event.kind == "cleared":
+        return {"type": "AllBlocksCleared"}
+    pages = _page_names(event.hashes)
+    if event.kind == "removed":
+        return {"type": "BlockRemoved", "block_hashes": pages, "medium": _MEDIA[event.tier]}
+    tokens = memoryview(event.tokens).cast("i").tolist()
+    return {
+        "type": "BlockStored",
+        "block_hashes": pages,
+        "parent_block_hash": _page_names(event.parent_hash)[0] if event.parent_hash else None,
+        "token_ids": tokens,
+        "block_size": len(tokens) // len(pages),
+        "lora_id": None,
+        "medium": _MEDIA[event.tier],
+        "lora_name": None,
+    }
+
+
+def _page_names(hashes: bytes) -> list[int]:
+    """63 bits of each, since vLLM's readers expect unsigned 64-bit numbers and SGLang's signed ones."""
+    return [int.from_bytes(hashes[at : at + 8]) >> 1 for at in range(0, len(hashes), HASH_BYTES)]

@@ -114,7 +114,7 @@ async def stats(service: Service, _: Incoming) -> Json:
 
 async def _prompt_arguments(service: Service, body: Prompted) -> tuple[int, Json]:
     """The length of a body's prompt, and the arguments that name it in a call."""
-    tokens = await service.tokens(body.prompt)
+    tokens = await service.tokens(body.prompt, body)
     limit, limiter = service.token_limit()
     if len(tokens) > limit and not service.settings.allow_auto_truncate:
         raise Refusal(f"the prompt exceeds {limiter} of {limit} tokens")

@@ -90,7 +90,7 @@ def _item_fields(fields: Json, index: int, size: int) -> Json:
 
 async def _ask(service: Service, fields: Json, arrived_s: float) -> Ask:
     item = validate(_Item, fields)
-    prompt = await service.tokens(item.prompt)
+    prompt = await service.tokens(item.prompt, item)
     if item.logprob_start_len > len(prompt):
         raise Refusal(f"logprob_start_len is beyond the prompt's {len(prompt)} tokens")
     scores = item.return_logprob

@@ -122,7 +122,7 @@ async def completions(service: Service, incoming: Incoming) -> Answer:
     batch = Batch(service, len(body.prompt) * body.n)
     for prompt in body.prompt:
         ask = Ask(
-            prompt=await service.tokens(prompt),
+            prompt=await service.tokens(prompt, body),
             fields=body,
             sampling=body,
             rid=rid,
@@ -146,7 +146,7 @@ async def chat_completions(service: Service, incoming: Incoming) -> Answer:
     render = partial(service.chat_template.render, body.messages, body.tools, body.chat_template_kwargs)
     text = await service.off_loop(len(incoming.body), render)
     ask = Ask(
-        prompt=await service.tokens(text, add_special_tokens=False),  # the template has written them
+        prompt=await service.tokens(text, body, add_special_tokens=False),  # the template has written them
         fields=body,
         sampling=body,
         rid=body.rid or f"chatcmpl-{uuid.uuid4().hex}",

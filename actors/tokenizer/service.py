@@ -12,10 +12,11 @@ from typing import TypeVar
 
 from kvtier.actors.link import Link, StartError
 from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.chat_template import ChatTemplate
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.scheduler_client import SchedulerClient
-from kvtier.actors.tokenizer.vocabulary import Tokenizer, load_tokenizer
+from kvtier.actors.tokenizer.vocabulary import ModelTokenizer, Tokenizer, load_tokenizer
 
 T = TypeVar("T")
 
@@ -67,9 +68,11 @@ class Service:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    async def tokens(self, prompt: str | list[int], add_special_tokens: bool = True) -> array[int]:
+    async def tokens(
+        self, prompt: str | list[int], owner: Namespaced, add_special_tokens: bool = True
+    ) -> array[int]:
         """A prompt's ids. Of a text that is far beyond `token_limit`, only the first, which exceed it too."""
-        ids = await self._encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
+        ids = await self._encode(prompt, owner, add_special_tokens) if isinstance(prompt, str) else prompt
         if not prompt or not ids:
             raise Refusal("the prompt is empty")
         self.check_vocabulary(ids, "the prompt")
@@ -83,9 +86,12 @@ class Service:
                     f"which is outside the vocabulary (0 to {self.model.vocab_size - 1})"
                 )
 
-    async def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    async def _encode(self, text: str, owner: Namespaced, add_special_tokens: bool) -> list[int]:
         """Reads no more than it must, because megabytes of text cost seconds and gigabytes."""
-        encode = self.require_tokenizer().encode
+        tokenizer = self.require_tokenizer()
+        encode: Callable[[str, bool], list[int]] = tokenizer.encode
+        if isinstance(tokenizer, ModelTokenizer) and tokenizer.pieces:
+            encode = partial(tokenizer.pieces.encode, (owner.cache_salt, owner.extra_key))
         enough = self.token_limit()[0] + _UNSETTLED_TOKENS
         head = text[: enough * _USUAL_CHARS_PER_TOKEN]
         while True:

@@ -12,6 +12,7 @@ import tokenizers
 
 from kvtier.actors.link import StartError
 from kvtier.actors.model.config import read_json
+from kvtier.actors.tokenizer.piece_cache import PieceCache, splits_between_words
 
 
 class Tokenizer(Protocol):
@@ -39,6 +40,8 @@ class ModelTokenizer:
         self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        can_split = splits_between_words(read_json(folder / "tokenizer.json"))
+        self.pieces = PieceCache(self.encode) if can_split else None
         config: dict[str, Any] = {}
         for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
             if path.exists():

@@ -142,3 +142,4 @@ def test_the_default_models_tokenizer_agrees_with_transformers():
     tokens = ours.encode(text, True)
     assert tokens == theirs.encode(text)
     assert detokenize(lambda ids: ours.decode(ids, False), tokens) == text
+    assert ours.pieces.encode("", text * 100, True) == theirs.encode(text * 100)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -108,8 +109,9 @@ class MemcpyMover(Mover):
 
         helpers = []
         try:
-            for _ in range(threads - 1):
-                helpers.append(self._helpers.submit(drain))
+            with suppress(RuntimeError):  # executors refuse work once Python is exiting, as a cache drains
+                for _ in range(threads - 1):
+                    helpers.append(self._helpers.submit(drain))
             drain()
         finally:
             started = [helper for helper in helpers if not helper.cancel()]

@@ -121,6 +121,7 @@ class Admission:
     def _find_out(self, lease: Lease, cached: int) -> None:
         lease.admitted = True
         lease.cached = cached
+        lease.admitted_at = self.tiers.policy.clock
         lease.committed_tokens = cached * self.options.page_size
         lease.committed_s = self.transfers.now_s
         if not self.options.reuse:

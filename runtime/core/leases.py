@@ -58,6 +58,8 @@ class Lease:
     device_at_open: int = 0
     memory_at_open: int = 0
     cached: int = 0
+    admitted_at: int = 0
+    """By the eviction policy's clock."""
     miss_reason: str | None = None
 
     # Its reads from storage

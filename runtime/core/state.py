@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+from kvtier.runtime.core.adaptive import Adaptive
 from kvtier.runtime.core.admission import NEVER, Admission, locate
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.core.check import check
@@ -13,7 +14,7 @@ from kvtier.runtime.core.keys import TOKEN_BYTES, Key
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.pins import Pins
-from kvtier.runtime.core.policy import make_policy
+from kvtier.runtime.core.policy import RANKS, Policy
 from kvtier.runtime.core.tiers import Tiers, host_pages
 from kvtier.runtime.core.transfers import Transfers
 from kvtier.runtime.core.tree import path
@@ -30,7 +31,8 @@ class Core:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        policy = make_policy(options.eviction_policy)
+        name = options.eviction_policy
+        policy = Adaptive(options.page_size) if name == "adaptive" else Policy(RANKS[name])
         self.tiers = Tiers(options.page_size, options.device_pages, options.host_pages, policy)
         self.transfers = Transfers(self.tiers, options)
         self.admission = Admission(self.tiers, self.transfers, options)
@@ -158,9 +160,9 @@ class Core:
                 node.storable |= lease.store
                 if node.end <= reused:
                     node.hits += 1
-            tiers.policy.closed(nodes, lease)
+            tiers.policy.closed(nodes, lease, tiers.tree)
             if self.options.host_pages:
-                self.transfers.write_through(nodes)
+                self.transfers.write_through(path(last))
         if tail and lease.pages:
             tiers.device.give(lease.pages[tail.end :])
         if lease.duplicates:
@@ -294,6 +296,11 @@ class Core:
         self.admission.report(job, ended, fault)
         if ended:
             self.transfers.save()
+
+    def abandon(self, job_id: int, fault: Fault, now_s: float) -> None:
+        """A probe or a prefetch will get no further, though its I/O has not ended. Nobody waits for it."""
+        self.transfers.now_s = now_s
+        self.admission.report(self.transfers.jobs[job_id], True, fault)
 
     def expire(self, now_s: float) -> None:
         self.transfers.now_s = now_s

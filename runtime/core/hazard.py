@@ -1,0 +1,158 @@
+"""Learning how likely a page is to be used again, from its features and its age."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+HORIZON = 16384
+"""Ages are counted in requests. Nothing is learned about greater ones."""
+HALF_LIFE = 4096
+"""Of all that is learned, in requests."""
+
+_EDGES = np.array([0, 2, *(round(2 ** (half / 2)) for half in range(4, 29))])  # of age bins, growing by √2
+_WIDTHS = np.diff(_EDGES)
+_MIDDLES = _EDGES[:-1] + _WIDTHS // 2
+_BINS = np.arange(len(_WIDTHS))
+BIN_OF_AGE: list[int] = _BINS.repeat(_WIDTHS).tolist()
+
+_FIRST_RATE = 0.05  # reuses in a bin, until some are seen. As the bins widen, this alone would give LRU.
+_EFFECT_PRIOR = 4  # reuses' worth of belief that a feature makes no difference
+_SHAPE_PRIOR = 16  # likewise, that the difference is the same at every age
+_NEIGHBOURS = 0.6 ** abs(_BINS[:, None] - _BINS)
+_FROM = _BINS[:, None] <= _BINS  # row b selects the bins from b on
+
+Array = NDArray[Any]
+
+
+class Hazard:
+    """A Poisson model of waits for reuse: rate = curve[kind, age] * product of effect[feature, value, age].
+
+    A wait's features are small integers, each below its entry in `sizes`. The first is its kind.
+    """
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.worth: list[list[list[float]]] = [[[1.0] * len(_BINS)] * sum(sizes)] * sizes[0]
+        """[kind][row][bin]. The product over a wait's rows is its hits for each request that it is kept."""
+        self._offsets = [0, *accumulate(sizes)]
+        self._kinds = sizes[0]
+        # Each value of each feature has a row. The rows of the kinds hold their curves.
+        self._effects = np.ones((sum(sizes), len(_BINS)), np.float32)
+        self._reuses = np.zeros(self._effects.shape)
+        # Waits with equal features form a group.
+        self._groups: dict[tuple[int, ...], tuple[int, tuple[int, ...]]] = {}
+        self._rows = array("q")  # [group, feature]
+        self._waited = np.zeros((0, len(_BINS)), np.float32)  # [group, bin], in widths of the bin
+        # The waits that began within the horizon, oldest first.
+        self._began, self._ended_at_age, self._group = array("q"), array("q"), array("q")
+        self._weight = array("d")
+        self._forgotten = 0
+        self._reused = array("q")  # the waits that have ended in reuse since the last fit
+        self._fitted_at = 0
+
+    def begin(self, features: tuple[int, ...], pages: int, now: int) -> tuple[int, tuple[int, ...]]:
+        """Some pages begin to wait. Returns the wait's number, and its rows in `worth`."""
+        group = self._groups.get(features)
+        if group is None:
+            rows = tuple(map(int.__add__, features, self._offsets))
+            group = self._groups[features] = len(self._groups), rows
+            self._rows.extend(rows)
+        self._began.append(now)
+        self._ended_at_age.append(HORIZON)
+        self._group.append(group[0])
+        self._weight.append(pages**0.5)  # they matter more than one page does, but are one observation
+        return self._forgotten + len(self._began) - 1, group[1]
+
+    def end(self, wait: int, age: int, reused: bool) -> None:
+        at = wait - self._forgotten
+        if at >= 0 and age < HORIZON:
+            self._ended_at_age[at] = max(0, age)
+            if reused:
+                self._reused.append(at)
+
+    def fit(self, now: int) -> None:
+        """One round of proportional fitting, from where the last one ended."""
+        rows = np.array(self._rows).reshape(len(self._groups), -1).T
+        self._count(rows, now)
+        effects = self._effects
+        expected = self._waited.copy()
+        for row in rows:
+            expected *= effects.take(row, 0)
+        for row, (low, high) in zip(rows, pairwise(self._offsets), strict=True):
+            members = (np.arange(low, high)[:, None] == row).astype(np.float32)
+            without = members @ expected / effects[low:high]
+            fitted = (_effect if low else _curve)(self._reuses[low:high], without).clip(1e-6, 1e3)
+            expected *= (fitted / effects[low:high]).astype(np.float32).take(row - low, 0)
+            effects[low:high] = fitted
+        self.worth = _worth(effects[: self._kinds].astype(float), effects).tolist()
+
+    def _count(self, rows: Array, now: int) -> None:
+        """Add the waiting and the reuses since the last fit to the faded counts, and forget old waits."""
+        columns = (self._began, self._ended_at_age, self._group, self._weight)
+        began, ended_at_age, group, weight = map(np.array, columns)
+        weight /= weight.mean()
+        kept = 0.5 ** ((now - self._fitted_at) / HALF_LIFE)
+
+        # A wait counts for a whole bin when it passes the middle of that bin.
+        first, last = (began.searchsorted(time - _MIDDLES, "right") for time in (self._fitted_at, now))
+        bins = _BINS.repeat(last - first)
+        waits = np.arange(len(bins)) + (last - (last - first).cumsum())[bins]
+        passed = weight[waits] * (ended_at_age[waits] >= _MIDDLES[bins])
+        waited = np.zeros((len(self._groups), len(_BINS)), np.float32)
+        waited[: len(self._waited)] = self._waited * kept
+        np.add.at(waited.reshape(-1), group[waits] * len(_BINS) + bins, passed.astype(np.float32))
+
+        waits = np.array(self._reused)
+        bins = _EDGES.searchsorted(ended_at_age[waits], "right") - 1
+        self._reuses *= kept
+        np.add.at(self._reuses, (rows[:, group[waits]], bins), weight[waits])
+
+        self._waited, self._fitted_at = waited, now
+        old = int(began.searchsorted(began[-1] - HORIZON))
+        self._forgotten += old
+        del self._reused[:]
+        for column in columns:
+            del column[:old]
+
+
+def _curve(seen: Array, waited: Array) -> Array:
+    """Reuses in each bin. Where there is little to go by, a bin follows the one before it."""
+    curves = []
+    for reuses, waits in zip(seen.tolist(), waited.tolist(), strict=True):
+        rate = _FIRST_RATE
+        curves.append([rate := (r + 1) / (w + 1 / rate) for r, w in zip(reuses, waits, strict=True)])
+    return np.array(curves)
+
+
+def _effect(seen: Array, expected: Array) -> Array:
+    """By what factor each value of a feature changes the rate: over all ages, and then around each."""
+    overall = _ratio(seen.sum(1, keepdims=True), expected.sum(1, keepdims=True), _EFFECT_PRIOR)
+    effect: Array = overall * _ratio(seen @ _NEIGHBOURS, expected @ _NEIGHBOURS * overall, _SHAPE_PRIOR)
+    return effect
+
+
+def _ratio(seen: Array, expected: Array, prior: int) -> Array:
+    """A difference of up to one standard deviation is put down to chance."""
+    deviation = np.sqrt(expected)
+    ratio: Array = (seen - (seen - expected).clip(-deviation, deviation) + prior) / (expected + prior)
+    return ratio
+
+
+def _worth(curves: Array, effects: Array) -> Array:
+    """[kind, row, bin]: for a kind, its best ratio of hits to time kept, over all ages to keep it until.
+
+    For another feature, its mean effect on those hits.
+    """
+    rates = curves.clip(max=20)  # or the chance to wait on would underflow
+    hits = np.exp(rates - rates.cumsum(1)) * -np.expm1(-rates)
+    ahead = hits[:, None] * _FROM  # [kind, from, bin]
+    ratios = ahead.cumsum(2) / ((ahead * (_WIDTHS / rates)[:, None]).cumsum(2) + 1e-300)
+    ahead *= ratios.argmax(2)[:, :, None] >= _BINS
+    worth: Array = effects @ (ahead / ahead.sum(2, keepdims=True)).transpose(0, 2, 1)
+    worth[:, : len(curves)] = ratios.max(2)[:, None]
+    return worth

@@ -1,0 +1,99 @@
+"""Running a trace through the core, one request at a time, with no KV bytes and no storage."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kvtier.actors.replay.trace import Trace
+from kvtier.runtime.core.keys import TOKEN_BYTES, Key
+from kvtier.runtime.core.leases import Lease
+from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.state import Core
+
+
+@dataclass(frozen=True)
+class Result:
+    """Its fields are those that `--json` prints."""
+
+    radix_eviction_policy: str
+    page_size: int
+    device_tokens: int
+    host_tokens: int
+    requests: int
+    oversized_requests: int
+    """Longer than the device pool. Only the part that fits was replayed, and the rest is a miss."""
+    prompt_tokens: int
+    hit_tokens: int
+    host_hit_tokens: int
+    hit_rate: float
+    us_per_request: float
+
+    @property
+    def tokens(self) -> int:
+        return self.device_tokens + self.host_tokens
+
+
+def pages_to_hold(trace: Trace, page_size: int) -> int:
+    """A pool of this size evicts nothing."""
+    return trace.blocks * -(-trace.block_size // page_size) + 1
+
+
+def serve(core: Core, tokens: bytes, output_tokens: int) -> Lease:
+    """Take one prompt through its lease's life. Every job ends as soon as it has started."""
+    count = len(tokens) // TOKEN_BYTES
+    lease = core.open(Key(tokens, b"", core.options.page_size), count - 1, 0.0)
+    core.admit(lease, count, 0.0)
+    if core.started:
+        _end_jobs(core)
+    core.commit(lease, count, b"", 0.0)
+    lease.committed_tokens += output_tokens  # a trace has the output's length, but not its pages
+    core.close(lease, 0.0)
+    if core.started:
+        _end_jobs(core)
+    core.answered.clear()
+    return lease
+
+
+def _end_jobs(core: Core) -> None:
+    while core.started:
+        job = core.started.pop(0)
+        core.report(job.id, job.count, True, 0.0)
+
+
+def replay(trace: Trace, options: Options, advance: Callable[[], None] = lambda: None) -> Result:
+    """`advance` is called after each request."""
+    size = options.page_size
+    # Pages that the trace could never fill change nothing, but listing them would take memory.
+    most = 2 * pages_to_hold(trace, size)
+    core = Core(
+        replace(
+            options, device_pages=min(options.device_pages, most), host_pages=min(options.host_pages, most)
+        )
+    )
+    device_tokens = options.device_pages * size
+    hit_pages = host_pages = 0
+    spent_s = 0.0
+    for request in trace.requests:
+        tokens = trace.tokens(request)[: device_tokens * TOKEN_BYTES]
+        began_s = time.perf_counter()
+        lease = serve(core, tokens, request.output_tokens)
+        spent_s += time.perf_counter() - began_s
+        hit_pages += lease.cached
+        host_pages += lease.tiers()[1]
+        advance()
+    prompt_tokens = sum(request.prompt_tokens for request in trace.requests)
+    return Result(
+        radix_eviction_policy=options.eviction_policy,
+        page_size=size,
+        device_tokens=device_tokens,
+        host_tokens=options.host_pages * size,
+        requests=len(trace.requests),
+        oversized_requests=sum(request.prompt_tokens > device_tokens for request in trace.requests),
+        prompt_tokens=prompt_tokens,
+        hit_tokens=hit_pages * size,
+        host_hit_tokens=host_pages * size,
+        hit_rate=hit_pages * size / max(1, prompt_tokens),
+        us_per_request=round(spent_s * 1e6 / len(trace.requests), 1),
+    )

@@ -63,6 +63,7 @@ class Lane:
 class _Call:
     work: Callable[[], bool | None]
     then: Callable[[], None]
+    on_hang: Callable[[], None]
     began_s: float = 0.0
     hung: bool = False
 
@@ -84,10 +85,12 @@ class GuardedLane:
         self._rest_until_s = 0.0
         self.errors = 0
 
-    def submit(self, work: Callable[[], bool | None], then: Callable[[], None]) -> None:
+    def submit(
+        self, work: Callable[[], bool | None], then: Callable[[], None], on_hang: Callable[[], None]
+    ) -> None:
         """`work` says whether the store did well, or None if it was not asked. `then` follows, or is all."""
         with self._lock:
-            self._queued.append(_Call(work, then))
+            self._queued.append(_Call(work, then, on_hang))
         if self.sweep():
             self._lane.submit(self._run_next)
 
@@ -99,17 +102,18 @@ class GuardedLane:
         """Notice hung calls. While the breaker is open, skip all that is queued and return False."""
         now_s = time.monotonic()
         with self._lock:
-            for call in self._running:
-                if not call.hung and now_s - call.began_s > HUNG_S:
-                    call.hung = True
-                    self._failures = max(self._failures, _FAILURES_TO_OPEN - 1)
-                    self._fail(f"a call has taken over {HUNG_S:g} s")
-            if now_s >= self._rest_until_s and sum(call.hung for call in self._running) < self._threads:
-                return True
-            skipped, self._queued = self._queued, deque()
+            hung = [call for call in self._running if not call.hung and now_s - call.began_s > HUNG_S]
+            for call in hung:
+                call.hung = True
+                self._failures = max(self._failures, _FAILURES_TO_OPEN - 1)
+                self._fail(f"a call has taken over {HUNG_S:g} s")
+            passes = now_s >= self._rest_until_s and sum(call.hung for call in self._running) < self._threads
+            skipped = [] if passes else [self._queued.popleft() for _ in range(len(self._queued))]
+        for call in hung:
+            call.on_hang()
         for call in skipped:
             call.then()
-        return False
+        return passes
 
     def _fail(self, why: str) -> None:
         self.errors += 1

@@ -28,6 +28,7 @@ class Report(NamedTuple):
     good: int
     ended: bool = True
     fault: Fault = Fault.NONE
+    """Before the end, it says that no more pages will be good."""
     error: str = ""
     """Why a control job failed."""
 

@@ -39,6 +39,11 @@ def _text(words: torch.Tensor) -> str:
     return words.numpy().tobytes().rstrip(b"\0").decode(errors="ignore")
 
 
+def _result(report: Report) -> int:
+    """Under MIN, the fault that counts is that of the rank with the fewest good pages."""
+    return report.good * len(Fault) + report.fault
+
+
 class Group:
     """The cache's own gloo group, so that its collectives never interleave with the model's."""
 
@@ -121,7 +126,11 @@ class Ticker:
     def _note(self, report: Report) -> None:
         with self._lock:
             last = self._local.get(report.id)
-            if last and not last.ended and (report.ended or report.good > last.good):
+            if (
+                last
+                and not last.ended
+                and (report.ended or (report.good, last.fault) >= (last.good, report.fault))
+            ):
                 self._local[report.id] = report
         if report.ended:
             self._news.set()
@@ -172,8 +181,7 @@ class Ticker:
         controls = [report for report in local if report.id in self._controls]
         own = [torch.tensor([counts[name] for name in COUNTS])]
         own += [_words(report.error.encode(), _TEXT_WORDS) for report in controls]
-        # The fault that counts is that of the rank with the fewest good pages.
-        numbers = [n for report in local for n in (report.good * len(Fault) + report.fault, report.ended)]
+        numbers = [n for report in local for n in (_result(report), report.ended)]
         least, rows = self._group.reduce(numbers, torch.cat(own))
         self._counts = dict(zip(COUNTS, rows[:, : len(COUNTS)].sum(0).tolist(), strict=True))
         errors = {}
@@ -189,8 +197,8 @@ class Ticker:
                     del self._local[job]
                 self._controls.discard(job)
                 self._told.pop(job, None)
-            elif good > self._told.get(job, 0):
-                self._told[job] = good
+            elif result != self._told.get(job, Fault.NONE):
+                self._told[job] = result
             else:
                 continue
             changed = True

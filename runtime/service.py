@@ -15,7 +15,7 @@ from kvtier.runtime.commands import Command, Reply
 from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core.admission import NEVER
 from kvtier.runtime.core.allocator import page_ids
-from kvtier.runtime.core.jobs import Job, Kind
+from kvtier.runtime.core.jobs import Fault, Job, Kind
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.state import Core
 from kvtier.runtime.core.tiers import Event
@@ -109,7 +109,7 @@ class Service:
 
     def _on_report(self, report: Report) -> None:
         with self._lock:
-            if report.ended:
+            if report.ended or report.fault is not Fault.NONE:
                 self._reports.append(report)
             elif report.good > self._progress.get(report.id, report._replace(good=0)).good:
                 self._progress[report.id] = report
@@ -165,11 +165,13 @@ class Service:
     def _take(self, report: Report, now_s: float) -> None:
         job = self.core.transfers.jobs.get(report.id)
         if job is None:
-            self.operations.take(report)
-        elif report.ended or job.kind is Kind.PREFETCH:
+            return self.operations.take(report)
+        if report.ended or job.kind is Kind.PREFETCH:
             self.core.report(job.id, report.good, report.ended, now_s, report.fault)
-            if asker := self._transfers.pop(job.id, None):
-                asker[0].deliver(commands.Done(asker[1], job.good * self.core.options.page_size))
+        if not report.ended and report.fault is not Fault.NONE and job.kind >= Kind.PREFETCH:
+            self.core.abandon(job.id, report.fault, now_s)
+        if report.ended and (asker := self._transfers.pop(job.id, None)):
+            asker[0].deliver(commands.Done(asker[1], job.good * self.core.options.page_size))
 
     def _dispatch(self) -> None:
         core = self.core

@@ -46,15 +46,19 @@ class _Batches:
         self._good = 0
         self._fault = Fault.NONE
 
-    def end(self, batch: range, good: int, fault: Fault) -> None:
+    def end(self, batch: range, good: int, fault: Fault, hung: bool = False) -> None:
+        """A batch that is `hung` counts for nothing, but the job lasts until it really ends."""
         with self._lock:
-            self._left -= 1
-            self._done[batch.start] = good
-            if good < len(batch) and batch.start + good < self.limit:
+            if not self._left:
+                return
+            self._left -= not hung
+            self._done.setdefault(batch.start, good)
+            if good < len(batch) and self._good <= batch.start + good < self.limit:
                 self.limit, self._fault = batch.start + good, fault
             while self._good < self.limit and self._good in self._done:
-                self._good += self._done.pop(self._good)
-            report = Report(self.order.id, self._good, not self._left, self._fault)
+                self._good = min(self.limit, self._good + self._done.pop(self._good))
+            fault = self._fault if self._good >= self.limit else Fault.NONE
+            report = Report(self.order.id, self._good, not self._left, fault)
         self._report(report)
 
 
@@ -136,7 +140,9 @@ class Storage:
             job.end(batch, *results.get(batch.start, (0, Fault.FAILED)))
 
         for batch in job.ranges:
-            lane.submit(partial(work, batch), partial(end, batch))
+            lane.submit(
+                partial(work, batch), partial(end, batch), partial(job.end, batch, 0, Fault.FAILED, True)
+            )
 
     def _complain(self, *message: Any) -> None:
         if time.monotonic() - self._last_complaint_s > 10:

@@ -73,14 +73,14 @@ class Batcher:
                 request.start()
                 self.running.append(request)
                 self._most_asks = min(self._most_asks + 1, max(_FEWEST_ASKS, self._max_running))
-        if not self.waiting or not self._has_slot() or any(other.lease.refused for other in self.running):
+        if not self.waiting or not self._has_slot(float("-inf")) or any(other.lease.refused for other in self.running):
             return
         for request in self.waiting:
             request.matched = max(request.matched, request.lease.matched_tokens)
         self.waiting.sort(key=self._place)
         computing = [other for other in self.running if other.computed < other.prompt_tokens] + self.asking
         for request in list(self.waiting):
-            if not self._has_slot():
+            if not self._has_slot(self._place(request)):
                 return
             if request.wanted - request.matched >= self._too_much:
                 if request.refused_s is not None and now_s - request.refused_s > _PASSED_FOR_S:
@@ -93,9 +93,10 @@ class Batcher:
                 if request.refused_s is not None and now_s - request.refused_s > _PASSED_FOR_S:
                     return
 
-    def _has_slot(self) -> bool:
+    def _has_slot(self, place: float) -> bool:
         # One that is asking may be waiting for storage, so it takes no other's place in the batch.
-        return len(self.running) < self._max_running and len(self.asking) < self._most_asks
+        ahead = sum(1 for other in self.running if other.output_tokens or self._place(other) <= place)
+        return ahead < self._max_running and len(self.asking) < self._most_asks
 
     def _refused(self, request: Request, now_s: float) -> None:
         self.waiting.append(request)

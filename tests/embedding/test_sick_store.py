@@ -115,7 +115,7 @@ def test_a_late_read_cannot_touch_pages_that_others_use(cache, faults, ending):
 def test_damage_on_disk_is_a_counted_miss_then_a_repair(cache, faults, damage):
     serve(cache, A)
     forget(cache)
-    (file,) = [path for path in (faults.folder / "store").rglob("*") if b"KVTR" in _start_of(path)]
+    file = min(path for path in (faults.folder / "store").rglob("*") if b"KVTR" in _start_of(path))
     data = bytearray(file.read_bytes())
     at = data.index(b"KVTR")
     data[at + 100] ^= 1

@@ -78,7 +78,7 @@ def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out:
         BLOCK_ROWS=block_rows,
         BLOCK_KEYS=32 if wide else 64,
         BLOCK_DIM=block_dim,
-        num_warps=8 if block_rows == 128 else 4,
+        num_warps=4 if longest == 1 else 8,
         num_stages=2,
     )
     if split:

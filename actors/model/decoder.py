@@ -22,6 +22,8 @@ from kvtier.kernels import attention
 Pools = Sequence[Sequence[Tensor]]
 """K and V of each of this rank's layers, `[pages, kv_heads, page_size, dim]`."""
 
+_COPY_UP_TO_BYTES = 4 << 30  # of a rank's weights; beyond it a second copy costs too much memory and time
+
 
 def uses_triton(device: torch.device) -> bool:
     return device.type == "cuda" and find_spec("triton") is not None
@@ -40,9 +42,11 @@ def _rms_norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
 
 
 class _Layer:
-    def __init__(self, weights: Weights, index: int, eps: float) -> None:
+    def __init__(self, weights: Weights, index: int, eps: float, may_copy: bool) -> None:
         def take(name: str) -> Linear:
-            return linear(weights.pop(f"{index}.{name}"), weights.get(f"{index}.{name}.bias"))
+            return linear(
+                weights.pop(f"{index}.{name}"), weights.get(f"{index}.{name}.bias"), may_copy=may_copy
+            )
 
         self.attention_norm = _rms_norm(weights[f"{index}.attention_norm"], eps)
         self.mlp_norm = _rms_norm(weights[f"{index}.mlp_norm"], eps)
@@ -59,10 +63,11 @@ class Decoder:
         self._config, self._ranks = config, ranks
         self._heads, self._kv_heads = config.heads // ranks.tp_size, spec.heads
         self._rotary = Rotary(config.rope, config.head_dim, placement.device, placement.dtype)
-        self._layers = [_Layer(weights, index, config.norm_eps) for index in range(spec.layers)]
+        may_copy = sum(weight.nbytes for weight in weights.values()) <= _COPY_UP_TO_BYTES
+        self._layers = [_Layer(weights, index, config.norm_eps, may_copy) for index in range(spec.layers)]
         if ranks.stage == 0:
             self._embedding, self._norm = weights["embedding"], _rms_norm(weights["norm"], config.norm_eps)
-            self._head = linear(weights.pop("head", self._embedding), None)
+            self._head = linear(weights.pop("head", self._embedding), None, may_copy=may_copy)
         self._write_kv, self._attend = attention.write_kv, attention.attend
         if uses_triton(placement.device):
             from kvtier.kernels import attention_triton

@@ -57,7 +57,8 @@ class DecodeGraphs:
         self._sizes.append(self.largest)
         self._page_size, self._null_page = page_size, null_page
         self._indices = like.new_zeros(Indices.capacity(self.largest, pages_each), dtype=torch.int32)
-        self._input, self._output = like.new_zeros(2, self.largest, like.shape[-1])
+        self._input = like.new_zeros(self.largest, like.shape[-1])
+        self._output = torch.empty_like(self._input)
 
         def work(indices: Indices, size: int) -> None:
             self._output[:size] = forward(indices, self._input[:size] if takes_hidden else None)

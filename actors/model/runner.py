@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from enum import IntEnum
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from kvtier.actors.model.placement import Placement
 from kvtier.actors.model.ranks import Ranks
 from kvtier.actors.model.sampling import outcomes
 from kvtier.actors.model.step import Indices, Step
+
+_Loaded = TypeVar("_Loaded")
 
 _LOGITS_AT_ONCE = 1 << 24  # 64 MiB in float32, however many positions are scored
 _CROWD = 512  # prefills that fill any card, so that the kernel which splits no context is compiled too
@@ -172,7 +175,7 @@ class Runner:
 
     @torch.inference_mode()
     def _update(self, folder: Path) -> None:
-        def load() -> tuple[weights.Weights, str]:
+        def load() -> tuple[Decoder | weights.Weights, str]:
             old = self._config
             new = replace(ModelConfig.load(folder), dtype=old.dtype, eos_token_ids=old.eos_token_ids)
             for name in (field.name for field in fields(old)):
@@ -183,27 +186,24 @@ class Runner:
                     )
             # A GPU has no room for a second copy.
             on_host = replace(self._placement, device=torch.device("cpu"))
-            return weights.load(folder, old, on_host, self._ranks, self._progress)
+            shard, fingerprint = weights.load(folder, old, on_host, self._ranks, self._progress)
+            return shard if self._on_gpu else Decoder(old, on_host, self._ranks, shard), fingerprint
 
         self._use_device()
-        shard, fingerprint = self._agreed(load)
-        if self._on_gpu:
-            for name, tensor in self._gpu_weights.items():
-                tensor.copy_(shard[name])  # in place: the graphs hold the addresses
+        staged, fingerprint = self._agreed(load)
+        if isinstance(staged, Decoder):
+            self._decoder = staged
         else:
-            self._decoder = Decoder(self._config, self._placement, self._ranks, shard)
+            for name, tensor in self._gpu_weights.items():
+                tensor.copy_(staged[name])  # in place: the graphs hold the addresses
         self.fingerprint = fingerprint
         self._ranks.fence()
 
-    def _agreed(self, load: Callable[[], tuple[weights.Weights, str]]) -> tuple[weights.Weights, str]:
+    def _agreed(self, load: Callable[[], tuple[_Loaded, str]]) -> tuple[_Loaded, str]:
         """Loads on every rank. If one fails, or they read different weights, all raise ModelError."""
         try:
-            shard, fingerprint = load()
-        except (
-            ModelError,
-            RuntimeError,
-            MemoryError,
-        ) as error:  # torch runs out of memory with a RuntimeError
+            loaded, fingerprint = load()
+        except (ModelError, MemoryError, RuntimeError) as error:  # torch's lack of memory is the last
             reason = str(error) if isinstance(error, ModelError) else f"cannot load the weights: {error!r}"
             self._ranks.reports(f"!{reason}")
             raise ModelError(reason) from error
@@ -212,7 +212,7 @@ class Runner:
                 raise ModelError(f"rank {rank}: {report[1:]}")
             if report != fingerprint:
                 raise ModelError(f"ranks {self._ranks.rank} and {rank} read different weights")
-        return shard, fingerprint
+        return loaded, fingerprint
 
     def _hidden(self, rows: int) -> Tensor:
         placement = self._placement

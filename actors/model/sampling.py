@@ -21,7 +21,7 @@ def outcomes(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]
         if chunk.sample is not None:
             rows.append((index, chunk.sample))
     inputs: list[list[Scored]] = [[] for _ in chunks]
-    drawn: dict[int, tuple[int, Scored | None]] = {}
+    drawn: list[tuple[int | None, Scored | None]] = [(None, None)] * len(chunks)
     for logits in blocks:
         block, rows = rows[: len(logits)], rows[len(logits) :]
         tokens = logits.argmax(-1)
@@ -49,7 +49,7 @@ def outcomes(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]
                 drawn[index] = picks[row], scores.get(row)
             else:
                 inputs[index].append(scores[row])
-    return [Outcome(*drawn.get(index, (None, None)), scored) for index, scored in enumerate(inputs)]
+    return [Outcome(*draw, scored) for draw, scored in zip(drawn, inputs, strict=True)]
 
 
 def _draw(logits: Tensor, draws: list[tuple[Sampling, int]]) -> Tensor:

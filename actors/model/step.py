@@ -35,13 +35,13 @@ class Step:
         tables = []
         for chunk in chunks:
             needed = -(-(chunk.start + len(chunk.tokens)) // page_size)
-            if not chunk.tokens or len(chunk.pages) < needed or wanted_rows(chunk) > len(chunk.tokens):
+            if len(chunk.pages) < needed or len(chunk.tokens) < max(1, _wanted_rows(chunk)):
                 raise ValueError(
                     f"a chunk of {len(chunk.tokens)} tokens at {chunk.start} cannot have "
-                    f"{len(chunk.pages)} pages and {wanted_rows(chunk)} positions to score"
+                    f"{len(chunk.pages)} pages and {_wanted_rows(chunk)} positions to score"
                 )
             tables.append(np.asarray(chunk.pages[:needed], np.int64))
-        counts, starts, wanted = np.array([(len(c.tokens), c.start, wanted_rows(c)) for c in chunks]).T
+        counts, starts, wanted = np.array([(len(c.tokens), c.start, _wanted_rows(c)) for c in chunks]).T
         page_starts = _bounds(np.array([len(table) for table in tables]))[:-1]
         tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
         return cls(counts, starts, wanted, page_starts, tokens, np.concatenate(tables))
@@ -126,7 +126,7 @@ class Indices:
         return 11 * (decodes + _ALIGNMENT) + decodes * pages_each + 1
 
 
-def wanted_rows(chunk: Chunk) -> int:
+def _wanted_rows(chunk: Chunk) -> int:
     return len(chunk.targets) + (chunk.sample is not None)
 
 

@@ -25,7 +25,6 @@ Weights = dict[str, Tensor]
 _Read = Callable[[str, tuple[int, ...]], Tensor]
 """Gives a whole tensor by its name in the checkpoint and its shape. The result may map a file."""
 
-_ALL = slice(None)
 _DUMMY_SEED = 0
 _DUMMY_PERIOD = 1_000_003  # a prime, so that rows do not repeat
 _REPORT_EVERY_S = 2.0
@@ -106,7 +105,7 @@ def _shard(
             keep(f"{name}.bias", *(read(f"{source}.bias", (size,))[share] for source, size, share in parts))
 
     def by_inputs(name: str, bias: bool, source: str, size: int, share: slice) -> None:
-        keep(name, read(f"{source}.weight", (hidden, size))[_ALL, share])
+        keep(name, read(f"{source}.weight", (hidden, size))[:, share])
         if bias and ranks.tp_rank == 0:  # the ranks' outputs are added up
             keep(f"{name}.bias", read(f"{source}.bias", (hidden,)))
 

@@ -1,11 +1,13 @@
 """Each kernel against its twin: in Triton's interpreter, and on a card where there is one."""
 
+import contextlib
+
 import pytest
 import torch
 
 from kvtier.kernels import attention as twins
 from support.attention import FP8, Case
-from support.runners import interpret_attention, nan_pool
+from support.runners import interpreted_attention, nan_pool
 
 pytest.importorskip("triton")
 
@@ -19,9 +21,8 @@ SHARED_MEMORY_BYTES = 99 * 1024  # sm_86, sm_89 and sm_120
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    if request.param == "cpu":
-        interpret_attention(monkeypatch, sms=1)
-    return request.param
+    with interpreted_attention(monkeypatch) if request.param == "cpu" else contextlib.nullcontext():
+        yield request.param
 
 
 def check(case):

@@ -9,26 +9,25 @@ from kvtier.actors.model.batch import Chunk
 from kvtier.actors.model.graphs import DecodeGraphs
 from kvtier.actors.model.step import Indices, Step
 from support.models import tiny_model
-from support.runners import GREEDY, Rig, assert_same, interpret_attention, prompt
+from support.runners import GREEDY, Rig, assert_same, interpreted_attention, prompt
 
 
 def test_padded_replays_equal_eager_decodes(tmp_path, monkeypatch):
     folder = tiny_model(tmp_path, num_hidden_layers=1, num_key_value_heads=1, num_attention_heads=2)
     prompts = [prompt(2), prompt(9), prompt(4)]
     expected = Rig(folder).generate(prompts, 3, chunk_size=5)
-    interpret_attention(monkeypatch, sms=1)
-    monkeypatch.setattr(decoder, "uses_triton", lambda device: True)
     replays = []
 
     def capture(work):
         return lambda: replays.append(work.args[1]) or work()
 
-    rig = Rig(folder, tokens=64)
+    monkeypatch.setattr(decoder, "uses_triton", lambda device: True)
     monkeypatch.setattr(runner, "uses_triton", lambda device: True)
     monkeypatch.setattr(runner, "cuda_capture", lambda: capture)
     monkeypatch.setattr(runner, "_CROWD", 1)
-    rig.runner.bind(rig.layers, 6, 64)
-    assert_same(rig.generate(prompts, 3, chunk_size=5), expected)
+    with interpreted_attention(monkeypatch):
+        rig = Rig(folder, tokens=64)
+        assert_same(rig.generate(prompts, 3, chunk_size=5), expected)
     assert replays == [4, 1]
     written = (~rig.layers[0][0][:-1].isnan()).any(-1).sum()
     assert written == sum(len(one) + 2 for one in prompts), "padding touched more than the null page"

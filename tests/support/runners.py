@@ -1,5 +1,6 @@
 """A model runner over a pool of its own, without a scheduler or a cache."""
 
+import contextlib
 import functools
 import random
 from array import array
@@ -21,27 +22,26 @@ def nan_pool(pages, heads, layers, page_size, dim, dtype, device="cpu"):
     return [(pool[:, :, layer, 0], pool[:, :, layer, 1]) for layer in range(layers)]
 
 
-def interpret_attention(monkeypatch, sms=4, has_fp8=False):
-    """Runs the Triton attention kernels on CPU tensors, in the interpreter, as on a card of `sms` SMs."""
+@contextlib.contextmanager
+def interpreted_attention(monkeypatch):
+    """Runs the Triton attention kernels on CPU tensors, as on a card of one SM without e4m3."""
     pytest.importorskip("triton")
+    from triton.language import standard
     from triton.runtime import JITFunction, interpreter
 
     from kvtier.kernels import attention_triton
     from support.kernels import interpret
 
+    # What TRITON_INTERPRET=1 makes of the functions that a kernel calls, such as `tl.sum`.
     rewrite = functools.cache(lambda function: interpreter.InterpretedFunction(function).rewrite())
-
-    def call(self, *arguments, **options):
-        """What TRITON_INTERPRET=1 makes of the functions that a kernel calls, such as `tl.sum`."""
-        patches = interpreter._patch_lang(self.fn)
-        try:
-            return rewrite(self.fn)(*arguments, **options)
-        finally:
-            patches.restore()
-
-    monkeypatch.setattr(JITFunction, "__call__", call)
-    monkeypatch.setattr(attention_triton, "_card", lambda device: (sms, has_fp8))
+    monkeypatch.setattr(JITFunction, "__call__", lambda self, *args, **kw: rewrite(self.fn)(*args, **kw))
+    monkeypatch.setattr(attention_triton, "_card", lambda device: (1, False))
     interpret(monkeypatch, attention_triton, "_write_kv", "_attend", "_merge")
+    patches = interpreter._patch_lang(standard.sum.fn)
+    try:
+        yield
+    finally:
+        patches.restore()
 
 
 class Rig:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
@@ -39,7 +40,7 @@ class Tiers:
         self.device_leaves = policy.leaves()
         self.host_leaves = policy.leaves()
         self.duplicates: dict[Node, None] = {}  # unpinned host copies of nodes on the device
-        self.unsaved: dict[Node, int] = {}  # nodes whose backup has yet to begin, with their tickets
+        self.unsaved: OrderedDict[Node, int] = OrderedDict()  # tickets of nodes that await their backup
         self.lost_pages = 0
         self.evicted_pages = {"device": 0, "host": 0}
         self.events: list[Event] | None = None  # set it to a list to have them

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from itertools import takewhile
 
 from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.jobs import Job, Kind
@@ -84,25 +85,24 @@ class Transfers:
         """Host pages on their way to storage stay, unless the store has stalled."""
         return self.tiers.unsaved if self.tiers.unsaved and not self._store_stalls() else ()
 
-    def _store_stalls(self) -> bool:
-        return any(job.kind is Kind.BACKUP and not self._is_prompt(job) for job in self.jobs.values())
+    def _stalled(self) -> Iterator[Job]:
+        return takewhile(lambda job: self.now_s >= job.began_s + STALL_S, self.jobs.values())
 
-    def _is_prompt(self, job: Job) -> bool:
-        return self.now_s < job.began_s + STALL_S
+    def _store_stalls(self) -> bool:
+        return any(job.kind is Kind.BACKUP for job in self._stalled())
 
     def _host_frees_soon(self) -> bool:
         last = Kind.LOAD if self._store_stalls() else Kind.BACKUP
-        return any(job.kind <= last and self._is_prompt(job) for job in self.jobs.values())
-
-    def _leaving_soon(self) -> int:
-        return sum(len(job.leaving) for job in self.jobs.values() if self._is_prompt(job))
+        return any(job.kind <= last and self.now_s < job.began_s + STALL_S for job in self.jobs.values())
 
     def make_room(self, count: int) -> None:
         """Evict until `count` device pages are free or being demoted, or the host must catch up first."""
         tiers = self.tiers
         while (lacking := count - len(tiers.device.free)) > 0:
-            if self.leaving_pages and (lacking := lacking - self._leaving_soon()) <= 0:
-                return
+            if self.leaving_pages:
+                lacking -= self.leaving_pages - sum(len(job.leaving) for job in self._stalled())
+                if lacking <= 0:
+                    return
             node = tiers.device_leaves.first()
             if node is None or not self._evict(node, lacking):
                 return
@@ -194,7 +194,9 @@ class Transfers:
             elif in_flight[Kind.WRITE] + in_flight[Kind.BACKUP] > piece:
                 return
             elif host := tiers.take_host(min(node.end - node.start, piece), self._spared()):
-                self.write(tiers.tree.cut(node, node.start + len(host)), host)
+                node = tiers.tree.cut(node, node.start + len(host))
+                self.write(node, host)
+                unsaved.move_to_end(node, last=False)  # or the rest would fill the host before any backup
             elif in_the_way := next((node for node in unsaved if node.host is not None), None):
                 self._backup(in_the_way)
             elif self.jobs:

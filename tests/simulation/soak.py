@@ -1,0 +1,21 @@
+"""Run the simulator for a million steps, or replay one seed."""
+
+import argparse
+
+from simulation.simulator import simulate
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="of the first run; each later run adds one")
+    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=1000, help="in each run")
+    arguments = parser.parse_args()
+    hits = [simulate(arguments.seed + run, arguments.steps).hits for run in range(arguments.runs)]
+    device, host, storage = map(sum, zip(*hits, strict=True))
+    print(f"{arguments.runs * arguments.steps:,} steps without a fault.")
+    print(f"Pages reused: {device:,} from the device, {host:,} from the host, {storage:,} from storage.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""A short run of the simulator, and proof that it notices faults."""
+
+import pytest
+from simulation.simulator import simulate
+
+from kvtier.runtime.core.admission import Admission
+from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.core.leases import Lease
+from kvtier.runtime.core.state import Core
+from kvtier.runtime.core.tiers import Tiers
+from kvtier.runtime.core.transfers import Transfers
+
+STEPS = 400
+
+
+def test_no_hit_is_wrong_no_lease_is_stuck_and_nothing_leaks():
+    hits = [simulate(seed, STEPS).hits for seed in range(40)]
+    assert all(sum(tier) > 100 for tier in zip(*hits, strict=True))
+
+
+@pytest.mark.slow
+def test_more_seeds():
+    for seed in range(40, 240):
+        simulate(seed, STEPS)
+
+
+def test_a_seed_replays():
+    def jobs(seed):
+        return [
+            (job.kind, job.device, job.host, job.good, job.began_s) for job in simulate(seed, STEPS).history
+        ]
+
+    assert jobs(1) == jobs(1) != jobs(2)
+
+
+def believe_a_failed_transfer(real, self, job, good, ended):
+    real(self, job, job.count if ended else good, ended)
+
+
+def free_the_pages_of_a_cancelled_read_at_once(real, self, job):
+    if job.kind is Kind.PREFETCH and not job.cancelled:
+        self.tiers.host.give(job.host[job.good :])
+    real(self, job)
+
+
+def load_pages_in_the_wrong_order(real, self, nodes, device):
+    job = real(self, nodes, device)
+    job.host.reverse()
+    return job
+
+
+def ignore_the_tenant(real, self, key, *arguments, **options):
+    key.marks[0] = b""
+    return real(self, key, *arguments, **options)
+
+
+def forget_duplicates_at_close(real, self, lease, now_s):
+    lease.duplicates = None
+    real(self, lease, now_s)
+
+
+def forget_to_wake_leases_that_lack_pages(real, self, lease):
+    pass
+
+
+def credit_the_device_with_every_hit(real, self):
+    return self.cached, 0, 0
+
+
+def end_a_drain_while_pages_are_queued(real, self, ticket):
+    return not self.pages_in_flight[Kind.BACKUP]
+
+
+def lose_pages_without_counting(real, self, node):
+    del self.unsaved[node]
+
+
+@pytest.mark.parametrize(
+    "owner, method, fault, complaint",
+    [
+        (Transfers, "report", believe_a_failed_transfer, "wrong page|source changed|untrue"),
+        (Transfers, "cancel", free_the_pages_of_a_cancelled_read_at_once, "host page is in one place"),
+        (Transfers, "load", load_pages_in_the_wrong_order, "sources stay"),
+        (Core, "open", ignore_the_tenant, "wrong page|untrue"),
+        (Core, "close", forget_duplicates_at_close, "device page is in one place"),
+        (Admission, "_wait_for_pages", forget_to_wake_leases_that_lack_pages, "will wake"),
+        (Lease, "tiers", credit_the_device_with_every_hit, "untrue"),
+        (Transfers, "drained", end_a_drain_while_pages_are_queued, "drain ended early"),
+        (Tiers, "lose", lose_pages_without_counting, "drain ended early"),
+    ],
+    ids=lambda value: value.__name__ if callable(value) else "",
+)
+def test_a_planted_fault_is_caught(monkeypatch, owner, method, fault, complaint):
+    real = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *arguments, **options: fault(real, *arguments, **options))
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(100):
+            simulate(seed, STEPS)

@@ -61,9 +61,9 @@ class Start:
 
 @dataclass(frozen=True)
 class Signal:
-    """A message with no content. An actor sends each `ping` back; its other signals are for everyone."""
+    """A message with no content. An actor sends each `ping` back, and `terminated` on SIGTERM."""
 
-    name: Literal["ping", "stop", "freeze_gc"]
+    name: Literal["ping", "stop", "freeze_gc", "terminated"]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from collections.abc import Awaitable, Callable
 
 import uvloop
 
-from kvtier.actors.link import Failed, Link, StartError
+from kvtier.actors.link import Failed, Link, Signal, StartError
 from kvtier.actors.model.config import ModelError
 
 _PR_SET_PDEATHSIG = 1
@@ -60,7 +60,7 @@ def run_actor(module: str, parent: int, line_fd: int, listen_fd: int = -1) -> in
 
 
 async def _run(run: Callable[[Link], Awaitable[None]], link: Link) -> int:
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, link.stopping.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, link.send, Signal("terminated"))
     link.listen()
     try:
         await run(link)

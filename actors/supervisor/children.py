@@ -131,8 +131,11 @@ class Actor:
         if not self._watchdog.silent_ticks:
             self.send(Signal("ping"))
         if self._watchdog.tick(self._process, serving=self.ready and not self._stopping):
-            self._fail(Failed("it froze, and was killed", foreseen=True))
-            self.kill()
+            self.condemn("it froze, and was killed")
+
+    def condemn(self, reason: str) -> None:
+        self._fail(Failed(reason, foreseen=True))
+        self.kill()
 
     def _fail(self, failure: Failed) -> None:
         self.failure = self.failure or failure
@@ -154,8 +157,7 @@ class Actor:
             if code := await numbers.readline():
                 await asyncio.wait([listening], timeout=0.5)  # for its last words
             else:
-                self._fail(Failed("its fork server ended", foreseen=False))
-                self.kill()
+                self.condemn("its fork server ended")
                 await listening  # the line closes when the process exits
             self.exit_code = int(code or 1)
             self._changed()

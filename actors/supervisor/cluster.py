@@ -55,7 +55,7 @@ class Supervisor:
         self._scheduler_incarnation = 0
         self._model_path, self._model_folder = settings.model_path, ""
         self._state = ClusterState(model_path=settings.model_path)
-        self._launched = self._stop_in_order = False
+        self._launched = self._stop_in_order = self._stopping = False
         self._change = asyncio.Event()
         self._pulse = asyncio.create_task(self._check_pulses())
 
@@ -94,6 +94,7 @@ class Supervisor:
 
     async def stop(self) -> None:
         """Stop the roles in turn, so that what was served is committed, and then written."""
+        self._stopping = True
         if self._listener:
             self._listener.close()
         if not self._stop_in_order:
@@ -181,6 +182,13 @@ class Supervisor:
                 self._broadcast(message)
             case Signal("stop"):
                 self._stopped_elsewhere()
+            case Signal("terminated"):
+                asyncio.get_running_loop().call_later(_SETTLE_S, self._terminate, actor)
+
+    def _terminate(self, actor: Actor) -> None:
+        """A service manager may have signalled every process, and then they still stop in order."""
+        if not self._stopping:
+            actor.condemn("it was sent SIGTERM")
 
     async def _check_pulses(self) -> None:
         while True:

@@ -74,6 +74,7 @@ def test_a_request_in_flight_gets_a_503(cluster):
 
 
 def test_a_dead_tokenizer_is_replaced_and_its_requests_end(cluster):
+    cluster.flush()
     cold = cluster.generate(prompt(100, "tokenizer"))
     pid, schedulers = cluster.pids("tokenizer")[0], cluster.pids("scheduler")
     with long_stream(cluster, "orphaned") as events, pytest.raises(httpx.TransportError):
@@ -81,8 +82,7 @@ def test_a_dead_tokenizer_is_replaced_and_its_requests_end(cluster):
         list(events)
     cluster.wait_replaced("tokenizer", pid)
     assert cluster.pids("scheduler") == schedulers
-    before = cluster.assert_idle()["device"]["cached"]
-    assert before < 3500, "the orphaned request ran to its end"
+    assert cluster.assert_idle()["device"]["cached"] < 3500, "the orphaned request ran to its end"
     warm = cluster.generate(prompt(100, "tokenizer"))
     assert tiers(warm) == (96, 0, 0)
     assert_same_output(warm, cold)

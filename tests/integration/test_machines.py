@@ -45,6 +45,8 @@ def two_nodes(folder, restarts=0, **settings):
             node.command += Cluster.command
             node.spawn()
             stack.push(node)
+        for node in nodes:  # a torchrun that is not signalled waits minutes for one that was
+            stack.callback(node.process.terminate)
         nodes[0].wait_ready()
         yield nodes
 
@@ -112,10 +114,12 @@ def test_the_stock_router_spreads_requests_and_outlives_a_replica(tmp_path):
     python = subprocess.check_output(
         [sys.executable, ROOT / "benchmarks/peers.py", "router"], text=True
     ).strip()
-    with Cluster(tmp_path) as first, Cluster(tmp_path) as second, contextlib.ExitStack() as stack:
+    first, second = (Cluster(tmp_path, max_total_tokens=4096) for _ in range(2))
+    with first, second, contextlib.ExitStack() as stack:
         port, metrics_port = free_port(), free_port()
         flags = f"""--worker-urls {first.url} {second.url} --policy cache_aware --host 127.0.0.1 --port {port}
-            --prometheus-host 127.0.0.1 --prometheus-port {metrics_port} --log-level warn"""
+            --prometheus-host 127.0.0.1 --prometheus-port {metrics_port} --log-level warn
+            --cb-failure-threshold 2"""
         router = subprocess.Popen([python, "-m", "sglang_router.launch_router", *flags.split()], cwd=tmp_path)
         stack.callback(router.wait)
         stack.callback(router.kill)
@@ -136,10 +140,16 @@ def test_the_stock_router_spreads_requests_and_outlives_a_replica(tmp_path):
             return reply.json()
 
         eventually(both_are_in)
-        texts = [f"{letter * 50} and more" for letter in "abcdefghijklmnopqrstuvwxyz"]
-        cold = [ask(text) for text in texts]
-        assert first.stats()["device"]["cached"] and second.stats()["device"]["cached"]
-        assert {tiers(ask(text))[2] for text in texts} == {0}, "a repeat went to the other replica"
+        text = "a" * 50
+        endless = {"text": "b", "sampling_params": {"max_new_tokens": 4000}, "stream": True}
+        with http.stream("POST", "/generate", json=endless) as stream:
+            next(lines := stream.iter_lines())
+            idle, busy = sorted([first, second], key=lambda replica: replica.stats()["open_leases"])
+            cold = ask(text)
+            lines.close()
+        assert idle.stats()["device"]["cached"] == 48, "a new prompt goes to the less loaded replica"
+        busy.assert_idle()
+        assert tiers(ask(text)) == (48, 0, 0), "a repeat goes to the same replica"
 
         chat = {
             "model": str(first.model),
@@ -150,10 +160,8 @@ def test_the_stock_router_spreads_requests_and_outlives_a_replica(tmp_path):
         completion = {"model": str(first.model), "prompt": "Hello", "max_tokens": 2, "stream": True}
         assert http.post("/v1/completions", json=completion).text.rstrip().endswith("data: [DONE]")
 
-        first.stop()
-        warm = [ask(text) for text in texts]
-        assert {sum(tiers(reply)) for reply in warm} == {48}
-        assert any(tiers(reply)[2] for reply in warm)
-        for reply, expected in zip(warm, cold, strict=True):
-            assert_same_output(reply, expected)
-        second.assert_idle()
+        idle.stop()
+        warm = ask(text)
+        assert tiers(warm) == (0, 0, 48)
+        assert_same_output(warm, cold)
+        busy.assert_idle()

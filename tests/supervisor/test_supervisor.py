@@ -69,21 +69,20 @@ def test_garbage_collection_is_reported_and_frozen(stub):
     ("victim", "restarted"),
     [("scheduler", {"scheduler"}), ("controller", {"controller", "scheduler"}), ("tokenizer", {"tokenizer"})],
 )
-def test_a_crash_restarts_just_what_it_must(tmp_path, victim, restarted):
-    with Stub(tmp_path, tp_size=2) as stub:
-        before = {role: stub.pids(role) for role in ("tokenizer", "scheduler", "controller")}
-        unready = len(stub.events("unready"))
-        os.kill(before[victim][-1], signal.SIGKILL)
-        stub.wait_replaced(victim, before[victim][-1])
-        for role, old in before.items():
-            new = stub.pids(role)
-            assert len(new) == len(old)
-            if role in restarted:
-                assert not any(pid in new or psutil.pid_exists(pid) for pid in old)
-            else:
-                assert new == old
-        assert (len(stub.events("unready")) > unready) == (victim != "tokenizer")
-        assert f" {len(before[victim]) - 1} was killed by SIGKILL" in stub.log
+def test_a_crash_restarts_just_what_it_must(stub, victim, restarted):
+    before = {role: stub.pids(role) for role in ("tokenizer", "scheduler", "controller")}
+    unready = len(stub.events("unready"))
+    os.kill(before[victim][-1], signal.SIGKILL)
+    stub.wait_replaced(victim, before[victim][-1])
+    for role, old in before.items():
+        new = stub.pids(role)
+        assert len(new) == len(old)
+        if role in restarted:
+            assert not any(pid in new or psutil.pid_exists(pid) for pid in old)
+        else:
+            assert new == old
+    assert (len(stub.events("unready")) > unready) == (victim != "tokenizer")
+    assert f" {len(before[victim]) - 1} was killed by SIGKILL" in stub.log
 
 
 def test_a_restarted_scheduler_gets_the_updated_weights(stub):
@@ -120,6 +119,7 @@ def test_a_suspended_machine_is_not_a_frozen_actor(tmp_path):
         assert all(map(alive, processes)), stub.log
 
 
+@pytest.mark.slow
 def test_a_dead_fork_server_is_replaced(tmp_path):
     with Stub(tmp_path) as stub:
         pid = stub.pids("scheduler")[0]
@@ -135,18 +135,26 @@ def test_repeated_crashes_end_the_cluster_with_the_cause(tmp_path):
         os.kill(stub.pids("scheduler")[0], signal.SIGKILL)
         assert stub.process.wait(60) == 1
         assert stub.log.splitlines()[-1] == (
-            "kvtier serve: giving up after 4 crashes in a row: "
+            "kvtier serve: giving up after 8 crashes in a row: "
             "scheduler rank 0 failed: ZeroDivisionError: a bug"
         )
         assert stub.events("stopped controller"), "the controller may still have writes to store"
         assert_gone(*traces)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_stops_the_roles_in_order(tmp_path, number):
+@pytest.mark.parametrize(
+    ("number", "to_all"),
+    [
+        (signal.SIGINT, False),
+        (signal.SIGTERM, True),
+        pytest.param(signal.SIGHUP, False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_stops_the_roles_in_order(tmp_path, number, to_all):
     with Stub(tmp_path) as stub:
         traces = stub.traces()
-        stub.process.send_signal(number)
+        for process in [stub.process, *(traces[0] if to_all else [])]:
+            process.send_signal(number)
         assert stub.process.wait(60) == 0
         roles = ("tokenizer", "scheduler", "controller")
         assert stub.events("stop") == [
@@ -221,6 +229,7 @@ def test_a_missing_model_and_an_impossible_split_are_named(tmp_path):
     assert "--tp-size 3 cannot split" in Stub(tmp_path, tp_size=3).fail_to_start()
 
 
+@pytest.mark.slow
 def test_a_long_temporary_folder_does_not_make_socket_paths_too_long(tmp_path):
     (deep := tmp_path / ("d" * 100)).mkdir()
     with Stub(tmp_path, env={"TMPDIR": str(deep)}) as stub:

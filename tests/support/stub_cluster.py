@@ -77,6 +77,6 @@ async def answer(link, reader, writer):
 if __name__ == "__main__":
     from kvtier.actors.supervisor import cluster, command
 
-    cluster.BACKOFF_S = (0, 0.01, 0.02)
+    cluster.BACKOFF_S = (0.01,) * 7
     modules = dict.fromkeys(["tokenizer", "scheduler", "controller"], "support.stub_cluster")
     sys.exit(command.main(sys.argv[1:], modules))

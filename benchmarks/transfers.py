@@ -69,7 +69,7 @@ def _cpu_rows(process: str, cases: list[tuple[int, bool]], rounds: int, tokens: 
             size_bytes = tokens * SMOLLM2.token_bytes
             name = f"{process}, {'engine layout, ' if adopted else ''}page size {page_size}"
             ends = {"CPU → host": (host, own), "host → CPU": (own, host)}
-            for (way, pools), ours in zip(ends.items(), _scattered(copier, pages), strict=True):
+            for (way, pools), ours in zip(ends.items(), scattered(copier, pages), strict=True):
                 large = partial(_memcpy, *pools, size_bytes // threads, threads, workers)
                 target = TARGET if page_size == 64 and not adopted else None
                 rows.append(_compare(f"{way} / memcpy ({name})", ours, large, size_bytes, rounds, target))
@@ -97,7 +97,7 @@ def _gpu_rows(device: torch.device, rounds: int, tokens: int = 8192) -> list[Row
             back = partial(_pinned_copy, halves[0][1], halves[1][1], torch.cuda.Stream(device))
             for pool, backend in [(own, "direct"), (_as_engine(own), "kernel"), (_as_engine(own), "direct")]:
                 with closing(Copier(pool, host, backend)) as copier:
-                    save, load = _scattered(copier, pages)
+                    save, load = scattered(copier, pages)
                     name = f"{backend}, {'' if pool is own else 'engine layout, '}page size {page_size}"
                     default = (pool is own) == (backend == "direct")
                     target = TARGET if page_size == 64 and default else None
@@ -127,7 +127,7 @@ def _as_engine(pool: Pool) -> Pool:
     return Pool.adopt(spec, pool.page_size, [tuple(layer) for layer in kv])
 
 
-def _scattered(copier: Copier, pages: int) -> tuple[Copy, Copy]:
+def scattered(copier: Copier, pages: int) -> tuple[Copy, Copy]:
     """A save of a random half of the pages, and a load of the other half."""
     shuffle = random.Random(0).sample
     device, host = (array("i", shuffle(range(pages), pages)) for _ in range(2))

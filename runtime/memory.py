@@ -25,7 +25,7 @@ _MADV_POPULATE_WRITE = 23
 _MPOL_PREFERRED = 1
 _SYS_MBIND = {"x86_64": 237, "aarch64": 235}
 _STREAMING_TUNABLE = "glibc.cpu.x86_non_temporal_threshold"
-_STREAMING_BYTES = 32 << 10
+_STREAMING_BYTES = 256 << 10  # below most pages, and above the model's own copies, which it reads next
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

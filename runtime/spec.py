@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     import torch
 
+    Dtype = str | torch.dtype
+
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1, "uint8": 1}
 _ALIASES = {"bf16": "bfloat16", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
-def dtype_name(dtype: str | torch.dtype) -> str:
+def dtype_name(dtype: Dtype) -> str:
     """torch's name for a dtype that KV can have."""
     name = str(dtype).removeprefix("torch.")
     name = _ALIASES.get(name, name)
@@ -57,16 +59,25 @@ class KVSpec:
 
     @classmethod
     def mha(
-        cls, layers: int, heads: int, head_dim: int, dtype: str | torch.dtype, *, first_layer: int = 0
+        cls,
+        layers: int,
+        heads: int,
+        head_dim: int,
+        dtype: Dtype,
+        *,
+        first_layer: int = 0,
+        bigram: bool = False,
     ) -> KVSpec:
         """Multi-head or grouped-query attention. `heads` counts KV heads."""
-        name = dtype_name(dtype)
-        return cls(layers, heads, (Part("k", head_dim, name), Part("v", head_dim, name)), first_layer)
+        parts = tuple(Part(name, head_dim, dtype_name(dtype)) for name in "kv")
+        return cls(layers, heads, parts, first_layer, bigram=bigram)
 
     @classmethod
-    def mla(cls, layers: int, latent_dim: int, dtype: str | torch.dtype, *, first_layer: int = 0) -> KVSpec:
+    def mla(
+        cls, layers: int, latent_dim: int, dtype: Dtype, *, first_layer: int = 0, bigram: bool = False
+    ) -> KVSpec:
         """Multi-head latent attention. `latent_dim` includes the RoPE dimensions."""
-        return cls(layers, 1, (Part("latent", latent_dim, dtype_name(dtype)),), first_layer)
+        return cls(layers, 1, (Part("latent", latent_dim, dtype_name(dtype)),), first_layer, bigram=bigram)
 
     @classmethod
     def nsa(
@@ -74,14 +85,16 @@ class KVSpec:
         layers: int,
         latent_dim: int,
         index_dim: int,
-        dtype: str | torch.dtype,
+        dtype: Dtype,
         *,
-        index_dtype: str | torch.dtype | None = None,
+        index_dtype: Dtype | None = None,
         first_layer: int = 0,
+        bigram: bool = False,
     ) -> KVSpec:
         """Sparse attention over a latent, with the indexer's keys beside it."""
         latent = Part("latent", latent_dim, dtype_name(dtype))
-        return cls(layers, 1, (latent, Part("index", index_dim, dtype_name(index_dtype or dtype))), first_layer)
+        index = Part("index", index_dim, dtype_name(index_dtype or dtype))
+        return cls(layers, 1, (latent, index), first_layer, bigram=bigram)
 
     def shard(self, rank: int, tp_size: int = 1, pp_size: int = 1) -> KVSpec:
         """The share of `rank`, which is `pp_rank * tp_size + tp_rank`.

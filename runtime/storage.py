@@ -185,11 +185,11 @@ class Storage:
         began_s = time.perf_counter()
         keys, payloads = self._keys(order, batch), self._payloads(order, batch)
         headers = [memoryview(bytearray(records.HEADER_BYTES)) for _ in keys]
-        found = self.backend.get(keys, list(zip(headers, payloads, strict=True)))
-        intact = [
-            present and records.is_intact(key, header, payload)
-            for present, key, header, payload in zip(found, keys, headers, payloads, strict=True)
-        ]
+        results = self.backend.get_each(keys, list(zip(headers, payloads, strict=True)))
+        found, intact = [], []
+        for present, key, header, payload in zip(results, keys, headers, payloads, strict=True):
+            found.append(present)
+            intact.append(present and records.is_intact(key, header, payload))
         good = self._leading_pages(intact, len(keys))
         self._count("prefetch", good * self._pool.page_bytes, began_s)
         if good == len(batch):

@@ -17,6 +17,7 @@ import psutil
 from kvtier.actors.link import HEADER_BYTES, Failed, Ready, Signal, Start, pack, unpack
 from kvtier.actors.supervisor.fork_server import REQUEST_BYTES
 from kvtier.actors.supervisor.watchdog import Watchdog
+from kvtier.runtime.memory import streaming_copy_environment
 
 
 class ForkServer:
@@ -28,6 +29,7 @@ class ForkServer:
 
     def _start(self) -> None:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("KVTIER_")}
+        environment = streaming_copy_environment(environment)
         environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread per core
         self._control, theirs = socket.socketpair()
         with theirs:
@@ -134,7 +136,7 @@ class Actor:
             self.condemn("it froze, and was killed")
 
     def condemn(self, reason: str) -> None:
-        self._fail(Failed(reason, foreseen=True))
+        self._fail(Failed(reason))
         self.kill()
 
     def _fail(self, failure: Failed) -> None:

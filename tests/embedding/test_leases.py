@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from concurrent.futures import Future
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -108,7 +107,7 @@ def test_pages_before_an_image_are_shared(make_cache):
 
 
 def test_a_bigram_page_depends_on_the_next_token(make_cache):
-    cache = make_cache(replace(SPEC, bigram=True))
+    cache = make_cache(KVSpec.mha(2, 2, 4, "float32", bigram=True))
     serve(cache, A)
     assert serve(cache, A[:17] + B) == (16, 0, 0)
     assert serve(cache, A[:16] + C) == (12, 0, 0)

@@ -100,7 +100,7 @@ def test_a_failed_binding_is_a_warning(caplog):
 
 
 def test_streaming_copies_keep_the_users_tunables():
-    ours = "glibc.cpu.x86_non_temporal_threshold=0x8000"
+    ours = "glibc.cpu.x86_non_temporal_threshold=0x40000"
     assert memory.streaming_copy_environment({"A": "b"}) == {"A": "b", "GLIBC_TUNABLES": ours}
     for theirs, wanted in [("x=1", f"x=1:{ours}"), (f"{ours}00", f"{ours}00")]:
         assert memory.streaming_copy_environment({"GLIBC_TUNABLES": theirs}) == {"GLIBC_TUNABLES": wanted}

@@ -89,9 +89,9 @@ class FaultyStore(FileStore):
         missing = self._obey("exists", keys).get("miss", [])
         return [there and key not in missing for key, there in zip(keys, super().exists(keys), strict=True)]
 
-    def get(self, keys, targets):
+    def get_each(self, keys, targets):
         chosen = self._obey("get", keys)
-        found = super().get(keys, targets)
+        found = list(super().get_each(keys, targets))
         for key in chosen.get("flip", []):
             targets[keys.index(key)][-1][0] ^= 1
         return [there and key not in chosen.get("miss", []) for key, there in zip(keys, found, strict=True)]

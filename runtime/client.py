@@ -64,7 +64,7 @@ class Client(ABC):
         self._expected: dict[int, Pending[Any]] = {}
         self._fence: Lane | None = None
         self._local = threading.local()
-        self._on_reply: Callable[[], None] = lambda: None
+        self._on_reply: Callable[[], object] = lambda: None
 
     @abstractmethod
     def _transmit(self, batch: list[Command]) -> None: ...
@@ -188,7 +188,8 @@ class Client(ABC):
     @contextmanager
     def _batched(self) -> Iterator[None]:
         """Send this thread's commands as one message. Nothing may be waited for meanwhile."""
-        self._local.batch = batch = []
+        batch: list[Command] = []
+        self._local.batch = batch
         try:
             yield
         finally:

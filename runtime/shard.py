@@ -78,7 +78,7 @@ class Shard:
             "stage": lambda: self.stage(StorageConfig.model_construct(**argument)),
             "swap": self.swap,
             "unstage": self._unstage,
-            "clear": lambda: self.storage and self.storage.clear(order.model),
+            "clear": lambda: self.storage.clear(order.model) if self.storage else None,
             "refresh": self._refresh,
         }
         try:

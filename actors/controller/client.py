@@ -8,7 +8,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from typing import Any
 
 import torch
 import zmq
@@ -115,7 +116,7 @@ class _RemoteCache(Client):
                 self._outgoing.send(frame)
 
     def _read(self, incoming: zmq.Socket[bytes]) -> None:
-        sockets = [(incoming, zmq.POLLIN), (self._line.fileno(), zmq.POLLIN)]
+        sockets: list[tuple[Any, int]] = [(incoming, zmq.POLLIN), (self._line.fileno(), zmq.POLLIN)]
         try:
             while zmq.zmq_poll(sockets, -1)[0][0] is incoming:
                 for reply in CODEC.decode(self._incarnation, incoming.recv()):
@@ -133,7 +134,8 @@ class _RemoteCache(Client):
             if not self._unusable:
                 self._pass_fences(_CLOSE_S)
                 for pending in list(self._expected.values()):
-                    pending._wait_for(lambda pending=pending: pending.ready, _CLOSE_S)  # type: ignore[misc]
+                    with suppress(ValueError):
+                        pending.wait(_CLOSE_S)
                 self._operate("sync").wait(_CLOSE_S)
         except (TimeoutError, CacheError) as error:
             log.warning("closing with work unfinished: %s", error)

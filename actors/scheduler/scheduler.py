@@ -11,7 +11,7 @@ from typing import Any
 from kvtier.actors.link import Link
 from kvtier.actors.messages import CODEC, Abort, Call, Finish, Generate, Output, Result, Reuse
 from kvtier.actors.model.batch import Chunk, Outcome
-from kvtier.actors.scheduler.batching import Batcher
+from kvtier.actors.scheduler.batching import Batch, Batcher
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.request import Request
 from kvtier.actors.transport import Router
@@ -39,7 +39,7 @@ class Scheduler:
         self._retry: asyncio.TimerHandle | None = None
         self._calls: set[asyncio.Task[None]] = set()
         self._router = Router(link.scheduler_endpoint, CODEC, link.incarnation, self._receive)
-        cache._on_reply = lambda: self._loop.call_soon_threadsafe(self.wake) and None
+        cache._on_reply = lambda: self._loop.call_soon_threadsafe(self.wake)
         link.on_cluster = self._drop_orphans
 
     def wake(self) -> None:
@@ -49,7 +49,8 @@ class Scheduler:
         """Until the link is stopping. Raises CacheError if the controller goes."""
         stopping = asyncio.ensure_future(self._link.stopping.wait())
         stopping.add_done_callback(lambda _: self.wake())
-        batcher, batch = self.batcher, []
+        batcher = self.batcher
+        batch: Batch = []
         step: asyncio.Future[list[Outcome]] | None = None
         while step or not stopping.done():
             await self._news.wait()
@@ -82,7 +83,7 @@ class Scheduler:
         self.batcher.try_again()
         self.wake()
 
-    def _note_first_tokens(self, batch: list[tuple[Request, Chunk]]) -> None:
+    def _note_first_tokens(self, batch: Batch) -> None:
         for request, chunk in batch:
             if request.output_tokens == 1 and chunk.start + len(chunk.tokens) == request.prompt_tokens:
                 self.ledger.first_token(request.generate, time.monotonic())

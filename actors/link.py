@@ -84,10 +84,10 @@ class WeightsUpdated:
 
 @dataclass(frozen=True)
 class Failed:
-    """An actor's last message. `foreseen` says that it was a `StartError`."""
+    """An actor's last message. Only an error that no one foresaw has a traceback."""
 
     reason: str
-    foreseen: bool
+    traceback: str = ""
 
 
 _CODEC = Codec(Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, Failed)

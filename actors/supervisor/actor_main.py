@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 
 import uvloop
@@ -65,13 +66,17 @@ async def _run(run: Callable[[Link], Awaitable[None]], link: Link) -> int:
     try:
         await run(link)
     except (StartError, ModelError) as error:
-        link.send(Failed(str(error), foreseen=True))
+        link.send(Failed(_printable(str(error))))
         return 1
     except Exception as error:
-        link.send(Failed(f"{type(error).__name__}: {error}", foreseen=False))
-        log.exception("failed")
+        link.send(Failed(_printable(f"{type(error).__name__}: {error}"), _printable(traceback.format_exc())))
         return 1
     return 0
+
+
+def _printable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which no message can carry."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _prctl(option: int, value: object) -> None:

@@ -70,7 +70,7 @@ class Supervisor:
         if not await self._all_ready(actors):
             culprit = await self._culprit(actors)
             alone = self._settings.tp_size * self._settings.pp_size == 1 or culprit.role == "tokenizer"
-            if alone and culprit.failure and culprit.failure.foreseen:
+            if alone and culprit.failure and not culprit.failure.traceback:
                 raise ClusterFailed(culprit.fate.removeprefix("failed: "))
             raise ClusterFailed(_obituary(culprit))
         self._launched = self._stop_in_order = True
@@ -101,11 +101,15 @@ class Supervisor:
             return
         for role, deadline_s in STOP_DEADLINES_S.items():
             actors = self._of(role)
+            serving = [actor for actor in actors if actor.ready]
             for actor in actors:
                 actor.stop()
             for late in await _survivors(actors, deadline_s):
                 log.warning("%s %d did not stop within %g s, and is killed", role, late.rank, deadline_s)
                 late.kill()
+            for actor in serving:
+                if actor.failure:
+                    log.error("%s", f"{_obituary(actor)}\n{actor.failure.traceback}".rstrip())
 
     async def close(self) -> None:
         """Kill whatever is left."""
@@ -211,8 +215,13 @@ class Supervisor:
         await asyncio.sleep(_SETTLE_S)
         ended = first + [actor for actor in actors if actor.ended]
         killed = [actor for actor in ended if not actor.failure and actor.exit_code]
-        foreseen = [actor for actor in ended if actor.failure and actor.failure.foreseen]
-        return (killed or foreseen or ended)[0]
+        foreseen = [actor for actor in ended if actor.failure and not actor.failure.traceback]
+        culprit = (killed or foreseen or ended)[0]
+        for actor in dict.fromkeys(ended):
+            if actor.failure and actor.failure.traceback:
+                level = logging.ERROR if actor is culprit else logging.DEBUG
+                log.log(level, "%s %d: %s", actor.role, actor.rank, actor.failure.traceback.rstrip())
+        return culprit
 
     async def _keep_tokenizer(self, worker: int) -> None:
         await self._keep(

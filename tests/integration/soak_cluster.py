@@ -1,7 +1,8 @@
 """Runs the real cluster under traffic while its actors are killed and its store is damaged.
 
 It fails on a wrong output, a hung request, anything held at the end, or memory that grows. A restart
-would hide a leak, so the last third has damage but no kills, and the actors' memory is read there.
+would hide a leak, so the last third has damage but no kills: actors warm up in its first half, and must
+not grow in its second. A run of under five minutes is too short for that, and only prints their memory.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from kvtier.actors.supervisor.cluster import STABLE_S
 from support.cluster import Cluster, assert_same_output, eventually, prompt, tiers
 
 CLIENTS = 4
+MEMORY_VERDICT_S = 300
 MAX_GROWTH_BYTES = 16 << 20
 MAX_MORE_FILES = 40  # the store opens its files as it needs them, and clients come and go
 
@@ -108,18 +110,19 @@ def footprint(cluster):
 
 
 def torment(cluster, seconds, pick, clients):
-    """Returns what was done, and each process's footprint from when it had settled."""
+    """Returns what was done, and each process's footprint: at the start, or an actor's peak as it warmed up."""
     faults, settled = collections.Counter(), footprint(cluster)
-    began, next_kill, kills, measured = time.monotonic(), 0, 0, False
+    began, next_kill, kills = time.monotonic(), 0, 0
     while (elapsed := time.monotonic() - began) < seconds and not any(each.done() for each in clients):
         assert cluster.process.poll() is None, "the cluster ended"
         if next_kill <= elapsed < seconds * 2 / 3:
             faults[kill_an_actor(cluster, pick)] += 1
             kills += 1  # rows of four, since a long row rightly ends the cluster
             next_kill = time.monotonic() - began + (pick.uniform(0, 3) if kills % 4 else STABLE_S + 1)
-        elif elapsed > seconds * 3 / 4 and not measured:
-            actors = {pid: each for pid, each in footprint(cluster).items() if each[0].startswith("kv-")}
-            settled, measured = settled | actors, True
+        elif seconds * 2 / 3 <= elapsed < seconds * 5 / 6:
+            for pid, now in footprint(cluster).items():
+                if now[0].startswith("kv-"):
+                    settled[pid] = tuple(map(max, now, settled.get(pid, now)))
         faults[damage_the_store(cluster, pick)] += 1
         time.sleep(pick.uniform(0, 2))
     return faults, settled
@@ -141,12 +144,14 @@ def soak(folder, seconds, seed, **settings):
         assert counts["device"] and counts["host"] and counts["storage"], "a tier was never used"
         cluster.assert_idle()
         for pid, (name, size, files) in footprint(cluster).items():
-            assert pid in settled, f"{name} was restarted though nothing killed it"
-            growth, more_files = size - settled[pid][1], files - settled[pid][2]
+            _, old_size, old_files = settled.get(pid, (name, size, files))
+            growth, more_files = size - old_size, files - old_files
             print(
                 f"{name:<16}{size / 2**20:7.1f} MiB ({growth / 2**20:+.1f}), {files} files ({more_files:+})"
             )
-            assert growth <= MAX_GROWTH_BYTES and more_files <= MAX_MORE_FILES, f"{name} leaks"
+            if seconds >= MEMORY_VERDICT_S:
+                assert pid in settled, f"{name} was restarted though nothing killed it"
+                assert growth <= MAX_GROWTH_BYTES and more_files <= MAX_MORE_FILES, f"{name} leaks"
 
         def store_serves_again():
             tokens = prompt(100, time.monotonic())
@@ -157,6 +162,10 @@ def soak(folder, seconds, seed, **settings):
 
         eventually(store_serves_again)
         assert cluster.stop() == 0
+        crashes = cluster.log.count("; restarting")
+        assert crashes == sum(n for fault, n in faults.items() if "SIG" in fault), (
+            "an actor crashed by itself"
+        )
 
 
 if __name__ == "__main__":
@@ -166,7 +175,9 @@ if __name__ == "__main__":
     parser.add_argument("--tp-size", type=int, default=2)
     parser.add_argument("--pp-size", type=int, default=1)
     parser.add_argument("--tokenizer-worker-num", type=int, default=2)
+    arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
     with tempfile.TemporaryDirectory() as folder:
-        soak(folder, **vars(parser.parse_args()))
-    print("no wrong output, no hung request, nothing held, flat memory")
+        soak(folder, **vars(arguments))
+    memory = "flat memory" if arguments.seconds >= MEMORY_VERDICT_S else "memory not judged"
+    print(f"no wrong output, no hung request, nothing held, {memory}")

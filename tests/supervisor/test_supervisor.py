@@ -138,6 +138,7 @@ def test_repeated_crashes_end_the_cluster_with_the_cause(tmp_path):
             "kvtier serve: giving up after 8 crashes in a row: "
             "scheduler rank 0 failed: ZeroDivisionError: a bug"
         )
+        assert 'raise ZeroDivisionError("a bug")' in stub.log
         assert stub.events("stopped controller"), "the controller may still have writes to store"
         assert_gone(*traces)
 

@@ -22,7 +22,7 @@ def locate(last: Node) -> tuple[Node, list[Node], Node | None]:
     while last.device is None:
         rest.append(last)
         last = last.parent
-    run = []
+    run: list[Node] = []
     for node in reversed(rest):
         if node.host is None:
             return last, run, node
@@ -61,6 +61,7 @@ class Admission:
         reach = run[-1] if run else tail
         if run or lease.held:
             self.hold(lease, (reach, tail.end) if run else None)
+            lease.host_to = max(lease.host_to, reach.end if run else 0)
         overdue = lease.pending and self.transfers.now_s >= lease.deadline_s
         demoting = hole.job if hole and hole.job and hole.job.kind is Kind.WRITE and not overdue else None
         if demoting and not run:

@@ -57,6 +57,10 @@ class Lease:
     # What it found
     device_at_open: int = 0
     memory_at_open: int = 0
+    host_to: int = 0
+    """The furthest that it has since found pages on the host alone."""
+    staged: bool = False
+    """The host pool is only a buffer, so what lies there counts for storage."""
     cached: int = 0
     admitted_at: int = 0
     """By the eviction policy's clock."""
@@ -77,8 +81,11 @@ class Lease:
 
     def tiers(self) -> tuple[int, int, int]:
         """Its cached pages by the tier that held them when it was opened: device, host, storage."""
-        host = max(0, min(self.cached, self.memory_at_open) - self.device_at_open)
+        end = min(self.cached, max(self.memory_at_open, self.host_to, self.fetched_to))
+        below = max(0, end - self.device_at_open)
         storage = 0
-        if self.fetched_from is not None:
+        if self.staged:
+            storage = below
+        elif self.fetched_from is not None:
             storage = max(0, min(self.cached, self.fetched_to) - max(self.fetched_from, self.memory_at_open))
-        return self.cached - host - storage, host, storage
+        return self.cached - below, below - storage, storage

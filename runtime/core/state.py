@@ -72,9 +72,7 @@ class Core:
                 if node.host is None and not (node.job and node.job.kind is Kind.WRITE):
                     break
                 lease.memory_at_open = node.end
-        if options.staging and lease.memory_at_open > tail.end:  # the buffer is a part of storage
-            lease.fetched_from, lease.fetched_to = tail.end, lease.memory_at_open
-            lease.memory_at_open = tail.end
+        lease.staged = options.staging
         lease.may_fetch = options.host_pages > 0
         if options.storage:
             lease.fetch_began_s = now_s
@@ -271,7 +269,7 @@ class Core:
             if stale and not lease.admitted:
                 lease.limit = 0
             if not lease.admitted:
-                lease.device_at_open = lease.memory_at_open = lease.fetched_to = 0
+                lease.device_at_open = lease.memory_at_open = lease.host_to = lease.fetched_to = 0
                 lease.fetched_from = None
         self.tiers.flush()
         self.admission.interrupt()

@@ -20,6 +20,13 @@ def test_one_hit_can_come_from_all_three_tiers():
     assert rig.serve(A) == (2, 3, 3)
 
 
+def test_without_a_device_tier_pages_saved_after_arrival_count_for_the_host():
+    rig = Rig(device_pages=0, host_pages=8)
+    queued = rig.open(A)
+    rig.serve(A)
+    assert rig.admit(queued).lease.tiers() == (0, 8, 0)
+
+
 def test_a_hit_counts_for_the_tier_that_held_it_on_arrival():
     rig = Rig(host_pages=16, storage=True)
     rig.store(A)

@@ -182,17 +182,17 @@ class Simulator(Rig):
         assert min(shares) >= 0 and sum(shares) == lease.cached
         assert lease.cached * self.size <= max(0, story.arguments["limit"])
         known = min(lease.cached, story.device_at_open)
-        assert device == known if story.alone else device >= known, "the device's share is untrue"
-        assert story.on_host_at_open.issuperset(request.tags[known : known + host]), (
-            "the host's share is untrue"
-        )
-        supplied = story.read | story.on_host_at_open if self.options.staging else story.read
-        if supplied and not story.alone:  # what others bring between two of its reads counts for storage too
-            supplied = set(request.tags)
-        assert storage <= len(supplied.intersection(request.tags[known : lease.cached])), (
-            "storage's is untrue"
-        )
-        assert not (host and self.options.staging)
+        rest = request.tags[known : lease.cached]
+        buffered = story.on_host_at_open if self.options.staging else ()
+        if story.alone:
+            assert device == known, "the device's share is untrue"
+            assert host <= sum(tag in story.on_host_at_open for tag in rest), "the host's share is untrue"
+            assert storage <= sum(tag in story.read or tag in buffered for tag in rest), "storage's is untrue"
+        else:  # others may have brought any of the rest since it arrived
+            assert device >= known and (story.read or self.options.staging or not storage), (
+                "a share is untrue"
+            )
+        assert not (host and self.options.staging) and not (device and not self.options.device_pages)
         self.hits = [total + share for total, share in zip(self.hits, shares, strict=True)]
 
     def close(self, request):

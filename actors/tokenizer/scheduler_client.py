@@ -65,7 +65,8 @@ class SchedulerClient:
     def submit(self, requests: Sequence[Generate]) -> Iterator[Inbox]:
         """Leaving the block aborts the requests that have not finished."""
         dealer = self.require_ready()
-        if len(self._inboxes) + len(requests) > self.capacity:
+        # The scheduler refuses first, and counts it. This bounds what piles up while it does not answer.
+        if len(self._inboxes) + len(requests) > self.capacity + limits.BATCH:
             raise Refusal("the server is overloaded: its queue is full", 503)
         inbox: Inbox = asyncio.Queue()
         dealer.send(*requests)

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from kvtier.actors.tokenizer.detokenizer import overlap
 
-_OPEN = "<tool_call>"
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 # A closing tag within a JSON string is an argument's text. Such a string cannot span lines.
 _UP_TO_CLOSE = re.compile(r'((?:"(?:[^"\\\n]|\\.)*+["\n]|(?!</tool_call>)[^"])*+)</tool_call>')
 
@@ -35,7 +35,7 @@ class ToolCallParser:
                 rest = rest.lstrip()
                 self._follows_call = not rest
             before, opened, inside = rest.partition(_OPEN)
-            if not (closed := _UP_TO_CLOSE.match(inside)):
+            if _CLOSE not in inside or not (closed := _UP_TO_CLOSE.match(inside)):
                 break
             if call := _read_call(closed[1]):
                 self.calls.append(call)

@@ -141,6 +141,19 @@ def test_a_reader_that_does_not_read_holds_up_no_one_and_loses_nothing(folder):
     assert json.loads(last)["text"] == "<300>" * tokens
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's TCP_USER_TIMEOUT")
+def test_a_reader_that_never_reads_is_dropped_and_its_request_aborted(folder, monkeypatch):
+    monkeypatch.setattr(limits, "UNREAD_TIMEOUT_S", 1)
+    body = HI | {"stream": True, "sampling_params": {"max_new_tokens": 100_001}}
+    with Scripted(folder, context_length=200_000, pool_tokens=200_000) as server:
+        server.script = None
+        with raw_request(server.address, "/generate", json.dumps(body).encode()):
+            request = server.heard(Generate)
+            server.say(Output(request.id, [300] * 100_000, Reuse()))
+            assert server.heard(Abort) == Abort(request.id)
+
+
 def test_open_bodies_are_bounded_but_health_and_abort_still_answer(folder, monkeypatch):
     monkeypatch.setattr(limits, "OPEN_BODIES_BYTES", 300_000)
     large = json.dumps(HI).encode().ljust(100_000)
@@ -156,6 +169,17 @@ def test_open_bodies_are_bounded_but_health_and_abort_still_answer(folder, monke
         server.heard(Abort), server.heard(Abort)
         server.script = "ok"
         assert server.http.post("/generate", content=large).status_code == 200
+
+
+def test_requests_do_not_pile_up_before_a_silent_scheduler(folder, monkeypatch):
+    monkeypatch.setattr(limits, "BATCH", 1)
+    with Scripted(folder, max_running_requests=1, max_queued_requests=0) as server:
+        server.script = None
+        with contextlib.ExitStack() as clients:
+            for _ in range(2):
+                clients.enter_context(raw_request(server.address, "/generate", json.dumps(HI).encode()))
+                server.heard(Generate)
+            assert_unavailable(server.http.post("/generate", json=HI))
 
 
 def test_tokenizing_a_long_text_blocks_no_one(server, pool, monkeypatch):

@@ -186,6 +186,7 @@ def test_a_hang_up_aborts_its_own_request_alone(cluster, stream):
 def test_overload_is_refused_with_flat_memory(cluster):
     holders = [send(each, ENDLESS) for _ in range(4) for each in connect_to_each_worker(cluster)]
     wait_open(cluster, 8)
+    errors = report(cluster)["requests"]["finished"]["error"]
     workers = [psutil.Process(pid) for pid in cluster.pids("tokenizer")]
     body = json.dumps({"input_ids": prompt(1000, 6)}).ljust(500_000)
 
@@ -205,6 +206,7 @@ def test_overload_is_refused_with_flat_memory(cluster):
         before = memory()
         list(pool.map(refused, connections, [100, 100]))
     assert memory() - before < 10 << 20, "100 MB of refused bodies left some behind"
+    assert report(cluster)["requests"]["finished"]["error"] == errors + 220
     assert cluster.get("/health").status_code == 200
     for connection in holders + connections:
         connection.close()

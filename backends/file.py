@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.buffers import length_of
 from kvtier.backends.file_index import INDEX_NAME, LOCK_TIMEOUT_S, Index
 from kvtier.backends.file_locks import setup_lock, writer_number
 from kvtier.backends.folder import claim_folder, default_path
 from kvtier.backends.options import Bytes, Folder, Options
-from kvtier.backends.pages import group_by_page, length_of
+from kvtier.backends.pages import group_by_page
+from kvtier.backends.slots import SlotFiles
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -81,10 +83,12 @@ class FileStore(Backend):
                 self._uses_timer = threading.Timer(_NOTE_USES_AFTER_S, self._note_uses)
                 self._uses_timer.daemon = True
                 self._uses_timer.start()
+        wanted = [
+            (slot if (slot := found.get(key)) and slot[0] == length_of(buffers) else None, buffers)
+            for key, buffers in zip(keys, targets, strict=True)
+        ]
         try:
-            for key, buffers in zip(keys, targets, strict=True):
-                slot = found.get(key)
-                yield slot is not None and slot[0] == length_of(buffers) and files.read(slot, buffers)
+            yield from files.read_each(wanted)
         except OSError as error:
             raise BackendError(self._failure(error)) from None
 
@@ -120,6 +124,9 @@ class FileStore(Backend):
     def verify(self, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
         """Read every value and drop those that fail. Returns how many were good, and how many dropped."""
         return self._run(lambda index: _verify(index, is_good))
+
+    def _slot_files(self, folder: Path) -> SlotFiles:
+        return SlotFiles(folder)
 
     def _put(self, index: Index, values: Sequence[Put], ancestors: Sequence[str]) -> set[str]:
         """Reserve slots in one transaction, fill them outside any lock, and confirm them in another."""
@@ -195,7 +202,7 @@ class FileStore(Backend):
         default = min(shutil.disk_usage(folder).free // 10 + 1, _MAX_DEFAULT_CAPACITY)
         with setup_lock(folder, 3 * LOCK_TIMEOUT_S):
             if damaged is None or not damaged.is_current():
-                index = Index(folder)
+                index = Index(folder, self._slot_files(folder))
                 try:
                     self._capacity = index.prepare(requested, self._capacity or default)
                     return index
@@ -207,7 +214,7 @@ class FileStore(Backend):
                 "The index of the store at %r is damaged, so the store starts empty", str(self._path)
             )
             (folder / INDEX_NAME).unlink(missing_ok=True)
-            index = Index(folder)
+            index = Index(folder, self._slot_files(folder))
             self._capacity = index.prepare(requested, self._capacity or default)
             return index
 

@@ -32,10 +32,10 @@ _PAGES = "SELECT id, records, (SELECT group_concat(stamp) FROM puts) FROM pages"
 
 
 class Index:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: SlotFiles) -> None:
         """The caller holds the setup lock, and calls `prepare` next."""
         self.folder = folder
-        self.files = SlotFiles(folder)
+        self.files = files
         self._path = str(folder / INDEX_NAME)
         if not os.path.lexists(self._path):
             for suffix in ("-wal", "-shm"):  # Those of a deleted index, which others may still have open.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvtier.backends.base import Buffers, Put
+from kvtier.backends.base import Put
+from kvtier.backends.buffers import length_of
 
 
 @dataclass
@@ -20,10 +21,6 @@ class Page:
 
 def page_of(key: str) -> str:
     return key.rsplit("/", 2)[0] if key.count("/") > 1 else key
-
-
-def length_of(buffers: Buffers) -> int:
-    return sum([buffer.nbytes for buffer in buffers])
 
 
 def group_by_page(values: Sequence[Put], ancestors: Sequence[str]) -> list[Page]:

@@ -13,7 +13,15 @@ from kvtier.backends.options import describe
 _GROUP = "kvtier.backends"
 # By name: the class in the module of that name, and how to get its client.
 _BUILT_IN = {
-    "file": ("FileStore", "reinstall kvtier on a Python that has sqlite3"),
+    "file": ("FileStore", "use a Python that has sqlite3"),
+    "valkey": ("ValkeyStore", "install kvtier's extra 'valkey'"),
+    "s3": ("S3Store", "install kvtier's extra 's3'"),
+    "mooncake": ("MooncakeStore", "install kvtier's extra 'mooncake', and the system's libibverbs"),
+    "nixl": ("NixlStore", "install kvtier's extra 'nixl'"),
+    "hf3fs": ("Hf3fsStore", "install kvtier's extra 'hf3fs'"),
+    "aibrix": ("AibrixStore", "install kvtier's extra 'aibrix'"),
+    "lmcache": ("LMCacheStore", "install kvtier's extra 'lmcache'"),
+    "eic": ("EicStore", "install the 'eic' client from its vendor"),
 }
 
 

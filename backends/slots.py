@@ -12,7 +12,7 @@ import os
 import re
 import secrets
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -35,6 +35,10 @@ class Slot(NamedTuple):
     stamp: int
 
 
+Wanted = tuple[tuple[int, int, int] | None, Buffers]
+"""A slot to read, or None for a miss, and the buffers for it, which have its length."""
+
+
 def new_stamp() -> int:
     return secrets.randbits(62) + 1
 
@@ -44,6 +48,11 @@ def slot_bytes(length: int) -> int:
     """Large slots fill whole blocks, so that overwriting one never has to read the disk."""
     unit = _BLOCK_BYTES if length >= 16 * _BLOCK_BYTES else _STAMP_BYTES
     return -(-(length + _STAMP_BYTES) // unit) * unit
+
+
+def stamp_bytes(length: int, stamp: int) -> bytes:
+    """What follows a value."""
+    return bytes(-length % _STAMP_BYTES) + stamp.to_bytes(_STAMP_BYTES, "little")
 
 
 class OpenFile:
@@ -60,39 +69,51 @@ class SlotFiles:
         self._files: dict[tuple[int, int], OpenFile] = {}
 
     def read(self, slot: tuple[int, int, int], buffers: Buffers) -> bool:
-        """Fill `buffers`, which have the slot's length. False if the slot no longer has that value."""
-        length, number, stamp = slot
-        row, stripe = divmod(number, STRIPES)
-        tail = bytearray(-length % _STAMP_BYTES + _STAMP_BYTES)
+        """False if the slot no longer has that value."""
         try:
-            file = self._files.get((length, stripe)) or self._open(length, stripe, 0)
+            file, offset = self.locate(slot)
         except FileNotFoundError:
             return False
-        count = self._read_at(file, [*buffers, memoryview(tail)], row * slot_bytes(length))
-        if count == length + len(tail) and int.from_bytes(tail[-_STAMP_BYTES:], "little") == stamp:
+        expected = stamp_bytes(slot[0], slot[2])
+        tail = bytearray(len(expected))
+        if os.preadv(file.fd, [*buffers, tail], offset) == slot[0] + len(tail) and tail == expected:
             return True
         if os.fstat(file.fd).st_nlink:
             return False
-        self._files.pop((length, stripe), None)  # Someone deleted the file: try the one that took its name.
+        self.drop_deleted()
         return self.read(slot, buffers)
 
+    def read_each(self, wanted: Sequence[Wanted]) -> Iterator[bool]:
+        return (slot is not None and self.read(slot, buffers) for slot, buffers in wanted)
+
     def write(self, values: Iterable[tuple[Slot, Buffers]]) -> None:
-        checked: dict[tuple[int, int], OpenFile] = {}
-        for (length, number, stamp), buffers in values:
-            row, stripe = divmod(number, STRIPES)
-            if (file := checked.get((length, stripe))) is None:
-                file = self._files.get((length, stripe))
-                if file is None or not os.fstat(file.fd).st_nlink:
-                    file = self._open(length, stripe, os.O_CREAT)
-                checked[length, stripe] = file
-            size = slot_bytes(length)
-            tail = memoryview(bytes(-length % _STAMP_BYTES) + stamp.to_bytes(_STAMP_BYTES, "little"))
-            wipe, whole = _ZEROS[:size], [*buffers, tail, _ZEROS[: size - length - len(tail)]]
-            if (
-                self._write_at(file, [wipe], (row + 1) * size - len(wipe)) < len(wipe)
-                or self._write_at(file, whole, row * size) < size
-            ):
+        self.drop_deleted()
+        for slot, buffers in values:
+            file, offset = self.locate(slot, os.O_CREAT)
+            size, tail = slot_bytes(slot.length), stamp_bytes(slot.length, slot.stamp)
+            self.wipe_stamp(file, offset, slot.length)
+            if os.pwritev(file.fd, [*buffers, tail, _ZEROS[: size - slot.length - len(tail)]], offset) < size:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def wipe_stamp(self, file: OpenFile, offset: int, length: int) -> None:
+        size = slot_bytes(length)
+        wipe = _ZEROS[:size]
+        if os.pwritev(file.fd, [wipe], offset + size - len(wipe)) < len(wipe):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def locate(self, slot: tuple[int, int, int], flags: int = 0) -> tuple[OpenFile, int]:
+        """A slot's file, and its offset there."""
+        length, (row, stripe) = slot[0], divmod(slot[1], STRIPES)
+        if (file := self._files.get((length, stripe))) is None:
+            file = OpenFile(self._folder / f"{length}-{stripe}.slots", os.O_RDWR | flags)
+            self._files[length, stripe] = file
+        return file, row * slot_bytes(length)
+
+    def drop_deleted(self) -> None:
+        """Let go of files that someone deleted, as others may have taken their names."""
+        for name, file in self._files.copy().items():
+            if not os.fstat(file.fd).st_nlink:
+                self._files.pop(name, None)
 
     def erase(self, slot: Slot) -> None:
         self.write([(slot._replace(stamp=0), [memoryview(bytes(slot.length))])])
@@ -119,14 +140,3 @@ class SlotFiles:
 
     def close(self) -> None:
         self._files.clear()
-
-    def _open(self, length: int, stripe: int, flags: int) -> OpenFile:
-        file = OpenFile(self._folder / f"{length}-{stripe}.slots", os.O_RDWR | flags)
-        self._files[length, stripe] = file
-        return file
-
-    def _read_at(self, file: OpenFile, buffers: Buffers, offset: int) -> int:
-        return os.preadv(file.fd, buffers, offset)
-
-    def _write_at(self, file: OpenFile, buffers: Buffers, offset: int) -> int:
-        return os.pwritev(file.fd, buffers, offset)

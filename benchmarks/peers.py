@@ -45,16 +45,16 @@ PEERS = {
         "torchvision tvm_ffi",
     ),
     "stores": Peer(
-        "aibrix-kvcache==0.8.0 lmcache==0.5.7.post1 mooncake-transfer-engine-non-cuda==0.3.13 nixl==1.5.2 "
-        "nixl-cu12==1.5.2",
-        "aiofile aiofiles aiohttp blake3 cachetools cityhash libvalkey==4.2.1 more-itertools msgspec "
-        "netifaces nvtx obstore==0.12.1 opentelemetry-sdk py-cpuinfo redis==6.0.0 requests validators "
-        "valkey==6.2.0 zstandard",
+        "aibrix-kvcache==0.8.0 lmcache==0.5.7.post1 mooncake-transfer-engine-non-cuda==0.3.13.post1 "
+        "nixl==1.5.2 nixl-cu12==1.5.2",
+        "aiofile aiofiles aiohttp blake3 cachetools cityhash cryptography libvalkey==4.2.1 more-itertools "
+        "msgspec netifaces numba nvtx obstore==0.12.1 opentelemetry-sdk py-cpuinfo redis==6.0.0 requests "
+        "validators valkey==6.2.0 zstandard",
     ),
     "vllm": Peer(
         "vllm==0.35.0",
-        "aiohttp blake3 cachetools cbor2 cloudpickle msgspec openai pillow pybase64 requests tqdm",
-        "cpuinfo llguidance xgrammar",
+        "aiohttp blake3 cachetools cbor2 cloudpickle einops msgspec openai pillow pybase64 requests tqdm",
+        "compressed_tensors cpuinfo gguf llguidance xgrammar",
     ),
 }
 

@@ -1,0 +1,102 @@
+"""AIBrix's L1 cache: memory of this process, with AIBrix's allocator and eviction."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from aibrix_kvcache import BlockHashes, KVCacheBlockLayout, KVCacheBlockSpec, KVCacheTensorSpec
+from aibrix_kvcache.l1 import L1Cache
+from aibrix_kvcache.memory import MemoryRegion
+from aibrix_kvcache.memory.allocator import CoalescingPoolAllocator
+
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.buffers import gather, length_of, scatter
+from kvtier.backends.options import Bytes, Options
+
+
+class AibrixOptions(Options):
+    capacity: Bytes
+    """Over all ranks."""
+    eviction_policy: Literal["S3FIFO", "LRU", "FIFO"] = "LRU"
+
+
+class AibrixStore(Backend):
+    """Each value is a chain of one block, whose hash is its key."""
+
+    def __init__(self, options: Mapping[str, Any], context: Context) -> None:
+        parsed = AibrixOptions.parse(options)
+        if not MemoryRegion.use_compact_layout():
+            raise BackendError("unset AIBRIX_KV_CACHE_OL_TOKEN_VALIDATION_ENABLED: keys hold no tokens")
+        self._capacity = parsed.capacity // context.ranks
+        # Blocks are handed over as memory regions of any size, so this shape is never used.
+        spec = KVCacheBlockSpec(1, torch.uint8, KVCacheBlockLayout.NCLD, KVCacheTensorSpec([0], [0], 1))
+        allocator = CoalescingPoolAllocator(capacity_nbytes=self._capacity)
+        self._slabs = {slab.data_ptr(): slab.numpy().data for slab in allocator.slabs}
+        self._block_tokens = spec.block_ntokens
+        self._lock = threading.Lock()  # Held for decisions, not for copies.
+        self._keys: set[str] = set()  # AIBrix cannot list its keys.
+        self._cache = L1Cache(parsed.eviction_policy, self._capacity, allocator, spec, on_evict=self._evicted)
+
+    def exists(self, keys: Sequence[str]) -> list[bool]:
+        return [key in self._keys for key in keys]
+
+    def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
+        return list(self.get_each(keys, targets))
+
+    def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
+        for key, buffers in zip(keys, targets, strict=True):
+            with self._lock:
+                status = self._cache.acquire(None, self._block(key))
+            found = False
+            if status.is_ok():
+                (region,) = status.get()
+                try:
+                    found = scatter(self._memory(region), buffers)
+                finally:
+                    region.ref_down()
+            yield found
+
+    def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
+        return [(value.key in self._keys and not value.replace) or self._put(value) for value in values]
+
+    def clear(self, prefix: str) -> None:
+        with self._lock:
+            for key in [key for key in self._keys if key.startswith(prefix)]:
+                self._cache.delete(None, self._block(key))
+                self._keys.remove(key)
+
+    def info(self) -> dict[str, Any]:
+        return {"location": "this process", "capacity_bytes": self._capacity, "used_bytes": len(self._cache)}
+
+    def close(self) -> None:
+        self.clear("")
+
+    def _put(self, value: Put) -> bool:
+        length = length_of(value.buffers)
+        with self._lock:
+            status = self._cache.allocate([length]) if length <= self._capacity else None
+        if status is None or not status.is_ok():
+            return False
+        (region,) = status.get()
+        gather(value.buffers, self._memory(region))
+        with self._lock:
+            self._keys.add(value.key)
+            if self._cache.put(None, self._block(value.key), [region]).get(default=0):
+                return True  # The cache now owns the region.
+            self._keys.discard(value.key)
+        region.ref_down()
+        return False
+
+    def _evicted(self, key: Any, region: Any) -> None:
+        self._keys.difference_update(key.query)
+        region.ref_down()  # AIBrix took a reference for this call.
+
+    def _block(self, key: str) -> Any:
+        return BlockHashes([key], self._block_tokens)
+
+    def _memory(self, region: Any) -> memoryview:
+        memory: memoryview = self._slabs[region.slab.data_ptr()][region.addr : region.addr + region.length]
+        return memory

@@ -1,0 +1,226 @@
+"""What kvtier expects of any backend, as pytest tests. Subclass `BackendContract` in a test module:
+
+class TestMyStore(BackendContract):
+    @pytest.fixture
+    def open_store(self, tmp_path):
+        return lambda context: MyStore({"path": str(tmp_path)}, context)
+"""
+
+from __future__ import annotations
+
+import random
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from typing import Protocol
+
+import pytest
+
+from kvtier.backends.base import Backend, BackendError, Context, Put
+
+__all__ = ["BackendContract", "Server"]
+
+_PAYLOAD_BYTES = 70_000
+_PATIENCE_S = 60.0
+_UNTOUCHED = 0xA5
+
+
+class Server(Protocol):
+    """The process behind a store, for the tests of its failures."""
+
+    def kill(self) -> None: ...
+
+    def start(self) -> None:
+        """Start again at the same address. Its values may be gone."""
+
+    def freeze(self) -> None: ...
+
+    def thaw(self) -> None: ...
+
+
+class _Instance:
+    """A backend with a host pool, used as the cache uses it: small buffers apart, payloads in the pool."""
+
+    def __init__(self, open_store: Callable[[Context], Backend], prefix: str) -> None:
+        self.pool = memoryview(bytearray(32 * _PAYLOAD_BYTES))
+        self.store = open_store(Context(pool=self.pool))
+        self.prefix = prefix
+
+    def keys(self, count: int, name: str = "a") -> list[str]:
+        return [f"{self.prefix}{name}{index // 2:04}/0-1/{index % 2}" for index in range(count)]
+
+    def page(self, index: int, length: int = _PAYLOAD_BYTES) -> memoryview:
+        return self.pool[index * _PAYLOAD_BYTES : index * _PAYLOAD_BYTES + length]
+
+    def values(self, keys: Sequence[str], version: int = 0) -> list[Put]:
+        values = []
+        for index, key in enumerate(keys):
+            content, page = _content(key, version), self.page(2 * index + 1)
+            page[:] = content[64:]
+            values.append(Put(key, [memoryview(content[:64]), page], position=index // 2))
+        return values
+
+    def read(self, keys: Sequence[str], version: int = 0) -> list[bool]:
+        """Reads into every other page, in reverse. Fails on wrong bytes, or a change to any other page."""
+        self.pool[:] = bytes([_UNTOUCHED]) * self.pool.nbytes
+        pages = [30 - 2 * index for index in range(len(keys))]
+        targets = [(memoryview(bytearray(64)), self.page(page)) for page in pages]
+        found = list(self.store.get_each(keys, targets))
+        for key, present, target in zip(keys, found, targets, strict=True):
+            is_right = b"".join(target) == _content(key, version)
+            assert is_right or not present, f"wrong bytes for {key}"
+        for page in set(range(32)) - set(pages):
+            assert bytes(self.page(page)).count(_UNTOUCHED) == _PAYLOAD_BYTES, "a neighbour was overwritten"
+        return found
+
+    def wait_until_it_works(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_S
+        while time.monotonic() < deadline:
+            keys = self.keys(2, uuid.uuid4().hex)
+            with suppress(BackendError):
+                if all(self.store.put(self.values(keys)) + self.read(keys)):
+                    return
+            time.sleep(0.2)
+        pytest.fail("the store did not recover")
+
+
+def _content(key: str, version: int) -> bytes:
+    return random.Random(f"{key} {version}").randbytes(64 + _PAYLOAD_BYTES)
+
+
+class BackendContract:
+    is_shared = True
+    """Whether two backends that `open_store` opens see the same values."""
+    can_clear = True
+    capacity_bytes: int | None = None
+    """What the store under test holds at most, if it has a bound. A few MB keep the test short."""
+
+    @pytest.fixture
+    def open_store(self) -> Callable[[Context], Backend]:
+        """Override this. The tests close what it opens. Give the backend time-outs of a few seconds."""
+        raise NotImplementedError
+
+    @pytest.fixture
+    def server(self) -> Server:
+        """Override this if the store has a server."""
+        pytest.skip("the store has no server")
+
+    @pytest.fixture
+    def open_instance(self, open_store: Callable[[Context], Backend]) -> Iterator[Callable[[], _Instance]]:
+        prefix = f"kvtier/v1/{uuid.uuid4().hex[:24]}/"
+        with ExitStack() as stores:
+
+            def open_instance() -> _Instance:
+                instance = _Instance(open_store, prefix)
+                stores.enter_context(closing(instance.store))
+                return instance
+
+            yield open_instance
+
+    @pytest.fixture
+    def one(self, open_instance: Callable[[], _Instance]) -> _Instance:
+        return open_instance()
+
+    def test_round_trip_through_scattered_buffers(self, one: _Instance) -> None:
+        keys = one.keys(6)
+        assert one.store.exists(keys) == one.read(keys) == [False] * 6
+        assert one.store.put(one.values(keys)) == [True] * 6
+        assert one.store.exists(keys) == one.read(keys) == [True] * 6
+        pieces = [one.page(4, 1), one.page(0, 40_000), memoryview(bytearray(63)), one.page(2, 30_000)]
+        assert one.store.get(keys[:1], [pieces]) == [True]
+        assert b"".join(pieces) == _content(keys[0], 0)
+
+    def test_empty_batches(self, one: _Instance) -> None:
+        assert one.store.exists([]) == one.store.get([], []) == one.store.put([]) == []
+
+    def test_holes_in_a_batch(self, one: _Instance) -> None:
+        keys, present = one.keys(6), [False, True, False, False, True, True]
+        one.store.put(one.values([key for key, there in zip(keys, present, strict=True) if there]))
+        assert one.store.exists(keys) == one.read(keys) == present
+
+    @pytest.mark.parametrize("more_bytes", [-1, 1])
+    def test_a_value_of_another_length_is_a_miss(self, one: _Instance, more_bytes: int) -> None:
+        keys = one.keys(2)
+        one.store.put(one.values(keys))
+        targets = [(memoryview(bytearray(64 + more)), one.page(i)) for i, more in enumerate([more_bytes, 0])]
+        assert one.store.get(keys, targets) == [False, True]
+
+    def test_only_replace_overwrites(self, one: _Instance) -> None:
+        keys = one.keys(2)
+        one.store.put(one.values(keys))
+        assert one.store.put(one.values(keys, version=1)) == one.read(keys) == [True, True]
+        replacements = [replace(value, replace=True) for value in one.values(keys, version=1)]
+        assert one.store.put(replacements) == one.read(keys, version=1) == [True, True]
+
+    def test_replace_mends_a_short_value_and_adds_a_missing_one(self, one: _Instance) -> None:
+        keys = one.keys(2)
+        one.store.put([Put(keys[0], [memoryview(b"cut short")])])
+        assert one.read(keys) == [False, False]
+        replacements = [replace(value, replace=True) for value in one.values(keys)]
+        assert one.store.put(replacements) == one.read(keys) == [True, True]
+
+    def test_clear_stays_within_its_prefix(self, one: _Instance) -> None:
+        ours = one.keys(4)
+        theirs = [key.replace(one.prefix, one.prefix[:-1] + "0/") for key in ours]
+        assert all(one.store.put(one.values(ours)) + one.store.put(one.values(theirs)) + one.read(ours))
+        if not self.can_clear:
+            with pytest.raises(BackendError):
+                one.store.clear(one.prefix)
+            return
+        one.store.clear(one.prefix)
+        assert not any(one.store.exists(ours) + one.read(ours))
+        assert all(one.read(theirs) + one.store.put(one.values(ours)) + one.read(ours))
+
+    def test_two_writers(self, open_instance: Callable[[], _Instance]) -> None:
+        first = open_instance()
+        second = open_instance() if self.is_shared else first
+        batches = [first.keys(4, f"turn{turn}-") for turn in range(4)]
+
+        def write(instance: _Instance) -> None:
+            for keys in batches:
+                instance.store.put([Put(key, [memoryview(_content(key, 0))]) for key in keys])
+
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(write, [first, second]))
+        assert all(all(instance.read(keys)) for instance in (first, second) for keys in batches)
+
+    def test_a_full_store_evicts_or_refuses(self, one: _Instance) -> None:
+        if self.capacity_bytes is None:
+            pytest.skip("the store has no bound")
+        batches = [one.keys(4, f"fill{turn}-") for turn in range(self.capacity_bytes // (3 * _PAYLOAD_BYTES))]
+        for keys in batches:
+            assert len(one.store.put(one.values(keys))) == len(keys)
+        assert 0 < sum(sum(one.read(keys)) for keys in batches) * _PAYLOAD_BYTES <= self.capacity_bytes
+        if self.can_clear:
+            one.store.clear(one.prefix)
+            one.wait_until_it_works()
+
+    @pytest.mark.parametrize("fault", ["dead", "frozen"])
+    def test_a_sick_server_is_an_error_and_then_recovers(
+        self, server: Server, one: _Instance, fault: str
+    ) -> None:
+        keys = one.keys(2)
+        assert all(one.store.put(one.values(keys)))
+        harm, heal = (server.kill, server.start) if fault == "dead" else (server.freeze, server.thaw)
+        calls: list[Callable[[], object]] = [
+            lambda: one.store.exists(keys),
+            lambda: one.read(keys),
+            lambda: one.store.put(one.values(one.keys(2, "later"))),
+        ]
+        harm()
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                for call in calls:
+                    with pytest.raises(BackendError):
+                        thread.submit(call).result(_PATIENCE_S)
+            finally:
+                heal()
+        one.wait_until_it_works()
+        one.read(keys)
+
+    def test_info_holds_only_plain_facts(self, one: _Instance) -> None:
+        for name, value in one.store.info().items():
+            assert isinstance(value, int if name.endswith("_bytes") else str | int | float)

@@ -1,0 +1,1 @@
+"""A stand-in for the package of 3FS."""

@@ -1,0 +1,68 @@
+"""Installs the stores' servers and clients, and runs a command with them.
+
+    python tests/support/store_clients.py ARGUMENTS...    runs the clients' Python with these arguments
+
+Mooncake's clients listen on every interface, so the command gets a network of its own, with only
+loopback, wherever the system allows that.
+"""
+
+import ctypes.util
+import fcntl
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path[:0] = [str(ROOT / "benchmarks"), str(ROOT / "tests")]
+
+from peers import NO_TELEMETRY, python_of  # noqa: E402
+
+from support.store_servers import PROGRAMS, Missing, program  # noqa: E402
+
+UNSHARE = ["unshare", "--net"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
+SIOCSIFFLAGS, IFF_UP_LOOPBACK_RUNNING = 0x8914, 0x49
+
+
+def install():
+    """What cannot be installed is left out, and whatever needs it says so."""
+    try:
+        program("valkey-server", "redis-server")
+        program("weed")
+    except Missing:
+        if conda := shutil.which("micromamba") or shutil.which("conda"):
+            packages = ["valkey-server", "seaweedfs", "openssl"]
+            command = [
+                conda,
+                "create",
+                "--yes",
+                "--quiet",
+                "--prefix",
+                PROGRAMS.parent,
+                "--override-channels",
+            ]
+            subprocess.run([*command, "--channel", "conda-forge", *packages], stdout=sys.stderr)
+    if not ctypes.util.find_library("ibverbs") and os.geteuid() == 0 and shutil.which("apt-get"):
+        subprocess.run(["apt-get", "update", "-qq"], stdout=sys.stderr)
+        subprocess.run(["apt-get", "install", "-qq", "--yes", "libibverbs1"], stdout=sys.stderr)
+    return python_of("stores") or sys.executable
+
+
+def isolated(command):
+    if shutil.which("unshare") and subprocess.run([*UNSHARE, "true"], capture_output=True).returncode == 0:
+        return [*UNSHARE, sys.executable, __file__, "--raise-loopback", *command]
+    print("No network namespace is allowed here, so Mooncake listens on every interface.", file=sys.stderr)
+    return command
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--raise-loopback":
+        with socket.socket() as handle:
+            fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP_LOOPBACK_RUNNING))
+        command = sys.argv[2:]
+    else:
+        command = isolated([str(install()), *sys.argv[1:]])
+    os.execvpe(command[0], command, os.environ | NO_TELEMETRY)

@@ -105,6 +105,7 @@ class Admission:
         count = run[-1].end - tail.end
         if self._has_room(lease, count):
             self._set_promise(lease, lease.promised - count)
+            run = path(run[-1], tail.end)  # making room may have begun a backup, which splits
             self._wait(lease, transfers.load(run, self.tiers.device.take(count)))
             transfers.make_room(self.promised)
 
@@ -181,6 +182,8 @@ class Admission:
             lease.tail = tail
 
     def hold(self, lease: Lease, held: tuple[Node, int] | None) -> None:
+        if held == lease.held:
+            return
         if held:
             self.tiers.pin_host(*held)
         if lease.held:

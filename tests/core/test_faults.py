@@ -50,6 +50,14 @@ def test_two_equal_prompts_share_a_load_that_fails():
     assert finish(rig, *requests) == [(0, 2, 0)] * 2
 
 
+def test_a_load_covers_a_node_that_a_backup_split_while_room_was_made():
+    rig = Rig(device_pages=4, host_pages=2, storage=True, write_policy="write_back", prefetch_threshold=9)
+    rig.serve(A[:2])
+    rig.serve(B[:2])
+    evictor, returner = rig.admit(rig.open(C[:2])), rig.admit(rig.open(A[:2]))
+    assert finish(rig, evictor, returner) == [(0, 0, 0), (0, 2, 0)]
+
+
 def test_a_paused_write_outlasts_a_split_and_a_flood():
     rig = Rig(device_pages=16, host_pages=64, storage=True)
     request = rig.admit(rig.open(A))

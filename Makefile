@@ -9,7 +9,7 @@ PACKAGES := actors backends kernels runtime
 # With this folder on sys.path, transformers would take kernels/ for the PyPI package of that name.
 export PYTHONSAFEPATH := 1
 
-.PHONY: help install run demo test test-slow test-gpu test-backends lint bench bench-gpu soak soak-cluster settings-doc
+.PHONY: help install run demo test test-slow test-gpu test-backends test-engines lint bench bench-gpu soak soak-cluster settings-doc
 
 help: ## List the targets. ARGS="..." passes arguments to any of them
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-15s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -33,6 +33,10 @@ test-gpu: $(DEV) ## Run the tests that need a CUDA device
 
 test-backends: $(DEV) ## Install the real stores and their clients, and test each backend against them
 	$(if $(filter true,$(CI)),REQUIRE_STORES=1) $(BIN)/python tests/support/store_clients.py -m pytest tests/backends/real $(ARGS)
+
+test-engines: $(DEV) ## Install vLLM and SGLang, each in a venv of its own, and test the plug-ins there
+	python=$$($(BIN)/python benchmarks/peers.py sglang) && "$$python" -m pytest tests/engines/sglang $(ARGS)
+	python=$$($(BIN)/python benchmarks/peers.py vllm) && "$$python" -m pytest tests/engines/vllm $(ARGS)
 
 # mypy does not follow setup.cfg's package_dir, so it is shown the packages under their installed names.
 lint: $(DEV) ## Check the style, the types and the direction of imports

@@ -192,7 +192,8 @@ class Simulator(Rig):
             assert device >= known and (story.read or self.options.staging or not storage), (
                 "a share is untrue"
             )
-        assert not (host and self.options.staging) and not (device and not self.options.device_pages)
+        assert not host or not self.options.staging, "a share for a staging buffer is untrue"
+        assert not device or self.options.device_pages, "a share for an absent device tier is untrue"
         self.hits = [total + share for total, share in zip(self.hits, shares, strict=True)]
 
     def close(self, request):

@@ -98,7 +98,7 @@ def test_all_kernels_compile(architecture, dtype, kv, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(kernels, "_card", lambda device: (1, architecture >= 89))
     compiled = compile_launches(monkeypatch, architecture, kernels._write_kv, kernels._attend, kernels._merge)
-    for shapes in DECODE, [(17, 20)], SPLIT_PREFILL, PREFILL, [(1, 5)] * 16:
+    for shapes in DECODE, [(7, 20)], SPLIT_PREFILL, PREFILL, [(1, 5)] * 16:
         case = Case(shapes, 64, (8, 2), 128, dtype, kv)
         case.run(kernels.attend)
     kernels.write_kv(case.q[:, :2], case.q[:, 2:4], *case.pools, *torch.zeros(2, 20, dtype=torch.int32))

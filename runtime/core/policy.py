@@ -56,11 +56,11 @@ class Policy:
     """Stamps nodes as they are used. Time is the count of closed leases."""
 
     def __init__(self, rank: Rank) -> None:
-        self._rank = rank
+        self.rank = rank
         self.clock = 0
 
     def leaves(self) -> Leaves:
-        return Leaves(self._rank)
+        return Leaves(self.rank)
 
     def inserted(self, node: Node, lease: Lease) -> None:
         node.made_at = node.used_at = self.clock

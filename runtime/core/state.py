@@ -160,6 +160,7 @@ class Core:
                     node.hits += 1
             tiers.policy.closed(nodes, lease, tiers.tree)
             if self.options.host_pages:
+                tiers.mend(path(last))
                 self.transfers.write_through(path(last))
         if tail and lease.pages:
             tiers.device.give(lease.pages[tail.end :])

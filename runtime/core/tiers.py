@@ -52,6 +52,35 @@ class Tiers:
         if lower in self.unsaved:
             self.unsaved[upper] = self.unsaved[lower]
 
+    def mend(self, nodes: list[Node]) -> None:
+        """Join the nodes of a pinned path that nothing tells apart any more.
+
+        Turns and partial evictions cut a long chain ever finer, and each piece would cost a job.
+        """
+        first = 0
+        for at, upper in enumerate(nodes, 1):
+            if len(upper.children) == 1 and at < len(nodes) and self._alike(upper, nodes[at]):
+                self.duplicates.pop(upper, None)
+                continue
+            if at - first > 1:
+                self.tree.join(nodes[first:at])
+            first = at
+
+    def _alike(self, upper: Node, lower: Node) -> bool:
+        return (
+            bool(upper.hits) == bool(lower.hits)
+            and upper.note is lower.note
+            and upper.pins == 1
+            and not (upper.job or lower.job or upper.host_pins or lower.host_pins)
+            and (upper.host is None) == (lower.host is None)
+            and (upper.storable, upper.stored, not upper.hashes)
+            == (lower.storable, lower.stored, not lower.hashes)
+            and upper not in self.unsaved
+            and lower not in self.unsaved
+            and len(lower.edge) == self.tree.page_bytes
+            and self.policy.rank(upper) == self.policy.rank(lower)
+        )
+
     def settle(self, node: Node) -> None:
         """Enter `node` among those that may go, or not. Remove it, and so on upwards, if it is empty."""
         while node.end:

@@ -135,6 +135,20 @@ class Tree:
         self._on_split(upper, node)
         return upper
 
+    def join(self, nodes: list[Node]) -> None:
+        """The reverse of `cut`, for a run on the device with no fork or mark. Its last node takes all."""
+        first, last = nodes[0], nodes[-1]
+        last.parent, last.start, last.edge = first.parent, first.start, first.edge
+        last.parent.children[last.edge] = last
+        last.data = b"".join([node.data for node in nodes])
+        last.hashes = b"".join([node.hashes for node in nodes])
+        last.device = page_ids(b"".join([node.device or b"" for node in nodes]))
+        last.host = last.host and page_ids(b"".join([node.host or b"" for node in nodes]))
+        for node in nodes[:-1]:
+            node.alive = False
+            node.children.clear()
+            node.data = node.edge = node.hashes = b""
+
     def remove(self, node: Node) -> None:
         del node.parent.children[node.edge]
         node.alive = False

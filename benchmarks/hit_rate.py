@@ -1,0 +1,96 @@
+"""Hit rates of `adaptive` beside LRU's, on two public traces and on made-up traffic.
+
+    python benchmarks/hit_rate.py [CONVERSATION_TRACE [CODING_TRACE]] [--plots FOLDER]
+
+The first is Mooncake's conversation trace, and the second a trace of coding agents in its format.
+Every figure is exact: a replay has no chance in it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from functools import cache
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from report import Row, show
+from workloads import WORKLOADS, make_trace
+
+from kvtier.actors.replay.optimum import Optimum
+from kvtier.actors.replay.player import Result, replay
+from kvtier.actors.replay.trace import Trace, read_trace
+from kvtier.runtime.core.options import Options
+
+MILLIONS = (0.5, 1, 2, 4, 8, 16)
+POLICIES = ("lru", "adaptive")
+GAINS = {"conversation": {1: 1.7, 2: 1.7, 4: 1.2}, "coding": {2: 1.7}}
+MADE_UP_REQUESTS = 4000
+MADE_UP_POOLS = ((0.1, 512), (0.25, 64), (0.5, 512), (1, 64))  # millions of tokens, and the page size
+
+
+def play(trace: Trace, policy: str, millions: float, page_size: int, host_ratio: int = 0) -> Result:
+    pages = int(millions * 1e6) // page_size
+    return replay(trace, Options(page_size, pages, pages * host_ratio, eviction_policy=policy))
+
+
+def trace_rows(name: str, path: str | None, plots: Path | None) -> list[Row]:
+    if path is None:
+        return [Row(f"hit rates, {name} trace", None, "needs the trace")]
+    trace = read_trace(path)
+
+    @cache
+    def result(policy: str, millions: float, page_size: int = 512, host_ratio: int = 0) -> Result:
+        return play(trace, policy, millions, page_size, host_ratio)
+
+    def versus(what: str, one: Result, other: Result, at_least: float | None, ratio: bool = False) -> Row:
+        first, second = one.hit_rate, other.hit_rate
+        value = first / second if ratio and second else first - second
+        return Row(f"{name}: {what}", value, f"{first:.4f} and {second:.4f}", at_least)
+
+    rows = []
+    for size in MILLIONS:
+        gain = GAINS[name].get(size)
+        what = f"adaptive {'over' if gain else 'minus'} lru, {size}M tokens"
+        rows.append(versus(what, result("adaptive", size), result("lru", size), gain or -0.005, bool(gain)))
+    for size, gain in GAINS[name].items():
+        what = f"adaptive over lru, {size}M tokens, page size 64"
+        rows.append(versus(what, result("adaptive", size, 64), result("lru", size, 64), gain, True))
+    tiered, single = result("adaptive", 1, 64, 2), result("adaptive", 3, 64)
+    rows.append(versus("1M device + 2M host minus one 3M pool", tiered, single, -0.01))
+    if plots:
+        from kvtier.actors.replay.plot import draw
+
+        curves = [result(policy, size) for policy in POLICIES for size in MILLIONS]
+        optimum = Optimum(trace, 512)
+        best = {point.tokens: optimum.hit_rate(point.tokens // 512) for point in curves}
+        draw(curves, best, f"The {name} trace, in pages of 512 tokens", plots / f"hit-rate-{name}.png")
+    return rows
+
+
+def made_up_rows() -> list[Row]:
+    rows = []
+    for workload in WORKLOADS:
+        trace = make_trace(workload, MADE_UP_REQUESTS)
+        gains = [
+            play(trace, "adaptive", *pool).hit_rate - play(trace, "lru", *pool).hit_rate
+            for pool in MADE_UP_POOLS
+        ]
+        what = f"made-up {workload.__name__}: adaptive minus lru, worst size"
+        rows.append(Row(what, min(gains), " ".join(f"{gain:+.4f}" for gain in gains), at_least=-0.005))
+    return rows
+
+
+def run(conversation: str | None = None, coding: str | None = None, plots: Path | None = None) -> list[Row]:
+    return (
+        trace_rows("conversation", conversation, plots) + trace_rows("coding", coding, plots) + made_up_rows()
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("conversation", nargs="?")
+    parser.add_argument("coding", nargs="?")
+    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the curves there")
+    show(run(**vars(parser.parse_args())))

@@ -89,6 +89,7 @@ def run(rounds: int = 5, prefix: int = 4096, transformers: bool = True) -> list[
         for which, name in enumerate(peers or (None, None)):
             ask(which, None, "cold")
             if name:
+                times[f"cold before {name}"] = times["cold"][-1:]
                 times[f"cold {name}"].append(
                     peers[name].generate(prefixes[which] + fresh_tokens(FRESH), 1)[0]
                 )
@@ -96,13 +97,14 @@ def run(rounds: int = 5, prefix: int = 4096, transformers: bool = True) -> list[
             ours.stop()
             _set_page_cache(store, warm=index % 2 == 0)
             ours.start()
-            ask(0, "storage", "dropped" if index % 2 else "storage")
-            ask(0, "device")
+            name = "dropped" if index % 2 else "storage"
+            ask(0, "storage", name)
+            ask(0, "device", f"device after {name}")
             if index % 2 == 0:
                 ask(1, "storage", "unused")
                 for which in 0, 1:
                     ask(which, "host")
-                    ask(which, "device")
+                    ask(which, "device", "device after host")
                 times["decode"].append(
                     timed(ours, prefixes[1] + fresh_tokens(FRESH), DECODED, "device").each_s
                 )
@@ -114,16 +116,19 @@ def run(rounds: int = 5, prefix: int = 4096, transformers: bool = True) -> list[
 
     rows = [
         row("first token: recomputed / storage hit", "cold", "storage", at_least=20),
-        row("first token: storage hit / device hit", "storage", "device", at_most=1.3),
-        row("first token: host hit / device hit", "host", "device", at_most=1.15),
+        row("first token: storage hit / device hit", "storage", "device after storage", at_most=1.3),
+        row("first token: host hit / device hit", "host", "device after host", at_most=1.15),
         row("first token: recomputed / storage hit, page cache dropped", "cold", "dropped"),
-        row("first token: storage hit, page cache dropped / device hit", "dropped", "device"),
+        row("first token: storage hit, page cache dropped / device hit", "dropped", "device after dropped"),
     ]
     for name in peers:
         judged = name == "its defaults"
-        for what, key, least in ("cold prefill", "cold", 1), ("decode", "decode", 2):
+        for what, theirs, own, least in [
+            ("cold prefill", f"cold {name}", f"cold before {name}", 1),
+            ("decode", f"decode {name}", "decode", 2),
+        ]:
             target = {"at_least": least} if judged else {}
-            rows.append(row(f"{what}: transformers ({name}) / kvtier", f"{key} {name}", key, **target))
+            rows.append(row(f"{what}: transformers ({name}) / kvtier", theirs, own, **target))
     return rows
 
 

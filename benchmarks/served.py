@@ -58,9 +58,10 @@ def settle(target: ServerProcess) -> None:
 
 
 def ratio(above: Sequence[float], below: Sequence[float]) -> tuple[float, str]:
-    """Of the medians, and the medians as text."""
+    """The median ratio, and the medians as text. Equally many times are taken to be pairs, as machines drift."""
     top, bottom = statistics.median(above), statistics.median(below)
-    return top / bottom, f"{_shown(top)} against {_shown(bottom)}"
+    pairs = zip(above, below, strict=True) if len(above) == len(below) else [(top, bottom)]
+    return statistics.median(a / b for a, b in pairs), f"{_shown(top)} against {_shown(bottom)}"
 
 
 def _shown(seconds: float) -> str:

@@ -48,7 +48,8 @@ class PrefixCache:
     def __init__(self, model: Any, **settings: Any) -> None:
         self.cached_tokens = {"memory": 0, "storage": 0}
         """The prompt tokens that the last call reused."""
-        config = CacheConfig(device="cpu", **{"hicache_ratio": 0} | settings)
+        settings.setdefault("hicache_ratio", 0)
+        config = CacheConfig(device="cpu", **settings)
         self._model, self._lock = model, threading.Lock()
         spec, self._devices = transformers_model.examine(model)
         context = getattr(model.config, "max_position_embeddings", None)
@@ -66,13 +67,14 @@ class PrefixCache:
         if not self._close.alive:
             raise ValueError("the cache is closed")
         self.cached_tokens = {"memory": 0, "storage": 0}
-        ids = kwargs.get("input_ids", inputs)
+        ids: Any = kwargs.get("input_ids", inputs)
         try:
-            options, pads = self._read_call(ids, kwargs)
+            options, mask = self._read_call(ids, kwargs)
         except _Bypass as reason:
             warnings.warn(f"kvtier does not cache this call: {reason}", stacklevel=2)
             return self._model.generate(inputs, **kwargs)
         self._follow_weights()
+        pads = (mask == 0).sum(-1).tolist()
         with ExitStack() as stack:
             prompts = [row[pad:] for row, pad in zip(ids.tolist(), pads, strict=True)]
             leases = [stack.enter_context(self._cache.open(row, salt=cache_salt)) for row in prompts]
@@ -80,7 +82,7 @@ class PrefixCache:
         beams = options.num_beams or 1
         copies = max(beams, options.num_return_sequences or 1)
         kv = self._assemble(hits, pads, copies)
-        output = self._model.generate(inputs, cache=kv, **kwargs)
+        output = self._model.generate(inputs, **kwargs | {"cache": kv, "attention_mask": mask})
         # What a beam search returns is not what its last beams hold, so only its prompts are kept.
         sequences = (
             ids if beams > 1 else (output if isinstance(output, Tensor) else output.sequences)[::copies]
@@ -99,15 +101,15 @@ class PrefixCache:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _read_call(self, ids: Any, kwargs: dict[str, Any]) -> tuple[Any, list[int]]:
-        """The generation config, and the padding on the left of each row."""
-        model = self._model
-        given = {name: value for name, value in kwargs.items() if value is not None}
+    def _read_call(self, ids: Any, kwargs: dict[str, Any]) -> tuple[Any, Tensor]:
+        """The generation config and the attention mask."""
+        model, given = self._model, dict(kwargs)
         options, others = model._prepare_generation_config(given.pop("generation_config", None), **given)
         for name in _UNFIT_OPTIONS:
             if getattr(options, name):
                 raise _Bypass(f"it has {name}")
-        if unknown := sorted(others.keys() - {"input_ids", "attention_mask", *_HARMLESS}):
+        named = {name for name, value in others.items() if value is not None}
+        if unknown := sorted(named - {"input_ids", "attention_mask", *_HARMLESS}):
             raise _Bypass(f"it has {', '.join(unknown)}")
         if (mode := options.get_generation_mode().value) not in _MODES or options.use_cache is False:
             raise _Bypass("use_cache is off" if mode in _MODES else f"it is {mode}")
@@ -126,7 +128,7 @@ class PrefixCache:
             raise _Bypass("its attention_mask is more than padding on the left")
         if pads.any() and "position_ids" not in signature(model.forward).parameters:
             raise _Bypass("it has padding, which shifts this model's positions")
-        return options, pads.tolist()
+        return options, mask
 
     def _follow_weights(self) -> None:
         with self._lock:

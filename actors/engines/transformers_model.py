@@ -39,7 +39,8 @@ def examine(model: Any) -> tuple[KVSpec, list[torch.device]]:
 
 
 def _objection(model: Any) -> str | None:
-    if not isinstance(model, transformers.PreTrainedModel) or model._hf_peft_config_loaded:
+    is_plain = isinstance(model, transformers.PreTrainedModel)
+    if not is_plain or model._hf_peft_config_loaded:
         return "it is not a plain transformers model; merge any adapter into its weights"
     config = model.config
     if config.is_encoder_decoder or not model.can_generate():

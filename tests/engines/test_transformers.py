@@ -146,6 +146,7 @@ def test_weights_that_change_in_place_are_noticed(llama, cached):
         ("inputs_embeds", {"inputs_embeds": torch.ones(1, 20, 64)}),
         ("attention_mask", {"attention_mask": (torch.arange(20) != 4).long()[None]}),
         ("attention_mask", {"pad_token_id": prompt(20)[4]}),
+        ("cache_implementation", {"cache_implementation": "dynamic"}),
         ("output_hidden_states", {"output_hidden_states": True}),
         ("use_cache", {"use_cache": False}),
         ("assisted_generation", {"prompt_lookup_num_tokens": 2}),

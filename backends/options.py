@@ -50,5 +50,5 @@ def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:
     text = str(error)
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")
-    text = " ".join(re.sub(r"://\S*@", "://***@", text).split())[:300]
-    return text if isinstance(error, BackendError) else f"{type(error).__name__}: {text}"
+    text = " ".join(re.sub(r"://\S*@", "://***@", text).split())
+    return text if isinstance(error, BackendError) else f"{type(error).__name__}: {text[:300]}"

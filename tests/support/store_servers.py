@@ -121,7 +121,7 @@ class SeaweedFS(Process):
         }
 
     def is_ready(self):
-        """Once a put succeeds. The first one makes the bucket."""
+        """Once puts succeed. The first ones make the bucket and its volume."""
         from obstore.exceptions import BaseError
         from obstore.store import S3Store
 
@@ -132,7 +132,8 @@ class SeaweedFS(Process):
             "retry_config": {"max_retries": 0},
         }
         try:
-            S3Store(**self.options, **settings).put("ready", b"yes")
+            for key in ("bucket", "volume"):
+                S3Store(**self.options, **settings).put(key, bytes(1 << 20))
         except (BaseError, OSError):
             return False
         return True

@@ -10,5 +10,5 @@ def pytest_runtest_makereport(item, call):
     """A missing server or client is a skip, unless `make test-backends` runs in CI."""
     report = yield
     if call.excinfo and call.excinfo.errisinstance(Missing) and not os.environ.get("REQUIRE_STORES"):
-        report.outcome, report.longrepr = "skipped", (__file__, 0, f"Skipped: {call.excinfo.value}")
+        report.outcome, report.longrepr = "skipped", (__file__, 1, f"Skipped: {call.excinfo.value}")
     return report

@@ -77,7 +77,9 @@ def page_in_chromium(url, profile):
     """The page's DOM after its script has run."""
     browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not browser:
-        pytest.skip("needs Chromium or Chrome on the PATH")
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
+            "needs Chromium or Chrome on the PATH"
+        )
     flags = CHROMIUM_FLAGS.split()
     flags += ["--no-sandbox"] * (os.geteuid() == 0)  # as root it will not start otherwise
     flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", f"--user-data-dir={profile}"]

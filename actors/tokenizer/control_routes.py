@@ -7,7 +7,7 @@ import re
 from array import array
 from dataclasses import asdict
 from importlib.metadata import version
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -23,13 +23,13 @@ from kvtier.actors.tokenizer.bodies import (
     Rid,
     SamplingFields,
     parse,
-    read_object,
     validate,
 )
 from kvtier.actors.tokenizer.gate import Incoming, Json, Route
 from kvtier.actors.tokenizer.generation import Ask, Batch, reuse_fields
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.tokenizer.store_options import read_options
 from kvtier.runtime.config import StorageConfig
 
 _PROBE_DEADLINE_S = 30
@@ -47,7 +47,15 @@ class _Abort(Body):
 
 
 class _Weights(Body):
+    neutral: ClassVar[dict[str, Any]] = {
+        "abort_all_requests": False,
+        "flush_cache": True,  # KV of the old weights is never reused
+        "load_format": "auto",
+    }
+
     model_path: Rid
+    weight_version: Name = ""
+    """A label that changes nothing: weights are known by their content."""
 
 
 class _Attach(Body):
@@ -158,6 +166,11 @@ def _command_route(methods: str, path: str, name: CallName) -> Route:
     return Route(methods, path, handle, "admin")
 
 
+async def drain(service: Service, _: Incoming) -> Json:
+    lost_tokens = await service.scheduler.call("drain")
+    return {"success": not lost_tokens, "lost_tokens": lost_tokens}
+
+
 async def update_weights(service: Service, incoming: Incoming) -> Json:
     await service.scheduler.call("update_weights", model_path=parse(_Weights, incoming.body).model_path)
     return {"success": True}
@@ -188,13 +201,9 @@ async def detach_storage(service: Service, incoming: Incoming) -> Json:
 
 
 async def _set_storage(service: Service, incoming: Incoming, body: _Attach) -> Json:
-    if body.hicache_storage_backend == "dynamic":
-        raise Refusal("the dynamic backend imports a module, so it can be chosen only at the start", 403)
-    # Parsed here, because the settings' own reader would follow `@FILE`.
-    text = body.hicache_storage_backend_extra_config_json.strip() or "{}"
-    if text.startswith("@"):
-        raise Refusal("a request cannot name a file with @FILE; send the JSON itself", 403)
-    options = read_object(text.encode(), "hicache_storage_backend_extra_config_json")
+    options = read_options(
+        body.hicache_storage_backend, body.hicache_storage_backend_extra_config_json, service.settings
+    )
     current = await show_storage(service, incoming)
     fields = current | body.model_dump(exclude_none=True) | {"hicache_storage_backend_extra_config": options}
     config = validate(StorageConfig, {name: fields[name] for name in StorageConfig.model_fields})
@@ -211,13 +220,14 @@ ROUTES = [
     Route("GET", "/server_info", server_info),
     Route("GET", "/get_server_info", server_info),
     Route("GET", "/model_info", model_info),
+    Route("GET", "/get_model_info", model_info),
     Route("GET", "/cache/stats", stats),
     _reuse_route("lookup"),
     _reuse_route("prefetch"),
     Route("POST", "/cache/pin", pin, takes_prompts=True),
     Route("POST", "/cache/unpin", unpin, takes_prompts=True),
     Route("POST", "/abort_request", abort),
-    _command_route("POST", "/cache/drain", "drain"),
+    Route("POST", "/cache/drain", drain, "admin"),
     _command_route("GET POST", "/flush_cache", "flush"),
     _command_route("POST", f"{_STORAGE}/clear", "clear_storage"),
     Route("POST", "/update_weights_from_disk", update_weights, "admin"),

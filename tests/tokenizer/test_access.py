@@ -1,10 +1,13 @@
 """Who may call what, and what they are never shown. `host` is only a setting here: all listen on loopback."""
 
+import ast
 import json
+from pathlib import Path
 
 import pytest
 
 from kvtier.actors.messages import Call, Result
+from kvtier.actors.tokenizer import store_options
 from kvtier.actors.tokenizer.actor import ROUTES
 from support.scripted import STORAGE, Scripted
 
@@ -135,6 +138,11 @@ def test_no_reply_shows_a_secret(keyed):
     [
         ("dynamic", json.dumps({"module_path": "support.sse", "class_name": SECRET}), 403, "dynamic"),
         ("file", "@FILE", 403, "@FILE"),
+        ("mooncake", '{"config_path": "FILE"}', 400, "'config_path' is unknown, or can be set only at"),
+        ("eic", '{"eic_flag_file": "FILE"}', 400, "eic_flag_file"),
+        ("valkey", f'{{"url": "valkeys://:{SECRET}@localhost?db=1&ssl%5Fkeyfile=FILE"}}', 400, "'url'"),
+        ("hf3fs", '{"url": "valkey://localhost?encoding=idna"}', 400, "'url'"),
+        ("file", json.dumps({"capacity": 10**30}), 400, "'capacity' is too large"),
         ("file", '"@FILE"', 400, "must be a JSON object"),
         ("file", f'{{"password": "{SECRET}",}}', 400, "not valid JSON"),
         ("file", json.dumps({"prefetch_threshold": SECRET}), 400, "prefetch_threshold"),
@@ -156,6 +164,31 @@ def test_a_bad_attach_changes_nothing(keyed, tmp_path, caplog, backend, options,
     assert cause in response.text
     assert SECRET not in response.text + caplog.text
     assert keyed.all_heard() == []
+
+
+def test_an_attach_may_repeat_an_option_as_it_was_at_the_start(keyed):
+    def attach(backend, **options):
+        body = {
+            "hicache_storage_backend": backend,
+            "hicache_storage_backend_extra_config_json": json.dumps(options),
+        }
+        return admin(keyed, "PUT", BACKEND, body).status_code
+
+    assert attach("file", password=SECRET) == attach("valkey", url="unix:///run/kv?db=1") == 200
+    assert attach("file", password="other") == attach("valkey", password=SECRET) == 400
+
+
+def test_each_built_in_option_is_allowed_or_known_to_name_a_file():
+    """Read from the source, since most backends cannot be imported without their clients."""
+    options = {
+        field.target.id
+        for path in (Path(__file__).parents[2] / "backends").glob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef) and node.name.endswith("Options")
+        for field in node.body
+        if isinstance(field, ast.AnnAssign)
+    }
+    assert options - store_options.ALLOWED == {"config_path", "eic_flag_file", "eic_log_dir"}
 
 
 def test_policies_that_an_attach_leaves_out_stay_as_they_are(keyed):

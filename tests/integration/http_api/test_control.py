@@ -21,6 +21,7 @@ def test_a_server_describes_itself(cluster):
     roles = sorted(process["role"] for process in info.json()["processes"])
     assert roles == ["controller", "scheduler", "tokenizer", "tokenizer"]
     assert cluster.get("/model_info").json()["model_path"] == str(cluster.model)
+    assert cluster.get("/get_model_info").json() == cluster.get("/model_info").json()
     assert cluster.call("POST", "/freeze_gc") == {"success": True}
 
 

@@ -103,12 +103,16 @@ class SamplingFields(Body):
         "repetition_penalty": 1,
         "min_p": 0,
         "logit_bias": {},
+        "no_stop_trim": False,
+        "spaces_between_special_tokens": True,
     }
 
     temperature: float = Field(default=1.0, ge=0, le=1000)
     top_p: float = Field(default=1.0, ge=0, le=1)
     top_k: int = Field(default=-1, ge=-1, lt=2**31)
     seed: int | None = None
+    sampling_seed: int | None = None
+    """SGLang's name for `seed`."""
     stop: Stops = []
     stop_token_ids: ListedTokenIds = []
     ignore_eos: bool = False

@@ -32,8 +32,7 @@ class _SamplingParams(SamplingFields):
     neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {
         "n": 1,
         "min_new_tokens": 0,
-        "no_stop_trim": False,
-        "spaces_between_special_tokens": True,
+        "stream_interval": 1,
     }
 
     max_new_tokens: Count | None = None
@@ -42,10 +41,20 @@ class _SamplingParams(SamplingFields):
 class _Item(Prompted, RequestFields):
     """One prompt of a body."""
 
-    neutral: ClassVar[dict[str, Any]] = {"return_hidden_states": False, "return_routed_experts": False}
+    neutral: ClassVar[dict[str, Any]] = {
+        "background": False,
+        "log_metrics": True,
+        "no_logs": False,
+        "require_reasoning": False,
+        "return_bytes": False,
+        "return_entropy": False,
+        "return_hidden_states": False,
+        "return_routed_experts": False,
+    }
 
     sampling_params: _SamplingParams = Field(default_factory=_SamplingParams)
     return_logprob: bool = False
+    return_text_in_logprobs: bool = False
     logprob_start_len: int = Field(default=-1, ge=-1)
     top_logprobs_num: TopLogprobs = 0
     token_ids_logprob: ListedTokenIds = Field(default_factory=list)
@@ -94,6 +103,8 @@ async def _ask(service: Service, fields: Json, arrived_s: float) -> Ask:
     if item.logprob_start_len > len(prompt):
         raise Refusal(f"logprob_start_len is beyond the prompt's {len(prompt)} tokens")
     scores = item.return_logprob
+    if scores and item.return_text_in_logprobs:
+        service.require_tokenizer()
     return Ask(
         prompt=prompt,
         fields=item,
@@ -106,6 +117,7 @@ async def _ask(service: Service, fields: Json, arrived_s: float) -> Ask:
         logprob_start=item.logprob_start_len if scores and item.logprob_start_len >= 0 else None,
         top_logprobs=item.top_logprobs_num if scores else 0,
         logprob_ids=item.token_ids_logprob if scores else (),
+        logprob_texts=item.return_text_in_logprobs,
     )
 
 
@@ -126,21 +138,25 @@ def _reply(service: Service, generation: Generation) -> Json:
     }
     if generation.ask.logprobs:
         unscored = generation.prompt[:1] if generation.ask.logprob_start == 0 else ()
-        meta_info |= _logprob_fields("input", generation.ask, unscored, generation.inputs)
-        meta_info |= _logprob_fields("output", generation.ask, (), generation.scored)
+        meta_info |= _logprob_fields(service, "input", generation.ask, unscored, generation.inputs)
+        meta_info |= _logprob_fields(service, "output", generation.ask, (), generation.scored)
     text = {"text": generation.text} if service.has_tokenizer else {}
     return {**text, "output_ids": generation.tokens, "meta_info": meta_info}
 
 
-def _logprob_fields(side: str, ask: Ask, unscored: Sequence[int], scored: list[Scored]) -> Json:
-    """Each log-prob is SGLang's triple, whose last place is for the token's text."""
+def _logprob_fields(
+    service: Service, side: str, ask: Ask, unscored: Sequence[int], scored: list[Scored]
+) -> Json:
+    def triple(logprob: float | None, token: int) -> tuple[float | None, int, str | None]:
+        return logprob, token, service.spell(token) if ask.logprob_texts else None
+
     gap: list[Any] = [None] * len(unscored)
-    own: list[Any] = [(None, token, None) for token in unscored]
-    fields = {f"{side}_token_logprobs": own + [(at.logprob, at.token, None) for at in scored]}
+    own: list[Any] = [triple(None, token) for token in unscored]
+    fields = {f"{side}_token_logprobs": own + [triple(at.logprob, at.token) for at in scored]}
     if ask.top_logprobs:
-        fields[f"{side}_top_logprobs"] = gap + [[(*pair, None) for pair in at.top] for at in scored]
+        fields[f"{side}_top_logprobs"] = gap + [[triple(*pair) for pair in at.top] for at in scored]
     if ask.logprob_ids:
-        fields[f"{side}_token_ids_logprobs"] = gap + [[(*pair, None) for pair in at.chosen] for at in scored]
+        fields[f"{side}_token_ids_logprobs"] = gap + [[triple(*pair) for pair in at.chosen] for at in scored]
     return fields
 
 

@@ -42,6 +42,7 @@ class Ask:
     logprob_start: int | None = None
     top_logprobs: int = 0
     logprob_ids: Sequence[int] = ()
+    logprob_texts: bool = False
 
 
 class Generation:
@@ -180,7 +181,8 @@ def _request(service: Service, ask: Ask, prompt: array[int], max_new_tokens: int
     service.check_vocabulary(sampling.stop_token_ids, "stop_token_ids")
     service.check_vocabulary(ask.logprob_ids, "token_ids_logprob")
     is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_p < _GREEDY_BELOW
-    seed = secrets.randbits(63) if sampling.seed is None else (sampling.seed + sample) % 2**63
+    seed = sampling.sampling_seed if sampling.seed is None else sampling.seed
+    seed = secrets.randbits(63) if seed is None else (seed + sample) % 2**63
     # Nothing predicts the first token, so it has no log-prob.
     logprob_start = len(prompt) if ask.logprob_start is None else max(1, ask.logprob_start)
     return Generate(

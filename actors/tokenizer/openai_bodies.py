@@ -29,6 +29,10 @@ class OpenAIBody(RequestFields, SamplingFields):
         "parallel_tool_calls": True,
         "modalities": ["text"],
         "service_tier": "auto",
+        "min_tokens": 0,
+        "add_generation_prompt": True,
+        "continue_final_message": False,
+        "return_hidden_states": False,
     }
 
     max_tokens: Count | None = None

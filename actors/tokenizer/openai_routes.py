@@ -17,7 +17,6 @@ from kvtier.actors.tokenizer.openai_bodies import ChatBody, CompletionBody, Open
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.tool_calls import ToolCallParser
-from kvtier.actors.tokenizer.vocabulary import Tokenizer
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
@@ -25,9 +24,9 @@ _DEFAULT_COMPLETION_TOKENS = 16
 class _Choice:
     """A reader of one generation."""
 
-    def __init__(self, generation: Generation, tokenizer: Tokenizer) -> None:
+    def __init__(self, generation: Generation, service: Service) -> None:
         self._generation = generation
-        self._tokenizer = tokenizer
+        self._tokenizer, self._spell = service.require_tokenizer(), service.spell
         self._is_first = True
         self._read_chars = self._read_scores = 0
 
@@ -45,13 +44,10 @@ class _Choice:
     def _content(self, text: str, scored: list[Scored]) -> Json:
         raise NotImplementedError
 
-    def _spell(self, token: int) -> str:
-        return self._tokenizer.decode([token], False)
-
 
 class _TextChoice(_Choice):
-    def __init__(self, generation: Generation, tokenizer: Tokenizer, echo: bool) -> None:
-        super().__init__(generation, tokenizer)
+    def __init__(self, generation: Generation, service: Service, echo: bool) -> None:
+        super().__init__(generation, service)
         self._echo = echo
         self._offset = 0
 
@@ -83,8 +79,8 @@ class _TextChoice(_Choice):
 
 
 class _ChatChoice(_Choice):
-    def __init__(self, generation: Generation, tokenizer: Tokenizer, finds_calls: bool) -> None:
-        super().__init__(generation, tokenizer)
+    def __init__(self, generation: Generation, service: Service, finds_calls: bool) -> None:
+        super().__init__(generation, service)
         self._parser = ToolCallParser() if finds_calls else None
 
     def _content(self, text: str, scored: list[Scored]) -> Json:
@@ -117,7 +113,7 @@ class _ChatChoice(_Choice):
 
 
 async def completions(service: Service, incoming: Incoming) -> Answer:
-    body, tokenizer = parse(CompletionBody, incoming.body), service.require_tokenizer()
+    body = parse(CompletionBody, incoming.body)
     rid = body.rid or f"cmpl-{uuid.uuid4().hex}"
     batch = Batch(service, len(body.prompt) * body.n)
     for prompt in body.prompt:
@@ -134,12 +130,13 @@ async def completions(service: Service, incoming: Incoming) -> Answer:
             top_logprobs=body.logprobs or 0,
         )
         batch.add(ask, body.n)
-    choices = [_TextChoice(generation, tokenizer, body.echo) for generation in batch.generations]
+    choices = [_TextChoice(generation, service, body.echo) for generation in batch.generations]
     return await _answer(service, body, batch, choices, "text_completion")
 
 
 async def chat_completions(service: Service, incoming: Incoming) -> Answer:
-    body, tokenizer = parse(ChatBody, incoming.body), service.require_tokenizer()
+    body = parse(ChatBody, incoming.body)
+    service.require_tokenizer()
     if body.top_logprobs and not body.logprobs:
         raise Refusal("top_logprobs needs logprobs to be true")
     batch = Batch(service, body.n)
@@ -159,7 +156,7 @@ async def chat_completions(service: Service, incoming: Incoming) -> Answer:
     )
     batch.add(ask, body.n)
     finds_calls = bool(body.tools) and body.tool_choice == "auto"
-    choices = [_ChatChoice(generation, tokenizer, finds_calls) for generation in batch.generations]
+    choices = [_ChatChoice(generation, service, finds_calls) for generation in batch.generations]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     return await _answer(service, body, batch, choices, kind)
 

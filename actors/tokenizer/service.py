@@ -7,7 +7,7 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 from kvtier.actors.link import Link, StartError
@@ -39,6 +39,8 @@ class Service:
         if self.has_tokenizer:
             self._tokenizer = load_tokenizer(self.settings.tokenizer, link.model_folder)
             self.chat_template = ChatTemplate(self._tokenizer.chat_templates, self._tokenizer.special_tokens)
+        # One token's text. The vocabulary bounds this cache.
+        self.spell = cache(lambda token: self.require_tokenizer().decode([token], False))
         self.scheduler = SchedulerClient(link)
         self._threads = ThreadPoolExecutor(2, "tokenize")
 

@@ -108,6 +108,23 @@ def test_a_seed_fixes_the_draw(cluster):
     assert len({first, *others}) == 4
 
 
+def test_sglangs_name_for_the_seed(cluster):
+    draws = [
+        cluster.generate("hi", 8, {"temperature": 100, name: 7})["output_ids"]
+        for name in ("seed", "sampling_seed")
+    ]
+    assert draws[0] == draws[1]
+
+
+def test_logprobs_can_carry_their_tokens_text(cluster):
+    reply = cluster.generate(
+        "hi", 1, return_text_in_logprobs=True, logprob_start_len=0, token_ids_logprob=[65]
+    )
+    meta_info = reply["meta_info"]
+    assert [triple[1:] for triple in meta_info["input_token_logprobs"]] == [[104, "h"], [105, "i"]]
+    assert meta_info["output_token_ids_logprobs"][0][0][1:] == [65, "A"]
+
+
 def test_logprobs_are_right_in_a_mixed_chunked_and_cached_batch(cluster, http):
     import torch
 

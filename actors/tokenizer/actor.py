@@ -9,18 +9,16 @@ from collections.abc import Generator
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvtier.actors.link import Link
 from kvtier.actors.tokenizer import control_routes, generate_route, limits, monitoring_routes, openai_routes
+from kvtier.actors.tokenizer.connection import Connection
 from kvtier.actors.tokenizer.gate import BodyBudget, Gate, refusal_response
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 
 ROUTES = [*generate_route.ROUTES, *openai_routes.ROUTES, *control_routes.ROUTES, *monitoring_routes.ROUTES]
 
-_KEEP_ALIVE_S = 75
-"""Longer than clients and proxies keep an idle connection, so that they never reuse a closing one."""
 _SHUTDOWN_S = 1
 
 
@@ -53,42 +51,20 @@ async def _no_route(request: Request, _: Exception) -> Response:
     return response
 
 
-class _Protocol(HttpToolsProtocol):
-    """uvicorn would buffer a request's line and headers without bound."""
-
-    _head_bytes: int | None = None
-    """Of the reads that lay wholly within the current head. None outside a head."""
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._head_bytes = 0
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-        super().data_received(data)
-        if (self._head_bytes or 0) > limits.HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"the headers exceed the limit of {limits.HEAD_BYTES} bytes")
-
-
 class _Server(uvicorn.Server):
     """It leaves signals to the link, and sleeps while idle, where uvicorn's own loop would poll."""
 
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
             _app(service),
-            http=_Protocol,
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
             log_level="error",
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=limits.SILENCE_S,
             timeout_graceful_shutdown=_SHUTDOWN_S,
         )
         super().__init__(config)

@@ -5,6 +5,8 @@ BODY_BYTES = 64 << 10
 PROMPT_BODY_BYTES = 16 << 20
 BODY_TIMEOUT_S = 60
 UNREAD_TIMEOUT_S = 60
+SILENCE_S = 75
+"""Longer than clients and proxies keep an idle connection, so that they never reuse a closing one."""
 
 OPEN_BODIES_BYTES = 256 << 20
 """The bodies of all requests with prompts that one worker has open."""

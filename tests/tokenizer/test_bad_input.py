@@ -1,5 +1,7 @@
 """Bad input gets a 4xx that names the cause, and never reaches the scheduler."""
 
+import contextlib
+import http.client
 import json
 import socket
 
@@ -112,6 +114,19 @@ def test_what_clients_send_by_habit_is_accepted(server):
     assert response.json()["text"] == "ok"
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/generate", sampled(stream_interval=1) | {"return_text_in_logprobs": False, "log_metrics": True}),
+        ("/v1/completions", {"prompt": "hi", "no_stop_trim": False, "min_tokens": 0}),
+        ("/v1/chat/completions", CHAT | {"continue_final_message": False, "return_hidden_states": False}),
+        ("/update_weights_from_disk", {"model_path": "new", "flush_cache": True, "weight_version": "2"}),
+    ],
+)
+def test_sglangs_own_defaults_are_accepted(server, path, body):
+    assert server.http.post(path, json=body).status_code == 200
+
+
 SCALARS = st.none() | st.booleans() | st.integers(-2, 300) | st.integers() | st.floats() | st.text(max_size=3)
 NAMES = st.sampled_from(
     ["role", "content", "type", "text", "function", "name", "tool_calls", "stop", "seed", "max_new_tokens"]
@@ -165,6 +180,33 @@ def test_endless_headers_are_refused(server):
     assert server.http.get("/health").status_code == 200
 
 
+def test_what_is_not_http_gets_an_error_of_the_usual_form(server):
+    with socket.create_connection(server.address, 30) as connection:
+        connection.sendall(b"hello there\r\n\r\n")
+        with http.client.HTTPResponse(connection) as response:
+            response.begin()
+            assert (response.status, json.load(response)["error"]["code"]) == (400, 400)
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /generate HTTP/1.1\r\nHo", b"\r\n"])
+def test_a_silent_connection_is_closed(folder, monkeypatch, sent):
+    monkeypatch.setattr(limits, "SILENCE_S", 0.05)
+    with Scripted(folder) as server, socket.create_connection(server.address, 30) as connection:
+        connection.sendall(sent)
+        with contextlib.suppress(ConnectionResetError):
+            assert connection.recv(100) == b""
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_offer_of_http2_is_passed_over(server, chunked):
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
+    body = b'{"text": "hi"}'
+    with contextlib.closing(http.client.HTTPConnection(*server.address, timeout=30)) as connection:
+        for _ in range(2):
+            connection.request("POST", "/generate", iter([body]) if chunked else body, headers)
+            assert json.load(connection.getresponse())["text"] == "ok"
+
+
 def test_the_pool_limits_a_prompt_too(folder):
     with Scripted(folder, pool_tokens=64) as server:
         response = server.http.post("/generate", json={"input_ids": [1] * 65})
@@ -211,6 +253,8 @@ def test_without_a_tokenizer_only_ids_are_served(folder):
         for path, body in [
             ("/generate", {"text": "hi"}),
             ("/generate", {"input_ids": [1], "sampling_params": {"stop": "a"}}),
+            ("/generate", {"input_ids": [1], "return_logprob": True, "return_text_in_logprobs": True}),
+            ("/v1/completions", {"prompt": [1]}),
             ("/v1/chat/completions", CHAT),
         ]:
             assert "--skip-tokenizer-init" in server.http.post(path, json=body).json()["error"]["message"]

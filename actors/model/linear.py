@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import platform
 from collections.abc import Callable
 
@@ -9,6 +11,8 @@ import torch
 from torch import Tensor
 
 from kvtier.kernels.attention import cpu_has_bfloat16
+
+log = logging.getLogger(__name__)
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -21,25 +25,50 @@ def linear(weight: Tensor, bias: Tensor | None, *, may_copy: bool) -> Linear:
 
     `may_copy` allows half as much memory again, for faster decodes.
     """
-    native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bfloat16())
-    x86 = platform.machine() in ("x86_64", "AMD64")
-    if not (weight.is_cpu and native and x86 and torch.backends.mkldnn.is_available()):
+    dtype, x86 = weight.dtype, platform.machine() in ("x86_64", "AMD64")
+    native = weight.is_cpu and (dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bfloat16()))
+    if not (native and x86 and _works(_by_onednn, dtype)):
         return lambda x: torch.nn.functional.linear(x, weight, bias)
-    # BLAS repacks the weights on every call, which for a few rows takes longer than the product.
+    packed = _by_onednn(weight, bias)
+    if not (may_copy and dtype == torch.float32 and _works(_by_fbgemm, dtype) and _can_halve(weight)):
+        return packed
+    halved = _by_fbgemm(weight, bias)
+    return lambda x: halved(x) if len(x) <= _FEW_ROWS else packed(x)
+
+
+def _by_onednn(weight: Tensor, bias: Tensor | None) -> Linear:
+    """BLAS repacks the weights on every call, which for a few rows takes longer than the product."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     product = torch.ops.mkldnn._linear_pointwise.default
-    if not (may_copy and _can_halve(weight)):
-        return lambda x: product(x, packed, bias, "none", [], "")
-    # A few rows wait for memory alone. FBGEMM reads float16 weights, and multiplies in float32.
+    return lambda x: product(x, packed, bias, "none", [], "")
+
+
+def _by_fbgemm(weight: Tensor, bias: Tensor | None) -> Linear:
+    """A few rows wait for memory alone. FBGEMM reads float16 weights, and multiplies in float32."""
     halves = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    by_halves = torch.ops.quantized.linear_dynamic_fp16.default
-    return lambda x: by_halves(x, halves) if len(x) <= _FEW_ROWS else product(x, packed, bias, "none", [], "")
+    product = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: product(x, halves)
+
+
+@functools.cache
+def _works(layout: Callable[[Tensor, Tensor | None], Linear], dtype: torch.dtype) -> bool:
+    """Both layouts are private to torch, so any version, build or CPU may lack or change one."""
+    # Of -1, 0 and 1, so that every sum is exact in any dtype.
+    weight = torch.randint(-1, 2, (96, 64), generator=torch.Generator().manual_seed(0)).to(dtype)
+    bias = weight[:, 0].clone()
+    try:
+        product = layout(weight, bias)
+        for x in weight[:1], weight:
+            if not torch.equal(product(x), torch.nn.functional.linear(x, weight, bias)):
+                raise ValueError("its product is wrong")
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        log.warning("the model runs slower, as torch cannot pack %s weights here: %s", dtype, error)
+        return False
+    return True
 
 
 def _can_halve(weight: Tensor) -> bool:
     """Whether float16 loses less than float32 rounds away, as for weights that were saved in 16 bits."""
-    if weight.dtype != torch.float32 or torch.backends.quantized.engine not in ("x86", "fbgemm"):
-        return False
     return all(
         torch.dist(rows, rows.half()) <= 2**-24 * torch.linalg.vector_norm(rows) for rows in weight.split(256)
     )

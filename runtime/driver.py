@@ -18,6 +18,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvtier.runtime.errors import CacheError
+
 _OUT_OF_MEMORY = 2
 _REGISTER_PORTABLE_AND_MAPPED = 0x1 | 0x2
 _IPC_LAZY_PEER_ACCESS = 0x1
@@ -125,7 +127,7 @@ def _as_tensor(device: torch.device, address: c_uint64, size_bytes: int, release
     weakref.finalize(allocation, _release, device, release, address).atexit = False
     data = torch.as_tensor(allocation, device=device)
     if data.data_ptr() != address.value:
-        raise RuntimeError(f"torch copied the shared pool on {device} instead of viewing it")
+        raise CacheError(f"torch copied the shared pool on {device} instead of viewing it")
     return data
 
 
@@ -184,5 +186,5 @@ def _call(name: str, *arguments: object) -> None:
     if status := getattr(_library(), name)(*arguments):
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, byref(text))
-        error = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        error = MemoryError if status == _OUT_OF_MEMORY else CacheError
         raise error(f"{name} failed: {(text.value or b'unknown error').decode()} (CUDA error {status})")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import weakref
 from collections.abc import Sequence
@@ -12,7 +13,10 @@ import torch
 from torch import Tensor
 
 from kvtier.runtime import driver, memory
+from kvtier.runtime.errors import CacheError
 from kvtier.runtime.spec import ITEM_BYTES, KVSpec
+
+logger = logging.getLogger(__name__)
 
 
 class Pool:
@@ -56,7 +60,7 @@ class Pool:
     ) -> Pool:
         """A zeroed, resident pool, which can be exported if it is `shared`.
 
-        A CPU pool `near` a GPU is pinned, and placed on that GPU's NUMA node.
+        A CPU pool `near` a GPU is pinned if the driver allows, and placed on that GPU's NUMA node.
         """
         pool = cls(spec, page_size, pages, _indexed(device))
         _check_alignment(spec, page_size)
@@ -176,9 +180,13 @@ class Pool:
     def _map(self, fd: int | None, gpu: torch.device | None, numa_node: int | None) -> None:
         data = torch.frombuffer(memory.map_resident(self.size_bytes, fd, numa_node), dtype=torch.uint8)
         if gpu:
-            driver.pin(gpu, data)
-            self._resources.callback(driver.unpin, gpu, data)
-            self.pinned = True
+            try:
+                driver.pin(gpu, data)
+            except (CacheError, MemoryError) as error:  # Some kernels and sandboxes pin only so much.
+                logger.warning("copies are slower, as the host pool cannot be pinned: %s", error)
+            else:
+                self._resources.callback(driver.unpin, gpu, data)
+                self.pinned = True
         self._lay_out(data)
 
     def _lay_out(self, data: Tensor) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -19,14 +20,29 @@ from kvtier.actors.model.step import Indices
 from kvtier.actors.model.weights import Weights
 from kvtier.kernels import attention
 
+log = logging.getLogger(__name__)
+
 Pools = Sequence[Sequence[Tensor]]
 """K and V of each of this rank's layers, `[pages, kv_heads, page_size, dim]`."""
 
 _COPY_UP_TO_BYTES = 4 << 30  # of a rank's weights; beyond it a second copy costs too much memory and time
 
 
+@functools.cache
 def uses_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and find_spec("triton") is not None
+    if device.type != "cuda":
+        return False
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # builds Triton's C module
+    except Exception as error:  # its build lets errors of many kinds through
+        log.warning(
+            "the model runs much slower without Triton, which needs a C compiler and Python's headers: %s",
+            error,
+        )
+        return False
+    return True
 
 
 def _rms_norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:

@@ -58,7 +58,13 @@ class Runner:
         self._pools: Pools = ()
         self._context_length = 0
         self._graphs: DecodeGraphs | None = None
-        self._use_device()
+        try:
+            self._use_device()
+        except RuntimeError as error:  # NVML also counts a card whose driver is too old for this torch
+            raise ModelError(
+                f"torch {torch.__version__} cannot use {placement.device}; fix that, or pass --device cpu: "
+                + " ".join(str(error).split())
+            ) from None
         self._ranks = Ranks(rank, tp_size, pp_size, placement.device)
         progress("loading weights")
         shard, self.fingerprint = self._agreed(
@@ -84,7 +90,8 @@ class Runner:
             Chunk([0] * n, 0, [null_page] * n, Sampling(1.0, 0.9), logprobs=True) for n in (1, 2)
         )
         outcomes([decode, prefill], self._run(Step.of([decode, prefill], self._page_size)))
-        if uses_triton(self._placement.device):
+        # Graphs pad a batch, so all ranks use them or none.
+        if all(self._ranks.reports("yes" if uses_triton(self._placement.device) else "")):
             crowd = [prefill] * _CROWD
             outcomes(crowd, self._run(Step.of(crowd, self._page_size)))
             self._graphs = DecodeGraphs(

@@ -1,12 +1,13 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvtier.actors.model import linear, runner
+from kvtier.actors.model import decoder, linear, runner
 from kvtier.actors.model.batch import Chunk, Outcome
 from kvtier.actors.model.config import ModelError
 from support.models import tiny_model
@@ -38,6 +39,27 @@ def test_pages_chunks_and_neighbours_change_nothing(folder, expected, page_size,
 def test_unpacked_weights_give_the_same(folder, expected, monkeypatch):
     monkeypatch.setattr(linear.platform, "machine", lambda: "arm64")
     assert_same(Rig(folder).generate(PROMPTS, 4), expected)
+
+
+def test_a_card_that_torch_cannot_use_is_refused_in_one_line(folder, monkeypatch):
+    def set_device(device):
+        raise RuntimeError("The NVIDIA driver on your system is too old.\nPlease update it.")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", set_device)
+    with pytest.raises(ModelError, match=r"cannot use cuda:0.*--device cpu.*too old\. Please"):
+        Rig(folder, device="auto")
+
+
+def test_a_triton_that_cannot_build_is_done_without(monkeypatch, caplog):
+    driver = pytest.importorskip("triton.runtime").driver
+
+    def build():
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(driver, "_active", SimpleNamespace(get_current_target=build))
+    assert not decoder.uses_triton.__wrapped__(torch.device("cuda", 0))
+    assert "Failed to find C compiler" in caplog.text
 
 
 def test_one_wrong_page_changes_the_output(rig):

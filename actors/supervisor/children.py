@@ -30,14 +30,13 @@ class ForkServer:
     def _start(self) -> None:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("KVTIER_")}
         environment = streaming_copy_environment(environment)
-        environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread per core
         self._control, theirs = socket.socketpair()
         with theirs:
             module = "kvtier.actors.supervisor.fork_server"
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(theirs.fileno()), *self._arguments],
                 stdin=subprocess.DEVNULL,
-                env=environment,
+                env=_LIBRARY_DEFAULTS | environment,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops actors in order
             )

@@ -110,7 +110,7 @@ def footprint(cluster):
 
 
 def torment(cluster, seconds, pick, clients):
-    """Returns what was done, and each process's footprint: at the start, or an actor's peak as it warmed up."""
+    """Returns what was done, and each footprint: at the start, or an actor's peak as it warmed up."""
     faults, settled = collections.Counter(), footprint(cluster)
     began, next_kill, kills = time.monotonic(), 0, 0
     while (elapsed := time.monotonic() - began) < seconds and not any(each.done() for each in clients):

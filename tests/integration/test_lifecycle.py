@@ -70,7 +70,7 @@ def test_a_bad_start_ends_with_one_clear_line(tmp_path, settings, cause):
 def test_damaged_weights_end_the_start_with_one_clear_line(tmp_path):
     cluster = Cluster(tmp_path)
     (cluster.model / "model.safetensors").write_bytes(b"not weights")
-    assert "model.safetensors" in cluster.fail_to_start(), cluster.log
+    assert f"cannot read the weights in {cluster.model}" in cluster.fail_to_start(), cluster.log
     assert "Traceback" not in cluster.log
 
 

@@ -16,6 +16,7 @@ from kvtier.runtime import memory, sizing
 from kvtier.runtime.client import Client, check_label
 from kvtier.runtime.commands import Command
 from kvtier.runtime.config import CacheConfig
+from kvtier.runtime.core.keys import digest
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import Core
 from kvtier.runtime.errors import CacheError
@@ -62,6 +63,10 @@ class Cache(Client):
         self._service: Service | None = None
         self._ticker: Ticker | None = None
         with ExitStack() as undo:
+            if self._group:
+                undo.callback(self._group.close)
+                common = repr((model_id, config.page_size, spec.parts, spec.bigram, device_tier))
+                self._group.check_shards(spec, digest(common.encode()))
             sizes = self._build_shard(config, tensors, undo)
             undo.pop_all()
         device = self._shard.device
@@ -111,10 +116,7 @@ class Cache(Client):
 
         adopted, device, sizes = self._on_all_ranks(plan)
         if group:
-            *least, smallest, largest = group.agree([*sizes, size, -size], "")
-            if smallest != -largest:
-                raise ValueError(f"the ranks have page sizes from {smallest} to {-largest}")
-            sizes = sizing.Sizes(*least)
+            sizes = sizing.Sizes(*group.agree(list(sizes), ""))
 
         def allocate() -> None:
             pool, host = adopted, None
@@ -151,8 +153,8 @@ class Cache(Client):
             return stage()
         try:
             result = stage()
-        except (ValueError, MemoryError, CacheError) as error:
-            self._group.agree([], str(error))
+        except Exception as error:
+            self._group.agree([], str(error) or repr(error))
             raise
         self._group.agree([], "")
         return result
@@ -191,7 +193,15 @@ def _choose_device(config: CacheConfig, local_rank: int) -> torch.device:
     name = config.device
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError(f"device is cuda, but torch {torch.__version__} sees no GPU")
+        # An engine that has chosen its card, as by `torch.cuda.set_device`, has made it the current one.
+        chosen = torch.cuda.is_initialized() and not config.base_gpu_id
+        return torch.device(
+            "cuda", torch.cuda.current_device() if chosen else config.base_gpu_id + local_rank
+        )
     try:
-        return torch.device("cuda", config.base_gpu_id + local_rank) if name == "cuda" else torch.device(name)
+        return torch.device(name)
     except RuntimeError:
         raise ValueError(f"device {name!r} is not one of auto, cpu, cuda or another torch device") from None

@@ -7,7 +7,6 @@ import operator
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import count
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -18,7 +17,7 @@ from kvtier.runtime.core.keys import TOKEN_BYTES, Span
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.lanes import Lane
 from kvtier.runtime.lease import Ints, Lease, pack
-from kvtier.runtime.pending import Pending, Transfer
+from kvtier.runtime.pending import Pending, Transfer, Waiter
 from kvtier.runtime.spec import KVSpec
 
 if TYPE_CHECKING:
@@ -197,19 +196,19 @@ class Client(ABC):
             if batch:
                 self._transmit(batch)
 
-    def _send_after(self, lease: Lease, command: Command, event: Any) -> None:
-        """Hold a command back until `event`, and behind the lease's others that are held back."""
-        if event is None and not lease._fenced and not lease._spoiled:
+    def _send_after(self, lease: Lease, command: Command, wait: Waiter | None) -> None:
+        """Hold a command back until `wait` returns, and behind the lease's others that are held back."""
+        if wait is None and not lease._fenced and not lease._spoiled:
             return self._send(command)
-        wait = _waiter(event)
 
         def work() -> None:
             try:
-                wait()
+                if wait:
+                    wait()
             except Exception:
                 log.exception("a step failed, so the lease's pages from it on are not cached")
                 lease._spoiled = True
-            if lease._spoiled and isinstance(command, commands.SaveFrom):
+            if lease._spoiled and isinstance(command, commands.SaveFrom | commands.LoadInto):
                 self._receive(commands.Done(command.id, 0))
             elif not self._unusable and not (lease._spoiled and isinstance(command, commands.Commit)):
                 self._transmit([command])
@@ -222,15 +221,16 @@ class Client(ABC):
             self._fence.submit(work)
 
     def _pass_fences(self, timeout_s: float) -> None:
+        self._check_usable()
         if self._fence:
             passed = threading.Event()
             self._fence.submit(passed.set)
             if not passed.wait(timeout_s):
                 raise TimeoutError(f"an event given to commit or close has not come in {timeout_s:g} s")
 
-    def _close_lease(self, lease: Lease, after: Any) -> None:
+    def _close_lease(self, lease: Lease, wait: Waiter | None) -> None:
         if not self._unusable:
-            self._send_after(lease, commands.Close(lease._number), after)
+            self._send_after(lease, commands.Close(lease._number), wait)
         self._leases.pop(lease._number, None)
 
     def _expect(self, pending: P) -> tuple[int, P]:
@@ -296,18 +296,3 @@ def check_label(name: str, text: object, required: bool = False) -> str:
     except UnicodeEncodeError:
         pass
     raise ValueError(f"{name} must be text of {int(required)} to {MAX_LABEL_BYTES} bytes in UTF-8")
-
-
-def _waiter(event: Any) -> Callable[[], object]:
-    if event is None:
-        return lambda: None
-    if isinstance(event, threading.Event):
-        return event.wait
-    if isinstance(event, Future):
-        return event.result
-    synchronize: Callable[[], object] | None = getattr(event, "synchronize", None)
-    if synchronize is None:
-        raise ValueError(
-            f"`after` must be a CUDA event, a threading.Event or a Future, not {type(event).__name__}"
-        )
-    return synchronize

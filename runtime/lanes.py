@@ -54,7 +54,7 @@ class Lane:
             self._closed = True
             self._changed.notify_all()
         deadline_s = time.monotonic() + timeout_s
-        for thread in self._threads:
+        for thread in self._threads if timeout_s else ():
             thread.join(max(0.0, deadline_s - time.monotonic()))
         return not any(thread.is_alive() for thread in self._threads)
 

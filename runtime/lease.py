@@ -13,7 +13,7 @@ from kvtier.runtime import commands
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.keys import TOKEN_BYTES
 from kvtier.runtime.errors import PoolFull
-from kvtier.runtime.pending import Pending, Transfer
+from kvtier.runtime.pending import Pending, Transfer, waiter
 
 if TYPE_CHECKING:
     from kvtier.runtime.client import Client
@@ -92,6 +92,7 @@ class Lease(Pending[None]):
         if client._device_tier and not 0 < tokens <= client.capacity_tokens:
             raise ValueError(f"cannot admit {tokens} tokens to a device pool of {client.capacity_tokens}")
         with self._changed:
+            client._check_usable()
             self._ask += 1
             self._asked_tokens, self._ready, self._error = tokens, False, None
         client._send(commands.Admit(self._number, self._ask, tokens if client._device_tier else None))
@@ -108,11 +109,14 @@ class Lease(Pending[None]):
         """
         self._check_mode(device_tier=True)
         count, more = self._extension(tokens, len(self.pages))
-        self._client._send_after(self, commands.Commit(self._number, count, more), after)
+        self._client._send_after(self, commands.Commit(self._number, count, more), waiter(after))
         self._tokens += more
 
-    def load_into(self, pages: Ints, *, start: int = 0) -> Transfer:
-        """Copy cached tokens from position `start` into the engine's `pages`, one for each page to load."""
+    def load_into(self, pages: Ints, *, start: int = 0, after: Any = None) -> Transfer:
+        """Copy cached tokens from position `start` into the engine's `pages`, one for each page to load.
+
+        If a step may still be using those pages, `after` says when it has ended.
+        """
         self._check_mode(device_tier=False)
         size, ids = self._client.page_size, self._engine_pages(pages)
         end = start + len(ids) // 4 * size
@@ -120,8 +124,9 @@ class Lease(Pending[None]):
             raise ValueError(
                 f"tokens {start} to {end} are not whole pages of the {self.cached_tokens} cached"
             )
+        wait = waiter(after)
         request, transfer = self._client._expect(Transfer(self._changed))
-        self._client._send(commands.LoadInto(request, self._number, start, ids))
+        self._client._send_after(self, commands.LoadInto(request, self._number, start, ids), wait)
         return transfer
 
     def save_from(self, pages: Ints, tokens: Ints | None = None, *, after: Any = None) -> Transfer:
@@ -133,15 +138,16 @@ class Lease(Pending[None]):
         self._granted()
         ids = self._engine_pages(pages)
         count, more = self._extension(page_ids(self._tokens) if tokens is None else tokens, len(ids) // 4)
+        wait = waiter(after)
         request, transfer = self._client._expect(Transfer(self._changed))
-        self._client._send_after(self, commands.SaveFrom(request, self._number, count, more, ids), after)
+        self._client._send_after(self, commands.SaveFrom(request, self._number, count, more, ids), wait)
         self._tokens += more
         return transfer
 
     def close(self, *, after: Any = None) -> None:
         """Let go of everything. What was not committed is not cached. Closing twice does nothing."""
         if not self._closed:
-            self._client._close_lease(self, after)
+            self._client._close_lease(self, waiter(after))
             self._closed = True
             self._settle(error=ValueError("the lease is closed"))
 

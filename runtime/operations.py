@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 Steps = Generator[Callable[[], bool], None, Any]
 _MAX_RUNNING = 4096
+_BACKEND, _OPTIONS = "hicache_storage_backend", "hicache_storage_backend_extra_config"
 
 
 @dataclass(eq=False)
@@ -68,7 +69,10 @@ class Operations:
         self._told_lost_pages = 0
         self.wake_s = NEVER
         self.model = self._identity(model_id)
+        self._last_options: dict[str, dict[str, Any]] = {}
         self._apply(config)
+        self._left_behind: set[int] = set()  # jobs that may still be with an earlier store
+        core.set_storage(shard.storage is not None, time.monotonic())
 
     def _identity(self, model_id: str) -> str:
         """All that shapes KV and is the same at every parallel size."""
@@ -82,7 +86,7 @@ class Operations:
         options.prefetch_threshold = tuning.prefetch_threshold
         options.prefetch_timeout_base_s = tuning.prefetch_timeout_base
         options.prefetch_timeout_per_ki_token_s = tuning.prefetch_timeout_per_ki_token
-        self._core.set_storage(self._shard.storage is not None, time.monotonic())
+        self._last_options[config.hicache_storage_backend] = config.hicache_storage_backend_extra_config
 
     def namespace(self) -> bytes:
         """That of requests with no salt and no adapter."""
@@ -232,13 +236,9 @@ class Operations:
 
     def _drain(self) -> Steps:
         transfers = self._core.transfers
-        ticket, writes = (
-            transfers.ticket,
-            [job.id for job in transfers.jobs.values() if job.kind is Kind.WRITE],
-        )
-        yield lambda: not any(job in transfers.jobs for job in writes)
-        ticket = transfers.ticket if writes else ticket  # a demotion is queued for storage as it ends
-        yield lambda: transfers.drained(ticket)
+        ticket = transfers.ticket
+        writes = [job.id for job in transfers.jobs.values() if job.kind is Kind.WRITE]
+        yield lambda: transfers.drained(ticket) and not any(job in transfers.jobs for job in writes)
         lost, self._told_lost_pages = transfers.lost_pages - self._told_lost_pages, transfers.lost_pages
         return lost * self._core.options.page_size
 
@@ -255,23 +255,27 @@ class Operations:
             raise ValueError("no storage backend is attached")
         core = self._core
         core.set_storage(False, time.monotonic())
+        jobs = core.transfers.jobs
+        backups = [
+            job.id for job in jobs.values() if job.kind is Kind.BACKUP and job.id not in self._left_behind
+        ]
         try:
-            yield lambda: not core.transfers.pages_in_flight[Kind.BACKUP]  # or their pages would come back
+            yield lambda: not any(job in jobs for job in backups)  # or their pages would come back
             yield from self._control("clear")
         finally:
             core.set_storage(True, time.monotonic())
 
     def _set_storage(self, changes: dict[str, Any]) -> Steps:
-        """Policies that `changes` leaves out stay as they are. So do the options, if the backend stays."""
+        """What `changes` leaves out stays as it is. Options stay with their backend, past a detach."""
         old = {name: getattr(self._config, name) for name in StorageConfig.model_fields}
-        kept = dict(old)
-        if changes.get("hicache_storage_backend") not in (None, old["hicache_storage_backend"]):
-            del kept["hicache_storage_backend_extra_config"]
-        config = StorageConfig.model_validate(kept | changes)
-        if self._shard.host is None and config.hicache_storage_backend != "none":
+        backend = changes.get(_BACKEND, old[_BACKEND])
+        config = StorageConfig.model_validate(old | {_OPTIONS: self._last_options.get(backend, {})} | changes)
+        if (backend, config.hicache_storage_backend_extra_config) == (old[_BACKEND], old[_OPTIONS]):
+            return self._apply(config)
+        if self._shard.host is None and backend != "none":
             raise ValueError("storage cannot be attached while the radix cache is disabled")
         try:
-            yield from self._control("stage", config.model_dump())
+            yield from self._control("stage", config.model_dump(mode="json"))
         except (CacheError, TimeoutError) as error:
             self._workers.submit(Order(next(self._job_ids), Kind.CONTROL, control=("unstage", None)))
             raise ValueError(str(error)) if isinstance(error, CacheError) else error from None
@@ -280,7 +284,8 @@ class Operations:
             yield from self._control("swap")
         finally:
             self._apply(config)
-            self._core.set_storage(config.hicache_storage_backend != "none", time.monotonic())
+            self._left_behind = set(self._core.transfers.jobs)
+            self._core.set_storage(backend != "none", time.monotonic())
 
     def _lookup(self, key: Key) -> Steps:
         core, size = self._core, self._core.tiers.tree.page_bytes
@@ -311,6 +316,7 @@ class Operations:
             raise ValueError(f"a pin's time to live must be a positive number of seconds, not {ttl_s}")
         core = self._core
         lease = core.open(key, len(key.data) // TOKEN_BYTES, time.monotonic())
+        lease.unhurried = True
         try:
             core.admit(lease, None, time.monotonic())
             yield lambda: not lease.pending

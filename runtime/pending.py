@@ -5,12 +5,30 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+Waiter = Callable[[], object]
 
 DEFAULT_WAIT_S = 120.0
+
+
+def waiter(event: Any) -> Waiter | None:
+    """What blocks until an engine's `after`."""
+    if event is None:
+        return None
+    if isinstance(event, threading.Event):
+        return event.wait
+    if isinstance(event, Future):
+        return event.result
+    synchronize: Waiter | None = getattr(event, "synchronize", None)
+    if synchronize is None:
+        raise ValueError(
+            f"`after` must be a CUDA event, a threading.Event or a Future, not {type(event).__name__}"
+        )
+    return synchronize
 
 
 class Pending(Generic[T]):

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from itertools import product
 
 import msgpack
 import numpy as np
@@ -21,6 +22,7 @@ from kvtier.runtime.core.jobs import Fault, Kind
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.orders import Order, Report, Reporter
 from kvtier.runtime.shard import COUNTS, Shard
+from kvtier.runtime.spec import KVSpec
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +61,23 @@ class Group:
             if text := _text(words):
                 raise CacheError(f"rank {rank}: {text}")
         return least
+
+    def check_shards(self, spec: KVSpec, identity: bytes) -> None:
+        """Ranks that wrote different KV under the same keys would serve each other's pages."""
+        own = [spec.first_layer, spec.layers, spec.first_head, spec.heads, spec.replica]
+        rows = self.reduce([], torch.cat([torch.tensor(own), _words(identity, 1)]))[1].tolist()
+        writers: dict[tuple[int, int], int] = {}
+        for rank, (first_layer, layers, first_head, heads, replica, word) in enumerate(rows):
+            if word != rows[0][-1]:
+                raise ValueError(f"ranks 0 and {rank} differ in model_id, page size, parts or device_tier")
+            for cell in product(
+                range(first_layer, first_layer + layers), range(first_head, first_head + heads)
+            ):
+                if not replica and writers.setdefault(cell, rank) != rank:
+                    raise ValueError(
+                        f"ranks {writers[cell]} and {rank} both claim layer {cell[0]}, head {cell[1]}; "
+                        "give each the whole model's spec.shard(rank, tp_size, pp_size)"
+                    )
 
     def reduce(self, numbers: list[int], own: torch.Tensor) -> tuple[list[int], torch.Tensor]:
         """The least of each number, and every rank's `own` words as rows."""
@@ -152,8 +171,12 @@ class Ticker:
                     return
                 if self._gather_reports():
                     changed_s = time.monotonic()
-        except RuntimeError as error:
-            log.debug("the group broke", exc_info=True)
+        except Exception as error:  # gloo raises RuntimeError; anything else ends the ticks too
+            log.log(
+                logging.DEBUG if isinstance(error, RuntimeError) else logging.ERROR,
+                "ticks ended",
+                exc_info=True,
+            )
             self._on_failure(f"a rank of the cache is gone or stuck ({type(error).__name__})")
 
     def _share_orders(self) -> bool:

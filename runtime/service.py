@@ -120,7 +120,7 @@ class Service:
     def _keep_time(self) -> None:
         with self._lock:
             while not self._closed:
-                self._lock.wait(None if self._timer_s == NEVER else self._timer_s - time.monotonic())
+                self._lock.wait(min(self._timer_s - time.monotonic(), threading.TIMEOUT_MAX / 2))
                 if not self._closed and time.monotonic() >= self._timer_s:
                     self._timer_s = NEVER
                     self._workers.counts()  # lets the circuit breaker see hung calls

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
 
 from kvtier.backends.options import describe
 from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.copy_queues import CopyQueues
 from kvtier.runtime.core.jobs import Fault, Kind
-from kvtier.runtime.lanes import Lane
 from kvtier.runtime.orders import Order, Report, Reporter
 from kvtier.runtime.pools import Pool
 from kvtier.runtime.storage import Storage
 
-log = logging.getLogger(__name__)
-
 TRANSFERS = ("write", "load", "backup", "prefetch")
 COUNTS = ("corrupt", "errors", "sick", *(f"{kind}_{unit}" for kind in TRANSFERS for unit in ("bytes", "us")))
-_CLOSE_S = 3.0
+_CLOSE_S, _RETIRE_S = 3.0, 30.0
 
 
 class Shard:
@@ -35,16 +31,15 @@ class Shard:
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
         self._orders: dict[int, Order] = {}
         self.copies = CopyQueues(device, host, io_backend, threads, self._counts) if device and host else None
-        self._control = Lane("control")
-        self._inquiries = Lane("info")
+        self._staging: int | None = None
+        self._staging_lock = threading.Lock()
 
     def submit(self, order: Order) -> None:
         """The order's end is reported once, perhaps before this returns."""
         self._orders[order.id] = order
         storage, kind = self.storage, order.kind
         if kind is Kind.CONTROL:
-            lane = self._inquiries if order.control[0] == "refresh" else self._control
-            lane.submit(lambda: self._operate(order))
+            self._operate(order)
         elif kind <= Kind.LOAD and self.copies:
             self.copies.submit(
                 kind is Kind.LOAD, order.device, order.host, lambda good: self._report(Report(order.id, good))
@@ -73,41 +68,58 @@ class Shard:
         return counts
 
     def _operate(self, order: Order) -> None:
+        """Whatever calls a backend gets a thread of its own, so that a hung store can still be replaced."""
         name, argument = order.control
-        operations: dict[str, Any] = {
-            "stage": lambda: self.stage(StorageConfig.model_construct(**argument)),
-            "swap": self.swap,
-            "unstage": self._unstage,
-            "clear": lambda: self.storage.clear(order.model) if self.storage else None,
-            "refresh": self._refresh,
-        }
-        try:
-            operations[name]()
-        except Exception as error:  # a client may raise anything
-            self._report(Report(order.id, 0, fault=Fault.FAILED, error=describe(error)))
+        storage = self.storage
+        if name == "stage":
+            self._staging = order.id
+            self._call(order, lambda: self.stage(StorageConfig.model_construct(**argument), order.id))
+        elif name == "clear" and storage:
+            self._call(order, lambda: storage.clear(order.model))
+        elif name == "refresh" and storage:
+            self._call(order, storage.refresh)
         else:
+            if name == "swap":
+                self.swap()
+            elif name == "unstage":
+                self._unstage()
             self._report(Report(order.id, 1))
 
-    def stage(self, config: StorageConfig) -> None:
+    def _call(self, order: Order, operation: Callable[[], None]) -> None:
+        def work() -> None:
+            try:
+                operation()
+            except Exception as error:  # a client may raise anything
+                self._report(Report(order.id, 0, fault=Fault.FAILED, error=describe(error)))
+            else:
+                self._report(Report(order.id, 1))
+
+        threading.Thread(target=work, name="kvtier-control", daemon=True).start()
+
+    def stage(self, config: StorageConfig, attempt: int | None = None) -> None:
         """Open a store. It is used only after `swap`, which follows once every rank has opened its own."""
-        self._unstage()
         if config.hicache_storage_backend != "none":
             assert self.host is not None
-            self._staged = Storage(config, self.host, self._place, self._threads, self._counts)
+            storage = Storage(config, self.host, self._place, self._threads, self._counts)
+            with self._staging_lock:
+                if self._staging == attempt:
+                    self._staged = storage
+                else:  # it took too long, and was called off
+                    self._retire(storage)
 
     def swap(self) -> None:
         self.storage, self._staged = self._staged, self.storage
         self._unstage()
 
     def _unstage(self) -> None:
-        old, self._staged = self._staged, None
+        with self._staging_lock:
+            old, self._staged, self._staging = self._staged, None, None
         if old:
-            self._counts["errors"] += old.errors
-            threading.Thread(target=old.close, args=(60.0,), name="kvtier-detach", daemon=True).start()
+            self._retire(old)
 
-    def _refresh(self) -> None:
-        if storage := self.storage:
-            storage.info = storage.backend.info()
+    def _retire(self, storage: Storage) -> None:
+        self._counts["errors"] += storage.errors
+        threading.Thread(target=storage.close, args=(_RETIRE_S,), name="kvtier-detach", daemon=True).start()
 
     def close(self) -> None:
         for order in list(self._orders.values()):
@@ -115,8 +127,6 @@ class Shard:
         for part in (self.copies, self.storage, self._staged):
             if part:
                 part.close(_CLOSE_S)
-        for lane in (self._control, self._inquiries):
-            lane.close(0)
         self.storage = self._staged = None
         for pool in (self.device, self.host):
             if pool:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from kvtier.backends.base import Context, Put
+from kvtier.backends.base import BackendError, Context, Put
 from kvtier.backends.options import describe
 from kvtier.backends.registry import open_backend
 from kvtier.runtime import records
@@ -75,7 +75,7 @@ class Storage:
             config.hicache_storage_backend, options, Context(self._tag, *context, self._buffer)
         )
         self._counts = counts
-        self._lock = threading.Lock()
+        self._lock, self._clearing, self._refreshing = (threading.Lock() for _ in range(3))
         self._suspects: dict[bytes, None] = {}  # pages whose next write replaces what is there
         self._last_complaint_s = float("-inf")
         # A full store still reads, and a long read must not hold up a probe: so, three lanes.
@@ -107,16 +107,31 @@ class Storage:
     def write(self, order: Order, report: Reporter) -> None:
         if self._pool.spec.replica:
             report(Report(order.id, len(page_ids(order.host))))
+        elif self._clearing.locked():  # a clear that is overdue would remove what was reported saved
+            report(Report(order.id, 0, fault=Fault.FAILED))
         else:
             self._run(self._writes, self._write, self._cut(order, self.backend.batch_bytes, report))
 
     def clear(self, model: str) -> None:
-        self.backend.clear(records.model_prefix(model, self._tag))
+        if not self._clearing.acquire(blocking=False):
+            raise BackendError("an earlier clear has not ended")
+        try:
+            self.backend.clear(records.model_prefix(model, self._tag))
+        finally:
+            self._clearing.release()
+
+    def refresh(self) -> None:
+        if self._refreshing.acquire(blocking=False):
+            try:
+                self.info = self.backend.info()
+            finally:
+                self._refreshing.release()
 
     def close(self, timeout_s: float) -> None:
         """A backend with a hung call is left open, as that call still uses it."""
         if all([lane.close(timeout_s / len(self._lanes)) for lane in self._lanes]):  # noqa: C419
             self.backend.close()
+        self.sweep()  # ends the work that is queued behind hung calls
 
     def _cut(self, order: Order, batch_bytes: int, report: Reporter) -> _Batches:
         pool = self._pool

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 import socket
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -30,6 +32,17 @@ log = logging.getLogger(__name__)
 _ALLOCATION_S = 1800.0  # the first client waits while the pools are made, on all ranks
 _CLOSE_S = 10.0
 
+# A forked worker must not keep its parent's leases alive.
+_lines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_lines() -> None:
+    for line in _lines:
+        line.close()
+
+
+os.register_at_fork(after_in_child=_close_lines)
+
 
 def connect(
     endpoint: str,
@@ -50,6 +63,7 @@ def connect(
     path, deadline_s = protocol.door_path(endpoint), time.monotonic() + timeout_s
     with ExitStack() as undo:
         line = undo.enter_context(socket.socket(socket.AF_UNIX))
+        _lines.add(line)
         while line.connect_ex(path):
             if time.monotonic() > deadline_s:
                 raise CacheError(f"no controller is listening at {endpoint}")
@@ -84,7 +98,12 @@ class _RemoteCache(Client):
         self._line, self._incarnation = line, welcome.incarnation
         self._pool: Pool | None = None
         self.layers, self._engine_pages = [], welcome.engine_pages
-        own = None if tensors is None else Pool.adopt(self.spec, self.page_size, tensors)
+        try:
+            own = None if tensors is None else Pool.adopt(self.spec, self.page_size, tensors)
+        except ValueError:
+            for fd in fds:
+                os.close(fd)
+            raise
         if welcome.pool:
             near = own.device if own else None
             self._pool = Pool.attach(self.spec, self.page_size, welcome.pool, fds, near=near)
@@ -128,27 +147,40 @@ class _RemoteCache(Client):
 
     def close(self) -> None:
         """Close this client's leases and hang up. The controller goes on with their writes."""
+        if isinstance(self._unusable, ValueError):
+            return
+        try:
+            self._pass_fences(_CLOSE_S)
+        except TimeoutError as error:  # hanging up would free pages that a step is using
+            log.warning("staying connected for now: %s", error)
+            assert self._fence is not None
+            self._fence.submit(self._hang_up)
+        except CacheError:
+            self._hang_up()
+        else:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
         if self._outgoing.closed:
             return
         try:
+            for pending in list(self._expected.values()):
+                with suppress(ValueError):
+                    pending.wait(_CLOSE_S)
             if not self._unusable:
-                self._pass_fences(_CLOSE_S)
-                for pending in list(self._expected.values()):
-                    with suppress(ValueError):
-                        pending.wait(_CLOSE_S)
                 self._operate("sync").wait(_CLOSE_S)
         except (TimeoutError, CacheError) as error:
             log.warning("closing with work unfinished: %s", error)
         self._unusable = ValueError("the cache is closed")
         if self._copies:
             self._copies.close(_CLOSE_S)  # before the controller may reuse their pages
-        if self._fence:
-            self._fence.close(0)
         with self._sending:
             self._outgoing.close()
         with self._line:
             self._line.shutdown(socket.SHUT_RDWR)
             self._reader.join()
+        if self._fence:
+            self._fence.close(0)
         self.layers = []
         if self._pool:
             self._pool.close()

@@ -101,8 +101,10 @@ class Server:
             session.copies = hello.has_tensors
             if cache._service:
                 cache._service.join(session, hello.model_id)
-        except (ValueError, MemoryError, CacheError) as error:
-            return protocol.send_greeting(line, Unwelcome(str(error), isinstance(error, ValueError)))
+        except Exception as error:  # such as a driver's; the client shows it to the user
+            log.debug("refused a client", exc_info=True)
+            refusal = Unwelcome(str(error) or repr(error), isinstance(error, ValueError))
+            return protocol.send_greeting(line, refusal)
         self._sessions[token] = session
         pool = cache._shard.host if hello.has_tensors else cache._shard.device if cache._device_tier else None
         handle, fds = pool.export() if pool else ({}, [])

@@ -73,7 +73,11 @@ class Batcher:
                 request.start()
                 self.running.append(request)
                 self._most_asks = min(self._most_asks + 1, max(_FEWEST_ASKS, self._max_running))
-        if not self.waiting or not self._has_slot(float("-inf")) or any(other.lease.refused for other in self.running):
+        if (
+            not self.waiting
+            or not self._has_slot(float("-inf"))
+            or any(other.lease.refused for other in self.running)
+        ):
             return
         for request in self.waiting:
             request.matched = max(request.matched, request.lease.matched_tokens)
@@ -82,16 +86,16 @@ class Batcher:
         for request in list(self.waiting):
             if not self._has_slot(self._place(request)):
                 return
-            if request.wanted - request.matched >= self._too_much:
-                if request.refused_s is not None and now_s - request.refused_s > _PASSED_FOR_S:
-                    return
-            elif (self.admits_new or request.reuse) and not self._follows(request, computing):
+            may_fit = request.wanted - request.matched < self._too_much
+            if may_fit and (self.admits_new or request.reuse) and not self._follows(request, computing):
+                request.asked_alone = not self.running and not self.asking
                 request.lease.admit(request.wanted)
                 self.waiting.remove(request)
                 self.asking.append(request)
                 computing.append(request)
-                if request.refused_s is not None and now_s - request.refused_s > _PASSED_FOR_S:
-                    return
+            # Holding the others back is no help to one that did not fit even when nothing ran.
+            if request.refused_s and not request.stuck_s and now_s - request.refused_s > _PASSED_FOR_S:
+                return
 
     def _has_slot(self, place: float) -> bool:
         # One that is asking may be waiting for storage, so it takes no other's place in the batch.
@@ -103,7 +107,8 @@ class Batcher:
         self._too_much = min(self._too_much, request.wanted - request.matched)
         self._most_asks = _FEWEST_ASKS
         request.refused_s = request.refused_s or now_s
-        request.stuck_s = None if self.running else request.stuck_s or now_s
+        if request.asked_alone:
+            request.stuck_s = request.stuck_s or now_s
         if request.stuck_s and now_s - request.stuck_s > _STUCK_FOR_S:
             self.end(
                 request, Finish("error", "pins leave too little of the device pool for this request", 503)

@@ -21,6 +21,7 @@ class Request:
         self.finish: Finish | None = None
         self.refused_s: float | None = None  # since when it has found no room
         self.stuck_s: float | None = None  # likewise, though no other request held any
+        self.asked_alone = False
         self._inputs: list[Scored] = []
         self._scored: list[Scored] = []
         self._sent = 0

@@ -121,7 +121,10 @@ class Scheduler:
         outputs = defaultdict(list)
         for request in self.batcher.news:
             output = request.output()
-            outputs[request.peer].append(output)
+            if output.inputs or len(output.scored) > 1:  # several of these could exceed a frame
+                self._router.send(request.peer, output)
+            else:
+                outputs[request.peer].append(output)
             if output.finish:
                 del self.requests[request.peer, request.generate.id]
                 tokens = request.output_tokens

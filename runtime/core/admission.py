@@ -102,12 +102,14 @@ class Admission:
             self.hold(lease, None)
             return self._grant(lease)
         run = run[: next((i for i, node in enumerate(run) if node.job), len(run))]
-        count = run[-1].end - tail.end
-        if self._has_room(lease, count):
+        count = min(run[-1].end - tail.end, step := transfers.load_step(self.promised))
+        if self._has_room(lease, count, later=max(0, lease.promised - step)):
             self._set_promise(lease, lease.promised - count)
-            run = path(run[-1], tail.end)  # making room may have begun a backup, which splits
+            # Making room may have begun a backup, which splits.
+            run = [node for node in path(run[-1], tail.end) if node.start < tail.end + count]
+            run[-1] = self.tiers.tree.cut(run[-1], tail.end + count)
             self._wait(lease, transfers.load(run, self.tiers.device.take(count)))
-            transfers.make_room(self.promised)
+            transfers.make_room(self.promised - max(0, lease.promised - step))
 
     def _grant(self, lease: Lease) -> None:
         if not self._has_room(lease, lease.promised):
@@ -157,9 +159,12 @@ class Admission:
         self._set_promise(lease, max(0, count))
         return True
 
-    def _has_room(self, lease: Lease, count: int) -> bool:
-        """Whether `count` pages are free. If not, the lease waits for demotions, or is refused."""
-        self.transfers.make_room(self.promised)
+    def _has_room(self, lease: Lease, count: int, later: int = 0) -> bool:
+        """Whether `count` pages are free. If not, the lease waits for demotions, or is refused.
+
+        It makes room for every promise, but for `later` pages of this lease's.
+        """
+        self.transfers.make_room(self.promised - later)
         if count <= len(self.tiers.device.free):
             return True
         if self.transfers.jobs and self.transfers.now_s < lease.deadline_s:
@@ -254,6 +259,8 @@ class Admission:
         first = min(reach, lease.memory_at_open)
         tokens = ((lease.stored_to if lease.stored_to > reach else lease.limit) - first) * size
         deadline_s = self.patience.deadline_s(lease.fetch_began_s, tokens, (reach - first) * size)
+        if lease.unhurried:
+            deadline_s = lease.fetch_began_s + LONGEST_WAIT_S
         if now_s < deadline_s:
             self.wake_s = min(self.wake_s, deadline_s)
             return True

@@ -68,6 +68,8 @@ class Lease:
 
     # Its reads from storage
     may_fetch: bool = False
+    unhurried: bool = False
+    """No request waits for it, so the prefetch policy does not apply."""
     fetch_began_s: float = 0.0
     probed_from: int | None = None
     hashes: bytes = b""

@@ -13,6 +13,7 @@ from kvtier.runtime.core.tree import Node, path
 
 STALL_S = 1.0
 """Nobody waits for the pages that a transfer holds once it has run for this long."""
+_LEAST_STEP_TOKENS = 8192
 
 
 class Transfers:
@@ -28,6 +29,7 @@ class Transfers:
         self.storage_epoch = 1
         self.ticket = 0
         self._last_id = 0
+        self._cancelled_backup_pages = 0  # a store that was left hanging must not hold up the next
         # A slow or hung store can pin no more of the host pool than two pieces.
         self._piece_pages = max(1, options.host_pages // (4 if options.staging else 8))
         self._ahead_pages = options.device_pages // 32 if options.host_pages and not options.staging else 0
@@ -71,6 +73,9 @@ class Transfers:
             self.cancelled.append(job)
             if job.kind is Kind.PREFETCH:
                 self._leave_nodes(job)
+            elif job.kind is Kind.BACKUP:
+                job.ticket = None
+                self._cancelled_backup_pages += job.count
 
     # Making room
 
@@ -89,11 +94,22 @@ class Transfers:
         return takewhile(lambda job: self.now_s >= job.began_s + STALL_S, self.jobs.values())
 
     def _store_stalls(self) -> bool:
-        return any(job.kind is Kind.BACKUP for job in self._stalled())
+        return any(job.kind is Kind.BACKUP and not job.cancelled for job in self._stalled())
 
     def _host_frees_soon(self) -> bool:
         last = Kind.LOAD if self._store_stalls() else Kind.BACKUP
         return any(job.kind <= last and self.now_s < job.began_s + STALL_S for job in self.jobs.values())
+
+    def load_step(self, promised: int) -> int:
+        """The most pages to load at once.
+
+        A load holds its pages in both pools, and the pages that it displaces need the host too. In steps,
+        they can take the host pages that the step before has left, and less is lost from a full host.
+        """
+        tiers, options = self.tiers, self.options
+        if options.staging or promised <= len(tiers.device.free) + len(tiers.host.free):
+            return options.device_pages
+        return max(self._ahead_pages // 2, -(-_LEAST_STEP_TOKENS // options.page_size))
 
     def make_room(self, count: int) -> None:
         """Evict until `count` device pages are free or being demoted, or the host must catch up first."""
@@ -185,13 +201,13 @@ class Transfers:
         """Move queued nodes on, a piece at a time, so that a small host pool is enough."""
         tiers, unsaved, piece = self.tiers, self.tiers.unsaved, self._piece_pages
         in_flight = self.pages_in_flight
-        while unsaved and in_flight[Kind.BACKUP] <= piece:
+        while unsaved and (backing_up := in_flight[Kind.BACKUP] - self._cancelled_backup_pages) <= piece:
             node = next((node for node in unsaved if node.host is not None or not node.job), None)
             if node is None:
                 return
             if node.host is not None:
                 self._backup(node)
-            elif in_flight[Kind.WRITE] + in_flight[Kind.BACKUP] > piece:
+            elif in_flight[Kind.WRITE] + backing_up > piece:
                 return
             elif host := tiers.take_host(min(node.end - node.start, piece), self._spared()):
                 node = tiers.tree.cut(node, node.start + len(host))
@@ -317,6 +333,8 @@ class Transfers:
         job.good = good
         for node in self._nodes(job, job.count):
             node.stored = 0  # its next use saves it
-        if not job.cancelled:
+        if job.cancelled:
+            self._cancelled_backup_pages -= job.count
+        else:
             self.tiers.lost_pages += job.count - good
         self.tiers.unpin_host(job.tail, job.start)

@@ -5,6 +5,7 @@ import signal
 import stat
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtier.actors import connect
+from kvtier.actors.controller import client
 from kvtier.actors.controller.protocol import CODEC
 from kvtier.actors.transport import BadMessage
 from kvtier.runtime import CacheError, KVSpec, commands
@@ -44,12 +46,12 @@ def test_clients_must_agree_with_the_controller(controller):
 def test_a_silent_clients_pages_are_freed_only_when_its_process_ends(controller):
     endpoint, _ = controller()
     with connect(endpoint, SPEC, model_id="a") as cache:
-        client = processes.Process(target=hold_pages, args=(endpoint,))
-        client.start()
+        holder = processes.Process(target=hold_pages, args=(endpoint,))
+        holder.start()
         try:
             eventually(lambda: cache.stats()["device"]["held"] == 64)
         finally:
-            client.kill()
+            holder.kill()
         assert assert_idle(cache)["device"]["free"] == 64
 
 
@@ -114,3 +116,18 @@ def test_example(launcher, example, tmp_path):
     env["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     output = subprocess.check_output([sys.executable, *launcher, script], text=True, cwd=tmp_path, env=env)
     assert "'device': 256" in output and "'storage': 256" in output
+
+
+def test_closing_frees_no_page_that_a_step_still_uses(controller, monkeypatch):
+    monkeypatch.setattr(client, "_CLOSE_S", 0.05)
+    endpoint, _ = controller()
+    done = threading.Event()
+    with connect(endpoint, SPEC, model_id="a") as other:
+        with connect(endpoint) as cache:
+            lease = cache.open(A)
+            lease.admit(64)
+            lease.wait()
+            lease.close(after=done)
+        assert other.stats()["device"]["held"] == 64
+        done.set()
+        assert_idle(other)

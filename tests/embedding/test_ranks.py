@@ -1,5 +1,7 @@
 """Ranks stay in step, whatever their stores do."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from kvtier.runtime import CacheError, KVSpec
@@ -86,14 +88,22 @@ def test_a_rank_that_cannot_start_is_named(launch, faults):
         launch(2)
 
 
+def test_ranks_that_claim_the_same_heads_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="ranks 0 and 1 both claim layer 0, head 0"):
+        Ranks(tmp_path, SimpleNamespace(shard=lambda *_: SPEC), config(tmp_path), 2)
+
+
 def test_a_change_that_fails_on_one_rank_is_reported_and_changes_nothing(launch, faults):
     with launch(2) as ranks:
         cache = ranks.cache
         faults.set(*({"call": call, "rank": 1, "action": "fail"} for call in ("open", "clear")))
         with pytest.raises(CacheError, match=r"rank 1: .*No space left"):
             cache.clear_storage()
+        other = faults.settings["hicache_storage_backend_extra_config"] | {"capacity": "32MiB"}
         with pytest.raises(ValueError, match=r"rank 1: .*No space left"):
-            cache.set_storage(hicache_storage_prefetch_policy="best_effort", **faults.settings)
+            cache.set_storage(
+                hicache_storage_prefetch_policy="best_effort", hicache_storage_backend_extra_config=other
+            )
         assert cache.stats()["storage"]["prefetch_policy"] == "wait_complete"
         ranks.serve(A)
         forget(cache)
@@ -102,7 +112,7 @@ def test_a_change_that_fails_on_one_rank_is_reported_and_changes_nothing(launch,
         cache.set_storage(hicache_storage_backend="none")
         cache.flush()
         assert ranks.serve(A) == (0, 0, 0)
-        cache.set_storage(**faults.settings)
+        cache.set_storage(hicache_storage_backend="dynamic")
         cache.flush()
         assert ranks.serve(A) == (0, 0, 40)
 

@@ -227,3 +227,39 @@ def test_a_failed_change_of_store_changes_nothing(cache, faults):
         lease.admit(33)
         lease.wait()
         assert tiers_of(lease) == (0, 0, 32)
+
+
+def test_a_hung_store_can_be_replaced(cache, faults, tmp_path):
+    faults.set(*({"call": call, "action": "hold"} for call in ("put", "clear")))
+    with pytest.raises(TimeoutError):
+        serve(cache, FLOOD)
+        cache._call("clear_storage", timeout_s=0.05)
+    options = {"path": tmp_path / "healthy", "prefetch_threshold": 0}
+    cache.set_storage(hicache_storage_backend="file", hicache_storage_backend_extra_config=options)
+    cache.clear_storage()
+    serve(cache, A)
+    cache.drain()
+    cache.flush()
+    assert serve(cache, A) == (0, 0, 32)
+
+
+def test_a_hung_clear_stops_writes_and_not_a_detach(cache, faults):
+    faults.set({"call": "clear", "action": "hold"})
+    with pytest.raises(TimeoutError):
+        cache._call("clear_storage", timeout_s=0.05)
+    eventually(faults.is_holding)
+    serve(cache, A)
+    assert cache.drain() == 32
+    cache.set_storage(hicache_storage_backend="none")
+    assert cache.stats()["storage"]["backend"] == "none"
+
+
+def test_a_change_of_policy_keeps_queued_writes_and_a_prefetch_waits_under_any(cache, faults):
+    faults.set({"call": "put", "action": "hold"})
+    serve(cache, FLOOD)
+    cache.set_storage(hicache_storage_prefetch_policy="best_effort")
+    faults.set({"call": "get", "action": "jitter"})
+    forget(cache)
+    assert cache.prefetch(FLOOD).wait()["storage"] == 64
+    assert cache.pin(FLOOD[:8], 1e12) == cache.unpin(FLOOD[:8]) == 8
+    assert cache._service._timer.is_alive()

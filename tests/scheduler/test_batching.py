@@ -76,6 +76,16 @@ def test_small_requests_pass_a_large_one_but_not_for_ever(cache):
     assert 2 < loop.finished.index("large") < 12
 
 
+def test_a_request_that_pins_keep_out_is_refused_and_holds_up_no_other(cache):
+    assert cache.pin(HOT, 600) == 32
+    loop = Loop(cache, lpm=False)
+    loop.add("large", prompt(120, seed=1), 1.0)
+    loop.step(1.0)
+    loop.add("small", prompt(5, seed=2), 10.0)
+    assert loop.step(10.0) == ["small"]
+    assert loop.step(40.0) == ["small", "large"]
+
+
 def test_a_request_that_waits_for_storage_delays_no_other(tmp_path):
     faults = Faults(tmp_path)
     with Cache(SPEC, config(tmp_path, **faults.settings), model_id="m") as cache:

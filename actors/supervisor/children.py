@@ -19,6 +19,13 @@ from kvtier.actors.supervisor.fork_server import REQUEST_BYTES
 from kvtier.actors.supervisor.watchdog import Watchdog
 from kvtier.runtime.memory import streaming_copy_environment
 
+_LIBRARY_DEFAULTS = {
+    "OPENBLAS_NUM_THREADS": "1",  # numpy would start a thread per core
+    # oneDNN and torch each keep a kernel for every count of rows. Their 1,024 take hundreds of megabytes.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
+    "LRU_CACHE_CAPACITY": "128",
+}
+
 
 class ForkServer:
     """Starts at once, so that its imports overlap the rest of the start. If it dies, it is replaced."""

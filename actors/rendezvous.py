@@ -37,7 +37,7 @@ def join(role: str, rank: int, ranks: int, file: Path | None) -> Store:
 
 def share_stop(store: Store, stopped: Callable[[], None]) -> Callable[[], None]:
     """Once any rank has called the result, `stopped` is called on every rank, from a thread."""
-    waiting = store.clone()  # a connection does one thing at a time
+    waiting = store.clone()  # type: ignore[attr-defined]  # a connection does one thing at a time
 
     def wait() -> None:
         while True:

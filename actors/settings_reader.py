@@ -37,6 +37,7 @@ FILE_STORE_VARIABLES = {
     "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": "path",
     "SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": "capacity",
 }
+_MOONCAKE_VARIABLE = "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH"
 _EXTRA = "hicache_storage_backend_extra_config"
 # Kubernetes sets these, and `KVTIER_PORT=tcp://...`, in every pod beside a Service named kvtier.
 _SERVICE_LINK = re.compile(
@@ -276,13 +277,13 @@ def _validate(kind: type[Model], given: Given) -> Model:
 
 def _with_sglang_variables(settings: Model) -> Model:
     values = dict(settings)
-    extra = dict(values[_EXTRA])
+    backend, extra = values["hicache_storage_backend"], dict(values[_EXTRA])
     for variable, value in sorted(os.environ.items()):
         if not variable.startswith("SGLANG_HICACHE_") or not value:
             continue
         option = FILE_STORE_VARIABLES.get(variable)
-        if option and option not in extra and values["hicache_storage_backend"] == "file":
+        if option and option not in extra and backend == "file":
             extra[option] = value
-        else:
+        elif (variable, backend) != (_MOONCAKE_VARIABLE, "mooncake"):  # that store reads it by itself
             _notice(f"{variable} has no effect; the store's options come from {flag(_EXTRA)}")
     return settings if extra == values[_EXTRA] else settings.model_copy(update={_EXTRA: extra})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import atexit
 import concurrent.futures
 import json
 import logging
@@ -62,6 +63,7 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
     if listener:
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
     run_folder = make_run_folder()
+    atexit.register(shutil.rmtree, run_folder, ignore_errors=True)  # should no fork server start
     supervisor = Supervisor(settings, machine, run_folder, listener, modules, stop.set)
 
     async def run() -> None:

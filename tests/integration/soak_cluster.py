@@ -99,7 +99,9 @@ def damage_the_store(cluster, pick):
         elif kind == "delete a file":
             path.unlink()
         else:
-            shutil.rmtree(cluster.store)
+            shutil.rmtree(cluster.store, ignore_errors=True)
+            time.sleep(pick.uniform(0, 3))
+            cluster.store.mkdir(exist_ok=True)  # a mount comes back
     return kind
 
 

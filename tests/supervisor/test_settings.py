@@ -214,6 +214,8 @@ def test_sglang_variables_are_honoured_or_warned_about(capsys):
     result = read(flag(EXTRA), '{"path": "/mine"}', env=env | {"SGLANG_HICACHE_OTHER": "1"})
     assert getattr(result, EXTRA) == {"path": "/mine", "capacity": "2G"}
     assert capsys.readouterr().err.count("has no effect") == 2
+    read("--hicache-storage-backend", "mooncake", env={"SGLANG_HICACHE_MOONCAKE_CONFIG_PATH": "a.json"})
+    assert not capsys.readouterr().err
 
 
 def test_the_manual_matches_the_declared_settings():

@@ -79,10 +79,7 @@ class FileStore(Backend):
         files, found = self._run(lambda index: (index.files, index.find(keys)))
         with self._uses_lock:
             self._uses.update(dict.fromkeys(keys, time.time_ns()))
-            if self._uses_timer is None:
-                self._uses_timer = threading.Timer(_NOTE_USES_AFTER_S, self._note_uses)
-                self._uses_timer.daemon = True
-                self._uses_timer.start()
+            self._note_uses_soon()
         wanted = [
             (slot if (slot := found.get(key)) and slot[0] == length_of(buffers) else None, buffers)
             for key, buffers in zip(keys, targets, strict=True)
@@ -161,6 +158,13 @@ class FileStore(Backend):
             uses, self._uses = self._uses, {}
         return uses
 
+    def _note_uses_soon(self) -> None:
+        """The caller holds the lock of the uses."""
+        if self._uses and self._uses_timer is None:
+            self._uses_timer = threading.Timer(_NOTE_USES_AFTER_S, self._note_uses)
+            self._uses_timer.daemon = True
+            self._uses_timer.start()
+
     def _note_uses(self) -> None:
         """Reads reach the index with the next put, or from here if none comes."""
         try:
@@ -169,7 +173,9 @@ class FileStore(Backend):
         except BackendError as error:
             logger.debug("Recent reads do not count for eviction: %s", error)
         finally:
-            self._uses_timer = None
+            with self._uses_lock:
+                self._uses_timer = None
+                self._note_uses_soon()
 
     def _run(self, action: Callable[[Index], T]) -> T:
         """Run `action` on the index that is on the disk now, and again on a new one if that is damaged."""

@@ -80,7 +80,8 @@ class Space:
         self._save_owners()
         if self.counts != self._saved_counts:
             self._db.execute("DELETE FROM lengths")
-            self._db.executemany("INSERT INTO lengths VALUES (?, ?)", filter(all, self.counts.items()))
+            rows = [(length, count) for length, count in self.counts.items() if count]
+            self._db.executemany("INSERT INTO lengths VALUES (?, ?)", rows)
         if self._has_shrunk:
             self._files.trim(self.counts)
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,7 @@ class LMCacheStore(Backend):
         names = {client.object_key(value.key): value for value in values}
         self._forget([value.key for value in values if value.key in self._in_memory and self._folder])
         with self._lock:
-            self._make_room(len(names) * (length + _ALIGNMENT))
+            self._make_room(len(names), length + _ALIGNMENT)
             objects = self._manager.reserve_write(list(names), client.layout(length))
         for name, stored in objects.items():
             gather(names[name].buffers, client.memory_of(stored))
@@ -116,13 +117,21 @@ class LMCacheStore(Backend):
             self._in_memory.update({names[name].key: name for name in objects})
         return [names[name].key for name in objects]
 
-    def _make_room(self, needed_bytes: int) -> None:
-        for _ in range(len(self._in_memory)):
-            if self._manager.get_l1_usage()[0] + needed_bytes <= _FULLEST * self._capacity:
+    def _make_room(self, count: int, size_bytes: int) -> None:
+        """Evict until `count` values of this size fit, or only values that are being read are left."""
+        while self._in_memory:
+            excess = self._manager.get_l1_usage()[0] + count * size_bytes - int(_FULLEST * self._capacity)
+            oldest = dict(islice(self._in_memory.items(), max(0, -(-excess // size_bytes))))
+            if not oldest:
                 return
-            key, name = self._in_memory.popitem(last=False)
-            if self._manager.delete_l1_keys([name])[1]:  # It is being read.
-                self._in_memory[key] = name
+            _, locked = self._manager.delete_l1_keys(list(oldest.values()))
+            for key, name in oldest.items():
+                if locked and self._manager.l1_managers()[0].get_object_state(name):
+                    self._in_memory.move_to_end(key)
+                else:
+                    del self._in_memory[key]
+            if locked == len(oldest):
+                return
 
     def _forget(self, keys: Sequence[str]) -> None:
         """Drop keys from memory, once those who are reading them have finished."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
 
 from nixl._api import nixl_agent, nixl_agent_config
 

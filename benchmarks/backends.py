@@ -131,6 +131,7 @@ def bare_aibrix(stack: ExitStack, folder: Path, pool: memoryview) -> Bare:
     import torch
 
     os.environ["AIBRIX_KV_CACHE_OL_L1_CACHE_CAPACITY_GB"] = str(CAPACITY / (1 << 30))
+    os.environ["AIBRIX_KV_CACHE_OL_L1_CACHE_EVICTION_POLICY"] = "LRU"
     aibrix.cache_manager.TESTING_DISABLE_PIN_MEMORY = True
     shape = aibrix.KVCacheTensorSpec([0], list(range(30)), 64)
     spec = aibrix.KVCacheBlockSpec(64, torch.float16, aibrix.KVCacheBlockLayout.NCLD, shape)
@@ -261,7 +262,7 @@ def run(names: Sequence[str] = tuple(BARE), rounds: int = 9) -> list[Row]:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
-        os.environ.setdefault("GLOG_minloglevel", "2")
+        os.environ.update(GLOG_minloglevel="2", NIXL_LOG_LEVEL="WARN", TQDM_DISABLE="1")
         rows = [vars(row) for name in sys.argv[4:] for row in rows_of(name, int(sys.argv[3]))]
         Path(sys.argv[2]).write_text(json.dumps(rows))
     else:

@@ -2,7 +2,8 @@
 
 Each round writes a new chain of SmolLM2-sized pages to both stores, in turn, and reads it
 back. Each moves its own host pool. kvtier's times include making and verifying checksums; SGLang has
-none. SGLang is timed with one thread and with two, and its better time counts.
+none. SGLang writes from one thread, as its cache controller does; its time when called from two is shown
+beside that. It reads with one worker and with two, and the better time counts.
 """
 
 from __future__ import annotations
@@ -181,10 +182,11 @@ def run(rounds: int = 15) -> list[Row]:
     rows = []
     for direction, (what, least) in targets.items():
         ours = rates[f"kvtier {direction}"]
-        theirs = max(rates[f"one {direction}"], rates[f"two {direction}"], key=median)
+        one, two = rates[f"one {direction}"], rates[f"two {direction}"]
+        theirs = one if direction == "write" else max(one, two, key=median)
         ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
-        detail = f"{median(ours):.1f} GB/s against {median(theirs):.1f} of SGLang's fast_file"
-        rows.append(Row(f"{what} / SGLang's", ratio, detail, least))
+        detail = f"{median(ours):.1f} GB/s against {median(one):.1f}, or {median(two):.1f} on two threads"
+        rows.append(Row(f"{what} / SGLang's fast_file", ratio, detail, least))
     return rows
 
 

@@ -1,5 +1,6 @@
 """Real servers for the stores, on loopback, with made-up keys and no telemetry."""
 
+import ctypes.util
 import json
 import os
 import shutil
@@ -142,6 +143,8 @@ class SeaweedFS(Process):
 class MooncakeMaster(Process):
     def __init__(self, folder):
         master = Path(client("mooncake").submodule_search_locations[0]) / "mooncake_master"
+        if not ctypes.util.find_library("ibverbs"):
+            raise Missing("Mooncake needs the system's libibverbs")
         master.chmod(0o755)  # Its wheel leaves that to its own launcher.
         port, metrics_port = free_ports(2)
         command = [master, "--rpc_address=127.0.0.1", f"--rpc_port={port}", "--metrics_host=127.0.0.1"]

@@ -183,3 +183,15 @@ def test_hf3fs_uses_usrbio_only_on_3fs(open_hf3fs, stand_ins, tmp_path, folder, 
     with closing(open_hf3fs(tmp_path / folder)) as store:
         assert all(store.put(chain("a", 2)) + fetch(store, chain("a", 2)))
     assert io.moved == [LENGTH] * records and not io.registered
+
+
+def test_lmcache_evicts_around_a_value_that_is_being_read():
+    client("lmcache")
+    from kvtier.backends.lmcache_client import fetched, object_key
+
+    with opened("lmcache", capacity="1MiB") as store:
+        store.put(read := chain("read", 1, heads=1))
+        with fetched(store._manager, [object_key(read[0].key)], LENGTH, 5):
+            for turn in range(8):
+                assert all(store.put(chain(turn, 2)))
+        assert all(fetch(store, read)) and not any(fetch(store, chain(0, 2)))

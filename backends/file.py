@@ -49,7 +49,9 @@ class FileOptions(Options):
 
 class FileStore(Backend):
     wants_ancestors = True
-    get_bytes = 8 << 20
+    # Each call has a fixed cost in the index. Reads are cut finer, to spread a chain over the threads.
+    batch_bytes = 32 << 20
+    get_bytes = 16 << 20
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = FileOptions.parse(options)

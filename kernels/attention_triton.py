@@ -54,8 +54,8 @@ def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out:
     if k_pool.dtype == torch.float8_e4m3fn and not has_fp8:
         k_pool, v_pool = k_pool.view(torch.uint8), v_pool.view(torch.uint8)
     block_dim = max(16, triton.next_power_of_2(dim))
-    # Tiles are sized for the 99 KB of shared memory that the smaller cards have.
-    wide = block_dim * max(q.itemsize, k_pool.itemsize) > 256
+    # Tiles fit the 99 KB of shared memory that the smaller cards have. float32 is multiplied in registers.
+    wide = block_dim > 128 or max(q.itemsize, k_pool.itemsize) > 2
     block_rows = _SHORT_QUERY_ROWS if longest == 1 else 32 if wide else 128
     tiles = triton.cdiv(longest * heads // kv_heads, block_rows)
     splits = min(_MAX_SPLITS, _PROGRAMS_PER_SM * sms // (tiles * kv_heads * count))

@@ -4,16 +4,23 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 from triton.backends.compiler import GPUTarget
-from triton.runtime import driver
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime import driver, interpreter
 
 ARCHITECTURES = [80, 90]
 
 
 def interpret(monkeypatch, module, *names):
     """Makes the named kernels of `module` run on CPU tensors."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        """Triton 3.6 calls `int` on an array of one item, which numpy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
     for name in names:
-        monkeypatch.setattr(module, name, InterpretedFunction(getattr(module, name).fn))
+        monkeypatch.setattr(module, name, interpreter.InterpretedFunction(getattr(module, name).fn))
 
 
 def compile_launches(monkeypatch, architecture, *kernels):

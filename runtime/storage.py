@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -60,6 +60,25 @@ class _Batches:
             fault = self._fault if self._good >= self.limit else Fault.NONE
             report = Report(self.order.id, self._good, not self._left, fault)
         self._report(report)
+
+
+class _Ancestors(Sequence[str]):
+    """The keys of a chain's first pages, made on demand: a store seldom reads more than the last."""
+
+    def __init__(self, keys_of: Callable[[range], list[str]], pages: int, heads: int) -> None:
+        self._keys_of, self._pages, self._heads = keys_of, pages, heads
+
+    def __len__(self) -> int:
+        return self._pages * self._heads
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys_of(range(self._pages)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(self)[index]
+        page, head = divmod(range(len(self))[index], self._heads)
+        return self._keys_of(range(page, page + 1))[head]
 
 
 class Storage:
@@ -240,7 +259,8 @@ class Storage:
             for i in lacking
         ]
         if values:
-            earlier = self._keys(order, range(values[0].position)) if self.backend.wants_ancestors else []
+            count = values[0].position if self.backend.wants_ancestors else 0
+            earlier = _Ancestors(partial(self._keys, order), count, heads)
             for i, written in zip(lacking, self.backend.put(values, earlier), strict=True):
                 stored[i] = written
         good = self._leading_pages(stored, len(keys))

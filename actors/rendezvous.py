@@ -26,6 +26,7 @@ def join(role: str, rank: int, ranks: int, file: Path | None) -> Store:
     """Start the default gloo group: through `file` on one machine, or else through torchrun's store."""
     if file or os.environ["MASTER_ADDR"] in ("localhost", "127.0.0.1", "::1"):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     try:
         store = FileStore(str(file), ranks) if file else _torchrun_store(role, rank, ranks)
         store.set_timeout(_WAIT)

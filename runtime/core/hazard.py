@@ -24,6 +24,7 @@ BIN_OF_AGE: list[int] = _BINS.repeat(_WIDTHS).tolist()
 _FIRST_RATE = 0.05  # reuses in a bin, until some are seen. As the bins widen, this alone would give LRU.
 _EFFECT_PRIOR = 4  # reuses' worth of belief that a feature makes no difference
 _SHAPE_PRIOR = 16  # likewise, that the difference is the same at every age
+_GREATEST_EFFECT = 16  # so that pages that are long dead go before young ones, however unpromising
 _NEIGHBOURS = 0.6 ** abs(_BINS[:, None] - _BINS)
 _FROM = _BINS[:, None] <= _BINS  # row b selects the bins from b on
 
@@ -86,7 +87,7 @@ class Hazard:
         for row, (low, high) in zip(rows, pairwise(self._offsets), strict=True):
             members = (np.arange(low, high)[:, None] == row).astype(np.float32)
             without = members @ expected / effects[low:high]
-            fitted = (_effect if low else _curve)(self._reuses[low:high], without).clip(1e-6, 1e3)
+            fitted = (_effect if low else _curve)(self._reuses[low:high], without)
             expected *= (fitted / effects[low:high]).astype(np.float32).take(row - low, 0)
             effects[low:high] = fitted
         self.worth = _worth(effects[: self._kinds].astype(float), effects).tolist()
@@ -126,14 +127,14 @@ def _curve(seen: Array, waited: Array) -> Array:
     for reuses, waits in zip(seen.tolist(), waited.tolist(), strict=True):
         rate = _FIRST_RATE
         curves.append([rate := (r + 1) / (w + 1 / rate) for r, w in zip(reuses, waits, strict=True)])
-    return np.array(curves)
+    return np.array(curves).clip(1e-6, 1e3)
 
 
 def _effect(seen: Array, expected: Array) -> Array:
     """By what factor each value of a feature changes the rate: over all ages, and then around each."""
     overall = _ratio(seen.sum(1, keepdims=True), expected.sum(1, keepdims=True), _EFFECT_PRIOR)
     effect: Array = overall * _ratio(seen @ _NEIGHBOURS, expected @ _NEIGHBOURS * overall, _SHAPE_PRIOR)
-    return effect
+    return effect.clip(1 / _GREATEST_EFFECT, _GREATEST_EFFECT)
 
 
 def _ratio(seen: Array, expected: Array, prior: int) -> Array:

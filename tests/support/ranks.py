@@ -19,7 +19,10 @@ def _join(folder, rank, size):
 
 def _follow(folder, rank, size, spec, config, pipe):
     _join(folder, rank, size)
-    with contextlib.suppress(CacheError, ValueError), Cache(spec, config, model_id="m", group=dist.group.WORLD) as cache:
+    with (
+        contextlib.suppress(CacheError, ValueError),
+        Cache(spec, config, model_id="m", group=dist.group.WORLD) as cache,
+    ):
         while step := pipe.recv():
             try:
                 pipe.send(forward(cache, *step))

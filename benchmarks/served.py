@@ -58,7 +58,7 @@ def settle(target: ServerProcess) -> None:
 
 
 def ratio(above: Sequence[float], below: Sequence[float]) -> tuple[float, str]:
-    """The median ratio, and the medians as text. Equally many times are taken to be pairs, as machines drift."""
+    """The median ratio, and the medians as text. Equally many times are pairs, since machines drift."""
     top, bottom = statistics.median(above), statistics.median(below)
     pairs = zip(above, below, strict=True) if len(above) == len(below) else [(top, bottom)]
     return statistics.median(a / b for a, b in pairs), f"{_shown(top)} against {_shown(bottom)}"

@@ -99,7 +99,8 @@ def test_mla_on_the_activations_of_a_deepseek_model(tmp_path):
     model = DeepseekV3ForCausalLM(
         DeepseekV3Config(
             vocab_size=256, hidden_size=32, intermediate_size=32, num_hidden_layers=2,
-            first_k_dense_replace=2, num_attention_heads=4, num_key_value_heads=4, initializer_range=0.3, **sizes,
+            first_k_dense_replace=2, num_attention_heads=4, num_key_value_heads=4,
+            initializer_range=0.3, **sizes,
         )
     ).eval()  # fmt: skip
     tokens = prompt(33)

@@ -149,5 +149,6 @@ def test_new_weights_under_traffic_are_whole_and_hit_nothing_old(cluster, uncach
     assert (
         update(cluster, folder / "model").status_code == update(uncached, folder / "model").status_code == 200
     )
-    assert tiers(reply := cluster.generate(tokens, 40)) == (0, 0, 64)
+    reply = cluster.generate(tokens, 40)
+    assert tiers(reply) == (0, 0, 64)
     assert_same_output(reply, old)

@@ -215,6 +215,18 @@ class Tiers:
             self.settle(node.parent)
         return pages
 
+    def would_displace_better(self, node: Node, count: int) -> bool:
+        """Whether demoting `count` pages of this leaf would cost host pages that should outlast it."""
+        if node.children or node.host_pins or node in self.unsaved:
+            return False
+        count -= len(self.host.free)
+        for copy in self.duplicates:
+            if count <= 0:
+                break
+            count -= copy.end - copy.start
+        rival = self.host_leaves.first() if count > 0 else None
+        return rival is not None and self.policy.rank(node) < self.policy.rank(rival)
+
     def take_host(self, count: int, spared: Container[Node] = ()) -> Pages:
         """Up to `count` host pages: free ones, then copies of device pages, then the policy's choice."""
         while (lacking := count - len(self.host.free)) > 0:

@@ -147,7 +147,9 @@ class Transfers:
         tiers = self.tiers
         count = min(count, node.end - node.start)
         host = None
-        if self._needs_demotion(node):
+        if self._needs_demotion(node) and (
+            self._is_due(node) or not tiers.would_displace_better(node, count)
+        ):
             host = self.take_host(count)
             if not host and self._host_frees_soon():
                 return False

@@ -216,3 +216,11 @@ def test_a_subscribers_copy_equals_the_tree(eviction_policy):
         rig.serve(tokens) if tokens else rig.call("flush")
         subscriber.check()
     assert subscriber.pages["device"] == subscriber.pages["host"] == set(rig.identify(A)[1])
+
+
+def test_a_page_is_not_demoted_at_the_cost_of_a_better_one():
+    rig = Rig(device_pages=4, host_pages=4, eviction_policy="mru")
+    for name in range(3):
+        rig.serve(prompt(name, 4))
+        rig.run()
+    assert [rig.core.lookup(rig.key(prompt(name, 4))) for name in range(3)] == [(0, 4), (0, 0), (4, 4)]

@@ -234,7 +234,9 @@ class FileStore(Backend):
 def _is_damage(error: Exception) -> bool:
     if isinstance(error, sqlite3.ProgrammingError):
         return False
-    return int(vars(error).get("sqlite_errorcode", 0)) & 0xFF not in _PASSING_ERRORS
+    code = int(vars(error).get("sqlite_errorcode", 0))
+    # A log that was cut short or deleted under open connections reads as this I/O error for good.
+    return code == sqlite3.SQLITE_IOERR_SHORT_READ or code & 0xFF not in _PASSING_ERRORS
 
 
 def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:

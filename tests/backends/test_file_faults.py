@@ -253,6 +253,13 @@ def test_files_deleted_under_running_instances_cost_only_misses(open_store, path
     fetch(second, values)
 
 
+def test_a_log_cut_short_under_running_instances_costs_only_misses(open_store, path):
+    first, second = open_store(), open_store()
+    assert all(first.put(chain("a", 4)))
+    os.truncate(path / "kvtier-file-v1" / "index.sqlite-wal", 100)
+    assert all(second.put(later := chain("b", 4)) + fetch(first, later))
+
+
 @pytest.mark.parametrize("checked_at_start", [True, False])
 def test_a_damaged_index_costs_misses_and_not_the_start(open_store, path, monkeypatch, checked_at_start):
     if not checked_at_start:

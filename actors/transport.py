@@ -48,7 +48,7 @@ class Codec:
             raise BadMessage(f"a message of {len(frame)} bytes exceeds the limit of {MAX_FRAME_BYTES}")
         return frame
 
-    def decode(self, incarnation: int | None, frame: bytes) -> list[Any]:
+    def decode(self, incarnation: int | None, frame: bytes | memoryview) -> list[Any]:
         """The frame's messages. An `incarnation` of None accepts any."""
         try:
             version, addressee, body = msgpack.unpackb(frame)
@@ -97,9 +97,12 @@ class _LoopSocket:
                 if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & 1:
                     self._read_is_due = False
                     return
-                *peer, frame = self._socket.recv_multipart()
+                peer, frame = [], self._socket.recv(copy=False)
+                while frame.more:  # cheaper than `recv_multipart`, which asks the socket each time
+                    peer.append(frame.bytes)
+                    frame = self._socket.recv(copy=False)
                 try:
-                    messages = self._codec.decode(self._incarnation, frame)
+                    messages = self._codec.decode(self._incarnation, frame.buffer)
                 except BadMessage as error:
                     log.warning("dropped a frame: %s", error)
                 else:

@@ -64,19 +64,29 @@ class Pending(Generic[T]):
 
     async def _awaited(self) -> T:
         if not self._ready:
-            loop, event = asyncio.get_running_loop(), asyncio.Event()
+            loop = asyncio.get_running_loop()
+            woken = loop.create_future()
+
+            def resume() -> None:
+                if not woken.done():
+                    woken.set_result(None)
 
             def wake() -> None:
                 with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(event.set)
+                    loop.call_soon_threadsafe(resume)
 
             with self._changed:
                 if self._ready:
-                    event.set()
+                    resume()
                 else:
                     self._wakers.append(wake)
-            async with asyncio.timeout(DEFAULT_WAIT_S):
-                await event.wait()
+            deadline = loop.call_later(DEFAULT_WAIT_S, resume)
+            try:
+                await woken
+            finally:
+                deadline.cancel()
+            if not self._ready:
+                raise TimeoutError(f"the cache did not answer within {DEFAULT_WAIT_S:g} s")
         return self.wait(0)
 
     def _settle(self, value: Any = None, error: Exception | None = None) -> None:

@@ -53,7 +53,7 @@ class Supervisor:
         self._actors: dict[tuple[Role, int], Actor] = {}
         self._incarnations = itertools.count(1)
         self._scheduler_incarnation = 0
-        self._model_path, self._model_folder = settings.model_path, ""
+        self._model_folders: dict[Role, str] = {}
         self._state = ClusterState(model_path=settings.model_path)
         self._launched = self._stop_in_order = self._stopping = False
         self._change = asyncio.Event()
@@ -61,7 +61,7 @@ class Supervisor:
 
     async def launch(self, model_folder: Path) -> dict[str, Any]:
         """Start every actor, and return the scheduler's facts once all are ready."""
-        self._model_folder = str(model_folder)
+        self._model_folders = dict.fromkeys(self._modules, str(model_folder))
         self._start("controller", self._machine.ranks)
         self._start("scheduler", self._machine.ranks)
         if self._listener:
@@ -108,8 +108,9 @@ class Supervisor:
                 log.warning("%s %d did not stop within %g s, and is killed", role, late.rank, deadline_s)
                 late.kill()
             for actor in serving:
-                if actor.failure:
-                    log.error("%s", f"{_obituary(actor)}\n{actor.failure.traceback}".rstrip())
+                if actor.failure or actor.exit_code:
+                    traceback = actor.failure.traceback if actor.failure else ""
+                    log.error("%s", f"{_obituary(actor)}\n{traceback}".rstrip())
 
     async def close(self) -> None:
         """Kill whatever is left."""
@@ -131,17 +132,16 @@ class Supervisor:
         incarnation = next(self._incarnations)
         if role == "scheduler":
             self._scheduler_incarnation = incarnation
-        settings = self._settings.model_dump(exclude_unset=True) | {"model_path": self._model_path}
         tokenizer = role == "tokenizer"
         for rank in ranks:
             start = Start(
-                settings_json=json.dumps(settings, default=str),
+                settings_json=json.dumps(self._settings.model_dump(exclude_unset=True), default=str),
                 role=role,
                 rank=rank,
                 local_rank=rank - self._machine.ranks.start,
                 local_ranks=len(self._machine.ranks),
                 incarnation=incarnation,
-                model_folder=self._model_folder,
+                model_folder=self._model_folders[role],
                 run_folder=self._run_folder,
                 threads=1 if tokenizer else self._machine.threads_per_rank,
                 cluster=self._state,
@@ -161,7 +161,7 @@ class Supervisor:
                 Process(a.role, a.rank, a.pid) for a in self._actors.values() if a.pid and not a.ended
             ],
             scheduler_incarnation=self._scheduler_incarnation,
-            model_path=self._model_path,
+            model_path=self._settings.model_path,
             facts=(first and first.facts) or self._state.facts,
         )
         if state != self._state:
@@ -180,7 +180,10 @@ class Supervisor:
                 several = self._settings.tp_size * self._settings.pp_size > 1
                 log.info("%s%s", f"{actor.role} {actor.rank}: " if several else "", text)
             case WeightsUpdated(model_path, folder):
-                self._model_path, self._model_folder = model_path, folder
+                # An update changes the weights alone: not their dtype, nor the tokenizer or the stop tokens.
+                kept = {"model_path": model_path, "load_format": "auto", "dtype": self._state.facts["dtype"]}
+                self._settings = self._settings.model_copy(update=kept)
+                self._model_folders["scheduler"] = folder
                 self._publish()
             case Signal("freeze_gc"):
                 self._broadcast(message)
@@ -234,9 +237,7 @@ class Supervisor:
         while True:
             culprit = await self._culprit(group())
             if self._machine.nodes > 1 and culprit.role != "tokenizer":
-                raise ClusterFailed(
-                    _obituary(culprit)
-                )  # a group that spans machines is torchrun's to restart
+                raise ClusterFailed(_obituary(culprit))  # torchrun restarts a group that spans machines
             crashes = 1 if ready_at and time.monotonic() - ready_at >= STABLE_S else crashes + 1
             if crashes > len(BACKOFF_S):
                 raise ClusterFailed(f"giving up after {crashes} crashes in a row: {_obituary(culprit)}")

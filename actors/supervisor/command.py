@@ -86,17 +86,14 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
 
 
 def _on_signals() -> tuple[asyncio.Event, asyncio.Event]:
-    """Events for the first request to stop, and for the second."""
+    """Events for the first signal and for the second. Another machine's stop does not count as one."""
     first, second = asyncio.Event(), asyncio.Event()
     first_at = 0.0
 
     def signalled() -> None:
         nonlocal first_at
-        if not first.is_set():
-            first_at = time.monotonic()
-            first.set()
-        elif time.monotonic() - first_at > _ECHO_S:
-            second.set()
+        first_at = first_at or time.monotonic()
+        (second if time.monotonic() - first_at > _ECHO_S else first).set()
 
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):

@@ -27,7 +27,8 @@ REQUEST_BYTES = 128
 
 def main(control_fd: str, run_folder: str, *modules: str) -> NoReturn:
     # A service manager signals every process. The supervisor decides when this one ends.
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
     for module in ("kvtier.actors.supervisor.actor_main", *modules):
         importlib.import_module(module)
     gc.freeze()  # or each actor's first collection would copy every shared page

@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from support.cluster import Cluster, alive, assert_same_output, eventually, prompt, tiers
+from support.models import tiny_model
 
 RANKS = [
     pytest.param({}, id="one-rank"),
@@ -86,6 +87,23 @@ def test_a_dead_tokenizer_is_replaced_and_its_requests_end(cluster):
     warm = cluster.generate(prompt(100, "tokenizer"))
     assert tiers(warm) == (96, 0, 0)
     assert_same_output(warm, cold)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("role", ["scheduler", "tokenizer"])
+def test_a_restart_after_new_weights_serves_as_before(tmp_path, role):
+    """As in training: the start has no weights, and a checkpoint has its own end-of-sequence token."""
+    with Cluster(tmp_path, load_format="dummy") as cluster:
+        new = tiny_model(tmp_path / "new", seed=1, eos_token_id=list(range(320)))
+        cluster.call("POST", "/update_weights_from_disk", {"model_path": str(new)})
+        cold = cluster.generate(prompt(100))
+        pid = cluster.pids(role)[0]
+        os.kill(pid, signal.SIGKILL)
+        cluster.wait_replaced(role, pid)
+        warm = cluster.generate(prompt(100))
+        assert_same_output(warm, cold)
+        assert tiers(warm) == (96, 0, 0)
+        cluster.assert_idle()
 
 
 @pytest.mark.slow

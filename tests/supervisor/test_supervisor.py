@@ -93,6 +93,7 @@ def test_a_restarted_scheduler_gets_the_updated_weights(stub):
     stub.wait_replaced("scheduler", pid)
     assert stub.seen("scheduler1")["folder"] == str(stub.folder / "new")
     assert stub.get("/").json()["scheduler_incarnation"] > incarnation["scheduler_incarnation"]
+    assert stub.seen("scheduler1")["settings"]["dtype"] == "float32", "or the new config.json would choose"
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,8 @@ def test_repeated_crashes_end_the_cluster_with_the_cause(tmp_path):
     [
         (signal.SIGINT, False),
         (signal.SIGTERM, True),
-        pytest.param(signal.SIGHUP, False, marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, True, marks=pytest.mark.slow),
+        pytest.param(signal.SIGHUP, True, marks=pytest.mark.slow),
     ],
 )
 def test_a_signal_stops_the_roles_in_order(tmp_path, number, to_all):
@@ -161,7 +163,7 @@ def test_a_signal_stops_the_roles_in_order(tmp_path, number, to_all):
         assert stub.events("stop") == [
             f"{step} {role}0" for role in roles for step in ("stopping", "stopped")
         ]
-        assert "Traceback" not in stub.log
+        assert "Traceback" not in stub.log and "ERROR" not in stub.log
         assert_gone(*traces)
 
 
@@ -175,6 +177,28 @@ def test_a_second_signal_stops_at_once(tmp_path):
         assert stub.process.wait(60) == 0
         assert "did not stop within" not in stub.log
         assert_gone(*traces)
+
+
+def test_a_signal_after_another_machines_stop_is_not_a_second_one(tmp_path):
+    with Stub(tmp_path, "linger-controller0") as stub:
+        stub.get("/stop_elsewhere")
+        eventually(lambda: stub.events("stopping controller"))
+        stub.process.terminate()
+        time.sleep(0.3)
+        (tmp_path / "linger-controller0").unlink()
+        assert stub.process.wait(60) == 0
+        assert stub.events("stopped controller"), "its queued writes were lost"
+
+
+@pytest.mark.slow
+def test_a_controller_that_dies_while_it_stores_its_writes_is_named(tmp_path):
+    with Stub(tmp_path, "linger-controller0") as stub:
+        (pid,) = stub.pids("controller")
+        stub.process.terminate()
+        eventually(lambda: stub.events("stopping controller"))
+        os.kill(pid, signal.SIGKILL)
+        stub.process.wait(60)
+        assert "controller rank 0 was killed by SIGKILL" in stub.log
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import sys
 import threading
 from pathlib import Path
 
-from kvtier.actors.link import StartError
+from kvtier.actors.link import Signal, StartError
 
 FACTS = {"device": "cpu", "dtype": "float32"}
 STORAGE = {"backend": "file", "location": "/somewhere", "capacity_bytes": 1 << 30}
@@ -55,8 +55,8 @@ async def run(link):
     link.ready(**FACTS, stats={"storage": STORAGE})
     await link.stopping.wait()
     note("stopping")
-    if fault("linger"):
-        await asyncio.Event().wait()
+    while fault("linger"):
+        await asyncio.sleep(0.02)
     await asyncio.sleep(0.05)
     note("stopped")
 
@@ -65,6 +65,8 @@ async def answer(link, reader, writer):
     path = (await reader.readuntil(b"\r\n\r\n")).split()[1]
     if path == b"/freeze_gc":
         link.freeze_gc()
+    if path == b"/stop_elsewhere":
+        link.send(Signal("stop"))
     if path == b"/collect":
         gc.collect()
     status = 503 if path == b"/health" and not link.cluster.ready else 200

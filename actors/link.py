@@ -154,7 +154,9 @@ class Link:
 
             on_one_machine = ranks == self.local_ranks
             file = self._run_folder / f"{self.role}-group{self.incarnation}" if on_one_machine else None
-            store = join(self.role, self.rank, ranks, file)
+            if self.role == "controller" and not on_one_machine and not self.local_rank:
+                self.progress("waiting for the other machines")
+            store = join(self.role, self.rank, ranks, file, self.settings)
             if self.role == "scheduler" and not on_one_machine:
                 self._stop_other_machines = share_stop(store, lambda: self.send(Signal("stop")))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import secrets
 import sys
@@ -16,19 +17,26 @@ import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from kvtier.actors.link import StartError
+from kvtier.actors.settings import Settings
+from kvtier.actors.settings_reader import flag
 
 _WAIT = timedelta(minutes=30)  # another machine may still be downloading the model
 _LONGEST_WAIT = timedelta(days=20)  # within 32 bits of milliseconds
 _POLL_S = 0.05
+# Every rank acts on these. The other settings are a machine's own, such as paths, or only rank 0's.
+_COMMON_SETTINGS = {
+    *("tp_size", "pp_size", "device", "load_format", "dtype", "kv_cache_dtype", "page_size"),
+    *("context_length", "max_running_requests", "disable_radix_cache", "hicache_storage_backend"),
+}
 
 
-def join(role: str, rank: int, ranks: int, file: Path | None) -> Store:
+def join(role: str, rank: int, ranks: int, file: Path | None, settings: Settings) -> Store:
     """Start the default gloo group: through `file` on one machine, or else through torchrun's store."""
     if file or os.environ["MASTER_ADDR"] in ("localhost", "127.0.0.1", "::1"):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     try:
-        store = FileStore(str(file), ranks) if file else _torchrun_store(role, rank, ranks)
+        store = FileStore(str(file), ranks) if file else _torchrun_store(role, rank, ranks, settings)
         store.set_timeout(_WAIT)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=_WAIT)
     except (RuntimeError, TimeoutError) as error:
@@ -58,7 +66,7 @@ def share_stop(store: Store, stopped: Callable[[], None]) -> Callable[[], None]:
     return announce
 
 
-def _torchrun_store(role: str, rank: int, ranks: int) -> Store:
+def _torchrun_store(role: str, rank: int, ranks: int, settings: Settings) -> Store:
     """A part of the store that no earlier launch has used.
 
     The store outlives a restart, and torchrun's machines do not agree on the number of restarts. So
@@ -68,17 +76,31 @@ def _torchrun_store(role: str, rank: int, ranks: int) -> Store:
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     shared = TCPStore(address, port, is_master=hosts, timeout=_WAIT, wait_for_workers=False)
     store = PrefixStore(f"kvtier/{role}", shared)
-    name = secrets.token_hex(8)
-    if rank:
-        store.set(f"question/{rank}", name)
+    name, own = secrets.token_hex(8), settings.model_dump_json(include=_COMMON_SETTINGS)
+    # Each machine's first rank has an early turn, and so is heard even if they differ on the count of ranks.
+    nodes = int(os.environ["WORLD_SIZE"])
+    node, local_rank = divmod(rank, ranks // nodes)
+    if turn := local_rank * nodes + node:
+        store.set(f"question/{turn}", name)
         name = store.get(f"answer/{name}").decode()
-        store.set(f"{name}/heard/{rank}", "")
+        first = store.get(f"{name}/settings/0").decode()
+        store.set(f"{name}/settings/{turn}", own)
+        _compare(first, own, node)
     else:
+        store.set(f"{name}/settings/0", own)
         deadline = time.monotonic() + _WAIT.total_seconds()
         for other in range(1, ranks):
-            while not store.check([f"{name}/heard/{other}"]):
+            while not store.check([f"{name}/settings/{other}"]):
                 if time.monotonic() > deadline:
-                    raise TimeoutError(f"rank {other} has not come")
+                    raise TimeoutError(f"node {other % nodes} has not come")
                 store.set(f"answer/{store.get(f'question/{other}').decode()}", name)
                 time.sleep(_POLL_S)
+            _compare(own, store.get(f"{name}/settings/{other}").decode(), other % nodes)
     return PrefixStore(name, store)
+
+
+def _compare(first_json: str, other_json: str, node: int) -> None:
+    other = json.loads(other_json)
+    for name, value in json.loads(first_json).items():
+        if value != other.get(name):
+            raise StartError(f"{flag(name)} is {value} on node 0, but {other.get(name)} on node {node}")

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from support.cluster import Cluster, alive, assert_same_output, eventually, prompt, tiers
+from support.models import tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -21,12 +22,12 @@ TORCHRUN = """
 import socket, sys
 import torch.distributed as dist
 from torch.distributed.run import main
-node, port, restarts, *command = sys.argv[1:]
+node, port, restarts, logs, *command = sys.argv[1:]
 if node == "0":
     fd = socket.create_server(("127.0.0.1", int(port))).detach()
     store = dist.TCPStore("127.0.0.1", int(port), is_master=True, multi_tenant=True, master_listen_fd=fd)
 main(["--nnodes=2", "--nproc-per-node=1", f"--node-rank={node}", "--master-addr=127.0.0.1",
-      f"--master-port={port}", f"--max-restarts={restarts}", "--no-python", *command])
+      f"--master-port={port}", f"--max-restarts={restarts}", f"--log-dir={logs}", "--no-python", *command])
 """
 
 
@@ -36,18 +37,20 @@ def free_port():
 
 
 @contextlib.contextmanager
-def two_nodes(folder, restarts=0, **settings):
+def two_nodes(folder, restarts=0, second=None, **settings):
+    """With `second`, settings of the second node alone, it does not wait for the start."""
     master_port = free_port()
-    nodes = [Cluster(folder, port=free_port(), **settings) for _ in range(2)]
+    nodes = [Cluster(folder, port=free_port(), **settings | own) for own in ({}, second or {})]
     with contextlib.ExitStack() as stack:
         for number, node in enumerate(nodes):
-            node.command = [sys.executable, "-P", "-c", TORCHRUN, *map(str, (number, master_port, restarts))]
-            node.command += Cluster.command
+            launch = map(str, (number, master_port, restarts, folder / "torchrun"))
+            node.command = [sys.executable, "-P", "-c", TORCHRUN, *launch, *Cluster.command]
             node.spawn()
             stack.push(node)
         for node in nodes:  # a torchrun that is not signalled waits minutes for one that was
             stack.callback(node.process.terminate)
-        nodes[0].wait_ready()
+        if not second:
+            nodes[0].wait_ready()
         yield nodes
 
 
@@ -79,6 +82,8 @@ def test_a_group_spans_two_machines_and_stops_as_one(tmp_path, uncached, split):
         head.assert_idle()
 
         processes = head.descendants() + other.descendants()
+        listeners = [c for process in processes for c in process.net_connections() if c.status == "LISTEN"]
+        assert {listener.laddr.ip for listener in listeners} == {"127.0.0.1"}
         (supervisor,) = psutil.Process((other if "pp_size" in split else head).process.pid).children()
         supervisor.send_signal(signal.SIGTERM)
         assert (head.process.wait(90), other.process.wait(90)) == (0, 0)
@@ -97,6 +102,30 @@ def test_a_crash_on_one_machine_restarts_both_and_storage_still_hits(tmp_path, u
         assert tiers(warm) == (0, 0, 192)
         assert_same_output(warm, uncached)
         head.assert_idle()
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ({"tp_size": 4}, "--tp-size is 2 on node 0, but 4 on node 1"),
+        ({"hicache_storage_backend": "none"}, "--hicache-storage-backend is file on node 0, but none on"),
+    ],
+    ids=["ranks", "store"],
+)
+def test_machines_whose_settings_differ_both_end_and_name_the_setting(tmp_path, second, cause):
+    with two_nodes(tmp_path, second=second, tp_size=2) as nodes:
+        for node in nodes:
+            assert node.process.wait(120) == 1
+            assert cause in node.log
+            assert "waiting for the other machines" in node.log
+
+
+def test_machines_with_other_weights_both_end(tmp_path):
+    second = {"model_path": tiny_model(tmp_path / "other", seed=1)}
+    with two_nodes(tmp_path, second=second, tp_size=2) as nodes:
+        for node in nodes:
+            assert node.process.wait(120) == 1
+            assert "read different weights" in node.log
 
 
 def test_one_instance_prefills_and_another_decodes(tmp_path, uncached):

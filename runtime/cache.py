@@ -134,7 +134,7 @@ class Cache(Client):
             undo.callback(self._shard.close)
             if host:
                 try:
-                    self._shard.stage(config)
+                    self._shard.prepare(config)
                 except BackendError as error:
                     raise CacheError(str(error)) from None
                 self._shard.swap()

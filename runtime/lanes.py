@@ -9,9 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvtier.runtime.core.jobs import HUNG_S as HUNG_S
+
 log = logging.getLogger(__name__)
 
-HUNG_S = 5.0
 _FAILURES_TO_OPEN = 3
 _FIRST_REST_S, _LONGEST_REST_S = 0.5, 5.0
 

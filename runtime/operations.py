@@ -103,7 +103,7 @@ class Operations:
 
     def _reuse(self, device: int, host: int, storage: int, miss_reason: str | None) -> dict[str, Any]:
         options = self._core.options
-        if options.staging:
+        if options.staging:  # the host pool is only a buffer, so what lies there counts for storage
             host, storage = 0, host + storage
         tiers = {"device": device, "host": host, "storage": storage}
         return {tier: pages * options.page_size for tier, pages in tiers.items()} | {
@@ -275,9 +275,9 @@ class Operations:
         if self._shard.host is None and backend != "none":
             raise ValueError("storage cannot be attached while the radix cache is disabled")
         try:
-            yield from self._control("stage", config.model_dump(mode="json"))
+            yield from self._control("prepare", config.model_dump(mode="json"))
         except (CacheError, TimeoutError) as error:
-            self._workers.submit(Order(next(self._job_ids), Kind.CONTROL, control=("unstage", None)))
+            self._workers.submit(Order(next(self._job_ids), Kind.CONTROL, control=("discard", None)))
             raise ValueError(str(error)) if isinstance(error, CacheError) else error from None
         self._core.set_storage(False, time.monotonic())
         try:

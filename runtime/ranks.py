@@ -131,6 +131,9 @@ class Ticker:
             self._cancelled.append(job)
         self._news.set()
 
+    def sweep(self) -> None:
+        """Each tick sweeps every rank's shard."""
+
     def counts(self) -> dict[str, int]:
         return self._counts
 
@@ -198,6 +201,7 @@ class Ticker:
         return not closing
 
     def _gather_reports(self) -> bool:
+        self._shard.sweep()
         counts = self._shard.counts()
         with self._lock:
             local = list(self._local.values())

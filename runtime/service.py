@@ -38,6 +38,7 @@ class Workers(Protocol):
 
     def submit(self, order: Order) -> None: ...
     def cancel(self, job: int) -> None: ...
+    def sweep(self) -> None: ...
     def counts(self) -> dict[str, int]: ...
 
 
@@ -123,7 +124,7 @@ class Service:
                 self._lock.wait(min(self._timer_s - time.monotonic(), threading.TIMEOUT_MAX / 2))
                 if not self._closed and time.monotonic() >= self._timer_s:
                     self._timer_s = NEVER
-                    self._workers.counts()  # lets the circuit breaker see hung calls
+                    self._workers.sweep()
                     self._turn()
 
     def _turn(self, session: Session | None = None, batch: Iterable[Command] = ()) -> None:

@@ -26,13 +26,13 @@ class Shard:
         self.device, self.host = device, host
         self.report: Reporter = lambda report: None
         self.storage: Storage | None = None
-        self._staged: Storage | None = None
+        self._standby: Storage | None = None
         self._place, self._threads = (rank, ranks), threads
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
         self._orders: dict[int, Order] = {}
         self.copies = CopyQueues(device, host, io_backend, threads, self._counts) if device and host else None
-        self._staging: int | None = None
-        self._staging_lock = threading.Lock()
+        self._attempt: int | None = None
+        self._standby_lock = threading.Lock()
 
     def submit(self, order: Order) -> None:
         """The order's end is reported once, perhaps before this returns."""
@@ -59,10 +59,14 @@ class Shard:
             del self._orders[report.id]
         self.report(report)
 
+    def sweep(self) -> None:
+        """Let the circuit breaker see hung calls."""
+        if storage := self.storage:
+            storage.sweep()
+
     def counts(self) -> dict[str, int]:
         counts = dict(self._counts)
         if storage := self.storage:
-            storage.sweep()
             counts["errors"] += storage.errors
             counts["sick"] = int(not storage.healthy)
         return counts
@@ -71,9 +75,9 @@ class Shard:
         """Whatever calls a backend gets a thread of its own, so that a hung store can still be replaced."""
         name, argument = order.control
         storage = self.storage
-        if name == "stage":
-            self._staging = order.id
-            self._call(order, lambda: self.stage(StorageConfig.model_construct(**argument), order.id))
+        if name == "prepare":
+            self._attempt = order.id
+            self._call(order, lambda: self.prepare(StorageConfig.model_construct(**argument), order.id))
         elif name == "clear" and storage:
             self._call(order, lambda: storage.clear(order.model))
         elif name == "refresh" and storage:
@@ -81,8 +85,8 @@ class Shard:
         else:
             if name == "swap":
                 self.swap()
-            elif name == "unstage":
-                self._unstage()
+            elif name == "discard":
+                self._discard()
             self._report(Report(order.id, 1))
 
     def _call(self, order: Order, operation: Callable[[], None]) -> None:
@@ -96,24 +100,24 @@ class Shard:
 
         threading.Thread(target=work, name="kvtier-control", daemon=True).start()
 
-    def stage(self, config: StorageConfig, attempt: int | None = None) -> None:
-        """Open a store. It is used only after `swap`, which follows once every rank has opened its own."""
+    def prepare(self, config: StorageConfig, attempt: int | None = None) -> None:
+        """Open a store, which stands by until `swap`. That follows once every rank has opened its own."""
         if config.hicache_storage_backend != "none":
             assert self.host is not None
             storage = Storage(config, self.host, self._place, self._threads, self._counts)
-            with self._staging_lock:
-                if self._staging == attempt:
-                    self._staged = storage
+            with self._standby_lock:
+                if self._attempt == attempt:
+                    self._standby = storage
                 else:  # it took too long, and was called off
                     self._retire(storage)
 
     def swap(self) -> None:
-        self.storage, self._staged = self._staged, self.storage
-        self._unstage()
+        self.storage, self._standby = self._standby, self.storage
+        self._discard()
 
-    def _unstage(self) -> None:
-        with self._staging_lock:
-            old, self._staged, self._staging = self._staged, None, None
+    def _discard(self) -> None:
+        with self._standby_lock:
+            old, self._standby, self._attempt = self._standby, None, None
         if old:
             self._retire(old)
 
@@ -124,10 +128,10 @@ class Shard:
     def close(self) -> None:
         for order in list(self._orders.values()):
             order.cancelled = True
-        for part in (self.copies, self.storage, self._staged):
+        for part in (self.copies, self.storage, self._standby):
             if part:
                 part.close(_CLOSE_S)
-        self.storage = self._staged = None
+        self.storage = self._standby = None
         for pool in (self.device, self.host):
             if pool:
                 pool.close()

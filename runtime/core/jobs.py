@@ -12,6 +12,9 @@ from kvtier.runtime.core.tree import Node
 if TYPE_CHECKING:
     from kvtier.runtime.core.leases import Lease
 
+HUNG_S = 5.0
+"""When stats call a job hung, and the circuit breaker a call to the store."""
+
 
 class Kind(IntEnum):
     WRITE = 0  # device to host

@@ -59,8 +59,6 @@ class Lease:
     memory_at_open: int = 0
     host_to: int = 0
     """The furthest that it has since found pages on the host alone."""
-    staged: bool = False
-    """The host pool is only a buffer, so what lies there counts for storage."""
     cached: int = 0
     admitted_at: int = 0
     """By the eviction policy's clock."""
@@ -86,8 +84,6 @@ class Lease:
         end = min(self.cached, max(self.memory_at_open, self.host_to, self.fetched_to))
         below = max(0, end - self.device_at_open)
         storage = 0
-        if self.staged:
-            storage = below
-        elif self.fetched_from is not None:
+        if self.fetched_from is not None:
             storage = max(0, min(self.cached, self.fetched_to) - max(self.fetched_from, self.memory_at_open))
         return self.cached - below, below - storage, storage

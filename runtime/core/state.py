@@ -9,7 +9,7 @@ from kvtier.runtime.core.adaptive import Adaptive
 from kvtier.runtime.core.admission import NEVER, Admission, locate
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.core.check import check
-from kvtier.runtime.core.jobs import Fault, Job, Kind
+from kvtier.runtime.core.jobs import HUNG_S, Fault, Job, Kind
 from kvtier.runtime.core.keys import TOKEN_BYTES, Key
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
@@ -19,7 +19,6 @@ from kvtier.runtime.core.tiers import Tiers, host_pages
 from kvtier.runtime.core.transfers import Transfers
 from kvtier.runtime.core.tree import path
 
-_HUNG_S = 10.0
 _CLOSED = "the lease is closed"
 
 
@@ -72,7 +71,6 @@ class Core:
                 if node.host is None and not (node.job and node.job.kind is Kind.WRITE):
                     break
                 lease.memory_at_open = node.end
-        lease.staged = options.staging
         lease.may_fetch = options.host_pages > 0
         if options.storage:
             lease.fetch_began_s = now_s
@@ -328,7 +326,7 @@ class Core:
             "open_leases": len(self.leases),
             "pending_jobs": len(jobs),
             "pinned_tokens": self.pins.pages * size,
-            "hung_tokens": size * sum(len(job.host) for job in jobs if now_s - job.began_s > _HUNG_S),
+            "hung_tokens": size * sum(len(job.host) for job in jobs if now_s - job.began_s > HUNG_S),
             "evicted_tokens": {tier: pages * size for tier, pages in tiers.evicted_pages.items()},
             "queues": {
                 kind.name.lower(): sum(job.kind is kind for job in jobs) for kind in Kind if kind < Kind.PROBE

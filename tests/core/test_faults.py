@@ -301,7 +301,7 @@ def test_a_store_that_hangs_for_good_costs_little_time_and_few_pages(host_pages,
     for name in range(30):
         rig.serve(prompt(name, 8))
     assert rig.now_s <= 1.25 * STALL_S
-    assert 0 < rig.core.stats(60)["hung_tokens"] <= 4
+    assert rig.core.stats(rig.now_s)["hung_tokens"] == 0 < rig.core.stats(rig.now_s + 5.1)["hung_tokens"] <= 4
     rig.hung.clear()
     assert rig.drain() + len(rig.stores[0]) == 30 * 8
     rig.assert_idle()

@@ -52,6 +52,15 @@ def test_a_long_prefix_streams_through_a_small_host_pool(make_cache, ratio):
     assert serve(cache, FLOOD) == (0, 0, 60)
 
 
+def test_what_lies_in_a_staging_buffer_counts_for_storage(make_cache):
+    cache = make_cache(hicache_ratio=0)
+    serve(cache, A[:9])
+    forget(cache)
+    assert cache.prefetch(A[:9]).wait()["storage"] == 8
+    assert cache.lookup(A[:9])["host"] == 0
+    assert serve(cache, A[:9]) == (0, 0, 8)
+
+
 @pytest.mark.parametrize(
     ("policy", "stored"),
     [("write_through", [32, 32, 32]), ("write_through_selective", [0, 32, 32]), ("write_back", [0, 0, 32])],

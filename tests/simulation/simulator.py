@@ -183,16 +183,12 @@ class Simulator(Rig):
         assert lease.cached * self.size <= max(0, story.arguments["limit"])
         known = min(lease.cached, story.device_at_open)
         rest = request.tags[known : lease.cached]
-        buffered = story.on_host_at_open if self.options.staging else ()
         if story.alone:
             assert device == known, "the device's share is untrue"
             assert host <= sum(tag in story.on_host_at_open for tag in rest), "the host's share is untrue"
-            assert storage <= sum(tag in story.read or tag in buffered for tag in rest), "storage's is untrue"
+            assert storage <= sum(tag in story.read for tag in rest), "storage's share is untrue"
         else:  # others may have brought any of the rest since it arrived
-            assert device >= known and (story.read or self.options.staging or not storage), (
-                "a share is untrue"
-            )
-        assert not host or not self.options.staging, "a share for a staging buffer is untrue"
+            assert device >= known and (story.read or not storage), "a share is untrue"
         assert not device or self.options.device_pages, "a share for an absent device tier is untrue"
         self.hits = [total + share for total, share in zip(self.hits, shares, strict=True)]
 

@@ -11,8 +11,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from kvtier.backends.base import BackendError
-from kvtier.backends.options import Bytes, Options, Seconds
-from kvtier.backends.sizes import Size
+from kvtier.backends.options import BytesOrZero, Options, Seconds
 
 _FILE_VARIABLES = ("MOONCAKE_CONFIG_PATH", "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH")
 _VARIABLES = {
@@ -34,9 +33,9 @@ class MooncakeOptions(Options):
     metadata_server: str = "P2PHANDSHAKE"
     protocol: str = "tcp"
     device_name: str = ""
-    global_segment_size: Size = 4 << 30
+    global_segment_size: BytesOrZero = 4 << 30
     """The memory that this instance lends to the store, over all its ranks. It may be 0."""
-    local_buffer_size: Bytes = 16 << 20
+    local_buffer_size: BytesOrZero = 16 << 20
     master_metrics_port: Annotated[int, Field(ge=1, le=65535)] = 9003
     check_server: bool = False
     """Wait at the start until the store has a segment, for at most `start_timeout_s`."""

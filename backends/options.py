@@ -22,6 +22,7 @@ def _folder(value: object) -> Path:
 
 Folder = Annotated[Path, BeforeValidator(_folder)]
 Bytes = Annotated[int, Field(gt=0, lt=1 << 53), BeforeValidator(parse_size)]
+BytesOrZero = Annotated[int, Field(lt=1 << 53), BeforeValidator(parse_size)]
 Seconds = Annotated[float, Field(gt=0, le=3600)]
 
 
@@ -45,10 +46,14 @@ class Options(BaseModel):
         raise BackendError(f"option {name}: {reason}" if name else reason)
 
 
+def without_credentials(text: str) -> str:
+    return re.sub(r"://\S*@", "://***@", text)
+
+
 def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:
     """A client's error in one line, without `secrets` or the credentials of any URL."""
     text = str(error)
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")
-    text = " ".join(re.sub(r"://\S*@", "://***@", text).split())
+    text = " ".join(without_credentials(text).split())
     return text if isinstance(error, BackendError) else f"{type(error).__name__}: {text[:300]}"

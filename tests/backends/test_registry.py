@@ -93,6 +93,9 @@ def test_an_outside_failure_is_one_line_without_secrets(outside):
     [
         ({"password": "hunter2"}, "unknown option 'password'; the options are path, capacity"),
         ({"capacity": "hunter2"}, "option 'capacity': expected a size"),
+        ({"capacity": "1,000GB"}, "option 'capacity': expected a size"),
+        ({"capacity": "4GiB/2"}, "option 'capacity': expected a size"),
+        ({"capacity": True}, "option 'capacity': expected a size"),
         ({"capacity": 0}, "option 'capacity'"),
         ({"capacity": "1e30"}, "option 'capacity'"),
         ({"capacity": float("inf")}, "option 'capacity'"),
@@ -100,8 +103,8 @@ def test_an_outside_failure_is_one_line_without_secrets(outside):
         ({"path": ""}, "option 'path'"),
     ],
 )
-def test_a_bad_option_is_named_and_not_quoted(options, words):
-    message = failure("file", **options)
+def test_a_bad_option_is_named_and_not_quoted(options, words, path):
+    message = failure("file", **{"path": path} | options)
     assert words in message and "hunter2" not in message
 
 
@@ -130,7 +133,9 @@ def test_a_missing_client_names_its_extra(name, client, monkeypatch):
 
 def test_mooncakes_settings_come_inline_by_file_and_by_variable(tmp_path, monkeypatch):
     file = tmp_path / "mooncake.json"
-    file.write_text('{"protocol": "rdma", "device_name": "file", "meant_for_others": 1}', "utf-8-sig")
+    file.write_text(
+        '{"protocol": "rdma", "device_name": "file", "local_buffer_size": 0, "theirs": 1}', "utf-8-sig"
+    )
     variables = {
         "MASTER": "127.0.0.1:1",
         "PROTOCOL": "tcp",

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import socket
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -18,54 +19,52 @@ from mooncake.store import MooncakeDistributedStore
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
 from kvtier.backends.buffers import address_of, length_of
 from kvtier.backends.mooncake_options import MooncakeOptions, read_options
+from kvtier.backends.options import without_credentials
 from kvtier.backends.spares import Spares
 
 _RPC_FAILURES = range(-999, -899)
+_TRANSFER_FAILURE = -800
+_SICK_LENDER = "a client that lends a segment does not answer, or has a wrong 'local_hostname'"
+_GIVES_UP_S = 59.0  # At 60 s the client stops waiting for a transfer, but does not call it off.
 
 
 class MooncakeStore(Backend):
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
-        parsed = read_options(options)
-        self._master = parsed.master_server_address
-        # The client reads these once, and would otherwise wait 30 s for a frozen peer.
-        os.environ.setdefault("MC_RPC_TIMEOUT_MS", str(int(parsed.timeout_s * 1000)))
-        os.environ.setdefault("MC_TCP_STATUS_TIMEOUT_SEC", str(math.ceil(parsed.timeout_s)))
-        host = _reach_master(parsed)
-        self._client = MooncakeDistributedStore()
-        self._staging: Spares[list[memoryview]] = Spares(list)
+        self._options = parsed = read_options(options)
+        self._master = without_credentials(parsed.master_server_address)
+        self._context = context
         self._pool = range(0)
-        try:
-            code = self._client.setup(
-                parsed.local_hostname,
-                parsed.metadata_server,
-                parsed.global_segment_size // context.ranks,
-                parsed.local_buffer_size,
-                parsed.protocol,
-                parsed.device_name,
-                self._master,
-            )
-            if code:
-                raise BackendError(
-                    f"its client failed to start, with code {code}; check the options 'local_hostname', "
-                    "'metadata_server', 'protocol' and 'device_name'"
-                )
-            if context.pool is not None:
-                self._register(context.pool)
-                self._pool = range(address_of(context.pool), address_of(context.pool) + context.pool.nbytes)
-            if parsed.check_server:
+        if context.pool is not None:
+            self._pool = range(address_of(context.pool), address_of(context.pool) + context.pool.nbytes)
+        self._client: Any = None
+        self._changed = threading.Condition()
+        self._calls, self._is_closing = 0, False
+        _limit_waits(parsed.timeout_s)
+        host = _reach_master(parsed, parsed.start_timeout_s if parsed.check_server else 0)
+        self._open()
+        if parsed.check_server:
+            try:
                 _wait_for_a_segment(host, parsed)
-        except BackendError:
-            self._client.close()
-            raise
+            except BackendError:
+                self.close()
+                raise
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        return [code == 1 for code in self._checked(self._client.batch_is_exist(list(keys)))] if keys else []
+        if not keys:
+            return []
+        with self._call():
+            return [code == 1 for code in self._checked(self._client.batch_is_exist(list(keys)))]
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         if not keys:
             return []
-        with self._registered(targets) as (addresses, sizes, staged):
+        with self._call(), self._registered(targets) as (addresses, sizes, staged):
             codes = self._checked(self._client.batch_get_into_multi_buffers(list(keys), addresses, sizes))
+            if _TRANSFER_FAILURE in codes:
+                # A short value fails so too. A whole one is no miss: it exists, so it would count as damage.
+                failed = codes.index(_TRANSFER_FAILURE)
+                if self._client.get_size(keys[failed]) == length_of(targets[failed]):
+                    raise BackendError(_SICK_LENDER)
             found = [code == length_of(buffers) for code, buffers in zip(codes, targets, strict=True)]
             for index, buffer, stand_in in staged:
                 if found[index]:
@@ -75,26 +74,84 @@ class MooncakeStore(Backend):
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
         if not values:
             return []
-        if replaced := [value.key for value in values if value.replace]:
-            self._checked(self._client.batch_remove(replaced, force=True))  # A read has leased them.
-        with self._registered([value.buffers for value in values]) as (addresses, sizes, staged):
+        buffers = [value.buffers for value in values]
+        with self._call(), self._registered(buffers) as (addresses, sizes, staged):
+            if replaced := [value.key for value in values if value.replace]:
+                self._checked(self._client.batch_remove(replaced, force=True))  # A read has leased them.
             for _, buffer, stand_in in staged:
                 stand_in[:] = buffer
             codes = self._client.batch_put_from_multi_buffers(
                 [value.key for value in values], addresses, sizes
             )
+        if _TRANSFER_FAILURE in codes:
+            raise BackendError(_SICK_LENDER)
         return [code == 0 for code in self._checked(codes)]
 
     def clear(self, prefix: str) -> None:
         pattern = "^" + re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", prefix) + ".*"
-        if (code := self._client.remove_by_regex(pattern, force=True)) < 0:
+        with self._call():
+            code = self._client.remove_by_regex(pattern, force=True)
+        if code < 0:
             raise BackendError(f"the master at {self._master} failed to clear, with code {code}")
 
     def info(self) -> dict[str, Any]:
         return {"location": self._master}
 
     def close(self) -> None:
-        self._client.close()
+        if self._client is not None:
+            self._client.close()
+            self._client = None
+
+    def _open(self) -> None:
+        options = self._options
+        self._client = MooncakeDistributedStore()
+        self._staging: Spares[list[memoryview]] = Spares(list)
+        try:
+            if code := self._client.setup(
+                options.local_hostname,
+                options.metadata_server,
+                options.global_segment_size // self._context.ranks,
+                options.local_buffer_size,
+                options.protocol,
+                options.device_name,
+                options.master_server_address,
+            ):
+                raise BackendError(
+                    f"its client failed to start, with code {code}; check that the master answers, and "
+                    "'local_hostname', 'metadata_server', 'protocol', 'device_name' and 'global_segment_size'"
+                )
+            if self._context.pool is not None:
+                self._register(self._context.pool)
+        except BaseException:
+            self.close()
+            raise
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        """A transfer that the client gave up on could still fill a page that has since been reused.
+
+        Only closing the client ends it. So such a call lasts until that is done, and the next opens another.
+        """
+        with self._changed:
+            if self._is_closing:
+                raise BackendError("a transfer is overdue, so the client is being replaced")
+            if self._client is None:
+                _reach_master(self._options, 0)
+                self._open()
+            client, began_s = self._client, time.monotonic()
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._calls -= 1
+                is_overdue = time.monotonic() - began_s >= _GIVES_UP_S
+                self._is_closing |= is_overdue
+                if self._is_closing and not self._calls:
+                    self.close()
+                    self._is_closing = False
+                    self._changed.notify_all()
+                self._changed.wait_for(lambda: not is_overdue or self._client is not client)
 
     @contextmanager
     def _registered(
@@ -135,8 +192,28 @@ class MooncakeStore(Backend):
         return codes
 
 
-def _reach_master(options: MooncakeOptions) -> str:
-    """The master's host. The client itself would retry for long, and not say what is wrong."""
+def _limit_waits(timeout_s: float) -> None:
+    """The client takes these only from variables.
+
+    Each transfer in a peer's queue waits out a time-out of its own, four at a time, whereas those that wait
+    for admission to it expire together. So a short queue ends any batch within a few time-outs.
+    """
+    transfer_s = min(math.ceil(timeout_s), 10)
+    limits = {
+        "MC_RPC_TIMEOUT_MS": math.ceil(timeout_s * 1000),
+        "MC_STORE_CLIENT_SETUP_RETRIES": 3,
+        "MC_TCP_STATUS_TIMEOUT_SEC": transfer_s,
+        "MC_TCP_PROGRESS_TIMEOUT_SEC": transfer_s,
+        "MC_TCP_ADMISSION_TIMEOUT_MS": transfer_s * 1000,
+        "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": 4,
+        "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": 65535,  # Its most. The default refuses a busy rank's reads.
+    }
+    for name, value in limits.items():
+        os.environ.setdefault(name, str(value))
+
+
+def _reach_master(options: MooncakeOptions, wait_s: float) -> str:
+    """The master's host. The client itself would retry for long, holding the GIL, and not say why."""
     address = options.master_server_address
     if "://" in address:  # A coordination service names the master.
         if options.check_server:
@@ -148,7 +225,7 @@ def _reach_master(options: MooncakeOptions) -> str:
             raise ValueError
     except ValueError:
         raise BackendError("option 'master_server_address': expected HOST:PORT") from None
-    deadline = time.monotonic() + (options.start_timeout_s if options.check_server else 0)
+    deadline = time.monotonic() + wait_s
     while True:
         try:
             socket.create_connection((parts.hostname, parts.port), options.timeout_s).close()
@@ -156,7 +233,7 @@ def _reach_master(options: MooncakeOptions) -> str:
         except OSError as error:
             if time.monotonic() >= deadline:
                 raise BackendError(
-                    f"option 'master_server_address': cannot reach {address}: {error}"
+                    f"option 'master_server_address': cannot reach {parts.hostname}:{parts.port}: {error}"
                 ) from None
         time.sleep(0.2)
 

@@ -3,32 +3,53 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store as Bucket
-from pydantic import Field
+from pydantic import AfterValidator, AnyHttpUrl, Field
 
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
 from kvtier.backends.buffers import scatter
 from kvtier.backends.options import Options, Seconds, describe
 
-_CREDENTIALS = ("access_key_id", "secret_access_key", "session_token")
+_VARIABLES = {
+    "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
+    "access_key_id": ("AWS_ACCESS_KEY_ID",),
+    "secret_access_key": ("AWS_SECRET_ACCESS_KEY",),
+    "session_token": ("AWS_SESSION_TOKEN", "AWS_TOKEN"),
+}
+
+
+def _like(pattern: str, expected: str) -> AfterValidator:
+    """The client panics on text that does not fit into a URL or a header."""
+
+    def check(value: object) -> object:
+        if not re.fullmatch(pattern, str(value), re.ASCII):
+            raise ValueError(f"expected {expected}")
+        return value
+
+    return AfterValidator(check)
+
+
+_Name = Annotated[str, _like(r"[\w.-]+", "a name of letters, digits, '.', '-' and '_'")]
+_Key = Annotated[str, _like(r"[ -~]+", "one line of ASCII, with no line break at its end")]
 
 
 class S3Options(Options):
-    bucket: Annotated[str, Field(pattern=r"^[\w.-]+$")]
-    endpoint: Annotated[str, Field(pattern=r"^https?://[^@?#\s]+$")] | None = None
-    region: str | None = None
-    access_key_id: str | None = None
-    secret_access_key: str | None = None
-    session_token: str | None = None
+    bucket: _Name
+    endpoint: Annotated[AnyHttpUrl, _like(r"[^@?#]+", "http[s]://HOST[:PORT][/PATH]")] | None = None
+    region: _Name | None = None
+    access_key_id: _Key | None = None
+    secret_access_key: _Key | None = None
+    session_token: _Key | None = None
     use_instance_credentials: bool = False
     connections: Annotated[int, Field(ge=1, le=256)] = 8
     timeout_s: Seconds = 5.0
@@ -36,48 +57,59 @@ class S3Options(Options):
 
 class S3Store(Backend):
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
-        parsed = S3Options.parse(options)
-        config = parsed.model_dump(include={"endpoint", "region", *_CREDENTIALS}, exclude_none=True)
-        credentials = {
-            name: config.get(name) or os.environ.get(f"AWS_{name.upper()}", "") for name in _CREDENTIALS
+        parsed = _read_options(options)
+        keys = {
+            "access_key_id": parsed.access_key_id,
+            "secret_access_key": parsed.secret_access_key,
+            "token": parsed.session_token,
+            "expires_at": None,
         }
+        has_keys = parsed.access_key_id and parsed.secret_access_key
         # Without keys the client would ask the cloud's metadata service, unbidden.
-        if (
-            not (credentials["access_key_id"] and credentials["secret_access_key"])
-            and not parsed.use_instance_credentials
-        ):
+        if not (has_keys or parsed.use_instance_credentials):
             raise BackendError(
                 "give the options 'access_key_id' and 'secret_access_key' or their AWS_* variables, "
                 "or set 'use_instance_credentials'"
             )
-        self._secrets = list(credentials.values())
-        self._location = (
-            f"{parsed.endpoint.rstrip('/')}/{parsed.bucket}" if parsed.endpoint else f"s3://{parsed.bucket}"
-        )
+        self._secrets = list(filter(None, keys.values()))
+        endpoint = str(parsed.endpoint or "").rstrip("/")
+        self._location = f"{endpoint}/{parsed.bucket}" if endpoint else f"s3://{parsed.bucket}"
         timeout = timedelta(seconds=parsed.timeout_s)
-        endpoint = parsed.endpoint or os.environ.get("AWS_ENDPOINT_URL", "")
+        # The client reads the variables too. Only in these forms do our settings outrank them all.
+        config = {"aws_endpoint_url_s3": endpoint, "region": parsed.region}
         with self._errors("; check the options 'bucket' and 'endpoint', and the keys"):
             self._bucket = Bucket(
                 parsed.bucket,
-                config=config,
+                config={name: value for name, value in config.items() if value},
+                credential_provider=(lambda: keys) if has_keys else None,
                 client_options={
-                    "allow_http": urlsplit(endpoint).scheme == "http",
+                    "allow_http": endpoint.startswith("http:"),
                     "timeout": timeout,
                     "connect_timeout": timeout,
                 },
                 retry_config={"max_retries": 1, "retry_timeout": timeout / 2},
             )
             next(iter(self._bucket.list("kvtier/probe", chunk_size=1)), None)
-        self._threads = ThreadPoolExecutor(parsed.connections, "kvtier-s3")
+        # Puts hang on a full store, and reads are long: neither may hold up the other kinds of request.
+        self._probes, self._reads, self._writes = (
+            ThreadPoolExecutor(parsed.connections, "kvtier-s3") for _ in range(3)
+        )
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        return self._each(lambda index: bool(self._bucket.head(keys[index])), len(keys))
+        def exists(index: int) -> bool:
+            with suppress(FileNotFoundError):
+                return bool(self._bucket.head(keys[index]))
+            return False
+
+        return self._each(self._probes, exists, len(keys))
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         def get(index: int) -> bool:
-            return scatter(memoryview(self._bucket.get(keys[index]).bytes()), targets[index])
+            with suppress(FileNotFoundError):
+                return scatter(memoryview(self._bucket.get(keys[index]).bytes()), targets[index])
+            return False
 
-        return self._each(get, len(keys))
+        return self._each(self._reads, get, len(keys))
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
         def put(index: int) -> bool:
@@ -87,7 +119,7 @@ class S3Store(Backend):
                 self._bucket.put(value.key, b"".join(value.buffers), mode=mode, use_multipart=False)
             return True
 
-        return self._each(put, len(values))
+        return self._each(self._writes, put, len(values))
 
     def clear(self, prefix: str) -> None:
         with self._errors():
@@ -99,22 +131,21 @@ class S3Store(Backend):
         return {"location": self._location}
 
     def close(self) -> None:
-        self._threads.shutdown()
+        for threads in (self._probes, self._reads, self._writes):
+            threads.shutdown()
 
-    def _each(self, request: Callable[[int], bool], count: int) -> list[bool]:
+    def _each(self, threads: ThreadPoolExecutor, request: Callable[[int], bool], count: int) -> list[bool]:
         """Make the requests in parallel. The first failure calls off those that have not begun."""
         failed = threading.Event()
 
         def attempt(index: int) -> bool:
             try:
                 return not failed.is_set() and request(index)
-            except FileNotFoundError:
-                return False
             except BaseException:
                 failed.set()
                 raise
 
-        futures = [self._threads.submit(attempt, index) for index in range(count)]
+        futures = [threads.submit(attempt, index) for index in range(count)]
         wait(futures)  # None may touch its buffers after this call has ended.
         with self._errors():
             return [future.result() for future in futures]
@@ -125,3 +156,10 @@ class S3Store(Backend):
             yield
         except (BaseError, OSError) as error:
             raise BackendError(f"{self._location}: {describe(error, self._secrets)}{advice}") from None
+
+
+def _read_options(inline: Mapping[str, Any]) -> S3Options:
+    options = {name: next(filter(None, map(os.environ.get, each)), None) for name, each in _VARIABLES.items()}
+    if inline.get("secret_access_key"):  # The variable's token belongs to other keys.
+        del options["session_token"]
+    return S3Options.parse(options | {name: value for name, value in inline.items() if value is not None})

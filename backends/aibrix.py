@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -38,6 +39,8 @@ class AibrixStore(Backend):
         self._block_tokens = spec.block_ntokens
         self._lock = threading.Lock()  # Held for decisions, not for copies.
         self._keys: set[str] = set()  # AIBrix cannot list its keys.
+        self._has_ghosts = parsed.eviction_policy == "S3FIFO"
+        self._ghosts: deque[str] = deque()  # Evicted keys, which S3FIFO would remember for ever.
         self._cache = L1Cache(parsed.eviction_policy, self._capacity, allocator, spec, on_evict=self._evicted)
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
@@ -83,6 +86,9 @@ class AibrixStore(Backend):
         (region,) = status.get()
         gather(value.buffers, self._memory(region))
         with self._lock:
+            while len(self._ghosts) > len(self._keys):
+                if (ghost := self._ghosts.popleft()) not in self._keys:
+                    self._cache.delete(None, self._block(ghost))
             self._keys.add(value.key)
             if self._cache.put(None, self._block(value.key), [region]).get(default=0):
                 return True  # The cache now owns the region.
@@ -92,6 +98,8 @@ class AibrixStore(Backend):
 
     def _evicted(self, key: Any, region: Any) -> None:
         self._keys.difference_update(key.query)
+        if self._has_ghosts:
+            self._ghosts.extend(key.query)
         region.ref_down()  # AIBrix took a reference for this call.
 
     def _block(self, key: str) -> Any:

@@ -185,6 +185,14 @@ def test_hf3fs_uses_usrbio_only_on_3fs(open_hf3fs, stand_ins, tmp_path, folder, 
     assert io.moved == [LENGTH] * records and not io.registered
 
 
+def test_aibrix_forgets_the_keys_that_s3fifo_evicted():
+    client("aibrix_kvcache")
+    with opened("aibrix", capacity=1000, eviction_policy="S3FIFO") as store:
+        assert all(store.put(values := chain("a", 200, length=100)))
+        assert store.exists(keys_of(values)) == fetch(store, values) == [False] * 390 + [True] * 10
+        assert len(store._cache._eviction_policy._hashmap) <= 21
+
+
 def test_lmcache_evicts_around_a_value_that_is_being_read():
     client("lmcache")
     from kvtier.backends.lmcache_client import fetched, object_key

@@ -187,6 +187,34 @@ class BackendContract:
             list(threads.map(write, [first, second]))
         assert all(all(instance.read(keys)) for instance in (first, second) for keys in batches)
 
+    def test_many_threads_at_once(self, one: _Instance) -> None:
+        """As in the cache: two threads write, while eight probe and read the same keys."""
+        batches = [one.keys(2, f"turn{turn}-") for turn in range(8)]
+        contents = {key: _content(key, 0) for keys in batches for key in keys}
+
+        def write() -> None:
+            for keys in batches:
+                one.store.put([Put(key, [memoryview(contents[key])]) for key in keys])
+
+        def read(thread: int) -> None:
+            targets = [(memoryview(bytearray(64)), one.page(2 * thread + index)) for index in range(2)]
+            for keys in batches[thread:] + batches[:thread]:
+                assert len(one.store.exists(keys)) == len(keys)
+                for present, key, target in zip(
+                    one.store.get_each(keys, targets), keys, targets, strict=True
+                ):
+                    is_right = b"".join(target) == contents[key]
+                    assert is_right or not present, f"wrong bytes for {key}"
+
+        with ThreadPoolExecutor(10) as threads:
+            for _ in range(2):  # The second time, every value is there.
+                calls = [threads.submit(write) for _ in range(2)] + [
+                    threads.submit(read, n) for n in range(8)
+                ]
+                for call in calls:
+                    call.result()
+        assert all(all(one.read(keys)) for keys in batches)
+
     def test_a_full_store_evicts_or_refuses(self, one: _Instance) -> None:
         if self.capacity_bytes is None:
             pytest.skip("the store has no bound")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import uuid
 
 import torch.distributed as dist
 
@@ -10,15 +11,13 @@ from kvtier.runtime import Cache, CacheError
 from support.engine import forward, processes, tiers_of
 
 
-def _join(folder, rank, size):
+def _join(path, rank, size):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    dist.init_process_group(
-        "gloo", store=dist.FileStore(str(folder / "group"), size), rank=rank, world_size=size
-    )
+    dist.init_process_group("gloo", store=dist.FileStore(str(path), size), rank=rank, world_size=size)
 
 
-def _follow(folder, rank, size, spec, config, pipe):
-    _join(folder, rank, size)
+def _follow(path, rank, size, spec, config, pipe):
+    _join(path, rank, size)
     with (
         contextlib.suppress(CacheError, ValueError),
         Cache(spec, config, model_id="m", group=dist.group.WORLD) as cache,
@@ -33,15 +32,17 @@ def _follow(folder, rank, size, spec, config, pipe):
 class Ranks:
     def __init__(self, folder, spec, config, tp_size, pp_size=1):
         size = tp_size * pp_size
+        # When an old group is collected, its FileStore spins for ever on a file that another has reused.
+        path = folder / f"group-{uuid.uuid4()}"
         self.followers, self._pipes = [], []
         for rank in range(1, size):
             ours, theirs = processes.Pipe()
-            arguments = (folder, rank, size, spec.shard(rank, tp_size, pp_size), config, theirs)
+            arguments = (path, rank, size, spec.shard(rank, tp_size, pp_size), config, theirs)
             self.followers.append(processes.Process(target=_follow, args=arguments))
             self.followers[-1].start()
             self._pipes.append(ours)
-        self.cache, self._folder = None, folder
-        _join(folder, 0, size)
+        self.cache = None
+        _join(path, 0, size)
         try:
             self.cache = Cache(spec.shard(0, tp_size, pp_size), config, model_id="m", group=dist.group.WORLD)
         except BaseException:
@@ -61,7 +62,6 @@ class Ranks:
             follower.join(30)
             follower.kill()
         dist.destroy_process_group()
-        (self._folder / "group").unlink(missing_ok=True)
 
     def finish(self, lease, tokens):
         """Runs an admitted request on every rank, each of which checks its shard."""

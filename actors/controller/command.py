@@ -7,7 +7,7 @@ import asyncio
 import signal
 import sys
 import tempfile
-from pathlib import Path
+from contextlib import ExitStack
 
 import uvloop
 
@@ -28,21 +28,25 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--endpoint", help="ipc://PATH to listen at. By default a new private folder.")
     config, arguments = read_settings(Settings, argv, parser, {*CacheConfig.model_fields, "kv_events_config"})
     start_logging("info", "controller")
-    with tempfile.TemporaryDirectory(prefix="kvtier-") as folder:
-        try:
-            uvloop.run(_run(arguments.endpoint or f"ipc://{Path(folder, 'controller')}", config))
-        except (CacheError, StartError, ValueError) as error:
-            print(f"kvtier controller: {error}", file=sys.stderr)
-            return 1
+    try:
+        uvloop.run(_run(arguments.endpoint, config))
+    except (CacheError, StartError, ValueError) as error:
+        print(f"kvtier controller: {error}", file=sys.stderr)
+        return 1
     return 0
 
 
-async def _run(endpoint: str, config: Settings) -> None:
+async def _run(endpoint: str | None, config: Settings) -> None:
     from kvtier.actors.controller.actor import serve
 
     stopping = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    ready = f"kvtier controller is ready at {endpoint}"
-    with publishing(config.events) as events:
+    with ExitStack() as stack:
+        if not endpoint:  # only now, when no signal can leave the folder behind
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvtier-"))
+            endpoint = f"ipc://{folder}/controller"
+        events = stack.enter_context(publishing(config.events))
+        ready = f"kvtier controller is ready at {endpoint}"
         await serve(endpoint, config, stopping, lambda: print(ready, flush=True), events)

@@ -5,6 +5,7 @@ import signal
 import stat
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -65,6 +66,20 @@ def test_a_dead_controller_fails_every_wait(controller):
             for call in lease.wait, cache.stats:
                 with pytest.raises(CacheError, match="controller has gone"):
                     call()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_folder_behind(number):
+    command = [sys.executable, "-P", "-m", "kvtier.actors.cli", "controller"]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(command, env=os.environ | {"TMPDIR": folder}) as process,
+    ):
+        eventually(lambda: list(Path(folder).glob("kvtier-*")))
+        process.send_signal(number)
+        assert process.wait(60) == 0
+        assert not list(Path(folder).glob("kvtier-*"))
 
 
 def test_an_endpoint_that_is_wrong_or_silent(tmp_path):

@@ -15,17 +15,18 @@ from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
 from kvtier.backends.buffers import length_of
 from kvtier.backends.file_index import INDEX_NAME, LOCK_TIMEOUT_S, Index
 from kvtier.backends.file_locks import setup_lock, writer_number
+from kvtier.backends.file_rows import page_ids
 from kvtier.backends.folder import claim_folder, default_path
 from kvtier.backends.options import Bytes, Folder, Options
 from kvtier.backends.pages import group_by_page
 from kvtier.backends.slots import SlotFiles
+from kvtier.backends.uses import RecentUses
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MAX_DEFAULT_CAPACITY = 10 << 30
 _WAIT_FOR_WRITER_S = 2.0
-_NOTE_USES_AFTER_S = 1.0
 # These errors come from the index's surroundings. Any other means that its content is damaged.
 _PASSING_ERRORS = {
     sqlite3.SQLITE_BUSY,
@@ -61,9 +62,7 @@ class FileStore(Backend):
         self._capacity = 0  # The last one seen, for an index that has to be made again.
         self._open_lock = threading.Lock()
         self._closed = False
-        self._uses_lock = threading.Lock()
-        self._uses: dict[str, int] = {}
-        self._uses_timer: threading.Timer | None = None
+        self._uses = RecentUses[int](lambda uses: self._run(lambda index: _note_uses(index, uses)))
         try:
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._index = self._open_index(parsed.capacity, None)
@@ -71,17 +70,16 @@ class FileStore(Backend):
             raise BackendError(f"{self._failure(error)}; choose another 'path'") from None
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        found = self._run(lambda index: index.find(keys))
+        found = self._run(lambda index: index.find(page_ids(keys)))
         return [key in found for key in keys]
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         return list(self.get_each(keys, targets))
 
     def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
-        files, found = self._run(lambda index: (index.files, index.find(keys)))
-        with self._uses_lock:
-            self._uses.update(dict.fromkeys(keys, time.time_ns()))
-            self._note_uses_soon()
+        pages = page_ids(keys)
+        files, found = self._run(lambda index: (index.files, index.find(pages)))
+        self._uses.add(pages)
         wanted = [
             (slot if (slot := found.get(key)) and slot[0] == length_of(buffers) else None, buffers)
             for key, buffers in zip(keys, targets, strict=True)
@@ -108,10 +106,7 @@ class FileStore(Backend):
         }
 
     def close(self) -> None:
-        if timer := self._uses_timer:
-            timer.cancel()
-            timer.join()
-        self._note_uses()
+        self._uses.close()
         with self._open_lock:
             self._closed = True
             self._index.close()
@@ -130,54 +125,28 @@ class FileStore(Backend):
     def _put(self, index: Index, values: Sequence[Put], ancestors: Sequence[str]) -> set[str]:
         """Reserve slots in one transaction, fill them outside any lock, and confirm them in another."""
         pages = group_by_page(values, ancestors)
+        buffers = {value.key: value.buffers for value in values}
         stored: set[str] = set()
         deadline = time.monotonic() + _WAIT_FOR_WRITER_S
         # If a write fails, giving up the number frees the reserved slots.
         with writer_number(index.folder) as writer:
             while True:
                 with index.transaction() as transaction:
-                    transaction.note_uses(self._take_uses())
+                    transaction.note_uses(self._uses.take())
                     # Slots under this put's number are left from an earlier one.
                     transaction.release_abandoned(lambda other: other != writer and index.is_writing(other))
                     reservation = transaction.reserve(pages, ancestors, writer)
                 stored |= reservation.settled
                 if slots := reservation.slots:
-                    index.files.write(
-                        (slots[key], page.values.pop(key).buffers)
-                        for page in pages
-                        for key in list(page.values)
-                        if key in slots
-                    )
-                    with index.transaction() as transaction:
-                        stored.update(transaction.confirm(reservation))
+                    index.files.write([(slot, buffers[key]) for key, slot in slots.items()])
+                    stored.update(index.confirm(reservation))
                 if not reservation.delayed or time.monotonic() > deadline:
                     return stored
+                for page in pages:
+                    for key in page.values.keys() & slots.keys():
+                        del page.values[key]
                 pages = [page for page in pages if page.values]
                 time.sleep(0.002)
-
-    def _take_uses(self) -> dict[str, int]:
-        with self._uses_lock:
-            uses, self._uses = self._uses, {}
-        return uses
-
-    def _note_uses_soon(self) -> None:
-        """The caller holds the lock of the uses."""
-        if self._uses and self._uses_timer is None:
-            self._uses_timer = threading.Timer(_NOTE_USES_AFTER_S, self._note_uses)
-            self._uses_timer.daemon = True
-            self._uses_timer.start()
-
-    def _note_uses(self) -> None:
-        """Reads reach the index with the next put, or from here if none comes."""
-        try:
-            if uses := self._take_uses():
-                self._run(lambda index: _note_uses(index, uses))
-        except BackendError as error:
-            logger.debug("Recent reads do not count for eviction: %s", error)
-        finally:
-            with self._uses_lock:
-                self._uses_timer = None
-                self._note_uses_soon()
 
     def _run(self, action: Callable[[Index], T]) -> T:
         """Run `action` on the index that is on the disk now, and again on a new one if that is damaged."""
@@ -242,7 +211,7 @@ def _is_damage(error: Exception) -> bool:
 def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
     good = dropped = 0
     for key, slot in index.scan():
-        value = memoryview(bytearray(slot.length))
+        value = memoryview(bytearray(slot[0]))
         if index.files.read(slot, [value]) and is_good(key, value):
             good += 1
         else:
@@ -251,7 +220,7 @@ def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[i
     return good, dropped
 
 
-def _note_uses(index: Index, uses: Mapping[str, int]) -> None:
+def _note_uses(index: Index, uses: Mapping[int, int]) -> None:
     with index.transaction() as transaction:
         transaction.note_uses(uses)
 

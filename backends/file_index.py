@@ -18,11 +18,9 @@ from kvtier.backends.file_rows import (
     cost_of,
     id_lists,
     log_bytes,
-    page_id,
     unpack,
 )
-from kvtier.backends.file_transaction import Transaction
-from kvtier.backends.pages import page_of
+from kvtier.backends.file_transaction import Reservation, Transaction
 from kvtier.backends.slots import Slot, SlotFiles
 
 INDEX_NAME = "index.sqlite"
@@ -94,10 +92,10 @@ class Index:
     def is_writing(self, writer: int) -> bool:
         return is_writing(self.folder, writer)
 
-    def find(self, keys: Sequence[str]) -> Records:
-        """The slots of the stored ones among these keys, and of the other keys of their pages."""
+    def find(self, pages: Sequence[int]) -> Records:
+        """The slots of these pages' stored keys."""
         found: Records = {}
-        for marks, some in id_lists([page_id(name) for name in set(map(page_of, keys))]):
+        for marks, some in id_lists(pages):
             found.update(_written(self._read(f"{_PAGES} WHERE id IN ({marks})", some)))
         return found
 
@@ -106,7 +104,7 @@ class Index:
         last = -1
         while rows := self._read(f"{_PAGES} WHERE id > ? ORDER BY id LIMIT 64", [last]):
             last = rows[-1][0]
-            yield from ((key, Slot(*slot)) for key, slot in _written(rows).items())
+            yield from _written(rows).items()
 
     def totals(self) -> tuple[int, int, int]:
         """The capacity, the bytes used of it, and the number of values."""
@@ -124,6 +122,16 @@ class Index:
             transaction = Transaction(db, self.files)
             yield transaction
             transaction.space.save()
+
+    def confirm(self, reservation: Reservation) -> list[str]:
+        """Publish the slots that were reserved, and return their keys, less those cleared meanwhile."""
+        with self._lock:
+            if self._db.execute(
+                "DELETE FROM puts WHERE stamp = ? AND NOT cleared", [reservation.stamp]
+            ).rowcount:
+                return list(reservation.slots)
+        with self.transaction() as transaction:
+            return transaction.confirm_cleared(reservation.stamp)
 
     def compact(self) -> None:
         """Rewrite the index without the keys that it no longer has."""

@@ -8,16 +8,18 @@ long as that stamp is in `puts`.
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgpack
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from kvtier.backends.slots import slot_bytes
+from kvtier.backends.pages import page_of
+from kvtier.backends.slots import Slot, slot_bytes
 
-Records = dict[str, tuple[int, int, int]]
-"""A page's slots by key: length, number and stamp."""
+Records = dict[str, Slot]
+"""A page's slots by key."""
 
 SCHEMA = """
 BEGIN IMMEDIATE;
@@ -60,6 +62,10 @@ def page_id(name: str) -> int:
     return xxh3_64_intdigest(name.encode()) >> 1
 
 
+def page_ids(keys: Iterable[str]) -> list[int]:
+    return [page_id(name) for name in set(map(page_of, keys))]
+
+
 def id_lists(ids: Sequence[int]) -> Iterator[tuple[str, Sequence[int]]]:
     """Placeholders for `IN (...)`, with their values, in pieces that any SQLite takes."""
     for start in range(0, len(ids), _IDS_PER_QUERY):
@@ -67,6 +73,7 @@ def id_lists(ids: Sequence[int]) -> Iterator[tuple[str, Sequence[int]]]:
         yield "?" + ",?" * (len(some) - 1), some
 
 
+@lru_cache
 def slot_cost(length: int) -> int:
     """The disk space that a slot takes, with its share of the index."""
     return slot_bytes(length) + _ROW_BYTES

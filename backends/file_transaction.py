@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import chain, pairwise
 
+from kvtier.backends.buffers import length_of
 from kvtier.backends.file_rows import Records, cost_of, id_lists, pack, page_id, slot_cost, unpack
 from kvtier.backends.file_space import Space
 from kvtier.backends.pages import Page, page_of
@@ -18,6 +21,16 @@ _SAVE_PAGE = """
 INSERT INTO pages
 VALUES (?1, ?2, ?3, ?4, NOT EXISTS (SELECT 1 FROM pages WHERE parent = ?1 AND position > ?3), ?5)
 ON CONFLICT (id) DO UPDATE SET used = ?4, records = ?5"""
+_LEAVES = "SELECT id, used FROM pages INDEXED BY leaves WHERE leaf ORDER BY used, position DESC"
+# A leaf, and then each parent that would be a leaf without it, if that was last used no later than ?2.
+_TAIL = """
+WITH RECURSIVE tail AS (
+    SELECT id, parent, position, records FROM pages WHERE id = ?1
+    UNION ALL
+    SELECT up.id, up.parent, up.position, up.records FROM tail JOIN pages AS up ON up.id = tail.parent
+    WHERE up.position < tail.position AND up.used <= ?2 AND NOT EXISTS (
+        SELECT 1 FROM pages WHERE parent = up.id AND position > up.position AND id != tail.id))
+SELECT id, records FROM tail"""
 
 
 @dataclass
@@ -40,11 +53,9 @@ class Transaction:
         self._writers: dict[int, int] = dict(db.execute("SELECT stamp, writer FROM puts"))
         self._pages: dict[int, Records] = {}
 
-    def note_uses(self, uses: Mapping[str, int]) -> None:
-        """Record when each of these keys was last read, in nanoseconds."""
-        pages = {page_of(key): used for key, used in uses.items()}
-        rows = [(used, page_id(name)) for name, used in pages.items()]
-        self._db.executemany("UPDATE pages SET used = max(used, ?) WHERE id = ?", rows)
+    def note_uses(self, uses: Mapping[int, int]) -> None:
+        """Record when each of these pages was last read, in nanoseconds."""
+        self._db.executemany("UPDATE pages SET used = ?2 WHERE id = ?1 AND used < ?2", uses.items())
 
     def release_abandoned(self, is_writing: Callable[[int], bool]) -> None:
         """Free the slots of puts that failed or died."""
@@ -52,7 +63,7 @@ class Transaction:
             if not is_writing(writer):
                 for key, slot in self._end_put(stamp).items():
                     if not self.forget(key, slot):
-                        self.space.release(slot.length, slot.number)
+                        self.space.release(*slot[:2])
 
     def reserve(self, pages: Sequence[Page], ancestors: Sequence[str], writer: int) -> Reservation:
         """Find slots for the keys that need one, evicting as needed."""
@@ -65,10 +76,12 @@ class Transaction:
             # A gap in the chain has left an earlier page as a leaf.
             spared.update(map(page_id, set(map(page_of, ancestors))))
         now, rows = time.time_ns(), []
+        needs = [self._needs(page, ids[page.name], reservation) for page in pages]
+        costs = [sum(map(slot_cost, lengths.values())) for lengths in needs]
+        if max(costs, default=0) > self.space.budget_bytes:
+            return reservation
         for index, page in enumerate(pages):
-            if sum(slot_cost(length) for length in page.lengths.values()) > self.space.budget_bytes:
-                break
-            has_room = self._reserve_page(page, ids[page.name], spared, reservation)
+            has_room = self._reserve_page(needs[index], ids[page.name], costs[index:], spared, reservation)
             if self._pages[ids[page.name]]:
                 parent = None if page.parent is None else ids[page.parent]
                 rows.append((ids[page.name], parent, page.position))
@@ -83,17 +96,15 @@ class Transaction:
             self._db.execute("INSERT INTO puts VALUES (?, ?, 0, ?)", put)
         return reservation
 
-    def confirm(self, reservation: Reservation) -> list[str]:
-        """Publish the slots that were reserved, and return their keys, less those cleared meanwhile."""
-        if self._db.execute("DELETE FROM puts WHERE stamp = ? AND NOT cleared", [reservation.stamp]).rowcount:
-            return list(reservation.slots)
+    def confirm_cleared(self, stamp: int) -> list[str]:
+        """End a put during which there was a clear. Returns the keys that it still has."""
         kept = []
-        for key, slot in self._end_put(reservation.stamp).items():
+        for key, slot in self._end_put(stamp).items():
             if self._records(page_id(page_of(key))).get(key) == slot:
                 kept.append(key)
             else:
                 self._files.erase(slot)
-                self.space.release(slot.length, slot.number)
+                self.space.release(*slot[:2])
         return kept
 
     def forget(self, key: str, slot: Slot) -> bool:
@@ -120,43 +131,55 @@ class Transaction:
             return False
         # Evicting first spares moving values that would leave anyway.
         excess = space.filled_bytes() - space.budget_bytes
-        while excess > 0 and (freed := self._evict(())):
+        while excess > 0 and (freed := self._evict(excess, ())):
             excess -= freed
         while cost_of(space.counts) > goal:
             if not any(space.has_free(length) and self._give_up_slot(length) for length in space.counts):
                 return False
         return True
 
-    def _reserve_page(
-        self, page: Page, owner: int, spared: Collection[int], reservation: Reservation
-    ) -> bool:
-        records = self._pages[owner]
-        needed = {}
+    def _needs(self, page: Page, owner: int, reservation: Reservation) -> dict[str, int]:
+        """The lengths of the page's keys that need a slot."""
+        records, needed = self._pages[owner], {}
         for key, value in page.values.items():
             if key in records and records[key][2] in self._writers:
                 reservation.delayed = True
             elif key in records and not value.replace:
                 reservation.settled.add(key)
             else:
-                needed[key] = page.lengths[key]
-        self._remove(owner, [key for key in needed if key in records])
-        slots: dict[str, Slot] = {}
-        for key, length in needed.items():
+                needed[key] = length_of(value.buffers)
+        if records:
+            self._remove(owner, [key for key in needed if key in records])
+        return needed
+
+    def _reserve_page(
+        self,
+        lengths: Mapping[str, int],
+        owner: int,
+        costs: Sequence[int],
+        spared: Collection[int],
+        reservation: Reservation,
+    ) -> bool:
+        """`costs` are the bytes that this page and each later one need."""
+        slots: Records = {}
+        for key, length in lengths.items():
             while (number := self.space.take(length, owner)) is None:
-                if not self._make_room(spared, reservation):
+                taken = sum(slot_cost(slot[0]) for slot in slots.values())
+                if not self._make_room(sum(costs) - taken, spared, reservation):
                     for slot in slots.values():
-                        self.space.release(slot.length, slot.number)
+                        self.space.release(*slot[:2])
                     return False
-            slots[key] = Slot(length, number, reservation.stamp)
-        records.update(slots)
+            slots[key] = (length, number, reservation.stamp)
+        self._pages[owner].update(slots)
         reservation.slots.update(slots)
         return True
 
-    def _make_room(self, spared: Collection[int], reservation: Reservation) -> bool:
+    def _make_room(self, size_bytes: int, spared: Collection[int], reservation: Reservation) -> bool:
         """Take back a free slot of another length. If there is none, evict."""
         lengths = [length for length in self.space.counts if self.space.has_free(length)]
         if not lengths:
-            return self._evict(spared) > 0
+            unused = self.space.budget_bytes - cost_of(self.space.counts)
+            return self._evict(size_bytes - unused, spared) > 0
         if any(map(self._give_up_slot, lengths)):
             return True
         reservation.delayed = True
@@ -172,8 +195,8 @@ class Transaction:
                 return False
             number = self.space.take(length, page)
             assert number is not None
-            old = Slot(*records[key])
-            records[key] = new = Slot(length, number, new_stamp())
+            old = records[key]
+            records[key] = new = (length, number, new_stamp())
             self.space.release(length, last)
             if self._files.copy(old, new):
                 self._db.execute("UPDATE pages SET records = ? WHERE id = ?", [pack(records), page])
@@ -182,19 +205,28 @@ class Transaction:
         self.space.drop_free_tail(length)
         return True
 
-    def _evict(self, spared: Collection[int]) -> int:
-        """Remove the leaf that was used longest ago. Returns the bytes freed."""
-        query = "SELECT id, records FROM pages INDEXED BY leaves WHERE leaf ORDER BY used, position DESC"
-        with closing(self._db.execute(query)) as leaves:
-            for page, blob in leaves:
-                records = unpack(blob)
-                if page not in spared and not any(slot[2] in self._writers for slot in records.values()):
+    def _evict(self, size_bytes: int, spared: Collection[int]) -> int:
+        """Cut about this much, at most, off the chain with the oldest leaf. Returns the bytes freed."""
+        gone, freed = [], 0
+        with closing(self._db.execute(_LEAVES)) as leaves:
+            for (leaf, _), (_, next_used) in pairwise(chain(leaves, [(None, math.inf)])):
+                with closing(self._db.execute(_TAIL, [leaf, next_used])) as tail:
+                    for page, blob in tail:
+                        slots = unpack(blob).values()
+                        if page in spared or any(slot[2] in self._writers for slot in slots):
+                            break
+                        gone.append((page,))
+                        self._pages[page] = {}
+                        for length, number, _ in slots:
+                            self.space.release(length, number)
+                            freed += slot_cost(length)
+                        if freed >= size_bytes:
+                            break
+                if gone:
                     break
-            else:
-                return 0
-        self._pages[page] = records
-        freed = sum(slot_cost(slot[0]) for slot in records.values())
-        self._remove(page, list(records))
+        # Parents first, so that they never enter the index of leaves.
+        if self._db.executemany("DELETE FROM pages WHERE id = ?", reversed(gone)).rowcount < len(gone):
+            raise sqlite3.DatabaseError("the index lacks a page")
         return freed
 
     def _remove(self, page: int, keys: Sequence[str]) -> None:
@@ -215,7 +247,8 @@ class Transaction:
         row = self._db.execute("SELECT slots FROM puts WHERE stamp = ?", [stamp]).fetchone()
         self._db.execute("DELETE FROM puts WHERE stamp = ?", [stamp])
         self._writers.pop(stamp, None)
-        return {key: Slot(*slot) for key, slot in unpack(row and row[0]).items()}
+        slots: Records = unpack(row and row[0])
+        return slots
 
     def _records(self, page: int) -> Records:
         self._load([page])

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
-from kvtier.backends.buffers import length_of
+from kvtier.backends.buffers import by_length
 from kvtier.backends.folder import claim_folder
 from kvtier.backends.hf3fs_index import SharedIndex
 from kvtier.backends.options import Bytes, Folder, Options, Seconds
-from kvtier.backends.pages import group_by_page
-from kvtier.backends.slots import SlotFiles
+from kvtier.backends.pages import Page, group_by_page
+from kvtier.backends.slots import Slot, SlotFiles
 from kvtier.backends.slots_batched import BatchedSlotFiles
 from kvtier.backends.valkey_connection import Server
 
@@ -35,6 +35,9 @@ class Hf3fsOptions(Options):
 
 class Hf3fsStore(Backend):
     wants_ancestors = True
+    # Each call waits for the index and opens its files. Reads are cut finer, to spread over the threads.
+    batch_bytes = 32 << 20
+    get_bytes = 16 << 20
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         self._options = parsed = Hf3fsOptions.parse(options)
@@ -52,24 +55,20 @@ class Hf3fsStore(Backend):
         return list(self.get_each(keys, targets))
 
     def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
-        wanted = [
-            (slot if slot and slot.length == length_of(buffers) else None, buffers)
-            for slot, buffers in zip(self._index.find(keys), targets, strict=True)
-        ]
+        slots: list[Slot | None] = [None] * len(keys)
+        for length, places in by_length(targets).items():
+            found = self._index.find([keys[place] for place in places], length)
+            for place in places:
+                if record := found.get(keys[place]):
+                    slots[place] = (length, *record)
         with self._errors(), closing(self._open_files()) as files:
-            yield from files.read_each(wanted)
+            yield from files.read_each(list(zip(slots, targets, strict=True)))
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
-        stamp, slots, stored = self._index.reserve(group_by_page(values, ancestors))
-        if slots:
-            buffers = {value.key: value.buffers for value in values}
-            try:
-                with self._errors(), closing(self._open_files()) as files:
-                    files.write((slot, buffers[key]) for key, slot in slots.items())
-            except BackendError:
-                self._index.abandon(stamp)
-                raise
-            stored |= self._index.confirm(stamp)
+        self._index.drop([value.key for value in values if value.replace])
+        stored: set[str] = set()
+        for length, places in by_length([value.buffers for value in values]).items():
+            stored |= self._put(group_by_page([values[place] for place in places], ancestors), length)
         return [value.key in stored for value in values]
 
     def clear(self, prefix: str) -> None:
@@ -83,9 +82,23 @@ class Hf3fsStore(Backend):
         }
 
     def close(self) -> None:
+        self._index.close()
         self._server.close()
         if self._usrbio:
             self._usrbio.close()
+
+    def _put(self, pages: Sequence[Page], length: int) -> set[str]:
+        """A key that is there already keeps its slot, and the one written here is freed again."""
+        stamp, numbers = self._index.reserve(pages, length)
+        slots = [(length, number, stamp) for number in numbers]
+        buffers = [value.buffers for page in pages for value in page.values.values()]
+        try:
+            with self._errors(), closing(self._open_files()) as files:
+                files.write(list(zip(slots, buffers, strict=False)))
+        except BackendError:
+            self._index.abandon(stamp)
+            raise
+        return self._index.confirm(stamp, pages)
 
     def _open_files(self) -> SlotFiles:
         """For one call. A network mount shows a machine's writes to those who open after it has closed."""

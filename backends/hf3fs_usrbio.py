@@ -52,11 +52,11 @@ class Usrbio:
         return io.extract_mount_point(str(folder)) or None
 
     def move(self, transfers: Sequence[Transfer], read: bool) -> bool:
-        step = min(_ENTRIES, _AREA_BYTES // max(length_of(each.buffers) for each in transfers))
+        step = min(_ENTRIES, _AREA_BYTES // max(length_of(buffers) for _, _, buffers in transfers))
         if not step:
             return False
         with self._channels.borrow() as held, ExitStack() as cleanup:
-            for fd in {each.fd for each in transfers}:
+            for fd in {fd for fd, _, _ in transfers}:
                 io.register_fd(fd)
                 cleanup.callback(io.deregister_fd, fd)
             # After an error its rings may still be busy, so the channel is kept only after a clean run.
@@ -85,5 +85,5 @@ class Usrbio:
         if sum(each.result for each in done) != end:  # A result is a count of bytes, or minus an errno.
             return False
         return not read or all(
-            map(scatter, (channel.area[span] for span in spans), (t.buffers for t in transfers))
+            map(scatter, (channel.area[span] for span in spans), (each[2] for each in transfers))
         )

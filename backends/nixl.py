@@ -6,7 +6,6 @@ import os
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +21,61 @@ from kvtier.backends.slots import SlotFiles
 from kvtier.backends.slots_batched import BatchedSlotFiles, Transfer
 from kvtier.backends.spares import Spares
 
+_WHOLE = (0, 1 << 62)  # The POSIX plug-in pins nothing, so all of memory or of a file is registered at once.
+_EAGER_POLLS = 64  # Each poll also submits more of a batch.
+
 
 class NixlOptions(FileOptions):
     use_uring: bool = False
 
 
+class _Agent:
+    """For one thread at a time."""
+
+    def __init__(self, use_uring: bool) -> None:
+        config = nixl_agent_config(enable_prog_thread=False, backends=[])
+        self._agent = nixl_agent(f"kvtier-{uuid.uuid4()}", config)
+        try:
+            self._agent.create_backend("POSIX", {"use_uring": "true"} if use_uring else {})
+        except Exception as error:  # NIXL's errors share no other base.
+            raise BackendError(
+                f"NIXL's POSIX plug-in did not start ({describe(error)}); check 'use_uring'"
+            ) from None
+        self._agent.register_memory([(*_WHOLE, 0, "")], "DRAM")
+        self._registered: set[int] = set()  # NIXL keeps only a descriptor's number, so that may be reused.
+
+    def move(self, transfers: Sequence[Transfer], read: bool) -> bool:
+        agent, memory, files = self._agent, [], []
+        for fd, offset, buffers in transfers:
+            if fd not in self._registered:
+                agent.register_memory([(*_WHOLE, fd, "")], "FILE")
+                self._registered.add(fd)
+            for buffer in buffers:
+                if size := buffer.nbytes:
+                    memory.append((address_of(buffer), size, 0))
+                    files.append((offset, size, fd))
+                    offset += size
+        if not memory:
+            return True
+        local, remote = agent.get_xfer_descs(memory, "DRAM"), agent.get_xfer_descs(files, "FILE")
+        handle = agent.initialize_xfer("READ" if read else "WRITE", local, remote, agent.name)
+        try:
+            state, polls = agent.transfer(handle), 0
+            while state == "PROC":
+                if (polls := polls + 1) > _EAGER_POLLS:
+                    time.sleep(0.0001)
+                state = agent.check_xfer_state(handle)
+        except Exception:  # As above. The caller repeats the batch, and learns the cause.
+            return False
+        finally:
+            agent.release_xfer_handle(handle)
+        return bool(state == "DONE")
+
+
 class NixlStore(FileStore):
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = NixlOptions.parse(options)
-        self._parameters = {"use_uring": "true"} if parsed.use_uring else {}
-        self._agents = Spares(self._make_agent)
+        self._agents = Spares(lambda: _Agent(parsed.use_uring))
         with self._agents.borrow():  # A plug-in that cannot load should end the start.
             super().__init__(parsed.model_dump(include=set(FileOptions.model_fields)), context)
 
@@ -42,39 +86,6 @@ class NixlStore(FileStore):
     def _slot_files(self, folder: Path) -> SlotFiles:
         return BatchedSlotFiles(folder, self._move)
 
-    def _make_agent(self) -> Any:
-        agent = nixl_agent(f"kvtier-{uuid.uuid4()}", nixl_agent_config(enable_prog_thread=False, backends=[]))
-        try:
-            agent.create_backend("POSIX", self._parameters)
-        except Exception as error:  # NIXL's errors share no other base.
-            raise BackendError(
-                f"NIXL's POSIX plug-in did not start ({describe(error)}); check 'use_uring'"
-            ) from None
-        return agent
-
     def _move(self, transfers: Sequence[Transfer], read: bool) -> bool:
-        memory, files = [], []
-        for fd, offset, buffers in transfers:
-            for buffer in filter(None, buffers):
-                memory.append((address_of(buffer), buffer.nbytes, 0))
-                files.append((offset, buffer.nbytes, fd))
-                offset += buffer.nbytes
-        ends = {
-            fd: max(at + size for at, size, other in files if other == fd)
-            for fd in {each.fd for each in transfers}
-        }
-        with self._agents.borrow() as agent, ExitStack() as cleanup:
-            for kind, regions in ("DRAM", memory), ("FILE", [(0, end, fd) for fd, end in ends.items()]):
-                cleanup.callback(
-                    agent.deregister_memory, agent.register_memory([(*r, "") for r in regions], kind)
-                )
-            local, remote = agent.get_xfer_descs(memory, "DRAM"), agent.get_xfer_descs(files, "FILE")
-            handle = agent.initialize_xfer("READ" if read else "WRITE", local, remote, agent.name)
-            cleanup.callback(agent.release_xfer_handle, handle)
-            try:
-                state = agent.transfer(handle)
-                while state == "PROC" and (state := agent.check_xfer_state(handle)) == "PROC":
-                    time.sleep(0.0001)
-            except Exception:  # As above. The caller repeats the batch, and learns the cause.
-                return False
-        return bool(state == "DONE")
+        with self._agents.borrow() as agent:
+            return agent.move(transfers, read)

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvtier.backends.base import Put
-from kvtier.backends.buffers import length_of
 
 
-@dataclass
-class Page:
+class Page(NamedTuple):
     name: str
     position: int
     parent: str | None
     """The nearest earlier page of its chain that the put names."""
-    values: dict[str, Put] = field(default_factory=dict)
-    lengths: dict[str, int] = field(default_factory=dict)
+    values: dict[str, Put]
 
 
 def page_of(key: str) -> str:
-    return key.rsplit("/", 2)[0] if key.count("/") > 1 else key
+    parts = key.rsplit("/", 2)
+    return parts[0] if len(parts) == 3 else key
 
 
 def group_by_page(values: Sequence[Put], ancestors: Sequence[str]) -> list[Page]:
@@ -29,8 +27,8 @@ def group_by_page(values: Sequence[Put], ancestors: Sequence[str]) -> list[Page]
     for value in values:
         name = page_of(value.key)
         if name not in pages:
-            pages[name] = Page(name, value.position, previous if value.position > previous_position else None)
+            parent = previous if value.position > previous_position else None
+            pages[name] = Page(name, value.position, parent, {})
             previous, previous_position = name, value.position
         pages[name].values[value.key] = value
-        pages[name].lengths[value.key] = length_of(value.buffers)
     return list(pages.values())

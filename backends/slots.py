@@ -11,56 +11,67 @@ import errno
 import os
 import re
 import secrets
-import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from kvtier.backends.base import Buffers
 
 STRIPES = 8
 """Files for each length of value. File systems let one thread at a time write to a file."""
+BLOCK_BYTES = 4096
 _STAMP_BYTES = 8
-_BLOCK_BYTES = 4096
-_ZEROS = memoryview(bytes(_BLOCK_BYTES))
 _FILE_NAME = re.compile(r"([0-9]+)-([0-9])\.slots")
 
-
-class Slot(NamedTuple):
-    length: int
-    """Of the value, in bytes. Each length has its own files and numbers."""
-    number: int
-    stamp: int
-
-
-Wanted = tuple[tuple[int, int, int] | None, Buffers]
+Slot = tuple[int, int, int]
+"""The value's length in bytes, the slot's number and its stamp. Each length has its own files and numbers."""
+Wanted = tuple[Slot | None, Buffers]
 """A slot to read, or None for a miss, and the buffers for it, which have its length."""
 
 
 def new_stamp() -> int:
-    return secrets.randbits(62) + 1
+    return secrets.randbits(52) + 1  # Lua's numbers hold no more.
 
 
 @lru_cache
 def slot_bytes(length: int) -> int:
     """Large slots fill whole blocks, so that overwriting one never has to read the disk."""
-    unit = _BLOCK_BYTES if length >= 16 * _BLOCK_BYTES else _STAMP_BYTES
+    unit = BLOCK_BYTES if length >= 16 * BLOCK_BYTES else _STAMP_BYTES
     return -(-(length + _STAMP_BYTES) // unit) * unit
 
 
+@lru_cache
 def stamp_bytes(length: int, stamp: int) -> bytes:
     """What follows a value."""
     return bytes(-length % _STAMP_BYTES) + stamp.to_bytes(_STAMP_BYTES, "little")
 
 
+@lru_cache
+def slot_end(length: int, stamp: int) -> memoryview:
+    """All of a slot but its value."""
+    return memoryview(stamp_bytes(length, stamp).ljust(slot_bytes(length) - length, b"\0"))
+
+
+@lru_cache
+def last_block(length: int, stamp: int) -> tuple[int, memoryview]:
+    """Where in a slot the block with its stamp begins, and that block with zeros in place of the value."""
+    size = min(slot_bytes(length), BLOCK_BYTES)
+    block = bytearray(slot_end(length, stamp)).rjust(size, b"\0")[-size:]
+    return slot_bytes(length) - size, memoryview(block)
+
+
 class OpenFile:
     """A descriptor that is closed when the last thread that uses it lets go."""
 
-    def __init__(self, path: Path, flags: int) -> None:
+    fd = -1
+
+    def __init__(self, path: str, flags: int) -> None:
         self.fd = os.open(path, flags | os.O_NOFOLLOW, 0o600)
-        weakref.finalize(self, os.close, self.fd)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.fd >= 0:
+            close(self.fd)
 
 
 class SlotFiles:
@@ -68,7 +79,7 @@ class SlotFiles:
         self._folder = folder
         self._files: dict[tuple[int, int], OpenFile] = {}
 
-    def read(self, slot: tuple[int, int, int], buffers: Buffers) -> bool:
+    def read(self, slot: Slot, buffers: Buffers) -> bool:
         """False if the slot no longer has that value."""
         try:
             file, offset = self.locate(slot)
@@ -86,28 +97,27 @@ class SlotFiles:
     def read_each(self, wanted: Sequence[Wanted]) -> Iterator[bool]:
         return (slot is not None and self.read(slot, buffers) for slot, buffers in wanted)
 
-    def write(self, values: Iterable[tuple[Slot, Buffers]]) -> None:
+    def write(self, values: Sequence[tuple[Slot, Buffers]]) -> None:
         self.drop_deleted()
+        # Each large copy empties the CPU's caches, so all the small steps come first.
+        writes = []
         for slot, buffers in values:
-            file, offset = self.locate(slot, os.O_CREAT)
-            size, tail = slot_bytes(slot.length), stamp_bytes(slot.length, slot.stamp)
-            self.wipe_stamp(file, offset, slot.length)
-            if os.pwritev(file.fd, [*buffers, tail, _ZEROS[: size - slot.length - len(tail)]], offset) < size:
+            (file, offset), (length, _, stamp) = self.locate(slot, os.O_CREAT), slot
+            start, block = last_block(length, 0)
+            if os.pwritev(file.fd, [block], offset + start) < len(block):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            writes.append((file, [*buffers, slot_end(length, stamp)], offset, slot_bytes(length)))
+        for file, parts, offset, size in writes:
+            if os.pwritev(file.fd, parts, offset) < size:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def wipe_stamp(self, file: OpenFile, offset: int, length: int) -> None:
-        size = slot_bytes(length)
-        wipe = _ZEROS[:size]
-        if os.pwritev(file.fd, [wipe], offset + size - len(wipe)) < len(wipe):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    def locate(self, slot: tuple[int, int, int], flags: int = 0) -> tuple[OpenFile, int]:
+    def locate(self, slot: Slot, flags: int = 0) -> tuple[OpenFile, int]:
         """A slot's file, and its offset there."""
-        length, (row, stripe) = slot[0], divmod(slot[1], STRIPES)
-        if (file := self._files.get((length, stripe))) is None:
-            file = OpenFile(self._folder / f"{length}-{stripe}.slots", os.O_RDWR | flags)
-            self._files[length, stripe] = file
-        return file, row * slot_bytes(length)
+        length, number, _ = slot
+        if (file := self._files.get((length, number % STRIPES))) is None:
+            file = OpenFile(f"{self._folder}/{length}-{number % STRIPES}.slots", os.O_RDWR | flags)
+            self._files[length, number % STRIPES] = file
+        return file, number // STRIPES * slot_bytes(length)
 
     def drop_deleted(self) -> None:
         """Let go of files that someone deleted, as others may have taken their names."""
@@ -116,10 +126,11 @@ class SlotFiles:
                 self._files.pop(name, None)
 
     def erase(self, slot: Slot) -> None:
-        self.write([(slot._replace(stamp=0), [memoryview(bytes(slot.length))])])
+        length, number, _ = slot
+        self.write([((length, number, 0), [memoryview(bytes(length))])])
 
     def copy(self, source: Slot, target: Slot) -> bool:
-        value = [memoryview(bytearray(source.length))]
+        value = [memoryview(bytearray(source[0]))]
         if not self.read(source, value):
             return False
         self.write([(target, value)])
@@ -132,7 +143,7 @@ class SlotFiles:
                 length, stripe = map(int, match.groups())
                 size = len(range(stripe, counts.get(length, 0), STRIPES)) * slot_bytes(length)
                 with suppress(FileNotFoundError):
-                    file = OpenFile(self._folder / name, os.O_RDWR)
+                    file = OpenFile(f"{self._folder}/{name}", os.O_RDWR)
                     if os.fstat(file.fd).st_size > size:
                         os.ftruncate(file.fd, size)  # Unlinking alone frees nothing that others hold open.
                     if not size:

@@ -41,17 +41,9 @@ class ValkeyStore(Backend):
             return map(scatter, self._client.mget(keys) if keys else [], targets)
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
-        pool = self._client.connection_pool
-        with self._server.errors():
-            connection = pool.get_connection("SET")
-            try:
-                connection.send_packed_command([piece for value in values for piece in _set_command(value)])
-                return [_was_stored(connection) for _ in values]
-            except BaseException:
-                connection.disconnect()  # Unread replies must not reach its next user.
-                raise
-            finally:
-                pool.release(connection)
+        with self._server.connection() as connection:
+            connection.send_packed_command([piece for value in values for piece in _set_command(value)])
+            return [_was_stored(connection) for _ in values]
 
     def clear(self, prefix: str) -> None:
         with self._server.errors():

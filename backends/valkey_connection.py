@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import valkey
@@ -20,9 +21,12 @@ class Server:
                 parts.hostname or parts.scheme == "unix"
             ):
                 raise ValueError  # Part of a password would be taken for the host.
-            self.client = valkey.Valkey.from_url(
-                url, socket_timeout=timeout_s, socket_connect_timeout=timeout_s
-            )
+            settings: dict[str, Any] = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
+            if parts.scheme in ("valkeys", "rediss"):
+                settings["ssl_check_hostname"] = (
+                    True  # The client would take any name that its authority signed.
+                )
+            self.client = valkey.Valkey.from_url(url, **settings)
             self.client.connection_pool.make_connection()  # It refuses unknown parameters.
         except (ValueError, TypeError):
             raise BackendError(
@@ -43,6 +47,20 @@ class Server:
             yield
         except (valkey.ValkeyError, OSError) as error:
             raise BackendError(f"{self.location}: {describe(error, self._secrets)}{advice}") from None
+
+    @contextmanager
+    def connection(self) -> Iterator[Any]:
+        """One of the client's connections, for commands that need none of its slower conveniences."""
+        pool = self.client.connection_pool
+        with self.errors():
+            connection = pool.get_connection("")
+            try:
+                yield connection
+            except BaseException:
+                connection.disconnect()  # Unread replies must not reach its next user.
+                raise
+            finally:
+                pool.release(connection)
 
     def close(self) -> None:
         self.client.connection_pool.disconnect()

@@ -190,7 +190,7 @@ BARE = {
 
 def through(store: Backend) -> tuple[Move, Move]:
     def put(keys: Sequence[str], pages: Sequence[memoryview]) -> None:
-        header = memoryview(bytes(64))
+        header = memoryview(bytearray(64))
         values = [
             Put(key, (header, page), i // 3) for i, (key, page) in enumerate(zip(keys, pages, strict=True))
         ]

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from kvtier.backends import file
-from support.stores import LENGTH, chain, disk_bytes, fetch, keys_of
+from kvtier.backends import uses
+from support.stores import LENGTH, assert_evicts_oldest_leaves, chain, disk_bytes, fetch, keys_of
 
 CAPACITY = 2_000_000  # Ten pages of two heads.
 
@@ -30,7 +30,7 @@ def test_the_oldest_chain_loses_its_tail_first(open_store, path):
 
 @pytest.mark.parametrize("reader", ["the writer", "one that closed", "one that is idle"])
 def test_a_read_counts_as_a_use(open_store, reader, monkeypatch):
-    monkeypatch.setattr(file, "_NOTE_USES_AFTER_S", 0.01 if reader == "one that is idle" else 60)
+    monkeypatch.setattr(uses, "_NOTE_AFTER_S", 0.01 if reader == "one that is idle" else 60)
     store, first, second = open_store(CAPACITY), chain("first", 5), chain("second", 5)
     store.put(first)
     store.put(second)
@@ -38,14 +38,18 @@ def test_a_read_counts_as_a_use(open_store, reader, monkeypatch):
     assert all(fetch(other, first))
     if reader == "one that closed":
         other.close()
-    while reader == "one that is idle" and other._uses_timer:
+    while reader == "one that is idle" and other._uses._timer:
         time.sleep(0.005)
     store.put(chain("third", 5))
     assert (pages_left(store, first), pages_left(store, second)) == (5, 0)
 
 
+def test_the_oldest_leaves_of_any_tree_leave_first(open_store):
+    assert_evicts_oldest_leaves(open_store(CAPACITY), 10)
+
+
 def test_a_read_writes_nothing(open_store, path, monkeypatch):
-    monkeypatch.setattr(file, "_NOTE_USES_AFTER_S", 60)
+    monkeypatch.setattr(uses, "_NOTE_AFTER_S", 60)
     store, values = open_store(), chain("a", 3)
     store.put(values)
     files = [each for each in path.rglob("*") if each.is_file() and not each.name.endswith("-shm")]

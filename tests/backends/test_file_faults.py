@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -160,7 +161,8 @@ def test_a_page_written_twice_at_once_is_one_physical_write(open_store, monkeypa
     puts = [threads.submit(first.put, values)]
     assert writing.reached.wait(30)
     assert not any(second.exists(keys_of(values)))
-    monkeypatch.setattr(file.time, "sleep", lambda seconds: writing.resume.set())
+    waiting = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: writing.resume.set() or puts[0].result())
+    monkeypatch.setattr(file, "time", waiting)
     puts.append(threads.submit(second.put, values))
     assert [put.result() for put in puts] == [[True] * 4] * 2
     assert all(first.put(values))

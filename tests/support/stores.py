@@ -36,3 +36,31 @@ def fetch(store, values):
 
 def disk_bytes(path):
     return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+
+
+def assert_evicts_oldest_leaves(store, capacity_pages, after_read=lambda: None):
+    """Grows and reads a random forest in `store`, and beside it in a plain model that evicts page by page."""
+    choose, values, parents, used = random.Random(0), {}, {}, {}
+
+    def path_to(page):
+        return [*path_to(parents[page]), page] if page else []
+
+    for turn in range(300):
+        parent = choose.choice([None, *used])
+        earlier = [value for page in path_to(parent) for value in values[page]]
+        if choose.random() < 0.3:
+            assert all(fetch(store, earlier))
+            after_read()
+            used.update(dict.fromkeys(path_to(parent), turn))
+            continue
+        first = len(earlier) // 2
+        new = chain(turn, min(capacity_pages, first + choose.randint(1, 5)), first=first)
+        assert all(store.put(new, keys_of(earlier)))
+        for position in range(len(new) // 2):
+            page = (turn, position)
+            values[page], parents[page], used[page] = new[2 * position : 2 * position + 2], parent, turn
+            parent = page
+        while len(used) > capacity_pages:
+            del used[min(used.keys() - {parents[page] for page in used}, key=used.get)]
+        recent = list(values)[-60:] + list(used)
+        assert store.exists([values[page][0].key for page in recent]) == [page in used for page in recent]

@@ -9,7 +9,7 @@ import pytest
 from kvtier.backends import BackendError, Context, Put
 from kvtier.backends.registry import open_backend
 from support.store_servers import MooncakeMaster, SeaweedFS, Valkey, client, free_ports, program
-from support.stores import LENGTH, chain, disk_bytes, fetch, keys_of, open_file
+from support.stores import LENGTH, chain, fetch, keys_of, open_file
 
 
 def opened(name, context=None, **options):
@@ -37,6 +37,8 @@ def test_valkey_with_tls_and_a_password(tmp_path):
             "valkey", url=f"valkeys://:hunter2@{place}?ssl_ca_certs={certificate}"
         )
         assert "CERTIFICATE_VERIFY_FAILED" in failure("valkey", url=f"valkeys://:hunter2%2F%23@{place}")
+        other_name = f"valkeys://:hunter2%2F%23@localhost:{server.port}?ssl_ca_certs={certificate}"
+        assert "mismatch" in failure("valkey", url=other_name)
 
 
 @pytest.mark.parametrize(
@@ -135,62 +137,39 @@ def test_nixl_moves_the_bytes_and_shares_the_file_stores_format(path, monkeypatc
         )
 
 
-@pytest.fixture
-def open_hf3fs(tmp_path):
-    with Valkey(tmp_path) as server:
-        options = server.options | {"capacity": 1_500_000}  # Ten pages of two heads.
-        yield lambda path=tmp_path / "3fs": open_backend("hf3fs", options | {"path": path}, Context())
+def test_nixl_changes_the_stamps_before_a_write_and_reads_them_after_a_read(path, monkeypatch):
+    client("nixl")
+    old, new = chain("old", 1, heads=1), chain("new", 1, heads=1)
+    with opened("nixl", path=path, capacity=200_000) as store, closing(open_file(path, 200_000)) as plain:
+        files, slots = store._index.files, []
+        move = files._move
+
+        def overtaken_read(transfers, read):
+            if transfers[0][2][0].nbytes == LENGTH:
+                plain.put(new)
+            return move(transfers, read)
+
+        def overtaken_write(transfers, read):
+            if transfers[0][2][0].nbytes == LENGTH:
+                slots.append(plain._index.files.read(slot, [memoryview(bytearray(LENGTH))]))
+            return move(transfers, read)
+
+        store.put(old)
+        monkeypatch.setattr(files, "_move", overtaken_read)
+        assert fetch(store, old) == [False]
+        ((_, slot),) = plain._index.scan()
+        monkeypatch.setattr(files, "_move", overtaken_write)
+        assert store.put(old) == [True] and slots == [False]
 
 
-def test_hf3fs_evicts_the_tail_of_the_least_recently_used_chain(open_hf3fs, tmp_path):
-    store, first, second = open_hf3fs(), chain("first", 5), chain("second", 5)
-    store.put(first)
-    store.put(second[4:], keys_of(second[:4]))
-    store.put(second[:4])
-    store.close()
-    (tmp_path / "elsewhere").symlink_to(tmp_path / "3fs")
-    store = open_hf3fs(tmp_path / "elsewhere")
-    assert all(fetch(store, first))
-    for count in range(1, 6):
-        assert all(store.put(chain(count, 1)))
-        assert store.exists(keys_of(first + second)) == [True] * (20 - 2 * count) + [False] * 2 * count
-    assert store.info()["used_bytes"] <= disk_bytes(tmp_path / "3fs") <= 1_500_000
-
-
-def test_hf3fs_takes_back_the_slots_of_a_dead_writer(open_hf3fs, monkeypatch):
-    from kvtier.backends.pages import group_by_page
-
-    store = open_hf3fs()
-    with monkeypatch.context() as patch:
-        patch.setattr("kvtier.backends.hf3fs_index._RESERVATION_S", 0)
-        stamp, slots, _ = store._index.reserve(group_by_page(chain("dead", 10), []))
-    assert len(slots) == 20
-    assert all(store.put(chain("a", 10)) + fetch(store, chain("a", 10)))
-    assert not store._index.confirm(stamp)
-
-
-def test_hf3fs_keeps_no_write_that_was_in_flight_during_a_clear(open_hf3fs, monkeypatch):
-    store, write = open_hf3fs(), os.pwritev
-    monkeypatch.setattr(os, "pwritev", lambda *arguments: store.clear("kvtier/v1/m/") or write(*arguments))
-    assert not any(store.put(chain("a", 2)) + store.exists(keys_of(chain("a", 2))))
-    assert store.info()["used_bytes"] == 0
-
-
-@pytest.mark.parametrize(("folder", "records"), [("3fs", 8), ("nfs", 0)])
-def test_hf3fs_uses_usrbio_only_on_3fs(open_hf3fs, stand_ins, tmp_path, folder, records):
-    from hf3fs_fuse import io
-
-    with closing(open_hf3fs(tmp_path / folder)) as store:
-        assert all(store.put(chain("a", 2)) + fetch(store, chain("a", 2)))
-    assert io.moved == [LENGTH] * records and not io.registered
-
-
-def test_aibrix_forgets_the_keys_that_s3fifo_evicted():
-    client("aibrix_kvcache")
-    with opened("aibrix", capacity=1000, eviction_policy="S3FIFO") as store:
-        assert all(store.put(values := chain("a", 200, length=100)))
-        assert store.exists(keys_of(values)) == fetch(store, values) == [False] * 390 + [True] * 10
-        assert len(store._cache._eviction_policy._hashmap) <= 21
+def test_nixl_follows_slot_files_that_were_deleted_and_made_again(path, caplog):
+    client("nixl")
+    with opened("nixl", path=path) as store, closing(open_file(path)) as plain:
+        for turn in range(3):
+            assert all(store.put(values := chain(turn, 6)) + fetch(store, values) + fetch(plain, values))
+            for each in path.rglob("*.slots"):
+                each.unlink()
+    assert not caplog.records, "plain calls had to step in"
 
 
 def test_lmcache_evicts_around_a_value_that_is_being_read():
@@ -203,3 +182,11 @@ def test_lmcache_evicts_around_a_value_that_is_being_read():
             for turn in range(8):
                 assert all(store.put(chain(turn, 2)))
         assert all(fetch(store, read)) and not any(fetch(store, chain(0, 2)))
+
+
+def test_aibrix_forgets_the_keys_that_s3fifo_evicted():
+    client("aibrix_kvcache")
+    with opened("aibrix", capacity=1000, eviction_policy="S3FIFO") as store:
+        assert all(store.put(values := chain("a", 200, length=100)))
+        assert store.exists(keys_of(values)) == fetch(store, values) == [False] * 390 + [True] * 10
+        assert len(store._cache._eviction_policy._hashmap) <= 21

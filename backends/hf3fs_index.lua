@@ -1,0 +1,231 @@
+-- The index of slots on a shared mount. One run is one operation, and so is atomic.
+--
+-- Each length of value has its own slots, pages and order. Under the root are:
+--   counts         length -> slots made
+--   free:LENGTH    numbers of free slots
+--   pages:LENGTH   name -> {parent, children, time of last use, {end of key -> {slot number, stamp}}}
+--   leaves:LENGTH  pages that have records and no children, by time of last use
+--   reserved       stamp of a put -> {length, slot numbers, prefixes cleared meanwhile}
+--   deadlines      those stamps, by the second at which their writers count as dead
+-- A page without records stays only to count its children.
+
+local PARENT, CHILDREN, USED, RECORDS = 1, 2, 3, 4
+local root, request = KEYS[1], cmsgpack.unpack(ARGV[2])
+local time = redis.call('TIME')
+local now = time[1] * 1000000 + time[2]
+
+-- A command costs far more than an argument, so changes gather here until `save`.
+local length, pages, changed, listed, freed
+
+local function select_length(new)
+  length, pages, changed, listed, freed = new, {}, {}, {}, {}
+end
+
+local function call(command, name, ...)
+  return redis.call(command, root .. name .. ':' .. length, ...)
+end
+
+-- Lua cannot unpack more than 8,000 values at once.
+local function call_on_all(command, name, values)
+  for i = 1, #values, 4000 do call(command, name, unpack(values, i, math.min(i + 3999, #values))) end
+end
+
+local function rows_of(names)
+  local rows = {}
+  for i = 1, #names, 4000 do
+    for j, row in ipairs(call('HMGET', 'pages', unpack(names, i, math.min(i + 3999, #names)))) do
+      rows[i + j - 1] = row
+    end
+  end
+  return rows
+end
+
+local function is_leaf(page) return page[CHILDREN] == 0 and next(page[RECORDS]) ~= nil end
+
+local function remember(name, row)
+  pages[name] = row and cmsgpack.unpack(row) or {false, 0, 0, {}}
+  listed[name] = row and is_leaf(pages[name])
+  return pages[name]
+end
+
+local function page_of(name) return pages[name] or remember(name, call('HGET', 'pages', name)) end
+
+local function change(name)
+  changed[name] = true
+  return page_of(name)
+end
+
+local function save()
+  local rows, gone, leaves, inner = {}, {}, {}, {}
+  for name in pairs(changed) do
+    local page = pages[name]
+    if page[CHILDREN] > 0 or next(page[RECORDS]) then
+      rows[#rows + 1], rows[#rows + 2] = name, cmsgpack.pack(page)
+    else
+      gone[#gone + 1] = name
+    end
+    if is_leaf(page) then
+      leaves[#leaves + 1], leaves[#leaves + 2] = page[USED], name
+    elseif listed[name] then
+      inner[#inner + 1] = name
+    end
+    listed[name] = is_leaf(page)
+  end
+  call_on_all('HSET', 'pages', rows)
+  call_on_all('HDEL', 'pages', gone)
+  call_on_all('ZADD', 'leaves', leaves)
+  call_on_all('ZREM', 'leaves', inner)
+  call_on_all('RPUSH', 'free', freed)
+  changed, freed = {}, {}
+end
+
+local function drop(name, endings)
+  local page = change(name)
+  for ending in pairs(endings) do
+    local record = page[RECORDS][ending]
+    if record then freed[#freed + 1], page[RECORDS][ending] = record[1], nil end
+  end
+  if page[PARENT] and not next(page[RECORDS]) then
+    local parent = change(page[PARENT])
+    parent[CHILDREN], page[PARENT] = parent[CHILDREN] - 1, false
+  end
+end
+
+-- Evict the oldest leaves until `count` slots are freed, and hand those over.
+local function evict(count, spared, numbers)
+  local rank = 0
+  while #numbers < count do
+    local oldest = call('ZRANGE', 'leaves', rank, rank + 1, 'WITHSCORES')
+    local name, next_used = oldest[1], tonumber(oldest[4]) or math.huge
+    if not name then return end
+    if spared[name] then rank = rank + 1 end
+    page_of(name)
+    listed[name] = true -- Also if its row is lost, or this loop would never end.
+    while name and not spared[name] and #numbers + #freed < count do
+      local page = page_of(name)
+      local parent = page[PARENT]
+      drop(name, page[RECORDS])
+      name = parent and is_leaf(pages[parent]) and pages[parent][USED] <= next_used and parent
+    end
+    while #freed > 0 and #numbers < count do numbers[#numbers + 1] = table.remove(freed) end
+    save()
+  end
+end
+
+local function end_put(stamp)
+  local row = redis.call('HGET', root .. 'reserved', stamp)
+  if not row then return end
+  redis.call('HDEL', root .. 'reserved', stamp)
+  redis.call('ZREM', root .. 'deadlines', stamp)
+  local put = cmsgpack.unpack(row)
+  select_length(put[1])
+  return put[2], put[3]
+end
+
+local function abandon(stamp)
+  call_on_all('RPUSH', 'free', end_put(stamp) or {})
+end
+
+local function lengths() return redis.call('HKEYS', root .. 'counts') end
+
+local operations = {}
+
+function operations.peek(names)
+  local rows = {}
+  for i, each in ipairs(lengths()) do
+    select_length(each)
+    rows[i] = rows_of(names)
+  end
+  return rows
+end
+
+function operations.use(names)
+  for _, each in ipairs(lengths()) do
+    select_length(each)
+    for i, row in ipairs(rows_of(names)) do
+      if row then remember(names[i], row)[USED], changed[names[i]] = now, true end
+    end
+    save()
+  end
+end
+
+function operations.reserve(stamp, seconds, wanted_length, limit, count, names)
+  for _, dead in ipairs(redis.call('ZRANGEBYSCORE', root .. 'deadlines', 0, time[1])) do abandon(dead) end
+  select_length(wanted_length)
+  local numbers, spared = call('LPOP', 'free', count) or {}, {}
+  for i, number in ipairs(numbers) do numbers[i] = tonumber(number) end
+  local made = tonumber(redis.call('HGET', root .. 'counts', length) or 0)
+  local more = math.min(count - #numbers, limit - made)
+  if more > 0 then redis.call('HSET', root .. 'counts', length, made + more) end
+  for number = made, made + more - 1 do numbers[#numbers + 1] = number end
+  for _, name in ipairs(names) do spared[name] = true end
+  evict(count, spared, numbers)
+  redis.call('HSET', root .. 'reserved', stamp, cmsgpack.pack({length, numbers, {}}))
+  redis.call('ZADD', root .. 'deadlines', time[1] + seconds, stamp)
+  return numbers
+end
+
+local function is_cleared(key, prefixes)
+  for _, prefix in ipairs(prefixes) do
+    if string.sub(key, 1, #prefix) == prefix then return true end
+  end
+end
+
+-- The keys take the put's slots in order. Returns a digit for each that got one: 0 if it was cleared since.
+function operations.confirm(stamp, names, parents, endings)
+  local numbers, cleared = end_put(stamp)
+  if not numbers then return '' end
+  local stored = {}
+  for i, row in ipairs(rows_of(names)) do remember(names[i], row) end
+  for i, name in ipairs(names) do
+    local page = change(name)
+    local records, was_empty = page[RECORDS], not next(page[RECORDS])
+    for _, ending in ipairs(endings[i]) do
+      local number = numbers[#stored + 1]
+      if not number then break end
+      local is_kept = #cleared == 0 or not is_cleared(name .. ending, cleared)
+      if is_kept and not records[ending] then
+        records[ending] = {number, stamp}
+      else
+        freed[#freed + 1] = number
+      end
+      stored[#stored + 1] = is_kept and '1' or '0'
+    end
+    page[USED] = now
+    if was_empty and next(records) and parents[i] then
+      local parent = change(parents[i])
+      parent[CHILDREN], page[PARENT] = parent[CHILDREN] + 1, parents[i]
+    end
+  end
+  save()
+  return table.concat(stored)
+end
+
+operations.abandon = abandon
+
+function operations.drop(names, endings)
+  for _, each in ipairs(lengths()) do
+    select_length(each)
+    for i, name in ipairs(names) do drop(name, endings[i]) end
+    save()
+  end
+end
+
+function operations.cancel(prefix)
+  for _, stamp in ipairs(redis.call('HKEYS', root .. 'reserved')) do
+    local put = cmsgpack.unpack(redis.call('HGET', root .. 'reserved', stamp))
+    table.insert(put[3], prefix)
+    redis.call('HSET', root .. 'reserved', stamp, cmsgpack.pack(put))
+  end
+end
+
+function operations.filled()
+  local counts = redis.call('HGETALL', root .. 'counts')
+  for i = 1, #counts, 2 do
+    select_length(counts[i])
+    counts[i + 1] = counts[i + 1] - call('LLEN', 'free')
+  end
+  return counts
+end
+
+return operations[ARGV[1]](unpack(request))

@@ -1,0 +1,160 @@
+"""The index in Valkey, and the slot files on a shared mount."""
+
+import errno
+import json
+import os
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kvtier.backends import BackendError, Context
+from kvtier.backends.pages import group_by_page
+from kvtier.backends.registry import open_backend
+from support.store_servers import Valkey
+from support.stores import LENGTH, assert_evicts_oldest_leaves, chain, disk_bytes, fetch, keys_of
+
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "hf3fs-v1"
+
+
+@pytest.fixture
+def open_hf3fs(tmp_path):
+    with Valkey(tmp_path) as server:
+        options = server.options | {"capacity": 1_500_000}  # Ten pages of two heads.
+        with ExitStack() as stores:
+            yield lambda path=tmp_path / "3fs": stores.enter_context(
+                closing(open_backend("hf3fs", options | {"path": path}, Context()))
+            )
+
+
+def test_it_evicts_the_tail_of_the_least_recently_used_chain(open_hf3fs, tmp_path):
+    store, first, second = open_hf3fs(), chain("first", 5), chain("second", 5)
+    store.put(first)
+    store.put(second[4:], keys_of(second[:4]))
+    store.put(second[:4])
+    store.close()
+    (tmp_path / "elsewhere").symlink_to(tmp_path / "3fs")
+    store = open_hf3fs(tmp_path / "elsewhere")
+    assert all(fetch(store, first))
+    store._index._uses.close()
+    for count in range(1, 6):
+        assert all(store.put(chain(count, 1)))
+        assert store.exists(keys_of(first + second)) == [True] * (20 - 2 * count) + [False] * 2 * count
+    assert store.info()["used_bytes"] <= disk_bytes(tmp_path / "3fs") <= 1_500_000
+
+
+def test_it_takes_back_the_slots_of_a_dead_writer(open_hf3fs, monkeypatch):
+    store, pages = open_hf3fs(), group_by_page(chain("dead", 10), [])
+    with monkeypatch.context() as patch:
+        patch.setattr("kvtier.backends.hf3fs_index._RESERVATION_S", 0)
+        stamp, slots = store._index.reserve(pages, LENGTH)
+    assert len(slots) == 20
+    assert all(store.put(chain("a", 10)) + fetch(store, chain("a", 10)))
+    assert not store._index.confirm(stamp, pages)
+
+
+def test_it_keeps_no_write_that_was_in_flight_during_a_clear(open_hf3fs, monkeypatch):
+    store, write = open_hf3fs(), os.pwritev
+    monkeypatch.setattr(os, "pwritev", lambda *arguments: store.clear("kvtier/v1/m/") or write(*arguments))
+    assert not any(store.put(chain("a", 2)) + store.exists(keys_of(chain("a", 2))))
+    assert store.info()["used_bytes"] == 0
+
+
+@pytest.mark.parametrize(("folder", "records"), [("3fs", 8), ("nfs", 0)])
+def test_it_uses_usrbio_only_on_3fs(open_hf3fs, stand_ins, tmp_path, folder, records):
+    from hf3fs_fuse import io
+
+    with closing(open_hf3fs(tmp_path / folder)) as store:
+        assert all(store.put(chain("a", 2)) + fetch(store, chain("a", 2)))
+    assert io.moved.count(LENGTH) == records and not io.registered
+
+
+def test_it_evicts_the_oldest_leaves_of_any_tree(open_hf3fs):
+    store = open_hf3fs()
+    assert_evicts_oldest_leaves(store, 10, after_read=store._index._uses.close)
+
+
+def test_heads_from_different_ranks_leave_together(open_hf3fs):
+    ranks, values = [open_hf3fs(), open_hf3fs()], chain("a", 10)
+    for head, store in enumerate(ranks):
+        assert all(store.put(values[head::2]))
+    ranks[0].put(chain("b", 3))
+    assert fetch(ranks[1], values) == [True] * 14 + [False] * 6
+
+
+def test_a_chain_longer_than_the_store_keeps_its_head(open_hf3fs):
+    store, values = open_hf3fs(), chain("long", 12)
+    assert store.put(values) == fetch(store, values) == [True] * 20 + [False] * 4
+
+
+def test_a_batch_may_have_more_pages_than_lua_can_unpack(open_hf3fs):
+    store, values = open_hf3fs(), chain("a", 9000, heads=1, length=8)
+    assert all(store.put(values) + store.exists(keys_of(values)))
+    store.clear("kvtier/v1/m/")
+    assert store.info()["used_bytes"] == 0
+
+
+def test_a_failed_write_gives_its_slots_back(open_hf3fs, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    store = open_hf3fs()
+    with monkeypatch.context() as patch, pytest.raises(BackendError, match="No space left"):
+        patch.setattr(os, "pwritev", full)
+        store.put(chain("a", 10))
+    assert store.info()["used_bytes"] == 0
+
+
+def test_a_clear_of_another_model_spares_a_write(open_hf3fs, monkeypatch):
+    store, write = open_hf3fs(), os.pwritev
+    monkeypatch.setattr(os, "pwritev", lambda *arguments: store.clear("kvtier/v1/n/") or write(*arguments))
+    assert all(store.put(chain("a", 2)) + fetch(store, chain("a", 2)))
+
+
+def test_leaves_whose_rows_are_lost_do_not_hang_the_server(open_hf3fs):
+    store = open_hf3fs()
+    store.put(chain("a", 10))
+    store._server.client.delete(f"{store._index._root}pages:{LENGTH}")
+    assert not any(store.put(chain("b", 1)))
+
+
+def test_random_use_by_several_instances_is_never_wrong_and_leaks_no_slot(open_hf3fs):
+    def use(seed):
+        store, choose = stores[seed], random.Random(seed)
+        for _ in range(150):
+            length = choose.choice([40_000, LENGTH])
+            values = chain(choose.randrange(12), choose.randint(1, 4), length=length, model=length)
+            action = choose.random()
+            if action < 0.55:
+                store.put([replace(value, replace=action < 0.1) for value in values])
+            elif action < 0.97:
+                fetch(store, values)
+            else:
+                store.clear(f"kvtier/v1/{length}/")
+
+    stores = [open_hf3fs() for _ in range(3)]
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(use, range(3)))
+    assert all(stores[0].put(last := chain("last", 10)) + fetch(stores[1], last))
+    stores[0].clear("")
+    assert stores[0].info()["used_bytes"] == 0
+    left = {key.decode().split(":")[4] for key in stores[0]._server.client.scan_iter()}
+    assert left == {"counts", "free"}
+
+
+def test_a_store_of_format_1_can_be_read_and_written(open_hf3fs, tmp_path):
+    """The fixture's commands fill a server as putting `old` in a store of five pages did."""
+    old, folder = chain("old", 5, length=100), tmp_path / "3fs" / "kvtier-hf3fs-v1"
+    shutil.copytree(FIXTURE, folder)
+    (folder / "index-name").symlink_to("fixture")
+    store = open_hf3fs()
+    for command in json.loads((FIXTURE / "commands.json").read_text()):
+        store._server.client.execute_command(*[word.encode("latin-1") for word in command])
+    assert all(fetch(store, old))
+    store._index._capacity_bytes = store.info()["used_bytes"]
+    assert all(store.put(new := chain("new", 2, length=100)))
+    assert fetch(store, new + old) == [True] * 10 + [False] * 4

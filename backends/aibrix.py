@@ -27,6 +27,8 @@ class AibrixOptions(Options):
 class AibrixStore(Backend):
     """Each value is a chain of one block, whose hash is its key."""
 
+    is_shared = False
+
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = AibrixOptions.parse(options)
         if not MemoryRegion.use_compact_layout():

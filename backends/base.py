@@ -53,6 +53,8 @@ class Backend(ABC):
     """About how much one `put` should carry."""
     wants_ancestors = False
     """Whether `put` is given the keys of the earlier pages of its chain."""
+    is_shared = True
+    """Whether other processes see its values. If not, each rank stores the heads that ranks replicate."""
 
     @property
     def get_bytes(self) -> int:

@@ -92,8 +92,6 @@ def _content(key: str, version: int) -> bytes:
 
 
 class BackendContract:
-    is_shared = True
-    """Whether two backends that `open_store` opens see the same values."""
     can_clear = True
     capacity_bytes: int | None = None
     """What the store under test holds at most, if it has a bound. A few MB keep the test short."""
@@ -176,7 +174,7 @@ class BackendContract:
 
     def test_two_writers(self, open_instance: Callable[[], _Instance]) -> None:
         first = open_instance()
-        second = open_instance() if self.is_shared else first
+        second = open_instance() if first.store.is_shared else first
         batches = [first.keys(4, f"turn{turn}-") for turn in range(4)]
 
         def write(instance: _Instance) -> None:

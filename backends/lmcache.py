@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from kvtier.backends import lmcache_client as client
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
-from kvtier.backends.buffers import gather, length_of, scatter
+from kvtier.backends.buffers import by_length, gather, scatter
 from kvtier.backends.folder import claim_folder
 from kvtier.backends.options import Bytes, Folder, Options, Seconds
 
@@ -33,6 +33,7 @@ class LMCacheStore(Backend):
         parsed = LMCacheOptions.parse(options)
         self._capacity, self._timeout_s = parsed.capacity // context.ranks, parsed.timeout_s
         self.batch_bytes = min(8 << 20, self._capacity // 16)  # A batch that does not fit gets nothing.
+        self.is_shared = parsed.path is not None
         self._folder: Path | None = None
         if parsed.path:
             try:
@@ -59,7 +60,9 @@ class LMCacheStore(Backend):
             for key in keys:
                 if key in self._in_memory:
                     self._in_memory.move_to_end(key)
-        for length, indices in _by_length((i, targets[i]) for i in range(len(keys)) if present[i]).items():
+        for length, places in by_length(targets).items():
+            if not (indices := [place for place in places if present[place]]):
+                continue
             names = [self._in_memory.get(keys[i]) or client.object_key(keys[i]) for i in indices]
             with client.fetched(
                 self._manager, list(dict.fromkeys(names)), length, self._timeout_s
@@ -72,10 +75,10 @@ class LMCacheStore(Backend):
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
         keys = [value.key for value in values]
         self._remove([value.key for value in values if value.replace])
-        lacking = [(i, values[i].buffers) for i, present in enumerate(self.exists(keys)) if not present]
+        lacking = [value for value, present in zip(values, self.exists(keys), strict=True) if not present]
         written = []
-        for length, indices in _by_length(lacking).items():
-            written += self._write([values[index] for index in indices], length)
+        for length, places in by_length([value.buffers for value in lacking]).items():
+            written += self._write([lacking[place] for place in places], length)
         deadline = time.monotonic() + self._timeout_s
         # LMCache writes its files in the background, and tells no one when it has.
         while written := [key for key, there in zip(written, self.exists(written), strict=True) if not there]:
@@ -108,14 +111,16 @@ class LMCacheStore(Backend):
         with self._lock:
             self._make_room(len(names), length + _ALIGNMENT)
             objects = self._manager.reserve_write(list(names), client.layout(length))
-        for name, stored in objects.items():
-            gather(names[name].buffers, client.memory_of(stored))
+        # Each large copy empties the CPU's caches, so the small steps come first.
+        copies = [(names[name].buffers, client.memory_of(stored)) for name, stored in objects.items()]
+        owners = {name: stored.get_l1_manager() for name, stored in objects.items()}
+        written = {names[name].key: name for name in objects}
+        for buffers, memory in copies:
+            gather(buffers, memory)
         with self._lock:
-            self._manager.finish_write(
-                list(objects), {name: each.get_l1_manager() for name, each in objects.items()}
-            )
-            self._in_memory.update({names[name].key: name for name in objects})
-        return [names[name].key for name in objects]
+            self._manager.finish_write(list(objects), owners)
+            self._in_memory.update(written)
+        return list(written)
 
     def _make_room(self, count: int, size_bytes: int) -> None:
         """Evict until `count` values of this size fit, or only values that are being read are left."""
@@ -150,10 +155,3 @@ class LMCacheStore(Backend):
         self._forget(keys)
         for _, adapter in self._manager.l2_adapters() if keys else ():
             adapter.delete([client.object_key(key) for key in keys])
-
-
-def _by_length(values: Iterable[tuple[int, Buffers]]) -> dict[int, list[int]]:
-    groups = defaultdict(list)
-    for index, buffers in values:
-        groups[length_of(buffers)].append(index)
-    return groups

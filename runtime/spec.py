@@ -45,7 +45,7 @@ class KVSpec:
     first_layer: int = 0
     first_head: int = 0
     replica: int = 0
-    """Counts the ranks that hold this same shard. Only replica 0 writes it to storage."""
+    """Counts the ranks that hold this same shard. Only replica 0 writes it to a shared store."""
     bigram: bool = False
     """A position's KV depends on the next token too, as in an EAGLE draft model."""
 

@@ -124,7 +124,7 @@ class Storage:
         self._run(self._reads, self._read, self._cut(order, self.backend.get_bytes, report))
 
     def write(self, order: Order, report: Reporter) -> None:
-        if self._pool.spec.replica:
+        if self._pool.spec.replica and self.backend.is_shared:
             report(Report(order.id, len(page_ids(order.host))))
         elif self._clearing.locked():  # a clear that is overdue would remove what was reported saved
             report(Report(order.id, 0, fault=Fault.FAILED))
@@ -252,7 +252,7 @@ class Storage:
         values = [
             Put(
                 keys[i],
-                (memoryview(records.make_header(keys[i], payloads[i])), payloads[i]),
+                (memoryview(bytearray(records.make_header(keys[i], payloads[i]))), payloads[i]),
                 pages[i // heads],
                 suspect[i // heads],
             )

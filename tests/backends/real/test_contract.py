@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvtier.backends import Context
+from kvtier.backends import BackendError, Context
 from kvtier.backends.contract import BackendContract
 from kvtier.backends.registry import open_backend
 from support.store_servers import MooncakeMaster, SeaweedFS, Valkey, client
@@ -70,10 +70,16 @@ class TestMooncake(BackendContract):
 class TestNixl(BackendContract):
     capacity_bytes = CAPACITY
 
-    @pytest.fixture
-    def open_store(self, tmp_path):
+    @pytest.fixture(params=[False, True], ids=["aio", "uring"])
+    def open_store(self, tmp_path, request):
         client("nixl")
-        return opener("nixl", path=tmp_path, capacity=CAPACITY)
+        open_store = opener("nixl", path=tmp_path, capacity=CAPACITY, use_uring=request.param)
+        if request.param:
+            try:
+                open_store(Context()).close()
+            except BackendError:
+                pytest.skip("this system forbids io_uring")
+        return open_store
 
 
 class TestHf3fs(BackendContract):
@@ -98,7 +104,6 @@ class TestHf3fsOnAStandInForUsrbio(TestHf3fs):
 
 class TestAibrix(BackendContract):
     capacity_bytes = CAPACITY
-    is_shared = False
 
     @pytest.fixture(params=["LRU", "S3FIFO", "FIFO"])
     def open_store(self, request):
@@ -108,7 +113,6 @@ class TestAibrix(BackendContract):
 
 class TestLMCacheInMemory(BackendContract):
     capacity_bytes = CAPACITY
-    is_shared = False
 
     @pytest.fixture
     def open_store(self):

@@ -6,7 +6,10 @@ import pytest
 
 from kvtier.backends import Context
 from kvtier.backends.registry import open_backend
+from kvtier.runtime import KVSpec
 from support.cluster import Cluster, assert_same_output, prompt, tiers
+from support.engine import assert_idle, config, forget
+from support.ranks import Ranks
 from support.store_servers import MooncakeMaster, SeaweedFS, Valkey, client
 
 PROMPT = prompt(200)
@@ -57,3 +60,15 @@ def test_a_storage_hit_gives_the_cold_output(name, options, tmp_path):
         assert_same_output(hit, cold)
         storage = cluster.assert_idle()["storage"]
         assert (storage["backend"], storage["corrupt"], storage["errors"]) == (name, 0, 0)
+
+
+@pytest.mark.parametrize(("name", "package"), [("aibrix", "aibrix_kvcache"), ("lmcache", "lmcache")])
+def test_ranks_that_replicate_a_head_each_hit_in_a_store_of_their_own(name, package, tmp_path):
+    client(package)
+    extra = {"capacity": "16MiB", "prefetch_threshold": 0}
+    settings = config(tmp_path, hicache_storage_backend=name, hicache_storage_backend_extra_config=extra)
+    with Ranks(tmp_path, KVSpec.mla(2, 8, "float32"), settings, 2) as ranks:
+        assert ranks.serve(prompt(41)) == (0, 0, 0)
+        forget(ranks.cache)
+        assert ranks.serve(prompt(41)) == (0, 0, 40)
+        assert_idle(ranks.cache)

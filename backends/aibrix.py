@@ -34,6 +34,7 @@ class AibrixStore(Backend):
         if not MemoryRegion.use_compact_layout():
             raise BackendError("unset AIBRIX_KV_CACHE_OL_TOKEN_VALIDATION_ENABLED: keys hold no tokens")
         self._capacity = parsed.capacity // context.ranks
+        self.batch_bytes = min(16 << 20, self._capacity // 16)  # What is being read cannot be evicted.
         # Blocks are handed over as memory regions of any size, so this shape is never used.
         spec = KVCacheBlockSpec(1, torch.uint8, KVCacheBlockLayout.NCLD, KVCacheTensorSpec([0], [0], 1))
         allocator = CoalescingPoolAllocator(capacity_nbytes=self._capacity)
@@ -52,17 +53,18 @@ class AibrixStore(Backend):
         return list(self.get_each(keys, targets))
 
     def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
-        for key, buffers in zip(keys, targets, strict=True):
-            with self._lock:
-                status = self._cache.acquire(None, self._block(key))
-            found = False
-            if status.is_ok():
-                (region,) = status.get()
-                try:
-                    found = scatter(self._memory(region), buffers)
-                finally:
+        regions = []
+        try:
+            with self._lock:  # Each large copy empties the CPU's caches, so the small steps come first.
+                for key in keys:
+                    status = self._cache.acquire(None, self._block(key))
+                    regions.append(status.get()[0] if status.is_ok() else None)
+            values = [None if region is None else self._memory(region) for region in regions]
+            yield from map(scatter, values, targets)
+        finally:
+            for region in regions:
+                if region is not None:
                     region.ref_down()
-            yield found
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
         return [(value.key in self._keys and not value.replace) or self._put(value) for value in values]

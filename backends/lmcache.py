@@ -19,6 +19,7 @@ from kvtier.backends.options import Bytes, Folder, Options, Seconds
 
 _FULLEST = 0.75  # The rest of the memory takes reads from the files.
 _ALIGNMENT = 4096
+_EVICT_BYTES = 64 << 20  # Each call to evict has a fixed cost.
 
 
 class LMCacheOptions(Options):
@@ -126,9 +127,10 @@ class LMCacheStore(Backend):
         """Evict until `count` values of this size fit, or only values that are being read are left."""
         while self._in_memory:
             excess = self._manager.get_l1_usage()[0] + count * size_bytes - int(_FULLEST * self._capacity)
-            oldest = dict(islice(self._in_memory.items(), max(0, -(-excess // size_bytes))))
-            if not oldest:
+            if excess <= 0:
                 return
+            excess = max(excess, min(self._capacity // 8, _EVICT_BYTES))
+            oldest = dict(islice(self._in_memory.items(), -(-excess // size_bytes)))
             _, locked = self._manager.delete_l1_keys(list(oldest.values()))
             for key, name in oldest.items():
                 if locked and self._manager.l1_managers()[0].get_object_state(name):

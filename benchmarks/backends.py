@@ -252,7 +252,7 @@ def rows_of(name: str, rounds: int) -> list[Row]:
     return rows
 
 
-def run(names: Sequence[str] = tuple(BARE), rounds: int = 9) -> list[Row]:
+def run(names: Sequence[str] = tuple(BARE), rounds: int = 21) -> list[Row]:
     """Installs the servers and the clients as `make test-backends` does, and measures beside them."""
     with tempfile.NamedTemporaryFile("r") as results:
         launcher = [sys.executable, TESTS / "support" / "store_clients.py"]

@@ -263,6 +263,8 @@ def _validate(kind: type[Model], given: Given) -> Model:
             value = str(value).strip().lower()
         elif isinstance(value, bool) and annotation is not bool:  # pydantic would take it for 0 or 1
             raise invalid(name, "it is not a switch")
+        elif isinstance(value, str) and re.search("[\ud800-\udfff]", value):  # no message could carry it
+            raise invalid(name, "expected UTF-8 text")
         values[name] = value
     try:
         return kind.model_validate(values)

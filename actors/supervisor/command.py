@@ -48,7 +48,7 @@ def main(argv: list[str], modules: Mapping[Role, str] = MODULES) -> int:
     status = 0
     try:
         asyncio.run(_serve(settings, modules))
-    except (StartError, ModelError, ClusterFailed) as error:
+    except (StartError, ModelError, ClusterFailed, OSError) as error:
         print(f"kvtier serve: {error}", file=sys.stderr)
         status = 1
     if any(thread.name == "fetch" for thread in threading.enumerate()):

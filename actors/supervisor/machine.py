@@ -31,6 +31,9 @@ class Machine:
         """Under torchrun there is one supervisor on each machine, and each takes an equal share of ranks."""
         node, nodes = 0, 1
         if "TORCHELASTIC_RUN_ID" in os.environ:
+            for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+                if not os.environ.get(name, "").isdecimal():
+                    raise StartError(f"TORCHELASTIC_RUN_ID is set, as under torchrun, but {name} is not")
             node, nodes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
             if os.environ["LOCAL_WORLD_SIZE"] != "1":
                 raise StartError("use torchrun --nproc-per-node 1: kvtier starts a machine's ranks itself")

@@ -187,6 +187,10 @@ def test_a_bad_file_is_named(refusal, file, name, text, part):
     assert part in refusal("--config", file(name, text))
 
 
+def test_a_path_that_is_not_utf_8_is_named(refusal):
+    assert "--model-path: expected UTF-8 text" in refusal("--model-path", "caf\udce9")
+
+
 def test_a_bad_variable_is_named(refusal):
     assert "KVTIER_PAGE_SIZE: it should be a valid integer" in refusal(env={"KVTIER_PAGE_SIZE": "hunter2"})
     assert "did you mean KVTIER_API_KEY?" in refusal(env={"KVTIER_APIKEY": "hunter2"})

@@ -249,6 +249,10 @@ def test_a_taken_port_is_named(tmp_path):
         assert f"port {port} on 127.0.0.1 is already in use" in Stub(tmp_path, port=port).fail_to_start()
 
 
+def test_half_of_torchruns_variables_are_named(tmp_path):
+    assert "but RANK is not" in Stub(tmp_path, env={"TORCHELASTIC_RUN_ID": "left over"}).fail_to_start()
+
+
 def test_a_missing_model_and_an_impossible_split_are_named(tmp_path):
     assert "nowhere' is not a folder" in Stub(tmp_path, model_path=tmp_path / "nowhere").fail_to_start()
     assert "--tp-size 3 cannot split" in Stub(tmp_path, tp_size=3).fail_to_start()

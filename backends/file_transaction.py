@@ -177,13 +177,15 @@ class Transaction:
     def _make_room(self, size_bytes: int, spared: Collection[int], reservation: Reservation) -> bool:
         """Take back a free slot of another length. If there is none, evict."""
         lengths = [length for length in self.space.counts if self.space.has_free(length)]
-        if not lengths:
+        if lengths:
+            has_room = any(map(self._give_up_slot, lengths))
+        else:
             unused = self.space.budget_bytes - cost_of(self.space.counts)
-            return self._evict(size_bytes - unused, spared) > 0
-        if any(map(self._give_up_slot, lengths)):
-            return True
-        reservation.delayed = True
-        return False
+            has_room = self._evict(size_bytes - unused, spared) > 0
+        # What is being written can neither move nor leave until its put ends.
+        if not has_room and (lengths or len(self._writers) > 1):
+            reservation.delayed = True
+        return has_room
 
     def _give_up_slot(self, length: int) -> bool:
         """Drop the last slot of a length that has a free one. False while that last slot is being written."""

@@ -2,6 +2,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from queue import SimpleQueue
 
 import pytest
 
@@ -42,6 +43,29 @@ def test_a_read_counts_as_a_use(open_store, reader, monkeypatch):
         time.sleep(0.005)
     store.put(chain("third", 5))
     assert (pages_left(store, first), pages_left(store, second)) == (5, 0)
+
+
+def test_a_read_that_is_noted_late_does_not_hide_a_newer_one(open_store, monkeypatch):
+    monkeypatch.setattr(uses, "_NOTE_AFTER_S", 60)
+    store, late, first, second = open_store(CAPACITY), open_store(CAPACITY), chain("1", 5), chain("2", 5)
+    assert all(store.put(first) + fetch(late, first) + store.put(second) + fetch(store, first))
+    store.close()
+    late.close()
+    store = open_store(CAPACITY)
+    store.put(chain("third", 5))
+    assert (pages_left(store, first), pages_left(store, second)) == (5, 0)
+
+
+def test_a_read_while_others_are_noted_is_noted_next(monkeypatch):
+    def note(pages):
+        if "first" in pages:
+            recent.add(["second"])
+        noted.put(list(pages))
+
+    monkeypatch.setattr(uses, "_NOTE_AFTER_S", 0)
+    recent, noted = uses.RecentUses(note), SimpleQueue()
+    recent.add(["first"])
+    assert noted.get(timeout=10) + noted.get(timeout=10) == ["first", "second"]
 
 
 def test_the_oldest_leaves_of_any_tree_leave_first(open_store):
@@ -117,6 +141,12 @@ def test_space_moves_between_record_sizes_in_lru_order(open_store, path):
     kept = [all(fetch(store, values)) for values in small]
     assert kept == sorted(kept) and 10 <= sum(kept) < 30
     assert disk_bytes(path) <= CAPACITY
+
+
+def test_one_put_may_have_two_record_sizes(open_store):
+    store, values = open_store(CAPACITY), chain("small", 1) + chain("large", 4, length=2 * LENGTH)
+    store.put(chain("old", 9))
+    assert all(store.put(values) + fetch(store, values))
 
 
 def test_files_grow_only_as_needed(open_store, path):

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvtier.backends import BackendError, file
+from kvtier.backends.slots_batched import BatchedSlotFiles
 from support.stores import LENGTH, chain, content, disk_bytes, fetch, keys_of
 
 CAPACITY = 2_000_000
@@ -182,6 +183,20 @@ def test_a_frozen_writer_keeps_its_slots_and_holds_up_no_one(open_store, monkeyp
     assert all(fetch(other, values + flood))
 
 
+def test_the_head_of_a_chain_waits_for_the_room_that_its_tail_took(open_store, monkeypatch, threads):
+    store, values = open_store(CAPACITY), chain("a", 16)
+    writing, tail = (
+        Pause(monkeypatch, "pwritev"),
+        threads.submit(store.put, values[16:], keys_of(values[:16])),
+    )
+    assert writing.reached.wait(30)
+    waiting = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: writing.resume.set() or tail.result())
+    monkeypatch.setattr(file, "time", waiting)
+    stored = store.put(values[:16])
+    writing.resume.set()
+    assert all(stored + fetch(store, values[:16]))
+
+
 @pytest.mark.parametrize("erase", [False, True])
 def test_no_page_comes_back_after_a_clear_under_a_write(open_store, path, monkeypatch, threads, erase):
     writer, clearer, values = open_store(), open_store(), chain("a", 2)
@@ -193,6 +208,39 @@ def test_no_page_comes_back_after_a_clear_under_a_write(open_store, path, monkey
     assert clearer.info()["used_bytes"] == 0
     assert not any(content(values[0].key, 99) in each.read_bytes() for each in path.rglob("*.slots"))
     assert all(writer.put(values) + fetch(clearer, values))
+
+
+def test_a_clear_gives_no_one_the_slots_that_are_being_written(open_store, monkeypatch, threads):
+    store = open_store()
+    writing, put = Pause(monkeypatch, "pwritev"), threads.submit(store.put, chain("a", 2))
+    assert writing.reached.wait(30)
+    store.clear("kvtier/v1/m/")
+    stored = store.put(later := chain("b", 2))
+    writing.resume.set()
+    assert not any(put.result()) and all(stored + fetch(store, later))
+
+
+def test_space_moves_between_sizes_only_once_its_last_slot_is_written(open_store, monkeypatch, threads):
+    store, last, large = open_store(CAPACITY), chain("last", 1), chain("large", 4, length=2 * LENGTH)
+    store.put(chain("old", 9))
+    writing, put = Pause(monkeypatch, "pwritev"), threads.submit(store.put, last)
+    assert writing.reached.wait(30)
+    waiting = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: writing.resume.set() or put.result())
+    monkeypatch.setattr(file, "time", waiting)
+    stored = store.put(large)
+    writing.resume.set()
+    assert all(stored + put.result() + fetch(store, last + large))
+
+
+def test_a_batch_keeps_its_files_open_when_another_thread_lets_go_of_them(tmp_path):
+    def move(transfers, read):
+        files.close()
+        call = os.preadv if read else os.pwritev
+        return all(call(fd, buffers, offset) for fd, offset, buffers in transfers)
+
+    files, slot, target = BatchedSlotFiles(tmp_path, move), (5, 0, 1), memoryview(bytearray(5))
+    files.write([(slot, [memoryview(b"value")])])
+    assert list(files.read_each([(slot, [target])])) == [True] and target == b"value"
 
 
 def test_a_clear_of_another_model_spares_a_write(open_store, monkeypatch, threads):

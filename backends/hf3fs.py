@@ -15,7 +15,7 @@ from kvtier.backends.buffers import by_length
 from kvtier.backends.folder import claim_folder
 from kvtier.backends.hf3fs_index import SharedIndex
 from kvtier.backends.options import Bytes, Folder, Options, Seconds
-from kvtier.backends.pages import Page, group_by_page
+from kvtier.backends.pages import group_by_page
 from kvtier.backends.slots import Slot, SlotFiles
 from kvtier.backends.slots_batched import BatchedSlotFiles
 from kvtier.backends.valkey_connection import Server
@@ -41,6 +41,7 @@ class Hf3fsStore(Backend):
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         self._options = parsed = Hf3fsOptions.parse(options)
+        self._ranks = context.ranks
         self._server = Server(parsed.url, parsed.timeout_s)
         with self._errors("; check the option 'path'"):
             parsed.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -68,7 +69,7 @@ class Hf3fsStore(Backend):
         self._index.drop([value.key for value in values if value.replace])
         stored: set[str] = set()
         for length, places in by_length([value.buffers for value in values]).items():
-            stored |= self._put(group_by_page([values[place] for place in places], ancestors), length)
+            stored |= self._put([values[place] for place in places], ancestors, length)
         return [value.key in stored for value in values]
 
     def clear(self, prefix: str) -> None:
@@ -87,17 +88,20 @@ class Hf3fsStore(Backend):
         if self._usrbio:
             self._usrbio.close()
 
-    def _put(self, pages: Sequence[Page], length: int) -> set[str]:
+    def _put(self, values: Sequence[Put], ancestors: Sequence[str], length: int) -> set[str]:
         """A key that is there already keeps its slot, and the one written here is freed again."""
-        stamp, numbers = self._index.reserve(pages, length)
+        pages = group_by_page(values, ancestors)
+        # Naming every earlier page is slow, and only a chain that nearly fills the store would evict its own.
+        is_long = 2 * self._ranks * len(ancestors) * length > self._options.capacity
+        stamp, numbers = self._index.reserve(pages, length, ancestors if is_long else ())
         slots = [(length, number, stamp) for number in numbers]
         buffers = [value.buffers for page in pages for value in page.values.values()]
-        try:
-            with self._errors(), closing(self._open_files()) as files:
+        with self._errors(), closing(self._open_files()) as files:
+            try:
                 files.write(list(zip(slots, buffers, strict=False)))
-        except BackendError:
-            self._index.abandon(stamp)
-            raise
+            except OSError:  # Not after a time-out: 3FS may still write to the slots, so they stay reserved.
+                self._index.abandon(stamp)
+                raise
         return self._index.confirm(stamp, pages)
 
     def _open_files(self) -> SlotFiles:

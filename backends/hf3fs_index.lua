@@ -69,7 +69,6 @@ local function save()
     elseif listed[name] then
       inner[#inner + 1] = name
     end
-    listed[name] = is_leaf(page)
   end
   call_on_all('HSET', 'pages', rows)
   call_on_all('HDEL', 'pages', gone)
@@ -149,9 +148,13 @@ function operations.use(names)
   end
 end
 
-function operations.reserve(stamp, seconds, wanted_length, limit, count, names)
+function operations.reserve(stamp, seconds, wanted_length, limit, count, parent, names)
   for _, dead in ipairs(redis.call('ZRANGEBYSCORE', root .. 'deadlines', 0, time[1])) do abandon(dead) end
   select_length(wanted_length)
+  if parent then -- It stays a leaf until the put is confirmed, so it must not be the oldest.
+    change(parent)[USED] = now
+    save()
+  end
   local numbers, spared = call('LPOP', 'free', count) or {}, {}
   for i, number in ipairs(numbers) do numbers[i] = tonumber(number) end
   local made = tonumber(redis.call('HGET', root .. 'counts', length) or 0)

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import msgpack
-from valkey.exceptions import NoScriptError
+from valkey.exceptions import NoScriptError, ResponseError
 
+from kvtier.backends.base import BackendError
 from kvtier.backends.pages import Page, page_of
 from kvtier.backends.slots import new_stamp, slot_bytes
 from kvtier.backends.uses import RecentUses
@@ -27,6 +28,13 @@ _SCRIPT_SHA1 = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
 class SharedIndex:
     def __init__(self, server: Server, name: str, capacity_bytes: int) -> None:
+        with server.errors(), suppress(ResponseError):  # A server may forbid the question.
+            memory = server.client.info("memory")
+            if memory.get("maxmemory") and (policy := memory["maxmemory_policy"]).startswith("allkeys"):
+                raise BackendError(
+                    f"{server.location} may evict parts of the index, which loses their slots for good: "
+                    f"change its maxmemory-policy from {policy} to noeviction"
+                )
         self._server = server
         self._root = f"kvtier:hf3fs:v1:{name}:"
         self._capacity_bytes = capacity_bytes
@@ -46,12 +54,14 @@ class SharedIndex:
         self._uses.add(names)
         return _records(zip(names, rows, strict=True))
 
-    def reserve(self, pages: Sequence[Page], length: int) -> tuple[int, list[int]]:
-        """A new stamp, and slots for as many of the pages' values as there is room for."""
+    def reserve(self, pages: Sequence[Page], length: int, kept: Iterable[str] = ()) -> tuple[int, list[int]]:
+        """A new stamp, and slots for as many of the pages' values as fit beside the keys in `kept`."""
         stamp, limit = new_stamp(), self._capacity_bytes // slot_bytes(length)
         count = sum([len(page.values) for page in pages])
-        spared = list({name for page in pages for name in (page.name, page.parent) if name})
-        return stamp, self._run("reserve", stamp, _RESERVATION_S, length, limit, count, spared)
+        spared = {name for page in pages for name in (page.name, page.parent) if name}
+        spared.update(map(page_of, kept))
+        parent = pages[0].parent or False
+        return stamp, self._run("reserve", stamp, _RESERVATION_S, length, limit, count, parent, list(spared))
 
     def confirm(self, stamp: int, pages: Sequence[Page]) -> set[str]:
         """Publish a put's slots. Returns its keys, less those that were cleared or given up meanwhile."""

@@ -6,7 +6,7 @@ import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,14 +21,23 @@ from support.stores import LENGTH, assert_evicts_oldest_leaves, chain, disk_byte
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "hf3fs-v1"
 
 
+def refuse(*arguments):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 @pytest.fixture
-def open_hf3fs(tmp_path):
-    with Valkey(tmp_path) as server:
-        options = server.options | {"capacity": 1_500_000}  # Ten pages of two heads.
-        with ExitStack() as stores:
-            yield lambda path=tmp_path / "3fs": stores.enter_context(
-                closing(open_backend("hf3fs", options | {"path": path}, Context()))
-            )
+def server(tmp_path, request):
+    with Valkey(tmp_path, *vars(request).get("param", [])) as server:
+        yield server
+
+
+@pytest.fixture
+def open_hf3fs(server, tmp_path):
+    options = server.options | {"capacity": 1_500_000}  # Ten pages of two heads.
+    with ExitStack() as stores:
+        yield lambda path=tmp_path / "3fs", ranks=1: stores.enter_context(
+            closing(open_backend("hf3fs", options | {"path": path}, Context(ranks=ranks)))
+        )
 
 
 def test_it_evicts_the_tail_of_the_least_recently_used_chain(open_hf3fs, tmp_path):
@@ -40,7 +49,8 @@ def test_it_evicts_the_tail_of_the_least_recently_used_chain(open_hf3fs, tmp_pat
     (tmp_path / "elsewhere").symlink_to(tmp_path / "3fs")
     store = open_hf3fs(tmp_path / "elsewhere")
     assert all(fetch(store, first))
-    store._index._uses.close()
+    store.close()
+    store = open_hf3fs()
     for count in range(1, 6):
         assert all(store.put(chain(count, 1)))
         assert store.exists(keys_of(first + second)) == [True] * (20 - 2 * count) + [False] * 2 * count
@@ -73,7 +83,17 @@ def test_it_uses_usrbio_only_on_3fs(open_hf3fs, stand_ins, tmp_path, folder, rec
     assert io.moved.count(LENGTH) == records and not io.registered
 
 
-def test_it_evicts_the_oldest_leaves_of_any_tree(open_hf3fs):
+def test_usrbio_takes_more_values_than_its_ring_and_plain_calls_mend_its_errors(
+    open_hf3fs, stand_ins, monkeypatch, caplog
+):
+    store, many, failed = open_hf3fs(), chain("many", 40, length=100), chain("failed", 2)
+    assert all(store.put(many) + fetch(store, many)) and not caplog.records
+    monkeypatch.setattr(os, "pwrite", refuse)
+    assert all(store.put(failed) + fetch(store, failed)) and caplog.records
+
+
+def test_it_evicts_the_oldest_leaves_of_any_tree(open_hf3fs, monkeypatch):
+    monkeypatch.setattr("kvtier.backends.hf3fs_index._PAGES_PER_RUN", 2)
     store = open_hf3fs()
     assert_evicts_oldest_leaves(store, 10, after_read=store._index._uses.close)
 
@@ -86,9 +106,125 @@ def test_heads_from_different_ranks_leave_together(open_hf3fs):
     assert fetch(ranks[1], values) == [True] * 14 + [False] * 6
 
 
-def test_a_chain_longer_than_the_store_keeps_its_head(open_hf3fs):
-    store, values = open_hf3fs(), chain("long", 12)
-    assert store.put(values) == fetch(store, values) == [True] * 20 + [False] * 4
+@pytest.mark.parametrize("order", [(0, 8, 16, 24, 32), (8, 0, 24, 16, 32), (32, 24, 16, 8, 0)])
+def test_a_chain_longer_than_the_store_keeps_its_head(open_hf3fs, order):
+    store, values = open_hf3fs(), chain("long", 20)
+    for start in order:
+        batch = values[start : start + 8]
+        assert store.put(batch, keys_of(values[:start])) == fetch(store, batch)
+    assert fetch(store, values) == [True] * 20 + [False] * 20
+
+
+def test_a_chain_that_is_too_long_only_with_all_ranks_keeps_its_head(open_hf3fs):
+    store, values = open_hf3fs(ranks=4), chain("long", 10, heads=4)
+    for place, value in enumerate(values):
+        store.put([value], keys_of(values[place % 4 : place : 4]))
+    assert all(fetch(store, values[:20]))
+
+
+def test_a_rank_evicts_around_the_page_that_it_completes(open_hf3fs):
+    store, values = open_hf3fs(), chain("a", 2)
+    assert all(store.put(values[::2]) + store.put(chain("b", 9)))
+    assert all(store.put(values[1::2]) + fetch(store, values))
+
+
+def test_a_page_keeps_its_place_in_the_chain_when_one_head_is_replaced(open_hf3fs):
+    store, values = open_hf3fs(), chain("a", 10)
+    store.put(values)
+    assert all(store.put([replace(values[10], replace=True)], keys_of(values[:10])))
+    store.put(chain("b", 5))
+    assert fetch(store, values) == [True] * 10 + [False] * 10
+
+
+def test_each_record_size_has_the_capacity_to_itself(open_hf3fs):
+    store, values = open_hf3fs(), chain("a", 10) + chain("b", 10, length=LENGTH + 1, model="n")
+    assert all(store.put(values) + store.exists(keys_of(values)) + fetch(store, values))
+
+
+def test_a_prefix_stays_while_the_pages_that_follow_it_are_written(open_hf3fs, monkeypatch):
+    store, values, write = open_hf3fs(), chain("a", 4), os.pwritev
+    store.put(values[:4])
+    store.put(chain("newer", 8))
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        assert all(store.put(chain("b", 2)))
+        return write(*arguments)
+
+    monkeypatch.setattr(os, "pwritev", overtaken)
+    assert all(store.put(values[4:], keys_of(values[:4])) + fetch(store, values))
+
+
+def test_a_write_that_3fs_ends_late_spoils_no_other_value(open_hf3fs, stand_ins, monkeypatch):
+    from hf3fs_fuse import io
+
+    store, late, move = open_hf3fs(), [], io.make_ioring.wait
+
+    def stall_on_values(ring, **arguments):
+        if len(ring._prepared[0][0]) < LENGTH:
+            return move(ring, **arguments)
+        late.extend((os.dup(fd), bytes(memory), offset) for memory, fd, offset in ring._prepared)
+        ring._prepared.clear()
+        return []
+
+    with monkeypatch.context() as patch, pytest.raises(BackendError, match="did not answer"):
+        patch.setattr(io.make_ioring, "wait", stall_on_values)
+        store.put(chain("late", 2))
+    assert all(store.put(values := chain("a", 2)))
+    for fd, value, offset in late:
+        os.pwrite(fd, value, offset)
+        os.close(fd)
+    assert late and all(fetch(store, values))
+
+
+@pytest.mark.parametrize("server", [["--appendonly", "yes"]], indirect=True)
+def test_a_server_with_persistence_keeps_the_pages_and_their_order(open_hf3fs, server):
+    store, first, second = open_hf3fs(), chain("first", 5), chain("second", 5)
+    assert all(store.put(first) + store.put(second) + fetch(store, first))
+    store._index._uses.close()
+    server.kill()
+    server.start()
+    assert all(store.put(new := chain("new", 2)))
+    assert fetch(open_hf3fs(), new + first + second) == [True] * 20 + [False] * 4
+
+
+@pytest.mark.parametrize("snapshot", [False, True], ids=["lost", "older than the files"])
+def test_an_index_that_a_restart_set_back_costs_only_misses(open_hf3fs, server, snapshot):
+    store, old, new = open_hf3fs(), chain("old", 10), chain("new", 4)
+    store.put(old)
+    if snapshot:
+        store._server.client.save()
+    store.put(new)
+    server.kill()
+    server.start()
+    assert fetch(store, old + new) == [snapshot] * 12 + [False] * 16
+    assert all(store.put([replace(value, replace=True) for value in old]) + fetch(store, old))
+
+
+@pytest.mark.parametrize(
+    "server", [["--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru"]], indirect=True
+)
+def test_a_server_that_may_evict_the_index_is_refused(open_hf3fs):
+    with pytest.raises(BackendError, match="from allkeys-lru to noeviction"):
+        open_hf3fs()
+
+
+@pytest.mark.parametrize(
+    "server", [["--user", "default", "on", "nopass", "~*", "+@all", "-info"]], indirect=True
+)
+def test_a_server_that_hides_its_policy_is_trusted(open_hf3fs):
+    assert all(open_hf3fs().put(chain("a", 1)))
+
+
+def test_a_server_out_of_memory_leaks_no_slot(open_hf3fs):
+    store = open_hf3fs()
+    store.put(chain("a", 8))
+    store._server.client.config_set("maxmemory", 1)
+    for call in (lambda: store.put(chain("b", 4)), lambda: store.clear("")):
+        with suppress(BackendError):
+            call()
+    store._server.client.config_set("maxmemory", 0)
+    assert all(store.put(values := chain("c", 10)) + fetch(store, values))
 
 
 def test_a_batch_may_have_more_pages_than_lua_can_unpack(open_hf3fs):
@@ -99,12 +235,9 @@ def test_a_batch_may_have_more_pages_than_lua_can_unpack(open_hf3fs):
 
 
 def test_a_failed_write_gives_its_slots_back(open_hf3fs, monkeypatch):
-    def full(*arguments):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     store = open_hf3fs()
     with monkeypatch.context() as patch, pytest.raises(BackendError, match="No space left"):
-        patch.setattr(os, "pwritev", full)
+        patch.setattr(os, "pwritev", refuse)
         store.put(chain("a", 10))
     assert store.info()["used_bytes"] == 0
 

@@ -97,12 +97,13 @@ def bare_nixl(stack: ExitStack, folder: Path, pool: memoryview) -> Bare:
     agent = nixl_agent("bare", nixl_agent_config(backends=[]))
     agent.create_backend("POSIX")
     fd = stack.enter_context(open(folder / "bare", "w+b")).fileno()  # noqa: SIM115
-    agent.register_memory([(address_of(pool), pool.nbytes, 0, "")], "DRAM")
+    base = address_of(pool)
+    agent.register_memory([(base, pool.nbytes, 0, "")], "DRAM")
     agent.register_memory([(0, pool.nbytes, fd, "")], "FILE")
 
     def move(operation: str, pages: Sequence[memoryview]) -> None:
         memory = [(address_of(page), RECORD_BYTES, 0) for page in pages]
-        file = [(at - address_of(pool), size, fd) for at, size, _ in memory]
+        file = [(at - base, size, fd) for at, size, _ in memory]
         places = agent.get_xfer_descs(memory, "DRAM"), agent.get_xfer_descs(file, "FILE")
         handle = agent.initialize_xfer(operation, *places, "bare")
         state = agent.transfer(handle)
@@ -119,8 +120,14 @@ def bare_hf3fs(stack: ExitStack, folder: Path, pool: memoryview) -> Bare:
     options = stack.enter_context(Valkey(folder)).options | {"path": folder / "store", "capacity": CAPACITY}
     fd = stack.enter_context(open(folder / "bare", "w+b")).fileno()  # noqa: SIM115
 
+    base = address_of(pool)
+
     def mover(call: Any) -> Move:
-        return lambda _, pages: [call(fd, [page], address_of(page) - address_of(pool)) for page in pages]
+        def move(_: Sequence[str], pages: Sequence[memoryview]) -> None:
+            for page, offset in [(page, address_of(page) - base) for page in pages]:
+                call(fd, [page], offset)
+
+        return move
 
     return options, mover(os.pwritev), mover(os.preadv), lambda: None
 
@@ -189,12 +196,14 @@ BARE = {
 
 
 def through(store: Backend) -> tuple[Move, Move]:
+    chain: list[str] = []  # Each round is one chain.
+
     def put(keys: Sequence[str], pages: Sequence[memoryview]) -> None:
-        header = memoryview(bytearray(64))
-        values = [
-            Put(key, (header, page), i // 3) for i, (key, page) in enumerate(zip(keys, pages, strict=True))
-        ]
-        assert all(store.put(values))
+        if len(chain) == RECORDS:
+            chain.clear()
+        header, records = memoryview(bytearray(64)), enumerate(zip(keys, pages, strict=True), len(chain))
+        assert all(store.put([Put(key, (header, page), i // 3) for i, (key, page) in records], chain))
+        chain.extend(keys)
 
     def get(keys: Sequence[str], pages: Sequence[memoryview]) -> None:
         assert all(store.get_each(keys, [(memoryview(bytearray(64)), page) for page in pages]))

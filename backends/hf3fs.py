@@ -35,9 +35,7 @@ class Hf3fsOptions(Options):
 
 class Hf3fsStore(Backend):
     wants_ancestors = True
-    # Each call waits for the index and opens its files. Reads are cut finer, to spread over the threads.
-    batch_bytes = 32 << 20
-    get_bytes = 16 << 20
+    batch_bytes = 32 << 20  # Each call waits for the index, and opens its files on the mount anew.
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         self._options = parsed = Hf3fsOptions.parse(options)

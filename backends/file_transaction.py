@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import chain, pairwise
 
 from kvtier.backends.buffers import length_of
-from kvtier.backends.file_rows import Records, cost_of, id_lists, pack, page_id, slot_cost, unpack
+from kvtier.backends.file_rows import Records, cost_of, id_lists, pack, page_id, page_ids, slot_cost, unpack
 from kvtier.backends.file_space import Space
 from kvtier.backends.pages import Page, page_of
 from kvtier.backends.slots import Slot, SlotFiles, new_stamp
@@ -74,7 +74,7 @@ class Transaction:
         self._load(spared)
         if ancestors and not self._records(page_id(page_of(ancestors[-1]))):
             # A gap in the chain has left an earlier page as a leaf.
-            spared.update(map(page_id, set(map(page_of, ancestors))))
+            spared.update(page_ids(ancestors))
         now, rows = time.time_ns(), []
         needs = [self._needs(page, ids[page.name], reservation) for page in pages]
         costs = [sum(map(slot_cost, lengths.values())) for lengths in needs]

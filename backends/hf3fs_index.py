@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import msgpack
-from valkey.exceptions import NoScriptError, ResponseError
+from valkey.exceptions import NoScriptError
 
 from kvtier.backends.base import BackendError
 from kvtier.backends.pages import Page, page_of
@@ -28,13 +28,12 @@ _SCRIPT_SHA1 = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
 class SharedIndex:
     def __init__(self, server: Server, name: str, capacity_bytes: int) -> None:
-        with server.errors(), suppress(ResponseError):  # A server may forbid the question.
-            memory = server.client.info("memory")
-            if memory.get("maxmemory") and (policy := memory["maxmemory_policy"]).startswith("allkeys"):
-                raise BackendError(
-                    f"{server.location} may evict parts of the index, which loses their slots for good: "
-                    f"change its maxmemory-policy from {policy} to noeviction"
-                )
+        memory = server.memory()
+        if memory.get("maxmemory") and (policy := memory["maxmemory_policy"]).startswith("allkeys"):
+            raise BackendError(
+                f"{server.location} may evict parts of the index, which loses their slots for good: "
+                f"change its maxmemory-policy from {policy} to noeviction"
+            )
         self._server = server
         self._root = f"kvtier:hf3fs:v1:{name}:"
         self._capacity_bytes = capacity_bytes

@@ -98,9 +98,9 @@ class LMCacheStore(Backend):
             raise BackendError("LMCache failed to delete some of its files")
 
     def info(self) -> dict[str, Any]:
-        used, _ = self._manager.get_l1_usage()
         if self._folder:
             return {"location": str(self._folder)}
+        used, _ = self._manager.get_l1_usage()
         return {"location": "this process", "capacity_bytes": self._capacity, "used_bytes": used}
 
     def close(self) -> None:

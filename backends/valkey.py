@@ -55,11 +55,8 @@ class ValkeyStore(Backend):
 
     def info(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"location": self._server.location}
-        with self._server.errors():
-            try:
-                memory = self._client.info("memory")
-            except valkey.ResponseError:  # The user may not run INFO.
-                return facts
+        if not (memory := self._server.memory()):
+            return facts
         if memory.get("maxmemory"):
             facts["capacity_bytes"] = memory["maxmemory"]
         return facts | {"used_bytes": memory["used_memory"]}

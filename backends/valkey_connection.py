@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -22,10 +22,8 @@ class Server:
             ):
                 raise ValueError  # Part of a password would be taken for the host.
             settings: dict[str, Any] = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
-            if parts.scheme in ("valkeys", "rediss"):
-                settings["ssl_check_hostname"] = (
-                    True  # The client would take any name that its authority signed.
-                )
+            if parts.scheme in ("valkeys", "rediss"):  # The client would take any name its authority signed.
+                settings["ssl_check_hostname"] = True
             self.client = valkey.Valkey.from_url(url, **settings)
             self.client.connection_pool.make_connection()  # It refuses unknown parameters.
         except (ValueError, TypeError):
@@ -61,6 +59,12 @@ class Server:
                 raise
             finally:
                 pool.release(connection)
+
+    def memory(self) -> dict[str, Any]:
+        """The server's facts about its memory. None of them if this user may not ask."""
+        with self.errors(), suppress(valkey.ResponseError):
+            return dict(self.client.info("memory"))
+        return {}
 
     def close(self) -> None:
         self.client.connection_pool.disconnect()

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvtier.runtime.core.jobs import HUNG_S as HUNG_S
+from kvtier.runtime.core.jobs import HUNG_S
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import signal
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from kvtier.actors.controller.events import publishing
 from kvtier.actors.link import StartError
 from kvtier.actors.settings import Settings
 from kvtier.actors.settings_reader import read_settings
-from kvtier.actors.supervisor.actor_main import start_logging
+from kvtier.actors.supervisor.actor_main import on_stop_signals, start_logging
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.errors import CacheError
 
@@ -40,9 +39,7 @@ async def _run(endpoint: str | None, config: Settings) -> None:
     from kvtier.actors.controller.actor import serve
 
     stopping = asyncio.Event()
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    on_stop_signals(stopping.set)
     with ExitStack() as stack:
         if not endpoint:  # only now, when no signal can leave the folder behind
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvtier-"))

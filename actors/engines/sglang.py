@@ -27,9 +27,8 @@ from kvtier.backends.base import BackendError
 from kvtier.backends.options import Options
 from kvtier.runtime import memory
 from kvtier.runtime.config import StorageConfig
-from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.core.jobs import HUNG_S, Kind
 from kvtier.runtime.core.keys import HASH_BYTES
-from kvtier.runtime.lanes import HUNG_S
 from kvtier.runtime.orders import Order, Report, Reporter
 from kvtier.runtime.pools import Pool
 from kvtier.runtime.spec import KVSpec, Part

@@ -35,6 +35,13 @@ def start_logging(level: str, speaker: str) -> None:
     logging.getLogger("kvtier").setLevel(number)
 
 
+def on_stop_signals(handler: Callable[[], None]) -> None:
+    """For a command's own process. Under `nohup`, SIGHUP stays ignored."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
+        asyncio.get_running_loop().add_signal_handler(number, handler)
+
+
 def run_actor(module: str, parent: int, line_fd: int, listen_fd: int = -1) -> int:
     """The process's exit code."""
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import shutil
-import signal
 import socket
 import sys
 import threading
@@ -24,7 +23,7 @@ from kvtier.actors.model.config import ModelConfig, ModelError
 from kvtier.actors.model.files import fetch
 from kvtier.actors.settings import Settings
 from kvtier.actors.settings_reader import read_settings
-from kvtier.actors.supervisor.actor_main import start_logging
+from kvtier.actors.supervisor.actor_main import on_stop_signals, start_logging
 from kvtier.actors.supervisor.cluster import ClusterFailed, Supervisor
 from kvtier.actors.supervisor.machine import Machine, listen, make_run_folder
 from kvtier.backends.sizes import format_size
@@ -95,9 +94,7 @@ def _on_signals() -> tuple[asyncio.Event, asyncio.Event]:
         first_at = first_at or time.monotonic()
         (second if time.monotonic() - first_at > _ECHO_S else first).set()
 
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
-        asyncio.get_running_loop().add_signal_handler(number, signalled)
+    on_stop_signals(signalled)
     return first, second
 
 

@@ -33,7 +33,6 @@ class OpenAIBody(RequestFields, SamplingFields):
         "add_generation_prompt": True,
         "continue_final_message": False,
         # sglang-router adds these to every body.
-        "no_stop_trim": False,
         "separate_reasoning": True,
         "stream_reasoning": True,
         "return_hidden_states": False,

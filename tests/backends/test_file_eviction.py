@@ -1,13 +1,18 @@
-import random
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from queue import SimpleQueue
 
 import pytest
 
 from kvtier.backends import uses
-from support.stores import LENGTH, assert_evicts_oldest_leaves, chain, disk_bytes, fetch, keys_of
+from support.stores import (
+    LENGTH,
+    assert_evicts_oldest_leaves,
+    chain,
+    disk_bytes,
+    fetch,
+    keys_of,
+    use_at_random,
+)
 
 CAPACITY = 2_000_000  # Ten pages of two heads.
 
@@ -166,22 +171,8 @@ def test_a_lower_capacity_shrinks_the_store_to_its_newest_pages(open_store, path
 
 
 def test_random_use_by_several_instances_is_never_wrong_and_leaks_no_space(open_store, path):
-    def use(seed):
-        store, choose = stores[seed], random.Random(seed)
-        for _ in range(120):
-            length = choose.choice([100, 9_000, LENGTH])
-            values = chain(choose.randrange(12), choose.randint(1, 4), length=length, model=length)
-            action = choose.random()
-            if action < 0.55:
-                store.put([replace(value, replace=action < 0.1) for value in values])
-            elif action < 0.97:
-                fetch(store, values)
-            else:
-                store.clear(f"kvtier/v1/{length}/")
-
     stores = [open_store(CAPACITY) for _ in range(3)]
-    with ThreadPoolExecutor(3) as threads:
-        list(threads.map(use, range(3)))
+    use_at_random(stores, [100, 9_000, LENGTH], calls=120)
     assert disk_bytes(path) <= CAPACITY
     assert stores[0].verify(lambda key, value: True) == (stores[0].info()["records"], 0)
     stores[0].put(last := chain("last", 10))

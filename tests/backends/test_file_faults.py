@@ -65,6 +65,11 @@ class Pause:
 
         monkeypatch.setattr(os, name, paused)
 
+    def resume_when_a_put_waits(self, monkeypatch, paused_put):
+        """The one that waits goes on once `paused_put` has ended, and never runs out of time."""
+        clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: self.resume.set() or paused_put.result())
+        monkeypatch.setattr(file, "time", clock)
+
 
 @pytest.fixture
 def threads():
@@ -162,8 +167,7 @@ def test_a_page_written_twice_at_once_is_one_physical_write(open_store, monkeypa
     puts = [threads.submit(first.put, values)]
     assert writing.reached.wait(30)
     assert not any(second.exists(keys_of(values)))
-    waiting = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: writing.resume.set() or puts[0].result())
-    monkeypatch.setattr(file, "time", waiting)
+    writing.resume_when_a_put_waits(monkeypatch, puts[0])
     puts.append(threads.submit(second.put, values))
     assert [put.result() for put in puts] == [[True] * 4] * 2
     assert all(first.put(values))
@@ -190,8 +194,7 @@ def test_the_head_of_a_chain_waits_for_the_room_that_its_tail_took(open_store, m
         threads.submit(store.put, values[16:], keys_of(values[:16])),
     )
     assert writing.reached.wait(30)
-    waiting = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: writing.resume.set() or tail.result())
-    monkeypatch.setattr(file, "time", waiting)
+    writing.resume_when_a_put_waits(monkeypatch, tail)
     stored = store.put(values[:16])
     writing.resume.set()
     assert all(stored + fetch(store, values[:16]))
@@ -225,8 +228,7 @@ def test_space_moves_between_sizes_only_once_its_last_slot_is_written(open_store
     store.put(chain("old", 9))
     writing, put = Pause(monkeypatch, "pwritev"), threads.submit(store.put, last)
     assert writing.reached.wait(30)
-    waiting = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: writing.resume.set() or put.result())
-    monkeypatch.setattr(file, "time", waiting)
+    writing.resume_when_a_put_waits(monkeypatch, put)
     stored = store.put(large)
     writing.resume.set()
     assert all(stored + put.result() + fetch(store, last + large))

@@ -13,6 +13,7 @@ import pytest
 
 from support.cluster import Cluster, alive, assert_same_output, eventually, prompt, tiers
 from support.models import tiny_model
+from support.store_servers import free_ports
 
 pytestmark = pytest.mark.slow
 
@@ -31,16 +32,11 @@ main(["--nnodes=2", "--nproc-per-node=1", f"--node-rank={node}", "--master-addr=
 """
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 @contextlib.contextmanager
 def two_nodes(folder, restarts=0, second=None, **settings):
     """With `second`, settings of the second node alone, it does not wait for the start."""
-    master_port = free_port()
-    nodes = [Cluster(folder, port=free_port(), **settings | own) for own in ({}, second or {})]
+    master_port, *ports = free_ports(3)
+    nodes = [Cluster(folder, port=ports.pop(), **settings | own) for own in ({}, second or {})]
     with contextlib.ExitStack() as stack:
         for number, node in enumerate(nodes):
             launch = map(str, (number, master_port, restarts, folder / "torchrun"))
@@ -145,7 +141,7 @@ def test_the_stock_router_spreads_requests_and_outlives_a_replica(tmp_path):
     ).strip()
     first, second = (Cluster(tmp_path, max_total_tokens=4096) for _ in range(2))
     with first, second, contextlib.ExitStack() as stack:
-        port, metrics_port = free_port(), free_port()
+        port, metrics_port = free_ports(2)
         flags = f"""--worker-urls {first.url} {second.url} --policy cache_aware --host 127.0.0.1 --port {port}
             --prometheus-host 127.0.0.1 --prometheus-port {metrics_port} --log-level warn
             --cb-failure-threshold 2"""

@@ -1,6 +1,8 @@
 """Values for the tests of stores."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from kvtier.backends import Context, Put
 from kvtier.backends.registry import open_backend
@@ -64,3 +66,23 @@ def assert_evicts_oldest_leaves(store, capacity_pages, after_read=lambda: None):
             del used[min(used.keys() - {parents[page] for page in used}, key=used.get)]
         recent = list(values)[-60:] + list(used)
         assert store.exists([values[page][0].key for page in recent]) == [page in used for page in recent]
+
+
+def use_at_random(stores, lengths, calls):
+    """A thread for each store puts, replaces, reads and clears a few chains. Fails on wrong bytes."""
+
+    def use(seed):
+        store, choose = stores[seed], random.Random(seed)
+        for _ in range(calls):
+            length = choose.choice(lengths)
+            values = chain(choose.randrange(12), choose.randint(1, 4), length=length, model=length)
+            action = choose.random()
+            if action < 0.55:
+                store.put([replace(value, replace=action < 0.1) for value in values])
+            elif action < 0.97:
+                fetch(store, values)
+            else:
+                store.clear(f"kvtier/v1/{length}/")
+
+    with ThreadPoolExecutor(len(stores)) as threads:
+        list(threads.map(use, range(len(stores))))

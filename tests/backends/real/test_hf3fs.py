@@ -3,9 +3,7 @@
 import errno
 import json
 import os
-import random
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +14,15 @@ from kvtier.backends import BackendError, Context
 from kvtier.backends.pages import group_by_page
 from kvtier.backends.registry import open_backend
 from support.store_servers import Valkey
-from support.stores import LENGTH, assert_evicts_oldest_leaves, chain, disk_bytes, fetch, keys_of
+from support.stores import (
+    LENGTH,
+    assert_evicts_oldest_leaves,
+    chain,
+    disk_bytes,
+    fetch,
+    keys_of,
+    use_at_random,
+)
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "hf3fs-v1"
 
@@ -256,22 +262,8 @@ def test_leaves_whose_rows_are_lost_do_not_hang_the_server(open_hf3fs):
 
 
 def test_random_use_by_several_instances_is_never_wrong_and_leaks_no_slot(open_hf3fs):
-    def use(seed):
-        store, choose = stores[seed], random.Random(seed)
-        for _ in range(150):
-            length = choose.choice([40_000, LENGTH])
-            values = chain(choose.randrange(12), choose.randint(1, 4), length=length, model=length)
-            action = choose.random()
-            if action < 0.55:
-                store.put([replace(value, replace=action < 0.1) for value in values])
-            elif action < 0.97:
-                fetch(store, values)
-            else:
-                store.clear(f"kvtier/v1/{length}/")
-
     stores = [open_hf3fs() for _ in range(3)]
-    with ThreadPoolExecutor(3) as threads:
-        list(threads.map(use, range(3)))
+    use_at_random(stores, [40_000, LENGTH], calls=150)
     assert all(stores[0].put(last := chain("last", 10)) + fetch(stores[1], last))
     stores[0].clear("")
     assert stores[0].info()["used_bytes"] == 0

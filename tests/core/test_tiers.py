@@ -119,7 +119,7 @@ def test_a_staging_buffer_is_no_tier():
     rig = Rig(host_pages=4, staging=True, storage=True, write_policy="write_back")
     rig.serve(A[:2])
     rig.serve(B)
-    assert sum(rig.serve(A[:2])) == 2
+    assert rig.serve(A[:2]) == (0, 2, 0), "the cache, not the core, credits these to storage"
     assert rig.core.stats(0)["host"]["capacity"] == 0
 
 

@@ -147,7 +147,7 @@ FIELDS = {
 
 
 @pytest.mark.parametrize("path", FIELDS)
-@settings(derandomize=True, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, deadline=None, max_examples=80, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_no_body_is_a_server_error(server, path, data):
     good, names = FIELDS[path]

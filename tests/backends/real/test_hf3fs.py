@@ -80,13 +80,15 @@ def test_it_keeps_no_write_that_was_in_flight_during_a_clear(open_hf3fs, monkeyp
     assert store.info()["used_bytes"] == 0
 
 
-@pytest.mark.parametrize(("folder", "records"), [("3fs", 8), ("nfs", 0)])
+@pytest.mark.parametrize(("folder", "records"), [("3fs", 4), ("nfs", 0)])
 def test_it_uses_usrbio_only_on_3fs(open_hf3fs, stand_ins, tmp_path, folder, records):
     from hf3fs_fuse import io
 
     with closing(open_hf3fs(tmp_path / folder)) as store:
         assert all(store.put(chain("a", 2)) + fetch(store, chain("a", 2)))
-    assert io.moved.count(LENGTH) == records and not io.registered
+    # The stamps' blocks and the values are written, and then the values and the stamps are read.
+    assert io.moved == [size for size in (4096, LENGTH, LENGTH, 8) for _ in range(records)]
+    assert not io.registered
 
 
 def test_usrbio_takes_more_values_than_its_ring_and_plain_calls_mend_its_errors(

@@ -35,8 +35,8 @@ test-backends: $(DEV) ## Install the real stores and their clients, and test eac
 	$(if $(filter true,$(CI)),REQUIRE_STORES=1) $(BIN)/python tests/support/store_clients.py -m pytest tests/backends/real $(ARGS)
 
 test-engines: $(DEV) ## Install vLLM and SGLang, each in a venv of its own, and test the plug-ins there
-	python=$$($(BIN)/python benchmarks/peers.py sglang) && "$$python" -m pytest tests/engines/sglang $(ARGS)
-	python=$$($(BIN)/python benchmarks/peers.py vllm) && "$$python" -m pytest tests/engines/vllm $(ARGS)
+	python=$$($(BIN)/python benchmarks/peers.py sglang) && "$$python" -m pytest tests/actors/engines/sglang $(ARGS)
+	python=$$($(BIN)/python benchmarks/peers.py vllm) && "$$python" -m pytest tests/actors/engines/vllm $(ARGS)
 
 # mypy does not follow setup.cfg's package_dir, so it is shown the packages under their installed names.
 lint: $(DEV) ## Check the style, the types and the direction of imports

@@ -15,10 +15,10 @@ from nixl._api import nixl_agent, nixl_agent_config
 
 from kvtier.backends.base import BackendError, Context
 from kvtier.backends.buffers import address_of
-from kvtier.backends.file import FileOptions, FileStore
+from kvtier.backends.file.store import FileOptions, FileStore
 from kvtier.backends.options import describe
-from kvtier.backends.slots import SlotFiles
-from kvtier.backends.slots_batched import BatchedSlotFiles, Transfer
+from kvtier.backends.slots.batched import BatchedSlotFiles, Transfer
+from kvtier.backends.slots.files import SlotFiles
 from kvtier.backends.spares import Spares
 
 _WHOLE = (0, 1 << 62)  # The POSIX plug-in pins nothing, so all of memory or of a file is registered at once.

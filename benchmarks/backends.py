@@ -163,7 +163,7 @@ def bare_aibrix(stack: ExitStack, folder: Path, pool: memoryview) -> Bare:
 def bare_lmcache(stack: ExitStack, folder: Path, pool: memoryview) -> Bare:
     """Its memory tier."""
     client("lmcache")
-    from kvtier.backends.lmcache_client import api, layout, open_manager
+    from kvtier.backends.lmcache.client import api, layout, open_manager
 
     manager = stack.enter_context(closing(open_manager(CAPACITY, None)))
     shape = layout(RECORD_BYTES)

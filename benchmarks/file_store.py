@@ -32,10 +32,10 @@ from report import Row, show
 
 from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core.jobs import Kind
-from kvtier.runtime.orders import Order, Report, Reporter
-from kvtier.runtime.pools import Pool
+from kvtier.runtime.pools.pool import Pool
+from kvtier.runtime.ranks.orders import Order, Report, Reporter
 from kvtier.runtime.spec import KVSpec
-from kvtier.runtime.storage import Storage
+from kvtier.runtime.store.store import Storage
 
 LAYERS, HEADS, HEAD_DIM, PAGE_TOKENS = 30, 3, 64, 64
 SPEC = KVSpec.mha(LAYERS, HEADS, HEAD_DIM, "bfloat16")

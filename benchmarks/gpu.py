@@ -18,8 +18,8 @@ sys.path.insert(0, str(Path(__file__).parent))
 import transfers
 from report import Row, show
 
-from kvtier.runtime.copies import Copier
-from kvtier.runtime.pools import Pool
+from kvtier.runtime.copy.copier import Copier
+from kvtier.runtime.pools.pool import Pool
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],

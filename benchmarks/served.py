@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvtier.actors.server_process import ServerProcess
+from kvtier.actors.supervisor.server_process import ServerProcess
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

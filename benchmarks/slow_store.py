@@ -2,7 +2,7 @@
 
 import time
 
-from kvtier.backends.file import FileStore
+from kvtier.backends.file.store import FileStore
 
 
 class SlowStore(FileStore):

@@ -28,9 +28,9 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from report import Row, show
 
-from kvtier.runtime import memory
-from kvtier.runtime.copies import Copier
-from kvtier.runtime.pools import Pool
+from kvtier.runtime.copy.copier import Copier
+from kvtier.runtime.pools import host as memory
+from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.spec import KVSpec
 
 SMOLLM2 = KVSpec.mha(30, 3, 64, "float32")

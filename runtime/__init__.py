@@ -6,17 +6,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvtier.runtime.api.lease import Lease
+    from kvtier.runtime.api.pending import Transfer
     from kvtier.runtime.cache import Cache
     from kvtier.runtime.config import CacheConfig
     from kvtier.runtime.errors import CacheError, PoolFull
-    from kvtier.runtime.lease import Lease
-    from kvtier.runtime.pending import Transfer
     from kvtier.runtime.spec import KVSpec
 
 __all__ = ["Cache", "CacheConfig", "CacheError", "KVSpec", "Lease", "PoolFull", "Transfer"]
 
 _MODULES = dict(
-    zip(__all__, ["cache", "config", "errors", "spec", "lease", "errors", "pending"], strict=True)
+    zip(__all__, ["cache", "config", "errors", "spec", "api.lease", "errors", "api.pending"], strict=True)
 )
 
 

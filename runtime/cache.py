@@ -12,18 +12,19 @@ import torch
 import torch.distributed as dist
 
 from kvtier.backends.base import BackendError
-from kvtier.runtime import memory, sizing
-from kvtier.runtime.client import Client, check_label
-from kvtier.runtime.commands import Command
+from kvtier.runtime.api.client import Client, check_label
+from kvtier.runtime.api.messages import Command
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.core.keys import digest
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import Core
 from kvtier.runtime.errors import CacheError
-from kvtier.runtime.pools import Pool
-from kvtier.runtime.ranks import Group, Ticker
+from kvtier.runtime.pools import host as memory
+from kvtier.runtime.pools import sizing
+from kvtier.runtime.pools.pool import Pool
+from kvtier.runtime.ranks.group import Group, Ticker
+from kvtier.runtime.ranks.shard import Shard
 from kvtier.runtime.service import Service, Session
-from kvtier.runtime.shard import Shard
 from kvtier.runtime.spec import KVSpec
 
 log = logging.getLogger(__name__)

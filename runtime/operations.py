@@ -15,7 +15,7 @@ from functools import lru_cache
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from kvtier.runtime.commands import Done, Operate, Prompt
+from kvtier.runtime.api.messages import Done, Operate, Prompt
 from kvtier.runtime.config import StorageConfig, StorageTuning
 from kvtier.runtime.core.admission import NEVER
 from kvtier.runtime.core.jobs import Fault, Kind
@@ -23,8 +23,8 @@ from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES, Key, chain, digest
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.state import Core
 from kvtier.runtime.errors import CacheError
-from kvtier.runtime.orders import Order, Report
-from kvtier.runtime.shard import TRANSFERS, Shard
+from kvtier.runtime.ranks.orders import Order, Report
+from kvtier.runtime.ranks.shard import TRANSFERS, Shard
 from kvtier.runtime.spec import KVSpec
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvtier.runtime import commands
-from kvtier.runtime.commands import Command, Reply
+from kvtier.runtime.api import messages as commands
+from kvtier.runtime.api.messages import Command, Reply
 from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core.admission import NEVER
 from kvtier.runtime.core.allocator import page_ids
@@ -20,8 +20,8 @@ from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.state import Core
 from kvtier.runtime.core.tiers import Event
 from kvtier.runtime.operations import Operations
-from kvtier.runtime.orders import Order, Report, Reporter
-from kvtier.runtime.shard import Shard
+from kvtier.runtime.ranks.orders import Order, Report, Reporter
+from kvtier.runtime.ranks.shard import Shard
 from kvtier.runtime.spec import KVSpec
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from kvtier.actors.controller.events import Publisher, publishing
 from kvtier.actors.controller.protocol import Hello
 from kvtier.actors.controller.server import Server, SharedCache
-from kvtier.actors.link import Link
+from kvtier.actors.wire.link import Link
 from kvtier.runtime.cache import Cache
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.errors import CacheError

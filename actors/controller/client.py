@@ -18,13 +18,14 @@ import zmq
 
 from kvtier.actors.controller import protocol
 from kvtier.actors.controller.protocol import CODEC, Hello, Unwelcome, Welcome
-from kvtier.actors.transport import BadMessage, open_socket
-from kvtier.runtime import commands, memory
-from kvtier.runtime.client import Client, check_label
-from kvtier.runtime.copy_queues import CopyQueues
+from kvtier.actors.wire.transport import BadMessage, open_socket
+from kvtier.runtime.api import messages as commands
+from kvtier.runtime.api.client import Client, check_label
+from kvtier.runtime.api.pending import Pending
+from kvtier.runtime.copy.queue import CopyQueues
 from kvtier.runtime.errors import CacheError
-from kvtier.runtime.pending import Pending
-from kvtier.runtime.pools import Pool
+from kvtier.runtime.pools import host as memory
+from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.spec import KVSpec
 
 log = logging.getLogger(__name__)

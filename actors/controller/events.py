@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import zmq
 
-from kvtier.actors.link import StartError
-from kvtier.actors.settings import EventsConfig
+from kvtier.actors.settings.server import EventsConfig
+from kvtier.actors.wire.link import StartError
 from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES
 from kvtier.runtime.core.tiers import Event
 

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from kvtier.actors.transport import BadMessage, Codec
-from kvtier.runtime.commands import Command, Reply
+from kvtier.actors.wire.transport import BadMessage, Codec
+from kvtier.runtime.api.messages import Command, Reply
 from kvtier.runtime.spec import KVSpec
 
 CODEC = Codec(*get_args(Command), *get_args(Reply))

@@ -16,9 +16,9 @@ from typing import Any
 
 from kvtier.actors.controller import protocol
 from kvtier.actors.controller.protocol import Hello, Unwelcome, Welcome
-from kvtier.actors.transport import BadMessage, Router
+from kvtier.actors.wire.transport import BadMessage, Router
+from kvtier.runtime.api.messages import Done, Operate, Reply
 from kvtier.runtime.cache import Cache
-from kvtier.runtime.commands import Done, Operate, Reply
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.service import Session
 

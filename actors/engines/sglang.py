@@ -25,14 +25,14 @@ from torch import Tensor, arange
 
 from kvtier.backends.base import BackendError
 from kvtier.backends.options import Options
-from kvtier.runtime import memory
 from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core.jobs import HUNG_S, Kind
 from kvtier.runtime.core.keys import HASH_BYTES
-from kvtier.runtime.orders import Order, Report, Reporter
-from kvtier.runtime.pools import Pool
+from kvtier.runtime.pools import host as memory
+from kvtier.runtime.pools.pool import Pool
+from kvtier.runtime.ranks.orders import Order, Report, Reporter
 from kvtier.runtime.spec import KVSpec, Part
-from kvtier.runtime.storage import Storage
+from kvtier.runtime.store.store import Storage
 
 __all__ = ["KVTierStorage"]
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtier.actors.model import weights
 from kvtier.actors.model.batch import Chunk, Outcome, Sampling
 from kvtier.actors.model.config import ModelConfig, ModelError
-from kvtier.actors.model.decoder import Decoder, Pools, uses_triton
 from kvtier.actors.model.graphs import DecodeGraphs, cuda_capture
+from kvtier.actors.model.llama import weights
+from kvtier.actors.model.llama.decoder import Decoder, Pools, uses_triton
 from kvtier.actors.model.placement import Placement
 from kvtier.actors.model.ranks import Ranks
 from kvtier.actors.model.sampling import outcomes

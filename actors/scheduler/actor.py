@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from kvtier.actors.controller.client import connect
-from kvtier.actors.link import Link, StartError
 from kvtier.actors.model.config import ModelConfig
 from kvtier.actors.model.placement import Placement, resolve
 from kvtier.actors.model.runner import Runner
@@ -18,7 +17,8 @@ from kvtier.actors.scheduler.batching import Batcher
 from kvtier.actors.scheduler.calls import Calls
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.scheduler import Scheduler
-from kvtier.runtime.client import Client
+from kvtier.actors.wire.link import Link, StartError
+from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError
 
 _CONTROLLER_WAIT_S = (

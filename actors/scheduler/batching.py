@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from kvtier.actors.messages import Finish
 from kvtier.actors.model.batch import Chunk, Outcome
 from kvtier.actors.scheduler.request import Request
+from kvtier.actors.wire.messages import Finish
 
 Batch = list[tuple[Request, Chunk]]
 

@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from kvtier.actors.link import Link
-from kvtier.actors.messages import Call, Finish, Result
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch
 from kvtier.actors.scheduler.scheduler import Scheduler
-from kvtier.runtime.client import Client
-from kvtier.runtime.commands import Prompt
+from kvtier.actors.wire.link import Link
+from kvtier.actors.wire.messages import Call, Finish, Result
+from kvtier.runtime.api.client import Client
+from kvtier.runtime.api.messages import Prompt
 from kvtier.runtime.errors import CacheError
 
 _FLUSH_DRAIN_S = 10.0

@@ -17,7 +17,7 @@ from collections import Counter, deque
 from pathlib import Path
 from typing import Any
 
-from kvtier.actors.messages import Finish, Generate, Reuse
+from kvtier.actors.wire.messages import Finish, Generate, Reuse
 
 _TTFT_BOUNDS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0)
 _MISS_REASONS = ("never_seen", "evicted", "below_threshold", "timed_out", "corrupt", "store_down", "disabled")

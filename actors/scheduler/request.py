@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from kvtier.actors.messages import Finish, Generate, Output, Reuse
 from kvtier.actors.model.batch import Chunk, Outcome, Scored
-from kvtier.runtime.client import Client
+from kvtier.actors.wire.messages import Finish, Generate, Output, Reuse
+from kvtier.runtime.api.client import Client
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.keys import TOKEN_BYTES
 

@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from kvtier.actors.link import Link
-from kvtier.actors.messages import CODEC, Abort, Call, Finish, Generate, Output, Result, Reuse
 from kvtier.actors.model.batch import Chunk, Outcome
 from kvtier.actors.scheduler.batching import Batch, Batcher
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.request import Request
-from kvtier.actors.transport import Router
-from kvtier.runtime.client import Client
+from kvtier.actors.wire.link import Link
+from kvtier.actors.wire.messages import CODEC, Abort, Call, Finish, Generate, Output, Result, Reuse
+from kvtier.actors.wire.transport import Router
+from kvtier.runtime.api.client import Client
 
 _RETRY_S = 0.1
 

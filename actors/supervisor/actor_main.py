@@ -18,8 +18,8 @@ from collections.abc import Awaitable, Callable
 
 import uvloop
 
-from kvtier.actors.link import Failed, Link, Signal, StartError
 from kvtier.actors.model.config import ModelError
+from kvtier.actors.wire.link import Failed, Link, Signal, StartError
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15

@@ -14,10 +14,10 @@ from typing import Any
 
 import psutil
 
-from kvtier.actors.link import HEADER_BYTES, Failed, Ready, Signal, Start, pack, unpack
 from kvtier.actors.supervisor.fork_server import REQUEST_BYTES
 from kvtier.actors.supervisor.watchdog import Watchdog
-from kvtier.runtime.memory import streaming_copy_environment
+from kvtier.actors.wire.link import HEADER_BYTES, Failed, Ready, Signal, Start, pack, unpack
+from kvtier.runtime.pools.host import streaming_copy_environment
 
 _LIBRARY_DEFAULTS = {
     "OPENBLAS_NUM_THREADS": "1",  # numpy would start a thread per core

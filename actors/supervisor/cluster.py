@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kvtier.actors.link import ClusterState, Process, Progress, Role, Signal, Start, WeightsUpdated
-from kvtier.actors.settings import Settings
+from kvtier.actors.settings.server import Settings
 from kvtier.actors.supervisor.children import Actor, ForkServer
 from kvtier.actors.supervisor.machine import Machine
 from kvtier.actors.supervisor.watchdog import TICK_S
+from kvtier.actors.wire.link import ClusterState, Process, Progress, Role, Signal, Start, WeightsUpdated
 
 STOP_DEADLINES_S: dict[Role, float] = {"tokenizer": 5, "scheduler": 5, "controller": 35}
 """In the order of stopping. A controller drains its writes for up to 30 s."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from kvtier.actors.link import StartError
+from kvtier.actors.wire.link import StartError
 
 _BACKLOG = 2048
 _MAX_TEMP_PATH_BYTES = 60  # a socket's whole path has 103 at most

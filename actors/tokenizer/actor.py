@@ -10,12 +10,13 @@ from collections.abc import Generator
 import uvicorn
 from fastapi import FastAPI, Request, Response
 
-from kvtier.actors.link import Link
-from kvtier.actors.tokenizer import control_routes, generate_route, limits, monitoring_routes, openai_routes
-from kvtier.actors.tokenizer.connection import Connection
-from kvtier.actors.tokenizer.gate import BodyBudget, Gate, refusal_response
+from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.http import control_routes, generate_route, monitoring_routes, openai_routes
+from kvtier.actors.tokenizer.http.connection import Connection
+from kvtier.actors.tokenizer.http.gate import BodyBudget, Gate, refusal_response
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.wire.link import Link
 
 ROUTES = [*generate_route.ROUTES, *openai_routes.ROUTES, *control_routes.ROUTES, *monitoring_routes.ROUTES]
 

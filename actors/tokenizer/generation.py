@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kvtier.actors.messages import Abort, Generate, Output, Reuse
 from kvtier.actors.model.batch import Sampling, Scored
 from kvtier.actors.tokenizer import limits
-from kvtier.actors.tokenizer.bodies import RequestFields, SamplingFields
-from kvtier.actors.tokenizer.detokenizer import Detokenizer
+from kvtier.actors.tokenizer.http.bodies import RequestFields, SamplingFields
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.tokenizer.text.detokenizer import Detokenizer
+from kvtier.actors.wire.messages import Abort, Generate, Output, Reuse
 
 _GREEDY_BELOW = 1e-5
 """Dividing logits by a smaller temperature could overflow."""

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from kvtier.actors.link import Link
-from kvtier.actors.messages import CODEC, Abort, Call, CallName, Generate, Output, Result
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.refusal import Refusal
-from kvtier.actors.transport import BadMessage, Dealer
+from kvtier.actors.wire.link import Link
+from kvtier.actors.wire.messages import CODEC, Abort, Call, CallName, Generate, Output, Result
+from kvtier.actors.wire.transport import BadMessage, Dealer
 
 # The slow calls outlast the scheduler's own deadlines, so that its more exact error comes first.
 _DEADLINES_S: dict[CallName, float] = {

@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import TypeVar
 
-from kvtier.actors.link import Link, StartError
 from kvtier.actors.model.config import ModelConfig, ModelError
-from kvtier.actors.tokenizer.bodies import Namespaced
-from kvtier.actors.tokenizer.chat_template import ChatTemplate
+from kvtier.actors.tokenizer.http.bodies import Namespaced
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.scheduler_client import SchedulerClient
-from kvtier.actors.tokenizer.vocabulary import ModelTokenizer, Tokenizer, load_tokenizer
+from kvtier.actors.tokenizer.text.chat_template import ChatTemplate
+from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer, Tokenizer, load_tokenizer
+from kvtier.actors.wire.link import Link, StartError
 
 T = TypeVar("T")
 

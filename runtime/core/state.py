@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from kvtier.runtime.core.adaptive import Adaptive
 from kvtier.runtime.core.admission import NEVER, Admission, locate
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.core.check import check
+from kvtier.runtime.core.eviction.adaptive import Adaptive
+from kvtier.runtime.core.eviction.policy import RANKS, Policy
 from kvtier.runtime.core.jobs import HUNG_S, Fault, Job, Kind
 from kvtier.runtime.core.keys import TOKEN_BYTES, Key
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.pins import Pins
-from kvtier.runtime.core.policy import RANKS, Policy
 from kvtier.runtime.core.tiers import Tiers, host_pages
 from kvtier.runtime.core.transfers import Transfers
 from kvtier.runtime.core.tree import path

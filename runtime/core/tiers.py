@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kvtier.runtime.core.allocator import Allocator, Pages, page_ids
+from kvtier.runtime.core.eviction.policy import Policy
 from kvtier.runtime.core.keys import Key
-from kvtier.runtime.core.policy import Policy
 from kvtier.runtime.core.tree import Node, Tree, path
 
 _REMEMBERED_EVICTIONS = 8192

@@ -25,5 +25,5 @@ def stand_ins(monkeypatch):
     """Makes the stand-ins for the clients of EIC and 3FS importable."""
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "support" / "stand_ins")
     yield
-    for name in ("eic", "hf3fs_fuse", "hf3fs_fuse.io", "kvtier.backends.eic", "kvtier.backends.hf3fs_usrbio"):
+    for name in ("eic", "hf3fs_fuse", "hf3fs_fuse.io", "kvtier.backends.eic", "kvtier.backends.hf3fs.usrbio"):
         sys.modules.pop(name, None)

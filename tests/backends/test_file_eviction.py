@@ -3,7 +3,7 @@ from queue import SimpleQueue
 
 import pytest
 
-from kvtier.backends import uses
+from kvtier.backends.slots import uses
 from support.stores import (
     LENGTH,
     assert_evicts_oldest_leaves,

@@ -13,8 +13,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvtier.backends import BackendError, file
-from kvtier.backends.slots_batched import BatchedSlotFiles
+from kvtier.backends import BackendError
+from kvtier.backends.file import store as file
+from kvtier.backends.slots.batched import BatchedSlotFiles
 from support.stores import LENGTH, chain, content, disk_bytes, fetch, keys_of
 
 CAPACITY = 2_000_000
@@ -315,7 +316,7 @@ def test_a_log_cut_short_under_running_instances_costs_only_misses(open_store, p
 @pytest.mark.parametrize("checked_at_start", [True, False])
 def test_a_damaged_index_costs_misses_and_not_the_start(open_store, path, monkeypatch, checked_at_start):
     if not checked_at_start:
-        monkeypatch.setattr("kvtier.backends.file_index._CHECKED_INDEX_BYTES", 0)
+        monkeypatch.setattr("kvtier.backends.file.index._CHECKED_INDEX_BYTES", 0)
     store, values = open_store(400_000), chain("a", 20, length=3000)
     store.put(values)
     store.close()

@@ -7,7 +7,7 @@ import pytest
 
 from kvtier.backends import BackendError, Context
 from kvtier.backends.registry import open_backend
-from kvtier.runtime.records import HEADER_BYTES, is_intact, model_prefix, record_key
+from kvtier.runtime.store.records import HEADER_BYTES, is_intact, model_prefix, record_key
 from support.stores import chain, content, fetch
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from kvtier.backends import BackendError, Context
-from kvtier.backends.mooncake_options import read_options
+from kvtier.backends.mooncake.options import read_options
 from kvtier.backends.registry import backend_names, open_backend
 
 OUTSIDE = """

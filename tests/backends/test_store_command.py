@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from kvtier.actors.store_command import main
+from kvtier.actors.cli.store import main
 from kvtier.backends import Put
-from kvtier.runtime.records import make_header
+from kvtier.runtime.store.records import make_header
 from support.stores import chain, content, fetch
 
 

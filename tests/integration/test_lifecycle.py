@@ -1,4 +1,4 @@
-"""Starting and stopping the real cluster. tests/supervisor has the cases that need no real actor."""
+"""Starting and stopping the real cluster. tests/actors/supervisor has the cases that need no real actor."""
 
 import json
 import shlex

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvtier.kernels import pages as twins
-from kvtier.runtime.pools import Pool, split_parts
+from kvtier.runtime.pools.pool import Pool, split_parts
 from kvtier.runtime.spec import KVSpec
 from support.layouts import DEVICES, LAYOUTS, SPECS, engine_layers, needs_gpu, randomize, snapshot
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from kvtier.actors.server_process import ServerProcess
+from kvtier.actors.supervisor.server_process import ServerProcess
 from support.models import tiny_model
 
 TESTS = Path(__file__).parents[1]

@@ -17,7 +17,7 @@ PAGE = 4
 
 # A process that imports torch once, and forks the tests' controllers and ranks in milliseconds.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["kvtier.actors.controller.actor", "kvtier.actors.controller.command"])
+processes.set_forkserver_preload(["kvtier.actors.controller.actor", "kvtier.actors.cli.controller"])
 
 
 def config(folder, **settings):

@@ -10,7 +10,7 @@ import msgpack
 import zmq
 
 from kvtier.actors.controller.events import publishing
-from kvtier.actors.settings import EventsConfig
+from kvtier.actors.settings.server import EventsConfig
 from kvtier.runtime import Cache, CacheConfig, KVSpec
 
 PAGE = 4

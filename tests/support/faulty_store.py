@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from kvtier.backends.file import FileStore
+from kvtier.backends.file.store import FileStore
 
 
 class Faults:

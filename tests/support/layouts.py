@@ -5,7 +5,7 @@ from array import array
 import pytest
 import torch
 
-from kvtier.runtime.pools import Pool
+from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.spec import KVSpec
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]

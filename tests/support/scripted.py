@@ -17,11 +17,11 @@ from pathlib import Path
 import httpx
 import uvloop
 
-from kvtier.actors.link import ClusterState
-from kvtier.actors.messages import CODEC, Call, Finish, Generate, Output, Result, Reuse
-from kvtier.actors.settings import Settings
+from kvtier.actors.settings.server import Settings
 from kvtier.actors.tokenizer import actor
-from kvtier.actors.transport import Router
+from kvtier.actors.wire.link import ClusterState
+from kvtier.actors.wire.messages import CODEC, Call, Finish, Generate, Output, Result, Reuse
+from kvtier.actors.wire.transport import Router
 from support.fake_tokenizer import FakeTokenizer
 
 WAIT_S = 30

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from kvtier.actors.settings import Settings
-from kvtier.actors.settings_reader import allowed_values, flags_of
+from kvtier.actors.settings.reader import allowed_values, flags_of
+from kvtier.actors.settings.server import Settings
 from kvtier.runtime.config import CacheConfig
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"

@@ -3,7 +3,8 @@
 import sys
 import time
 
-from kvtier.actors.supervisor import command, watchdog
+from kvtier.actors.cli import serve as command
+from kvtier.actors.supervisor import watchdog
 
 if __name__ == "__main__":
     sys.exit(command.main(sys.argv[1:], command.MODULES | {"scheduler": "support.slow_scheduler"}))

@@ -13,7 +13,7 @@ import sys
 import threading
 from pathlib import Path
 
-from kvtier.actors.link import Signal, StartError
+from kvtier.actors.wire.link import Signal, StartError
 
 FACTS = {"device": "cpu", "dtype": "float32"}
 STORAGE = {"backend": "file", "location": "/somewhere", "capacity_bytes": 1 << 30}
@@ -77,7 +77,8 @@ async def answer(link, reader, writer):
 
 
 if __name__ == "__main__":
-    from kvtier.actors.supervisor import cluster, command
+    from kvtier.actors.cli import serve as command
+    from kvtier.actors.supervisor import cluster
 
     cluster.BACKOFF_S = (0.01,) * 7
     modules = dict.fromkeys(["tokenizer", "scheduler", "controller"], "support.stub_cluster")

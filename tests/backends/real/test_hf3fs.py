@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from kvtier.backends import BackendError, Context
-from kvtier.backends.pages import group_by_page
 from kvtier.backends.registry import open_backend
+from kvtier.backends.slots.pages import group_by_page
 from support.store_servers import Valkey
 from support.stores import (
     LENGTH,
@@ -66,7 +66,7 @@ def test_it_evicts_the_tail_of_the_least_recently_used_chain(open_hf3fs, tmp_pat
 def test_it_takes_back_the_slots_of_a_dead_writer(open_hf3fs, monkeypatch):
     store, pages = open_hf3fs(), group_by_page(chain("dead", 10), [])
     with monkeypatch.context() as patch:
-        patch.setattr("kvtier.backends.hf3fs_index._RESERVATION_S", 0)
+        patch.setattr("kvtier.backends.hf3fs.index._RESERVATION_S", 0)
         stamp, slots = store._index.reserve(pages, LENGTH)
     assert len(slots) == 20
     assert all(store.put(chain("a", 10)) + fetch(store, chain("a", 10)))
@@ -101,7 +101,7 @@ def test_usrbio_takes_more_values_than_its_ring_and_plain_calls_mend_its_errors(
 
 
 def test_it_evicts_the_oldest_leaves_of_any_tree(open_hf3fs, monkeypatch):
-    monkeypatch.setattr("kvtier.backends.hf3fs_index._PAGES_PER_RUN", 2)
+    monkeypatch.setattr("kvtier.backends.hf3fs.index._PAGES_PER_RUN", 2)
     store = open_hf3fs()
     assert_evicts_oldest_leaves(store, 10, after_read=store._index._uses.close)
 

@@ -75,7 +75,7 @@ def test_an_overdue_call_lasts_until_its_client_is_closed(store, monkeypatch):
     values = chain("a", 2)
     assert all(store.put(values))
     first, is_overdue = store._client, threading.Event()
-    monkeypatch.setattr("kvtier.backends.mooncake._GIVES_UP_S", 0)
+    monkeypatch.setattr("kvtier.backends.mooncake.store._GIVES_UP_S", 0)
     wait = store._changed.wait
     monkeypatch.setattr(store._changed, "wait", lambda *_: is_overdue.set() or wait())
     with ThreadPoolExecutor(1) as thread:
@@ -84,7 +84,7 @@ def test_an_overdue_call_lasts_until_its_client_is_closed(store, monkeypatch):
             assert is_overdue.wait(30) and not overdue.done()
             with pytest.raises(BackendError, match="being replaced"):
                 store.exists(["any"])
-            monkeypatch.setattr("kvtier.backends.mooncake._GIVES_UP_S", 60)
+            monkeypatch.setattr("kvtier.backends.mooncake.store._GIVES_UP_S", 60)
         overdue.result()
     assert store._client is None
     assert all(fetch(store, values)) and store._client is not first
@@ -100,6 +100,6 @@ def test_a_client_is_not_replaced_while_the_master_is_dead(store, master):
 
 def test_the_location_holds_no_password(master, monkeypatch):
     client = mock.Mock(**{"setup.return_value": 0})
-    monkeypatch.setattr("kvtier.backends.mooncake.MooncakeDistributedStore", lambda: client)
+    monkeypatch.setattr("kvtier.backends.mooncake.store.MooncakeDistributedStore", lambda: client)
     store = open_backend("mooncake", {"master_server_address": "redis://:hunter2@127.0.0.1:1"}, Context())
     assert store.info() == {"location": "redis://***@127.0.0.1:1"}

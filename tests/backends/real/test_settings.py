@@ -95,8 +95,8 @@ def test_mooncake_waits_for_a_segment(tmp_path):
 def test_mooncake_moves_payloads_in_place_and_only_through_registered_memory(tmp_path, monkeypatch):
     """RDMA needs the registration and TCP does not, so only a look at the calls can show it."""
     with MooncakeMaster(tmp_path) as server:
-        from kvtier.backends import mooncake
         from kvtier.backends.buffers import address_of
+        from kvtier.backends.mooncake import store as mooncake
 
         registered, used = [], []
 
@@ -174,7 +174,7 @@ def test_nixl_follows_slot_files_that_were_deleted_and_made_again(path, caplog):
 
 def test_lmcache_evicts_around_a_value_that_is_being_read():
     client("lmcache")
-    from kvtier.backends.lmcache_client import fetched, object_key
+    from kvtier.backends.lmcache.client import fetched, object_key
 
     with opened("lmcache", capacity="1MiB") as store:
         store.put(read := chain("read", 1, heads=1))

@@ -1,0 +1,5 @@
+import sys
+
+from kvtier.actors.cli import main
+
+sys.exit(main())

@@ -1,0 +1,148 @@
+"""`kvtier serve`."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import atexit
+import concurrent.futures
+import json
+import logging
+import os
+import shutil
+import socket
+import sys
+import threading
+import time
+from collections.abc import Coroutine, Mapping
+from pathlib import Path
+from typing import Any
+
+from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.actors.model.files import fetch
+from kvtier.actors.settings.reader import read_settings
+from kvtier.actors.settings.server import Settings
+from kvtier.actors.supervisor.actor_main import on_stop_signals, start_logging
+from kvtier.actors.supervisor.cluster import ClusterFailed, Supervisor
+from kvtier.actors.supervisor.machine import Machine, listen, make_run_folder
+from kvtier.actors.wire.link import Role, StartError
+from kvtier.backends.sizes import format_size
+
+MODULES: dict[Role, str] = {
+    "tokenizer": "kvtier.actors.tokenizer.actor",
+    "scheduler": "kvtier.actors.scheduler.actor",
+    "controller": "kvtier.actors.controller.actor",
+}
+_ECHO_S = 0.5  # `timeout` and `make` can deliver one signal twice
+
+log = logging.getLogger(__name__)
+
+
+def main(argv: list[str], modules: Mapping[Role, str] = MODULES) -> int:
+    parser = argparse.ArgumentParser(
+        "kvtier serve", usage="%(prog)s [SETTINGS]", description="Serve a model."
+    )
+    settings, _ = read_settings(Settings, argv, parser)
+    start_logging(settings.log_level, "kvtier")
+    status = 0
+    try:
+        asyncio.run(_serve(settings, modules))
+    except (StartError, ModelError, ClusterFailed, OSError) as error:
+        print(f"kvtier serve: {error}", file=sys.stderr)
+        status = 1
+    if any(thread.name == "fetch" for thread in threading.enumerate()):
+        os._exit(status)  # a download cannot be cancelled, and a plain exit would wait for it
+    return status
+
+
+async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
+    stop, hurry = _on_signals()
+    machine = Machine.find(settings.tp_size * settings.pp_size)
+    listener = listen(settings.host, settings.port) if machine.node == 0 else None
+    if listener:
+        settings = settings.model_copy(update={"port": listener.getsockname()[1]})
+    run_folder = make_run_folder()
+    atexit.register(shutil.rmtree, run_folder, ignore_errors=True)  # should no fork server start
+    supervisor = Supervisor(settings, machine, run_folder, listener, modules, stop.set)
+
+    async def run() -> None:
+        facts = await supervisor.launch(await _fetch_model(settings))
+        if listener:
+            print(_ready_text(settings, listener, facts), flush=True)
+        else:
+            print(f"kvtier node {machine.node} is ready; node 0 serves HTTP", flush=True)
+        await supervisor.keep_running()
+
+    try:
+        await _until(stop, run())
+        log.info("stopping once the queued writes are stored; Ctrl-C again stops at once")
+    finally:
+        try:
+            await _until(hurry, supervisor.stop())
+        finally:
+            await supervisor.close()
+            shutil.rmtree(run_folder, ignore_errors=True)
+
+
+def _on_signals() -> tuple[asyncio.Event, asyncio.Event]:
+    """Events for the first signal and for the second. Another machine's stop does not count as one."""
+    first, second = asyncio.Event(), asyncio.Event()
+    first_at = 0.0
+
+    def signalled() -> None:
+        nonlocal first_at
+        first_at = first_at or time.monotonic()
+        (second if time.monotonic() - first_at > _ECHO_S else first).set()
+
+    on_stop_signals(signalled)
+    return first, second
+
+
+async def _until(event: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:
+    working, waiting = asyncio.create_task(work), asyncio.create_task(event.wait())
+    await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+    waiting.cancel()
+    if not working.cancel():
+        working.result()
+
+
+async def _fetch_model(settings: Settings) -> Path:
+    def checked(weights: bool) -> Path:
+        folder = fetch(settings.model_path, weights=weights, progress=lambda text: log.info("%s", text))
+        ModelConfig.load(folder).check_sizes(settings.tp_size, settings.pp_size)
+        return folder
+
+    def work() -> None:
+        try:
+            folder = checked(weights=False)  # before gigabytes are downloaded in vain
+            result.set_result(folder if settings.load_format == "dummy" else checked(weights=True))
+        except Exception as error:
+            result.set_exception(error)
+
+    result: concurrent.futures.Future[Path] = concurrent.futures.Future()
+    result.set_running_or_notify_cancel()
+    threading.Thread(target=work, name="fetch", daemon=True).start()
+    log.info("starting %s", settings.model_path)
+    return await asyncio.wrap_future(result)
+
+
+def _ready_text(settings: Settings, listener: socket.socket, facts: dict[str, Any]) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    prompt = (
+        {"input_ids": [1, 2, 3]} if settings.skip_tokenizer_init else {"text": "The capital of France is"}
+    )
+    body = json.dumps(prompt | {"sampling_params": {"max_new_tokens": 16, "temperature": 0}})
+    key = ' -H "Authorization: Bearer $KVTIER_API_KEY"' if settings.api_key else ""
+    storage = facts["stats"]["storage"]
+    store = "off"
+    if storage["backend"] not in (None, "none"):
+        cap = f", at most {format_size(storage['capacity_bytes'])}" if storage.get("capacity_bytes") else ""
+        place = storage.get("location") or storage["backend"]
+        store = f"{place}{cap}; --hicache-storage-backend none turns it off"
+    return (
+        f"kvtier is ready at {url} ({facts['device']}, {facts['dtype']})\n"
+        f"  store: {store}\n"
+        f"  try:   curl {url}/generate{key} -H 'Content-Type: application/json' -d '{body}'"
+    )

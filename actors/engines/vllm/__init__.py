@@ -1,0 +1,5 @@
+"""The plug-in for vLLM. See docs/vllm.md."""
+
+from kvtier.actors.engines.vllm.connector import KVTierConnector
+
+__all__ = ["KVTierConnector"]

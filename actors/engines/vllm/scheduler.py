@@ -1,0 +1,238 @@
+"""vLLM's requests as leases: what each can load, and when its blocks can be saved."""
+
+from __future__ import annotations
+
+import json
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kvtier.runtime import CacheError, Lease, Transfer
+from kvtier.runtime.api.client import Client
+
+log = logging.getLogger(__name__)
+
+_ANSWER_S = 0.01  # how long one step waits, in all, for answers that are likely to be quick
+_MAX_UNANSWERED = 256  # beyond this a request is computed, or each step would walk the whole queue
+_MAX_EARLY_LEASES = 1024
+_DECODED_TOKENS_PER_SAVE = 256
+_SAVE_S = 30.0
+
+
+@dataclass(eq=False)
+class _Turn:
+    """A request from when it waits until it ends or is preempted."""
+
+    request: Any
+    lease: Lease
+    preemptions: int
+    asked: bool = False
+    local_tokens: int = 0  # those that vLLM had itself when it last asked
+    saved_to: int | None = None  # None until it is scheduled; then at first where it began to compute
+
+
+class Requests:
+    """Used from the scheduler's thread alone. A cache fault makes a miss."""
+
+    def __init__(self, cache: Client, blocks: Any) -> None:
+        self._cache, self._blocks = cache, blocks
+        self._block_size: int = blocks.kv_cache_config.kv_cache_groups[0].block_size
+        self._turns: dict[str, _Turn] = {}
+        self._uncached: set[str] = set()
+        self._unanswered: list[Lease] = []
+        self._planned: list[tuple[_Turn, list[int]]] = []
+        self._loads: dict[str, tuple[Transfer | None, int]] = {}
+        self._saves: list[tuple[Transfer, set[int]]] = []
+        self._patience_s = _ANSWER_S
+        self._epoch = ""
+        self._complaint = ""
+
+    @property
+    def saving(self) -> bool:
+        return bool(self._saves)
+
+    def is_cacheable(self, request: Any) -> bool:
+        """Token ids do not identify embeddings, and a resumable request rewrites its own."""
+        return not (
+            request.prompt_embeds is not None
+            or request.resumable
+            or (request.lora_request and request.lora_request.load_inplace)
+            or request.request_id in self._uncached
+        )
+
+    def arrive(self, request: Any) -> None:
+        if len(self._turns) < _MAX_EARLY_LEASES:
+            self._turn(request)
+
+    def match(self, request: Any, local_tokens: int) -> int | None:
+        """The tokens that can be loaded after vLLM's own, or None until that is known."""
+        if turn := self._turn(request):
+            with self._tolerant(request):
+                turn.local_tokens, lease = local_tokens, turn.lease
+                if not turn.asked:
+                    turn.asked = True
+                    lease.admit()
+                    began_s = time.monotonic()
+                    with suppress(TimeoutError):
+                        lease.wait(max(0.0, self._patience_s))
+                    self._patience_s -= time.monotonic() - began_s
+                    if not lease.ready:
+                        self._unanswered.append(lease)
+                        if len(self._unanswered) > _MAX_UNANSWERED:
+                            return 0
+                if not lease.ready:
+                    return None
+                return max(0, lease.cached_tokens // self._block_size * self._block_size - local_tokens)
+        return 0
+
+    def stored_tokens(self, request: Any) -> int:
+        with self._tolerant(request):
+            return self._turns[request.request_id].lease.cached_tokens_by_tier["storage"]
+        return 0
+
+    def plan_load(self, request: Any, table: list[int], tokens: int) -> None:
+        turn = self._turns[request.request_id]
+        first = turn.local_tokens // self._block_size
+        self._planned.append((turn, table[first : first + tokens // self._block_size]))
+
+    def step(self, output: Any) -> dict[str, bool]:
+        """Before a step goes to the workers. Returns the loads that have ended, and whether each is good."""
+        self._patience_s = _ANSWER_S
+        self._unanswered = [lease for lease in self._unanswered if not lease.ready]
+        self._saves = [save for save in self._saves if not save[0].ready]
+        if self._saves:
+            self._finish_saves(self._written_blocks(output))
+        for turn, blocks in self._planned:
+            transfer = None
+            with self._tolerant(turn.request):
+                transfer = turn.lease.load_into(self._pages(blocks), start=turn.local_tokens)
+            self._loads[turn.request.request_id] = transfer, len(blocks) * self._block_size
+        self._planned.clear()
+        for new in output.scheduled_new_reqs:
+            if started := self._turns.get(new.req_id):
+                started.saved_to = new.num_computed_tokens
+        for request_id in output.scheduled_cached_reqs.req_ids:
+            if running := self._turns.get(request_id):
+                self._save(running, last=False)
+        return dict(self._ended_loads())
+
+    def finish(self, request: Any) -> None:
+        """Its blocks are freed at once. A step that is given one of them first waits for the save."""
+        if turn := self._turns.get(request.request_id):
+            self._save(turn, last=True)
+        self._drop(request.request_id)
+        self._uncached.discard(request.request_id)
+
+    def reset(self) -> None:
+        """The weights may have changed, so from now on nothing is shared with any earlier page."""
+        self._finish_saves(None)
+        for request_id in list(self._turns):
+            self._drop(request_id)
+        self._epoch = secrets.token_hex(16)
+        with suppress(CacheError):
+            self._cache.flush()
+
+    def close(self) -> None:
+        self._cache.close()
+
+    def _turn(self, request: Any) -> _Turn | None:
+        turn = self._turns.get(request.request_id)
+        if turn and turn.preemptions == request.num_preemptions:
+            return turn
+        self._drop(request.request_id)
+        if self.is_cacheable(request):
+            lora = request.lora_request
+            with self._tolerant(request):
+                lease = self._cache.open(
+                    request.all_token_ids[:],
+                    salt=request.cache_salt or "",
+                    adapter=json.dumps([self._epoch, lora and [lora.lora_name, lora.lora_path]]),
+                    spans=[_span(item) for item in request.mm_features],
+                    limit=0 if request.skip_reading_external_kv else None,
+                    store=not lora,  # a path does not say what lay there before a restart
+                    resumed=request.num_preemptions > 0,
+                )
+                self._turns[request.request_id] = _Turn(request, lease, request.num_preemptions)
+        return self._turns.get(request.request_id)
+
+    def _drop(self, request_id: str) -> None:
+        if turn := self._turns.pop(request_id, None):
+            turn.lease.close()
+
+    def _ended_loads(self) -> Iterator[tuple[str, bool]]:
+        for request_id, (transfer, tokens) in list(self._loads.items()):
+            if transfer is None or transfer.ready:
+                del self._loads[request_id]
+                good = False
+                with suppress(CacheError, ValueError):
+                    good = transfer is not None and transfer.wait(0) == tokens
+                if not good and request_id in self._turns:  # vLLM asks again, and must then hear of no hit
+                    self._drop(request_id)
+                    self._uncached.add(request_id)
+                yield request_id, good
+
+    def _save(self, turn: _Turn, last: bool) -> None:
+        """Until one of its own steps has ended, even its prefix may be another request's unfinished work."""
+        request, size = turn.request, self._block_size
+        done = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
+        if turn.saved_to is None or done <= turn.saved_to or done < size or not turn.lease.ready:
+            return
+        if (
+            last
+            or turn.saved_to < request.num_prompt_tokens
+            or done >= turn.saved_to + _DECODED_TOKENS_PER_SAVE
+        ):
+            turn.saved_to = done
+            blocks = self._blocks.get_block_ids(request.request_id)[0][: done // size]
+            with self._tolerant(request):
+                transfer = turn.lease.save_from(
+                    self._pages(blocks), request.all_token_ids[: done // size * size]
+                )
+                self._saves.append((transfer, set(blocks)))
+
+    def _written_blocks(self, output: Any) -> set[int]:
+        """Those that have just been given out."""
+        written = {block for _, blocks in self._planned for block in blocks}
+        for new in output.scheduled_new_reqs:
+            written.update(new.block_ids[0][new.num_computed_tokens // self._block_size :])
+        for groups in filter(None, output.scheduled_cached_reqs.new_block_ids):
+            written.update(groups[0])
+        return written
+
+    def _finish_saves(self, blocks: set[int] | None) -> None:
+        """Wait for the saves that read any of `blocks`, or for all."""
+        with suppress(CacheError):
+            try:
+                for transfer, sources in self._saves:
+                    if blocks is None or not blocks.isdisjoint(sources):
+                        with suppress(ValueError):
+                            transfer.wait(_SAVE_S)
+            except TimeoutError:
+                log.warning("a save is stuck; the host tier is emptied, so that its pages are never used")
+                self._cache.flush()
+                self._saves.clear()
+
+    def _pages(self, blocks: list[int]) -> Any:
+        ratio = self._block_size // self._cache.page_size
+        return (np.array(blocks)[:, None] * ratio + np.arange(ratio)).astype(np.int32).ravel()
+
+    @contextmanager
+    def _tolerant(self, request: Any) -> Iterator[None]:
+        try:
+            yield
+        except (CacheError, ValueError) as error:
+            self._uncached.add(request.request_id)
+            if str(error) != self._complaint:
+                self._complaint = str(error)
+                log.warning("a request goes without the cache: %s", error)
+
+
+def _span(item: Any) -> tuple[int, int, bytes]:
+    place = item.mm_position
+    return place.offset, place.offset + place.length, item.identifier.encode()

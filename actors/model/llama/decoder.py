@@ -1,0 +1,134 @@
+"""The forward pass of the Llama family, over one rank's layers and heads."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvtier.actors.model.config import ModelConfig
+from kvtier.actors.model.llama.linear import Linear, linear
+from kvtier.actors.model.llama.rope import Rotary, rotate
+from kvtier.actors.model.llama.weights import Weights
+from kvtier.actors.model.placement import Placement
+from kvtier.actors.model.ranks import Ranks
+from kvtier.actors.model.step import Indices
+from kvtier.kernels import attention
+
+log = logging.getLogger(__name__)
+
+Pools = Sequence[Sequence[Tensor]]
+"""K and V of each of this rank's layers, `[pages, kv_heads, page_size, dim]`."""
+
+_COPY_UP_TO_BYTES = 4 << 30  # of a rank's weights; beyond it a second copy costs too much memory and time
+
+
+@functools.cache
+def uses_triton(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # builds Triton's C module
+    except Exception as error:  # its build lets errors of many kinds through
+        log.warning(
+            "the model runs much slower without Triton, which needs a C compiler and Python's headers: %s",
+            error,
+        )
+        return False
+    return True
+
+
+def _rms_norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
+    """`weight` is a vector, or one for each head."""
+    size = weight.shape[-1]
+    if weight.is_cpu and weight.dtype == torch.float32:
+        # torch's own takes a dozen operations on a CPU, which shows in a decode.
+        gain, floor = weight * math.sqrt(size), torch.tensor(math.sqrt(size * eps))
+        return lambda x: (x / torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor)).mul_(gain)
+    if weight.dim() == 1:
+        return lambda x: torch.rms_norm(x, [size], weight, eps)
+    return lambda x: torch.rms_norm(x, [size], None, eps).mul_(weight)
+
+
+class _Layer:
+    def __init__(self, weights: Weights, index: int, eps: float, may_copy: bool) -> None:
+        def take(name: str) -> Linear:
+            return linear(
+                weights.pop(f"{index}.{name}"), weights.get(f"{index}.{name}.bias"), may_copy=may_copy
+            )
+
+        self.attention_norm = _rms_norm(weights[f"{index}.attention_norm"], eps)
+        self.mlp_norm = _rms_norm(weights[f"{index}.mlp_norm"], eps)
+        self.qk_norm = _rms_norm(weights[f"{index}.qk_norm"], eps) if f"{index}.qk_norm" in weights else None
+        self.qkv, self.output, self.gate_up, self.down = map(take, ("qkv", "output", "gate_up", "down"))
+
+
+class Decoder:
+    """The first stage holds both the embedding and the head, so that tied ones are held once."""
+
+    def __init__(self, config: ModelConfig, placement: Placement, ranks: Ranks, weights: Weights) -> None:
+        """Takes the matrices out of `weights` one by one, so that repacking never doubles the memory."""
+        spec = config.kv_spec(placement.kv_dtype).shard(ranks.rank, ranks.tp_size, ranks.pp_size)
+        self._config, self._ranks = config, ranks
+        self._heads, self._kv_heads = config.heads // ranks.tp_size, spec.heads
+        self._rotary = Rotary(config.rope, config.head_dim, placement.device, placement.dtype)
+        may_copy = sum(weight.nbytes for weight in weights.values()) <= _COPY_UP_TO_BYTES
+        self._layers = [_Layer(weights, index, config.norm_eps, may_copy) for index in range(spec.layers)]
+        if ranks.stage == 0:
+            self._embedding, self._norm = weights["embedding"], _rms_norm(weights["norm"], config.norm_eps)
+            self._head = linear(weights.pop("head", self._embedding), None, may_copy=may_copy)
+        self._write_kv, self._attend = attention.write_kv, attention.attend
+        if uses_triton(placement.device):
+            from kvtier.kernels import attention_triton
+
+            self._write_kv, self._attend = attention_triton.write_kv, attention_triton.attend
+
+    def forward(self, indices: Indices, pools: Pools, hidden: Tensor | None) -> Tensor:
+        """Runs this stage on the last stage's output, or on the tokens if it is the first.
+
+        The last stage returns only the rows that yield logits.
+        """
+        x = self._embed(indices.tokens) if hidden is None else hidden  # [tokens, hidden]
+        heads, kv_heads, dim = self._heads, self._kv_heads, self._config.head_dim
+        cos, sin = self._rotary.at(indices.positions)
+        final = self._layers[-1] if self._ranks.stage == self._ranks.pp_size - 1 else None
+        groups = indices.groups
+        for layer, (k_pool, v_pool) in zip(self._layers, pools, strict=True):
+            qkv = layer.qkv(layer.attention_norm(x)).view(-1, heads + 2 * kv_heads, dim)
+            qk, v = qkv.split_with_sizes([heads + kv_heads, kv_heads], 1)
+            if layer.qk_norm is not None:
+                qk = layer.qk_norm(qk)
+            q, k = rotate(qk, cos, sin).split_with_sizes([heads, kv_heads], 1)
+            self._write_kv(k, v, k_pool, v_pool, indices.pages, indices.offsets)
+            if layer is final and indices.wanted is not None:
+                # With their KV written, the other rows have nothing more to give.
+                x, q, groups = x[indices.wanted], q[indices.wanted], indices.wanted_groups
+                if not groups:
+                    break
+            attended = q.new_empty(q.shape)
+            for sequences in groups:
+                self._attend(q, k_pool, v_pool, sequences, attended)
+            x = self._ranks.add_up(layer.output(attended.flatten(1))).add_(x)
+            gate, up = layer.gate_up(layer.mlp_norm(x)).chunk(2, dim=1)
+            x = self._ranks.add_up(layer.down(F.silu(gate).mul_(up))).add_(x)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """`[rows, vocabulary]` in float32, on the first stage."""
+        return self._ranks.join(self._head(self._norm(hidden)), self._config.vocab_size).float()
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        if self._ranks.tp_size == 1:
+            return self._embedding.index_select(0, tokens)
+        rows = tokens - self._ranks.share(self._config.vocab_size).start
+        held = rows.clamp(0, len(self._embedding) - 1)
+        return self._ranks.add_up(
+            self._embedding.index_select(0, held).masked_fill_((rows != held)[:, None], 0)
+        )

@@ -1,0 +1,1 @@
+"""The declared settings, and how they are read."""

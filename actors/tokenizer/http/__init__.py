@@ -1,0 +1,1 @@
+"""The routes, and what each request passes on its way to them."""

@@ -1,0 +1,59 @@
+"""Who may call what."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import ipaddress
+from typing import Literal
+
+from starlette.datastructures import Headers
+
+from kvtier.actors.settings.server import Settings
+from kvtier.actors.tokenizer.refusal import Refusal
+
+Level = Literal["open", "user", "admin", "admin_key"]
+"""`admin` needs no key on a loopback server that has none. `admin_key` always needs it."""
+
+
+def denial(settings: Settings, headers: Headers, level: Level) -> Refusal | None:
+    """Why a request with these headers may not do something of this level, if it may not."""
+    if level == "open" or _bears(headers, settings.admin_api_key):
+        return None
+    is_local = _is_loopback(settings.host)
+    if level != "user":
+        if settings.admin_api_key:
+            return Refusal("this needs the admin key: send 'Authorization: Bearer KEY'", 401)
+        if level == "admin_key" or not is_local:
+            return Refusal("this needs the admin key, and the server has none: set --admin-api-key", 403)
+    if settings.api_key:
+        if _bears(headers, settings.api_key):
+            return None
+        return Refusal("this needs the API key: send 'Authorization: Bearer KEY'", 401)
+
+    # No key is asked for, so only the browser's own headers tell its user from a page that they visit.
+    host, origin = headers.get("host", "localhost"), headers.get("origin")
+    is_foreign = origin is not None and origin.partition("://")[2] != host
+    if is_foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        return Refusal("a web page from another origin may not call this route", 403)
+    # A page can also point its own name at 127.0.0.1, and is then of the same origin.
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    if is_local and (origin or level != "user") and not _is_loopback(name):
+        return Refusal("without a key, this must be addressed to localhost, but the Host header differs", 403)
+    return None
+
+
+def _bears(headers: Headers, key: str | None) -> bool:
+    if not key:
+        return False
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    # Digests have one length, so the time taken does not tell the key's.
+    digests = (hashlib.sha256(text).digest() for text in (given.strip().encode("latin-1"), key.encode()))
+    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,163 @@
+"""`/generate`, with SGLang's fields."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Sequence
+from contextlib import aclosing
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from kvtier.actors.model.batch import Scored
+from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, reuse_fields
+from kvtier.actors.tokenizer.http.bodies import (
+    Count,
+    ListedTokenIds,
+    Prompted,
+    RequestFields,
+    SamplingFields,
+    TopLogprobs,
+    read_object,
+    validate,
+)
+from kvtier.actors.tokenizer.http.gate import Answer, Events, Incoming, Json, Route
+from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.service import Service
+
+_DEFAULT_NEW_TOKENS = 128
+
+
+class _SamplingParams(SamplingFields):
+    neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {
+        "n": 1,
+        "min_new_tokens": 0,
+        "stream_interval": 1,
+    }
+
+    max_new_tokens: Count | None = None
+
+
+class _Item(Prompted, RequestFields):
+    """One prompt of a body."""
+
+    neutral: ClassVar[dict[str, Any]] = {
+        "background": False,
+        "log_metrics": True,
+        "no_logs": False,
+        "require_reasoning": False,
+        "return_bytes": False,
+        "return_entropy": False,
+        "return_hidden_states": False,
+        "return_routed_experts": False,
+    }
+
+    sampling_params: _SamplingParams = Field(default_factory=_SamplingParams)
+    return_logprob: bool = False
+    return_text_in_logprobs: bool = False
+    logprob_start_len: int = Field(default=-1, ge=-1)
+    top_logprobs_num: TopLogprobs = 0
+    token_ids_logprob: ListedTokenIds = Field(default_factory=list)
+
+
+async def generate(service: Service, incoming: Incoming) -> Answer:
+    fields = read_object(incoming.body)
+    size = next((len(fields[name]) for name in ("text", "input_ids") if _is_batched(fields, name)), None)
+    batch = Batch(service, 1 if size is None else size)
+    if size is None:
+        batch.add(await _ask(service, fields, incoming.arrived_s))
+    for index in range(size or 0):
+        try:
+            batch.add(await _ask(service, _item_fields(fields, index, size or 0), incoming.arrived_s))
+        except Refusal as refusal:
+            raise Refusal(f"prompt {index} of the batch: {refusal}", refusal.status) from None
+    if fields.get("stream"):
+        return _events(service, batch, indexed=size is not None)
+    replies = [_reply(service, generation) for generation in await batch.finished()]
+    return replies[0] if size is None else replies
+
+
+def _is_batched(fields: Json, name: str) -> bool:
+    """Whether a field has a value for each prompt, rather than one for all."""
+    value = fields.get(name)
+    if not isinstance(value, list) or name == "stream":
+        return False
+    return name not in ("input_ids", "token_ids_logprob") or (
+        bool(value) and isinstance(value[0], list | None)
+    )
+
+
+def _item_fields(fields: Json, index: int, size: int) -> Json:
+    item = dict(fields)
+    for name in _Item.model_fields:
+        if _is_batched(fields, name):
+            if len(fields[name]) != size:
+                raise Refusal(f"{name} has {len(fields[name])} values for {size} prompts")
+            item[name] = fields[name][index]
+    return item
+
+
+async def _ask(service: Service, fields: Json, arrived_s: float) -> Ask:
+    item = validate(_Item, fields)
+    prompt = await service.tokens(item.prompt, item)
+    if item.logprob_start_len > len(prompt):
+        raise Refusal(f"logprob_start_len is beyond the prompt's {len(prompt)} tokens")
+    scores = item.return_logprob
+    if scores and item.return_text_in_logprobs:
+        service.require_tokenizer()
+    return Ask(
+        prompt=prompt,
+        fields=item,
+        sampling=item.sampling_params,
+        rid=item.rid or uuid.uuid4().hex,
+        arrived_s=arrived_s,
+        max_new_tokens=item.sampling_params.max_new_tokens,
+        default_new_tokens=_DEFAULT_NEW_TOKENS,
+        logprobs=scores,
+        logprob_start=item.logprob_start_len if scores and item.logprob_start_len >= 0 else None,
+        top_logprobs=item.top_logprobs_num if scores else 0,
+        logprob_ids=item.token_ids_logprob if scores else (),
+        logprob_texts=item.return_text_in_logprobs,
+    )
+
+
+async def _events(service: Service, batch: Batch, indexed: bool) -> Events:
+    """As in SGLang, each event holds the whole reply so far."""
+    async with aclosing(batch.updates()) as updates:
+        async for generation in updates:
+            yield _reply(service, generation) | ({"index": generation.index} if indexed else {})
+
+
+def _reply(service: Service, generation: Generation) -> Json:
+    meta_info = {
+        "id": generation.ask.rid,
+        "finish_reason": generation.finish_reason,
+        "completion_tokens": len(generation.tokens),
+        **reuse_fields(len(generation.prompt), generation.reuse),
+        "truncated": generation.truncated,
+    }
+    if generation.ask.logprobs:
+        unscored = generation.prompt[:1] if generation.ask.logprob_start == 0 else ()
+        meta_info |= _logprob_fields(service, "input", generation.ask, unscored, generation.inputs)
+        meta_info |= _logprob_fields(service, "output", generation.ask, (), generation.scored)
+    text = {"text": generation.text} if service.has_tokenizer else {}
+    return {**text, "output_ids": generation.tokens, "meta_info": meta_info}
+
+
+def _logprob_fields(
+    service: Service, side: str, ask: Ask, unscored: Sequence[int], scored: list[Scored]
+) -> Json:
+    def triple(logprob: float | None, token: int) -> tuple[float | None, int, str | None]:
+        return logprob, token, service.spell(token) if ask.logprob_texts else None
+
+    gap: list[Any] = [None] * len(unscored)
+    own: list[Any] = [triple(None, token) for token in unscored]
+    fields = {f"{side}_token_logprobs": own + [triple(at.logprob, at.token) for at in scored]}
+    if ask.top_logprobs:
+        fields[f"{side}_top_logprobs"] = gap + [[triple(*pair) for pair in at.top] for at in scored]
+    if ask.logprob_ids:
+        fields[f"{side}_token_ids_logprobs"] = gap + [[triple(*pair) for pair in at.chosen] for at in scored]
+    return fields
+
+
+ROUTES = [Route("POST", "/generate", generate, takes_prompts=True)]

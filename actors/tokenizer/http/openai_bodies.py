@@ -1,0 +1,134 @@
+"""The bodies of OpenAI's routes."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic_core import from_json
+
+from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.http.bodies import (
+    Body,
+    Count,
+    RequestFields,
+    SamplingFields,
+    TokenIds,
+    TopLogprobs,
+)
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class _StreamOptions(Body):
+    neutral: ClassVar[dict[str, Any]] = {"include_obfuscation": False}
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class OpenAIBody(RequestFields, SamplingFields):
+    neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {
+        "best_of": 1,
+        "suffix": "",
+        "response_format": {"type": "text"},
+        "parallel_tool_calls": True,
+        "modalities": ["text"],
+        "service_tier": "auto",
+        "min_tokens": 0,
+        "add_generation_prompt": True,
+        "continue_final_message": False,
+        # sglang-router adds these to every body.
+        "separate_reasoning": True,
+        "stream_reasoning": True,
+        "return_hidden_states": False,
+    }
+
+    max_tokens: Count | None = None
+    n: int = Field(default=1, ge=1, le=limits.BATCH)
+    stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
+    # These are labels that change no reply. A server has one model, and serves it under any name.
+    model: str = ""
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    metadata: dict[str, Any] | None = None
+
+
+def _as_batch(prompt: object) -> object:
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    if not isinstance(prompt, str | list):
+        raise ValueError("Input should be a string, a list of token ids, or a list of either")
+    return prompt if is_batch else [prompt]
+
+
+class CompletionBody(OpenAIBody):
+    prompt: Annotated[list[str | TokenIds], Field(fail_fast=True), BeforeValidator(_as_batch)]
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+
+
+def _message(message: dict[str, Any]) -> dict[str, Any]:
+    """A message as chat templates expect it: its content a string, and its calls' arguments an object."""
+    if message.get("role") not in _ROLES:
+        raise ValueError(f"the role must be one of {', '.join(_ROLES)}")
+    plain = {name: value for name, value in message.items() if value is not None}
+    plain["role"] = "system" if message["role"] == "developer" else message["role"]
+    content = plain.get("content", "" if message["role"] == "assistant" else None)
+    if not isinstance(content, str | list):
+        raise ValueError("the content must be a string or a list of text parts")
+    plain["content"] = content if isinstance(content, str) else "\n".join(map(_text_part, content))
+    calls = plain.pop("tool_calls", [])
+    if not isinstance(calls, list):
+        raise ValueError("tool_calls must be a list")
+    return plain | ({"tool_calls": [_past_call(call) for call in calls]} if calls else {})
+
+
+def _text_part(part: object) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise ValueError(f"content of the type {kind!r:.40} is not supported")
+    raise ValueError("a content part must have the type 'text' and a text")
+
+
+def _past_call(call: Any) -> dict[str, Any]:
+    function = _function(call)
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):  # a model may have written bad JSON, which stays as it was
+            arguments = from_json(arguments)
+    return {**call, "function": function | {"arguments": arguments}}
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if _function(tool).get("strict"):
+        raise ValueError("'strict' is not supported, as decoding is not constrained")
+    return tool
+
+
+def _function(tool: object) -> dict[str, Any]:
+    match tool:
+        case {"type": str(kind)} if kind != "function":
+            raise ValueError(f"tools of the type {kind!r:.40} are not supported")
+        case {"function": {"name": str()} as function}:
+            return dict(function)
+    raise ValueError("a tool and a tool call must have a function with a name")
+
+
+def _tool_choice(choice: object) -> object:
+    if choice not in ("auto", "none"):
+        raise ValueError("only 'auto' and 'none' are supported, as decoding is not constrained")
+    return choice
+
+
+class ChatBody(OpenAIBody):
+    messages: list[Annotated[dict[str, Any], AfterValidator(_message)]] = Field(min_length=1, fail_fast=True)
+    tools: list[Annotated[dict[str, Any], AfterValidator(_tool)]] = Field(default=[], fail_fast=True)
+    tool_choice: Annotated[str, BeforeValidator(_tool_choice)] = "auto"
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -1,0 +1,47 @@
+"""Which of a store's options a request may set. None of them imports a module or names a file to read."""
+
+from __future__ import annotations
+
+from typing import Any
+from urllib.parse import parse_qs
+
+from kvtier.actors.tokenizer.http.bodies import read_object
+from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.runtime.config import StorageConfig, StorageTuning
+
+# A list of what is allowed, so that a new option, or that of somebody else's backend, starts out closed.
+ALLOWED = {
+    *StorageTuning.model_fields,
+    *("path", "capacity", "url", "timeout_s", "use_uring", "usrbio", "eviction_policy"),
+    *("bucket", "endpoint", "region", "connections"),
+    *("access_key_id", "secret_access_key", "session_token", "use_instance_credentials"),
+    *("master_server_address", "master_metrics_port", "metadata_server", "local_hostname", "protocol"),
+    *("device_name", "global_segment_size", "local_buffer_size", "check_server", "start_timeout_s"),
+    *("remote_url", "eic_instance_id", "eic_namespace", "eic_trans_type", "eic_log_level"),
+}
+# Valkey's client takes any argument from a URL's query, such as a key file, or a codec to import.
+_URL_PARAMETERS = {"db", "username", "password"}
+
+
+def read_options(backend: str, text: str, at_start: StorageConfig) -> dict[str, Any]:
+    """A request may also repeat an option as the operator gave it, so a detached store can come back."""
+    if backend == "dynamic":
+        raise Refusal("the dynamic backend imports a module, so it can be chosen only at the start", 403)
+    if text.lstrip().startswith("@"):
+        raise Refusal("a request cannot name a file with @FILE; send the JSON itself", 403)
+    options = read_object(text.strip().encode() or b"{}", "hicache_storage_backend_extra_config_json")
+    trusted = (
+        at_start.hicache_storage_backend_extra_config if backend == at_start.hicache_storage_backend else {}
+    )
+    for name, value in options.items():
+        if name in trusted and trusted[name] == value:
+            continue
+        if name not in ALLOWED:
+            raise Refusal(f"the option {name!r:.60} is unknown, or can be set only at the start")
+        if isinstance(value, int) and abs(value) >= 2**63:  # no message can carry it
+            raise Refusal(f"the option {name!r} is too large")
+        if name == "url" and parse_qs(str(value).partition("?")[2]).keys() - _URL_PARAMETERS:
+            raise Refusal(
+                "the option 'url' can have a query beyond db, username and password only at the start"
+            )
+    return options

@@ -1,0 +1,1 @@
+"""How actors reach each other and the supervisor, and what they say."""

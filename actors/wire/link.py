@@ -1,0 +1,215 @@
+"""An actor's line to the supervisor."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import json
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from kvtier.actors.settings.server import Settings
+from kvtier.actors.wire.transport import Codec
+
+Role = Literal["tokenizer", "scheduler", "controller"]
+
+
+class StartError(Exception):
+    """An actor cannot start. The message is the one line that the user sees."""
+
+
+@dataclass(frozen=True)
+class Process:
+    role: Role
+    rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class ClusterState:
+    """What the supervisor knows. Every actor is sent each change."""
+
+    ready: bool = False
+    processes: list[Process] = field(default_factory=list)
+    scheduler_incarnation: int = 0
+    model_path: str = ""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """From the ready scheduler of rank 0: `context_length`, `pool_tokens`, `device`, `dtype`,
+    `kv_cache_dtype`, and `stats`, which is `Cache.stats()` at that time."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """The supervisor's first message. Settings travel in it, and so stay out of `ps`."""
+
+    settings_json: str
+    role: Role
+    rank: int
+    local_rank: int
+    local_ranks: int
+    incarnation: int
+    model_folder: str
+    run_folder: str
+    threads: int
+    cluster: ClusterState
+
+
+@dataclass(frozen=True)
+class Signal:
+    """A message with no content. An actor sends each `ping` back, and `terminated` on SIGTERM."""
+
+    name: Literal["ping", "stop", "freeze_gc", "terminated"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    text: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class WeightsUpdated:
+    model_path: str
+    folder: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """An actor's last message. Only an error that no one foresaw has a traceback."""
+
+    reason: str
+    traceback: str = ""
+
+
+_CODEC = Codec(Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, Failed)
+HEADER_BYTES = 4
+
+
+def pack(message: object) -> bytes:
+    frame = _CODEC.encode(0, [message])
+    return len(frame).to_bytes(HEADER_BYTES) + frame
+
+
+def unpack(frame: bytes) -> Any:
+    return _CODEC.decode(0, frame)[0]
+
+
+class Link:
+    """What an actor's `async def run(link)` is given. It should return soon after `stopping` is set."""
+
+    settings: Settings
+    role: Role
+    rank: int
+    """Among all machines; for a tokenizer, its worker number."""
+    local_rank: int
+    local_ranks: int
+    incarnation: int
+    model_folder: Path
+    threads: int
+    """This actor's share of the cores."""
+    listen_fd: int
+    """For a tokenizer, the listening HTTP socket."""
+    scheduler_endpoint: str
+    """Where the scheduler of rank 0 binds its `Router`."""
+    controller_endpoint: str
+    """Where this rank's controller listens."""
+    cluster: ClusterState
+    on_cluster: Callable[[], None]
+    """Called on the loop after `cluster` has changed."""
+    stopping: asyncio.Event
+
+    def __init__(self, line: socket.socket, listen_fd: int) -> None:
+        self._line = line
+        self._sending = threading.Lock()
+        start: Start = self._receive()
+        # The supervisor has validated them, and a second pass would read `hicache_size` as GB.
+        self.settings = Settings.model_construct(**json.loads(start.settings_json))
+        self.role, self.rank, self.incarnation = start.role, start.rank, start.incarnation
+        self.local_rank, self.local_ranks = start.local_rank, start.local_ranks
+        self.model_folder = Path(start.model_folder)
+        self.threads = start.threads
+        self.listen_fd = listen_fd
+        self._run_folder = Path(start.run_folder)
+        self.scheduler_endpoint = f"ipc://{start.run_folder}/scheduler"
+        self.controller_endpoint = f"ipc://{start.run_folder}/controller{start.rank}"
+        self.cluster = start.cluster
+        self.on_cluster = lambda: None
+        self.stopping = asyncio.Event()
+        self._stop_other_machines: Callable[[], None] = lambda: None
+
+    def join_group(self) -> None:
+        """Start torch.distributed's default gloo group with this role's other ranks, if any. Blocks."""
+        ranks = self.settings.tp_size * self.settings.pp_size
+        if ranks > 1:
+            from kvtier.actors.wire.rendezvous import join, share_stop
+
+            on_one_machine = ranks == self.local_ranks
+            file = self._run_folder / f"{self.role}-group{self.incarnation}" if on_one_machine else None
+            if self.role == "controller" and not on_one_machine and not self.local_rank:
+                self.progress("waiting for the other machines")
+            store = join(self.role, self.rank, ranks, file, self.settings)
+            if self.role == "scheduler" and not on_one_machine:
+                self._stop_other_machines = share_stop(store, lambda: self.send(Signal("stop")))
+
+    def progress(self, text: str) -> None:
+        """Show the user how the start is going. Thread-safe."""
+        self.send(Progress(text))
+
+    def ready(self, **facts: Any) -> None:
+        self.send(Ready(facts))
+
+    def weights_updated(self, model_path: str, folder: Path) -> None:
+        """Have restarted schedulers load these weights."""
+        self.send(WeightsUpdated(model_path, str(folder)))
+
+    def freeze_gc(self) -> None:
+        """Have every actor collect its garbage and freeze what is left."""
+        self.send(Signal("freeze_gc"))
+
+    def send(self, message: object) -> None:
+        # Without a supervisor there is no one to tell, and this process is about to be killed.
+        with self._sending, contextlib.suppress(ConnectionError):
+            self._line.sendall(pack(message))
+
+    def listen(self) -> None:
+        """Serve the supervisor from the running loop, whose answers prove that it still turns."""
+        asyncio.get_running_loop().add_reader(self._line, self._serve_message)
+
+    def _serve_message(self) -> None:
+        try:
+            message = self._receive()
+        except ConnectionError:
+            asyncio.get_running_loop().remove_reader(self._line)
+            return  # the fork server is about to kill this process
+        match message:
+            case ClusterState():
+                self.cluster = message
+                self.on_cluster()
+            case Signal("ping"):
+                self.send(message)
+            case Signal("stop"):
+                self._stop_other_machines()
+                self.stopping.set()
+            case Signal("freeze_gc"):
+                gc.collect()
+                gc.freeze()
+
+    def _receive(self) -> Any:
+        return unpack(self._read(int.from_bytes(self._read(HEADER_BYTES))))
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := self._line.recv(size - len(data))):
+                raise ConnectionResetError("the supervisor is gone")
+            data += more
+        return data

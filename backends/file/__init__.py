@@ -1,0 +1,5 @@
+"""The `file` backend."""
+
+from kvtier.backends.file.store import FileStore
+
+__all__ = ["FileStore"]

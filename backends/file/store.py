@@ -1,0 +1,239 @@
+"""The default store: slot files and an SQLite index in a folder that a machine's processes share."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.buffers import length_of
+from kvtier.backends.file.index import INDEX_NAME, LOCK_TIMEOUT_S, Index
+from kvtier.backends.file.locks import setup_lock, writer_number
+from kvtier.backends.file.rows import page_ids
+from kvtier.backends.options import Bytes, Folder, Options
+from kvtier.backends.slots.files import SlotFiles
+from kvtier.backends.slots.folder import claim_folder, default_path
+from kvtier.backends.slots.pages import group_by_page
+from kvtier.backends.slots.uses import RecentUses
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_MAX_DEFAULT_CAPACITY = 10 << 30
+_WAIT_FOR_WRITER_S = 2.0
+# These errors come from the index's surroundings. Any other means that its content is damaged.
+_PASSING_ERRORS = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_PROTOCOL,
+}
+_INDEX_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)  # SQLite's message may quote damaged text.
+
+
+class FileOptions(Options):
+    path: Folder | None = None
+    capacity: Bytes | None = None
+
+    def location(self) -> Path:
+        return self.path or default_path()
+
+
+class FileStore(Backend):
+    wants_ancestors = True
+    # Each call has a fixed cost in the index. Reads are cut finer, to spread a chain over the threads.
+    batch_bytes = 32 << 20
+    get_bytes = 16 << 20
+
+    def __init__(self, options: Mapping[str, Any], context: Context) -> None:
+        parsed = FileOptions.parse(options)
+        self._path = parsed.location()
+        # A cache cleaner may delete the default folder. One that was chosen may be a mount that is gone.
+        self._remakes_path = parsed.path is None
+        self._capacity = 0  # The last one seen, for an index that has to be made again.
+        self._open_lock = threading.Lock()
+        self._closed = False
+        self._uses = RecentUses[int](lambda uses: self._run(lambda index: _note_uses(index, uses)))
+        try:
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._index = self._open_index(parsed.capacity, None)
+        except (OSError, sqlite3.Error) as error:
+            raise BackendError(f"{self._failure(error)}; choose another 'path'") from None
+
+    def exists(self, keys: Sequence[str]) -> list[bool]:
+        found = self._run(lambda index: index.find(page_ids(keys)))
+        return [key in found for key in keys]
+
+    def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
+        return list(self.get_each(keys, targets))
+
+    def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
+        pages = page_ids(keys)
+        files, found = self._run(lambda index: (index.files, index.find(pages)))
+        self._uses.add(pages)
+        wanted = [
+            (slot if (slot := found.get(key)) and slot[0] == length_of(buffers) else None, buffers)
+            for key, buffers in zip(keys, targets, strict=True)
+        ]
+        try:
+            yield from files.read_each(wanted)
+        except OSError as error:
+            raise BackendError(self._failure(error)) from None
+
+    def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
+        stored = self._run(lambda index: self._put(index, values, ancestors))
+        return [value.key in stored for value in values]
+
+    def clear(self, prefix: str) -> None:
+        self._run(lambda index: _clear(index, prefix))
+
+    def info(self) -> dict[str, Any]:
+        capacity, used, records = self._run(Index.totals)
+        return {
+            "location": str(self._path),
+            "capacity_bytes": capacity,
+            "used_bytes": used,
+            "records": records,
+        }
+
+    def close(self) -> None:
+        self._uses.close()
+        with self._open_lock:
+            self._closed = True
+            self._index.close()
+
+    def erase(self) -> None:
+        """Remove every value, and its bytes from the disk."""
+        self._run(_erase)
+
+    def verify(self, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
+        """Read every value and drop those that fail. Returns how many were good, and how many dropped."""
+        return self._run(lambda index: _verify(index, is_good))
+
+    def _slot_files(self, folder: Path) -> SlotFiles:
+        return SlotFiles(folder)
+
+    def _put(self, index: Index, values: Sequence[Put], ancestors: Sequence[str]) -> set[str]:
+        """Reserve slots in one transaction, fill them outside any lock, and confirm them in another."""
+        pages = group_by_page(values, ancestors)
+        buffers = {value.key: value.buffers for value in values}
+        stored: set[str] = set()
+        deadline = time.monotonic() + _WAIT_FOR_WRITER_S
+        # If a write fails, giving up the number frees the reserved slots.
+        with writer_number(index.folder) as writer:
+            while True:
+                with index.transaction() as transaction:
+                    transaction.note_uses(self._uses.take())
+                    # Slots under this put's number are left from an earlier one.
+                    transaction.release_abandoned(lambda other: other != writer and index.is_writing(other))
+                    reservation = transaction.reserve(pages, ancestors, writer)
+                stored |= reservation.settled
+                if slots := reservation.slots:
+                    index.files.write([(slot, buffers[key]) for key, slot in slots.items()])
+                    stored.update(index.confirm(reservation))
+                if not reservation.delayed or time.monotonic() > deadline:
+                    return stored
+                for page in pages:
+                    for key in page.values.keys() & slots.keys():
+                        del page.values[key]
+                pages = [page for page in pages if page.values]
+                time.sleep(0.002)
+
+    def _run(self, action: Callable[[Index], T]) -> T:
+        """Run `action` on the index that is on the disk now, and again on a new one if that is damaged."""
+        index = self._index
+        try:
+            if self._closed or not index.is_current():
+                index = self._reopen(index, damaged=False)
+            try:
+                return action(index)
+            except _INDEX_ERRORS as error:
+                if not _is_damage(error):
+                    raise
+                return action(self._reopen(index, damaged=True))
+        except (OSError, *_INDEX_ERRORS) as error:
+            raise BackendError(self._failure(error)) from None
+
+    def _reopen(self, old: Index, damaged: bool) -> Index:
+        with self._open_lock:
+            if self._closed:
+                raise BackendError("the store is closed")
+            if self._index is old:
+                if self._remakes_path:
+                    self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                # Other threads may still use the old index. It closes when the last one lets go.
+                self._index = self._open_index(None, old if damaged else None)
+            return self._index
+
+    def _open_index(self, requested: int | None, damaged: Index | None) -> Index:
+        folder = claim_folder(self._path, "file")
+        default = min(shutil.disk_usage(folder).free // 10 + 1, _MAX_DEFAULT_CAPACITY)
+        with setup_lock(folder, 3 * LOCK_TIMEOUT_S):
+            if damaged is None or not damaged.is_current():
+                index = Index(folder, self._slot_files(folder))
+                try:
+                    self._capacity = index.prepare(requested, self._capacity or default)
+                    return index
+                except _INDEX_ERRORS as error:
+                    index.close()
+                    if not _is_damage(error):
+                        raise
+            logger.warning(
+                "The index of the store at %r is damaged, so the store starts empty", str(self._path)
+            )
+            (folder / INDEX_NAME).unlink(missing_ok=True)
+            index = Index(folder, self._slot_files(folder))
+            self._capacity = index.prepare(requested, self._capacity or default)
+            return index
+
+    def _failure(self, error: Exception) -> str:
+        reason = error.strerror if isinstance(error, OSError) else error
+        return f"cannot use the store at {str(self._path)!r}: {reason}"
+
+
+def _is_damage(error: Exception) -> bool:
+    if isinstance(error, sqlite3.ProgrammingError):
+        return False
+    code = int(vars(error).get("sqlite_errorcode", 0))
+    # A log that was cut short or deleted under open connections reads as this I/O error for good.
+    return code == sqlite3.SQLITE_IOERR_SHORT_READ or code & 0xFF not in _PASSING_ERRORS
+
+
+def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
+    good = dropped = 0
+    for key, slot in index.scan():
+        value = memoryview(bytearray(slot[0]))
+        if index.files.read(slot, [value]) and is_good(key, value):
+            good += 1
+        else:
+            with index.transaction() as transaction:
+                dropped += transaction.forget(key, slot)
+    return good, dropped
+
+
+def _note_uses(index: Index, uses: Mapping[int, int]) -> None:
+    with index.transaction() as transaction:
+        transaction.note_uses(uses)
+
+
+def _clear(index: Index, prefix: str) -> None:
+    with index.transaction() as transaction:
+        transaction.release_abandoned(index.is_writing)
+        transaction.clear(prefix)
+
+
+def _erase(index: Index) -> None:
+    with index.transaction() as transaction:
+        transaction.release_abandoned(index.is_writing)
+        transaction.clear("")
+        index.files.trim({})  # Also below slots that are being written. Their writers erase those.
+    index.compact()

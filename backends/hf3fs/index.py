@@ -1,0 +1,129 @@
+"""The index of slots on a shared mount, kept in Valkey by the script `index.lua`.
+
+Pages are evicted whole, leaves first and least recently used first.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgpack
+from valkey.exceptions import NoScriptError
+
+from kvtier.backends.base import BackendError
+from kvtier.backends.slots.files import new_stamp, slot_bytes
+from kvtier.backends.slots.pages import Page, page_of
+from kvtier.backends.slots.uses import RecentUses
+from kvtier.backends.valkey.connection import Server
+
+_RESERVATION_S = 120  # After this a writer counts as dead, and its slots are taken back.
+_PAGES_PER_RUN = 256
+_SCRIPT = Path(__file__).with_suffix(".lua").read_bytes()
+_SCRIPT_SHA1 = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+
+
+class SharedIndex:
+    def __init__(self, server: Server, name: str, capacity_bytes: int) -> None:
+        memory = server.memory()
+        if memory.get("maxmemory") and (policy := memory["maxmemory_policy"]).startswith("allkeys"):
+            raise BackendError(
+                f"{server.location} may evict parts of the index, which loses their slots for good: "
+                f"change its maxmemory-policy from {policy} to noeviction"
+            )
+        self._server = server
+        self._root = f"kvtier:hf3fs:v1:{name}:"
+        self._capacity_bytes = capacity_bytes
+        self._uses = RecentUses[str](self._note_uses)
+
+    def exists(self, keys: Sequence[str]) -> list[bool]:
+        names = list(set(map(page_of, keys)))
+        found = {key for rows in self._run("peek", names) for key in _records(zip(names, rows, strict=True))}
+        return [key in found for key in keys]
+
+    def find(self, keys: Sequence[str], length: int) -> dict[str, tuple[int, int]]:
+        """The slot number and stamp of each value of this length in these keys' pages. Counts as a use."""
+        names = list(set(map(page_of, keys)))
+        with self._server.connection() as connection:
+            connection.send_command("HMGET", f"{self._root}pages:{length}", *names)
+            rows = connection.read_response()
+        self._uses.add(names)
+        return _records(zip(names, rows, strict=True))
+
+    def reserve(self, pages: Sequence[Page], length: int, kept: Iterable[str] = ()) -> tuple[int, list[int]]:
+        """A new stamp, and slots for as many of the pages' values as fit beside the keys in `kept`."""
+        stamp, limit = new_stamp(), self._capacity_bytes // slot_bytes(length)
+        count = sum([len(page.values) for page in pages])
+        spared = {name for page in pages for name in (page.name, page.parent) if name}
+        spared.update(map(page_of, kept))
+        parent = pages[0].parent or False
+        return stamp, self._run("reserve", stamp, _RESERVATION_S, length, limit, count, parent, list(spared))
+
+    def confirm(self, stamp: int, pages: Sequence[Page]) -> set[str]:
+        """Publish a put's slots. Returns its keys, less those that were cleared or given up meanwhile."""
+        names, parents = [page.name for page in pages], [page.parent or False for page in pages]
+        endings = [[key[len(page.name) :] for key in page.values] for page in pages]
+        digits = self._run("confirm", stamp, names, parents, endings).decode()
+        keys = [key for page in pages for key in page.values]
+        return {key for key, digit in zip(keys, digits, strict=False) if digit == "1"}
+
+    def abandon(self, stamp: int) -> None:
+        self._run("abandon", stamp)
+
+    def drop(self, keys: Iterable[str]) -> None:
+        pages: dict[str, dict[str, bool]] = {}
+        for key in keys:
+            name = page_of(key)
+            pages.setdefault(name, {})[key[len(name) :]] = True
+        if pages:
+            self._run("drop", list(pages), list(pages.values()))
+
+    def clear(self, prefix: str) -> None:
+        self._run("cancel", prefix)
+        for length in self._filled():
+            cursor = None
+            while cursor != 0:
+                with self._server.errors():
+                    cursor, rows = self._server.client.hscan(
+                        f"{self._root}pages:{length}", cursor or 0, count=_PAGES_PER_RUN
+                    )
+                records = _records((name.decode(), row) for name, row in rows.items())
+                self.drop(key for key in records if key.startswith(prefix))
+
+    def used_bytes(self) -> int:
+        return sum(slot_bytes(length) * count for length, count in self._filled().items())
+
+    def close(self) -> None:
+        self._uses.close()
+
+    def _note_uses(self, uses: Iterable[str]) -> None:
+        """A few at a time, as a script holds up the server."""
+        names = list(uses)
+        for start in range(0, len(names), _PAGES_PER_RUN):
+            self._run("use", names[start : start + _PAGES_PER_RUN])
+
+    def _filled(self) -> dict[int, int]:
+        counts = [int(number) for number in self._run("filled")]
+        return dict(zip(counts[::2], counts[1::2], strict=True))
+
+    def _run(self, operation: str, *arguments: object) -> Any:
+        words = (1, self._root, operation, msgpack.packb(arguments))
+        with self._server.connection() as connection:
+            connection.send_command("EVALSHA", _SCRIPT_SHA1, *words)
+            with suppress(NoScriptError):
+                return connection.read_response()
+            connection.send_command("EVAL", _SCRIPT, *words)
+            return connection.read_response()
+
+
+def _records(rows: Iterable[tuple[str, bytes | None]]) -> dict[str, tuple[int, int]]:
+    # Lua packs an empty table as a list.
+    return {
+        name + ending: slot
+        for name, row in rows
+        if row
+        for ending, slot in (msgpack.unpackb(row, use_list=False)[3] or {}).items()
+    }

@@ -1,0 +1,133 @@
+"""Slot files on a mount that many machines share, such as 3FS, with their index in Valkey."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.buffers import by_length
+from kvtier.backends.hf3fs.index import SharedIndex
+from kvtier.backends.options import Bytes, Folder, Options, Seconds
+from kvtier.backends.slots.batched import BatchedSlotFiles
+from kvtier.backends.slots.files import Slot, SlotFiles
+from kvtier.backends.slots.folder import claim_folder
+from kvtier.backends.slots.pages import group_by_page
+from kvtier.backends.valkey.connection import Server
+
+if TYPE_CHECKING:
+    from kvtier.backends.hf3fs.usrbio import Usrbio
+
+
+class Hf3fsOptions(Options):
+    path: Folder
+    url: str
+    capacity: Bytes
+    usrbio: bool | None = None
+    """By default 3FS's client is used if it is installed and `path` is on 3FS."""
+    timeout_s: Seconds = 5.0
+
+
+class Hf3fsStore(Backend):
+    wants_ancestors = True
+    batch_bytes = 32 << 20  # Each call waits for the index, and opens its files on the mount anew.
+
+    def __init__(self, options: Mapping[str, Any], context: Context) -> None:
+        self._options = parsed = Hf3fsOptions.parse(options)
+        self._ranks = context.ranks
+        self._server = Server(parsed.url, parsed.timeout_s)
+        with self._errors("; check the option 'path'"):
+            parsed.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._folder = claim_folder(parsed.path, "hf3fs")
+            self._index = SharedIndex(self._server, _index_name(self._folder), parsed.capacity)
+        self._usrbio = _open_usrbio(self._folder, parsed)
+
+    def exists(self, keys: Sequence[str]) -> list[bool]:
+        return self._index.exists(keys) if keys else []
+
+    def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
+        return list(self.get_each(keys, targets))
+
+    def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
+        slots: list[Slot | None] = [None] * len(keys)
+        for length, places in by_length(targets).items():
+            found = self._index.find([keys[place] for place in places], length)
+            for place in places:
+                if record := found.get(keys[place]):
+                    slots[place] = (length, *record)
+        with self._errors(), closing(self._open_files()) as files:
+            yield from files.read_each(list(zip(slots, targets, strict=True)))
+
+    def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
+        self._index.drop([value.key for value in values if value.replace])
+        stored: set[str] = set()
+        for length, places in by_length([value.buffers for value in values]).items():
+            stored |= self._put([values[place] for place in places], ancestors, length)
+        return [value.key in stored for value in values]
+
+    def clear(self, prefix: str) -> None:
+        self._index.clear(prefix)
+
+    def info(self) -> dict[str, Any]:
+        return {
+            "location": f"{self._options.path}, indexed in {self._server.location}",
+            "capacity_bytes": self._options.capacity,
+            "used_bytes": self._index.used_bytes(),
+        }
+
+    def close(self) -> None:
+        self._index.close()
+        self._server.close()
+        if self._usrbio:
+            self._usrbio.close()
+
+    def _put(self, values: Sequence[Put], ancestors: Sequence[str], length: int) -> set[str]:
+        """A key that is there already keeps its slot, and the one written here is freed again."""
+        pages = group_by_page(values, ancestors)
+        # Naming every earlier page is slow, and only a chain that nearly fills the store would evict its own.
+        is_long = 2 * self._ranks * len(ancestors) * length > self._options.capacity
+        stamp, numbers = self._index.reserve(pages, length, ancestors if is_long else ())
+        slots = [(length, number, stamp) for number in numbers]
+        buffers = [value.buffers for page in pages for value in page.values.values()]
+        with self._errors(), closing(self._open_files()) as files:
+            try:
+                files.write(list(zip(slots, buffers, strict=False)))
+            except OSError:  # Not after a time-out: 3FS may still write to the slots, so they stay reserved.
+                self._index.abandon(stamp)
+                raise
+        return self._index.confirm(stamp, pages)
+
+    def _open_files(self) -> SlotFiles:
+        """For one call. A network mount shows a machine's writes to those who open after it has closed."""
+        return BatchedSlotFiles(self._folder, self._usrbio.move) if self._usrbio else SlotFiles(self._folder)
+
+    @contextmanager
+    def _errors(self, advice: str = "") -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise BackendError(f"cannot use {str(self._options.path)!r}: {error.strerror}{advice}") from None
+
+
+def _index_name(folder: Path) -> str:
+    """The folder names its index, so that machines may mount it at different paths."""
+    link = folder / "index-name"
+    with suppress(FileExistsError):  # A link gets its name and its content in one step.
+        link.symlink_to(hashlib.sha256(os.fsencode(folder)).hexdigest()[:16])
+    return os.readlink(link)
+
+
+def _open_usrbio(folder: Path, options: Hf3fsOptions) -> Usrbio | None:
+    if options.usrbio is not False and find_spec("hf3fs_fuse"):
+        from kvtier.backends.hf3fs.usrbio import Usrbio
+
+        if mount := Usrbio.mount_of(folder):
+            return Usrbio(mount, options.timeout_s)
+    if options.usrbio:
+        raise BackendError("the option 'usrbio' needs 3FS's hf3fs_fuse package, and a 'path' on 3FS")
+    return None

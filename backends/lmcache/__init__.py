@@ -1,0 +1,5 @@
+"""The `lmcache` backend."""
+
+from kvtier.backends.lmcache.store import LMCacheStore
+
+__all__ = ["LMCacheStore"]

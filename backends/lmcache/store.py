@@ -1,0 +1,159 @@
+"""LMCache's memory tier in this process, and below it, given a `path`, its file tier that others share."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.buffers import by_length, gather, scatter
+from kvtier.backends.lmcache import client
+from kvtier.backends.options import Bytes, Folder, Options, Seconds
+from kvtier.backends.slots.folder import claim_folder
+
+_FULLEST = 0.75  # The rest of the memory takes reads from the files.
+_ALIGNMENT = 4096
+_EVICT_BYTES = 64 << 20  # Each call to evict has a fixed cost.
+
+
+class LMCacheOptions(Options):
+    capacity: Bytes
+    """Of the memory tier, over all ranks."""
+    path: Folder | None = None
+    timeout_s: Seconds = 5.0
+
+
+class LMCacheStore(Backend):
+    def __init__(self, options: Mapping[str, Any], context: Context) -> None:
+        parsed = LMCacheOptions.parse(options)
+        self._capacity, self._timeout_s = parsed.capacity // context.ranks, parsed.timeout_s
+        self.batch_bytes = min(8 << 20, self._capacity // 16)  # A batch that does not fit gets nothing.
+        self.is_shared = parsed.path is not None
+        self._folder: Path | None = None
+        if parsed.path:
+            try:
+                parsed.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._folder = claim_folder(parsed.path, "lmcache")
+            except OSError as error:
+                raise BackendError(
+                    f"option 'path': cannot use {str(parsed.path)!r}: {error.strerror}"
+                ) from None
+        self._manager = client.open_manager(self._capacity, self._folder)
+        self._lock = threading.Lock()
+        self._in_memory: OrderedDict[str, Any] = OrderedDict()  # LMCache's keys, least recently used first.
+
+    def exists(self, keys: Sequence[str]) -> list[bool]:
+        if self._folder:
+            return [os.path.exists(self._folder / client.file_name(key)) for key in keys]
+        return [key in self._in_memory for key in keys]
+
+    def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
+        found = [False] * len(keys)
+        # The files have the last word: another process may have cleared them.
+        present = self.exists(keys)
+        with self._lock:
+            for key in keys:
+                if key in self._in_memory:
+                    self._in_memory.move_to_end(key)
+        for length, places in by_length(targets).items():
+            if not (indices := [place for place in places if present[place]]):
+                continue
+            names = [self._in_memory.get(keys[i]) or client.object_key(keys[i]) for i in indices]
+            with client.fetched(
+                self._manager, list(dict.fromkeys(names)), length, self._timeout_s
+            ) as objects:
+                for index, name in zip(indices, names, strict=True):
+                    if stored := objects.get(name):
+                        found[index] = scatter(client.memory_of(stored), targets[index])
+        return found
+
+    def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
+        keys = [value.key for value in values]
+        self._remove([value.key for value in values if value.replace])
+        lacking = [value for value, present in zip(values, self.exists(keys), strict=True) if not present]
+        written = []
+        for length, places in by_length([value.buffers for value in lacking]).items():
+            written += self._write([lacking[place] for place in places], length)
+        deadline = time.monotonic() + self._timeout_s
+        # LMCache writes its files in the background, and tells no one when it has.
+        while written := [key for key, there in zip(written, self.exists(written), strict=True) if not there]:
+            if not self._folder or time.monotonic() > deadline:
+                break
+            time.sleep(0.001)
+        return self.exists(keys)
+
+    def clear(self, prefix: str) -> None:
+        with self._lock:
+            keys = set(self._in_memory)
+        if self._folder:
+            keys.update(filter(None, map(client.key_of_file, os.listdir(self._folder))))
+        self._remove([key for key in keys if key.startswith(prefix)])
+        if any(self.exists([key for key in keys if key.startswith(prefix)])):
+            raise BackendError("LMCache failed to delete some of its files")
+
+    def info(self) -> dict[str, Any]:
+        if self._folder:
+            return {"location": str(self._folder)}
+        used, _ = self._manager.get_l1_usage()
+        return {"location": "this process", "capacity_bytes": self._capacity, "used_bytes": used}
+
+    def close(self) -> None:
+        self._manager.close()
+
+    def _write(self, values: Sequence[Put], length: int) -> list[str]:
+        names = {client.object_key(value.key): value for value in values}
+        self._forget([value.key for value in values if value.key in self._in_memory and self._folder])
+        with self._lock:
+            self._make_room(len(names), length + _ALIGNMENT)
+            objects = self._manager.reserve_write(list(names), client.layout(length))
+        # Each large copy empties the CPU's caches, so the small steps come first.
+        copies = [(names[name].buffers, client.memory_of(stored)) for name, stored in objects.items()]
+        owners = {name: stored.get_l1_manager() for name, stored in objects.items()}
+        written = {names[name].key: name for name in objects}
+        for buffers, memory in copies:
+            gather(buffers, memory)
+        with self._lock:
+            self._manager.finish_write(list(objects), owners)
+            self._in_memory.update(written)
+        return list(written)
+
+    def _make_room(self, count: int, size_bytes: int) -> None:
+        """Evict until `count` values of this size fit, or only values that are being read are left."""
+        while self._in_memory:
+            excess = self._manager.get_l1_usage()[0] + count * size_bytes - int(_FULLEST * self._capacity)
+            if excess <= 0:
+                return
+            excess = max(excess, min(self._capacity // 8, _EVICT_BYTES))
+            oldest = dict(islice(self._in_memory.items(), -(-excess // size_bytes)))
+            _, locked = self._manager.delete_l1_keys(list(oldest.values()))
+            for key, name in oldest.items():
+                if locked and self._manager.l1_managers()[0].get_object_state(name):
+                    self._in_memory.move_to_end(key)
+                else:
+                    del self._in_memory[key]
+            if locked == len(oldest):
+                return
+
+    def _forget(self, keys: Sequence[str]) -> None:
+        """Drop keys from memory, once those who are reading them have finished."""
+        deadline = time.monotonic() + self._timeout_s
+        while keys:
+            with self._lock:
+                if not self._manager.delete_l1_keys([client.object_key(key) for key in keys])[1]:
+                    for key in keys:
+                        self._in_memory.pop(key, None)
+                    return
+            if time.monotonic() > deadline:
+                raise BackendError(f"LMCache kept a value locked for {self._timeout_s:g} s")
+            time.sleep(0.001)
+
+    def _remove(self, keys: Sequence[str]) -> None:
+        self._forget(keys)
+        for _, adapter in self._manager.l2_adapters() if keys else ():
+            adapter.delete([client.object_key(key) for key in keys])

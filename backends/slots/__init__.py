@@ -1,0 +1,1 @@
+"""What the stores that keep values in slot files share."""

@@ -1,0 +1,1 @@
+"""What callers hold: a client, its leases, and answers to wait for."""

@@ -1,0 +1,298 @@
+"""The interface of a cache, the same whether its controller is in this process or another."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from kvtier.runtime.api import messages as commands
+from kvtier.runtime.api.lease import Ints, Lease, pack
+from kvtier.runtime.api.messages import Command, Prompt, Reply
+from kvtier.runtime.api.pending import Pending, Transfer, Waiter
+from kvtier.runtime.core.keys import TOKEN_BYTES, Span
+from kvtier.runtime.errors import CacheError
+from kvtier.runtime.spec import KVSpec
+from kvtier.runtime.store.lanes import Lane
+
+if TYPE_CHECKING:
+    import torch
+
+    from kvtier.runtime.copy.queue import CopyQueues
+
+log = logging.getLogger(__name__)
+
+P = TypeVar("P", bound=Pending[Any])
+
+MAX_LABEL_BYTES = 4096
+DEADLINES_S = {
+    "stats": 0.5,  # after which it gives the store's figures from before
+    "lookup": 2.0,
+    "prefetch": 100.0,
+    "pin": 100.0,
+    **dict.fromkeys(("drain", "clear_storage", "set_storage"), 30.0),
+    **dict.fromkeys(("flush", "set_model_id", "unpin", "sync"), 1.0),
+}
+_GRACE_S = 30.0  # beyond an operation's own deadline, after which the controller itself must be stuck
+_ERRORS = {"failure": CacheError, "misuse": ValueError, "timeout": TimeoutError}
+
+
+class Client(ABC):
+    """`open` and `prefetch` never block. The other methods wait for their answer, within a deadline."""
+
+    spec: KVSpec
+    page_size: int
+    capacity_tokens: int
+    """Of the device pool; 0 without a device tier."""
+    layers: list[tuple[torch.Tensor, ...]]
+    """For each of this rank's layers, a view of each part: [pages, heads, page_size, dim]."""
+
+    def __init__(self) -> None:
+        self._device_tier = True
+        self._engine_pages = 0
+        self._copies: CopyQueues | None = None
+        self._unusable: Exception | None = None
+        self._changed = threading.Condition(threading.RLock())
+        self._numbers = count(1)
+        self._leases: dict[int, Lease] = {}
+        self._expected: dict[int, Pending[Any]] = {}
+        self._fence: Lane | None = None
+        self._local = threading.local()
+        self._on_reply: Callable[[], object] = lambda: None
+
+    @abstractmethod
+    def _transmit(self, batch: list[Command]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def open(
+        self,
+        tokens: Ints,
+        *,
+        salt: str = "",
+        adapter: str = "",
+        spans: Iterable[Span] = (),
+        limit: int | None = None,
+        priority: int = 0,
+        store: bool = True,
+        resumed: bool = False,
+    ) -> Lease:
+        """Begin a request, and start to fetch its prefix from storage. Holds no device page.
+
+        Requests share pages only if their `salt` and `adapter` agree. A span `(start, end, digest)` says
+        what placeholder tokens stand for. At most `limit` tokens are reused: by default all but the last.
+        `store=False` keeps its pages out of storage. `resumed` says that it carries on a retracted
+        request, whose own pages are no sign of reuse.
+        """
+        self._check_usable()
+        prompt = self._prompt(tokens, salt, adapter, spans)
+        positions = len(prompt.tokens) // TOKEN_BYTES - self.spec.bigram
+        limit = max(0, positions - 1) if limit is None else min(operator.index(limit), positions)
+        if limit < 0 or abs(operator.index(priority)) >= 1 << 63:
+            raise ValueError("limit cannot be negative, and priority must fit 64 bits")
+        number = next(self._numbers)
+        lease = self._leases[number] = Lease(self, number, prompt.tokens)
+        self._send(commands.Open(number, prompt, limit, int(priority), bool(store), bool(resumed)))
+        return lease
+
+    def lookup(
+        self, tokens: Ints, *, salt: str = "", adapter: str = "", spans: Iterable[Span] = ()
+    ) -> dict[str, Any]:
+        """The tokens in each tier (`device`, `host`, `storage`) and the `miss_reason`. Touches nothing."""
+        return dict(self._call("lookup", self._prompt(tokens, salt, adapter, spans)))
+
+    def prefetch(
+        self, tokens: Ints, *, salt: str = "", adapter: str = "", spans: Iterable[Span] = ()
+    ) -> Pending[dict[str, Any]]:
+        """Bring a prefix from storage into memory, ahead of its request. The result is like `lookup`'s."""
+        return self._operate("prefetch", self._prompt(tokens, salt, adapter, spans))
+
+    def pin(
+        self, tokens: Ints, ttl_s: float, *, salt: str = "", adapter: str = "", spans: Iterable[Span] = ()
+    ) -> int:
+        """Keep what is cached of a prefix in memory for `ttl_s`. Returns the tokens pinned."""
+        return int(self._call("pin", self._prompt(tokens, salt, adapter, spans), float(ttl_s)))
+
+    def unpin(self, tokens: Ints, *, salt: str = "", adapter: str = "", spans: Iterable[Span] = ()) -> int:
+        """End the pin that was made with the same arguments. Returns the tokens that it held."""
+        return int(self._call("unpin", self._prompt(tokens, salt, adapter, spans)))
+
+    def stats(self) -> dict[str, Any]:
+        return dict(self._call("stats"))
+
+    def drain(self, timeout_s: float = 30.0) -> int:
+        """Wait for the writes queued so far. Returns the tokens lost on their way since the last drain."""
+        self._pass_fences(timeout_s)
+        return int(self._call("drain", timeout_s=timeout_s))
+
+    def flush(self) -> None:
+        """Empty both pools and end all pins. Open leases keep their pages but insert no more."""
+        self._call("flush")
+
+    def set_model_id(self, model_id: str) -> None:
+        """Say that the weights have changed. Nothing cached under another id is reused."""
+        self._call("set_model_id", value=check_label("model_id", model_id, required=True))
+
+    def clear_storage(self) -> None:
+        """Remove this model's records."""
+        self._call("clear_storage")
+
+    def set_storage(self, **settings: Any) -> None:
+        """Change the store, its options or the write and prefetch policies, whole or not at all.
+
+        The names are `CacheConfig`'s. `hicache_storage_backend="none"` detaches.
+        """
+        from kvtier.runtime.config import StorageConfig
+
+        checked = StorageConfig(**settings).model_dump(mode="json", exclude_unset=True)
+        self._call("set_storage", value=checked)
+
+    # Sending
+
+    def _prompt(self, tokens: Ints, salt: str, adapter: str, spans: Iterable[Span]) -> Prompt:
+        prompt = Prompt(pack(tokens, "tokens"), check_label("salt", salt), check_label("adapter", adapter))
+        if not prompt.tokens:
+            raise ValueError("a prompt needs at least one token")
+        for start, end, content in spans:
+            if not 0 <= start < end or start * TOKEN_BYTES >= len(prompt.tokens):
+                raise ValueError(f"the span from {start} to {end} does not begin within the prompt")
+            if not isinstance(content, bytes) or not 0 < len(content) <= MAX_LABEL_BYTES:
+                raise ValueError(f"a span's digest must be from 1 to {MAX_LABEL_BYTES} bytes")
+            prompt.spans.append((operator.index(start), operator.index(end), content))
+        return prompt
+
+    def _check_usable(self) -> None:
+        if self._unusable:
+            raise type(self._unusable)(*self._unusable.args)
+
+    def _send(self, command: Command) -> None:
+        batch = getattr(self._local, "batch", None)
+        if batch is None:
+            self._transmit([command])
+        else:
+            batch.append(command)
+
+    @contextmanager
+    def _batched(self) -> Iterator[None]:
+        """Send this thread's commands as one message. Nothing may be waited for meanwhile."""
+        batch: list[Command] = []
+        self._local.batch = batch
+        try:
+            yield
+        finally:
+            self._local.batch = None
+            if batch:
+                self._transmit(batch)
+
+    def _send_after(self, lease: Lease, command: Command, wait: Waiter | None) -> None:
+        """Hold a command back until `wait` returns, and behind the lease's others that are held back."""
+        if wait is None and not lease._fenced and not lease._spoiled:
+            return self._send(command)
+
+        def work() -> None:
+            try:
+                if wait:
+                    wait()
+            except Exception:
+                log.exception("a step failed, so the lease's pages from it on are not cached")
+                lease._spoiled = True
+            if lease._spoiled and isinstance(command, commands.SaveFrom | commands.LoadInto):
+                self._receive(commands.Done(command.id, 0))
+            elif not self._unusable and not (lease._spoiled and isinstance(command, commands.Commit)):
+                self._transmit([command])
+            with self._changed:
+                lease._fenced -= 1
+
+        with self._changed:
+            lease._fenced += 1
+            self._fence = self._fence or Lane("fence")
+            self._fence.submit(work)
+
+    def _pass_fences(self, timeout_s: float) -> None:
+        self._check_usable()
+        if self._fence:
+            passed = threading.Event()
+            self._fence.submit(passed.set)
+            if not passed.wait(timeout_s):
+                raise TimeoutError(f"an event given to commit or close has not come in {timeout_s:g} s")
+
+    def _close_lease(self, lease: Lease, wait: Waiter | None) -> None:
+        if not self._unusable:
+            self._send_after(lease, commands.Close(lease._number), wait)
+        self._leases.pop(lease._number, None)
+
+    def _expect(self, pending: P) -> tuple[int, P]:
+        with self._changed:
+            self._check_usable()
+            request = next(self._numbers)
+            self._expected[request] = pending
+        return request, pending
+
+    def _operate(
+        self, name: Any, prompt: Prompt | None = None, value: Any = None, timeout_s: float | None = None
+    ) -> Pending[Any]:
+        request, pending = self._expect(Pending[Any](self._changed))
+        self._send(
+            commands.Operate(
+                request, name, DEADLINES_S[name] if timeout_s is None else timeout_s, prompt, value
+            )
+        )
+        return pending
+
+    def _call(
+        self, name: str, prompt: Prompt | None = None, value: Any = None, timeout_s: float | None = None
+    ) -> Any:
+        return self._operate(name, prompt, value, timeout_s).wait((timeout_s or DEADLINES_S[name]) + _GRACE_S)
+
+    # Receiving
+
+    def _receive(self, reply: Reply) -> None:
+        with self._changed:
+            if isinstance(reply, commands.Done):
+                if pending := self._expected.pop(reply.id, None):
+                    pending._settle(reply.value, _ERRORS[reply.kind](reply.error) if reply.error else None)
+            elif isinstance(reply, commands.Copy):
+                self._copy(reply)
+            elif lease := self._leases.get(reply.lease):
+                lease._receive(reply)
+
+    def _copy(self, copy: commands.Copy) -> None:
+        assert self._copies is not None
+        transfer = self._expected.get(copy.id)
+        self._copies.submit(
+            copy.to_device,
+            copy.device,
+            copy.host,
+            lambda good: self._transmit([commands.Copied(copy.job, good)]),
+            transfer._on_layer if isinstance(transfer, Transfer) else None,
+        )
+
+    def _end(self, error: Exception) -> None:
+        """Fail all that waits, and all that comes later."""
+        with self._changed:
+            self._unusable = self._unusable or error
+            for pending in (*self._leases.values(), *self._expected.values()):
+                pending._settle(error=error)
+            self._expected.clear()
+        self._on_reply()
+
+
+def check_label(name: str, text: object, required: bool = False) -> str:
+    try:
+        if isinstance(text, str) and required <= len(text.encode()) <= MAX_LABEL_BYTES:
+            return text
+    except UnicodeEncodeError:
+        pass
+    raise ValueError(f"{name} must be text of {int(required)} to {MAX_LABEL_BYTES} bytes in UTF-8")

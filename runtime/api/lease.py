@@ -1,0 +1,210 @@
+"""A request's hold on the cache, as its engine sees it."""
+
+from __future__ import annotations
+
+import operator
+from array import array
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from kvtier.runtime.api import messages as commands
+from kvtier.runtime.api.pending import Pending, Transfer, waiter
+from kvtier.runtime.core.allocator import page_ids
+from kvtier.runtime.core.keys import TOKEN_BYTES
+from kvtier.runtime.errors import PoolFull
+
+if TYPE_CHECKING:
+    from kvtier.runtime.api.client import Client
+
+Ints = Sequence[int] | Any
+"""A list, an array or a one-dimensional tensor of integers."""
+
+
+def pack(values: Ints, what: str) -> bytes:
+    """As int32, which is how they are hashed and sent."""
+    try:
+        if isinstance(values, array) and values.typecode == "i":
+            return values.tobytes()
+        if isinstance(values, np.ndarray) and values.dtype == np.int32 and values.ndim == 1:
+            return values.tobytes()
+        if not isinstance(values, bytes | bytearray | str):
+            return array("i", values if isinstance(values, Sequence) else values.tolist()).tobytes()
+    except (TypeError, OverflowError, AttributeError):
+        pass
+    raise ValueError(f"{what} must be a flat sequence of integers that fit 32 bits")
+
+
+class Lease(Pending[None]):
+    """From `Cache.open`. No method but `wait` blocks. Use each lease from one thread at a time.
+
+    `ready` turns true when the last `admit` or `reserve` is answered, with pages or with a refusal.
+    """
+
+    def __init__(self, client: Client, number: int, tokens: bytes) -> None:
+        super().__init__(client._changed)
+        self._client, self._number, self._tokens = client, number, tokens
+        self._ask = 0
+        self._asked_tokens = 0
+        self._grant: commands.Granted | None = None
+        self._pages = page_ids()
+        self._closed = False
+        self._fenced = 0  # its commands that wait for an event
+        self._spoiled = False  # one of those events was a failure
+        self.matched_tokens = 0
+        """The tokens that were in memory when it was opened: a hint for scheduling, once `ready`."""
+
+    @property
+    def refused(self) -> bool:
+        """Whether the last `admit` or `reserve` found no room. It may be asked again."""
+        return self._ready and isinstance(self._error, PoolFull)
+
+    @property
+    def pages(self) -> array[int]:
+        """Token `i` lies in page `pages[i // page_size]`. The table only ever grows."""
+        self._granted()
+        return self._pages
+
+    @property
+    def cached_tokens(self) -> int:
+        """The leading tokens whose KV need not be computed."""
+        return sum(self.cached_tokens_by_tier.values())
+
+    @property
+    def cached_tokens_by_tier(self) -> dict[str, int]:
+        """By the tier that held them when the lease was opened."""
+        grant = self._granted()
+        return {"device": grant.device, "host": grant.host, "storage": grant.storage}
+
+    @property
+    def miss_reason(self) -> str | None:
+        """Why no more tokens were reused. None if all were that could be."""
+        return self._granted().miss_reason
+
+    def admit(self, tokens: int = 0) -> None:
+        """Ask for the cached prefix and fresh pages, for `tokens` in all. A refusal holds nothing.
+
+        Without a device tier it takes no count, and holds the cached prefix on the host.
+        """
+        self._check_open()
+        client, tokens = self._client, operator.index(tokens)
+        if client._device_tier and not 0 < tokens <= client.capacity_tokens:
+            raise ValueError(f"cannot admit {tokens} tokens to a device pool of {client.capacity_tokens}")
+        with self._changed:
+            client._check_usable()
+            self._ask += 1
+            self._asked_tokens, self._ready, self._error = tokens, False, None
+        client._send(commands.Admit(self._number, self._ask, tokens if client._device_tier else None))
+
+    def reserve(self, tokens: int) -> None:
+        """Grow the lease to `tokens` in all. After a refusal it keeps what it had."""
+        self._check_mode(device_tier=True)
+        self.admit(tokens)
+
+    def commit(self, tokens: Ints, *, after: Any = None) -> None:
+        """Publish the whole pages of `tokens`, which start at the prompt's first and whose KV is written.
+
+        If that is still being computed, `after` is a CUDA event, `threading.Event` or future that says when.
+        """
+        self._check_mode(device_tier=True)
+        count, more = self._extension(tokens, len(self.pages))
+        self._client._send_after(self, commands.Commit(self._number, count, more), waiter(after))
+        self._tokens += more
+
+    def load_into(self, pages: Ints, *, start: int = 0, after: Any = None) -> Transfer:
+        """Copy cached tokens from position `start` into the engine's `pages`, one for each page to load.
+
+        If a step may still be using those pages, `after` says when it has ended.
+        """
+        self._check_mode(device_tier=False)
+        size, ids = self._client.page_size, self._engine_pages(pages)
+        end = start + len(ids) // 4 * size
+        if start < 0 or start % size or end > self.cached_tokens:
+            raise ValueError(
+                f"tokens {start} to {end} are not whole pages of the {self.cached_tokens} cached"
+            )
+        wait = waiter(after)
+        request, transfer = self._client._expect(Transfer(self._changed))
+        self._client._send_after(self, commands.LoadInto(request, self._number, start, ids), wait)
+        return transfer
+
+    def save_from(self, pages: Ints, tokens: Ints | None = None, *, after: Any = None) -> Transfer:
+        """Copy the whole pages of `tokens` (the prompt's, by default) that the cache lacks.
+
+        `pages` is the engine's table from position 0, and must stay untouched until the transfer is ready.
+        """
+        self._check_mode(device_tier=False)
+        self._granted()
+        ids = self._engine_pages(pages)
+        count, more = self._extension(page_ids(self._tokens) if tokens is None else tokens, len(ids) // 4)
+        wait = waiter(after)
+        request, transfer = self._client._expect(Transfer(self._changed))
+        self._client._send_after(self, commands.SaveFrom(request, self._number, count, more, ids), wait)
+        self._tokens += more
+        return transfer
+
+    def close(self, *, after: Any = None) -> None:
+        """Let go of everything. What was not committed is not cached. Closing twice does nothing."""
+        if not self._closed:
+            self._client._close_lease(self, waiter(after))
+            self._closed = True
+            self._settle(error=ValueError("the lease is closed"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("the lease is closed")
+        self._client._check_usable()
+
+    def _check_mode(self, device_tier: bool) -> None:
+        self._check_open()
+        if device_tier != self._client._device_tier:
+            has, others = (
+                ("has no", "load_into and save_from") if device_tier else ("has a", "reserve and commit")
+            )
+            raise ValueError(f"this cache {has} device tier; use {others}")
+
+    def _granted(self) -> commands.Granted:
+        if self._closed:
+            raise ValueError("the lease is closed")
+        if self._grant is None:
+            if self._ready:
+                self.wait()
+            raise ValueError("the lease is not admitted yet; call admit, then wait")
+        return self._grant
+
+    def _engine_pages(self, pages: Ints) -> bytes:
+        ids, count = page_ids(pack(pages, "pages")), self._client._engine_pages
+        if ids and (min(ids) < 0 or max(ids) >= count or len(set(ids)) < len(ids)):
+            raise ValueError(f"pages must be distinct, and among the engine's {count}")
+        return ids.tobytes()
+
+    def _extension(self, tokens: Ints, pages: int) -> tuple[int, bytes]:
+        """The positions that `tokens` cover, and the tokens among them that the cache has not seen."""
+        data, size = pack(tokens, "tokens"), self._client.page_size
+        count = max(0, len(data) // TOKEN_BYTES - self._client.spec.bigram)
+        if count > pages * size and (self._client._device_tier or count // size > pages):
+            raise ValueError(f"{count} tokens exceed the {pages * size} that the lease has pages for")
+        if not (data.startswith(self._tokens) or self._tokens.startswith(data)):
+            raise ValueError("these tokens differ from those that the lease was opened or committed with")
+        return count, data[len(self._tokens) :]
+
+    def _receive(self, reply: commands.Opened | commands.Granted | commands.Refused) -> None:
+        """Called with the client's lock held."""
+        error: Exception | None = None
+        if isinstance(reply, commands.Opened):
+            self.matched_tokens = reply.matched
+        elif isinstance(reply, commands.Granted):
+            self._pages, self._grant = page_ids(reply.pages), reply
+        elif reply.misuse:
+            error = ValueError(reply.misuse)
+        else:
+            error = PoolFull(f"other leases leave no room for {self._asked_tokens} tokens")
+        if not self._closed and self._ask == (0 if isinstance(reply, commands.Opened) else reply.ask):
+            self._settle(error=error)

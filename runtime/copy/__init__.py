@@ -1,0 +1,1 @@
+"""Moves pages between the device and the host."""

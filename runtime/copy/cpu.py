@@ -1,0 +1,141 @@
+"""What moves pages for a `Copier` without CUDA: memcpy on threads, or plain torch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvtier.kernels.pages import as_integers, gather, scatter
+from kvtier.runtime.pools.pool import Pool, split_parts
+
+Ids = NDArray[np.int64]
+_Block = NDArray[Any]
+_Index = int | slice | Ids
+
+_THREAD_BYTES = 1 << 20
+"""Less than this is copied sooner than another thread wakes."""
+_RUN_BYTES = 24 << 10
+"""Shorter runs cost less to copy twice, through a buffer, than to visit one by one in Python."""
+_BUFFER_BYTES = 256 << 10
+
+
+class Mover:
+    """Moves pages in one direction, for one caller at a time."""
+
+    def __init__(self, device: Pool, host: Pool, to_device: bool) -> None:
+        assert host.data is not None
+        self.device = device
+        self.host = host
+        self.to_device = to_device
+        self.host_parts = split_parts(host.spec, host.page_size, host.data)
+
+    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[Any]:
+        """For each range of layers in turn, yields None once it has landed, or an event that says when."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Returns when nothing that `move` started is still running."""
+
+    def close(self) -> None:
+        """Ends the mover's threads."""
+
+
+def find_runs(first: Ids, second: Ids, max_pages: int) -> tuple[Ids, Ids, Ids]:
+    """The stretches that are consecutive in both lists: their starts in each, and their lengths."""
+    begins = np.ones(len(first), bool)
+    begins[1:] = (first[1:] != first[:-1] + 1) | (second[1:] != second[:-1] + 1)
+    begins[::max_pages] = True
+    starts = np.flatnonzero(begins)
+    return first[starts], second[starts], np.diff(starts, append=len(first))
+
+
+class MemcpyMover(Mover):
+    """Between CPU pools. numpy copies without the GIL, and leaves torch's threads to the model."""
+
+    def __init__(self, device: Pool, host: Pool, to_device: bool, threads: int) -> None:
+        super().__init__(device, host, to_device)
+        self._threads = threads
+        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "kvtier-copy")
+        if device.data is not None and host.data is not None:
+            self._blocks = [[self._orient(device.data, host.data)]]
+        else:
+            self._blocks = [
+                [self._orient(*views) for views in zip(*layer, strict=True)]
+                for layer in zip(device.layers, host.layers, strict=True)
+            ]
+
+    def _orient(self, device: torch.Tensor, host: torch.Tensor) -> tuple[_Block, _Block]:
+        source, target = (host, device) if self.to_device else (device, host)
+        return as_integers(source).numpy(), as_integers(target).numpy()
+
+    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
+        sources, targets = (host_pages, device_pages) if self.to_device else (device_pages, host_pages)
+        step_bytes = len(sources) * self.host.page_bytes // len(steps)
+        threads = max(1, min(self._threads, step_bytes // _THREAD_BYTES))
+        pieces = self._cut(sources, targets, threads)
+        for layers in steps:
+            blocks = itertools.chain.from_iterable(self._blocks[layers.start : layers.stop])
+            self._spread(itertools.product(blocks, pieces), threads)
+            yield None
+
+    def _cut(self, sources: Ids, targets: Ids, threads: int) -> list[tuple[_Index, _Index]]:
+        """Indexes that cover the pages, each worth a call into numpy."""
+        block_bytes = max(source[0].nbytes for source, _ in self._blocks[0])
+        runs = find_runs(sources, targets, max_pages=-(-len(sources) // threads))
+        if block_bytes * len(sources) >= _RUN_BYTES * len(runs[0]):
+            return [
+                (source, target)
+                if count == 1
+                else (slice(source, source + count), slice(target, target + count))
+                for source, target, count in zip(*(column.tolist() for column in runs), strict=True)
+            ]
+        count = _BUFFER_BYTES // block_bytes
+        return [(sources[at : at + count], targets[at : at + count]) for at in range(0, len(sources), count)]
+
+    def _spread(
+        self, work: Iterator[tuple[tuple[_Block, _Block], tuple[_Index, _Index]]], threads: int
+    ) -> None:
+        def drain() -> None:
+            # All threads draw from one iterator, so one that is short of a core does less.
+            for (source, target), (source_index, target_index) in work:
+                target[target_index] = source[source_index]
+
+        helpers = []
+        try:
+            with suppress(RuntimeError):  # executors refuse work once Python is exiting, as a cache drains
+                for _ in range(threads - 1):
+                    helpers.append(self._helpers.submit(drain))
+            drain()
+        finally:
+            started = [helper for helper in helpers if not helper.cancel()]
+            wait(started)
+        for helper in started:
+            helper.result()
+
+    def close(self) -> None:
+        self._helpers.shutdown()
+
+
+class TorchMover(Mover):
+    """The kernels' torch twins, which run on any device."""
+
+    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
+        pages, slots = torch.from_numpy(device_pages).to(self.device.device), torch.from_numpy(host_pages)
+        for layers in steps:
+            span = slice(layers.start, layers.stop)
+            for part, packed in enumerate(self.host_parts):
+                views = [layer[part] for layer in self.device.layers[span]]
+                (scatter if self.to_device else gather)(views, pages, packed[span], slots)
+            self.finish()
+            yield None
+
+    def finish(self) -> None:
+        if self.device.device.type != "cpu":
+            torch.accelerator.synchronize(self.device.device)

@@ -1,0 +1,141 @@
+"""What moves pages for a `Copier` on an NVIDIA GPU: the copy engines, or a Triton kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from kvtier.kernels.pages import gather, scatter
+from kvtier.runtime.copy.cpu import Ids, Mover, find_runs
+from kvtier.runtime.pools import cuda as driver
+from kvtier.runtime.pools.pool import Pool, split_parts
+
+_STAGING_BYTES = 64 << 20
+
+
+class StreamMover(Mover):
+    """Queues its work on a stream of its own, so the two directions and the model overlap."""
+
+    def __init__(self, device: Pool, host: Pool, to_device: bool) -> None:
+        super().__init__(device, host, to_device)
+        # With priority, a copy's few blocks do not queue behind all of a forward pass's.
+        self.stream = torch.cuda.Stream(device.device, priority=-1)
+
+    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[torch.cuda.Event]:
+        issued = self._issue(device_pages, host_pages, steps)
+        for _ in steps:
+            # The caller's callback runs between steps, and must not find this stream current.
+            with torch.cuda.device(self.device.device), torch.cuda.stream(self.stream):
+                next(issued)
+            yield self._record()
+
+    def finish(self) -> None:
+        self._record().synchronize()
+
+    def _issue(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
+        """Queues one range of layers each time it is advanced."""
+        raise NotImplementedError
+
+    def _record(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(blocking=True)  # Its waiter sleeps; a stream's would spin.
+        event.record(self.stream)
+        return event
+
+    def _upload(self, ids: Ids) -> torch.Tensor:
+        return torch.from_numpy(ids).pin_memory().to(self.device.device, non_blocking=True)
+
+    def _copy(self, device_addresses: Ids, host_offsets: Ids, sizes: Ids) -> None:
+        assert self.host.data is not None
+        host_addresses = self.host.data.data_ptr() + host_offsets
+        if self.to_device:
+            driver.copy_async(self.stream, device_addresses, host_addresses, sizes)
+        else:
+            driver.copy_async(self.stream, host_addresses, device_addresses, sizes)
+
+    def _copy_pages(self, data: torch.Tensor, rows: Ids, host_pages: Ids) -> None:
+        starts, host_starts, sizes = (
+            column * self.host.page_bytes for column in find_runs(rows, host_pages, len(rows))
+        )
+        self._copy(data.data_ptr() + starts, host_starts, sizes)
+
+
+class DirectMover(StreamMover):
+    """For a pool in kvtier's layout: one copy for each run of pages."""
+
+    def _issue(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
+        assert self.device.data is not None
+        self._copy_pages(self.device.data, device_pages, host_pages)
+        yield
+
+
+class StagedMover(StreamMover):
+    """For an engine's layout, whose pieces are too small for the copy engines.
+
+    Those move packed pages to or from a buffer on the GPU, where torch rearranges them.
+    """
+
+    def __init__(self, device: Pool, host: Pool, to_device: bool) -> None:
+        super().__init__(device, host, to_device)
+        size_bytes = min(device.pages, max(1, _STAGING_BYTES // host.page_bytes)) * host.page_bytes
+        with torch.cuda.device(device.device), torch.cuda.stream(self.stream):
+            self._staging = torch.empty(size_bytes, dtype=torch.uint8, device=device.device)
+
+    def _issue(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
+        pages = self._upload(device_pages)
+        for layers in steps:
+            row_bytes = self.host.page_bytes // self.host.spec.layers * len(layers)
+            count = len(self._staging) // row_bytes
+            for at in range(0, len(pages), count):
+                chunk = host_pages[at : at + count]
+                rows = self._staging[: len(chunk) * row_bytes].view(len(chunk), row_bytes)
+                if self.to_device:
+                    self._copy_rows(rows, chunk, layers)
+                self._rearrange(rows, pages[at : at + count], layers)
+                if not self.to_device:
+                    self._copy_rows(rows, chunk, layers)
+            yield
+
+    def _copy_rows(self, rows: torch.Tensor, host_pages: Ids, layers: range) -> None:
+        host, spec = self.host, self.host.spec
+        if len(layers) == spec.layers:
+            self._copy_pages(rows, np.arange(len(rows)), host_pages)
+            return
+        layer_bytes = host.record_bytes // spec.layers
+        records = (host_pages[:, None] * spec.heads + np.arange(spec.heads)).ravel()
+        sizes = np.full(len(records), len(layers) * layer_bytes)
+        addresses = rows.data_ptr() + np.arange(len(records)) * sizes
+        self._copy(addresses, records * host.record_bytes + layers.start * layer_bytes, sizes)
+
+    def _rearrange(self, rows: torch.Tensor, pages: torch.Tensor, layers: range) -> None:
+        slots = torch.arange(len(rows), device=rows.device)
+        for part, packed in enumerate(split_parts(self.host.spec, self.host.page_size, rows)):
+            views = [self.device.layers[layer][part] for layer in layers]
+            (scatter if self.to_device else gather)(views, pages, packed, slots)
+
+
+class KernelMover(StreamMover):
+    """For any layout: a Triton kernel reads or writes the pinned host pool in place."""
+
+    def __init__(self, device: Pool, host: Pool, to_device: bool) -> None:
+        from kvtier.kernels.pages_triton import PageKernel
+
+        super().__init__(device, host, to_device)
+        with torch.cuda.device(device.device), torch.cuda.stream(self.stream):
+            self._kernels = [
+                PageKernel([layer[part] for layer in device.layers], packed, scatter=to_device)
+                for part, packed in enumerate(self.host_parts)
+            ]
+            # Compile now: the first job has a deadline, and `auto` can still choose another way.
+            unused = self._upload(np.zeros(1, np.int64))
+            for kernel in self._kernels:
+                kernel(unused, unused, range(0))
+        self.finish()
+
+    def _issue(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
+        pages, slots = self._upload(np.stack([device_pages, host_pages]))
+        for layers in steps:
+            for kernel in self._kernels:
+                kernel(pages, slots, layers)
+            yield

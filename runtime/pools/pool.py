@@ -1,0 +1,264 @@
+"""Pools of KV pages: allocated here, lent by another process, or adopted from an engine."""
+
+from __future__ import annotations
+
+import logging
+import os
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvtier.runtime.errors import CacheError
+from kvtier.runtime.pools import cuda as driver
+from kvtier.runtime.pools import host as memory
+from kvtier.runtime.spec import ITEM_BYTES, KVSpec
+
+logger = logging.getLogger(__name__)
+
+
+class Pool:
+    """Pages of KV on one device. Make one with `allocate`, `attach` or `adopt`.
+
+    Unless it is adopted, its bytes are ordered [page][head][layer][part][token][dim] without padding.
+    So a page is one copy, and a record (one head of one page) is the same bytes at any TP size.
+    """
+
+    def __init__(self, spec: KVSpec, page_size: int, pages: int, device: torch.device) -> None:
+        if min(page_size, pages) < 1:
+            raise ValueError(f"a pool needs at least one page of one token, not {pages} of {page_size}")
+        self.spec = spec
+        self.page_size = page_size
+        self.pages = pages
+        self.device = device
+        self.page_bytes = spec.token_bytes * page_size
+        self.record_bytes = self.page_bytes // spec.heads
+        self.layers: list[tuple[Tensor, ...]] = []
+        """For each local layer, a view of each part: [pages, heads, page_size, dim]."""
+        self.data: Tensor | None = None
+        """All bytes as [pages, page_bytes]; None if the pool is adopted."""
+        self.pinned = False
+        self._handle: dict[str, Any] | None = None
+        self._fds: list[int] = []
+        self._resources = ExitStack()
+        self._release = weakref.finalize(self, self._resources.close)
+        self._release.atexit = False
+
+    @classmethod
+    def allocate(
+        cls,
+        spec: KVSpec,
+        page_size: int,
+        pages: int,
+        device: torch.device | str = "cpu",
+        *,
+        shared: bool = False,
+        near: torch.device | None = None,
+        bind_numa: bool = True,
+    ) -> Pool:
+        """A zeroed, resident pool, which can be exported if it is `shared`.
+
+        A CPU pool `near` a GPU is pinned if the driver allows, and placed on that GPU's NUMA node.
+        """
+        pool = cls(spec, page_size, pages, _indexed(device))
+        _check_alignment(spec, page_size)
+        if pool.device.type == "cpu":
+            pool._allocate_on_cpu(shared, _gpu(near), bind_numa)
+        else:
+            pool._allocate_on_accelerator(shared)
+        return pool
+
+    @classmethod
+    def attach(
+        cls,
+        spec: KVSpec,
+        page_size: int,
+        handle: dict[str, Any],
+        fds: Sequence[int],
+        *,
+        near: torch.device | None = None,
+    ) -> Pool:
+        """The pool that another process exported. Closes `fds`, also when it fails."""
+        try:
+            if handle["layout"] != (layout := _describe(spec, page_size)):
+                raise ValueError(f"the exported pool holds {handle['layout']}, not {layout}")
+            if "ipc" in handle:
+                pool = cls(spec, page_size, handle["pages"], _find_gpu(handle["gpu"]))
+                pool._lay_out(driver.open_shared(pool.device, handle["ipc"], pool.size_bytes))
+                return pool
+            pool = cls(spec, page_size, handle["pages"], torch.device("cpu"))
+            if [os.fstat(fd).st_size for fd in fds] != [pool.size_bytes]:
+                raise ValueError(f"the exported pool needs one descriptor of {pool.size_bytes} bytes")
+            pool._map(fds[0], _gpu(near), None)
+            return pool
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    @classmethod
+    def adopt(cls, spec: KVSpec, page_size: int, layers: Sequence[Sequence[Tensor]]) -> Pool:
+        """An engine's own tensors, shaped like `Pool.layers`, with any strides."""
+        if len(layers) != spec.layers:
+            raise ValueError(f"the spec has {spec.layers} layers, but {len(layers)} were given")
+        for index, views in enumerate(layers):
+            if len(views) != len(spec.parts):
+                names = ", ".join(part.name for part in spec.parts)
+                raise ValueError(f"layer {index} needs one tensor for each of ({names}), not {len(views)}")
+            for part, view in zip(spec.parts, views, strict=True):
+                shape = (spec.heads, page_size, part.dim)
+                if fault := _misfit(view, shape, part.dtype, layers[0][0]):
+                    raise ValueError(f"layer {index}, part {part.name!r} {fault}")
+        pool = cls(spec, page_size, len(layers[0][0]), layers[0][0].device)
+        pool.layers = [tuple(view.detach() for view in views) for views in layers]
+        return pool
+
+    @property
+    def size_bytes(self) -> int:
+        return self.pages * self.page_bytes
+
+    @property
+    def closed(self) -> bool:
+        return not self._release.alive
+
+    @property
+    def buffer(self) -> memoryview:
+        """The writable bytes. Record (page, head) starts at page * page_bytes + head * record_bytes."""
+        if self.data is None or self.device.type != "cpu":
+            raise ValueError("only an open CPU pool that kvtier allocated has a buffer")
+        return self.data.view(-1).numpy().data
+
+    def export(self) -> tuple[dict[str, Any], list[int]]:
+        """What `attach` needs, for any number of borrowers. The descriptors remain this pool's."""
+        if self._handle is None:
+            raise ValueError("only an open pool that was allocated with shared=True can be exported")
+        layout = _describe(self.spec, self.page_size)
+        return {"layout": layout, "pages": self.pages, **self._handle}, list(self._fds)
+
+    def close(self) -> None:
+        """Unpins the memory and lets go of it. A view that is still held stays valid, and frees it last."""
+        self.layers, self.data, self.pinned, self._handle, self._fds = [], None, False, None, []
+        self._release()
+
+    def _allocate_on_cpu(self, shared: bool, gpu: torch.device | None, bind_numa: bool) -> None:
+        # Mapping succeeds at any size; it is the faults afterwards that get a process killed.
+        self._check_room(memory.available_bytes())
+        node = memory.numa_node_of(driver.pci_address(gpu)) if gpu and bind_numa else None
+        fd = None
+        if shared:
+            fd = memory.create_shared(self.size_bytes)
+            self._resources.callback(os.close, fd)
+            self._handle, self._fds = {}, [fd]
+        self._map(fd, gpu, node)
+
+    def _allocate_on_accelerator(self, shared: bool) -> None:
+        if shared and not driver.drives(self.device):
+            raise ValueError(f"a pool on {self.device} cannot be shared; that needs a CPU or an NVIDIA GPU")
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            self._check_room(torch.cuda.mem_get_info(self.device)[0])
+        try:
+            if shared:
+                data, ipc = driver.allocate_shared(self.device, self.size_bytes)
+                self._handle = {"ipc": ipc, "gpu": driver.uuid(self.device)}
+            else:
+                data = torch.empty(self.size_bytes, dtype=torch.uint8, device=self.device)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise MemoryError(f"{self._needs()}, which could not be allocated") from error
+        self._lay_out(data.zero_())
+        torch.accelerator.synchronize(self.device)  # Other streams and processes write next.
+
+    def _check_room(self, available_bytes: int) -> None:
+        if self.size_bytes > available_bytes:
+            raise MemoryError(f"{self._needs()}, but only {available_bytes / 2**20:,.0f} MiB are available")
+
+    def _needs(self) -> str:
+        tokens = self.pages * self.page_size
+        return f"a pool of {tokens:,} tokens needs {self.size_bytes / 2**20:,.0f} MiB on {self.device}"
+
+    def _map(self, fd: int | None, gpu: torch.device | None, numa_node: int | None) -> None:
+        data = torch.frombuffer(memory.map_resident(self.size_bytes, fd, numa_node), dtype=torch.uint8)
+        if gpu:
+            try:
+                driver.pin(gpu, data)
+            except (CacheError, MemoryError) as error:  # Some kernels and sandboxes pin only so much.
+                logger.warning("copies are slower, as the host pool cannot be pinned: %s", error)
+            else:
+                self._resources.callback(driver.unpin, gpu, data)
+                self.pinned = True
+        self._lay_out(data)
+
+    def _lay_out(self, data: Tensor) -> None:
+        self.data = data.view(self.pages, self.page_bytes)
+        parts = split_parts(self.spec, self.page_size, self.data)
+        self.layers = [tuple(part[layer] for part in parts) for layer in range(self.spec.layers)]
+
+
+def split_parts(spec: KVSpec, page_size: int, data: Tensor) -> list[Tensor]:
+    """Views [layers, pages, heads, page_size, dim] of each part in `data`, a row of bytes per page."""
+    sizes = [page_size * part.token_bytes for part in spec.parts]
+    blocks = data.view(len(data), spec.heads, -1, sum(sizes)).split(sizes, dim=-1)
+    return [
+        block.view(getattr(torch, part.dtype)).unflatten(-1, (page_size, part.dim)).movedim(2, 0)
+        for part, block in zip(spec.parts, blocks, strict=True)
+    ]
+
+
+def _check_alignment(spec: KVSpec, page_size: int) -> None:
+    layer_bytes, offset = page_size * sum(part.token_bytes for part in spec.parts), 0
+    for part in spec.parts:
+        item_bytes = ITEM_BYTES[part.dtype]
+        if offset % item_bytes or layer_bytes % item_bytes:
+            raise ValueError(
+                f"at page size {page_size}, part {part.name!r} would not be aligned for {part.dtype}; "
+                f"use a page size that is a multiple of {item_bytes}"
+            )
+        offset += page_size * part.token_bytes
+
+
+def _misfit(view: object, page_shape: tuple[int, ...], dtype: str, first: Tensor) -> str | None:
+    """Why an engine's tensor cannot be adopted beside `first`, if it cannot."""
+    if not isinstance(view, Tensor):
+        return f"is a {type(view).__name__}, not a tensor"
+    if view.shape[1:] != page_shape or len(view) != len(first):
+        wanted = [*first.shape[:1], *page_shape]
+        return f"has shape {list(view.shape)}, but [pages, heads, page_size, dim] is {wanted}"
+    if view.dtype != getattr(torch, dtype):
+        return f"has dtype {view.dtype}, but the spec says {dtype}"
+    if view.device != first.device:
+        return f"is on {view.device}, but the first tensor is on {first.device}"
+    reach = 0
+    for stride, size in sorted(zip(view.stride(), view.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return f"overlaps itself: shape {list(view.shape)} has strides {list(view.stride())}"
+        reach += stride * (size - 1)
+    return None
+
+
+def _describe(spec: KVSpec, page_size: int) -> str:
+    parts = ", ".join(f"{part.name}: {part.dim} {part.dtype}" for part in spec.parts)
+    layers = f"{spec.layers} layers from {spec.first_layer}"
+    return f"pages of {page_size} tokens, {layers}, {spec.heads} heads from {spec.first_head} ({parts})"
+
+
+def _indexed(name: torch.device | str) -> torch.device:
+    """Resolves a bare `cuda` now, since each thread has its own current device."""
+    device = torch.device(name)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if not torch.get_device_module(device).is_available():
+        raise ValueError(f"device {device} is not available to this build of torch")
+    return torch.empty(0, device=device).device
+
+
+def _gpu(near: torch.device | None) -> torch.device | None:
+    return _indexed(near) if near is not None and driver.drives(torch.device(near)) else None
+
+
+def _find_gpu(uuid: str) -> torch.device:
+    for index in range(torch.cuda.device_count()):
+        if driver.uuid(device := torch.device("cuda", index)) == uuid:
+            return device
+    raise ValueError(f"the exported pool is on GPU {uuid}, which this process cannot see")

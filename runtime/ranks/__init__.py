@@ -1,0 +1,1 @@
+"""Carries out jobs, on one rank and on all."""

@@ -1,0 +1,1 @@
+"""Pages as checked records in a backend."""

@@ -1,0 +1,100 @@
+import json
+import os
+from array import array
+
+import msgpack
+import pytest
+
+from kvtier.actors.model.batch import Sampling
+from kvtier.actors.scheduler.ledger import Ledger
+from kvtier.actors.wire.messages import Finish, Generate, Reuse
+
+LENGTH = Finish("length")
+
+
+def request(tokens, arrived_s=10.0, rid="private-rid", **fields):
+    return Generate(0, rid, array("i", tokens).tobytes(), 4, Sampling(), arrived_s, **fields)
+
+
+def test_totals_leave_out_probes_and_what_never_ran():
+    ledger = Ledger(16, None)
+    first, second = request(range(100), salt="private-salt"), request(range(33), arrived_s=10.5)
+    ledger.first_token(first, 11.0)
+    ledger.first_token(second, 10.75)
+    ledger.first_token(first, 12.0)
+    ledger.finished(second, Reuse(device=32), 2, Finish("abort"), 13.0)
+    ledger.finished(first, Reuse(16, 32, 16, "corrupt"), 4, LENGTH, 13.0)
+    ledger.finished(request(range(50)), Reuse(device=48), 0, Finish("error", "full", 503), 13.0)
+    ledger.first_token(request([0], rid=""), 14.0)
+    ledger.finished(request([0], rid=""), Reuse(), 1, LENGTH, 14.0)
+
+    report = ledger.report()
+    assert report["finished"] == {"length": 1, "stop": 0, "abort": 1, "error": 1}
+    assert (report["prompt_tokens"], report["output_tokens"]) == (133, 6)
+    assert report["hit_tokens"] == {"device": 48, "host": 32, "storage": 16}
+    assert (report["misses"]["corrupt"], report["miss_tokens"]["corrupt"]) == (1, 32)
+    ttft = report["ttft"]
+    assert [bound for bound, n in zip(ttft["bounds_s"], ttft["counts"], strict=False) if n] == [0.25, 1.0]
+    assert ttft["sum_s"] == 1.25
+    assert [each["ttft_s"] for each in report["recent"]] == [0.25, 1.0]
+    assert b"private" not in msgpack.packb(report)
+
+
+def test_memory_is_bounded():
+    ledger = Ledger(16, None)
+    for arrived_s in range(1000):
+        ledger.first_token(request([1], arrived_s), 1000)
+        ledger.finished(request([1], arrived_s), Reuse(), 1, LENGTH, 1000)
+    assert len(ledger.report()["recent"]) == 40
+    assert not ledger._ttft_s
+
+
+def record(path, *requests):
+    ledger = Ledger(16, str(path))
+    for each in requests:
+        ledger.finished(each, Reuse(), 3, LENGTH, 100.0)
+    ledger.close()
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_equal_trace_ids_mean_an_equal_prefix_of_one_tenant(tmp_path):
+    path, tokens = tmp_path / "trace.jsonl", [7] * 1100
+    lines = record(
+        path,
+        request(tokens, arrived_s=20),
+        request([*tokens[:1024], 8], arrived_s=10),
+        request([8, *tokens[1:]], arrived_s=30),
+        request(tokens, salt="a"),
+        request(tokens, extra_key="a"),
+    )
+    first, fork, *others = (line["hash_ids"] for line in lines)
+    assert list(lines[0]) == ["timestamp", "input_length", "output_length", "hash_ids"]
+    assert (lines[0]["input_length"], lines[0]["output_length"]) == (1100, 3)
+    assert fork[:2] == first[:2]
+    assert len({each for ids in (first, fork, *others) for each in ids}) == 3 + 1 + 9
+    times = [line["timestamp"] - lines[0]["timestamp"] for line in lines]
+    assert times == sorted(times)
+    assert os.stat(path).st_mode & 0o077 == 0
+
+    *kept, later = record(path, request(tokens))
+    assert kept == lines
+    assert not set(later["hash_ids"]) & set(first), "a guess at a prompt could be tested"
+
+
+def test_an_unwritable_trace_fails_at_the_start(tmp_path):
+    with pytest.raises(OSError, match="missing"):
+        Ledger(16, str(tmp_path / "missing" / "trace.jsonl"))
+
+
+def test_a_full_disk_costs_only_the_rest_of_the_trace(tmp_path, monkeypatch, caplog):
+    path = tmp_path / "trace.jsonl"
+    ledger = Ledger(16, str(path))
+    ledger.finished(request([1]), Reuse(), 1, LENGTH, 11.0)
+    whole, write = path.read_text(), os.write
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", lambda fd, data: write(fd, data[:10]))
+        ledger.finished(request([2]), Reuse(), 1, LENGTH, 11.0)
+    ledger.finished(request([3]), Reuse(), 1, LENGTH, 11.0)
+    assert path.read_text() == whole
+    assert ledger.report()["finished"]["length"] == 3
+    assert caplog.text.count("stopped recording the trace") == 1

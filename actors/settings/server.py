@@ -41,6 +41,9 @@ class Settings(CacheConfig):
     served_model_name: str | None = Field(
         default=None, description="The name in replies. By default the path."
     )
+    trust_remote_code: bool = Field(
+        default=False, description="Let transformers run the Python code that the model's folder holds."
+    )
     load_format: Literal["auto", "dummy"] = Field(
         default="auto", description="`dummy` makes seeded random weights from the config alone."
     )
@@ -78,6 +81,9 @@ class Settings(CacheConfig):
     )
     max_running_requests: int = Field(default=128, ge=1, description="Requests that run at once.")
     max_queued_requests: int = Field(default=1024, ge=0, description="Requests that wait. More get a 503.")
+    ignore_openai_store: bool = Field(
+        default=False, description="On `/v1/*`, `store: false` does not keep pages out of storage."
+    )
     kv_events_config: JsonObject = Field(default={}, description="Publish KV events, as this JSON says.")
     record_trace: str | None = Field(
         default=None, description="Append the traffic to this file, without text."

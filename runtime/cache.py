@@ -19,8 +19,8 @@ from kvtier.runtime.core.keys import digest
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import Core
 from kvtier.runtime.errors import CacheError
+from kvtier.runtime.pools import devices, sizing
 from kvtier.runtime.pools import host as memory
-from kvtier.runtime.pools import sizing
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.ranks.group import Group, Ticker
 from kvtier.runtime.ranks.shard import Shard
@@ -106,7 +106,9 @@ class Cache(Client):
 
         def plan() -> tuple[Pool | None, torch.device, sizing.Sizes]:
             adopted = None if tensors is None else Pool.adopt(spec, size, tensors)
-            device = adopted.device if adopted else _choose_device(config, local_rank)
+            device = (
+                adopted.device if adopted else devices.choose(config, local_rank, in_engine=not self._shared)
+            )
             pages = adopted.pages if adopted else None
             page_bytes = spec.token_bytes * size
             return (
@@ -188,21 +190,3 @@ class Cache(Client):
             self._fence.close(0)
         self.layers = []
         self._shard.close()
-
-
-def _choose_device(config: CacheConfig, local_rank: int) -> torch.device:
-    name = config.device
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda":
-        if not torch.cuda.is_available():
-            raise ValueError(f"device is cuda, but torch {torch.__version__} sees no GPU")
-        # An engine that has chosen its card, as by `torch.cuda.set_device`, has made it the current one.
-        chosen = torch.cuda.is_initialized() and not config.base_gpu_id
-        return torch.device(
-            "cuda", torch.cuda.current_device() if chosen else config.base_gpu_id + local_rank
-        )
-    try:
-        return torch.device(name)
-    except RuntimeError:
-        raise ValueError(f"device {name!r} is not one of auto, cpu, cuda or another torch device") from None

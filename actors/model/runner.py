@@ -22,6 +22,7 @@ from kvtier.actors.model.placement import Placement
 from kvtier.actors.model.ranks import Ranks
 from kvtier.actors.model.sampling import outcomes
 from kvtier.actors.model.step import Indices, Step
+from kvtier.runtime.pools.cuda import mode_advice
 
 _Loaded = TypeVar("_Loaded")
 
@@ -64,6 +65,7 @@ class Runner:
             raise ModelError(
                 f"torch {torch.__version__} cannot use {placement.device}; fix that, or pass --device cpu: "
                 + " ".join(str(error).split())
+                + mode_advice(placement.device)
             ) from None
         self._ranks = Ranks(rank, tp_size, pp_size, placement.device)
         progress("loading weights")
@@ -82,6 +84,8 @@ class Runner:
     @torch.inference_mode()
     def bind(self, layers: Pools, max_batch: int, context_length: int) -> None:
         """Takes the pool and warms up, on every rank. Writes to the pool's last page, the null page, only."""
+        if (found := layers[0][0].device) != self._placement.device:
+            raise ModelError(f"the pool is on {found}, but the model is on {self._placement.device}")
         self._use_device()
         self._pools, self._context_length, self._graphs = layers, context_length, None
         null_page = len(layers[0][0]) - 1

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import logging
+import os
+import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -20,14 +23,18 @@ from numpy.typing import NDArray
 
 from kvtier.runtime.errors import CacheError
 
+logger = logging.getLogger(__name__)
+
 _OUT_OF_MEMORY = 2
 _REGISTER_PORTABLE_AND_MAPPED = 0x1 | 0x2
 _IPC_LAZY_PEER_ACCESS = 0x1
 _SOURCE_IN_STREAM_ORDER = 0x1
 _PREFER_OVERLAP_WITH_COMPUTE = 0x1
-_CAN_USE_HOST_POINTERS = 91
+_COMPUTE_MODE, _CAN_USE_HOST_POINTERS = 20, 91
+_EXCLUSIVE_PROCESS = 3
 _IPC_BLOCK_BYTES = 2 << 20
 _BATCH_COPIES = 1024
+_RETURN_S = 10.0
 
 
 class _IpcHandle(ctypes.Structure):
@@ -53,6 +60,31 @@ class _Allocation:
 def drives(device: torch.device) -> bool:
     """ROCm builds of torch also call their devices `cuda`."""
     return device.type == "cuda" and torch.version.hip is None
+
+
+def claim(device: torch.device) -> None:
+    """Makes this process's context on the card, or says why it cannot."""
+    try:
+        _context(device.index)
+    except CacheError as error:
+        raise CacheError(f"cannot use {device}: {error}{mode_advice(device)}") from None
+
+
+def mode_advice(device: torch.device) -> str:
+    """What to add to the error of a card that took no context. Under MPS the mode is no obstacle."""
+    with suppress(OSError, CacheError):
+        if _attribute(device.index, _COMPUTE_MODE) == _EXCLUSIVE_PROCESS:
+            return (
+                "; the card is in Exclusive_Process mode, but a controller and its engine are two processes: "
+                "set `nvidia-smi --compute-mode=DEFAULT`, or run MPS"
+            )
+    return ""
+
+
+def has_context(device: torch.device) -> bool:
+    active = c_int()
+    _call("cuDevicePrimaryCtxGetState", _card(device.index), byref(c_uint()), byref(active))
+    return bool(active.value)
 
 
 def pci_address(device: torch.device) -> str:
@@ -83,18 +115,44 @@ def allocate_shared(device: torch.device, size_bytes: int) -> tuple[torch.Tensor
     with _current(device):
         # A handle exposes whole blocks, so leave no room in them for another allocation.
         _call("cuMemAlloc_v2", byref(address), c_size_t(size_bytes + -size_bytes % _IPC_BLOCK_BYTES))
-        data = _as_tensor(device, address, size_bytes, "cuMemFree_v2")
+        data = _as_tensor(device, address, size_bytes, "cuMemFree_v2", [])
         _call("cuIpcGetMemHandle", byref(handle), address)
     return data, bytes(handle)
 
 
-def open_shared(device: torch.device, handle: bytes, size_bytes: int) -> torch.Tensor:
-    """Another process's bytes, unmapped with their last view."""
+@contextmanager
+def lend(data: torch.Tensor) -> Iterator[int]:
+    """Keeps `data` while any process has the descriptor that this gives open, and then waits a while.
+
+    To free what another process has mapped is undefined, and the driver does not say who has.
+    """
+    watch, loan = os.pipe()
+
+    def keep(data: torch.Tensor) -> None:
+        os.read(watch, 1)
+        os.close(watch)
+
+    keeper = threading.Thread(target=keep, args=(data,), name="kvtier-loan", daemon=True)
+    keeper.start()
+    del data
+    try:
+        yield loan
+    finally:
+        os.close(loan)
+        keeper.join(_RETURN_S)
+        if keeper.is_alive():
+            logger.warning("the device pool is not freed, as a client still maps it")
+
+
+def open_shared(
+    device: torch.device, handle: bytes, size_bytes: int, loans: Sequence[int] = ()
+) -> torch.Tensor:
+    """Another process's bytes, unmapped with their last view. Copies of `loans` stay open until then."""
     address = c_uint64()
     with _current(device):
         by_value = _IpcHandle.from_buffer_copy(handle)
         _call("cuIpcOpenMemHandle_v2", byref(address), by_value, c_uint(_IPC_LAZY_PEER_ACCESS))
-        return _as_tensor(device, address, size_bytes, "cuIpcCloseMemHandle")
+        return _as_tensor(device, address, size_bytes, "cuIpcCloseMemHandle", [os.dup(fd) for fd in loans])
 
 
 def copy_async(
@@ -122,19 +180,26 @@ def copy_async(
                 _call("cuMemcpyBatchAsync_v2", *copies, *for_all, queue)
 
 
-def _as_tensor(device: torch.device, address: c_uint64, size_bytes: int, release: str) -> torch.Tensor:
+def _as_tensor(
+    device: torch.device, address: c_uint64, size_bytes: int, release: str, loans: list[int]
+) -> torch.Tensor:
     allocation = _Allocation(address.value, size_bytes)
-    weakref.finalize(allocation, _release, device, release, address).atexit = False
+    weakref.finalize(allocation, _release, device, release, address, loans).atexit = False
     data = torch.as_tensor(allocation, device=device)
     if data.data_ptr() != address.value:
         raise CacheError(f"torch copied the shared pool on {device} instead of viewing it")
     return data
 
 
-def _release(device: torch.device, name: str, address: c_uint64) -> None:
-    with _current(device):
-        _call("cuCtxSynchronize")  # Queued kernels may still use the memory.
-        _call(name, address)
+def _release(device: torch.device, name: str, address: c_uint64, loans: list[int]) -> None:
+    try:
+        with _current(device):
+            _call("cuCtxSynchronize")  # Queued kernels may still use the memory.
+            _call(name, address)
+    except CacheError as error:  # The context has failed, and runs nothing more.
+        logger.warning("the pool on %s stays until the process ends: %s", device, error)
+    for fd in loans:
+        os.close(fd)
 
 
 @contextmanager
@@ -150,7 +215,6 @@ def _current(device: torch.device) -> Iterator[None]:
 def _context(index: int) -> c_void_p:
     """The device's primary context, which is the one that torch uses."""
     torch.cuda.init()
-    _call("cuInit", c_uint(0))
     context = c_void_p()
     _call("cuDevicePrimaryCtxRetain", byref(context), _card(index))
     return context
@@ -159,13 +223,18 @@ def _context(index: int) -> c_void_p:
 @functools.cache
 def _can_batch(index: int) -> bool:
     """Batches came with CUDA 12.8. They fault where a GPU sees pinned memory at other addresses (WSL 2)."""
-    same_addresses = c_int()
-    _call("cuDeviceGetAttribute", byref(same_addresses), c_int(_CAN_USE_HOST_POINTERS), _card(index))
-    return _version() >= 12080 and bool(same_addresses.value)
+    return _version() >= 12080 and bool(_attribute(index, _CAN_USE_HOST_POINTERS))
+
+
+def _attribute(index: int, which: int) -> int:
+    value = c_int()
+    _call("cuDeviceGetAttribute", byref(value), c_int(which), _card(index))
+    return value.value
 
 
 def _card(index: int) -> c_int:
     card = c_int()
+    _call("cuInit", c_uint(0))
     _call("cuDeviceGet", byref(card), c_int(index))
     return card
 

@@ -87,7 +87,8 @@ class Pool:
                 raise ValueError(f"the exported pool holds {handle['layout']}, not {layout}")
             if "ipc" in handle:
                 pool = cls(spec, page_size, handle["pages"], _find_gpu(handle["gpu"]))
-                pool._lay_out(driver.open_shared(pool.device, handle["ipc"], pool.size_bytes))
+                driver.claim(pool.device)
+                pool._lay_out(driver.open_shared(pool.device, handle["ipc"], pool.size_bytes, fds))
                 return pool
             pool = cls(spec, page_size, handle["pages"], torch.device("cpu"))
             if [os.fstat(fd).st_size for fd in fds] != [pool.size_bytes]:
@@ -138,7 +139,10 @@ class Pool:
         return {"layout": layout, "pages": self.pages, **self._handle}, list(self._fds)
 
     def close(self) -> None:
-        """Unpins the memory and lets go of it. A view that is still held stays valid, and frees it last."""
+        """Unpins the memory and lets go of it. A view that is still held stays valid, and frees it last.
+
+        So does a borrower's. On a GPU this waits some seconds for those, as the process may end next.
+        """
         self.layers, self.data, self.pinned, self._handle, self._fds = [], None, False, None, []
         self._release()
 
@@ -163,6 +167,7 @@ class Pool:
             if shared:
                 data, ipc = driver.allocate_shared(self.device, self.size_bytes)
                 self._handle = {"ipc": ipc, "gpu": driver.uuid(self.device)}
+                self._fds = [self._resources.enter_context(driver.lend(data))]
             else:
                 data = torch.empty(self.size_bytes, dtype=torch.uint8, device=self.device)
         except (MemoryError, torch.OutOfMemoryError) as error:

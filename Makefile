@@ -34,7 +34,7 @@ test-gpu: $(DEV) ## Run the tests that need a CUDA device
 test-backends: $(DEV) ## Install the real stores and their clients, and test each backend against them
 	$(if $(filter true,$(CI)),REQUIRE_STORES=1) $(BIN)/python tests/support/store_clients.py -m pytest tests/backends/real $(ARGS)
 
-test-engines: $(DEV) ## Install vLLM and SGLang, each in a venv of its own, and test the plug-ins there
+test-engines: $(DEV) ## Install vLLM and SGLang, each in a venv of its own, and run the plug-ins in their servers
 	python=$$($(BIN)/python benchmarks/peers.py sglang) && "$$python" -m pytest tests/actors/engines/sglang $(ARGS)
 	python=$$($(BIN)/python benchmarks/peers.py vllm) && "$$python" -m pytest tests/actors/engines/vllm $(ARGS)
 

@@ -36,13 +36,18 @@ class Peer:
     """Modules that it imports and that no benchmark calls."""
 
 
+_ENGINES_NEED = (
+    "aiohttp anthropic apache-tvm-ffi==0.1.11 blake3 einops jsonschema loguru msgspec ninja "
+    "partial-json-parser pillow pybase64 python-multipart requests sentencepiece setproctitle tiktoken "
+    "watchfiles"
+)
 PEERS = {
     "router": Peer("sglang-router==0.3.2", "aiohttp orjson setproctitle"),
     "sglang": Peer(
-        "sglang==1.0.1",
-        "aiohttp blake3 msgspec ninja openai pillow pybase64 requests tqdm",
-        "compressed_tensors gguf jsonschema meteorjson partial_json_parser referencing sentencepiece "
-        "torchvision tvm_ffi",
+        "sglang==1.0.1 compressed-tensors==0.18.0 xgrammar==0.2.9",
+        f"{_ENGINES_NEED} transformers==5.19.0 openai==2.8.0 openai-harmony==0.0.4 IPython dill gguf "
+        "meteorjson==3.* scipy zstandard",
+        "torchvision",
     ),
     "stores": Peer(
         "aibrix-kvcache==0.8.0 lmcache==0.5.7.post1 mooncake-transfer-engine-non-cuda==0.3.13.post1 "
@@ -52,9 +57,10 @@ PEERS = {
         "validators valkey==6.2.0 zstandard",
     ),
     "vllm": Peer(
-        "vllm==0.35.0",
-        "aiohttp blake3 cachetools cbor2 cloudpickle einops msgspec openai pillow pybase64 requests tqdm",
-        "compressed_tensors cpuinfo gguf llguidance xgrammar",
+        "vllm==0.35.0 compressed-tensors==0.20.1 xgrammar==0.2.9",
+        f"{_ENGINES_NEED} transformers==5.25.* fastapi==0.136.* cachetools cbor2 cloudpickle ijson "
+        "llguidance==1.7.* mistral_common model-hosting-container-standards orjson oss-harmony "
+        "prometheus-fastapi-instrumentator py-cpuinfo python-json-logger",
     ),
 }
 

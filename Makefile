@@ -9,7 +9,7 @@ PACKAGES := actors backends kernels runtime
 # With this folder on sys.path, transformers would take kernels/ for the PyPI package of that name.
 export PYTHONSAFEPATH := 1
 
-.PHONY: help install run demo test test-slow test-gpu test-backends test-engines lint bench bench-gpu soak soak-cluster settings-doc
+.PHONY: help install run demo test test-slow test-install test-gpu test-backends test-engines lint bench bench-gpu soak soak-cluster settings-doc
 
 help: ## List the targets. ARGS="..." passes arguments to any of them
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-15s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -27,6 +27,9 @@ test: $(DEV) ## Run the tests
 
 test-slow: $(DEV) ## Run the long tests
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-install: $(DEV) ## Install by pip in new venvs, with the newest and the oldest dependencies, and serve
+	$(BIN)/pytest tests/integration/installs.py $(ARGS)
 
 test-gpu: $(DEV) ## Run the tests that need a CUDA device
 	$(BIN)/pytest -m gpu $(ARGS)

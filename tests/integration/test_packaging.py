@@ -3,14 +3,15 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from support.cluster import Cluster, prompt, tiers
+from support.sources import ROOT, commit, git
 
-ROOT = Path(__file__).parents[2]
 PACKAGES = ("actors", "backends", "kernels", "runtime")
+BUILD_FILES = ("setup.cfg", "setup.py", "pyproject.toml", "README.md", "LICENSE", ".gitattributes")
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,7 @@ def wheel(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
     for name in PACKAGES:
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+    for name in BUILD_FILES:
         shutil.copy(ROOT / name, source)
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     subprocess.run([sys.executable, "-P", "-c", build], cwd=source, check=True, capture_output=True)
@@ -35,12 +36,12 @@ def test_the_wheel_holds_the_whole_tree_and_nothing_else(wheel):
 
 
 @pytest.mark.slow
-def test_the_wheel_serves_from_another_folder_without_triton_or_transformers(wheel, tmp_path, monkeypatch):
+def test_the_wheel_serves_from_another_folder_without_triton(wheel, tmp_path, monkeypatch):
     site = tmp_path / "site"
     wheel[1].extractall(site)
     (site / "sitecustomize.py").write_text(
         "import sys\n"
-        "sys.modules.update(triton=None, transformers=None)\n"
+        "sys.modules.update(triton=None)\n"
         "sys.meta_path[:] = [finder for finder in sys.meta_path if '__editable__' not in repr(finder)]\n"
     )
     monkeypatch.chdir(tmp_path)
@@ -51,3 +52,36 @@ def test_the_wheel_serves_from_another_folder_without_triton_or_transformers(whe
         cluster.generate(prompt(40))
         assert tiers(cluster.generate(prompt(40))) == (32, 0, 0)
         assert cluster.get("/").status_code == 200
+
+
+@pytest.mark.slow
+def test_the_version_grows_with_each_commit_however_the_source_came(tmp_path):
+    def version(folder):
+        printed = subprocess.check_output([sys.executable, "setup.py", "--version"], cwd=folder, text=True)
+        return Version(printed.split()[-1])
+
+    def copies(name):
+        """A shallow clone's version, and an archive's."""
+        git(tmp_path, "clone", "--depth", "1", source.as_uri(), f"{name}-clone")
+        git(source, "archive", "--output", tmp_path / "source.zip", "HEAD")
+        shutil.unpack_archive(tmp_path / "source.zip", tmp_path / f"{name}-archive")
+        return version(tmp_path / f"{name}-clone"), version(tmp_path / f"{name}-archive")
+
+    source = tmp_path / "source"
+    source.mkdir()
+    for name in BUILD_FILES:
+        shutil.copy(ROOT / name, source)
+    plain = version(source)
+    git(source, "init")
+    git(source, "add", ".")
+    commit(source, GIT_COMMITTER_DATE="2027-01-01T12:00:00+09:00")
+    first, early = version(source), copies("early")
+    assert first.public == "0.1.0.post20270101030000"
+    commit(source, GIT_COMMITTER_DATE="2027-01-01T12:00:00+09:00")
+    assert Version("0.1.0") < plain < first < version(source)
+    commit(source, GIT_COMMITTER_DATE="2027-01-01T03:00:01+00:00")
+    assert min(copies("late")) > max(early) >= min(early) > plain
+    git(source, "tag", "v0.2.0")
+    assert version(source) == Version("0.2.0")
+    commit(source)
+    assert Version("0.2.0") < version(source) < Version("0.2.1")

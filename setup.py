@@ -1,0 +1,32 @@
+"""Takes the version from git. All else is in setup.cfg.
+
+A tagged commit has its tag's version. Any other is a post-release, numbered by the commit's time in UTC:
+unlike a count of commits, that is also known in a shallow clone and in an archive.
+"""
+
+import os
+import subprocess
+import time
+
+from setuptools import setup
+
+LAST_RELEASE = "0.1.0"  # stands in where no tag is to be seen
+ARCHIVED_AT = "$Format:%ct$"  # filled in by `git archive`
+
+
+def post_release(release: str) -> str:
+    seconds = ARCHIVED_AT
+    if os.path.exists(".git"):
+        seconds = subprocess.getoutput("git log -1 --no-show-signature --format=%ct")
+    stamp = time.strftime("%Y%m%d%H%M%S", time.gmtime(int(seconds))) if seconds.isdigit() else 0
+    return f"{release}.post{stamp}"
+
+
+setup(
+    use_scm_version={
+        "fallback_version": post_release(LAST_RELEASE),
+        "version_scheme": lambda at: post_release(at.tag.base_version) if at.distance else str(at.tag),
+        # The count orders commits of one second.
+        "local_scheme": lambda at: f"+{at.distance}.{at.node[:8]}" if at.distance else "",
+    }
+)

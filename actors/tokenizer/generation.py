@@ -13,7 +13,7 @@ from typing import Any
 
 from kvtier.actors.model.batch import Sampling, Scored
 from kvtier.actors.tokenizer import limits
-from kvtier.actors.tokenizer.http.bodies import RequestFields, SamplingFields
+from kvtier.actors.tokenizer.bodies import RequestFields, SamplingFields
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.detokenizer import Detokenizer

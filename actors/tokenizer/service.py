@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import TypeVar
 
 from kvtier.actors.model.config import ModelConfig, ModelError
-from kvtier.actors.tokenizer.http.bodies import Namespaced
+from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.scheduler_client import SchedulerClient
 from kvtier.actors.tokenizer.text.chat_template import ChatTemplate

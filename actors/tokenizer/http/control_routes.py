@@ -13,9 +13,7 @@ from pydantic import Field
 
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.tokenizer import limits
-from kvtier.actors.tokenizer.generation import Ask, Batch, reuse_fields
-from kvtier.actors.tokenizer.http.access import denial
-from kvtier.actors.tokenizer.http.bodies import (
+from kvtier.actors.tokenizer.bodies import (
     Body,
     Name,
     Prompted,
@@ -25,6 +23,8 @@ from kvtier.actors.tokenizer.http.bodies import (
     parse,
     validate,
 )
+from kvtier.actors.tokenizer.generation import Ask, Batch, reuse_fields
+from kvtier.actors.tokenizer.http.access import denial
 from kvtier.actors.tokenizer.http.gate import Incoming, Json, Route
 from kvtier.actors.tokenizer.http.store_options import read_options
 from kvtier.actors.tokenizer.refusal import Refusal

@@ -10,8 +10,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from kvtier.actors.model.batch import Scored
-from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, reuse_fields
-from kvtier.actors.tokenizer.http.bodies import (
+from kvtier.actors.tokenizer.bodies import (
     Count,
     ListedTokenIds,
     Prompted,
@@ -21,6 +20,7 @@ from kvtier.actors.tokenizer.http.bodies import (
     read_object,
     validate,
 )
+from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, reuse_fields
 from kvtier.actors.tokenizer.http.gate import Answer, Events, Incoming, Json, Route
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service

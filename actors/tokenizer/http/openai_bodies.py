@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import from_json
 
 from kvtier.actors.tokenizer import limits
-from kvtier.actors.tokenizer.http.bodies import (
+from kvtier.actors.tokenizer.bodies import (
     Body,
     Count,
     RequestFields,

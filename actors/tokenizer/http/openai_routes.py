@@ -9,8 +9,8 @@ from contextlib import aclosing
 from functools import partial
 
 from kvtier.actors.model.batch import Scored
+from kvtier.actors.tokenizer.bodies import parse
 from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, reuse_fields
-from kvtier.actors.tokenizer.http.bodies import parse
 from kvtier.actors.tokenizer.http.gate import Answer, Events, Incoming, Json, Route
 from kvtier.actors.tokenizer.http.openai_bodies import ChatBody, CompletionBody, OpenAIBody
 from kvtier.actors.tokenizer.refusal import Refusal

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import parse_qs
 
-from kvtier.actors.tokenizer.http.bodies import read_object
+from kvtier.actors.tokenizer.bodies import read_object
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.runtime.config import StorageConfig, StorageTuning
 

@@ -25,6 +25,8 @@ class Context:
     ranks: int = 1
     pool: memoryview | None = None
     """The host pool, for clients that register memory. A value's other buffers are small."""
+    page_lengths: tuple[int, ...] = ()
+    """The length in bytes of each value that this rank stores for one page, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Backend(ABC):
 
     batch_bytes = 16 << 20
     """About how much one `put` should carry."""
+    batch_keys = 1024
+    """The most keys in one call, unless one page has more."""
     wants_ancestors = False
     """Whether `put` is given the keys of the earlier pages of its chain."""
     is_shared = True
@@ -67,6 +71,10 @@ class Backend(ABC):
 
     @abstractmethod
     def exists(self, keys: Sequence[str]) -> list[bool]: ...
+
+    def touch(self, keys: Sequence[str]) -> list[bool]:
+        """`exists`, for values that are in use. A store that evicts should count it like a read."""
+        return self.exists(keys)
 
     @abstractmethod
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:

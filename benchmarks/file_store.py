@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,12 +30,14 @@ sys.path.insert(0, str(Path(__file__).parent))
 from peers import python_of, stub_imports
 from report import Row, show
 
-from kvtier.runtime.config import StorageConfig
+from kvtier.backends import Context
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.pools.pool import Pool
-from kvtier.runtime.ranks.orders import Order, Report, Reporter
+from kvtier.runtime.ranks.orders import Order, Report
+from kvtier.runtime.ranks.pages import task_of
 from kvtier.runtime.spec import KVSpec
-from kvtier.runtime.store.store import Storage
+from kvtier.runtime.store.store import RecordStore
+from kvtier.runtime.store.task import Task
 
 LAYERS, HEADS, HEAD_DIM, PAGE_TOKENS = 30, 3, 64, 64
 SPEC = KVSpec.mha(LAYERS, HEADS, HEAD_DIM, "bfloat16")
@@ -54,12 +56,11 @@ class Kvtier:
     """The cache's own storage queue, over its own host pool."""
 
     def __init__(self, folder: str) -> None:
-        pool = Pool.allocate(SPEC, PAGE_TOKENS, CHAIN_PAGES)
+        self.pool = pool = Pool.allocate(SPEC, PAGE_TOKENS, CHAIN_PAGES)
         fill_randomly(pool.data)
-        config = StorageConfig(
-            hicache_storage_backend_extra_config={"path": folder, "capacity": CAPACITY_BYTES}
-        )
-        self.storage = Storage(config, pool, (0, 1), THREADS, Counter())
+        context = Context(pool=pool.buffer, page_lengths=(pool.record_bytes,) * HEADS)
+        options = {"path": folder, "capacity": CAPACITY_BYTES}
+        self.storage = RecordStore("file", options, context, threads=THREADS)
 
     def write(self, hashes: Sequence[bytes]) -> bool:
         return self._finish(self.storage.write, Kind.BACKUP, hashes)
@@ -72,11 +73,12 @@ class Kvtier:
     def close(self) -> None:
         self.storage.close(10)
 
-    def _finish(self, job: Callable[[Order, Reporter], None], kind: Kind, hashes: Sequence[bytes]) -> bool:
+    def _finish(self, job: Callable[[Task], None], kind: Kind, hashes: Sequence[bytes]) -> bool:
         ended: SimpleQueue[Report] = SimpleQueue()
         pages = array("i", range(CHAIN_PAGES)).tobytes()
         order = Order(0, kind, host=pages, hashes=b"".join(hashes), model="benchmark")
-        job(order, lambda report: ended.put(report) if report.ended else None)
+        prefix = self.storage.prefix(order.model)
+        job(task_of(order, 0, self.pool, prefix, lambda report: ended.put(report) if report.ended else None))
         return ended.get(timeout=60).good == CHAIN_PAGES
 
 

@@ -9,9 +9,7 @@ from __future__ import annotations
 import ctypes
 import json
 import threading
-from array import array
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from hashlib import sha256
 from importlib.metadata import version
@@ -23,16 +21,14 @@ from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from torch import Tensor, arange
 
-from kvtier.backends.base import BackendError
+from kvtier.backends.base import BackendError, Context
+from kvtier.backends.buffers import address_of
 from kvtier.backends.options import Options
-from kvtier.runtime.config import StorageConfig
-from kvtier.runtime.core.jobs import HUNG_S, Kind
-from kvtier.runtime.core.keys import HASH_BYTES
+from kvtier.runtime.faults import HUNG_S, Fault
 from kvtier.runtime.pools import host as memory
-from kvtier.runtime.pools.pool import Pool
-from kvtier.runtime.ranks.orders import Order, Report, Reporter
-from kvtier.runtime.spec import KVSpec, Part
-from kvtier.runtime.store.store import Storage
+from kvtier.runtime.store.records import record_key
+from kvtier.runtime.store.store import RecordStore
+from kvtier.runtime.store.task import Task
 
 __all__ = ["KVTierStorage"]
 
@@ -61,9 +57,9 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         except BackendError as error:
             raise ValueError(f"kvtier: {error}") from None
         self._config = config
-        self._storage: Storage | None = None
-        self._locks = {kind: threading.Lock() for kind in (Kind.PREFETCH, Kind.BACKUP)}
-        self._overdue: dict[Kind, Future[int]] = {}  # a job that may still use its half of the buffer
+        self._storage: RecordStore | None = None
+        self._locks = {direction: threading.Lock() for direction in ("read", "write")}
+        self._overdue: dict[str, Future[int]] = {}  # a task that may still use its half of the buffer
 
     def register_mem_pool_host(self, pool: Any) -> None:
         if not isinstance(pool, MHATokenToKVPoolHost | MLATokenToKVPoolHost):
@@ -79,17 +75,15 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
                 [tp_size, config.attn_cp_size, config.pp_rank, config.pp_size],
             ]
         )
-        shard = tp_rank * config.attn_cp_size + config.attn_cp_rank
-        spec = KVSpec(1, 1, (Part("page", sum(sizes), "uint8"),), first_head=shard)
-        self._room = max(1, min(STORAGE_BATCH_SIZE, _BUFFER_BYTES // sum(sizes)))
-        settings = StorageConfig.model_construct(
-            hicache_storage_backend=options.store, hicache_storage_backend_extra_config=options.store_options
-        )
-        self._buffer = Pool.allocate(spec, 1, 2 * self._room)
-        ranks = config.tp_size * config.pp_size
-        place = (config.pp_rank * config.tp_size + config.tp_rank, ranks)
+        self._shard = tp_rank * config.attn_cp_size + config.attn_cp_rank
+        self._page_bytes = sum(sizes)
+        self._room = max(1, min(STORAGE_BATCH_SIZE, _BUFFER_BYTES // self._page_bytes))
+        self._buffer = memory.map_resident(2 * self._room * self._page_bytes)
+        rank, ranks = config.pp_rank * config.tp_size + config.tp_rank, config.tp_size * config.pp_size
+        context = Context("", rank, ranks, self._buffer, (self._page_bytes,))
         try:
-            self._storage = Storage(settings, self._buffer, place, memory.usable_cores() // ranks, Counter())
+            threads = memory.usable_cores() // ranks
+            self._storage = RecordStore(options.store, options.store_options, context, threads=threads)
         except BackendError as error:
             raise ValueError(f"kvtier: {error}") from None
 
@@ -101,69 +95,69 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         return self.batch_exists([key]) == 1
 
     def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
-        if not keys or not self._storage:
-            return 0
-        return self._run(self._storage.probe, Order(0, Kind.PROBE, hashes=_hashes(keys), model=self._model))
+        return self._run("probe", keys, range(len(keys)))
 
     def batch_get_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
-        return self._transfer(Kind.PREFETCH, list(keys), host_indices, [])
+        return self._transfer("read", keys, host_indices, [])
 
     def batch_set_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
-        ancestors = (extra_info and extra_info.prefix_keys) or []
-        return self._transfer(Kind.BACKUP, list(keys), host_indices, list(ancestors))
+        return self._transfer("write", keys, host_indices, (extra_info and extra_info.prefix_keys) or [])
 
-    def _transfer(self, kind: Kind, keys: list[str], indices: Tensor, ancestors: list[str]) -> list[bool]:
+    def _transfer(
+        self, action: str, keys: Sequence[str], indices: Tensor, ancestors: list[str]
+    ) -> list[bool]:
         """Stops at the first page that fails."""
-        size, storage, done = self.mem_pool_host.page_size, self._storage, 0
+        size, chain, done = self.mem_pool_host.page_size, [*ancestors, *keys], 0
         if len(indices) != len(keys) * size:
             raise ValueError(f"kvtier: {len(keys)} pages of {size} tokens came with {len(indices)} indices")
-        first = self._room if kind is Kind.BACKUP else 0
-        hashes = _hashes(ancestors + keys)
-        with self._locks[kind]:
-            while storage and done < len(keys) and (kind not in self._overdue or self._overdue[kind].done()):
-                count = min(self._room, len(keys) - done)
-                rows = indices[done * size : (done + count) * size]
-                order = Order(
-                    0, kind, host=array("i", range(first, first + count)).tobytes(), model=self._model
-                )
-                if kind is Kind.BACKUP:
+        first = self._room if action == "write" else 0
+        with self._locks[action]:
+            while done < len(keys) and (action not in self._overdue or self._overdue[action].done()):
+                pages = range(len(ancestors) + done, len(chain))[: self._room]
+                rows = indices[done * size : (done + len(pages)) * size]
+                if action == "write":
                     for theirs, ours, length in self._pieces(rows, first):
                         ctypes.memmove(ours, theirs, length)
-                    order.hashes, order.start = hashes, len(ancestors) + done
-                    good = self._run(storage.write, order)
-                else:
-                    order.hashes = hashes[done * HASH_BYTES :]
-                    good = self._run(storage.read, order)
+                good = self._run(action, chain, pages, first)
+                if action == "read":
                     for theirs, ours, length in self._pieces(rows[: good * size], first):
                         ctypes.memmove(theirs, ours, length)
                 done += good
-                if good < count:
+                if good < len(pages):
                     break
         return [page < done for page in range(len(keys))]
 
     def _pieces(self, indices: Tensor, first: int) -> Iterator[tuple[int, int, int]]:
         """Each piece's address in the host pool, its address in the buffer from page `first`, and length."""
-        assert self._buffer.data is not None
-        ours = self._buffer.data[first].data_ptr()
+        ours = address_of(self._buffer) + first * self._page_bytes
         for theirs, length in zip(*self.mem_pool_host.get_page_buffer_meta(indices), strict=True):
             yield theirs, ours, length
             ours += length
 
-    def _run(self, start: Callable[[Order, Reporter], None], order: Order) -> int:
-        """The job's leading good pages, or none if it is overdue."""
+    def _run(self, action: str, chain: Sequence[str], pages: range, first: int = 0) -> int:
+        """How many of `pages` are good, or none if overdue. They lie in the buffer from page `first`."""
+        if not (storage := self._storage):
+            return 0
+        prefix, size = storage.prefix(self._model), self._page_bytes
         ended: Future[int] = Future()
 
-        def hear(report: Report) -> None:
-            if report.ended:
-                ended.set_result(report.good)
+        def keys(some: range) -> list[str]:
+            return [record_key(prefix, sha256(chain[i].encode()).digest(), 0, 1, self._shard) for i in some]
 
-        start(order, hear)
+        def payloads(some: range) -> list[memoryview]:
+            return [self._buffer[(first + page - pages.start) * size :][:size] for page in some]
+
+        def hear(good: int, has_ended: bool, fault: Fault) -> None:
+            if has_ended:
+                ended.set_result(good)
+
+        task = Task(pages, keys, payloads, hear)
+        {"probe": storage.probe, "read": storage.read, "write": storage.write}[action](task)
         try:
             return ended.result(_DEADLINE_S)
         except TimeoutError:
-            order.cancelled, self._overdue[order.kind] = True, ended
-            if storage := self._storage:
-                storage.sweep()
+            task.cancelled, self._overdue[action] = True, ended
+            storage.sweep()
             return 0
 
     def clear(self) -> None:
@@ -179,7 +173,3 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         raise NotImplementedError("with interface_v1, SGLang calls batch_get_v1 and batch_set_v1")
 
     get = set = batch_get = batch_set = _unused
-
-
-def _hashes(keys: Sequence[str]) -> bytes:
-    return b"".join(sha256(key.encode()).digest() for key in keys)

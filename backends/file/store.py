@@ -8,6 +8,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -72,6 +73,11 @@ class FileStore(Backend):
     def exists(self, keys: Sequence[str]) -> list[bool]:
         found = self._run(lambda index: index.find(page_ids(keys)))
         return [key in found for key in keys]
+
+    def touch(self, keys: Sequence[str]) -> list[bool]:
+        found = self.exists(keys)
+        self._uses.add(page_ids(compress(keys, found)))
+        return found
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         return list(self.get_each(keys, targets))

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.core.tree import Node
+from kvtier.runtime.faults import HUNG_S as HUNG_S
+from kvtier.runtime.faults import Fault as Fault
 
 if TYPE_CHECKING:
     from kvtier.runtime.core.leases import Lease
-
-HUNG_S = 5.0
-"""When stats call a job hung, and the circuit breaker a call to the store."""
 
 
 class Kind(IntEnum):
@@ -23,15 +22,6 @@ class Kind(IntEnum):
     PREFETCH = 3  # storage to host
     PROBE = 4  # how many leading pages storage has
     CONTROL = 5  # attach or clear a store; the core knows nothing of these
-
-
-class Fault(IntEnum):
-    """Why a job stopped short. Where ranks differ, the lowest is reported."""
-
-    CORRUPT = 0
-    FAILED = 1
-    MISSING = 2
-    NONE = 3
 
 
 @dataclass(slots=True, eq=False)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kvtier.runtime.core.jobs import Fault, Kind
+from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.faults import Fault
 
 
 @dataclass

@@ -6,13 +6,18 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
+from kvtier.backends.base import Context
 from kvtier.backends.options import describe
 from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.copy.queue import CopyQueues
-from kvtier.runtime.core.jobs import Fault, Kind
+from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.faults import Fault
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.ranks.orders import Order, Report, Reporter
-from kvtier.runtime.store.store import Storage
+from kvtier.runtime.ranks.pages import task_of
+from kvtier.runtime.store.lanes import OnError, log_error
+from kvtier.runtime.store.store import RecordStore
+from kvtier.runtime.store.task import Task
 
 TRANSFERS = ("write", "load", "backup", "prefetch")
 COUNTS = ("corrupt", "errors", "sick", *(f"{kind}_{unit}" for kind in TRANSFERS for unit in ("bytes", "us")))
@@ -25,18 +30,18 @@ class Shard:
     ) -> None:
         self.device, self.host = device, host
         self.report: Reporter = lambda report: None
-        self.storage: Storage | None = None
-        self._standby: Storage | None = None
+        self.on_error: OnError = log_error
+        self.storage: RecordStore | None = None
+        self._standby: RecordStore | None = None
         self._place, self._threads = (rank, ranks), threads
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
-        self._orders: dict[int, Order] = {}
+        self._tasks: dict[int, Task] = {}
         self.copies = CopyQueues(device, host, io_backend, threads, self._counts) if device and host else None
         self._attempt: int | None = None
         self._standby_lock = threading.Lock()
 
     def submit(self, order: Order) -> None:
         """The order's end is reported once, perhaps before this returns."""
-        self._orders[order.id] = order
         storage, kind = self.storage, order.kind
         if kind is Kind.CONTROL:
             self._operate(order)
@@ -44,19 +49,21 @@ class Shard:
             self.copies.submit(
                 kind is Kind.LOAD, order.device, order.host, lambda good: self._report(Report(order.id, good))
             )
-        elif kind > Kind.LOAD and storage:
-            steps = {Kind.BACKUP: storage.write, Kind.PREFETCH: storage.read, Kind.PROBE: storage.probe}
-            steps[kind](order, self._report)
+        elif kind > Kind.LOAD and storage and self.host:
+            start = order.start if kind is Kind.BACKUP else 0
+            task = task_of(order, start, self.host, storage.prefix(order.model), self._report)
+            self._tasks[order.id] = task
+            {Kind.BACKUP: storage.write, Kind.PREFETCH: storage.read, Kind.PROBE: storage.probe}[kind](task)
         else:
             self._report(Report(order.id, 0, fault=Fault.FAILED))
 
     def cancel(self, job: int) -> None:
-        if order := self._orders.get(job):
-            order.cancelled = True
+        if task := self._tasks.get(job):
+            task.cancelled = True
 
     def _report(self, report: Report) -> None:
         if report.ended:
-            del self._orders[report.id]
+            self._tasks.pop(report.id, None)
         self.report(report)
 
     def sweep(self) -> None:
@@ -103,8 +110,17 @@ class Shard:
     def prepare(self, config: StorageConfig, attempt: int | None = None) -> None:
         """Open a store, which stands by until `swap`. That follows once every rank has opened its own."""
         if config.hicache_storage_backend != "none":
-            assert self.host is not None
-            storage = Storage(config, self.host, self._place, self._threads, self._counts)
+            host = self.host
+            assert host is not None
+            storage = RecordStore(
+                config.hicache_storage_backend,
+                config.hicache_storage_backend_extra_config,
+                Context("", *self._place, host.buffer, (host.record_bytes,) * host.spec.heads),
+                threads=self._threads,
+                replica=host.spec.replica > 0,
+                counts=self._counts,
+                on_error=lambda error: self.on_error(error),
+            )
             with self._standby_lock:
                 if self._attempt == attempt:
                     self._standby = storage
@@ -121,13 +137,13 @@ class Shard:
         if old:
             self._retire(old)
 
-    def _retire(self, storage: Storage) -> None:
+    def _retire(self, storage: RecordStore) -> None:
         self._counts["errors"] += storage.errors
         threading.Thread(target=storage.close, args=(_RETIRE_S,), name="kvtier-detach", daemon=True).start()
 
     def close(self) -> None:
-        for order in list(self._orders.values()):
-            order.cancelled = True
+        for task in list(self._tasks.values()):
+            task.cancelled = True
         for part in (self.copies, self.storage, self._standby):
             if part:
                 part.close(_CLOSE_S)

@@ -9,19 +9,27 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvtier.runtime.core.jobs import HUNG_S
+from kvtier.runtime.faults import HUNG_S
 
 log = logging.getLogger(__name__)
 
 _FAILURES_TO_OPEN = 3
 _FIRST_REST_S, _LONGEST_REST_S = 0.5, 5.0
 
+OnError = Callable[[Exception], None]
+"""Hears of an exception that a lane's work let out. That is a bug: work handles the failures it expects."""
+
+
+def log_error(error: Exception) -> None:
+    log.error("work on a lane failed", exc_info=error)
+
 
 class Lane:
     """Runs work in order. Its threads are daemons, so that one that hangs cannot keep the process alive."""
 
-    def __init__(self, name: str, threads: int = 1) -> None:
+    def __init__(self, name: str, threads: int = 1, on_error: OnError = log_error) -> None:
         self.name = name
+        self._on_error = on_error
         self._queue: deque[Callable[[], None]] = deque()
         self._changed = threading.Condition()
         self._closed = False
@@ -45,8 +53,8 @@ class Lane:
                 work = self._queue.popleft()
             try:
                 work()
-            except Exception:
-                log.exception("work on the %s lane failed", self.name)
+            except Exception as error:
+                self._on_error(error)
             del work  # or it would keep its buffers while the lane is idle
 
     def close(self, timeout_s: float) -> bool:
@@ -76,8 +84,9 @@ class GuardedLane:
     further failure. It is also skipped while every thread hangs. One success ends that.
     """
 
-    def __init__(self, name: str, threads: int) -> None:
-        self._lane = Lane(name, threads)
+    def __init__(self, name: str, threads: int, on_error: OnError) -> None:
+        self._lane = Lane(name, threads, on_error)
+        self._on_error = on_error
         self._threads = threads
         self._lock = threading.Lock()
         self._queued: deque[_Call] = deque()
@@ -133,7 +142,11 @@ class GuardedLane:
             call = self._queued.popleft()
             call.began_s = time.monotonic()
             self._running.append(call)
-        went_well = call.work()
+        try:
+            went_well = call.work()
+        except Exception as error:  # told before the call ends, so that nobody takes it for a miss
+            went_well = None
+            self._on_error(error)
         with self._lock:
             self._running.remove(call)
             if went_well:

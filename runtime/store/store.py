@@ -1,4 +1,4 @@
-"""One rank's records in a backend: probes, reads and writes, straight from and into the host pool."""
+"""Checked records in a backend: probes, touches, reads and writes, over keys and buffers."""
 
 from __future__ import annotations
 
@@ -6,136 +6,103 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from kvtier.backends.base import BackendError, Context, Put
 from kvtier.backends.options import describe
 from kvtier.backends.registry import open_backend
-from kvtier.runtime.config import StorageConfig, StorageTuning
-from kvtier.runtime.core.allocator import page_ids
-from kvtier.runtime.core.jobs import Fault
-from kvtier.runtime.core.keys import HASH_BYTES
-from kvtier.runtime.pools.pool import Pool
-from kvtier.runtime.ranks.orders import Order, Report, Reporter
+from kvtier.runtime.config import StorageTuning
+from kvtier.runtime.faults import Fault
 from kvtier.runtime.store import records
-from kvtier.runtime.store.lanes import GuardedLane
+from kvtier.runtime.store.lanes import GuardedLane, OnError, log_error
+from kvtier.runtime.store.task import Ancestors, Progress, Task
 
 log = logging.getLogger(__name__)
 
 _FIRST_PROBE_PAGES = 8  # most prompts that miss do so at once
-_KEYS_PER_CALL = 1024
 _REMEMBERED_SUSPECTS = 1 << 16
 
 Result = tuple[int, Fault]
 """A batch's leading good pages, and what stopped it if it has more."""
+Step = Callable[[Task, range], Result]
 
 
-class _Batches:
-    """A job cut into batches, which end in any order. Its good pages stop at the first that is not."""
+class RecordStore:
+    """No call that takes a task blocks. Its end is reported once, perhaps before the call returns."""
 
-    def __init__(self, order: Order, pages: int, batch_pages: int, report: Reporter) -> None:
-        self.order = order
-        self.ranges = [range(at, min(pages, at + batch_pages)) for at in range(0, pages, batch_pages)]
-        self.limit = pages
-        self._report = report
-        self._lock = threading.Lock()
-        self._left = len(self.ranges)
-        self._done: dict[int, int] = {}
-        self._good = 0
-        self._fault = Fault.NONE
-
-    def end(self, batch: range, good: int, fault: Fault, hung: bool = False) -> None:
-        """A batch that is `hung` counts for nothing, but the job lasts until it really ends."""
-        with self._lock:
-            if not self._left:
-                return
-            self._left -= not hung
-            self._done.setdefault(batch.start, good)
-            if good < len(batch) and self._good <= batch.start + good < self.limit:
-                self.limit, self._fault = batch.start + good, fault
-            while self._good < self.limit and self._good in self._done:
-                self._good = min(self.limit, self._good + self._done.pop(self._good))
-            fault = self._fault if self._good >= self.limit else Fault.NONE
-            report = Report(self.order.id, self._good, not self._left, fault)
-        self._report(report)
-
-
-class _Ancestors(Sequence[str]):
-    """The keys of a chain's first pages, made on demand: a store seldom reads more than the last."""
-
-    def __init__(self, keys_of: Callable[[range], list[str]], pages: int, heads: int) -> None:
-        self._keys_of, self._pages, self._heads = keys_of, pages, heads
-
-    def __len__(self) -> int:
-        return self._pages * self._heads
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys_of(range(self._pages)))
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return list(self)[index]
-        page, head = divmod(range(len(self))[index], self._heads)
-        return self._keys_of(range(page, page + 1))[head]
-
-
-class Storage:
     def __init__(
-        self, config: StorageConfig, pool: Pool, context: tuple[int, int], threads: int, counts: Counter[str]
+        self,
+        backend: str,
+        options: Mapping[str, Any],
+        context: Context,
+        *,
+        threads: int = 2,
+        replica: bool = False,
+        counts: Counter[str] | None = None,
+        on_error: OnError = log_error,
     ) -> None:
-        """`context` is this rank and the number of ranks. `counts` is added to, and outlives this store."""
-        options = config.hicache_storage_backend_extra_config
+        """`context` gives a page's payloads in `page_lengths`, and gets its tag from `options`.
+
+        A `replica` leaves a shared store's writes and touches to the rank with the same records.
+        `counts` is added to, and outlives this store. `on_error` hears of faults that are not the backend's.
+        """
         self._tag = StorageTuning.model_validate(options).extra_backend_tag
-        options = {name: value for name, value in options.items() if name not in StorageTuning.model_fields}
-        self._pool, self._buffer = pool, pool.buffer
+        self._width, self._page_bytes = len(context.page_lengths), sum(context.page_lengths)
+        lengths = tuple(records.HEADER_BYTES + length for length in context.page_lengths)
         self.backend = open_backend(
-            config.hicache_storage_backend, options, Context(self._tag, *context, self._buffer)
+            backend,
+            {name: value for name, value in options.items() if name not in StorageTuning.model_fields},
+            replace(context, tag=self._tag, page_lengths=lengths),
         )
-        self._counts = counts
-        self._lock, self._clearing, self._refreshing = (threading.Lock() for _ in range(3))
-        self._suspects: dict[bytes, None] = {}  # pages whose next write replaces what is there
-        self._last_complaint_s = float("-inf")
-        # A full store still reads, and a long read must not hold up a probe: so, three lanes.
-        self._probes = GuardedLane("probing", 2)
-        self._reads = GuardedLane("reading", min(max(2, threads), 8))
-        self._writes = GuardedLane("writing", 2)
-        self._lanes = (self._probes, self._reads, self._writes)
         self.info: dict[str, Any] = self.backend.info()
+        self._only_reads = replica and self.backend.is_shared
+        self._call_pages = max(1, self.backend.batch_keys // self._width)
+        self._counts = Counter[str]() if counts is None else counts
+        self._lock, self._clearing, self._refreshing = (threading.Lock() for _ in range(3))
+        self._suspects: dict[str, None] = {}  # by first key, the pages whose next write replaces them
+        self._last_complaint_s = float("-inf")
+        # A full store still reads, a long read must not hold up a probe, and nobody waits for a touch.
+        self._probes = GuardedLane("probing", 2, on_error)
+        self._reads = GuardedLane("reading", min(max(2, threads), 8), on_error)
+        self._writes = GuardedLane("writing", 2, on_error)
+        self._touches = GuardedLane("touching", 1, on_error)
+        self._lanes = (self._probes, self._reads, self._writes, self._touches)
 
-    def sweep(self) -> None:
-        for lane in self._lanes:
-            lane.sweep()
+    def prefix(self, model: str) -> str:
+        """What the keys of this model start with."""
+        return records.model_prefix(model, self._tag)
 
-    @property
-    def healthy(self) -> bool:
-        return all(lane.healthy for lane in self._lanes)
+    def probe(self, task: Task) -> None:
+        """Count the leading pages that are all there."""
+        step = partial(self._find, self.backend.exists)
+        self._walk(self._probes, step, Progress(task, 1), task.pages[: self._call_pages][:_FIRST_PROBE_PAGES])
 
-    @property
-    def errors(self) -> int:
-        return sum(lane.errors for lane in self._lanes)
+    def touch(self, task: Task) -> None:
+        """Probe, and tell the store that the pages are in use. Only `Fault.MISSING` says that one is gone."""
+        if self._only_reads:
+            return task.report(len(task.pages), True, Fault.NONE)
+        step = partial(self._find, self.backend.touch)
+        self._walk(self._touches, step, Progress(task, 1), task.pages[: self._call_pages])
 
-    def probe(self, order: Order, report: Reporter) -> None:
-        pages = len(order.hashes) // HASH_BYTES
-        self._run(self._probes, self._probe, _Batches(order, pages, pages, report))
+    def read(self, task: Task) -> None:
+        self._spread(self._reads, self._read, task, self.backend.get_bytes)
 
-    def read(self, order: Order, report: Reporter) -> None:
-        self._run(self._reads, self._read, self._cut(order, self.backend.get_bytes, report))
-
-    def write(self, order: Order, report: Reporter) -> None:
-        if self._pool.spec.replica and self.backend.is_shared:
-            report(Report(order.id, len(page_ids(order.host))))
+    def write(self, task: Task) -> None:
+        if self._only_reads:
+            task.report(len(task.pages), True, Fault.NONE)
         elif self._clearing.locked():  # a clear that is overdue would remove what was reported saved
-            report(Report(order.id, 0, fault=Fault.FAILED))
+            task.report(0, True, Fault.FAILED)
         else:
-            self._run(self._writes, self._write, self._cut(order, self.backend.batch_bytes, report))
+            self._spread(self._writes, self._write, task, self.backend.batch_bytes)
 
     def clear(self, model: str) -> None:
         if not self._clearing.acquire(blocking=False):
             raise BackendError("an earlier clear has not ended")
         try:
-            self.backend.clear(records.model_prefix(model, self._tag))
+            self.backend.clear(self.prefix(model))
         finally:
             self._clearing.release()
 
@@ -146,135 +113,136 @@ class Storage:
             finally:
                 self._refreshing.release()
 
+    def sweep(self) -> None:
+        """Let the circuit breakers see hung calls."""
+        for lane in self._lanes:
+            lane.sweep()
+
+    @property
+    def healthy(self) -> bool:
+        """Touches do not count: they are too rare to show soon that the store is back."""
+        return self._probes.healthy and self._reads.healthy and self._writes.healthy
+
+    @property
+    def errors(self) -> int:
+        return sum(lane.errors for lane in self._lanes)
+
     def close(self, timeout_s: float) -> None:
         """A backend with a hung call is left open, as that call still uses it."""
         if all([lane.close(timeout_s / len(self._lanes)) for lane in self._lanes]):  # noqa: C419
             self.backend.close()
         self.sweep()  # ends the work that is queued behind hung calls
 
-    def _cut(self, order: Order, batch_bytes: int, report: Reporter) -> _Batches:
-        pool = self._pool
-        batch_pages = max(1, min(batch_bytes // pool.page_bytes, _KEYS_PER_CALL // pool.spec.heads))
-        return _Batches(order, len(page_ids(order.host)), batch_pages, report)
+    # Each batch is one piece of work on a lane, so the breaker times it by itself.
 
-    def _run(self, lane: GuardedLane, step: Callable[[Order, range], Result], job: _Batches) -> None:
-        results: dict[int, Result] = {}
+    def _spread(self, lane: GuardedLane, step: Step, task: Task, batch_bytes: int) -> None:
+        """Queue all the batches at once."""
+        size = max(1, min(batch_bytes // self._page_bytes, self._call_pages))
+        batches = [task.pages[at : at + size] for at in range(0, len(task.pages) or 1, size)]
+        progress = Progress(task, len(batches))
+        for batch in batches:
+            self._submit(lane, step, progress, batch, partial(progress.end, batch))
 
-        def work(batch: range) -> bool | None:
-            if job.order.cancelled or batch.start >= job.limit:
+    def _walk(self, lane: GuardedLane, step: Step, progress: Progress, batch: range) -> None:
+        """Queue each batch once the one before was all good. Other tasks get their turns in between."""
+
+        def end(good: int, fault: Fault, goes_on: bool = False) -> None:
+            rest = range(batch.stop, progress.limit) if good == len(batch) else range(0)
+            progress.end(batch, good, fault, goes_on or bool(rest))
+            if rest:
+                self._walk(lane, step, progress, rest[: self._call_pages])
+
+        self._submit(lane, step, progress, batch, end)
+
+    def _submit(
+        self, lane: GuardedLane, step: Step, progress: Progress, batch: range, end: Callable[..., None]
+    ) -> None:
+        result = 0, Fault.FAILED
+
+        def work() -> bool | None:
+            nonlocal result
+            if progress.task.cancelled or batch.start >= progress.limit:
                 return None
             try:
-                results[batch.start] = step(job.order, batch)
-            except Exception as error:  # a client may raise anything
-                self._complain("storage failed: %s", describe(error))
-                return False
-            return results[batch.start][1] is not Fault.FAILED
+                result = step(progress.task, batch)
+            except BackendError as error:
+                self._complain("storage failed: %s", error)
+            return result[1] is not Fault.FAILED
 
-        def end(batch: range) -> None:
-            job.end(batch, *results.get(batch.start, (0, Fault.FAILED)))
+        lane.submit(work, lambda: end(*result), partial(end, 0, Fault.FAILED, True))
 
-        for batch in job.ranges:
-            lane.submit(
-                partial(work, batch), partial(end, batch), partial(job.end, batch, 0, Fault.FAILED, True)
-            )
+    def _find(self, call: Callable[[list[str]], list[bool]], task: Task, batch: range) -> Result:
+        return self._leading_pages(list(_ask(call, task.keys(batch)))), Fault.MISSING
 
-    def _complain(self, *message: Any) -> None:
-        if time.monotonic() - self._last_complaint_s > 10:
-            self._last_complaint_s = time.monotonic()
-            log.warning(*message)
-
-    def _keys(self, order: Order, pages: range) -> list[str]:
-        spec, prefix = self._pool.spec, records.model_prefix(order.model, self._tag)
-        return [
-            records.record_key(prefix, _hash(order, page), spec.first_layer, spec.layers, head)
-            for page in pages
-            for head in range(spec.first_head, spec.first_head + spec.heads)
-        ]
-
-    def _payloads(self, order: Order, batch: range) -> list[memoryview]:
-        page_bytes, size = self._pool.page_bytes, self._pool.record_bytes
-        return [
-            self._buffer[at : at + size]
-            for page in memoryview(order.host).cast("i")[batch.start : batch.stop]
-            for at in range(page * page_bytes, (page + 1) * page_bytes, size)
-        ]
-
-    def _leading_pages(self, results: list[bool], expected: int) -> int:
-        if len(results) != expected:
-            raise ValueError(f"the backend gave {len(results)} results for {expected} keys")
-        return next((i for i, good in enumerate(results) if not good), expected) // self._pool.spec.heads
-
-    def _probe(self, order: Order, batch: range) -> Result:
-        found, step = 0, _FIRST_PROBE_PAGES
-        while found < len(batch) and not order.cancelled:
-            pages = batch[found : found + step]
-            keys = self._keys(order, pages)
-            found += self._leading_pages(self.backend.exists(keys), len(keys))
-            if found < pages.stop:
-                break
-            step = max(1, _KEYS_PER_CALL // self._pool.spec.heads)
-        return found, Fault.MISSING
-
-    def _read(self, order: Order, batch: range) -> Result:
-        began_s = time.perf_counter()
-        keys, payloads = self._keys(order, batch), self._payloads(order, batch)
-        headers = [memoryview(bytearray(records.HEADER_BYTES)) for _ in keys]
-        results = self.backend.get_each(keys, list(zip(headers, payloads, strict=True)))
+    def _read(self, task: Task, batch: range) -> Result:
+        began_s, keys = time.perf_counter(), task.keys(batch)
+        targets = [(memoryview(bytearray(records.HEADER_BYTES)), payload) for payload in task.payloads(batch)]
         found, intact = [], []
-        for present, key, header, payload in zip(results, keys, headers, payloads, strict=True):
+        for present, key, target in zip(
+            _ask(self.backend.get_each, keys, targets), keys, targets, strict=True
+        ):
             found.append(present)
-            intact.append(present and records.is_intact(key, header, payload))
-        good = self._leading_pages(intact, len(keys))
-        self._count("prefetch", good * self._pool.page_bytes, began_s)
+            intact.append(present and records.is_intact(key, *target))
+        good = self._leading_pages(intact)
+        self._count("prefetch", good * self._page_bytes, began_s)
         if good == len(batch):
             return good, Fault.NONE
         # Reading stops here, so later damage would go unseen: have all the rest written anew.
-        bad = intact.index(False)
+        rest = task.keys(range(batch.start + good, task.pages.stop))[:: self._width]
         with self._lock:
-            for page in range(batch.start + good, len(order.hashes) // HASH_BYTES):
-                self._suspects[_hash(order, page)] = None
+            self._suspects.update(dict.fromkeys(rest))
             if len(self._suspects) > 2 * _REMEMBERED_SUSPECTS:
                 self._suspects = dict.fromkeys(list(self._suspects)[-_REMEMBERED_SUSPECTS:])
-        if not found[bad] and not self.backend.exists([keys[bad]])[0]:
+        bad = intact.index(False)
+        if not found[bad] and not all(_ask(self.backend.exists, [keys[bad]])):
             return good, Fault.MISSING
         with self._lock:
             self._counts["corrupt"] += 1
         self._complain("a stored record is damaged, and will be written anew: %s", keys[bad])
         return good, Fault.CORRUPT
 
-    def _write(self, order: Order, batch: range) -> Result:
-        began_s, heads = time.perf_counter(), self._pool.spec.heads
-        pages = range(order.start + batch.start, order.start + batch.stop)
-        keys, payloads = self._keys(order, pages), self._payloads(order, batch)
-        suspect = [_hash(order, page) in self._suspects for page in pages]
-        stored = [there and not suspect[i // heads] for i, there in enumerate(self.backend.exists(keys))]
-        lacking = [i for i, there in enumerate(stored) if not there]
-        values = [
-            Put(
-                keys[i],
-                (memoryview(bytearray(records.make_header(keys[i], payloads[i]))), payloads[i]),
-                pages[i // heads],
-                suspect[i // heads],
-            )
-            for i in lacking
-        ]
+    def _write(self, task: Task, batch: range) -> Result:
+        began_s, width = time.perf_counter(), self._width
+        keys, payloads = task.keys(batch), task.payloads(batch)
+        stored = list(_ask(self.backend.touch, keys))  # a page that need not be written is in use too
+        suspect = [key in self._suspects for key in keys[::width]]
+        values = {}
+        for i, (key, payload) in enumerate(zip(keys, payloads, strict=True)):
+            if suspect[i // width] or not stored[i]:
+                header = memoryview(bytearray(records.make_header(key, payload)))
+                values[i] = Put(key, (header, payload), batch[i // width], suspect[i // width])
+        written_bytes = 0
         if values:
-            count = values[0].position if self.backend.wants_ancestors else 0
-            earlier = _Ancestors(partial(self._keys, order), count, heads)
-            for i, written in zip(lacking, self.backend.put(values, earlier), strict=True):
+            puts = list(values.values())
+            earlier = Ancestors(task, puts[0].position if self.backend.wants_ancestors else 0, width)
+            for i, written in zip(values, _ask(self.backend.put, puts, earlier), strict=True):
                 stored[i] = written
-        good = self._leading_pages(stored, len(keys))
+                written_bytes += payloads[i].nbytes if written else 0
+        good = self._leading_pages(stored)
         with self._lock:
-            for page in pages[:good]:
-                self._suspects.pop(_hash(order, page), None)
-        self._count("backup", sum(stored[i] for i in lacking) * self._pool.record_bytes, began_s)
+            for key in keys[: good * width : width]:
+                self._suspects.pop(key, None)
+        self._count("backup", written_bytes, began_s)
         return good, Fault.NONE if good == len(batch) else Fault.FAILED
+
+    def _leading_pages(self, good: list[bool]) -> int:
+        return [*good, False].index(False) // self._width
 
     def _count(self, kind: str, size_bytes: int, began_s: float) -> None:
         with self._lock:
             self._counts[f"{kind}_bytes"] += size_bytes
             self._counts[f"{kind}_us"] += int((time.perf_counter() - began_s) * 1e6)
 
+    def _complain(self, *message: Any) -> None:
+        if time.monotonic() - self._last_complaint_s > 10:
+            self._last_complaint_s = time.monotonic()
+            log.warning(*message)
 
-def _hash(order: Order, page: int) -> bytes:
-    return order.hashes[page * HASH_BYTES : (page + 1) * HASH_BYTES]
+
+def _ask(call: Callable[..., Iterable[bool]], items: Sequence[Any], *more: Any) -> Iterator[bool]:
+    """A backend's answer for each item. Whatever goes wrong in here is the backend's fault."""
+    try:
+        for _, answer in zip(items, call(items, *more), strict=True):
+            yield bool(answer)
+    except Exception as error:  # a client may raise anything
+        raise BackendError(describe(error)) from None

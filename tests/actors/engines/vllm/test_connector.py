@@ -25,7 +25,7 @@ from vllm.v1.request import RequestStatus
 
 from kvtier.actors.engines.vllm import scheduler as vllm_scheduler
 from kvtier.runtime.copy.copier import Copier
-from kvtier.runtime.store.store import Storage
+from kvtier.runtime.store.store import RecordStore
 from support.cluster import eventually, prompt
 from support.events import check_copies
 from support.models import tiny_model
@@ -137,11 +137,11 @@ def test_a_damaged_record_is_recomputed(start, tmp_path):
 
 def test_a_slow_store_holds_up_only_a_bounded_number_of_requests(start, monkeypatch):
     monkeypatch.setattr(vllm_scheduler, "_MAX_UNANSWERED", 1)
-    thaw, read = threading.Event(), Storage._read
+    thaw, read = threading.Event(), RecordStore._read
     with start() as engine:
         for seed in range(2):
             engine.generate(prompt(100, seed))
-    monkeypatch.setattr(Storage, "_read", lambda *arguments: thaw.wait(30) and read(*arguments))
+    monkeypatch.setattr(RecordStore, "_read", lambda *arguments: thaw.wait(30) and read(*arguments))
     with start() as engine:
         waiting, computed = (engine.add(prompt(100, seed)) for seed in range(2))
         engine.run(until=computed.is_finished)

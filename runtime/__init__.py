@@ -7,17 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvtier.runtime.api.lease import Lease
-    from kvtier.runtime.api.pending import Transfer
+    from kvtier.runtime.api.pending import Transfer, WaitSet
     from kvtier.runtime.cache import Cache
     from kvtier.runtime.config import CacheConfig
     from kvtier.runtime.errors import CacheError, PoolFull
     from kvtier.runtime.spec import KVSpec
 
-__all__ = ["Cache", "CacheConfig", "CacheError", "KVSpec", "Lease", "PoolFull", "Transfer"]
+__all__ = ["Cache", "CacheConfig", "CacheError", "KVSpec", "Lease", "PoolFull", "Transfer", "WaitSet"]
 
-_MODULES = dict(
-    zip(__all__, ["cache", "config", "errors", "spec", "api.lease", "errors", "api.pending"], strict=True)
-)
+_MODULES = {
+    "Cache": "cache",
+    "CacheConfig": "config",
+    "CacheError": "errors",
+    "KVSpec": "spec",
+    "Lease": "api.lease",
+    "PoolFull": "errors",
+    "Transfer": "api.pending",
+    "WaitSet": "api.pending",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -186,7 +186,7 @@ class Cache(Client):
         self._end(ValueError("the cache is closed"))
         if self._ticker:
             self._ticker.close(3 * _DRAIN_S)
-        if self._fence:
-            self._fence.close(0)
+        if self._fences:
+            self._fences.close()
         self.layers = []
         self._shard.close()

@@ -115,13 +115,13 @@ class _RemoteCache(Client):
         if own:
             self._engine_pages = own.pages
 
-        self._sending = threading.Lock()
+        self._sending, self._closing = threading.Lock(), threading.Lock()
         self._outgoing, incoming = open_socket(zmq.DEALER), open_socket(zmq.DEALER)
         for end, suffix in ((self._outgoing, b">"), (incoming, b"<")):
             end.identity = welcome.token + suffix
             end.connect(endpoint)
         # The controller can answer only once it has heard from the socket that listens.
-        request, heard = self._expect(Pending[None](self._changed))
+        request, heard = self._expect(Pending[None](self))
         incoming.send(CODEC.encode(self._incarnation, [commands.Operate(request, "sync", 1.0)]))
         self._reader = threading.Thread(
             target=self._read, args=(incoming,), name="kvtier-replies", daemon=True
@@ -148,22 +148,18 @@ class _RemoteCache(Client):
 
     def close(self) -> None:
         """Close this client's leases and hang up. The controller goes on with their writes."""
-        if isinstance(self._unusable, ValueError):
+        if not self._closing.acquire(blocking=False):
             return
-        try:
-            self._pass_fences(_CLOSE_S)
-        except TimeoutError as error:  # hanging up would free pages that a step is using
-            log.warning("staying connected for now: %s", error)
-            assert self._fence is not None
-            self._fence.submit(self._hang_up)
-        except CacheError:
-            self._hang_up()
-        else:
-            self._hang_up()
+        self._flush()
+        if self._unusable or not self._fences or self._fences.wait_for_steps(_CLOSE_S):
+            return self._hang_up()
+        # Hanging up would free pages that a step is using.
+        log.warning("staying connected until the events given to commit and close have come")
+        threading.Thread(target=self._hang_up, name="kvtier-hang-up", daemon=True).start()
 
     def _hang_up(self) -> None:
-        if self._outgoing.closed:
-            return
+        if self._fences and not self._unusable:
+            self._fences.wait_for_steps(None)
         try:
             for pending in list(self._expected.values()):
                 with suppress(ValueError):
@@ -180,8 +176,8 @@ class _RemoteCache(Client):
         with self._line:
             self._line.shutdown(socket.SHUT_RDWR)
             self._reader.join()
-        if self._fence:
-            self._fence.close(0)
+        if self._fences:
+            self._fences.close()
         self.layers = []
         if self._pool:
             self._pool.close()

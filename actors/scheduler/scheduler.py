@@ -56,7 +56,7 @@ class Scheduler:
             await self._news.wait()
             self._news.clear()
             self._cache._check_usable()
-            with self._cache._batched():
+            with self._cache.batch():
                 if step and step.done():
                     batcher.stepped(batch, step.result())
                     step = None

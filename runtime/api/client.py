@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import logging
 import operator
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from kvtier.runtime.api import messages as commands
+from kvtier.runtime.api.fence import Backlog, Fence, Fences
 from kvtier.runtime.api.lease import Ints, Lease, pack
 from kvtier.runtime.api.messages import Command, Prompt, Reply
-from kvtier.runtime.api.pending import Pending, Transfer, Waiter
+from kvtier.runtime.api.pending import Pending, Transfer, WaitSet
 from kvtier.runtime.core.keys import TOKEN_BYTES, Span
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.spec import KVSpec
-from kvtier.runtime.store.lanes import Lane
 
 if TYPE_CHECKING:
     import torch
 
     from kvtier.runtime.copy.queue import CopyQueues
-
-log = logging.getLogger(__name__)
 
 P = TypeVar("P", bound=Pending[Any])
 
@@ -42,6 +40,13 @@ _GRACE_S = 30.0  # beyond an operation's own deadline, after which the controlle
 _ERRORS = {"failure": CacheError, "misuse": ValueError, "timeout": TimeoutError}
 
 
+class _Batch(threading.local):
+    """What a thread has yet to send. `commands` is None outside `Client.batch`."""
+
+    commands: list[Command] | None = None
+    fences: list[Fence]
+
+
 class Client(ABC):
     """`open` and `prefetch` never block. The other methods wait for their answer, within a deadline."""
 
@@ -51,18 +56,21 @@ class Client(ABC):
     """Of the device pool; 0 without a device tier."""
     layers: list[tuple[torch.Tensor, ...]]
     """For each of this rank's layers, a view of each part: [pages, heads, page_size, dim]."""
+    fence_timeout_s: float = 60.0
+    """How long an `after` may take. Then nothing more of its lease is cached."""
 
     def __init__(self) -> None:
         self._device_tier = True
         self._engine_pages = 0
         self._copies: CopyQueues | None = None
         self._unusable: Exception | None = None
-        self._changed = threading.Condition(threading.RLock())
+        self._lock: AbstractContextManager[Any] = threading.RLock()  # never held while sending
         self._numbers = count(1)
         self._leases: dict[int, Lease] = {}
         self._expected: dict[int, Pending[Any]] = {}
-        self._fence: Lane | None = None
-        self._local = threading.local()
+        self._wait_sets: weakref.WeakSet[WaitSet[Any]] = weakref.WeakSet()
+        self._fences: Fences | None = None
+        self._batch = _Batch()
         self._on_reply: Callable[[], object] = lambda: None
 
     @abstractmethod
@@ -106,6 +114,29 @@ class Client(ABC):
         lease = self._leases[number] = Lease(self, number, prompt.tokens)
         self._send(commands.Open(number, prompt, limit, int(priority), bool(store), bool(resumed)))
         return lease
+
+    def wait_set(self) -> WaitSet[Any]:
+        """An empty set, with which to wait for whichever of its members is ready next."""
+        with self._lock:
+            self._check_usable()
+            self._wait_sets.add(members := WaitSet[Any](self))
+        return members
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Send this thread's calls as one message: when the block ends, or before it waits for an answer."""
+        batch = self._batch
+        if batch.commands is not None:
+            yield
+            return
+        batch.commands, batch.fences = [], []
+        try:
+            yield
+        finally:
+            try:
+                self._flush()
+            finally:
+                batch.commands = None
 
     def lookup(
         self, tokens: Ints, *, salt: str = "", adapter: str = "", spans: Iterable[Span] = ()
@@ -178,63 +209,63 @@ class Client(ABC):
             raise type(self._unusable)(*self._unusable.args)
 
     def _send(self, command: Command) -> None:
-        batch = getattr(self._local, "batch", None)
+        batch = self._batch.commands
         if batch is None:
             self._transmit([command])
         else:
             batch.append(command)
 
-    @contextmanager
-    def _batched(self) -> Iterator[None]:
-        """Send this thread's commands as one message. Nothing may be waited for meanwhile."""
-        batch: list[Command] = []
-        self._local.batch = batch
-        try:
-            yield
-        finally:
-            self._local.batch = None
-            if batch:
-                self._transmit(batch)
+    def _flush(self) -> None:
+        batch = self._batch
+        if batch.commands is not None:
+            unsent, fences, batch.commands, batch.fences = batch.commands, batch.fences, [], []
+            if unsent:
+                self._transmit(unsent)
+            if fences:  # only now, or a close could overtake its lease's open
+                self._fence(fences)
 
-    def _send_after(self, lease: Lease, command: Command, wait: Waiter | None) -> None:
-        """Hold a command back until `wait` returns, and behind the lease's others that are held back."""
-        if wait is None and not lease._fenced and not lease._spoiled:
-            return self._send(command)
+    def _send_after(self, lease: Lease, command: Command, event: Any) -> None:
+        """Hold a command back until `event` has come, and behind the lease's others that are held back."""
+        if lease._fenced is None:
+            if event is None:
+                return self._send(command)
+            lease._fenced = Backlog()
+        fence = Fence(lease._fenced, command, event)
+        if self._batch.commands is None:
+            self._fence([fence])
+        else:
+            self._batch.fences.append(fence)
 
-        def work() -> None:
-            try:
-                if wait:
-                    wait()
-            except Exception:
-                log.exception("a step failed, so the lease's pages from it on are not cached")
-                lease._spoiled = True
-            if lease._spoiled and isinstance(command, commands.SaveFrom | commands.LoadInto):
-                self._receive(commands.Done(command.id, 0))
-            elif not self._unusable and not (lease._spoiled and isinstance(command, commands.Commit)):
-                self._transmit([command])
-            with self._changed:
-                lease._fenced -= 1
+    def _fence(self, fences: list[Fence]) -> None:
+        with self._lock:
+            if self._unusable:
+                return
+            self._fences = self._fences or Fences(self._send_fenced, self._drop_fenced, self._device_tier)
+        self._fences.add(fences, self.fence_timeout_s)
 
-        with self._changed:
-            lease._fenced += 1
-            self._fence = self._fence or Lane("fence")
-            self._fence.submit(work)
+    def _send_fenced(self, batch: list[Command]) -> None:
+        if not self._unusable:
+            self._transmit(batch)
+
+    def _drop_fenced(self, command: Command) -> None:
+        if isinstance(command, commands.SaveFrom | commands.LoadInto):
+            self._receive(commands.Done(command.id, 0))
 
     def _pass_fences(self, timeout_s: float) -> None:
         self._check_usable()
-        if self._fence:
-            passed = threading.Event()
-            self._fence.submit(passed.set)
-            if not passed.wait(timeout_s):
-                raise TimeoutError(f"an event given to commit or close has not come in {timeout_s:g} s")
+        self._flush()
+        if self._fences and not self._fences.wait(timeout_s):
+            raise TimeoutError(f"an event given to commit or close has not come in {timeout_s:g} s")
 
-    def _close_lease(self, lease: Lease, wait: Waiter | None) -> None:
+    def _close_lease(self, lease: Lease, event: Any) -> None:
         if not self._unusable:
-            self._send_after(lease, commands.Close(lease._number), wait)
-        self._leases.pop(lease._number, None)
+            self._send_after(lease, commands.Close(lease._number), event)
+        with self._lock:
+            self._leases.pop(lease._number, None)
+            lease._settle(error=ValueError("the lease is closed"))
 
     def _expect(self, pending: P) -> tuple[int, P]:
-        with self._changed:
+        with self._lock:
             self._check_usable()
             request = next(self._numbers)
             self._expected[request] = pending
@@ -243,7 +274,7 @@ class Client(ABC):
     def _operate(
         self, name: Any, prompt: Prompt | None = None, value: Any = None, timeout_s: float | None = None
     ) -> Pending[Any]:
-        request, pending = self._expect(Pending[Any](self._changed))
+        request, pending = self._expect(Pending[Any](self))
         self._send(
             commands.Operate(
                 request, name, DEADLINES_S[name] if timeout_s is None else timeout_s, prompt, value
@@ -259,7 +290,7 @@ class Client(ABC):
     # Receiving
 
     def _receive(self, reply: Reply) -> None:
-        with self._changed:
+        with self._lock:
             if isinstance(reply, commands.Done):
                 if pending := self._expected.pop(reply.id, None):
                     pending._settle(reply.value, _ERRORS[reply.kind](reply.error) if reply.error else None)
@@ -281,10 +312,10 @@ class Client(ABC):
 
     def _end(self, error: Exception) -> None:
         """Fail all that waits, and all that comes later."""
-        with self._changed:
+        with self._lock:
             self._unusable = self._unusable or error
-            for pending in (*self._leases.values(), *self._expected.values()):
-                pending._settle(error=error)
+            for pending in (*self._leases.values(), *self._expected.values(), *self._wait_sets):
+                pending._settle(error=self._unusable)
             self._expected.clear()
         self._on_reply()
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import operator
 from array import array
+from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from kvtier.runtime.api import messages as commands
-from kvtier.runtime.api.pending import Pending, Transfer, waiter
+from kvtier.runtime.api.fence import Backlog, check_event
+from kvtier.runtime.api.pending import Pending, Transfer
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.keys import TOKEN_BYTES
 from kvtier.runtime.errors import PoolFull
@@ -21,17 +23,21 @@ if TYPE_CHECKING:
 Ints = Sequence[int] | Any
 """A list, an array or a one-dimensional tensor of integers."""
 
+_RECHECKED_TOKENS = 4096  # a commit compares this many of those that were committed before
 
-def pack(values: Ints, what: str) -> bytes:
-    """As int32, which is how they are hashed and sent."""
+
+def pack(values: Ints, what: str, start: int = 0) -> bytes:
+    """Those from `start` on as int32, which is how they are hashed and sent."""
     try:
+        if start:
+            values = (list(values) if isinstance(values, deque) else values)[start:]
         if isinstance(values, array) and values.typecode == "i":
             return values.tobytes()
         if isinstance(values, np.ndarray) and values.dtype == np.int32 and values.ndim == 1:
             return values.tobytes()
         if not isinstance(values, bytes | bytearray | str):
             return array("i", values if isinstance(values, Sequence) else values.tolist()).tobytes()
-    except (TypeError, OverflowError, AttributeError):
+    except (TypeError, OverflowError, AttributeError, LookupError):
         pass
     raise ValueError(f"{what} must be a flat sequence of integers that fit 32 bits")
 
@@ -43,15 +49,16 @@ class Lease(Pending[None]):
     """
 
     def __init__(self, client: Client, number: int, tokens: bytes) -> None:
-        super().__init__(client._changed)
-        self._client, self._number, self._tokens = client, number, tokens
+        super().__init__(client)
+        self._client, self._number = client, number
+        self._tokens: bytes | bytearray = tokens
+        self._committed = 0
         self._ask = 0
         self._asked_tokens = 0
         self._grant: commands.Granted | None = None
         self._pages = page_ids()
         self._closed = False
-        self._fenced = 0  # its commands that wait for an event
-        self._spoiled = False  # one of those events was a failure
+        self._fenced: Backlog | None = None
         self.matched_tokens = 0
         """The tokens that were in memory when it was opened: a hint for scheduling, once `ready`."""
 
@@ -91,10 +98,12 @@ class Lease(Pending[None]):
         client, tokens = self._client, operator.index(tokens)
         if client._device_tier and not 0 < tokens <= client.capacity_tokens:
             raise ValueError(f"cannot admit {tokens} tokens to a device pool of {client.capacity_tokens}")
-        with self._changed:
+        with client._lock:
             client._check_usable()
             self._ask += 1
             self._asked_tokens, self._ready, self._error = tokens, False, None
+            if self._set is not None:
+                self._set._forget(self)
         client._send(commands.Admit(self._number, self._ask, tokens if client._device_tier else None))
 
     def reserve(self, tokens: int) -> None:
@@ -108,9 +117,17 @@ class Lease(Pending[None]):
         If that is still being computed, `after` is a CUDA event, `threading.Event` or future that says when.
         """
         self._check_mode(device_tier=True)
-        count, more = self._extension(tokens, len(self.pages))
-        self._client._send_after(self, commands.Commit(self._number, count, more), waiter(after))
-        self._tokens += more
+        if after is not None:
+            check_event(after)
+        # Committed pages are final, and new ones were computed from them. So the tokens that stand for
+        # them matter no more, and only the last are looked at, to catch a mistake.
+        size = self._client.page_size
+        start = max(0, self._committed // size * size - _RECHECKED_TOKENS)
+        count, more = self._extension(tokens, len(self.pages), start)
+        self._client._send_after(self, commands.Commit(self._number, count, more), after)
+        self._committed = max(self._committed, count)
+        if more:
+            self._extend(more)
 
     def load_into(self, pages: Ints, *, start: int = 0, after: Any = None) -> Transfer:
         """Copy cached tokens from position `start` into the engine's `pages`, one for each page to load.
@@ -124,9 +141,9 @@ class Lease(Pending[None]):
             raise ValueError(
                 f"tokens {start} to {end} are not whole pages of the {self.cached_tokens} cached"
             )
-        wait = waiter(after)
-        request, transfer = self._client._expect(Transfer(self._changed))
-        self._client._send_after(self, commands.LoadInto(request, self._number, start, ids), wait)
+        check_event(after)
+        request, transfer = self._client._expect(Transfer(self._client))
+        self._client._send_after(self, commands.LoadInto(request, self._number, start, ids), after)
         return transfer
 
     def save_from(self, pages: Ints, tokens: Ints | None = None, *, after: Any = None) -> Transfer:
@@ -137,19 +154,21 @@ class Lease(Pending[None]):
         self._check_mode(device_tier=False)
         self._granted()
         ids = self._engine_pages(pages)
-        count, more = self._extension(page_ids(self._tokens) if tokens is None else tokens, len(ids) // 4)
-        wait = waiter(after)
-        request, transfer = self._client._expect(Transfer(self._changed))
-        self._client._send_after(self, commands.SaveFrom(request, self._number, count, more, ids), wait)
-        self._tokens += more
+        tokens = page_ids(bytes(self._tokens)) if tokens is None else tokens
+        count, more = self._extension(tokens, len(ids) // 4)
+        check_event(after)
+        request, transfer = self._client._expect(Transfer(self._client))
+        self._client._send_after(self, commands.SaveFrom(request, self._number, count, more, ids), after)
+        self._extend(more)
         return transfer
 
     def close(self, *, after: Any = None) -> None:
         """Let go of everything. What was not committed is not cached. Closing twice does nothing."""
         if not self._closed:
-            self._client._close_lease(self, waiter(after))
+            if after is not None:
+                check_event(after)
             self._closed = True
-            self._settle(error=ValueError("the lease is closed"))
+            self._client._close_lease(self, after)
 
     def __enter__(self) -> Self:
         return self
@@ -185,15 +204,26 @@ class Lease(Pending[None]):
             raise ValueError(f"pages must be distinct, and among the engine's {count}")
         return ids.tobytes()
 
-    def _extension(self, tokens: Ints, pages: int) -> tuple[int, bytes]:
-        """The positions that `tokens` cover, and the tokens among them that the cache has not seen."""
-        data, size = pack(tokens, "tokens"), self._client.page_size
-        count = max(0, len(data) // TOKEN_BYTES - self._client.spec.bigram)
+    def _extension(self, tokens: Ints, pages: int, start: int = 0) -> tuple[int, bytes]:
+        """The positions that `tokens` cover, and the tokens among them that the cache has not seen.
+
+        Those before `start` are not read.
+        """
+        data, size, at = pack(tokens, "tokens", start), self._client.page_size, start * TOKEN_BYTES
+        if start and not data:
+            return self._extension(tokens, pages)
+        count = max(0, start + len(data) // TOKEN_BYTES - self._client.spec.bigram)
         if count > pages * size and (self._client._device_tier or count // size > pages):
             raise ValueError(f"{count} tokens exceed the {pages * size} that the lease has pages for")
-        if not (data.startswith(self._tokens) or self._tokens.startswith(data)):
+        known = len(self._tokens) - at
+        if not self._tokens.startswith(data[:known], at):
             raise ValueError("these tokens differ from those that the lease was opened or committed with")
-        return count, data[len(self._tokens) :]
+        return count, data[known:]
+
+    def _extend(self, more: bytes) -> None:
+        if isinstance(self._tokens, bytes):  # shared with the cache until now
+            self._tokens = bytearray(self._tokens)
+        self._tokens += more
 
     def _receive(self, reply: commands.Opened | commands.Granted | commands.Refused) -> None:
         """Called with the client's lock held."""

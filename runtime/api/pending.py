@@ -3,43 +3,39 @@
 from __future__ import annotations
 
 import asyncio
-import threading
+import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Generic, Protocol, TypeVar
 
 T = TypeVar("T")
-Waiter = Callable[[], object]
+P = TypeVar("P", bound="Pending[Any]")
 
 DEFAULT_WAIT_S = 120.0
 
 
-def waiter(event: Any) -> Waiter | None:
-    """What blocks until an engine's `after`."""
-    if event is None:
-        return None
-    if isinstance(event, threading.Event):
-        return event.wait
-    if isinstance(event, Future):
-        return event.result
-    synchronize: Waiter | None = getattr(event, "synchronize", None)
-    if synchronize is None:
-        raise ValueError(
-            f"`after` must be a CUDA event, a threading.Event or a Future, not {type(event).__name__}"
-        )
-    return synchronize
+class Source(Protocol):
+    """Where results come from: a client."""
+
+    _lock: AbstractContextManager[Any]
+    """Re-entrant, and held while any of its results changes."""
+
+    def _flush(self) -> None:
+        """Send what this thread has batched, since it is about to wait."""
 
 
 class Pending(Generic[T]):
     """Test `ready`, call `wait`, or await it."""
 
-    def __init__(self, changed: threading.Condition) -> None:
-        self._changed = changed  # shared by all of a client's results
-        self._ready = False
-        self._value: Any = None
-        self._error: Exception | None = None
-        self._wakers: list[Callable[[], None]] = []
+    _ready = False
+    _value: Any = None
+    _error: Exception | None = None
+    _change: Future[None] | None = None  # made only when somebody has to wait
+    _set: WaitSet[Any] | None = None
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
 
     @property
     def ready(self) -> bool:
@@ -47,62 +43,70 @@ class Pending(Generic[T]):
         return self._ready
 
     def wait(self, timeout_s: float = DEFAULT_WAIT_S) -> T:
-        self._wait_for(lambda: self._ready, timeout_s)
-        if self._error:
-            raise type(self._error)(*self._error.args)
-        value: T = self._value
-        return value
-
-    def _wait_for(self, condition: Callable[[], bool], timeout_s: float) -> None:
-        if not condition():
-            with self._changed:
-                if not self._changed.wait_for(condition, timeout_s):
-                    raise TimeoutError(f"the cache did not answer within {timeout_s:g} s")
+        if not self._ready:
+            self._wait_for(lambda: self._ready, timeout_s)
+        return self._result()
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._awaited().__await__()
 
     async def _awaited(self) -> T:
-        if not self._ready:
-            loop = asyncio.get_running_loop()
-            woken = loop.create_future()
-
-            def resume() -> None:
-                if not woken.done():
-                    woken.set_result(None)
-
-            def wake() -> None:
-                with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(resume)
-
-            with self._changed:
-                if self._ready:
-                    resume()
-                else:
-                    self._wakers.append(wake)
-            deadline = loop.call_later(DEFAULT_WAIT_S, resume)
-            try:
-                await woken
-            finally:
-                deadline.cancel()
+        if change := self._next_change(lambda: self._ready):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(DEFAULT_WAIT_S):
+                    while change:
+                        await asyncio.wrap_future(change)
+                        change = self._next_change(lambda: self._ready)
             if not self._ready:
                 raise TimeoutError(f"the cache did not answer within {DEFAULT_WAIT_S:g} s")
-        return self.wait(0)
+        return self._result()
+
+    def _wait_for(self, condition: Callable[[], bool], timeout_s: float) -> None:
+        deadline_s = time.monotonic() + timeout_s
+        try:
+            while change := self._next_change(condition):
+                change.result(deadline_s - time.monotonic())
+        except TimeoutError:
+            raise TimeoutError(f"the cache did not answer within {timeout_s:g} s") from None
+
+    def _next_change(self, condition: Callable[[], bool]) -> Future[None] | None:
+        """What to wait for, unless `condition` holds."""
+        if condition():
+            return None
+        self._source._flush()
+        with self._source._lock:
+            if condition():
+                return None
+            if self._change is None:
+                self._change = Future()
+                self._change.set_running_or_notify_cancel()  # so that no task's cancellation reaches it
+            return self._change
+
+    def _result(self) -> T:
+        if self._error:
+            raise type(self._error)(*self._error.args)
+        value: T = self._value
+        return value
 
     def _settle(self, value: Any = None, error: Exception | None = None) -> None:
-        with self._changed:
-            self._value, self._error, self._ready = value, error, True
-            wakers, self._wakers = self._wakers, []
-            self._changed.notify_all()
-        for wake in wakers:
-            wake()
+        """Called with the source's lock held."""
+        self._value, self._error, self._ready = value, error, True
+        if self._set is not None:
+            self._set._note(self)
+        if self._change:
+            self._wake()
+
+    def _wake(self) -> None:
+        change, self._change = self._change, None
+        if change:
+            change.set_result(None)
 
 
 class Transfer(Pending[int]):
     """A copy into or out of an engine's own pages. Its result is the number of tokens copied."""
 
-    def __init__(self, changed: threading.Condition) -> None:
-        super().__init__(changed)
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
         self._layers: dict[int, Any] = {}
 
     def wait_layer(self, layer: int, timeout_s: float = DEFAULT_WAIT_S) -> None:
@@ -116,6 +120,63 @@ class Transfer(Pending[int]):
             event.wait()
 
     def _on_layer(self, layer: int, event: Any) -> None:
-        with self._changed:
+        with self._source._lock:
             self._layers[layer] = event
-            self._changed.notify_all()
+            self._wake()
+
+
+class WaitSet(Pending[list[P]]):
+    """Leases, transfers and prefetches, to wait for whichever is ready next. From `Cache.wait_set`.
+
+    `wait` and `await` take out and return the members that are ready, in the order of their answers.
+    Once the cache has ended, they return all members, and after that raise its error.
+    """
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._size = 0
+        self._answered: dict[P, None] = {}
+
+    def __len__(self) -> int:
+        return self._size
+
+    def add(self, member: P) -> None:
+        """It stays until it is returned or discarded. It can be in one set at a time."""
+        if (
+            not isinstance(member, Pending)
+            or isinstance(member, WaitSet)
+            or member._source is not self._source
+        ):
+            raise ValueError("a wait set takes the leases, transfers and prefetches of its own cache")
+        with self._source._lock:
+            if member._set is None:
+                member._set = self
+                self._size += 1
+            elif member._set is not self:
+                raise ValueError("it is in another wait set already")
+            if member._ready:
+                self._note(member)
+
+    def discard(self, member: P) -> None:
+        with self._source._lock:
+            if member._set is self:
+                member._set = None
+                self._size -= 1
+                self._forget(member)
+
+    def _note(self, member: P) -> None:
+        self._answered[member] = None
+        self._ready = True
+        self._wake()
+
+    def _forget(self, member: P) -> None:
+        """It has gone, or has been asked again."""
+        self._answered.pop(member, None)
+        self._ready = bool(self._answered or self._error)
+
+    def _result(self) -> list[P]:
+        with self._source._lock:
+            members = list(self._answered)
+            for member in members:
+                self.discard(member)
+        return members if members or not self._error else super()._result()

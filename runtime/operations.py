@@ -26,6 +26,7 @@ from kvtier.runtime.errors import CacheError
 from kvtier.runtime.ranks.orders import Order, Report
 from kvtier.runtime.ranks.shard import TRANSFERS, Shard
 from kvtier.runtime.spec import KVSpec
+from kvtier.runtime.store.changes import changed_options
 
 if TYPE_CHECKING:
     from kvtier.runtime.service import Session, Workers
@@ -269,7 +270,8 @@ class Operations:
         """What `changes` leaves out stays as it is. Options stay with their backend, past a detach."""
         old = {name: getattr(self._config, name) for name in StorageConfig.model_fields}
         backend = changes.get(_BACKEND, old[_BACKEND])
-        config = StorageConfig.model_validate(old | {_OPTIONS: self._last_options.get(backend, {})} | changes)
+        options = changed_options(self._last_options.get(backend, {}), changes.pop("option_changes", {}))
+        config = StorageConfig.model_validate(old | {_OPTIONS: options} | changes)
         if (backend, config.hicache_storage_backend_extra_config) == (old[_BACKEND], old[_OPTIONS]):
             return self._apply(config)
         if self._shard.host is None and backend != "none":

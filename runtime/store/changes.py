@@ -1,0 +1,28 @@
+"""A change to some of a store's options, which keeps the others."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from kvtier.runtime.config import StorageTuning
+
+_ADDRESSES = {"url", "endpoint", "master_server_address", "metadata_server", "remote_url"}
+# A list of what is safe, so that a new option, or that of somebody else's backend, counts as a secret.
+PORTABLE = {
+    *StorageTuning.model_fields,
+    *_ADDRESSES,
+    *("path", "capacity", "timeout_s", "use_uring", "usrbio", "eviction_policy"),
+    *("bucket", "region", "connections"),
+    *("master_metrics_port", "local_hostname", "protocol", "device_name"),
+    *("global_segment_size", "local_buffer_size", "check_server", "start_timeout_s"),
+    *("eic_instance_id", "eic_namespace", "eic_trans_type", "eic_log_level"),
+}
+"""The options that give nothing away to a new server, and name no file to read."""
+
+
+def changed_options(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A change to None unsets an option. Credentials do not follow a store to another address."""
+    moves = any(changes[name] != options.get(name) for name in changes.keys() & _ADDRESSES)
+    kept = {name: value for name, value in options.items() if name in PORTABLE or not moves}
+    return {name: value for name, value in {**kept, **changes}.items() if value is not None}

@@ -8,12 +8,16 @@ import sys
 from collections.abc import Generator
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from starlette import routing
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
 
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.http import control_routes, generate_route, monitoring_routes, openai_routes
-from kvtier.actors.tokenizer.http.connection import Connection
-from kvtier.actors.tokenizer.http.gate import BodyBudget, Gate, refusal_response
+from kvtier.actors.tokenizer.http.connection import Connection, in_turn
+from kvtier.actors.tokenizer.http.gate import BodyBudget, Gate
+from kvtier.actors.tokenizer.http.replies import error_response
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.link import Link
@@ -32,22 +36,25 @@ async def run(link: Link) -> None:
         await _Server(service).serve([listener])
 
 
-def _app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    budget = BodyBudget(limits.OPEN_BODIES_BYTES)
+def _app(service: Service) -> Starlette:
+    budget = BodyBudget()
+    app = Starlette(exception_handlers={404: _no_route, 405: _no_route})
+    app.router.redirect_slashes = False
     for route in ROUTES:
-        app.router.add_route(route.path, Gate(route, service, budget), route.methods.split())  # type: ignore[arg-type]
-    for status in (404, 405):
-        app.add_exception_handler(status, _no_route)
+        entry = routing.Route(route.path, Gate(route, service, budget), methods=route.methods.split())
+        if route.level == "admin":
+            entry.methods = set(route.methods.split())  # Starlette adds HEAD, which must not flush the cache
+        app.routes.append(entry)
     return app
 
 
 async def _no_route(request: Request, _: Exception) -> Response:
     path = request.scope["path"]
-    methods = ", ".join(method for route in ROUTES if route.path == path for method in route.methods.split())
+    known = (route for route in ROUTES if routing.compile_path(route.path)[0].match(path))
+    methods = ", ".join(method for route in known for method in route.methods.split())
     if not methods:
-        return refusal_response(Refusal(f"there is no route {path!r:.100}", 404))
-    response = refusal_response(Refusal(f"{path} takes {methods}, not {request.method}", 405))
+        return error_response(Refusal(f"there is no route {path!r:.100}", 404))
+    response = error_response(Refusal(f"{path:.100} takes {methods}, not {request.method}", 405))
     response.headers["Allow"] = methods
     return response
 
@@ -57,7 +64,7 @@ class _Server(uvicorn.Server):
 
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
-            _app(service),
+            in_turn(_app(service)),
             http=Connection,
             ws="none",
             lifespan="off",

@@ -70,6 +70,10 @@ class Body(BaseModel):
                 raise ValueError(f"{name!r:.60} is not supported")
         return given
 
+    def only(self, part: type[Model]) -> Model:
+        """A copy with just the fields of a base class."""
+        return part.model_construct(**{name: getattr(self, name) for name in part.model_fields})
+
 
 class Namespaced(Body):
     cache_salt: Name = ""

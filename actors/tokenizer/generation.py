@@ -7,17 +7,17 @@ import secrets
 from array import array
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from kvtier.actors.model.batch import Sampling, Scored
+from kvtier.actors.model.batch import Sampling
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import RequestFields, SamplingFields
-from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.detokenizer import Detokenizer
-from kvtier.actors.wire.messages import Abort, Generate, Output, Reuse
+from kvtier.actors.wire.messages import Abort, Generate, Output, Reuse, Scores
 
 _GREEDY_BELOW = 1e-5
 """Dividing logits by a smaller temperature could overflow."""
@@ -27,9 +27,8 @@ _TOKENS_PER_TURN = 256
 
 @dataclass(frozen=True)
 class Ask:
-    """What a route wants generated."""
+    """What a route wants generated from a prompt."""
 
-    prompt: array[int]
     fields: RequestFields
     sampling: SamplingFields
     rid: str
@@ -38,48 +37,67 @@ class Ask:
     default_new_tokens: int
     """Stands in for an unset `max_new_tokens`, and is cut to fit."""
     continues_prompt: bool = True
+    echoes_prompt: bool = False
     logprobs: bool = False
     logprob_start: int | None = None
     top_logprobs: int = 0
     logprob_ids: Sequence[int] = ()
     logprob_texts: bool = False
 
+    @property
+    def logprobs_per_token(self) -> int:
+        return 1 + self.top_logprobs + len(self.logprob_ids) if self.logprobs else 0
+
 
 class Generation:
-    """What one prompt has produced so far. Its lists and its text only grow."""
+    """What one prompt has produced so far. Its lists and its text only grow.
 
-    def __init__(self, service: Service, ask: Ask, index: int, sample: int) -> None:
+    It may wait long, so it keeps no more of the prompt than its reply needs.
+    """
+
+    def __init__(
+        self, service: Service, ask: Ask, prompt: array[int], request: Generate, index: int, truncated: bool
+    ) -> None:
         self.ask = ask
+        self.id = request.id
         self.index = index
-        self.prompt, max_new_tokens, self.truncated = _fit(service, ask)
-        self.request = _request(service, ask, self.prompt, max_new_tokens, sample)
+        self.truncated = truncated
+        self.prompt_tokens = len(prompt)
+        self.echoed: Sequence[int] = prompt if ask.echoes_prompt else ()
         self.tokens: list[int] = []
-        self.scored: list[Scored] = []
-        self.inputs: list[Scored] = []
+        self.scored = Scores()
+        self.inputs = Scores()
+        self._stop_token_ids = request.stop_token_ids
         self.reuse = Reuse()
         self.finish_reason: dict[str, Any] | None = None
         self._detokenizer: Detokenizer | None = None
         if service.has_tokenizer or ask.sampling.stop:
             skip = ask.sampling.skip_special_tokens
             decode = partial(service.require_tokenizer().decode, skip_special_tokens=skip)
-            before = self.prompt[-_PROMPT_TOKENS_OF_CONTEXT:].tolist() if ask.continues_prompt else []
+            before = prompt[-_PROMPT_TOKENS_OF_CONTEXT:].tolist() if ask.continues_prompt else []
             self._detokenizer = Detokenizer(decode, ask.sampling.stop, before)
 
     @property
     def text(self) -> str:
         return self._detokenizer.text if self._detokenizer else ""
 
+    @property
+    def logprobs(self) -> int:
+        """How many it has."""
+        return (len(self.inputs) + len(self.scored)) * self.ask.logprobs_per_token
+
     async def take(self, output: Output) -> None:
         finish, detokenizer = output.finish, self._detokenizer
         if finish and finish.type == "error":
             raise Refusal(finish.message, finish.status if finish.status >= 400 else 500)
         self.reuse = output.reuse
-        self.inputs += output.inputs
+        assert isinstance(output.inputs, Scores) and isinstance(output.scored, Scores)
+        self.inputs.packed += output.inputs.packed
         matched: int | str | None = None
         for count, token in enumerate(output.tokens, 1):
             self.tokens.append(token)
-            self.scored += output.scored[count - 1 : count]
-            if token in self.request.stop_token_ids:
+            self.scored.packed += output.scored.packed[count - 1 : count]
+            if token in self._stop_token_ids:
                 matched = token
             elif detokenizer:
                 detokenizer.add(token)
@@ -105,15 +123,23 @@ class Batch:
             raise Refusal(f"a batch must have 1 to {limit} generations, not {size}")
         self.generations: list[Generation] = []
         self._service = service
+        self._unsent: list[Generate] = []
         self._tokens = self._logprobs = 0
 
-    def add(self, ask: Ask, samples: int = 1) -> None:
+    def add(self, prompt: array[int], ask: Ask, samples: int = 1) -> None:
+        service = self._service
+        prompt, max_new_tokens, truncated = _fit(service, prompt, ask)
+        # A route's own body also has the prompt, as objects that take many times its size.
+        ask = replace(ask, fields=ask.fields.only(RequestFields), sampling=ask.sampling.only(SamplingFields))
         for sample in range(samples):
-            self.generations.append(Generation(self._service, ask, len(self.generations), sample))
-            self._count(self.generations[-1])
+            request = _request(service, ask, prompt, max_new_tokens, sample)
+            self._count(request, len(prompt))
+            self._unsent.append(request)
+            self.generations.append(
+                Generation(service, ask, prompt, request, len(self.generations), truncated)
+            )
 
-    def _count(self, generation: Generation) -> None:
-        request, prompt_tokens = generation.request, len(generation.prompt)
+    def _count(self, request: Generate, prompt_tokens: int) -> None:
         self._tokens += prompt_tokens
         if request.logprobs:
             positions = request.max_new_tokens + prompt_tokens - (request.logprob_start or prompt_tokens)
@@ -126,9 +152,9 @@ class Batch:
     async def updates(self) -> AsyncGenerator[Generation, None]:
         """Yields a generation when it has changed. A slow consumer sees several changes as one."""
         scheduler = self._service.scheduler
-        running = {generation.request.id: generation for generation in self.generations}
+        running = {generation.id: generation for generation in self.generations}
         changed: dict[int, Generation] = {}
-        with scheduler.submit([generation.request for generation in self.generations]) as inbox:
+        with scheduler.submit(self._unsent) as inbox:
             while running or changed:
                 if changed and (inbox.empty() or not running):
                     yield changed.pop(next(iter(changed)))
@@ -161,19 +187,18 @@ def reuse_fields(prompt_tokens: int, reuse: Reuse) -> dict[str, Any]:
     }
 
 
-def _fit(service: Service, ask: Ask) -> tuple[array[int], int, bool]:
+def _fit(service: Service, prompt: array[int], ask: Ask) -> tuple[array[int], int, bool]:
     """The prompt, the most tokens to generate, and whether either is less than was asked for."""
     limit, limiter = service.token_limit()
-    length = len(ask.prompt)
+    length = len(prompt)
     wanted = ask.default_new_tokens if ask.max_new_tokens is None else ask.max_new_tokens
     needed = 1 if ask.max_new_tokens is None else wanted
     if length + needed <= limit:
-        return ask.prompt, min(wanted, limit - length), False
+        return prompt, min(wanted, limit - length), False
     if not service.settings.allow_auto_truncate:
-        what = "the prompt exceeds" if length > limit else f"{length} prompt and {needed} new tokens exceed"
-        raise Refusal(f"{what} {limiter} of {limit} tokens")
+        raise TooLong(length, needed, limit, limiter)
     kept = min(length, max(limit - wanted, (limit + 1) // 2))
-    return ask.prompt[:kept], min(wanted, limit - kept), True
+    return prompt[:kept], min(wanted, limit - kept), True
 
 
 def _request(service: Service, ask: Ask, prompt: array[int], max_new_tokens: int, sample: int) -> Generate:

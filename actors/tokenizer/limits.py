@@ -7,11 +7,17 @@ BODY_TIMEOUT_S = 60
 UNREAD_TIMEOUT_S = 60
 SILENCE_S = 75
 """Longer than clients and proxies keep an idle connection, so that they never reuse a closing one."""
+PIPELINED_BYTES = 1 << 20
+STREAM_BEAT_S = 5
+"""A stream is never silent for two of these."""
 
 OPEN_BODIES_BYTES = 256 << 20
 """The bodies of all requests with prompts that one worker has open."""
 REQUEST_OVERHEAD_BYTES = 32 << 10
 """What an open request counts for beside its body, so that small ones are bounded too."""
+SMALL_BODY_BYTES = 8 << 10
+PARSED_BODIES = 4
+"""Of bodies that are not small. Parsed, one takes many times its size."""
 OPEN_CALLS = 1024
 
 BATCH = 256

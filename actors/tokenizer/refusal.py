@@ -10,10 +10,38 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 500: "server_err
 class Refusal(Exception):
     """The message names the cause, and quotes no value that could be a secret."""
 
-    def __init__(self, message: str, status: int = 400) -> None:
+    def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
+        """`code` is OpenAI's name for the error, where its clients look for one."""
         super().__init__(message)
         self.status = status
+        self.code = code or status
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "code": self.status}}
+        return {"error": {"message": str(self), "type": kind, "code": self.code}}
+
+
+class TooLong(Refusal):
+    """A prompt and its output do not fit."""
+
+    def __init__(self, prompt_tokens: int, new_tokens: int, limit: int, limiter: str) -> None:
+        both = f"{prompt_tokens} prompt and {new_tokens} new tokens exceed"
+        super().__init__(
+            f"{'the prompt exceeds' if prompt_tokens > limit else both} {limiter} of {limit} tokens"
+        )
+        self._facts = prompt_tokens, new_tokens, limit, limiter
+
+    def in_openai_words(self, part: str) -> Refusal:
+        """Agents match on these words to compact their history. `part` is `messages` or `prompt`."""
+        prompt_tokens, new_tokens, limit, limiter = self._facts
+        asked = (
+            f"your {part} resulted in at least {prompt_tokens} tokens"  # a text is read only so far
+            if prompt_tokens > limit
+            else f"you requested {prompt_tokens + new_tokens} tokens "
+            f"({prompt_tokens} in the {part}, {new_tokens} in the completion)"
+        )
+        return Refusal(
+            f"This model's maximum context length is {limit} tokens. However, {asked}. "
+            f"Please reduce the length of the {part}. The limit is {limiter}.",
+            code="context_length_exceeded",
+        )

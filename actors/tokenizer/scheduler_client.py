@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,22 +13,11 @@ from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.wire.link import Link
 from kvtier.actors.wire.messages import CODEC, Abort, Call, CallName, Generate, Output, Result
 from kvtier.actors.wire.transport import BadMessage, Dealer
+from kvtier.runtime.api.client import DEADLINES_S
 
-# The slow calls outlast the scheduler's own deadlines, so that its more exact error comes first.
-_DEADLINES_S: dict[CallName, float] = {
-    "abort": 10,
-    "stats": 10,
-    "report": 10,
-    "lookup": 35,
-    "pin": 35,
-    "unpin": 35,
-    "prefetch": 65,
-    "drain": 35,
-    "flush": 35,
-    "clear_storage": 35,
-    "set_storage": 35,
-    "update_weights": 605,
-}
+_WEIGHTS_DEADLINE_S = 600
+_GRACE_S = 15
+"""Beyond an operation's own deadline, so that its more exact error comes first."""
 
 Inbox = asyncio.Queue[Output | Refusal]
 """Bounded by its requests' `max_new_tokens`, so a slow reader never holds up the socket."""
@@ -62,19 +51,21 @@ class SchedulerClient:
         return self._dealer
 
     @contextmanager
-    def submit(self, requests: Sequence[Generate]) -> Iterator[Inbox]:
-        """Leaving the block aborts the requests that have not finished."""
+    def submit(self, requests: list[Generate]) -> Iterator[Inbox]:
+        """Empties `requests`, to let go of their prompts. Leaving the block aborts the unfinished ones."""
         dealer = self.require_ready()
         # The scheduler refuses first, and counts it. This bounds what piles up while it does not answer.
         if len(self._inboxes) + len(requests) > self.capacity + limits.BATCH:
             raise Refusal("the server is overloaded: its queue is full", 503)
         inbox: Inbox = asyncio.Queue()
         dealer.send(*requests)
-        self._inboxes.update((request.id, inbox) for request in requests)
+        ids = [request.id for request in requests]
+        requests.clear()
+        self._inboxes.update(dict.fromkeys(ids, inbox))
         try:
             yield inbox
         finally:
-            self.abort(*(Abort(request.id) for request in requests))
+            self.abort(*map(Abort, ids))
 
     def abort(self, *aborts: Abort) -> None:
         """Outputs that are still on their way are dropped."""
@@ -91,12 +82,11 @@ class SchedulerClient:
         except BadMessage as error:
             raise Refusal(str(error)) from None
         future = self._calls[call.id] = asyncio.get_running_loop().create_future()
+        wait_s = _GRACE_S + (_WEIGHTS_DEADLINE_S if name == "update_weights" else DEADLINES_S.get(name, 0))
         try:
-            result = await asyncio.wait_for(future, _DEADLINES_S[name])
+            result = await asyncio.wait_for(future, wait_s)
         except TimeoutError:
-            raise Refusal(
-                f"{name} had no answer in {_DEADLINES_S[name]} s, and may yet happen", 503
-            ) from None
+            raise Refusal(f"{name} had no answer in {wait_s:g} s, and may yet happen", 503) from None
         finally:
             del self._calls[call.id]
         if result.error:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, overload
+
+import msgpack
+from pydantic import PlainValidator
 
 from kvtier.actors.model.batch import Sampling, Scored
 from kvtier.actors.wire.transport import Codec
@@ -63,16 +67,39 @@ class Finish:
     """For an error, the HTTP status."""
 
 
+@dataclass
+class Scores(Sequence[Scored]):
+    """Log-probs that stay packed until they are read: as objects, millions take seconds to make."""
+
+    packed: list[bytes] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+    @overload
+    def __getitem__(self, index: int) -> Scored: ...
+    @overload
+    def __getitem__(self, index: slice) -> Scores: ...
+    def __getitem__(self, index: int | slice) -> Scored | Scores:
+        if isinstance(index, slice):
+            return Scores(self.packed[index])
+        return Scored(*msgpack.unpackb(self.packed[index]))
+
+
+def _plain(value: object) -> object:
+    return msgpack.packb(list(vars(value).values())) if isinstance(value, Scored) else vars(value)
+
+
 @dataclass(frozen=True)
 class Output:
-    """What a request made since its last output."""
+    """What a request made since its last output. Its log-probs arrive as `Scores`."""
 
     id: int
     tokens: list[int]
     reuse: Reuse
-    scored: list[Scored] = field(default_factory=list)
+    scored: Annotated[Sequence[Scored], PlainValidator(Scores)] = field(default_factory=list)
     """One for each of `tokens`, if the request asked for log-probs."""
-    inputs: list[Scored] = field(default_factory=list)
+    inputs: Annotated[Sequence[Scored], PlainValidator(Scores)] = field(default_factory=list)
     """The prompt's log-probs from `logprob_start` on, whole, in the first output."""
     finish: Finish | None = None
 
@@ -84,7 +111,7 @@ CallName = Literal[
     "drain",
     "flush",
     "clear_storage",
-    "set_storage",  # the fields of StorageConfig; the backend "none" detaches
+    "set_storage",  # some fields of StorageConfig, and option_changes; the backend "none" detaches
     "lookup",  # tokens: bytes, salt, extra_key -> the fields of Reuse
     "prefetch",  # tokens, salt, extra_key -> the fields of Reuse, once the pages are in memory
     "pin",  # tokens, salt, extra_key, ttl_s -> the number of tokens pinned
@@ -110,4 +137,4 @@ class Result:
     status: int = 200
 
 
-CODEC = Codec(Generate, Abort, Output, Call, Result)
+CODEC = Codec(Generate, Abort, Output, Call, Result, plain=_plain)

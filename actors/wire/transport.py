@@ -33,7 +33,9 @@ class BadMessage(ValueError):
 class Codec:
     """Packs and validates a fixed set of dataclasses."""
 
-    def __init__(self, *types: type) -> None:
+    def __init__(self, *types: type, plain: Callable[[Any], object] = vars) -> None:
+        """`plain` turns an object within a message into what msgpack can pack."""
+        self._plain = plain
         self._validators: dict[str, Callable[[Any], Any]] = {
             kind.__name__: TypeAdapter(kind).validator.validate_python for kind in types
         }
@@ -41,7 +43,7 @@ class Codec:
     def encode(self, incarnation: int, messages: Iterable[object]) -> bytes:
         body = [(type(message).__name__, vars(message)) for message in messages]
         try:
-            frame: bytes = msgpack.packb((VERSION, incarnation, body), default=vars)
+            frame: bytes = msgpack.packb((VERSION, incarnation, body), default=self._plain)
         except (TypeError, ValueError, OverflowError) as error:
             raise BadMessage(f"a message cannot be sent: {error}") from None
         if len(frame) > MAX_FRAME_BYTES:

@@ -13,6 +13,6 @@ def events(response):
         for event in whole:
             assert not is_done
             is_done = event == b"data: [DONE]"
-            if not is_done:
+            if not is_done and not event.startswith(b":"):
                 yield json.loads(event.removeprefix(b"data: "))
     assert is_done

@@ -1,76 +1,171 @@
-"""One HTTP connection: uvicorn's, with the bounds that it lacks and with errors in this server's form."""
+"""One HTTP connection. It stands before uvicorn's protocol, and passes on one plain request at a time.
+
+uvicorn bounds neither the size of a head nor its time, drops the body of a request that offers an upgrade,
+and tells only the last of several pipelined requests that its client has gone.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import json
+from collections import deque
+from typing import Any
 
 import httptools
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.refusal import Refusal
 
 
-class Connection(HttpToolsProtocol):
-    _head_bytes: int | None = None
-    """Of the reads that lay wholly within the current head. None outside a head."""
-    _plain_head = b""
-    """The head of a request that offered an upgrade, without the offer, until it has been parsed again."""
+def in_turn(app: ASGIApp) -> ASGIApp:
+    """`app`, which tells each `Connection` when it may pass on its next request."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        finally:
+            scope["state"]["next_request"]()
+
+    return answer
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, app_state: dict[str, Any], **arguments: Any) -> None:
+        state = app_state | {"next_request": self._next_request}
+        self._http = HttpToolsProtocol(app_state=state, **arguments)
+        self._parser = httptools.HttpRequestParser(self)
+        self._head_deadline: asyncio.TimerHandle | None = None
+        """Runs whenever no request is being answered, however many bytes arrive."""
+        self._head_bytes = 0
+        """Of the reads that held neither the end of a head nor any of a body."""
+        self._plain_head = b""
+        """The head of a request that offered an upgrade, without the offer, until it is parsed again."""
+        self._is_in_body = False
+        self._pipelined: deque[bytearray] = deque()
+        self._pipelined_bytes = 0
+        self._last_words = ""
+        """An error that waits for the replies before it. Nothing more is read."""
+
+    # What the transport calls
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._time_silence()
+        self._transport = transport
+        self._http.connection_made(transport)
+        self._next_request()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._end_deadline()
+        self._http.connection_lost(error)
+        del self._http, self._parser  # each refers back, and would keep its buffers until a collection
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
+        if self._last_words:
+            return
+        self._head_bytes += len(data)
         try:
             self._parse(data)
         except httptools.HttpParserError:
-            return self.send_400_response("the request is not valid HTTP/1.1")
-        if (self._head_bytes or 0) > limits.HEAD_BYTES:
-            return self.send_400_response(f"the headers exceed the limit of {limits.HEAD_BYTES} bytes")
-        self._time_silence()
+            return self._refuse("the request is not valid HTTP/1.1")
+        if self._head_bytes > limits.HEAD_BYTES:
+            self._refuse(f"the headers exceed the limit of {limits.HEAD_BYTES} bytes")
+        elif self._pipelined_bytes > limits.PIPELINED_BYTES:
+            self._refuse(f"pipelined requests exceed the limit of {limits.PIPELINED_BYTES} bytes")
 
     def _parse(self, data: bytes) -> None:
-        """Java's client and `curl --http2` offer an upgrade, at which the parser would drop the body."""
+        """Java's client and `curl --http2` offer an upgrade, at which the parser skips the body."""
         while data:
             try:
-                return self.parser.feed_data(data)
+                return self._parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
                 data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
-                self.parser = httptools.HttpRequestParser(self)
+                self._parser = httptools.HttpRequestParser(self)
+
+    # What the parser calls
 
     def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._head_bytes = 0
+        self._url = b""
+        self._lines: list[bytes] = []
+        self._is_chunked = False
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._is_in_body and name.lower() != b"upgrade":
+            self._lines.append(b"%b: %b" % (name, value))
+            self._is_chunked |= name.lower() == b"transfer-encoding"
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        if self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers):
-            start = (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
-            lines = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-            self._plain_head = b"\r\n".join([b"%b %b HTTP/%b" % start, *lines, b"\r\n"])
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+        if method == b"CONNECT" or not httptools.parse_url(self._url).path.isascii():
+            raise ValueError("the request names no path")
+        head = b"\r\n".join([b"%b %b HTTP/%b" % (method, self._url, version), *self._lines, b"\r\n"])
+        if self._parser.should_upgrade():
+            self._plain_head = head
+            return
+        self._is_in_body = True
+        if self._head_deadline:
+            self._end_deadline()
         else:
-            super().on_headers_complete()
+            self._pipelined.append(bytearray())
+        self._pass_on(head)
+
+    def on_body(self, body: bytes) -> None:
+        self._pass_on(b"%x\r\n%b\r\n" % (len(body), body) if self._is_chunked else body)
 
     def on_message_complete(self) -> None:
-        if not self._plain_head:
-            super().on_message_complete()
+        if self._is_in_body and self._is_chunked:
+            self._pass_on(b"0\r\n\r\n")
+        self._is_in_body = False
 
-    def send_400_response(self, msg: str) -> None:
-        body = json.dumps(Refusal(msg).body()).encode()
-        self.transport.write(
+    # Taking turns
+
+    def _pass_on(self, data: bytes) -> None:
+        self._head_bytes = 0
+        if self._pipelined:
+            self._pipelined[-1] += data
+            self._pipelined_bytes += len(data)
+        else:
+            self._http.data_received(data)
+
+    def _next_request(self) -> None:
+        if self._transport.is_closing():
+            return
+        if self._pipelined:
+            request = self._pipelined.popleft()
+            self._pipelined_bytes -= len(request)
+            self._http.data_received(bytes(request))
+        elif self._last_words:
+            self._close()
+        else:
+            self._head_deadline = asyncio.get_running_loop().call_later(
+                limits.SILENCE_S, self._transport.close
+            )
+
+    def _end_deadline(self) -> None:
+        if self._head_deadline:
+            self._head_deadline.cancel()
+            self._head_deadline = None
+
+    def _refuse(self, message: str) -> None:
+        self._last_words = message
+        if self._is_in_body and self._pipelined:
+            self._pipelined.pop()
+        elif self._is_in_body or self._head_deadline:
+            self._close()
+
+    def _close(self) -> None:
+        body = json.dumps(Refusal(self._last_words).body()).encode()
+        self._transport.write(
             b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
             b"content-length: %d\r\n\r\n%b" % (len(body), body)
         )
-        self.transport.close()
-
-    def _time_silence(self) -> None:
-        """uvicorn times it only from a reply to the next byte, so half a head would stay for ever."""
-        if self.cycle is None or self.cycle.response_complete:
-            self.timeout_keep_alive_task = self.loop.call_later(
-                self.timeout_keep_alive, self.timeout_keep_alive_handler
-            )
+        self._transport.close()

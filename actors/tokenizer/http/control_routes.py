@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import re
 from array import array
+from collections.abc import Callable
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, ClassVar
 
 from pydantic import Field
+from starlette.datastructures import QueryParams
 
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import (
     Body,
+    Model,
     Name,
     Prompted,
     RequestFields,
@@ -25,9 +29,10 @@ from kvtier.actors.tokenizer.bodies import (
 )
 from kvtier.actors.tokenizer.generation import Ask, Batch, reuse_fields
 from kvtier.actors.tokenizer.http.access import denial
-from kvtier.actors.tokenizer.http.gate import Incoming, Json, Route
+from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
+from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.http.store_options import read_options
-from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.messages import CallName, Reuse
 from kvtier.runtime.config import StorageConfig
@@ -35,6 +40,8 @@ from kvtier.runtime.config import StorageConfig
 _PROBE_DEADLINE_S = 30
 _URL_SECRETS = re.compile(r"(?<=://)\S*@|(?<=\S)\?\S+=\S*")
 _STORAGE = "/hicache/storage-backend"
+
+log = logging.getLogger(__name__)
 
 
 class _Pin(Prompted):
@@ -44,6 +51,11 @@ class _Pin(Prompted):
 class _Abort(Body):
     rid: Name = ""
     abort_all: bool = False
+
+
+class _Flush(Body):
+    timeout: float = 0
+    """How long SGLang waits for its requests to end. A flush here waits for none."""
 
 
 class _Weights(Body):
@@ -59,10 +71,31 @@ class _Weights(Body):
 
 
 class _Attach(Body):
-    hicache_storage_backend: Name
+    hicache_storage_backend: Name | None = None
     hicache_storage_backend_extra_config_json: str = ""
     hicache_storage_prefetch_policy: str | None = None
     hicache_write_policy: str | None = None
+
+
+def _read(model: type[Model], incoming: Incoming, ignored_parameter: str | None = None) -> Model:
+    """Anything else is refused: whoever sent it expects it to narrow what the route does."""
+    for name in QueryParams(incoming.scope["query_string"]):
+        if name != ignored_parameter:
+            raise Refusal(f"the query parameter {name!r:.60} is not supported")
+    return parse(model, incoming.body if incoming.body.strip() else b"{}")
+
+
+async def _destroy(service: Service, incoming: Incoming, what: str, name: CallName, **arguments: Any) -> Any:
+    """A call that can cost pages or requests. It is logged first, as its caller may not stay."""
+    scope = incoming.scope
+    caller = f"{scope['method']} {scope['path']} from {(scope['client'] or '?')[0]}"
+    log.warning("%s: %s", caller, what)
+    try:
+        return await service.scheduler.call(name, **arguments)
+    except Refusal as refusal:
+        reason = without_secrets(str(refusal))
+        log.warning("%s failed: %r", caller, reason)
+        raise Refusal(reason, refusal.status) from None
 
 
 def without_secrets(value: Any) -> Any:
@@ -81,7 +114,7 @@ async def health_generate(service: Service, incoming: Incoming) -> Json:
     batch = Batch(service, 1)
     # The empty rid keeps the probe out of the metrics and the trace.
     fields, sampling = RequestFields(store=False), SamplingFields(temperature=0)
-    batch.add(Ask(array("i", [0]), fields, sampling, "", incoming.arrived_s, 1, 1))
+    batch.add(array("i", [0]), Ask(fields, sampling, "", incoming.arrived_s, 1, 1))
     try:
         await asyncio.wait_for(batch.finished(), _PROBE_DEADLINE_S)
     except TimeoutError:
@@ -120,69 +153,78 @@ async def stats(service: Service, _: Incoming) -> Json:
     return shown
 
 
-async def _prompt_arguments(service: Service, body: Prompted) -> tuple[int, Json]:
-    """The length of a body's prompt, and the arguments that name it in a call."""
-    tokens = await service.tokens(body.prompt, body)
-    limit, limiter = service.token_limit()
-    if len(tokens) > limit and not service.settings.allow_auto_truncate:
-        raise Refusal(f"the prompt exceeds {limiter} of {limit} tokens")
-    del tokens[limit:]
-    return len(tokens), {"tokens": tokens.tobytes(), "salt": body.cache_salt, "extra_key": body.extra_key}
+def _prompt_route(name: CallName, model: type[Prompted], reply: Callable[[int, Any], Json]) -> Route:
+    """`reply` is given the prompt's length and the call's value."""
 
+    async def call(service: Service, length: int, arguments: Json) -> Json:
+        return reply(length, await service.scheduler.call(name, **arguments))
 
-def _reuse_route(name: CallName) -> Route:
-    async def handle(service: Service, incoming: Incoming) -> Json:
-        length, arguments = await _prompt_arguments(service, parse(Prompted, incoming.body))
-        return reuse_fields(length, Reuse(**await service.scheduler.call(name, **arguments)))
+    async def handle(service: Service, incoming: Incoming) -> Answer:
+        body = _read(model, incoming)
+        tokens = await service.tokens(body.prompt, body)
+        limit, limiter = service.token_limit()
+        if len(tokens) > limit and not service.settings.allow_auto_truncate:
+            raise TooLong(len(tokens), 0, limit, limiter)
+        del tokens[limit:]
+        arguments = {"tokens": tokens.tobytes(), "salt": body.cache_salt, "extra_key": body.extra_key}
+        return call(service, len(tokens), arguments | body.model_dump(include={"ttl_s"}))
 
     return Route("POST", f"/cache/{name}", handle, takes_prompts=True)
 
 
-async def pin(service: Service, incoming: Incoming) -> Json:
-    body = parse(_Pin, incoming.body)
-    _, arguments = await _prompt_arguments(service, body)
-    return {"pinned_tokens": await service.scheduler.call("pin", ttl_s=body.ttl_s, **arguments)}
-
-
-async def unpin(service: Service, incoming: Incoming) -> Json:
-    _, arguments = await _prompt_arguments(service, parse(Prompted, incoming.body))
-    return {"unpinned_tokens": await service.scheduler.call("unpin", **arguments)}
+def _reuse(prompt_tokens: int, reuse: Json) -> Json:
+    return reuse_fields(prompt_tokens, Reuse(**reuse))
 
 
 async def abort(service: Service, incoming: Incoming) -> Json:
-    body = parse(_Abort, incoming.body)
+    body = _read(_Abort, incoming)
     if bool(body.rid) == body.abort_all:
         raise Refusal("give exactly one of rid and abort_all")
-    if body.abort_all and (refusal := denial(service.settings, incoming.headers, "admin")):
+    if body.rid:
+        return {"aborted": await service.scheduler.call("abort", rid=body.rid)}
+    if refusal := denial(service.settings, incoming.headers, "admin"):
         raise refusal
-    return {"aborted": await service.scheduler.call("abort", rid=body.rid or None)}
+    return {"aborted": await _destroy(service, incoming, "aborting all requests", "abort", rid=None)}
 
 
-def _command_route(methods: str, path: str, name: CallName) -> Route:
-    async def handle(service: Service, _: Incoming) -> Json:
-        await service.scheduler.call(name)
-        return {"success": True}
-
-    return Route(methods, path, handle, "admin")
+async def flush(service: Service, incoming: Incoming) -> Json:
+    _read(_Flush, incoming, ignored_parameter="timeout")
+    await _destroy(service, incoming, "emptying the device and the host", "flush")
+    return {"success": True}
 
 
-async def drain(service: Service, _: Incoming) -> Json:
+async def clear_storage(service: Service, incoming: Incoming) -> Json:
+    _read(Body, incoming)
+    await _destroy(service, incoming, "removing this model's records, of every salt", "clear_storage")
+    return {"success": True}
+
+
+async def drain(service: Service, incoming: Incoming) -> Json:
+    _read(Body, incoming)
     lost_tokens = await service.scheduler.call("drain")
     return {"success": not lost_tokens, "lost_tokens": lost_tokens}
 
 
 async def update_weights(service: Service, incoming: Incoming) -> Json:
-    await service.scheduler.call("update_weights", model_path=parse(_Weights, incoming.body).model_path)
+    path = _read(_Weights, incoming).model_path
+    what = f"loading the weights {without_secrets(path)!r}"
+    await _destroy(service, incoming, what, "update_weights", model_path=path)
     return {"success": True}
 
 
-async def freeze_gc(service: Service, _: Incoming) -> Json:
+async def freeze_gc(service: Service, incoming: Incoming) -> Json:
+    _read(Body, incoming)
     service.scheduler.require_ready()
     service.link.freeze_gc()
     return {"success": True}
 
 
 async def show_storage(service: Service, incoming: Incoming) -> Json:
+    _read(Body, incoming)
+    return await _storage(service, incoming)
+
+
+async def _storage(service: Service, incoming: Incoming) -> Json:
     storage = (await stats(service, incoming))["storage"]
     return {
         "hicache_storage_backend": storage["backend"],
@@ -192,26 +234,34 @@ async def show_storage(service: Service, incoming: Incoming) -> Json:
     }
 
 
-async def attach_storage(service: Service, incoming: Incoming) -> Json:
-    return await _set_storage(service, incoming, parse(_Attach, incoming.body))
+async def change_storage(service: Service, incoming: Incoming) -> Json:
+    """Only what is given is sent on. The cache has the rest, secrets included, and keeps it."""
+    given = _read(_Attach, incoming).model_dump(exclude_none=True)
+    options: Json = {}
+    text = given.pop("hicache_storage_backend_extra_config_json")
+    if text and "hicache_storage_backend" not in given:
+        given["hicache_storage_backend"] = (await _storage(service, incoming))["hicache_storage_backend"]
+        if given["hicache_storage_backend"] == "none":
+            raise Refusal("no store is attached, so options need a hicache_storage_backend")
+    if "hicache_storage_backend" in given:
+        options = read_options(given["hicache_storage_backend"], text, service.settings)
+    values = {name: value for name, value in options.items() if value is not None}
+    validate(StorageConfig, given | {"hicache_storage_backend_extra_config": values})
+    changes = [
+        *(f"{name} to {value}" for name, value in given.items()),
+        *(f"the option {o}" for o in options),
+    ]
+    if not changes:
+        raise Refusal("give a backend, its options or a policy")
+    what = f"setting {', '.join(changes)}"
+    await _destroy(service, incoming, what, "set_storage", **given, option_changes=options)
+    return {"success": True} | await _storage(service, incoming)
 
 
 async def detach_storage(service: Service, incoming: Incoming) -> Json:
-    return await _set_storage(service, incoming, _Attach(hicache_storage_backend="none"))
-
-
-async def _set_storage(service: Service, incoming: Incoming, body: _Attach) -> Json:
-    options = read_options(
-        body.hicache_storage_backend, body.hicache_storage_backend_extra_config_json, service.settings
-    )
-    current = await show_storage(service, incoming)
-    fields = current | body.model_dump(exclude_none=True) | {"hicache_storage_backend_extra_config": options}
-    config = validate(StorageConfig, {name: fields[name] for name in StorageConfig.model_fields})
-    try:
-        await service.scheduler.call("set_storage", **config.model_dump())
-    except Refusal as refusal:
-        raise Refusal(without_secrets(str(refusal)), refusal.status) from None
-    return {"success": True} | await show_storage(service, incoming)
+    _read(Body, incoming)
+    await _destroy(service, incoming, "detaching the store", "set_storage", hicache_storage_backend="none")
+    return {"success": True} | await _storage(service, incoming)
 
 
 ROUTES = [
@@ -222,17 +272,17 @@ ROUTES = [
     Route("GET", "/model_info", model_info),
     Route("GET", "/get_model_info", model_info),
     Route("GET", "/cache/stats", stats),
-    _reuse_route("lookup"),
-    _reuse_route("prefetch"),
-    Route("POST", "/cache/pin", pin, takes_prompts=True),
-    Route("POST", "/cache/unpin", unpin, takes_prompts=True),
+    _prompt_route("lookup", Prompted, _reuse),
+    _prompt_route("prefetch", Prompted, _reuse),
+    _prompt_route("pin", _Pin, lambda _, tokens: {"pinned_tokens": tokens}),
+    _prompt_route("unpin", Prompted, lambda _, tokens: {"unpinned_tokens": tokens}),
     Route("POST", "/abort_request", abort),
     Route("POST", "/cache/drain", drain, "admin"),
-    _command_route("GET POST", "/flush_cache", "flush"),
-    _command_route("POST", f"{_STORAGE}/clear", "clear_storage"),
+    Route("GET POST", "/flush_cache", flush, "admin"),
+    Route("POST", f"{_STORAGE}/clear", clear_storage, "admin"),
     Route("POST", "/update_weights_from_disk", update_weights, "admin"),
     Route("POST", "/freeze_gc", freeze_gc, "admin"),
     Route("GET", _STORAGE, show_storage, "admin_key"),
-    Route("PUT", _STORAGE, attach_storage, "admin_key"),
+    Route("PUT", _STORAGE, change_storage, "admin_key"),
     Route("DELETE", _STORAGE, detach_storage, "admin_key"),
 ]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import uuid
 from collections.abc import Sequence
 from contextlib import aclosing
+from functools import partial
+from itertools import chain
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -21,7 +23,8 @@ from kvtier.actors.tokenizer.bodies import (
     validate,
 )
 from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, reuse_fields
-from kvtier.actors.tokenizer.http.gate import Answer, Events, Incoming, Json, Route
+from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
+from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 
@@ -65,16 +68,13 @@ async def generate(service: Service, incoming: Incoming) -> Answer:
     size = next((len(fields[name]) for name in ("text", "input_ids") if _is_batched(fields, name)), None)
     batch = Batch(service, 1 if size is None else size)
     if size is None:
-        batch.add(await _ask(service, fields, incoming.arrived_s))
+        await _add(service, batch, fields, incoming.arrived_s)
     for index in range(size or 0):
         try:
-            batch.add(await _ask(service, _item_fields(fields, index, size or 0), incoming.arrived_s))
+            await _add(service, batch, _item_fields(fields, index, size or 0), incoming.arrived_s)
         except Refusal as refusal:
             raise Refusal(f"prompt {index} of the batch: {refusal}", refusal.status) from None
-    if fields.get("stream"):
-        return _events(service, batch, indexed=size is not None)
-    replies = [_reply(service, generation) for generation in await batch.finished()]
-    return replies[0] if size is None else replies
+    return (_events if fields.get("stream") else _whole)(service, batch, is_batched=size is not None)
 
 
 def _is_batched(fields: Json, name: str) -> bool:
@@ -97,7 +97,7 @@ def _item_fields(fields: Json, index: int, size: int) -> Json:
     return item
 
 
-async def _ask(service: Service, fields: Json, arrived_s: float) -> Ask:
+async def _add(service: Service, batch: Batch, fields: Json, arrived_s: float) -> None:
     item = validate(_Item, fields)
     prompt = await service.tokens(item.prompt, item)
     if item.logprob_start_len > len(prompt):
@@ -105,27 +105,39 @@ async def _ask(service: Service, fields: Json, arrived_s: float) -> Ask:
     scores = item.return_logprob
     if scores and item.return_text_in_logprobs:
         service.require_tokenizer()
-    return Ask(
-        prompt=prompt,
+    ask = Ask(
         fields=item,
         sampling=item.sampling_params,
         rid=item.rid or uuid.uuid4().hex,
         arrived_s=arrived_s,
         max_new_tokens=item.sampling_params.max_new_tokens,
         default_new_tokens=_DEFAULT_NEW_TOKENS,
+        echoes_prompt=scores and item.logprob_start_len == 0,
         logprobs=scores,
         logprob_start=item.logprob_start_len if scores and item.logprob_start_len >= 0 else None,
         top_logprobs=item.top_logprobs_num if scores else 0,
         logprob_ids=item.token_ids_logprob if scores else (),
         logprob_texts=item.return_text_in_logprobs,
     )
+    batch.add(prompt, ask)
 
 
-async def _events(service: Service, batch: Batch, indexed: bool) -> Events:
+async def _whole(service: Service, batch: Batch, is_batched: bool) -> bytes:
+    generations = await batch.finished()
+    replies = [_reply(service, generation) for generation in generations]
+    logprobs = sum(generation.logprobs for generation in generations)
+    return await encoded(lambda: replies if is_batched else replies[0], logprobs)
+
+
+async def _events(service: Service, batch: Batch, is_batched: bool) -> Events:
     """As in SGLang, each event holds the whole reply so far."""
+
+    def event(generation: Generation) -> Json:
+        return _reply(service, generation) | ({"index": generation.index} if is_batched else {})
+
     async with aclosing(batch.updates()) as updates:
         async for generation in updates:
-            yield _reply(service, generation) | ({"index": generation.index} if indexed else {})
+            yield await encoded(partial(event, generation), generation.logprobs)
 
 
 def _reply(service: Service, generation: Generation) -> Json:
@@ -133,30 +145,32 @@ def _reply(service: Service, generation: Generation) -> Json:
         "id": generation.ask.rid,
         "finish_reason": generation.finish_reason,
         "completion_tokens": len(generation.tokens),
-        **reuse_fields(len(generation.prompt), generation.reuse),
+        **reuse_fields(generation.prompt_tokens, generation.reuse),
         "truncated": generation.truncated,
     }
     if generation.ask.logprobs:
-        unscored = generation.prompt[:1] if generation.ask.logprob_start == 0 else ()
-        meta_info |= _logprob_fields(service, "input", generation.ask, unscored, generation.inputs)
+        meta_info |= _logprob_fields(
+            service, "input", generation.ask, generation.echoed[:1], generation.inputs
+        )
         meta_info |= _logprob_fields(service, "output", generation.ask, (), generation.scored)
     text = {"text": generation.text} if service.has_tokenizer else {}
     return {**text, "output_ids": generation.tokens, "meta_info": meta_info}
 
 
 def _logprob_fields(
-    service: Service, side: str, ask: Ask, unscored: Sequence[int], scored: list[Scored]
+    service: Service, side: str, ask: Ask, unscored: Sequence[int], scored: Sequence[Scored]
 ) -> Json:
     def triple(logprob: float | None, token: int) -> tuple[float | None, int, str | None]:
         return logprob, token, service.spell(token) if ask.logprob_texts else None
 
-    gap: list[Any] = [None] * len(unscored)
-    own: list[Any] = [triple(None, token) for token in unscored]
-    fields = {f"{side}_token_logprobs": own + [triple(at.logprob, at.token) for at in scored]}
+    gap = [None] * len(unscored)
+    own = [triple(None, token) for token in unscored]
+    fields: Json = {f"{side}_token_logprobs": chain(own, (triple(at.logprob, at.token) for at in scored))}
     if ask.top_logprobs:
-        fields[f"{side}_top_logprobs"] = gap + [[triple(*pair) for pair in at.top] for at in scored]
+        fields[f"{side}_top_logprobs"] = chain(gap, ([triple(*pair) for pair in at.top] for at in scored))
     if ask.logprob_ids:
-        fields[f"{side}_token_ids_logprobs"] = gap + [[triple(*pair) for pair in at.chosen] for at in scored]
+        chosen = ([triple(*pair) for pair in at.chosen] for at in scored)
+        fields[f"{side}_token_ids_logprobs"] = chain(gap, chosen)
     return fields
 
 

@@ -16,7 +16,8 @@ from starlette.responses import HTMLResponse, Response
 
 from kvtier.actors.tokenizer.http.access import denial
 from kvtier.actors.tokenizer.http.control_routes import without_secrets
-from kvtier.actors.tokenizer.http.gate import Incoming, Json, Route
+from kvtier.actors.tokenizer.http.gate import Incoming, Route
+from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.service import Service
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -21,7 +21,7 @@ from kvtier.actors.tokenizer.bodies import (
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-class _StreamOptions(Body):
+class StreamOptions(Body):
     neutral: ClassVar[dict[str, Any]] = {"include_obfuscation": False}
 
     include_usage: bool = False
@@ -35,7 +35,6 @@ class OpenAIBody(RequestFields, SamplingFields):
         "response_format": {"type": "text"},
         "parallel_tool_calls": True,
         "modalities": ["text"],
-        "service_tier": "auto",
         "min_tokens": 0,
         "add_generation_prompt": True,
         "continue_final_message": False,
@@ -47,12 +46,15 @@ class OpenAIBody(RequestFields, SamplingFields):
 
     max_tokens: Count | None = None
     n: int = Field(default=1, ge=1, le=limits.BATCH)
-    stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     # These are labels that change no reply. A server has one model, and serves it under any name.
     model: str = ""
     user: str = ""
     safety_identifier: str = ""
+    service_tier: str = ""
     prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    prompt_cache_options: dict[str, Any] | None = None
     metadata: dict[str, Any] | None = None
 
 

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 import time
 import uuid
-from collections.abc import Sequence
-from contextlib import aclosing
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from functools import cache, partial
+from itertools import accumulate, chain
 
 from kvtier.actors.model.batch import Scored
-from kvtier.actors.tokenizer.bodies import parse
+from kvtier.actors.tokenizer.bodies import RequestFields, parse
 from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, reuse_fields
-from kvtier.actors.tokenizer.http.gate import Answer, Events, Incoming, Json, Route
-from kvtier.actors.tokenizer.http.openai_bodies import ChatBody, CompletionBody, OpenAIBody
-from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
+from kvtier.actors.tokenizer.http.openai_bodies import ChatBody, CompletionBody, OpenAIBody, StreamOptions
+from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
+from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.detokenizer import BROKEN
 from kvtier.actors.tokenizer.text.tool_calls import ToolCallParser
 
 _DEFAULT_COMPLETION_TOKENS = 16
+
+log = logging.getLogger(__name__)
 
 
 class _Choice:
@@ -28,48 +33,54 @@ class _Choice:
         self._generation = generation
         self._tokenizer, self._spell = service.require_tokenizer(), service.spell
         self._is_first = True
-        self._read_chars = self._read_scores = 0
+        self._read_chars = self._read_scores = self._read_logprobs = 0
+
+    @property
+    def unread_logprobs(self) -> int:
+        return self._generation.logprobs - self._read_logprobs
 
     def news(self) -> Json:
-        """The choice, with what came since the last call."""
+        """The choice, with what came since the last call. Its longest lists are made as they are encoded."""
         generation = self._generation
         text, scored = generation.text[self._read_chars :], generation.scored[self._read_scores :]
         self._read_chars, self._read_scores = len(generation.text), len(generation.scored)
+        self._read_logprobs = generation.logprobs
         reason = generation.finish_reason and generation.finish_reason["type"]
         choice = {"index": generation.index, "logprobs": None, "finish_reason": reason}
         choice |= self._content(text, scored)
         self._is_first = False
         return choice
 
-    def _content(self, text: str, scored: list[Scored]) -> Json:
+    def _content(self, text: str, scored: Sequence[Scored]) -> Json:
         raise NotImplementedError
 
 
 class _TextChoice(_Choice):
-    def __init__(self, generation: Generation, service: Service, echo: bool) -> None:
+    def __init__(self, generation: Generation, service: Service) -> None:
         super().__init__(generation, service)
-        self._echo = echo
         self._offset = 0
 
-    def _content(self, text: str, scored: list[Scored]) -> Json:
+    def _content(self, text: str, scored: Sequence[Scored]) -> Json:
         generation = self._generation
-        positions: list[tuple[int, Scored | None]] = [(at.token, at) for at in scored]
-        if self._echo and self._is_first:
-            prompt = generation.prompt.tolist()
-            text = self._tokenizer.decode(prompt, generation.ask.sampling.skip_special_tokens) + text
-            positions[:0] = [(prompt[0], None), *((at.token, at) for at in generation.inputs)]
-        return {"text": text, "logprobs": self._logprobs(positions) if generation.ask.logprobs else None}
+        echoed = generation.echoed if self._is_first else ()
+        if echoed:
+            text = self._tokenizer.decode(list(echoed), generation.ask.sampling.skip_special_tokens) + text
+        if not generation.ask.logprobs:
+            return {"text": text}
 
-    def _logprobs(self, positions: list[tuple[int, Scored | None]]) -> Json:
-        logprobs: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, at in positions:
-            spelling = self._spell(token)
-            logprobs["tokens"].append(spelling)
-            logprobs["token_logprobs"].append(at and at.logprob)
-            logprobs["top_logprobs"].append(at and self._top(at))
-            logprobs["text_offset"].append(self._offset)
-            self._offset += len(spelling)
-        return logprobs
+        def positions() -> Iterator[Scored]:
+            return chain(generation.inputs if echoed else (), scored)
+
+        tokens = [self._spell(token) for token in chain(echoed[:1], (at.token for at in positions()))]
+        *offsets, self._offset = accumulate(map(len, tokens), initial=self._offset)
+        gap = [None] if echoed else []  # nothing predicts the first token
+        logprobs = {
+            "tokens": tokens,
+            "token_logprobs": chain(gap, (at.logprob for at in positions())),
+            "top_logprobs": chain(gap, (self._top(at) for at in positions())),
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": logprobs}
 
     def _top(self, at: Scored) -> dict[str, float]:
         top: dict[str, float] = {}
@@ -83,7 +94,7 @@ class _ChatChoice(_Choice):
         super().__init__(generation, service)
         self._parser = ToolCallParser() if finds_calls else None
 
-    def _content(self, text: str, scored: list[Scored]) -> Json:
+    def _content(self, text: str, scored: Sequence[Scored]) -> Json:
         generation = self._generation
         is_stream, finish_reason = generation.ask.fields.stream, generation.finish_reason
         message: Json = {"role": "assistant", "content": text} if self._is_first else {"content": text}
@@ -99,17 +110,17 @@ class _ChatChoice(_Choice):
             if self._parser.calls and finish_reason and finish_reason["type"] == "stop":
                 choice["finish_reason"] = "tool_calls"
         if generation.ask.logprobs:
-            content = [
+            content = (
                 self._entry(at.logprob, at.token) | {"top_logprobs": [self._entry(*pair) for pair in at.top]}
                 for at in scored
-            ]
+            )
             choice["logprobs"] = {"content": content}
         return choice
 
     def _entry(self, logprob: float, token: int) -> Json:
         spelling = self._spell(token)
-        encoded = None if BROKEN in spelling else list(spelling.encode())
-        return {"token": spelling, "logprob": logprob, "bytes": encoded}
+        data = None if BROKEN in spelling else list(spelling.encode())
+        return {"token": spelling, "logprob": logprob, "bytes": data}
 
 
 async def completions(service: Service, incoming: Incoming) -> Answer:
@@ -118,20 +129,21 @@ async def completions(service: Service, incoming: Incoming) -> Answer:
     batch = Batch(service, len(body.prompt) * body.n)
     for prompt in body.prompt:
         ask = Ask(
-            prompt=await service.tokens(prompt, body),
-            fields=body,
+            fields=_fields(service, body),
             sampling=body,
             rid=rid,
             arrived_s=incoming.arrived_s,
             max_new_tokens=body.max_tokens,
             default_new_tokens=_DEFAULT_COMPLETION_TOKENS,
+            echoes_prompt=body.echo,
             logprobs=body.logprobs is not None,
             logprob_start=0 if body.echo and body.logprobs is not None else None,
             top_logprobs=body.logprobs or 0,
         )
-        batch.add(ask, body.n)
-    choices = [_TextChoice(generation, service, body.echo) for generation in batch.generations]
-    return await _answer(service, body, batch, choices, "text_completion")
+        with _openai_words("prompt"):
+            batch.add(await service.tokens(prompt, body), ask, body.n)
+    choices = [_TextChoice(generation, service) for generation in batch.generations]
+    return _answer(service, body, batch, choices, "text_completion")
 
 
 async def chat_completions(service: Service, incoming: Incoming) -> Answer:
@@ -140,11 +152,10 @@ async def chat_completions(service: Service, incoming: Incoming) -> Answer:
     if body.top_logprobs and not body.logprobs:
         raise Refusal("top_logprobs needs logprobs to be true")
     batch = Batch(service, body.n)
-    render = partial(service.chat_template.render, body.messages, body.tools, body.chat_template_kwargs)
-    text = await service.off_loop(len(incoming.body), render)
+    text = await service.off_loop(len(incoming.body), partial(_render, service, body))
+    prompt = await service.tokens(text, body, add_special_tokens=False)  # the template has written them
     ask = Ask(
-        prompt=await service.tokens(text, body, add_special_tokens=False),  # the template has written them
-        fields=body,
+        fields=_fields(service, body),
         sampling=body,
         rid=body.rid or f"chatcmpl-{uuid.uuid4().hex}",
         arrived_s=incoming.arrived_s,
@@ -154,14 +165,50 @@ async def chat_completions(service: Service, incoming: Incoming) -> Answer:
         logprobs=body.logprobs,
         top_logprobs=body.top_logprobs,
     )
-    batch.add(ask, body.n)
+    with _openai_words("messages"):
+        batch.add(prompt, ask, body.n)
     finds_calls = bool(body.tools) and body.tool_choice == "auto"
     choices = [_ChatChoice(generation, service, finds_calls) for generation in batch.generations]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return await _answer(service, body, batch, choices, kind)
+    return _answer(service, body, batch, choices, kind)
 
 
-async def _answer(
+def _render(service: Service, body: ChatBody) -> str:
+    """Tools that may not be called stay in the prompt if they can, so that it keeps its prefix."""
+    try:
+        return service.chat_template.render(body.messages, body.tools, body.chat_template_kwargs)
+    except Refusal:
+        if not (body.tools and body.tool_choice == "none"):
+            raise
+    return service.chat_template.render(body.messages, [], body.chat_template_kwargs)
+
+
+def _fields(service: Service, body: OpenAIBody) -> RequestFields:
+    if body.store:
+        return body
+    if service.settings.ignore_openai_store:
+        return body.model_copy(update={"store": True})
+    _log_once_that_nothing_is_stored()
+    return body
+
+
+@cache
+def _log_once_that_nothing_is_stored() -> None:
+    log.warning(
+        "a client of /v1 sends store: false, so its prompts never reach storage. "
+        "Coding agents always send it; to store their prompts, pass --ignore-openai-store"
+    )
+
+
+@contextmanager
+def _openai_words(part: str) -> Iterator[None]:
+    try:
+        yield
+    except TooLong as refusal:
+        raise refusal.in_openai_words(part) from None
+
+
+def _answer(
     service: Service, body: OpenAIBody, batch: Batch, choices: Sequence[_Choice], kind: str
 ) -> Answer:
     head: Json = {
@@ -173,27 +220,36 @@ async def _answer(
     if any(generation.truncated for generation in batch.generations):
         head["truncated"] = True
     if body.stream:
-        return _chunks(head, body, batch, choices)
+        return _chunks(head, batch, choices, body.n, body.stream_options)
+    return _whole(head, batch, choices, body.n)
+
+
+async def _whole(head: Json, batch: Batch, choices: Sequence[_Choice], samples: int) -> bytes:
     await batch.finished()
-    # Spelling log-probs can take a while.
-    scores = sum(len(generation.scored) + len(generation.inputs) for generation in batch.generations)
-    whole = await service.off_loop(scores, lambda: [choice.news() for choice in choices])
-    return head | {"choices": whole, "usage": _usage(batch, body.n)}
+    return await _news(head, choices, _usage(batch, samples))
 
 
-async def _chunks(head: Json, body: OpenAIBody, batch: Batch, choices: Sequence[_Choice]) -> Events:
-    options = body.stream_options
+async def _chunks(
+    head: Json, batch: Batch, choices: Sequence[_Choice], samples: int, options: StreamOptions
+) -> Events:
     async with aclosing(batch.updates()) as updates:
         async for generation in updates:
-            usage = _usage(batch, body.n) if options.continuous_usage_stats else None
-            yield head | {"choices": [choices[generation.index].news()], "usage": usage}
+            usage = _usage(batch, samples) if options.continuous_usage_stats else None
+            yield await _news(head, [choices[generation.index]], usage)
     if options.include_usage:
-        yield head | {"choices": [], "usage": _usage(batch, body.n)}
+        yield await _news(head, [], _usage(batch, samples))
+
+
+async def _news(head: Json, choices: Sequence[_Choice], usage: Json | None) -> bytes:
+    logprobs = sum(choice.unread_logprobs for choice in choices)
+    return await encoded(
+        lambda: head | {"choices": [choice.news() for choice in choices], "usage": usage}, logprobs
+    )
 
 
 def _usage(batch: Batch, samples: int) -> Json:
     """A prompt counts once, however many samples were drawn from it."""
-    prompts = [reuse_fields(len(first.prompt), first.reuse) for first in batch.generations[::samples]]
+    prompts = [reuse_fields(first.prompt_tokens, first.reuse) for first in batch.generations[::samples]]
     prompt_tokens = sum(prompt["prompt_tokens"] for prompt in prompts)
     completion_tokens = sum(len(generation.tokens) for generation in batch.generations)
     details = {"cached_tokens": sum(prompt["cached_tokens"] for prompt in prompts)}
@@ -208,18 +264,30 @@ def _usage(batch: Batch, samples: int) -> Json:
 
 
 async def models(service: Service, _: Incoming) -> Json:
-    model = {
+    return {"object": "list", "data": [_model(service)]}
+
+
+async def model(service: Service, incoming: Incoming) -> Json:
+    name = incoming.scope["path_params"]["name"]
+    if name != service.model_name:
+        message = f"the model {name!r:.100} does not exist; this server has {service.model_name!r}"
+        raise Refusal(message, 404, "model_not_found")
+    return _model(service)
+
+
+def _model(service: Service) -> Json:
+    return {
         "id": service.model_name,
         "object": "model",
         "created": service.started_unix_s,
         "owned_by": "kvtier",
         "max_model_len": service.token_limit()[0],
     }
-    return {"object": "list", "data": [model]}
 
 
 ROUTES = [
     Route("GET", "/v1/models", models),
+    Route("GET", "/v1/models/{name:path}", model),
     Route("POST", "/v1/completions", completions, takes_prompts=True),
     Route("POST", "/v1/chat/completions", chat_completions, takes_prompts=True),
 ]

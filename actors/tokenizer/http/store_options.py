@@ -7,25 +7,18 @@ from urllib.parse import parse_qs
 
 from kvtier.actors.tokenizer.bodies import read_object
 from kvtier.actors.tokenizer.refusal import Refusal
-from kvtier.runtime.config import StorageConfig, StorageTuning
+from kvtier.runtime.config import StorageConfig
+from kvtier.runtime.store.changes import PORTABLE
 
 # A list of what is allowed, so that a new option, or that of somebody else's backend, starts out closed.
-ALLOWED = {
-    *StorageTuning.model_fields,
-    *("path", "capacity", "url", "timeout_s", "use_uring", "usrbio", "eviction_policy"),
-    *("bucket", "endpoint", "region", "connections"),
-    *("access_key_id", "secret_access_key", "session_token", "use_instance_credentials"),
-    *("master_server_address", "master_metrics_port", "metadata_server", "local_hostname", "protocol"),
-    *("device_name", "global_segment_size", "local_buffer_size", "check_server", "start_timeout_s"),
-    *("remote_url", "eic_instance_id", "eic_namespace", "eic_trans_type", "eic_log_level"),
-}
+ALLOWED = {*PORTABLE, "access_key_id", "secret_access_key", "session_token", "use_instance_credentials"}
 # Valkey's client takes any argument from a URL's query, such as a key file, or a codec to import.
 _URL_PARAMETERS = {"db", "username", "password"}
 
 
 def read_options(backend: str, text: str, at_start: StorageConfig) -> dict[str, Any]:
     """A request may also repeat an option as the operator gave it, so a detached store can come back."""
-    if backend == "dynamic":
+    if backend == "dynamic" and (text or at_start.hicache_storage_backend != "dynamic"):
         raise Refusal("the dynamic backend imports a module, so it can be chosen only at the start", 403)
     if text.lstrip().startswith("@"):
         raise Refusal("a request cannot name a file with @FILE; send the JSON itself", 403)

@@ -191,9 +191,8 @@ def test_each_built_in_option_is_allowed_or_known_to_name_a_file():
     assert options - store_options.ALLOWED == {"config_path", "eic_flag_file", "eic_log_dir"}
 
 
-def test_policies_that_an_attach_leaves_out_stay_as_they_are(keyed):
+def test_what_an_attach_leaves_out_is_left_to_the_cache(keyed):
     body = {"hicache_storage_backend": "file", "hicache_storage_prefetch_policy": "timeout"}
     assert admin(keyed, "PUT", BACKEND, body).status_code == 200
     (call,) = keyed.all_heard()
-    kept = {"hicache_write_policy": "write_back", "hicache_storage_backend_extra_config": {}}
-    assert call == Call(call.id, "set_storage", body | kept)
+    assert call == Call(call.id, "set_storage", body | {"option_changes": {}})

@@ -81,9 +81,10 @@ def test_stopping_tells_open_streams(folder, pool):
 
 
 def test_a_call_has_a_deadline(server, monkeypatch):
-    monkeypatch.setitem(scheduler_client._DEADLINES_S, "flush", 0.01)
-    server.results["flush"] = None
-    assert_unavailable(server.http.post("/flush_cache"))
+    server.results["abort"] = None
+    with monkeypatch.context() as patch:
+        patch.setattr(scheduler_client, "_GRACE_S", 0.01)
+        assert_unavailable(server.http.post("/abort_request", json={"rid": "a"}))
     server.say(Result(server.heard(Call).id))
     assert server.http.get("/cache/stats").status_code == 200
 

@@ -1,0 +1,113 @@
+"""The forms of a reply: JSON, a stream of events, or an error."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.refusal import Refusal
+
+Json = dict[str, Any]
+Events = AsyncGenerator[bytes, None]
+Reply = Json | bytes | Events | Response
+"""Bytes, here and as an event, are `encoded` JSON."""
+
+_INLINE_LOGPROBS = 2048
+_PIECE_BYTES = 1 << 20
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+# Few, as each takes turns at the GIL with the loop. Two, so that one huge reply does not hold up the rest.
+_ENCODERS = ThreadPoolExecutor(2, "encode")
+
+log = logging.getLogger(__name__)
+
+
+async def encoded(make: Callable[[], object], logprobs: int) -> bytes:
+    """The JSON of a reply with so many log-probs. If they are many, a thread makes and encodes it.
+
+    The encoder keeps the GIL except within Python code, so a reply's long lists must be generators.
+    """
+    if logprobs <= _INLINE_LOGPROBS:
+        return _json(make())
+    return await asyncio.get_running_loop().run_in_executor(_ENCODERS, lambda: _json(make()))
+
+
+async def send_reply(reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+    if isinstance(reply, dict | bytes):
+        reply = Response(_json(reply) if isinstance(reply, dict) else reply, media_type="application/json")
+    if isinstance(reply, Response):
+        await reply(scope, receive, send)
+    else:
+        async with aclosing(reply):
+            await _Stream(send).run(reply)
+
+
+def error_response(error: Exception) -> Response:
+    refusal = _as_refusal(error)
+    headers = _ERROR_HEADERS.get(refusal.status)
+    return Response(_json(refusal.body()), refusal.status, headers, "application/json")
+
+
+class _Stream:
+    """Its head waits for the first event or comment, so that a refusal up to then has its own status."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._turn = asyncio.Lock()
+        self._has_begun = False
+        self._is_silent = True
+
+    async def run(self, events: Events) -> None:
+        beats = asyncio.create_task(self._beat())
+        try:
+            async for event in events:
+                await self._emit(b"data: %b\n\n" % event)
+        except Exception as error:
+            if not self._has_begun:
+                raise
+            await self._emit(b"data: %b\n\n" % _json(_as_refusal(error).body()))
+        finally:
+            beats.cancel()
+        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def _beat(self) -> None:
+        """Proxies cut a silent stream, such as one that waits in the queue."""
+        while True:
+            await asyncio.sleep(limits.STREAM_BEAT_S)
+            if self._is_silent:
+                await self._emit(b": keep-alive\n\n")
+            self._is_silent = True
+
+    async def _emit(self, data: bytes) -> None:
+        self._is_silent = False
+        async with self._turn:
+            if not self._has_begun:
+                self._has_begun = True
+                await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            for start in range(0, len(data), _PIECE_BYTES):
+                piece = data[start : start + _PIECE_BYTES]
+                await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    log.error("a request failed", exc_info=error)
+    return Refusal(f"the server failed with {type(error).__name__}; its log has the details", 500)
+
+
+def _json(value: object) -> bytes:
+    return to_json(value, inf_nan_mode="null")

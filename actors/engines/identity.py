@@ -97,7 +97,7 @@ def digests(files: Iterable[Path], *, loaded_after_s: float | None = None) -> li
         with ThreadPoolExecutor(4) as hashers:
             content = list(hashers.map(_remembered_digest, files))
         for file in files:
-            if loaded_after_s is not None and _replaced_s(file.absolute()) > loaded_after_s:
+            if loaded_after_s is not None and replaced_s(file.absolute()) > loaded_after_s:
                 raise ValueError(f"{file} has changed since the engine began to load it")
     except OSError as error:
         raise ValueError(f"cannot read the weights: {error}") from None
@@ -127,11 +127,11 @@ def _objection(files: list[Path], model_type: str, fields: dict[str, Any]) -> st
 
 def _remembered_digest(file: Path) -> str:
     """All ranks and later starts read a file once between them, until it changes."""
-    version = _version(file)
+    version = file_version(file)
 
     def read() -> str:
         content = _digest(file)
-        if _version(file) != version:
+        if file_version(file) != version:
             raise ValueError(f"{file} changed while it was read")
         return content
 
@@ -151,12 +151,12 @@ def _remembered_digest(file: Path) -> str:
     return read()
 
 
-def _version(file: Path) -> tuple[int, int, int, int]:
+def file_version(file: Path) -> tuple[int, int, int, int]:
     status = file.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _replaced_s(file: Path) -> float:
+def replaced_s(file: Path) -> float:
     """When it was last written, its folder was moved into place, or a link on the way to it was made."""
     links = [status for status in map(Path.lstat, (file, *file.parents)) if stat.S_ISLNK(status.st_mode)]
     folder = file.parent.stat()

@@ -14,7 +14,17 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from report import Row, show
 
-NAMES = ("first_token", "traffic", "controller", "transfers", "file_store", "backends", "index", "hit_rate")
+NAMES = (
+    "first_token",
+    "traffic",
+    "controller",
+    "transfers",
+    "file_store",
+    "backends",
+    "index",
+    "growth",
+    "hit_rate",
+)
 
 
 def _run(name: str, *arguments: str | None) -> list[Row]:

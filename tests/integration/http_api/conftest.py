@@ -1,14 +1,21 @@
+import os
+
 import httpx
 import pytest
 
-from support.cluster import Cluster
+from support import indiscreet_store
+from support.cluster import TESTS, Cluster
 
 
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("http")
+    packages = tmp_path_factory.mktemp("packages")
+    indiscreet_store.install(packages)
+    paths = filter(None, [str(TESTS), str(packages), os.environ.get("PYTHONPATH")])
     with Cluster(
         folder,
+        env={"PYTHONPATH": os.pathsep.join(paths)},
         tokenizer_worker_num=2,
         max_total_tokens=2048,
         max_running_requests=4,

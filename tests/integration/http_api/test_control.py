@@ -2,9 +2,13 @@
 
 import json
 
-from support.cluster import assert_same_output, prompt, tiers
+import pytest
+
+from support.cluster import assert_same_output, eventually, prompt, tiers
 
 BACKEND = "/hicache/storage-backend"
+OPTIONS = "hicache_storage_backend_extra_config_json"
+ADMIN = {"Authorization": "Bearer admin-key"}
 REUSE = ("cached_tokens", "cached_tokens_details", "miss_reason", "miss_position")
 
 
@@ -33,6 +37,21 @@ def test_a_lookup_foretells_the_reply_and_says_where_reuse_stops(cluster):
     assert reuse(cluster.generate(fork)["meta_info"]) == reuse(foretold)
     again = cluster.post("/cache/lookup", {"input_ids": fork}).json()
     assert (again["cached_tokens"], again["miss_reason"], again["miss_position"]) == (96, None, None)
+
+
+WHOLE_PAGES = pytest.mark.xfail(reason="the cache's lookup counts the last token's page", strict=True)
+
+
+@pytest.mark.parametrize(
+    ("length", "reused"),
+    [pytest.param(16, 0, marks=WHOLE_PAGES), (63, 48), pytest.param(64, 48, marks=WHOLE_PAGES), (65, 64)],
+)
+def test_a_lookup_leaves_the_last_token_to_compute_as_a_request_does(cluster, length, reused):
+    ids = prompt(length, 100 + length)
+    cluster.generate(ids)
+    foretold = cluster.post("/cache/lookup", {"input_ids": ids}).json()
+    assert (foretold["cached_tokens"], foretold["miss_reason"]) == (reused, None)
+    assert reuse(cluster.generate(ids)["meta_info"]) == reuse(foretold)
 
 
 def test_a_tenant_cannot_tell_anothers_prompt_from_an_unseen_one(cluster):
@@ -78,7 +97,7 @@ def test_detach_attach_and_clear(cluster):
     ids, options = prompt(100, 16), cluster.settings["hicache_storage_backend_extra_config"]
     attach = {
         "hicache_storage_backend": "file",
-        "hicache_storage_backend_extra_config_json": json.dumps(options, default=str),
+        OPTIONS: json.dumps(options, default=str),
     }
 
     def from_storage():
@@ -88,19 +107,19 @@ def test_detach_attach_and_clear(cluster):
 
     cluster.generate(ids)
     shown = cluster.call("GET", BACKEND)
-    unusable = {"path": str(cluster.model / "config.json"), "password": "hunter2"}
-    refused = cluster.request(
-        "PUT",
-        BACKEND,
-        attach
-        | {
-            "hicache_storage_backend_extra_config_json": json.dumps(unusable),
-            "hicache_write_policy": "write_back",
-        },
-        headers={"Authorization": "Bearer admin-key"},
-    )
-    assert refused.status_code == 400
-    assert "hunter2" not in refused.text + cluster.log
+    secrets = {"url": "kv://me:hunter2@store?password=hunter2", "secret_access_key": "hunter2"}
+    for backend, unusable, cause in [
+        ("file", {"path": str(cluster.model / "config.json")}, "choose another 'path'"),
+        ("indiscreet", secrets, "refused the key ***"),
+    ]:
+        body = {"hicache_storage_backend": backend, OPTIONS: json.dumps(unusable)}
+        refused = cluster.request(
+            "PUT", BACKEND, body | {"hicache_write_policy": "write_back"}, headers=ADMIN
+        )
+        assert refused.status_code == 400
+        assert cause in refused.text
+        eventually(lambda cause=cause: cause in cluster.log)
+        assert "hunter2" not in refused.text + cluster.log
     assert cluster.call("GET", BACKEND) == shown
     assert from_storage() == 96
 
@@ -110,3 +129,24 @@ def test_detach_attach_and_clear(cluster):
     assert from_storage() == 96
     cluster.call("POST", f"{BACKEND}/clear")
     assert from_storage() == 0
+
+
+def test_a_change_keeps_every_option_that_it_does_not_give(cluster):
+    ids = prompt(100, 17)
+
+    def from_storage_after(options=None, **body):
+        cluster.drain()
+        shown = cluster.call("PUT", BACKEND, body | {OPTIONS: options and json.dumps(options)})
+        assert shown["location"] == str(cluster.store)
+        assert cluster.stats()["storage"]["capacity_bytes"] == 64 << 20
+        cluster.flush()
+        return tiers(cluster.generate(ids))[2]
+
+    assert from_storage_after({"extra_backend_tag": "blue"}) == 0
+    assert from_storage_after(hicache_storage_backend="file", hicache_storage_prefetch_policy="timeout") == 96
+    assert from_storage_after(hicache_storage_prefetch_policy="auto") == 96
+    assert from_storage_after({"prefetch_threshold": 97}) == 0
+    assert from_storage_after({"prefetch_threshold": 0}, hicache_storage_backend="file") == 96
+    cluster.call("DELETE", BACKEND)
+    assert from_storage_after(hicache_storage_backend="file") == 96
+    assert from_storage_after({"extra_backend_tag": None}) == 0

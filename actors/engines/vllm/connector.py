@@ -1,12 +1,15 @@
 """A KV connector for vLLM, over kvtier's host and storage tiers. See docs/vllm.md.
 
 Each worker is a rank of one `Cache`, and vLLM's scheduler is that cache's client. So no transfer passes
-through vLLM's steps: the workers only repeat which loads have ended, as vLLM hears that from them alone.
+through vLLM's steps: the workers only repeat which loads have ended, as vLLM hears that from them alone,
+and tell when their weights have changed.
 """
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -15,36 +18,58 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
 )
+from vllm.logger import init_logger
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvtier.actors.controller.client import connect
+from kvtier.actors.engines.vllm import metrics
 from kvtier.actors.engines.vllm.scheduler import Requests
 from kvtier.actors.engines.vllm.worker import Rank, read_config
+from kvtier.backends.sizes import format_size
 
 __all__ = ["KVTierConnector"]
+
+log = init_logger("vllm.kvtier")
+
+_SOURCES = {"host": CacheHitSource.HOST, "storage": CacheHitSource.DISK}
+_ADAPTER_WITH_AN_ID = '["", null]'  # part of the keys in such stores
 
 
 @dataclass
 class _Handshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     endpoint: str
+    unshared: str
 
 
 @dataclass
-class _EndedLoads(KVConnectorMetadata):  # type: ignore[misc]
-    good: dict[str, bool]
+class _Step(KVConnectorMetadata):  # type: ignore[misc]
+    ended_loads: dict[str, bool]
+    updates: int
+    """How often the scheduler has heard of new weights."""
+
+
+class _NewWeights(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    def aggregate(self, other: _NewWeights) -> _NewWeights:
+        return self
 
 
 class KVTierConnector(KVConnectorBase_V1):  # type: ignore[misc]
     """Made by vLLM's factory, once in the scheduler and once in each worker."""
 
     _requests: Requests
+    _watch: metrics.Watch
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._model_id, self._config = read_config(vllm_config, kv_cache_config)
         self._rank: Rank | None = None
+        self._handshake: _Handshake | None = None
+        self._updated = False  # and the scheduler has not been told
+        self._outdated = -1  # steps with this count of updates were planned for other weights
         self._connected = False
+        self._updates = 0
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -52,6 +77,7 @@ class KVTierConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         if self._connected:
+            self._watch.close()
             self._requests.close()
         if self._rank:
             self._rank.close()
@@ -61,14 +87,38 @@ class KVTierConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
         self._rank = Rank(self._vllm_config, self._kv_cache_config, kv_caches, self._model_id, self._config)
+        for name in self._kv_cache_config.kv_cache_groups[0].layer_names:
+            self._notice_updates(self._vllm_config.compilation_config.static_forward_context[name])
+
+    def _notice_updates(self, attention: Any) -> None:
+        """vLLM tells a connector of no weight update, but ends each with this hook of every layer."""
+        process = getattr(attention, "process_weights_after_loading", None)
+
+        def noticed(*arguments: Any) -> Any:
+            self._updated = True
+            return process and process(*arguments)
+
+        attention.process_weights_after_loading = noticed
 
     def get_handshake_metadata(self) -> _Handshake | None:
-        return _Handshake(self._rank.endpoint) if self._rank and self._rank.endpoint else None
+        if self._rank and self._rank.leads and not self._handshake:  # vLLM asks again after a sleep
+            self._handshake = _Handshake(self._rank.listen(), self._rank.identity.unshared)
+        return self._handshake
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        loads = self._get_connector_metadata().good if self.has_connector_metadata() else {}
-        failed = {request_id for request_id, good in loads.items() if not good}
-        return KVConnectorTransferResults(finished_recving=set(loads), failed_recving=failed)
+        if not self.has_connector_metadata():
+            return KVConnectorTransferResults()
+        step = self._get_connector_metadata()
+        if self._updated:
+            self._outdated = step.updates
+        failed = {
+            name for name, good in step.ended_loads.items() if not good or step.updates == self._outdated
+        }
+        return KVConnectorTransferResults(finished_recving=set(step.ended_loads), failed_recving=failed)
+
+    def build_connector_worker_meta(self) -> _NewWeights | None:
+        updated, self._updated = self._updated, False
+        return _NewWeights() if updated else None
 
     def _nothing(self, *arguments: object, **keywords: object) -> None:
         """The cache's own threads copy, beside the forward pass."""
@@ -77,10 +127,20 @@ class KVTierConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     # In the scheduler
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, _Handshake]) -> None:
-        if not self._connected:  # vLLM repeats this after a sleep
-            self._requests = Requests(connect(metadata[0].endpoint), self._kv_cache_manager)
-            self._connected = True
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], _Handshake]) -> None:
+        if self._connected:
+            return
+        handshake = metadata[0, 0]
+        cache = connect(handshake.endpoint)
+        stats = cache.stats()
+        # Nothing else will connect, and vLLM may end its processes by SIGKILL.
+        shutil.rmtree(Path(handshake.endpoint.removeprefix("ipc://")).parent, ignore_errors=True)
+        adapter = "" if self._model_id is None else _ADAPTER_WITH_AN_ID
+        self._requests = Requests(cache, self._kv_cache_manager, adapter)
+        self._watch, self._connected = metrics.Watch(cache, self._requests), True
+        log.info("kvtier: %s", _summary(stats, cache.spec.token_bytes, handshake.unshared))
+        if stats["storage"]["backend"] != "none" and not self._vllm_config.shutdown_timeout:
+            log.warning("kvtier: without --shutdown-timeout, SIGTERM loses the writes that are still queued")
 
     def on_new_request(self, request: Any) -> None:
         self._requests.arrive(request)
@@ -97,20 +157,62 @@ class KVTierConnector(KVConnectorBase_V1):  # type: ignore[misc]
             self._requests.plan_load(request, blocks.get_block_ids()[0], num_external_tokens)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
-        stored = min(num_external_tokens, self._requests.stored_tokens(request))
-        sources = {CacheHitSource.HOST: num_external_tokens - stored, CacheHitSource.DISK: stored}
-        return {source: tokens for source, tokens in sources.items() if tokens}
+        tiers = self._requests.tiers(request, num_external_tokens)
+        return {_SOURCES[tier]: tokens for tier, tokens in tiers.items() if tokens}
 
-    def build_connector_meta(self, scheduler_output: Any) -> _EndedLoads:
-        return _EndedLoads(self._requests.step(scheduler_output))
+    def build_connector_meta(self, scheduler_output: Any) -> _Step:
+        step = _Step(self._requests.step(scheduler_output), self._updates)
+        self._watch.step(busy=scheduler_output.total_num_scheduled_tokens > 0)
+        return step
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if connector_output.kv_connector_worker_meta:
+            log.info("kvtier: the weights have changed, so from now on this engine's pages are its own")
+            self._updates += 1
+            self._requests.reset()
+            self._kv_cache_manager.reset_prefix_cache = self._reset_with_vllm
+
+    def _reset_with_vllm(self) -> bool:
+        """Until vLLM empties its own cache after an update, requests may be built on the old weights' KV."""
+        blocks = self._kv_cache_manager
+        done: bool = type(blocks).reset_prefix_cache(blocks)
+        if done:
+            del blocks.reset_prefix_cache
+            self._requests.reset()
+        return done
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
-        self._requests.finish(request)
+        self._requests.finish(request, block_ids)
+        self._watch.request_ended()
         return False, None
 
     def has_pending_push_work(self) -> bool:
-        return self._requests.saving
+        return self._connected and (self._requests.saving or self._watch.needs_steps)
 
     def reset_cache(self) -> bool:
         self._requests.reset()
         return True
+
+    def get_kv_connector_stats(self) -> metrics.Stats | None:
+        return self._watch.take() if self._connected else None
+
+    # In the HTTP server
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: metrics.Figures | None = None) -> metrics.Stats:
+        return metrics.Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **keywords: Any) -> metrics.Series:
+        return metrics.Series(*arguments, **keywords)
+
+
+def _summary(stats: dict[str, Any], token_bytes: int, unshared: str) -> str:
+    tokens, storage = stats["host"]["capacity"], stats["storage"]
+    store = "no store"
+    if storage["backend"] != "none":
+        store = f"{storage['backend']} store at {storage['location']!r}"
+        store += f" of {format_size(storage['capacity_bytes'])}" if storage["capacity_bytes"] else ""
+    sharing = f"not shared with kvtier serve ({unshared})" if unshared else "shared with kvtier serve"
+    host = f"host tier of {tokens:,} tokens ({format_size(tokens * token_bytes)} for each rank)"
+    return f"{host}; {store}; pages of {stats['page_size']} tokens, {sharing}"

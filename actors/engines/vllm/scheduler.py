@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import json
-import logging
 import secrets
 import time
+from array import array
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from vllm.logger import init_logger
 
 from kvtier.runtime import CacheError, Lease, Transfer
 from kvtier.runtime.api.client import Client
 
-log = logging.getLogger(__name__)
+log = init_logger("vllm.kvtier")
 
 _ANSWER_S = 0.01  # how long one step waits, in all, for answers that are likely to be quick
 _MAX_UNANSWERED = 256  # beyond this a request is computed, or each step would walk the whole queue
@@ -32,30 +34,36 @@ class _Turn:
     request: Any
     lease: Lease
     preemptions: int
+    tokens: array[int]  # as far as they were last needed
     asked: bool = False
     local_tokens: int = 0  # those that vLLM had itself when it last asked
     saved_to: int | None = None  # None until it is scheduled; then at first where it began to compute
+    save_at: int = 0  # no save is due before it has computed this many tokens
 
 
 class Requests:
     """Used from the scheduler's thread alone. A cache fault makes a miss."""
 
-    def __init__(self, cache: Client, blocks: Any) -> None:
-        self._cache, self._blocks = cache, blocks
+    def __init__(self, cache: Client, blocks: Any, adapter: str) -> None:
+        """`adapter` is that of requests without a LoRA."""
+        self._cache, self._blocks, self._adapter = cache, blocks, adapter
+        self.hit_tokens = Counter(host=0, storage=0)
+        self.failed_loads = 0
         self._block_size: int = blocks.kv_cache_config.kv_cache_groups[0].block_size
         self._turns: dict[str, _Turn] = {}
         self._uncached: set[str] = set()
         self._unanswered: list[Lease] = []
         self._planned: list[tuple[_Turn, list[int]]] = []
-        self._loads: dict[str, tuple[Transfer | None, int]] = {}
-        self._saves: list[tuple[Transfer, set[int]]] = []
+        self._loads: dict[str, tuple[Transfer | None, _Turn, int]] = {}
+        self._finished: list[tuple[_Turn, int, list[int]]] = []
+        self._saves: list[tuple[Transfer, list[int]]] = []
         self._patience_s = _ANSWER_S
-        self._epoch = ""
+        self._epoch = secrets.token_hex(16)
         self._complaint = ""
 
     @property
     def saving(self) -> bool:
-        return bool(self._saves)
+        return bool(self._saves or self._finished)
 
     def is_cacheable(self, request: Any) -> bool:
         """Token ids do not identify embeddings, and a resumable request rewrites its own."""
@@ -91,10 +99,12 @@ class Requests:
                 return max(0, lease.cached_tokens // self._block_size * self._block_size - local_tokens)
         return 0
 
-    def stored_tokens(self, request: Any) -> int:
+    def tiers(self, request: Any, tokens: int) -> dict[str, int]:
+        """Where the last `tokens` of its hit come from."""
+        stored = 0
         with self._tolerant(request):
-            return self._turns[request.request_id].lease.cached_tokens_by_tier["storage"]
-        return 0
+            stored = min(tokens, self._turns[request.request_id].lease.cached_tokens_by_tier["storage"])
+        return {"host": tokens - stored, "storage": stored}
 
     def plan_load(self, request: Any, table: list[int], tokens: int) -> None:
         turn = self._turns[request.request_id]
@@ -105,36 +115,48 @@ class Requests:
         """Before a step goes to the workers. Returns the loads that have ended, and whether each is good."""
         self._patience_s = _ANSWER_S
         self._unanswered = [lease for lease in self._unanswered if not lease.ready]
+        for turn, done, blocks in self._finished:
+            self._save(turn, done, blocks)
+            turn.lease.close()
+        self._finished.clear()
         self._saves = [save for save in self._saves if not save[0].ready]
-        if self._saves:
-            self._finish_saves(self._written_blocks(output))
+        if self._saves and (written := self._written_blocks(output)):
+            self._finish_saves(written)
         for turn, blocks in self._planned:
             transfer = None
             with self._tolerant(turn.request):
                 transfer = turn.lease.load_into(self._pages(blocks), start=turn.local_tokens)
-            self._loads[turn.request.request_id] = transfer, len(blocks) * self._block_size
+            self._loads[turn.request.request_id] = transfer, turn, len(blocks) * self._block_size
         self._planned.clear()
         for new in output.scheduled_new_reqs:
             if started := self._turns.get(new.req_id):
                 started.saved_to = new.num_computed_tokens
         for request_id in output.scheduled_cached_reqs.req_ids:
-            if running := self._turns.get(request_id):
-                self._save(running, last=False)
+            running = self._turns.get(request_id)
+            if running and running.request.num_computed_tokens >= running.save_at:
+                if (done := self._unsaved_end(running)) and done >= running.save_at:
+                    self._save(running, done, self._blocks.get_block_ids(request_id)[0])
         return dict(self._ended_loads())
 
-    def finish(self, request: Any) -> None:
-        """Its blocks are freed at once. A step that is given one of them first waits for the save."""
-        if turn := self._turns.get(request.request_id):
-            self._save(turn, last=True)
+    def finish(self, request: Any, blocks: list[int]) -> None:
+        """Its blocks are freed at once. A step that is given one of them first waits for the save.
+
+        That begins with the next step, since the output that ends a request may also tell of new weights.
+        """
+        turn = self._turns.get(request.request_id)
+        if turn and (done := self._unsaved_end(turn)):
+            self._finished.append((self._turns.pop(request.request_id), done, blocks))
         self._drop(request.request_id)
         self._uncached.discard(request.request_id)
 
     def reset(self) -> None:
         """The weights may have changed, so from now on nothing is shared with any earlier page."""
         self._finish_saves(None)
-        for request_id in list(self._turns):
-            self._drop(request_id)
-        self._epoch = secrets.token_hex(16)
+        for turn in (*self._turns.values(), *(turn for turn, _, _ in self._finished)):
+            turn.lease.close()
+        self._turns.clear()
+        self._finished.clear()
+        self._adapter = self._epoch = secrets.token_hex(16)
         with suppress(CacheError):
             self._cache.flush()
 
@@ -147,18 +169,21 @@ class Requests:
             return turn
         self._drop(request.request_id)
         if self.is_cacheable(request):
-            lora = request.lora_request
+            lora, adapter = request.lora_request, self._adapter
+            if lora:  # a path does not say what lay there before a restart, or before it was loaded anew
+                adapter = json.dumps([self._epoch, lora.lora_name, lora.lora_path, lora.lora_int_id])
+            tokens = array("i", request.all_token_ids[:])
             with self._tolerant(request):
                 lease = self._cache.open(
-                    request.all_token_ids[:],
+                    tokens,
                     salt=request.cache_salt or "",
-                    adapter=json.dumps([self._epoch, lora and [lora.lora_name, lora.lora_path]]),
+                    adapter=adapter,
                     spans=[_span(item) for item in request.mm_features],
-                    limit=0 if request.skip_reading_external_kv else None,
-                    store=not lora,  # a path does not say what lay there before a restart
+                    limit=0 if request.skip_reading_external_kv else len(tokens) - 1,
+                    store=not lora,
                     resumed=request.num_preemptions > 0,
                 )
-                self._turns[request.request_id] = _Turn(request, lease, request.num_preemptions)
+                self._turns[request.request_id] = _Turn(request, lease, request.num_preemptions, tokens)
         return self._turns.get(request.request_id)
 
     def _drop(self, request_id: str) -> None:
@@ -166,35 +191,42 @@ class Requests:
             turn.lease.close()
 
     def _ended_loads(self) -> Iterator[tuple[str, bool]]:
-        for request_id, (transfer, tokens) in list(self._loads.items()):
+        """A load whose turn has ended meanwhile is not good, as a reset may be what ended it."""
+        for request_id, (transfer, turn, tokens) in list(self._loads.items()):
             if transfer is None or transfer.ready:
                 del self._loads[request_id]
                 good = False
-                with suppress(CacheError, ValueError):
-                    good = transfer is not None and transfer.wait(0) == tokens
-                if not good and request_id in self._turns:  # vLLM asks again, and must then hear of no hit
-                    self._drop(request_id)
-                    self._uncached.add(request_id)
+                if self._turns.get(request_id) is turn:
+                    with suppress(CacheError, ValueError):
+                        good = transfer is not None and transfer.wait(0) == tokens
+                    if good:
+                        self.hit_tokens.update(self.tiers(turn.request, tokens))
+                    else:  # vLLM asks again, and must then hear of no hit
+                        self.failed_loads += 1
+                        self._drop(request_id)
+                        self._uncached.add(request_id)
                 yield request_id, good
 
-    def _save(self, turn: _Turn, last: bool) -> None:
-        """Until one of its own steps has ended, even its prefix may be another request's unfinished work."""
-        request, size = turn.request, self._block_size
-        done = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
-        if turn.saved_to is None or done <= turn.saved_to or done < size or not turn.lease.ready:
-            return
-        if (
-            last
-            or turn.saved_to < request.num_prompt_tokens
-            or done >= turn.saved_to + _DECODED_TOKENS_PER_SAVE
-        ):
-            turn.saved_to = done
-            blocks = self._blocks.get_block_ids(request.request_id)[0][: done // size]
-            with self._tolerant(request):
-                transfer = turn.lease.save_from(
-                    self._pages(blocks), request.all_token_ids[: done // size * size]
-                )
-                self._saves.append((transfer, set(blocks)))
+    def _unsaved_end(self, turn: _Turn) -> int:
+        """The tokens whose KV is final, or 0 if there is nothing to save.
+
+        Until one of its own steps has ended, even its prefix may be another request's unfinished work.
+        """
+        request = turn.request
+        known = request.num_tokens - self._cache.spec.bigram
+        done: int = min(request.num_computed_tokens - request.num_in_flight_tokens, known)
+        if turn.saved_to is None or done <= turn.saved_to or done < self._block_size or not turn.lease.ready:
+            return 0
+        return done
+
+    def _save(self, turn: _Turn, done: int, table: list[int]) -> None:
+        request, blocks = turn.request, table[: done // self._block_size]
+        turn.saved_to = done
+        turn.save_at = done + (1 if done < request.num_prompt_tokens else _DECODED_TOKENS_PER_SAVE)
+        end = len(blocks) * self._block_size + self._cache.spec.bigram
+        turn.tokens.extend(request.all_token_ids[len(turn.tokens) : end])
+        with self._tolerant(request):
+            self._saves.append((turn.lease.save_from(self._pages(blocks), turn.tokens[:end]), blocks))
 
     def _written_blocks(self, output: Any) -> set[int]:
         """Those that have just been given out."""
@@ -214,7 +246,9 @@ class Requests:
                         with suppress(ValueError):
                             transfer.wait(_SAVE_S)
             except TimeoutError:
-                log.warning("a save is stuck; the host tier is emptied, so that its pages are never used")
+                log.warning(
+                    "kvtier: a save is stuck; the host tier is emptied, so that its pages are never used"
+                )
                 self._cache.flush()
                 self._saves.clear()
 
@@ -230,7 +264,7 @@ class Requests:
             self._uncached.add(request.request_id)
             if str(error) != self._complaint:
                 self._complaint = str(error)
-                log.warning("a request goes without the cache: %s", error)
+                log.warning("kvtier: a request goes without the cache: %s", error)
 
 
 def _span(item: Any) -> tuple[int, int, bytes]:

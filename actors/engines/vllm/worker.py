@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import tempfile
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
-import vllm
+import torch.distributed as dist
 from pydantic import ValidationError
 from torch import Tensor
 from vllm.distributed import parallel_state
@@ -18,25 +18,27 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec
 
 from kvtier.actors.controller.server import Server
+from kvtier.actors.engines.identity import Identity
+from kvtier.actors.engines.vllm import naming
 from kvtier.runtime import Cache, CacheConfig
 from kvtier.runtime.api.client import check_label
-from kvtier.runtime.core.keys import digest
-from kvtier.runtime.spec import KVSpec, Part
+from kvtier.runtime.spec import KVSpec, Part, dtype_name
 
 _VLLMS_SETTINGS = ("page_size", "device", "base_gpu_id", "mem_fraction_static")
+_DRAFTS = ("ngram", "ngram_gpu", "eagle", "eagle3")
 
 
-def read_config(vllm_config: Any, kv_config: Any) -> tuple[str, CacheConfig]:
+def read_config(vllm_config: Any, kv_config: Any) -> tuple[str | None, CacheConfig]:
     """The model id and the settings. Raises ValueError for what cannot be cached safely."""
     settings = dict(vllm_config.kv_transfer_config.kv_connector_extra_config)
     try:
         if reason := _objection(vllm_config, kv_config):
             raise ValueError(reason)
-        if "model_id" not in settings:
-            raise ValueError("kv_connector_extra_config needs a model_id that names these very weights")
         if theirs := settings.keys() & _VLLMS_SETTINGS:
             raise ValueError(f"{min(theirs)} is vLLM's to choose; leave it out of kv_connector_extra_config")
-        return check_label("model_id", settings.pop("model_id"), required=True), CacheConfig(**settings)
+        if (model_id := settings.pop("model_id", None)) is not None:
+            check_label("model_id", model_id, required=True)
+        return model_id, CacheConfig(**settings)
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"kvtier: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -52,10 +54,16 @@ def _objection(vllm_config: Any, kv_config: Any) -> str | None:
         return 'set "kv_role": "kv_both"'
     if not vllm_config.cache_config.enable_prefix_caching:
         return "prefix caching must be on, as vLLM turns it off for models whose KV cannot be reused"
-    if vllm_config.speculative_config or vllm_config.model_config.is_diffusion:
-        return "speculative decoding and diffusion models are not supported"
-    if parallel.world_size > parallel.tensor_parallel_size or parallel.decode_context_parallel_size > 1:
-        return "pipeline and context parallelism are not supported"
+    if vllm_config.model_config.is_diffusion:
+        return "diffusion models are not supported"
+    if (draft := vllm_config.speculative_config) and draft.method not in _DRAFTS:
+        return f"speculative decoding by {draft.method} is not supported, only by {', '.join(_DRAFTS)}"
+    if parallel.prefill_context_parallel_size > 1 or parallel.decode_context_parallel_size > 1:
+        return "context parallelism is not supported"
+    if parallel.pipeline_parallel_size > 1 and parallel.data_parallel_size > 1:
+        return "pipeline parallelism is not supported together with data parallelism"
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        return "external_launcher is not supported, as it runs a scheduler in every rank"
     groups = kv_config.kv_cache_groups
     if len(groups) != 1 or groups[0].manager_cls is not FullAttentionManager:
         kinds = sorted({group.manager_cls.__name__ for group in groups})
@@ -69,48 +77,71 @@ def _objection(vllm_config: Any, kv_config: Any) -> str | None:
 
 
 class Rank:
-    """Rank 0 also serves the cache to vLLM's scheduler, at `endpoint`."""
+    """One worker's share of the cache."""
 
     def __init__(
-        self, vllm_config: Any, kv_config: Any, tensors: dict[str, Tensor], model_id: str, config: CacheConfig
+        self,
+        vllm_config: Any,
+        kv_config: Any,
+        tensors: dict[str, Tensor],
+        model_id: str | None,
+        config: CacheConfig,
     ) -> None:
+        tp, pp = parallel_state.get_tp_group(), parallel_state.get_pp_group()
+        ranks = tp if pp.world_size == 1 else parallel_state.get_world_group()
+        names, block = (
+            kv_config.kv_cache_groups[0].layer_names,
+            kv_config.kv_cache_groups[0].distinct_specs[0],
+        )
+        attention = vllm_config.compilation_config.static_forward_context
+        own = [naming.examine(name, attention[name], block, tensors[name]) for name in names]
+        everyones: list[Any] = [None] * ranks.world_size
+        dist.all_gather_object(everyones, own, ranks.cpu_group)
+        stages = everyones[:: tp.world_size]
+        self.identity = _agreed_identity(vllm_config, kv_config, stages, model_id, ranks)
+        self.leads = ranks.rank_in_group == 0
+
         # Each is [blocks, heads, tokens, K and V]. Where a kernel splits vLLM's blocks, its own are pages.
-        names = kv_config.kv_cache_groups[0].layer_names
         first = tensors[names[0]]
         _, heads, page_size, dim = first.shape
-        tp = parallel_state.get_tp_group()
+        part_names = ["kv"] if self.identity.unshared else ["k", "v"]
+        parts = tuple(Part(name, dim // len(part_names), dtype_name(first.dtype)) for name in part_names)
         shard, replica = divmod(tp.rank_in_group, kv_config.kv_tp_replicas)
-        spec = KVSpec(len(names), heads, (Part("kv", dim, first.dtype),), 0, shard * heads, replica)  # type: ignore[arg-type]
-        self.endpoint = ""
-        with ExitStack() as undo:
-            cache = Cache(
-                spec,
-                config.model_copy(update={"page_size": page_size}),
-                model_id=_identity(vllm_config, kv_config, model_id),
-                tensors=[(tensors[name],) for name in names],
-                device_tier=False,
-                group=tp.cpu_group,
-            )
-            undo.callback(cache.close)
-            if tp.rank_in_group == 0:
-                self.endpoint = f"ipc://{undo.enter_context(tempfile.TemporaryDirectory(prefix='kvtier-'))}/c"
-                _serve(self.endpoint, cache, undo)
-            self.close = undo.pop_all().close
+        first_layer = sum(map(len, stages[: pp.rank_in_group]))
+        bigram = vllm_config.num_hash_lookahead_tokens > 0
+        self._cache = Cache(
+            KVSpec(len(names), heads, parts, first_layer, shard * heads, replica, bigram),
+            config.model_copy(update={"page_size": page_size}),
+            model_id=self.identity.model_id,
+            tensors=[tensors[name].chunk(len(parts), -1) for name in names],
+            device_tier=False,
+            group=ranks.cpu_group,
+        )
+        self._undo = ExitStack()
+        self._undo.callback(self._cache.close)
+        self.close = self._undo.close
+
+    def listen(self) -> str:
+        """Serve the cache to vLLM's scheduler, which removes the folder once it is connected."""
+        endpoint = f"ipc://{self._undo.enter_context(tempfile.TemporaryDirectory(prefix='kvtier-'))}/c"
+        _serve(endpoint, self._cache, self._undo)
+        return endpoint
 
 
-def _identity(vllm_config: Any, kv_config: Any, model_id: str) -> str:
-    """A backend may arrange a block's bytes in its own way, so pages stay with their backend and TP size."""
-    model, layers = vllm_config.model_config, vllm_config.compilation_config.static_forward_context
-    backends = {
-        layers[name].get_attn_backend().get_name() for name in kv_config.kv_cache_groups[0].layer_names
-    }
-    facts = [
-        [model_id, vllm.__version__, sorted(backends), kv_config.kv_cache_layout],
-        [vllm_config.parallel_config.tensor_parallel_size, vllm_config.cache_config.cache_dtype],
-        [model.dtype, model.quantization, model.max_model_len, model.disable_sliding_window],
-        {name: value for name, value in model.hf_config.to_dict().items() if name != "_name_or_path"},
-    ]
-    return f"vllm/{digest(json.dumps(facts, sort_keys=True, default=str).encode()).hex()}"
+def _agreed_identity(
+    vllm_config: Any, kv_config: Any, stages: list[list[naming.Layer]], model_id: str | None, ranks: Any
+) -> Identity:
+    """Rank 0 alone reads the weights. If it fails, all do."""
+    outcome: Identity | Exception | None = None
+    if ranks.rank_in_group == 0:
+        try:
+            outcome = naming.name_pages(vllm_config, kv_config, list(chain(*stages)), model_id)
+        except Exception as error:
+            outcome = error
+    agreed: Identity | Exception = ranks.broadcast_object(outcome)
+    if isinstance(agreed, Exception):
+        raise agreed
+    return agreed
 
 
 def _serve(endpoint: str, cache: Cache, undo: ExitStack) -> None:

@@ -307,7 +307,6 @@ def changed(**fields):
     [
         ({"transfer": {"kv_load_failure_policy": "fail"}}, "recompute"),
         ({"transfer": {"kv_role": "kv_producer"}}, "kv_both"),
-        ({"extra": {"model_id": None}}, "needs a model_id"),
         ({"extra": {"page_size": 64}}, "page_size is vLLM's"),
         ({"extra": {"hicache_sise": 1}}, "hicache_sise"),
         (

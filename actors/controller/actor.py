@@ -55,5 +55,7 @@ async def serve(
 async def run(link: Link) -> None:
     os.environ.update(LOCAL_RANK=str(link.local_rank), LOCAL_WORLD_SIZE=str(link.local_ranks))
     await asyncio.to_thread(link.join_group)
-    with publishing(link.settings.events if link.rank == 0 else None) as events:
+    with publishing(
+        link.settings.events if link.rank == 0 else None, link.run_folder / "events-sent"
+    ) as events:
         await serve(link.controller_endpoint, link.settings, link.stopping, link.ready, events)

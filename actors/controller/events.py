@@ -6,12 +6,15 @@ Whenever a subscriber's copy may be wrong, the index is restated: `AllBlocksClea
 from __future__ import annotations
 
 import math
+import mmap
 import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from itertools import chain, repeat
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgpack
@@ -29,18 +32,24 @@ _MEDIA = {"device": "GPU", "host": "CPU"}
 _END_OF_REPLAY = (-1).to_bytes(8, signed=True)
 _BATCH_TOKENS = 1 << 16
 _REPLAY_BYTES = 256 << 20
+_MAX_BLANKS = 100_000
 _RESTATE_EVERY_S = 1.0
 _LINGER_MS = 200
 
 
-def publishing(config: EventsConfig | None) -> AbstractContextManager[Publisher | None]:
-    return closing(Publisher(config)) if config else nullcontext()
+def publishing(
+    config: EventsConfig | None, count_file: Path | None = None
+) -> AbstractContextManager[Publisher | None]:
+    return closing(Publisher(config, count_file)) if config else nullcontext()
 
 
 class Publisher:
-    """Its sockets are open once it is made, and belong to its thread."""
+    """Its sockets are open once it is made, and belong to its thread.
 
-    def __init__(self, config: EventsConfig) -> None:
+    Batches are numbered from 0, or on from where an earlier publisher with the same `count_file` ended.
+    """
+
+    def __init__(self, config: EventsConfig, count_file: Path | None = None) -> None:
         self._config, self._topic = config, config.topic.encode()
         with ExitStack() as undo:
             context = zmq.Context()
@@ -49,16 +58,14 @@ class Publisher:
             self._live.xpub_verbose = 1  # tell of every subscriber, not only of a topic's first
             self._replay = None
             if config.replay_endpoint:
-                room = 2 * (config.buffer_steps + 1)
+                room = min(2 * (config.buffer_steps + _MAX_BLANKS + 1), 2**31 - 1)
                 self._replay = _open(context, zmq.ROUTER, config.replay_endpoint, True, room)
             self._bell, self._ear = map(undo.enter_context, socket.socketpair())
+            self._count = undo.enter_context(_map_count(count_file))
             self._resources = undo.pop_all()
         self._bell.setblocking(False)
-        # Numbers never fall, even over a restart: a subscriber may drop those that it has seen.
-        self._sequence = time.time_ns() // 1000
-        self._history: deque[tuple[int, bytes]] = deque()
+        self._history: deque[bytes] = deque()
         self._history_bytes = 0
-        self._forgotten = -1  # the last batch that has left the history
         self._queue: deque[list[Event]] = deque()
         self._restate: Callable[[], None] = lambda: self._hand_over([Event("cleared")])
         self._rung = self._in_doubt = self._closing = False
@@ -128,25 +135,42 @@ class Publisher:
                 batch, tokens = [], 0
 
     def _send(self, payload: bytes) -> None:
-        self._sequence += 1
-        self._live.send_multipart([self._topic, self._sequence.to_bytes(8), payload])
+        sequence = int.from_bytes(self._count[:])
+        self._count[:] = (sequence + 1).to_bytes(8)
+        self._live.send_multipart([self._topic, sequence.to_bytes(8), payload])
         if self._replay:
-            self._history.append((self._sequence, payload))
+            self._history.append(payload)
             self._history_bytes += len(payload)
             while len(self._history) > self._config.buffer_steps or self._history_bytes > _REPLAY_BYTES:
-                self._forgotten, old = self._history.popleft()
-                self._history_bytes -= len(old)
+                self._history_bytes -= len(self._history.popleft())
 
     def _answer(self, replay: zmq.Socket[bytes], request: list[bytes]) -> None:
+        """llm-d discards a replay that lacks a number, so a forgotten batch is sent as a blank one."""
         if len(request) != 3 or len(request[2]) != 8:
             return
         peer, first = request[0], int.from_bytes(request[2])
-        if first <= self._forgotten:
-            self._in_doubt = True
-        for sequence, payload in self._history:
+        oldest = int.from_bytes(self._count[:]) - len(self._history)
+        self._in_doubt |= first < oldest
+        if oldest - first > _MAX_BLANKS:
+            if first:
+                first = oldest
+            else:  # a newcomer can only be served by a new count, which others take for a restart
+                self._count[:], self._history_bytes, oldest = bytes(8), 0, 0
+                self._history.clear()
+                self._publish([Event("cleared")])
+        blanks = repeat(msgpack.packb([time.time(), [], 0]), oldest - first)
+        for sequence, payload in enumerate(chain(blanks, self._history), min(first, oldest)):
             if sequence >= first:
                 replay.send_multipart([peer, b"", self._topic, sequence.to_bytes(8), payload], copy=False)
         replay.send_multipart([peer, b"", b"", _END_OF_REPLAY, b""])
+
+
+def _map_count(file: Path | None) -> mmap.mmap:
+    if file is None:
+        return mmap.mmap(-1, 8)
+    with file.open("a+b") as opened:
+        opened.truncate(8)
+        return mmap.mmap(opened.fileno(), 8)
 
 
 def _open(context: zmq.Context[Any], kind: int, endpoint: str, bind: bool, room: int) -> zmq.Socket[bytes]:

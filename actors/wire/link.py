@@ -114,6 +114,8 @@ class Link:
     local_ranks: int
     incarnation: int
     model_folder: Path
+    run_folder: Path
+    """Private, and as long-lived as the supervisor."""
     threads: int
     """This actor's share of the cores."""
     listen_fd: int
@@ -138,7 +140,7 @@ class Link:
         self.model_folder = Path(start.model_folder)
         self.threads = start.threads
         self.listen_fd = listen_fd
-        self._run_folder = Path(start.run_folder)
+        self.run_folder = Path(start.run_folder)
         self.scheduler_endpoint = f"ipc://{start.run_folder}/scheduler"
         self.controller_endpoint = f"ipc://{start.run_folder}/controller{start.rank}"
         self.cluster = start.cluster
@@ -153,7 +155,7 @@ class Link:
             from kvtier.actors.wire.rendezvous import join, share_stop
 
             on_one_machine = ranks == self.local_ranks
-            file = self._run_folder / f"{self.role}-group{self.incarnation}" if on_one_machine else None
+            file = self.run_folder / f"{self.role}-group{self.incarnation}" if on_one_machine else None
             if self.role == "controller" and not on_one_machine and not self.local_rank:
                 self.progress("waiting for the other machines")
             store = join(self.role, self.rank, ranks, file, self.settings)

@@ -90,6 +90,7 @@ class Subscriber(contextlib.ExitStack):
             dealer.send_multipart([b"", (self.last + 1).to_bytes(8)])
             batches = list(iter(dealer.recv_multipart, [b"", b"", b"\xff" * 8, b""]))
         for _, *frames in batches:
+            assert int.from_bytes(frames[1]) == self.last + 1, "llm-d discards a replay with a gap"
             self._apply(*frames)
         return len(batches)
 

@@ -7,9 +7,10 @@ import pytest
 import zmq
 
 from kvtier.actors.cli import controller as command
+from kvtier.actors.controller.events import publishing
 from kvtier.actors.settings.reader import read_settings
-from kvtier.actors.settings.server import Settings
-from support.cluster import Cluster, prompt
+from kvtier.actors.settings.server import EventsConfig, Settings
+from support.cluster import Cluster, eventually, prompt
 from support.events import Subscriber, check_copies, free_endpoints, published, serve, traffic, tree_of
 
 
@@ -35,6 +36,22 @@ def test_a_replay_from_before_the_buffer_is_made_good(events):
         traffic(cache, 0)
         subscriber.replay_until(tree_of(cache))
         assert subscriber.pages
+
+
+def test_batches_count_from_0_and_on_over_a_restart(events, tmp_path):
+    with Subscriber(events, live=False) as subscriber:
+        for _ in range(2):
+            with publishing(EventsConfig(**events), tmp_path / "count"):
+                assert eventually(subscriber.replay)
+        assert subscriber.last == 2  # each start and each stop clears
+
+
+def test_a_newcomer_long_after_the_start_gets_a_new_count(events, tmp_path):
+    (tmp_path / "count").write_bytes((10**9).to_bytes(8))
+    with publishing(EventsConfig(**events), tmp_path / "count"), Subscriber(events, live=False) as newcomer:
+        assert newcomer.replay() == 1
+        assert newcomer.heard == [{"type": "AllBlocksCleared"}]
+        assert eventually(newcomer.replay)  # the restatement
 
 
 def test_a_full_queue_is_made_good(events, monkeypatch):
@@ -151,3 +168,5 @@ def test_a_restarted_controller_makes_subscribers_drop_their_copy(events, tmp_pa
         cluster.wait_replaced("controller", pid)
         cluster.generate(prompt(36, seed=1))
         subscriber.wait_for(pages(prompt(36, seed=1)))
+        with Subscriber(events, live=False) as newcomer:
+            newcomer.replay_until(pages(prompt(36, seed=1)))

@@ -22,7 +22,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from kvtier.actors.replay.optimum import Optimum
-from kvtier.actors.replay.player import Result, pages_to_hold, replay
+from kvtier.actors.replay.player import Result, replay
 from kvtier.actors.replay.trace import BLOCK_SIZE, Trace, TraceError, read_trace
 from kvtier.actors.settings.reader import read_settings
 from kvtier.runtime.config import CacheConfig, EvictionPolicy, WritePolicy
@@ -95,9 +95,19 @@ def main(argv: list[str]) -> int:
         _check(settings, arguments)
         with _progress("Reading", None) as advance:
             trace = read_trace(arguments.trace, arguments.block_size, advance)
+        if trace.page_size and "page_size" not in settings.model_fields_set:
+            settings = settings.model_copy(update={"page_size": trace.page_size})
+        if any(tokens < settings.page_size for tokens in settings.max_total_tokens or ()):
+            raise TraceError(f"--max-total-tokens must hold at least one page of {settings.page_size} tokens")
     except (TraceError, argparse.ArgumentError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
 
+    if trace.joined_sessions:
+        print(
+            f"{parser.prog}: the rows of {trace.joined_sessions:,} sessions hold only what each turn adds. "
+            "Each is joined to the turns and outputs before it, as AIPerf sends it.",
+            file=sys.stderr,
+        )
     results = _sweep(trace, settings)
     for tokens, count in {result.device_tokens: result.oversized_requests for result in results}.items():
         if count:
@@ -113,7 +123,7 @@ def main(argv: list[str]) -> int:
     optimum, size = Optimum(trace, settings.page_size), settings.page_size
     best = {tokens: optimum.hit_rate(tokens // size) for tokens in {result.tokens for result in results}}
     if not arguments.json:
-        _show(results, best, optimum.hit_rate(pages_to_hold(trace, size)))
+        _show(results, best, optimum.hit_rate(trace.pages_to_hold(size)))
     if arguments.plot:
         from kvtier.actors.replay.plot import draw
 
@@ -129,8 +139,6 @@ def _check(settings: _Settings, arguments: argparse.Namespace) -> None:
     refusal, plot = partial(argparse.ArgumentError, None), arguments.plot
     if not 1 <= arguments.block_size <= 2**20:
         raise refusal(f"--block-size must be from 1 to {2**20}")
-    if any(tokens < settings.page_size for tokens in settings.max_total_tokens or ()):
-        raise refusal(f"--max-total-tokens must hold at least one page of {settings.page_size} tokens")
     if settings.hicache_ratio > 1e6:
         raise refusal("--hicache-ratio is a multiple of the device pool, and must be at most 1000000")
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -138,7 +146,7 @@ def _check(settings: _Settings, arguments: argparse.Namespace) -> None:
     if plot and not plot.parent.is_dir():
         raise refusal(f"--plot: there is no folder {plot.parent}")
     if plot and not find_spec("matplotlib"):
-        raise refusal("--plot needs matplotlib: pip install 'kvtier[plot]'")
+        raise refusal("--plot needs matplotlib: pip install matplotlib")
 
 
 def _sweep(trace: Trace, settings: _Settings) -> list[Result]:
@@ -151,7 +159,7 @@ def _sweep(trace: Trace, settings: _Settings) -> list[Result]:
             eviction_policy=policy,
             write_policy=settings.hicache_write_policy,
         )
-        for tokens in settings.max_total_tokens or [pages_to_hold(trace, size) * size]
+        for tokens in settings.max_total_tokens or [trace.pages_to_hold(size) * size]
         for policy in settings.radix_eviction_policy
     ]
     with _progress("Replaying", len(runs) * len(trace.requests)) as advance:

@@ -19,19 +19,19 @@ class Optimum:
     def __init__(self, trace: Trace, page_size: int) -> None:
         self._page_size = page_size
         self._prompt_tokens = [request.prompt_tokens for request in trace.requests]
+        self._named_tokens = [request.named_tokens for request in trace.requests]
         # For each request: (the next request to reuse them, from page, up to page), for runs of its pages.
         self._runs: list[list[tuple[int, int, int]]] = []
         next_use = np.full(trace.blocks, -1)
         for number, request in reversed(list(enumerate(trace.requests))):
             uses = next_use[request.blocks]
             next_use[request.blocks] = number
-            runs, start = [], 0
+            runs, start, ends = [], 0, request.block_ends()
             for block in np.flatnonzero(uses != np.append(uses[1:], -1)).tolist():
-                use = int(uses[block])
+                use, end = int(uses[block]), int(ends[block])
                 # A request always computes its last token.
-                end = min((block + 1) * trace.block_size, request.prompt_tokens, self._prompt_tokens[use] - 1)
-                runs.append((use, start, end // page_size))
-                start = min((block + 1) * trace.block_size, request.prompt_tokens) // page_size
+                runs.append((use, start, min(end, self._prompt_tokens[use] - 1) // page_size))
+                start = end // page_size
             self._runs.append(runs)
         self._runs.reverse()
 
@@ -43,7 +43,7 @@ class Optimum:
         for number, runs in enumerate(self._runs):
             hits += kept[number]
             total -= kept[number]
-            room = max(0, capacity_pages - -(-self._prompt_tokens[number] // self._page_size))
+            room = max(0, capacity_pages - -(-self._named_tokens[number] // self._page_size))
             while total > room:
                 use = -furthest[0]
                 pages = min(kept[use], total - room)

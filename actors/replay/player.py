@@ -35,20 +35,18 @@ class Result:
         return self.device_tokens + self.host_tokens
 
 
-def pages_to_hold(trace: Trace, page_size: int) -> int:
-    """A pool of this size evicts nothing."""
-    return trace.blocks * -(-trace.block_size // page_size) + 1
+def serve(core: Core, prompt: bytes, output_tokens: int, later: bytes = b"") -> Lease:
+    """Take one request through its lease's life. Every job ends as soon as it has started.
 
-
-def serve(core: Core, tokens: bytes, output_tokens: int) -> Lease:
-    """Take one prompt through its lease's life. Every job ends as soon as it has started."""
-    count = len(tokens) // TOKEN_BYTES
-    lease = core.open(Key(tokens, b"", core.options.page_size), count - 1, 0.0)
-    core.admit(lease, count, 0.0)
+    `later` is the part of the output that is committed.
+    """
+    count, more = len(prompt) // TOKEN_BYTES, len(later) // TOKEN_BYTES
+    lease = core.open(Key(prompt, b"", core.options.page_size), count - 1, 0.0)
+    core.admit(lease, count + more, 0.0)
     if core.started:
         _end_jobs(core)
-    core.commit(lease, count, b"", 0.0)
-    lease.committed_tokens += output_tokens  # a trace has the output's length, but not its pages
+    core.commit(lease, count + more, later, 0.0)
+    lease.committed_tokens += output_tokens - more  # `adaptive` learns from the output's whole length
     core.close(lease, 0.0)
     if core.started:
         _end_jobs(core)
@@ -66,7 +64,7 @@ def replay(trace: Trace, options: Options, advance: Callable[[], None] = lambda:
     """`advance` is called after each request."""
     size = options.page_size
     # Pages that the trace could never fill change nothing, but listing them would take memory.
-    most = 2 * pages_to_hold(trace, size)
+    most = 2 * trace.pages_to_hold(size)
     core = Core(
         replace(
             options, device_pages=min(options.device_pages, most), host_pages=min(options.host_pages, most)
@@ -77,8 +75,10 @@ def replay(trace: Trace, options: Options, advance: Callable[[], None] = lambda:
     spent_s = 0.0
     for request in trace.requests:
         tokens = trace.tokens(request)[: device_tokens * TOKEN_BYTES]
+        end = request.prompt_tokens * TOKEN_BYTES
+        prompt, later = tokens[:end], tokens[end:]
         began_s = time.perf_counter()
-        lease = serve(core, tokens, request.output_tokens)
+        lease = serve(core, prompt, request.output_tokens, later)
         spent_s += time.perf_counter() - began_s
         hit_pages += lease.cached
         host_pages += lease.tiers()[1]

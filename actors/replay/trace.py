@@ -5,17 +5,22 @@ from __future__ import annotations
 import gzip
 import io
 import json
+import math
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-BLOCK_SIZE = 512
+from kvtier.runtime.observe.trace import BLOCK_SIZE as BLOCK_SIZE
+from kvtier.runtime.observe.trace import PAGE_HASH_CHARS
+
 _LONGEST_TOKENS = 2**27
 
 
@@ -27,8 +32,24 @@ class TraceError(ValueError):
 class Request:
     prompt_tokens: int
     output_tokens: int
+    named_tokens: int
+    """The prompt's, and those of the output that the trace lets a later prompt reuse."""
     blocks: NDArray[np.int32]
-    """Cover the prompt. Two requests have the same number only where all before it is equal too."""
+    """Cover the named tokens. Two requests have the same number only where all before it is equal too."""
+    block_sizes: int | NDArray[np.int32]
+
+    def block_ends(self) -> NDArray[np.int64]:
+        sizes = np.broadcast_to(self.block_sizes, len(self.blocks))
+        return np.minimum(np.cumsum(sizes, dtype=np.int64), self.named_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    input_tokens: int
+    output_tokens: int
+    named_tokens: int
+    names: list[object]
+    block_size: int
 
 
 class Trace:
@@ -37,48 +58,146 @@ class Trace:
     def __init__(self, block_size: int = BLOCK_SIZE) -> None:
         self.block_size = block_size
         self.requests: list[Request] = []
+        self.page_size: int | None = None
+        """That of the last server that recorded into it."""
+        self.joined_sessions = 0
         self._numbers: dict[tuple[int, object], int] = {}
+        self._blocks_by_size = Counter[int]()
+        # For `join_sessions`: each request's arrival, and the rows that have a `session_id`.
+        self._arrivals_ms: list[float] = []
+        self._sessions: dict[str, list[tuple[int, _Row]]] = {}
 
     @property
     def blocks(self) -> int:
         return len(self._numbers)
 
+    def pages_to_hold(self, page_size: int) -> int:
+        """A pool of this size evicts nothing."""
+        return sum(count * -(-size // page_size) for size, count in self._blocks_by_size.items()) + 1
+
+    def tokens(self, request: Request) -> bytes:
+        """What stands for the request's named tokens: each is the number of its block."""
+        return request.blocks.repeat(request.block_sizes)[: request.named_tokens].tobytes()
+
     def add(self, record: object) -> None:
         """Append one line's request. Raises ValueError if it is not one."""
         if not isinstance(record, dict):
             raise ValueError("expected a JSON object, one for each request and line")
-        for name in ("input_length", "hash_ids"):
-            if name not in record:
-                raise ValueError(f"`{name}` is missing")
-        tokens, ids = _length(record, "input_length"), record["hash_ids"]
-        output_tokens = 0 if record.get("output_length") is None else _length(record, "output_length")
-        if not isinstance(ids, list) or not set(map(type, ids)) <= {int, str}:
+        session = record.get("session_id")
+        in_session = session not in (None, "")
+        row = _read_row(record, self.block_size, in_session)
+        if "page_hashes" in record:
+            self.page_size = row.block_size
+        turns = self._sessions.setdefault(str(session), []) if in_session else []
+        self._arrivals_ms.append(self._arrival_ms(record, turns))
+        turns.append((len(self.requests), row))
+        blocks = self._number(row.names, row.block_size)
+        self.requests.append(
+            Request(row.input_tokens, row.output_tokens, row.named_tokens, blocks, row.block_size)
+        )
+
+    def join_sessions(self) -> None:
+        """After the last row: put each turn behind its session's history, and all in order of arrival.
+
+        That is how AIPerf sends them. Other tools write whole prompts beside a `session_id`. Most of their
+        turns begin with the same block as the turn before, and such a trace is left as it is.
+        """
+        sessions = [turns for turns in self._sessions.values() if len(turns) > 1]
+        repeats = [
+            turns[at][1].names[:1] == turns[at - 1][1].names[:1]
+            for turns in sessions
+            for at in range(1, len(turns))
+        ]
+        if 2 * sum(repeats) < len(repeats):
+            for turns in sessions:
+                self._join(turns)
+            self.joined_sessions = len(sessions)
+            order = sorted(range(len(self.requests)), key=self._arrivals_ms.__getitem__)
+            self.requests = [self.requests[at] for at in order]
+        self._sessions.clear()
+
+    def _join(self, turns: list[tuple[int, _Row]]) -> None:
+        blocks = sizes = np.empty(0, np.int32)
+        history_tokens = 0
+        for at, row in turns:
+            prompt_tokens = history_tokens + row.input_tokens
+            history_tokens = prompt_tokens + row.output_tokens
+            if history_tokens > _LONGEST_TOKENS:
+                raise ValueError(f"a session's turns add up to more than {_LONGEST_TOKENS} tokens")
+            for names, size, tokens in (
+                (row.names, row.block_size, row.input_tokens),
+                ([object()], row.output_tokens, row.output_tokens),
+            ):
+                if tokens:
+                    lengths = np.minimum(size, np.arange(tokens, 0, -size, dtype=np.int32))
+                    parent = int(blocks[-1]) if len(blocks) else -1
+                    blocks = np.append(blocks, self._number(names[: len(lengths)], size, parent))
+                    sizes = np.append(sizes, lengths)
+            named_tokens = max(prompt_tokens, history_tokens - 1)  # an output's last token is never computed
+            self.requests[at] = Request(prompt_tokens, row.output_tokens, named_tokens, blocks, sizes)
+
+    def _arrival_ms(self, record: dict[str, Any], turns: list[tuple[int, _Row]]) -> float:
+        """A row that gives no time follows the row before it."""
+        earliest_ms = self._arrivals_ms[turns[-1][0]] if turns else -math.inf
+        if isinstance(timestamp := record.get("timestamp"), int | float):
+            return max(earliest_ms, timestamp)
+        if turns and isinstance(delay := record.get("delay"), int | float):
+            return earliest_ms + max(0, delay)
+        return max(earliest_ms, self._arrivals_ms[-1] if self._arrivals_ms else 0)
+
+    def _number(self, names: Sequence[object], block_size: int, number: int = -1) -> NDArray[np.int32]:
+        """The blocks with these names, after the block `number`."""
+        numbers, known = self._numbers, len(self._numbers)
+        blocks = [number := numbers.setdefault((number, name), len(numbers)) for name in names]
+        self._blocks_by_size[block_size] += len(numbers) - known
+        return np.array(blocks, np.int32)
+
+
+def _read_row(record: dict[str, Any], block_size: int, in_session: bool) -> _Row:
+    tokens = _length(record, "input_length")
+    output_tokens = 0 if record.get("output_length") is None else _length(record, "output_length")
+    names: list[object]
+    if "page_hashes" in record:
+        block_size, hashes = _length(record, "page_size", least=1), record["page_hashes"]
+        if not isinstance(hashes, str) or len(hashes) % PAGE_HASH_CHARS:
+            raise ValueError(f"`page_hashes` must be text, with {PAGE_HASH_CHARS} characters for each page")
+        names = [hashes[at : at + PAGE_HASH_CHARS] for at in range(0, len(hashes), PAGE_HASH_CHARS)]
+        if not tokens // block_size <= len(names) <= (tokens + output_tokens) // block_size:
+            raise ValueError(f"`page_hashes` names {len(names)} pages, which does not fit the lengths")
+        paged_tokens = len(names) * block_size  # a partial page after them took room too
+        named_tokens = max(tokens, paged_tokens, min(tokens + output_tokens, paged_tokens + block_size) - 1)
+    elif in_session and record.get("hash_ids") in (None, []):  # AIPerf makes up a text
+        names, named_tokens, block_size = [], tokens, max(1, tokens)
+    else:
+        names, named_tokens = _field(record, "hash_ids"), tokens
+        if not isinstance(names, list) or not set(map(type, names)) <= {int, str}:
             raise ValueError("`hash_ids` must be a list of integers or strings")
-        needed = -(-tokens // self.block_size)
-        if not tokens // self.block_size <= len(ids) <= needed:
+        if not tokens // block_size <= len(names) <= (needed := -(-tokens // block_size)):
             raise ValueError(
-                f"{tokens} tokens make {needed} blocks of {self.block_size}, but `hash_ids` has {len(ids)}; "
+                f"{tokens} tokens make {needed} blocks of {block_size}, but `hash_ids` has {len(names)}; "
                 "if the blocks have another size, give --block-size"
             )
-        if len(ids) < needed:  # a last, partial block without an id is like no other
-            ids = [*ids, object()]
-        numbers, number = self._numbers, -1
-        blocks = [number := numbers.setdefault((number, name), len(numbers)) for name in ids]
-        self.requests.append(Request(tokens, output_tokens, np.array(blocks, np.int32)))
-
-    def tokens(self, request: Request) -> bytes:
-        """A prompt that stands for the request: each token is the number of its block."""
-        return request.blocks.repeat(self.block_size)[: request.prompt_tokens].tobytes()
+    if len(names) * block_size < named_tokens:  # a last block without a name is like no other
+        names = [*names, object()]
+    return _Row(tokens, output_tokens, named_tokens, names, block_size)
 
 
-def _length(record: dict[str, object], name: str) -> int:
-    value = record[name]
+def _field(record: dict[str, Any], name: str) -> Any:
+    if name not in record:
+        raise ValueError(f"`{name}` is missing")
+    return record[name]
+
+
+def _length(record: dict[str, Any], name: str, least: int = 0) -> int:
+    value = _field(record, name)
     if isinstance(value, str) and value.isdecimal():
         value = float(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or value % 1:
         raise ValueError(f"`{name}` must be a whole number, not {json.dumps(record[name]):.40}")
-    if not 0 <= value <= _LONGEST_TOKENS:
-        raise ValueError(f"`{name}` must be from 0 to {_LONGEST_TOKENS}, not {json.dumps(record[name]):.40}")
+    if not least <= value <= _LONGEST_TOKENS:
+        raise ValueError(
+            f"`{name}` must be from {least} to {_LONGEST_TOKENS}, not {json.dumps(record[name]):.40}"
+        )
     return int(value)
 
 
@@ -101,12 +220,13 @@ def read_trace(path: str, block_size: int = BLOCK_SIZE, advance: Callable[[], No
             if line := line.strip().lstrip("\ufeff"):  # files that were joined have a mark each
                 trace.add(json.loads(line))
                 advance()
+        trace.join_sessions()
     except json.JSONDecodeError as error:
         cause = f"{error.msg} at column {error.colno}; expected one JSON object a line"
         raise TraceError(f"{path}, line {number}: {cause}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise TraceError(f"{path} is damaged after line {number}: {error}") from None
-    except (ValueError, RecursionError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise TraceError(f"{path}, line {number}: {error}") from None
     except OSError as error:
         raise TraceError(f"cannot read {path}: {error.strerror}") from None

@@ -7,25 +7,17 @@ that a user wrote: no text, token, salt or `rid`.
 from __future__ import annotations
 
 import bisect
-import hashlib
-import json
-import logging
-import os
-import secrets
 import time
 from collections import Counter, deque
-from pathlib import Path
 from typing import Any
 
 from kvtier.actors.wire.messages import Finish, Generate, Reuse
+from kvtier.runtime.core.keys import TOKEN_BYTES, digest
+from kvtier.runtime.observe.trace import TraceWriter
 
 _TTFT_BOUNDS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0)
 _MISS_REASONS = ("never_seen", "evicted", "below_threshold", "timed_out", "corrupt", "store_down", "disabled")
 _RECENT_REQUESTS = 40
-_TOKEN_BYTES = 4
-_TRACE_BLOCK_BYTES = 512 * _TOKEN_BYTES
-
-log = logging.getLogger(__name__)
 
 
 class Ledger:
@@ -33,7 +25,7 @@ class Ledger:
 
     def __init__(self, page_size: int, trace_path: str | None) -> None:
         self._page_size = page_size
-        self._trace = _Trace(Path(trace_path).expanduser()) if trace_path else None
+        self._trace = TraceWriter(trace_path, page_size) if trace_path else None
         self._finished = Counter(dict.fromkeys(("length", "stop", "abort", "error"), 0))
         self._prompt_tokens = self._output_tokens = 0
         self._hit_tokens = Counter(device=0, host=0, storage=0)
@@ -54,16 +46,22 @@ class Ledger:
             self._ttft_sum_s += ttft_s
 
     def finished(
-        self, request: Generate, reuse: Reuse, output_tokens: int, finish: Finish, now_s: float
+        self,
+        request: Generate,
+        reuse: Reuse,
+        output_tokens: int,
+        finish: Finish,
+        now_s: float,
+        later: bytes = b"",
     ) -> None:
-        """Call it once for every request, also for one that was refused."""
+        """Call it once for every request, also for one that was refused. `later` is the committed output."""
         if not request.rid:
             return
         self._finished[finish.type] += 1
         ttft_s = self._ttft_s.pop((request.id, request.arrived_s), None)
         if finish.type in ("abort", "error") and not output_tokens:
             return  # Its prompt may never have run, so it is neither a hit nor a miss.
-        prompt_tokens = len(request.tokens) // _TOKEN_BYTES
+        prompt_tokens = len(request.tokens) // TOKEN_BYTES
         hits = {"device": reuse.device, "host": reuse.host, "storage": reuse.storage}
         self._prompt_tokens += prompt_tokens
         self._output_tokens += output_tokens
@@ -84,11 +82,8 @@ class Ledger:
             }
         )
         if self._trace:
-            try:
-                self._trace.append(request, output_tokens, arrived_unix_s)
-            except OSError as error:
-                log.error("stopped recording the trace: %s", error.strerror)
-                self.close()
+            namespace = digest(request.salt.encode(), request.extra_key.encode())
+            self._trace.append(namespace, request.tokens, later, arrived_unix_s, output_tokens)
 
     def report(self) -> dict[str, Any]:
         return {
@@ -109,38 +104,3 @@ class Ledger:
     def close(self) -> None:
         if self._trace:
             self._trace.close()
-            self._trace = None
-
-
-class _Trace:
-    """A trace in Mooncake's format, where equal ids mean an equal prefix in an equal namespace."""
-
-    def __init__(self, path: Path) -> None:
-        # With O_NONBLOCK a pipe that nobody reads ends the trace instead of stalling the scheduler.
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o600)
-        # The key is never written down, so a reader of the trace cannot test a guess at a prompt.
-        self._key = secrets.token_bytes(32)
-        self._timestamp_ms = 0
-
-    def append(self, request: Generate, output_tokens: int, arrived_unix_s: float) -> None:
-        chain = hashlib.blake2b(json.dumps([request.salt, request.extra_key]).encode(), key=self._key)
-        hash_ids = []
-        for start in range(0, len(request.tokens), _TRACE_BLOCK_BYTES):
-            chain.update(request.tokens[start : start + _TRACE_BLOCK_BYTES])
-            hash_ids.append(int.from_bytes(chain.digest()[:8]) >> 11)  # 53 bits survive any JSON reader
-        # Lines are written as requests end, but time in a trace must not run backwards.
-        self._timestamp_ms = max(self._timestamp_ms, int(arrived_unix_s * 1000))
-        record = {
-            "timestamp": self._timestamp_ms,
-            "input_length": len(request.tokens) // _TOKEN_BYTES,
-            "output_length": output_tokens,
-            "hash_ids": hash_ids,
-        }
-        line = json.dumps(record).encode() + b"\n"
-        written = os.write(self._fd, line)
-        if written < len(line):
-            os.ftruncate(self._fd, os.fstat(self._fd).st_size - written)  # half a line would spoil the file
-            raise OSError(0, "there is no room for another line")
-
-    def close(self) -> None:
-        os.close(self._fd)

@@ -68,7 +68,8 @@ def test_equal_trace_ids_mean_an_equal_prefix_of_one_tenant(tmp_path):
         request(tokens, extra_key="a"),
     )
     first, fork, *others = (line["hash_ids"] for line in lines)
-    assert list(lines[0]) == ["timestamp", "input_length", "output_length", "hash_ids"]
+    assert list(lines[0])[:4] == ["timestamp", "input_length", "output_length", "hash_ids"]
+    assert list(lines[0])[4:] == ["page_size", "page_hashes"]
     assert (lines[0]["input_length"], lines[0]["output_length"]) == (1100, 3)
     assert fork[:2] == first[:2]
     assert len({each for ids in (first, fork, *others) for each in ids}) == 3 + 1 + 9
@@ -79,6 +80,7 @@ def test_equal_trace_ids_mean_an_equal_prefix_of_one_tenant(tmp_path):
     *kept, later = record(path, request(tokens))
     assert kept == lines
     assert not set(later["hash_ids"]) & set(first), "a guess at a prompt could be tested"
+    assert later["page_hashes"][:8] != lines[0]["page_hashes"][:8]
 
 
 def test_an_unwritable_trace_fails_at_the_start(tmp_path):

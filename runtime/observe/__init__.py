@@ -1,0 +1,1 @@
+"""What a cache tells others about its traffic."""

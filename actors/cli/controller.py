@@ -14,6 +14,7 @@ from kvtier.actors.controller.events import publishing
 from kvtier.actors.settings.reader import read_settings
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.supervisor.actor_main import on_stop_signals, start_logging
+from kvtier.actors.supervisor.machine import allow_more_open_files
 from kvtier.actors.wire.link import StartError
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.errors import CacheError
@@ -27,6 +28,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--endpoint", help="ipc://PATH to listen at. By default a new private folder.")
     config, arguments = read_settings(Settings, argv, parser, {*CacheConfig.model_fields, "kv_events_config"})
     start_logging("info", "controller")
+    allow_more_open_files()
     try:
         uvloop.run(_run(arguments.endpoint, config))
     except (CacheError, StartError, ValueError) as error:

@@ -24,7 +24,7 @@ from kvtier.actors.settings.reader import read_settings
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.supervisor.actor_main import on_stop_signals, start_logging
 from kvtier.actors.supervisor.cluster import ClusterFailed, Supervisor
-from kvtier.actors.supervisor.machine import Machine, listen, make_run_folder
+from kvtier.actors.supervisor.machine import Machine, allow_more_open_files, listen, make_run_folder
 from kvtier.actors.wire.link import Role, StartError
 from kvtier.backends.sizes import format_size
 
@@ -44,6 +44,7 @@ def main(argv: list[str], modules: Mapping[Role, str] = MODULES) -> int:
     )
     settings, _ = read_settings(Settings, argv, parser)
     start_logging(settings.log_level, "kvtier")
+    allow_more_open_files()
     status = 0
     try:
         asyncio.run(_serve(settings, modules))

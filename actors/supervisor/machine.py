@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
+import resource
 import socket
-import sys
 import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 from kvtier.actors.wire.link import StartError
+from kvtier.runtime.pools.host import usable_cores
 
 _BACKLOG = 2048
+_MAX_OPEN_FILES = 1 << 20
 _MAX_TEMP_PATH_BYTES = 60  # a socket's whole path has 103 at most
 
 
@@ -49,15 +51,17 @@ class Machine:
 
 def _cores() -> int:
     """The physical cores that this process may use."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if sys.platform == "linux":
-        limits.append(len(os.sched_getaffinity(0)))
-        for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
-            with contextlib.suppress(OSError):
-                quota, period = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files).split()
-                if quota.isdecimal():
-                    limits.append(int(quota) // int(period))
-    return min(limits)
+    # Rounded down: a rank's threads wait for each other, so one that is throttled stalls them all.
+    return min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, usable_cores(math.floor))
+
+
+def allow_more_open_files() -> None:
+    """Each client takes one, and the usual soft limit is 1,024. Child processes inherit the new limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS grants less than its hard limit says
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def listen(host: str, port: int) -> socket.socket:

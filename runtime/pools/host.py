@@ -10,7 +10,7 @@ import os
 import platform
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +51,7 @@ def available_bytes() -> int:
     return max(0, available)
 
 
-def usable_cores() -> int:
+def usable_cores(rounded: Callable[[float], int] = math.ceil) -> int:
     """The cores that this process may keep busy, given its affinity and its cgroups' quotas."""
     if not _LINUX:
         return os.cpu_count() or 1
@@ -62,7 +62,7 @@ def usable_cores() -> int:
             *_numbers(group / "cpu.cfs_period_us"),
         ]:
             case [quota, period]:
-                cores = min(cores, math.ceil(quota / period))
+                cores = min(cores, rounded(quota / period))
     return cores
 
 
@@ -129,12 +129,14 @@ def _prefer_node(span: tuple[ctypes.c_void_p, ctypes.c_size_t], node: int) -> No
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroups and their ancestors, in versions 1 and 2.
 
-    A container may see only its own group, mounted as the root; the others then do not exist.
+    A container may have its own group mounted as the root, and yet be told the path from the host's.
     """
     for line in _read(_PROC / "self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount, group = _SYS / "fs/cgroup" / (controllers and controller), Path(name.lstrip("/"))
+            while group.parts and not (mount / group).is_dir():
+                group = Path(*group.parts[1:])
             yield from (mount / folder for folder in (group, *group.parents))
 
 

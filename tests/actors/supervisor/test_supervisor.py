@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 import socket
 import stat
@@ -36,8 +37,17 @@ def assert_gone(processes, run_folder):
 def stub(tmp_path_factory):
     settings = {"tp_size": 2, "hicache_size": "3mb", "gc_warning_threshold_secs": 1e-9}
     env = {"KVTIER_API_KEY": "hunter2", "OMP_NUM_THREADS": "3"}
-    with Stub(tmp_path_factory.mktemp("stub"), env=env, **settings) as stub:
+    stub = Stub(tmp_path_factory.mktemp("stub"), env=env, **settings)
+    stub.command = ("sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", *stub.command)
+    with stub:
         yield stub
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells another process's limits")
+def test_every_process_may_open_as_many_files_as_the_hard_limit_allows(stub):
+    for process in stub.descendants():
+        soft, hard = process.rlimit(resource.RLIMIT_NOFILE)
+        assert soft == min(hard, 1 << 20)
 
 
 def test_the_ready_text_gives_a_curl_and_the_store(stub):

@@ -4,8 +4,10 @@ import resource
 import sys
 
 import numpy as np
+import psutil
 import pytest
 
+from kvtier.actors.supervisor.machine import Machine
 from kvtier.runtime.pools import host as memory
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -50,6 +52,16 @@ def test_a_v1_container_sees_its_group_as_the_root(machine, limit, quota, wanted
     machine("sys/fs/cgroup/memory", {"memory.stat": "inactive_file 1\ntotal_inactive_file 30"})
     machine("sys/fs/cgroup/cpu", {"cpu.cfs_quota_us": quota, "cpu.cfs_period_us": 100000})
     assert (memory.available_bytes(), memory.usable_cores()) == wanted
+
+
+@pytest.mark.parametrize("hidden", ["", "/docker/abc"])
+def test_a_nested_group_bounds_memory_and_the_threads_of_ranks(machine, monkeypatch, hidden):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    machine("proc", {"self/cgroup": f"0::{hidden}/system.slice/kvtier.service"})
+    limits = {"memory.max": 9000, "memory.current": 5000, "cpu.max": "550000 100000"}
+    machine("sys/fs/cgroup/system.slice/kvtier.service", limits)
+    assert (memory.available_bytes(), Machine.find(2).threads_per_rank) == (4000, 2)
 
 
 def test_a_numa_node_is_read_from_sysfs(machine):

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    SerializationInfo,
+    field_validator,
+)
 
 from kvtier.backends.registry import backend_names
 from kvtier.backends.sizes import parse_size
@@ -18,8 +26,20 @@ EvictionPolicy = Literal["adaptive", "lru", "lfu", "fifo", "mru", "filo", "prior
 
 
 def _gigabytes_or_size(value: object) -> int:
-    bare = re.fullmatch(r"\s*\d+(\.\d*)?\s*", str(value))
-    return parse_size(f"{value} GB" if bare else value)
+    if isinstance(value, ByteSize):
+        return int(value)
+    try:
+        gigabytes = float(str(value))
+    except ValueError:
+        return parse_size(value)
+    if not 0 <= gigabytes < 1e6:
+        raise ValueError("expected 0 to 999999, since a bare number is GB; for bytes, end it with B")
+    return round(gigabytes * 1e9)
+
+
+def _with_unit(size: int, info: SerializationInfo) -> Any:
+    """A dump must not be read back as GB."""
+    return f"{size}B" if info.mode_is_json() else ByteSize(size)
 
 
 def _json_object(value: object) -> object:
@@ -99,7 +119,7 @@ class CacheConfig(StorageConfig):
     hicache_ratio: float = Field(
         default=2.0, ge=0, description="The host pool, as a multiple of the device pool. 0: no host tier."
     )
-    hicache_size: Annotated[int, BeforeValidator(_gigabytes_or_size)] = Field(
+    hicache_size: Annotated[int, BeforeValidator(_gigabytes_or_size), PlainSerializer(_with_unit)] = Field(
         default=0, description="The host pool of each rank, in place of the ratio. A bare number is GB."
     )
     hicache_io_backend: Literal["auto", "direct", "kernel"] = Field(

@@ -12,11 +12,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import msgpack
 import psutil
 
 from kvtier.actors.supervisor.fork_server import REQUEST_BYTES
 from kvtier.actors.supervisor.watchdog import Watchdog
-from kvtier.actors.wire.link import HEADER_BYTES, Failed, Ready, Signal, Start, pack, unpack
+from kvtier.actors.wire.link import READ_BYTES, Failed, Ready, Signal, Start, pack, unpack
 from kvtier.runtime.pools.host import streaming_copy_environment
 
 _LIBRARY_DEFAULTS = {
@@ -175,16 +176,21 @@ class Actor:
             self._writer.close()
 
     async def _listen(self, messages: asyncio.StreamReader) -> None:
-        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                size = int.from_bytes(await messages.readexactly(HEADER_BYTES))
-                match message := unpack(await messages.readexactly(size)):
-                    case Signal("ping"):
-                        self._watchdog.answered()
-                    case Ready(facts):
-                        self.facts = facts
-                        self._changed()
-                    case Failed():
-                        self._fail(message)
-                    case _:
-                        self._receive(self, message)
+        stream = msgpack.Unpacker()
+        with contextlib.suppress(ConnectionError):
+            while data := await messages.read(READ_BYTES):
+                stream.feed(data)
+                for message in unpack(stream):
+                    self._hear(message)
+
+    def _hear(self, message: object) -> None:
+        match message:
+            case Signal("ping"):
+                self._watchdog.answered()
+            case Ready(facts):
+                self.facts = facts
+                self._changed()
+            case Failed():
+                self._fail(message)
+            case _:
+                self._receive(self, message)

@@ -135,7 +135,7 @@ class Supervisor:
         tokenizer = role == "tokenizer"
         for rank in ranks:
             start = Start(
-                settings_json=json.dumps(self._settings.model_dump(exclude_unset=True), default=str),
+                settings_json=json.dumps(self._settings.model_dump(mode="json", exclude_unset=True)),
                 role=role,
                 rank=rank,
                 local_rank=rank - self._machine.ranks.start,

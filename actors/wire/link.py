@@ -8,15 +8,17 @@ import gc
 import json
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import msgpack
+
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.wire.transport import Codec
 
-Role = Literal["tokenizer", "scheduler", "controller"]
+Role = Literal["tokenizer", "scheduler", "controller", "reader"]
 
 
 class StartError(Exception):
@@ -91,16 +93,17 @@ class Failed:
 
 
 _CODEC = Codec(Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, Failed)
-HEADER_BYTES = 4
+READ_BYTES = 1 << 16
 
 
 def pack(message: object) -> bytes:
-    frame = _CODEC.encode(0, [message])
-    return len(frame).to_bytes(HEADER_BYTES) + frame
+    return _CODEC.encode(0, [message])
 
 
-def unpack(frame: bytes) -> Any:
-    return _CODEC.decode(0, frame)[0]
+def unpack(stream: msgpack.Unpacker) -> Iterator[Any]:
+    """The whole messages among the bytes that `stream` has been fed."""
+    for frame in stream:
+        yield from _CODEC.validate(0, frame)
 
 
 class Link:
@@ -132,9 +135,10 @@ class Link:
     def __init__(self, line: socket.socket, listen_fd: int) -> None:
         self._line = line
         self._sending = threading.Lock()
-        start: Start = self._receive()
-        # The supervisor has validated them, and a second pass would read `hicache_size` as GB.
-        self.settings = Settings.model_construct(**json.loads(start.settings_json))
+        self._stream = msgpack.Unpacker()
+        while not (start := next(unpack(self._stream), None)):
+            self._read()
+        self.settings = Settings.model_validate(json.loads(start.settings_json))
         self.role, self.rank, self.incarnation = start.role, start.rank, start.incarnation
         self.local_rank, self.local_ranks = start.local_rank, start.local_ranks
         self.model_folder = Path(start.model_folder)
@@ -152,13 +156,16 @@ class Link:
         """Start torch.distributed's default gloo group with this role's other ranks, if any. Blocks."""
         ranks = self.settings.tp_size * self.settings.pp_size
         if ranks > 1:
-            from kvtier.actors.wire.rendezvous import join, share_stop
+            from kvtier.actors.wire.rendezvous import JoinError, join, share_stop
 
             on_one_machine = ranks == self.local_ranks
             file = self.run_folder / f"{self.role}-group{self.incarnation}" if on_one_machine else None
             if self.role == "controller" and not on_one_machine and not self.local_rank:
                 self.progress("waiting for the other machines")
-            store = join(self.role, self.rank, ranks, file, self.settings)
+            try:
+                store = join(self.role, self.rank, ranks, file, self.settings)
+            except JoinError as error:
+                raise StartError(str(error)) from None
             if self.role == "scheduler" and not on_one_machine:
                 self._stop_other_machines = share_stop(store, lambda: self.send(Signal("stop")))
 
@@ -184,14 +191,21 @@ class Link:
 
     def listen(self) -> None:
         """Serve the supervisor from the running loop, whose answers prove that it still turns."""
-        asyncio.get_running_loop().add_reader(self._line, self._serve_message)
+        loop = asyncio.get_running_loop()
 
-    def _serve_message(self) -> None:
-        try:
-            message = self._receive()
-        except ConnectionError:
-            asyncio.get_running_loop().remove_reader(self._line)
-            return  # the fork server is about to kill this process
+        def serve(read: bool) -> None:
+            try:
+                if read:
+                    self._read()
+            except ConnectionError:
+                loop.remove_reader(self._line)  # the fork server is about to kill this process
+            for message in unpack(self._stream):
+                self._serve_message(message)
+
+        loop.add_reader(self._line, serve, True)
+        loop.call_soon(serve, False)  # what came along with `Start`
+
+    def _serve_message(self, message: object) -> None:
         match message:
             case ClusterState():
                 self.cluster = message
@@ -205,13 +219,7 @@ class Link:
                 gc.collect()
                 gc.freeze()
 
-    def _receive(self) -> Any:
-        return unpack(self._read(int.from_bytes(self._read(HEADER_BYTES))))
-
-    def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (more := self._line.recv(size - len(data))):
-                raise ConnectionResetError("the supervisor is gone")
-            data += more
-        return data
+    def _read(self) -> None:
+        if not (data := self._line.recv(READ_BYTES)):
+            raise ConnectionResetError("the supervisor is gone")
+        self._stream.feed(data)

@@ -18,7 +18,6 @@ from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: i
 
 from kvtier.actors.settings.reader import flag
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.wire.link import StartError
 
 _WAIT = timedelta(minutes=30)  # another machine may still be downloading the model
 _LONGEST_WAIT = timedelta(days=20)  # within 32 bits of milliseconds
@@ -28,6 +27,10 @@ _COMMON_SETTINGS = {
     *("tp_size", "pp_size", "device", "load_format", "dtype", "kv_cache_dtype", "page_size"),
     *("context_length", "max_running_requests", "disable_radix_cache", "hicache_storage_backend"),
 }
+
+
+class JoinError(Exception):
+    """The ranks cannot reach each other, or disagree. The message is one line."""
 
 
 def join(role: str, rank: int, ranks: int, file: Path | None, settings: Settings) -> Store:
@@ -40,7 +43,7 @@ def join(role: str, rank: int, ranks: int, file: Path | None, settings: Settings
         store.set_timeout(_WAIT)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=_WAIT)
     except (RuntimeError, TimeoutError) as error:
-        raise StartError(f"cannot reach the other ranks: {str(error).splitlines()[0]}") from None
+        raise JoinError(f"cannot reach the other ranks: {str(error).splitlines()[0]}") from None
     return store
 
 
@@ -103,4 +106,4 @@ def _compare(first_json: str, other_json: str, node: int) -> None:
     other = json.loads(other_json)
     for name, value in json.loads(first_json).items():
         if value != other.get(name):
-            raise StartError(f"{flag(name)} is {value} on node 0, but {other.get(name)} on node {node}")
+            raise JoinError(f"{flag(name)} is {value} on node 0, but {other.get(name)} on node {node}")

@@ -53,7 +53,14 @@ class Codec:
     def decode(self, incarnation: int | None, frame: bytes | memoryview) -> list[Any]:
         """The frame's messages. An `incarnation` of None accepts any."""
         try:
-            version, addressee, body = msgpack.unpackb(frame)
+            unpacked = msgpack.unpackb(frame)
+        except (ValueError, TypeError, msgpack.UnpackException) as error:
+            raise BadMessage(f"a malformed message ({type(error).__name__})") from None
+        return self.validate(incarnation, unpacked)
+
+    def validate(self, incarnation: int | None, unpacked: Any) -> list[Any]:
+        try:
+            version, addressee, body = unpacked
             if version != VERSION:
                 raise BadMessage(f"the peer speaks message version {version!r:.20}, not {VERSION}")
             if incarnation is not None and addressee != incarnation:
@@ -64,7 +71,7 @@ class Codec:
         except ValidationError as error:
             first = error.errors()[0]
             raise BadMessage(f"a bad {error.title}: {first['loc']}: {first['msg']}") from None
-        except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
+        except (ValueError, TypeError, KeyError) as error:
             raise BadMessage(f"a malformed message ({type(error).__name__})") from None
 
 

@@ -29,9 +29,10 @@ def resolve(config: ModelConfig, device: str, dtype: str, kv_cache_dtype: str, g
     place = _device(device, gpu_index)
     dtype = _ALIASES.get(dtype, dtype)
     if dtype == "auto":
-        dtype = config.dtype if config.dtype in _DTYPES else "float32"
-        if place.type == "cpu" and not (dtype == "bfloat16" and cpu_has_bfloat16()):
-            dtype = "float32"
+        if place.type == "cuda":  # float32 would halve the pool, and leave the tensor cores idle
+            dtype = "float16" if config.dtype == "float16" else "bfloat16"
+        else:
+            dtype = "bfloat16" if config.dtype == "bfloat16" and cpu_has_bfloat16() else "float32"
     if dtype not in _DTYPES:
         raise ModelError(f"--dtype {dtype} is not one of auto, {', '.join(_DTYPES)}")
     kv_dtype = dtype if kv_cache_dtype == "auto" else _ALIASES.get(kv_cache_dtype, kv_cache_dtype)

@@ -109,6 +109,8 @@ def test_a_refused_size_comes_with_those_that_fit(load):
         ("bfloat16", True, 0, "cpu bfloat16"),
         ("float16", True, 0, "cpu float32"),
         ("float16", False, 2, "cuda:1 float16"),
+        ("float32", False, 2, "cuda:1 bfloat16"),
+        (None, False, 2, "cuda:1 bfloat16"),
     ],
 )
 def test_auto_follows_the_machine(load, monkeypatch, saved, native, gpus, expected):

@@ -50,7 +50,7 @@ def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out:
     _, heads, dim = q.shape
     _, kv_heads, page_size, _ = k_pool.shape
     count, longest = len(sequences.lengths), sequences.longest_query
-    sms, has_fp8 = _card(q.device)
+    _, has_fp8 = _card(q.device)
     if k_pool.dtype == torch.float8_e4m3fn and not has_fp8:
         k_pool, v_pool = k_pool.view(torch.uint8), v_pool.view(torch.uint8)
     block_dim = max(16, triton.next_power_of_2(dim))
@@ -58,7 +58,7 @@ def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out:
     wide = block_dim > 128 or max(q.itemsize, k_pool.itemsize) > 2
     block_rows = _SHORT_QUERY_ROWS if longest == 1 else 32 if wide else 128
     tiles = triton.cdiv(longest * heads // kv_heads, block_rows)
-    splits = min(_MAX_SPLITS, _PROGRAMS_PER_SM * sms // (tiles * kv_heads * count))
+    splits = min(_MAX_SPLITS, programs_to_fill(q.device) // (tiles * kv_heads * count))
     if longest == 1:
         splits = max(splits, 4)  # one long request among many short ones must not hold up the step
     split = splits > 1
@@ -88,6 +88,10 @@ def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out:
             BLOCK_SPLITS=_MAX_SPLITS,
             BLOCK_DIM=block_dim,
         )
+
+
+def programs_to_fill(device: torch.device) -> int:
+    return _PROGRAMS_PER_SM * _card(device)[0]
 
 
 @functools.cache

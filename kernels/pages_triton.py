@@ -13,12 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtier.kernels.pages import INTEGERS
+from kvtier.kernels import pages as twins
+from kvtier.kernels.pages import INTEGERS, as_integers
 
 # Bytes in flight fill the bus, so a few programs with large tiles do, and leave the other SMs to the model.
 PROGRAMS = 8
 WARPS = 16
 TILE_WORDS = 4096
+CHECK_PAGES = 3
 
 
 class PageKernel:
@@ -27,10 +29,12 @@ class PageKernel:
     Each layer may be its own allocation, so the kernel finds them in a table of addresses and strides.
     """
 
-    def __init__(self, views: Sequence[Tensor], packed: Tensor, *, scatter: bool) -> None:
+    def __init__(
+        self, views: Sequence[Tensor], packed: Tensor, *, scatter: bool, word_bytes: int = 0
+    ) -> None:
         _, _, heads, page_size, dim = packed.shape
         item_bytes = packed.element_size()
-        word_bytes = _word_bytes(views, packed)
+        word_bytes = word_bytes or _word_bytes(views, packed)
         self._views = views  # The table holds only their addresses.
 
         def words(items: int) -> int:
@@ -64,6 +68,32 @@ class PageKernel:
             **self.constants,
             num_warps=WARPS,
         )
+
+    def check(self, scratch: Tensor) -> None:
+        """Raises unless the compiled kernel moves the bits that its twin moves on the CPU.
+
+        A miscompiled one would store wrong KV under a good checksum. `scratch` is like `packed`, with
+        CHECK_PAGES slots. The engine's tensors are not touched.
+        """
+        scatter, noise = bool(self.constants["SCATTER"]), torch.Generator().manual_seed(0)
+        packed, like = as_integers(scratch[:2]), self._views[0]
+        expected = torch.empty(2, *packed.shape, dtype=packed.dtype)
+        expected.view(torch.uint8).random_(generator=noise)
+        packed.copy_(expected[1])
+        order = sorted(range(like.dim()), key=like.stride, reverse=True)
+        views = [
+            torch.empty_permuted(view.shape, order, dtype=view.dtype, device=like.device).copy_(view)
+            for view in expected[0]
+        ]
+        pages, slots = torch.tensor([2, 0]), torch.tensor([1, 2])
+        same = PageKernel(views, packed, scatter=scatter, word_bytes=self._packed.element_size())
+        same(pages.to(like.device), slots.to(like.device), range(len(views)))
+        (twins.scatter if scatter else twins.gather)(list(expected[0]), pages, expected[1], slots)
+        on_card = torch.stack(views).cpu()  # waits for the kernel
+        if not (torch.equal(on_card, expected[0]) and torch.equal(packed, expected[1])):
+            raise RuntimeError(
+                f"the page kernel, as Triton {triton.__version__} compiles it, moves wrong bits"
+            )
 
 
 def _word_bytes(views: Sequence[Tensor], packed: Tensor) -> int:

@@ -90,6 +90,8 @@ class Runner:
         self._pools, self._context_length, self._graphs = layers, context_length, None
         null_page = len(layers[0][0]) - 1
         self._progress("warming up")
+        if uses_triton(self._placement.device):
+            self._check_kernels()
         decode, prefill = (
             Chunk([0] * n, 0, [null_page] * n, Sampling(1.0, 0.9), logprobs=True) for n in (1, 2)
         )
@@ -169,6 +171,17 @@ class Runner:
                 hidden = ranks.receive(self._hidden(wanted))
             yield from map(
                 self._decoder.logits, hidden.split(max(1, _LOGITS_AT_ONCE // self._config.vocab_size))
+            )
+
+    def _check_kernels(self) -> None:
+        from kvtier.kernels.attention_check import find_fault
+
+        if fault := find_fault(
+            self._config.heads // self._ranks.tp_size, self._placement.dtype, self._pools[0][0]
+        ):
+            raise ModelError(
+                f"on {self._placement.device}, the kernel that Triton compiled {fault}; "
+                "install another version of Triton, or remove it to run slowly on plain torch"
             )
 
     def _check(self, step: Step, chunks: list[Chunk]) -> None:

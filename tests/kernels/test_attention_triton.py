@@ -7,11 +7,13 @@ import torch
 
 from kvtier.kernels import attention as twins
 from support.attention import FP8, Case
+from support.mutants import plant
 from support.runners import interpreted_attention, nan_pool
 
 pytest.importorskip("triton")
 
 from kvtier.kernels import attention_triton as kernels
+from kvtier.kernels.attention_check import find_fault
 from support.kernels import ARCHITECTURES, compile_launches
 
 DECODE, SPLIT_PREFILL, PREFILL = [(1, 1), (1, 300)], [(9, 260)], [(50, 70), (1, 9), (3, 3)]
@@ -63,6 +65,46 @@ def test_a_write_leaves_the_same_bytes(kv, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [1, 64, 1024])
+@pytest.mark.parametrize("kv", [None, FP8], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_warm_up_check_passes_at_real_sizes(dtype, kv, page_size):
+    assert find_fault(32, dtype, nan_pool(2, 8, 2, page_size, 128, kv or dtype, "cuda")[1][0]) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "kv", "page_size"), [(torch.float16, FP8, 1), (torch.float32, torch.float32, 512)], ids=str
+)
+def test_the_warm_up_check_passes_and_leaves_the_pool_alone(dtype, kv, page_size, device):
+    pool = nan_pool(1, 1, 2, page_size, 16, kv, device)[1][0]
+    assert find_fault(2, dtype, pool) is None
+    assert pool.float().isnan().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launch", "old", "new", "fault"),
+    [
+        ("write_kv", "(k, v, k_pool, v_pool,", "(k, k, k_pool, v_pool,", "writes wrong KV"),
+        ("write_kv", "[(tokens,)]", "[(tokens - 1,)]", "writes wrong KV"),
+        ("attend", "longest, splits),", "longest, 1),", "attends wrongly in a decode"),
+        ("attend", "[(count * longest, heads)]", "[(count, heads)]", "attends wrongly in a split prefill"),
+        (
+            "attend",
+            "SCALE=math.log2(math.e)",
+            "SCALE=(math.log2(math.e) if split else 1)",
+            "attends wrongly in a prefill",
+        ),
+    ],
+)
+def test_the_warm_up_check_sees_a_fault_in_each_kernel(launch, old, new, fault, monkeypatch):
+    plant(monkeypatch, getattr(kernels, launch), old, new)
+    with interpreted_attention(monkeypatch):
+        assert find_fault(2, torch.float16, nan_pool(1, 1, 2, 16, 16, torch.float16)[1][0]) == fault
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(
     ("dtype", "kv"), [(torch.bfloat16, None), (torch.bfloat16, FP8), (torch.float32, None)], ids=str
@@ -102,6 +144,13 @@ def test_all_kernels_compile(architecture, dtype, kv, monkeypatch, tmp_path):
         case = Case(shapes, 64, (8, 2), 128, dtype, kv)
         case.run(kernels.attend)
     kernels.write_kv(case.q[:, :2], case.q[:, 2:4], *case.pools, *torch.zeros(2, 20, dtype=torch.int32))
+    # The check must run the very kernels that serve. None runs here, so its comparisons are made to pass.
+    served = len(compiled)
+    monkeypatch.setattr(kernels, "_card", lambda device: (132, architecture >= 89))
+    for name in "equal", "allclose":
+        monkeypatch.setattr(torch, name, lambda *_: True)
+    find_fault(8, dtype, case.pools[0])
+    assert {kernel.hash for kernel in compiled[served:]} == {kernel.hash for kernel in compiled[:served]}
     # The five that the warm-up compiles: the write, the merge, and attention for decodes, split and not.
     assert len({kernel.hash for kernel in compiled}) == 5
     for kernel in compiled:

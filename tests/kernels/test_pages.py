@@ -104,6 +104,8 @@ def test_compiles_once_for_all_launches(spec, page_size, scatter, architecture, 
     kernel, ids = pages_triton.PageKernel(views, packed, scatter=scatter), torch.zeros(17, dtype=torch.int64)
     kernel(ids[:1], ids[:1], range(0))
     kernel(ids[1:], ids[1:], range(1, 2))
-    assert compiled[0] is compiled[1]
+    with pytest.raises(RuntimeError, match="wrong bits"):  # nothing runs here
+        kernel.check(split_parts(spec, page_size, Pool.allocate(spec, page_size, 3).data)[0])
+    assert compiled[0] is compiled[1] is compiled[2]
     assert f".target sm_{architecture}" in compiled[0].asm["ptx"]
     assert compiled[0].asm["cubin"]

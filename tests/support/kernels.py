@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, interpreter
 
-ARCHITECTURES = [80, 90]
+ARCHITECTURES = [80, 90, 100]
 
 
 def interpret(monkeypatch, module, *names):

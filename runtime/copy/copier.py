@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 
-from kvtier.runtime.copy.cpu import Ids, MemcpyMover, Mover, TorchMover
+from kvtier.runtime.copy.cpu import Ids, MemcpyMover, Mover, OnLayer, TorchMover, announce
 from kvtier.runtime.copy.cuda import DirectMover, KernelMover, StagedMover
 from kvtier.runtime.pools import cuda as driver
 from kvtier.runtime.pools.pool import Pool
@@ -51,10 +49,7 @@ class Copier:
         self._copy(False, device_pages, host_pages, None)
 
     def to_device(
-        self,
-        host_pages: Sequence[int],
-        device_pages: Sequence[int],
-        on_layer: Callable[[int, Any], None] | None = None,
+        self, host_pages: Sequence[int], device_pages: Sequence[int], on_layer: OnLayer | None = None
     ) -> None:
         """Calls `on_layer(layer, event)` for each local layer in order.
 
@@ -75,7 +70,7 @@ class Copier:
         to_device: bool,
         device_pages: Sequence[int],
         host_pages: Sequence[int],
-        on_layer: Callable[[int, Any], None] | None,
+        on_layer: OnLayer | None,
     ) -> None:
         if len(device_pages) != len(host_pages):
             raise ValueError(
@@ -86,19 +81,14 @@ class Copier:
         layers = range(self._host.spec.layers)
         by_layer = on_layer is not None and self._device.data is None
         steps = [range(layer, layer + 1) for layer in layers] if by_layer else [layers]
-        # Inference mode is per thread, and tensors that an engine made in it can be written only in it.
-        with self._locks[to_device], torch.inference_mode():
+        with self._locks[to_device]:
             mover = self._movers.get(to_device)
             if mover is None or self._device.closed or self._host.closed:
                 raise ValueError("the copier or one of its pools is closed")
-            try:
-                events = mover.move(device_ids, host_ids, steps) if len(host_ids) else [None] * len(steps)
-                for step, event in zip(steps, events, strict=True):
-                    if on_layer is not None:
-                        for layer in step:
-                            on_layer(layer, event)
-            finally:
-                mover.finish()
+            if len(host_ids):
+                mover.move(device_ids, host_ids, steps, on_layer)
+            elif on_layer:
+                announce(on_layer, layers)
 
 
 def _checked(pages: Sequence[int], pool: Pool, tier: str, *, written: bool) -> Ids:
@@ -122,10 +112,8 @@ def _choose_mover(device: Pool, host: Pool, to_device: bool, io_backend: str, th
     adopted = device.data is None
     if io_backend == "kernel" or (io_backend == "auto" and adopted):
         try:
-            if not host.pinned:
-                raise ValueError("the host pool is not pinned")
             return KernelMover(device, host, to_device)
-        except Exception as error:  # Triton may be missing, or lack the C compiler that it needs.
+        except Exception as error:  # Triton may be missing, lack the C compiler that it needs, or miscompile.
             if io_backend == "kernel":
                 raise ValueError(f"the `kernel` I/O backend cannot run ({error}); use `direct`") from error
             logger.warning("using `direct` I/O, as `kernel` cannot run: %s", error)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
@@ -16,8 +16,10 @@ from kvtier.kernels.pages import as_integers, gather, scatter
 from kvtier.runtime.pools.pool import Pool, split_parts
 
 Ids = NDArray[np.int64]
+OnLayer = Callable[[int, Any], None]
 _Block = NDArray[Any]
 _Index = int | slice | Ids
+_Work = Iterator[tuple[tuple[_Block, _Block], tuple[_Index, _Index]]]
 
 _THREAD_BYTES = 1 << 20
 """Less than this is copied sooner than another thread wakes."""
@@ -36,24 +38,32 @@ class Mover:
         self.to_device = to_device
         self.host_parts = split_parts(host.spec, host.page_size, host.data)
 
-    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[Any]:
-        """For each range of layers in turn, yields None once it has landed, or an event that says when."""
+    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range], on_layer: OnLayer | None) -> None:
+        """Copies and announces each range of layers in turn. Leaves nothing running, even if it raises."""
         raise NotImplementedError
-
-    def finish(self) -> None:
-        """Returns when nothing that `move` started is still running."""
 
     def close(self) -> None:
         """Ends the mover's threads."""
 
 
-def find_runs(first: Ids, second: Ids, max_pages: int) -> tuple[Ids, Ids, Ids]:
-    """The stretches that are consecutive in both lists: their starts in each, and their lengths."""
-    begins = np.ones(len(first), bool)
-    begins[1:] = (first[1:] != first[:-1] + 1) | (second[1:] != second[:-1] + 1)
+def announce(on_layer: OnLayer, layers: range, event: Any = None) -> None:
+    for layer in layers:
+        on_layer(layer, event)
+
+
+def find_runs(first: Ids, second: Ids, max_pages: int, second_block: int = 0) -> tuple[Ids, Ids, Ids]:
+    """The stretches that are consecutive in both lists: their starts in each, and their lengths.
+
+    One also begins where `second` is a multiple of `second_block`.
+    """
+    begins = np.ones(len(first) + 1, bool)
+    begins[1:-1] = (first[1:] != first[:-1] + 1) | (second[1:] != second[:-1] + 1)
     begins[::max_pages] = True
-    starts = np.flatnonzero(begins)
-    return first[starts], second[starts], np.diff(starts, append=len(first))
+    if second_block:
+        begins[:-1] |= second % second_block == 0
+    (bounds,) = begins.nonzero()
+    starts = bounds[:-1]
+    return first[starts], second[starts], bounds[1:] - starts
 
 
 class MemcpyMover(Mover):
@@ -70,49 +80,52 @@ class MemcpyMover(Mover):
                 [self._orient(*views) for views in zip(*layer, strict=True)]
                 for layer in zip(device.layers, host.layers, strict=True)
             ]
+        self._block_bytes = max(source[0].nbytes for source, _ in self._blocks[0])
 
     def _orient(self, device: torch.Tensor, host: torch.Tensor) -> tuple[_Block, _Block]:
         source, target = (host, device) if self.to_device else (device, host)
         return as_integers(source).numpy(), as_integers(target).numpy()
 
-    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
+    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range], on_layer: OnLayer | None) -> None:
         sources, targets = (host_pages, device_pages) if self.to_device else (device_pages, host_pages)
         step_bytes = len(sources) * self.host.page_bytes // len(steps)
         threads = max(1, min(self._threads, step_bytes // _THREAD_BYTES))
         pieces = self._cut(sources, targets, threads)
         for layers in steps:
             blocks = itertools.chain.from_iterable(self._blocks[layers.start : layers.stop])
-            self._spread(itertools.product(blocks, pieces), threads)
-            yield None
+            work = itertools.product(blocks, pieces)
+            if threads == 1:
+                _copy(work)
+            else:
+                self._spread(work, threads)
+            if on_layer:
+                announce(on_layer, layers)
 
     def _cut(self, sources: Ids, targets: Ids, threads: int) -> list[tuple[_Index, _Index]]:
         """Indexes that cover the pages, each worth a call into numpy."""
-        block_bytes = max(source[0].nbytes for source, _ in self._blocks[0])
-        runs = find_runs(sources, targets, max_pages=-(-len(sources) // threads))
-        if block_bytes * len(sources) >= _RUN_BYTES * len(runs[0]):
+        if len(sources) == 1:
+            return [(sources.item(), targets.item())]
+        firsts, seconds, counts = find_runs(sources, targets, max_pages=-(-len(sources) // threads))
+        if self._block_bytes * len(sources) >= _RUN_BYTES * len(counts):
             return [
                 (source, target)
                 if count == 1
                 else (slice(source, source + count), slice(target, target + count))
-                for source, target, count in zip(*(column.tolist() for column in runs), strict=True)
+                for source, target, count in zip(
+                    firsts.tolist(), seconds.tolist(), counts.tolist(), strict=True
+                )
             ]
-        count = _BUFFER_BYTES // block_bytes
+        count = _BUFFER_BYTES // self._block_bytes
         return [(sources[at : at + count], targets[at : at + count]) for at in range(0, len(sources), count)]
 
-    def _spread(
-        self, work: Iterator[tuple[tuple[_Block, _Block], tuple[_Index, _Index]]], threads: int
-    ) -> None:
-        def drain() -> None:
-            # All threads draw from one iterator, so one that is short of a core does less.
-            for (source, target), (source_index, target_index) in work:
-                target[target_index] = source[source_index]
-
+    def _spread(self, work: _Work, threads: int) -> None:
+        """All threads draw from one iterator, so one that is short of a core does less."""
         helpers = []
         try:
             with suppress(RuntimeError):  # executors refuse work once Python is exiting, as a cache drains
                 for _ in range(threads - 1):
-                    helpers.append(self._helpers.submit(drain))
-            drain()
+                    helpers.append(self._helpers.submit(_copy, work))
+            _copy(work)
         finally:
             started = [helper for helper in helpers if not helper.cancel()]
             wait(started)
@@ -123,19 +136,26 @@ class MemcpyMover(Mover):
         self._helpers.shutdown()
 
 
+def _copy(work: _Work) -> None:
+    for (source, target), (source_index, target_index) in work:
+        target[target_index] = source[source_index]
+
+
 class TorchMover(Mover):
     """The kernels' torch twins, which run on any device."""
 
-    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
-        pages, slots = torch.from_numpy(device_pages).to(self.device.device), torch.from_numpy(host_pages)
+    @torch.inference_mode()  # Tensors that an engine made in this mode can be written only in it.
+    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range], on_layer: OnLayer | None) -> None:
+        device = self.device.device
+        pages, slots = torch.from_numpy(device_pages).to(device), torch.from_numpy(host_pages)
         for layers in steps:
             span = slice(layers.start, layers.stop)
-            for part, packed in enumerate(self.host_parts):
-                views = [layer[part] for layer in self.device.layers[span]]
-                (scatter if self.to_device else gather)(views, pages, packed[span], slots)
-            self.finish()
-            yield None
-
-    def finish(self) -> None:
-        if self.device.device.type != "cpu":
-            torch.accelerator.synchronize(self.device.device)
+            try:
+                for part, packed in enumerate(self.host_parts):
+                    views = [layer[part] for layer in self.device.layers[span]]
+                    (scatter if self.to_device else gather)(views, pages, packed[span], slots)
+            finally:
+                if device.type != "cpu":
+                    torch.accelerator.synchronize(device)
+            if on_layer:
+                announce(on_layer, layers)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 import numpy as np
 import torch
 
 from kvtier.kernels.pages import gather, scatter
-from kvtier.runtime.copy.cpu import Ids, Mover, find_runs
+from kvtier.runtime.copy.cpu import Ids, Mover, OnLayer, announce, find_runs
 from kvtier.runtime.pools import cuda as driver
 from kvtier.runtime.pools.pool import Pool, split_parts
 
@@ -23,20 +24,28 @@ class StreamMover(Mover):
         # With priority, a copy's few blocks do not queue behind all of a forward pass's.
         self.stream = torch.cuda.Stream(device.device, priority=-1)
 
-    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[torch.cuda.Event]:
-        issued = self._issue(device_pages, host_pages, steps)
-        for _ in steps:
-            # The caller's callback runs between steps, and must not find this stream current.
-            with torch.cuda.device(self.device.device), torch.cuda.stream(self.stream):
-                next(issued)
-            yield self._record()
-
-    def finish(self) -> None:
-        self._record().synchronize()
+    @torch.inference_mode()  # Tensors that an engine made in this mode can be written only in it.
+    def move(self, device_pages: Ids, host_pages: Ids, steps: list[range], on_layer: OnLayer | None) -> None:
+        with self._finishing():
+            issued = self._issue(device_pages, host_pages, steps)
+            for layers in steps:
+                with torch.cuda.stream(self.stream):  # `on_layer` must not find it current.
+                    next(issued)
+                if on_layer:
+                    announce(on_layer, layers, self._record())
 
     def _issue(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
         """Queues one range of layers each time it is advanced."""
         raise NotImplementedError
+
+    @contextmanager
+    def _finishing(self) -> Iterator[None]:
+        """Ends when the stream's work has, and raises the card's errors."""
+        with torch.cuda.device(self.device.device):  # Or a new thread's wait makes a context on card 0.
+            try:
+                yield
+            finally:
+                self._record().synchronize()
 
     def _record(self) -> torch.cuda.Event:
         event = torch.cuda.Event(blocking=True)  # Its waiter sleeps; a stream's would spin.
@@ -55,9 +64,8 @@ class StreamMover(Mover):
             driver.copy_async(self.stream, host_addresses, device_addresses, sizes)
 
     def _copy_pages(self, data: torch.Tensor, rows: Ids, host_pages: Ids) -> None:
-        starts, host_starts, sizes = (
-            column * self.host.page_bytes for column in find_runs(rows, host_pages, len(rows))
-        )
+        runs = find_runs(rows, host_pages, len(rows), self.host.pinned_chunk_pages)
+        starts, host_starts, sizes = (column * self.host.page_bytes for column in runs)
         self._copy(data.data_ptr() + starts, host_starts, sizes)
 
 
@@ -119,19 +127,26 @@ class KernelMover(StreamMover):
     """For any layout: a Triton kernel reads or writes the pinned host pool in place."""
 
     def __init__(self, device: Pool, host: Pool, to_device: bool) -> None:
-        from kvtier.kernels.pages_triton import PageKernel
+        if not host.pinned:
+            raise ValueError("the host pool is not pinned")
+        if host.pinned_chunk_pages < host.pages and not driver.sees_host_addresses(device.device):
+            raise ValueError("the card does not see the host pool as one range")
+        from kvtier.kernels.pages_triton import CHECK_PAGES, PageKernel
 
         super().__init__(device, host, to_device)
-        with torch.cuda.device(device.device), torch.cuda.stream(self.stream):
+        # The host pool may be in use already, so the check has a few pages of its own.
+        scratch = Pool.allocate(host.spec, host.page_size, CHECK_PAGES, near=device.device, bind_numa=False)
+        with closing(scratch), self._finishing(), torch.cuda.stream(self.stream):
+            assert scratch.data is not None
             self._kernels = [
                 PageKernel([layer[part] for layer in device.layers], packed, scatter=to_device)
                 for part, packed in enumerate(self.host_parts)
             ]
-            # Compile now: the first job has a deadline, and `auto` can still choose another way.
-            unused = self._upload(np.zeros(1, np.int64))
-            for kernel in self._kernels:
-                kernel(unused, unused, range(0))
-        self.finish()
+            # This compiles them now: the first job has a deadline, and `auto` can still choose another way.
+            for kernel, packed in zip(
+                self._kernels, split_parts(host.spec, host.page_size, scratch.data), strict=True
+            ):
+                kernel.check(packed)
 
     def _issue(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
         pages, slots = self._upload(np.stack([device_pages, host_pages]))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import logging
 import time
+from array import array
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 from kvtier.runtime.copy.copier import Copier
-from kvtier.runtime.core.allocator import page_ids
+from kvtier.runtime.copy.cpu import OnLayer
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.store.lanes import Lane
 
@@ -29,14 +29,14 @@ class CopyQueues:
         device: bytes,
         host: bytes,
         then: Callable[[int], None],
-        on_layer: Callable[[int, Any], None] | None = None,
+        on_layer: OnLayer | None = None,
     ) -> None:
-        """`then` is given the number of good pages: all or none."""
+        """`then` is given the number of good pages: all, or none if the copy failed at any point."""
         lane = self._lanes[to_device]
 
         def work() -> None:
             began_s = time.perf_counter()
-            device_pages, host_pages = page_ids(device), page_ids(host)
+            device_pages, host_pages = array("i", device), array("i", host)
             try:
                 if to_device:
                     self.copier.to_device(host_pages, device_pages, on_layer)

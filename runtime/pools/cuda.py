@@ -9,11 +9,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import logging
+import math
+import mmap
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -34,6 +36,7 @@ _COMPUTE_MODE, _CAN_USE_HOST_POINTERS = 20, 91
 _EXCLUSIVE_PROCESS = 3
 _IPC_BLOCK_BYTES = 2 << 20
 _BATCH_COPIES = 1024
+_PIN_CHUNK_BYTES = 64 << 30
 _RETURN_S = 10.0
 
 
@@ -97,16 +100,27 @@ def uuid(device: torch.device) -> str:
     return str(torch.cuda.get_device_properties(device).uuid)
 
 
-def pin(device: torch.device, data: torch.Tensor) -> None:
-    """Page-locks host memory in place; `pin_memory` would copy it and round up to a power of two."""
-    with _current(device):
-        span = c_void_p(data.data_ptr()), c_size_t(data.nbytes)
-        _call("cuMemHostRegister_v2", *span, c_uint(_REGISTER_PORTABLE_AND_MAPPED))
+def sees_host_addresses(device: torch.device) -> bool:
+    """Whether pinned memory has the same addresses on the card. Under WSL 2 it has not."""
+    return bool(_attribute(device.index, _CAN_USE_HOST_POINTERS))
 
 
-def unpin(device: torch.device, data: torch.Tensor) -> None:
-    with _current(device):
-        _call("cuMemHostUnregister", c_void_p(data.data_ptr()))
+@contextmanager
+def pin(device: torch.device, data: torch.Tensor, page_bytes: int) -> Iterator[int]:
+    """Page-locks host memory in place; `pin_memory` would copy it and round up to a power of two.
+
+    One call fails from 512 GiB on, so it is done in chunks, whose size this gives. They are whole pages of
+    KV, as a copy must lie within one, and whole pages of memory, as no two may share one.
+    """
+    unit = math.lcm(page_bytes, mmap.PAGESIZE)
+    chunk_bytes = max(1, _PIN_CHUNK_BYTES // unit) * unit
+    with ExitStack() as pinned:
+        for chunk in data.split(chunk_bytes):
+            address, flags = c_void_p(chunk.data_ptr()), c_uint(_REGISTER_PORTABLE_AND_MAPPED)
+            with _current(device):
+                _call("cuMemHostRegister_v2", address, c_size_t(chunk.nbytes), flags)
+            pinned.callback(_release, device, "cuMemHostUnregister", address, wait=False)
+        yield chunk_bytes
 
 
 def allocate_shared(device: torch.device, size_bytes: int) -> tuple[torch.Tensor, bytes]:
@@ -164,7 +178,7 @@ def copy_async(
     """Queues copies between addresses for the copy engines, in batches where the driver can."""
     queue = c_void_p(stream.cuda_stream)
     with _current(stream.device):
-        if not _can_batch(stream.device.index):
+        if not _can_batch(stream.device):
             for target, source, size in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
                 _call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), queue)
             return
@@ -191,13 +205,16 @@ def _as_tensor(
     return data
 
 
-def _release(device: torch.device, name: str, address: c_uint64, loans: list[int]) -> None:
+def _release(
+    device: torch.device, name: str, address: object, loans: Sequence[int] = (), wait: bool = True
+) -> None:
     try:
         with _current(device):
-            _call("cuCtxSynchronize")  # Queued kernels may still use the memory.
+            if wait:
+                _call("cuCtxSynchronize")  # Queued kernels may still use the memory.
             _call(name, address)
     except CacheError as error:  # The context has failed, and runs nothing more.
-        logger.warning("the pool on %s stays until the process ends: %s", device, error)
+        logger.warning("%s keeps a pool until the process ends: %s", device, error)
     for fd in loans:
         os.close(fd)
 
@@ -221,9 +238,9 @@ def _context(index: int) -> c_void_p:
 
 
 @functools.cache
-def _can_batch(index: int) -> bool:
-    """Batches came with CUDA 12.8. They fault where a GPU sees pinned memory at other addresses (WSL 2)."""
-    return _version() >= 12080 and bool(_attribute(index, _CAN_USE_HOST_POINTERS))
+def _can_batch(device: torch.device) -> bool:
+    """Batches came with CUDA 12.8. They fault where a GPU sees pinned memory at other addresses."""
+    return _version() >= 12080 and sees_host_addresses(device)
 
 
 def _attribute(index: int, which: int) -> int:

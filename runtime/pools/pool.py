@@ -40,7 +40,9 @@ class Pool:
         """For each local layer, a view of each part: [pages, heads, page_size, dim]."""
         self.data: Tensor | None = None
         """All bytes as [pages, page_bytes]; None if the pool is adopted."""
-        self.pinned = False
+        self.closed = self.pinned = False
+        self.pinned_chunk_pages = pages
+        """No copy by the driver may cross a multiple of this."""
         self._handle: dict[str, Any] | None = None
         self._fds: list[int] = []
         self._resources = ExitStack()
@@ -121,10 +123,6 @@ class Pool:
         return self.pages * self.page_bytes
 
     @property
-    def closed(self) -> bool:
-        return not self._release.alive
-
-    @property
     def buffer(self) -> memoryview:
         """The writable bytes. Record (page, head) starts at page * page_bytes + head * record_bytes."""
         if self.data is None or self.device.type != "cpu":
@@ -143,7 +141,8 @@ class Pool:
 
         So does a borrower's. On a GPU this waits some seconds for those, as the process may end next.
         """
-        self.layers, self.data, self.pinned, self._handle, self._fds = [], None, False, None, []
+        self.closed, self.pinned = True, False
+        self.layers, self.data, self._handle, self._fds = [], None, None, []
         self._release()
 
     def _allocate_on_cpu(self, shared: bool, gpu: torch.device | None, bind_numa: bool) -> None:
@@ -187,12 +186,11 @@ class Pool:
         data = torch.frombuffer(memory.map_resident(self.size_bytes, fd, numa_node), dtype=torch.uint8)
         if gpu:
             try:
-                driver.pin(gpu, data)
+                chunk_bytes = self._resources.enter_context(driver.pin(gpu, data, self.page_bytes))
             except (CacheError, MemoryError) as error:  # Some kernels and sandboxes pin only so much.
                 logger.warning("copies are slower, as the host pool cannot be pinned: %s", error)
             else:
-                self._resources.callback(driver.unpin, gpu, data)
-                self.pinned = True
+                self.pinned, self.pinned_chunk_pages = True, chunk_bytes // self.page_bytes
         self._lay_out(data)
 
     def _lay_out(self, data: Tensor) -> None:

@@ -50,7 +50,7 @@ def randomize(layers, seed):
             noise = torch.randint(256, (view.nbytes,), dtype=torch.uint8, generator=generator)
             integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[view.element_size()]
             view.view(integer).copy_(noise.view(integer).view(view.shape))
-    torch.get_device_module(view.device).synchronize()  # Copies run on other streams.
+    torch.get_device_module(view.device).synchronize(view.device)  # Copies run on other streams.
     return layers
 
 

@@ -1,146 +1,215 @@
-"""The calls into NVIDIA's driver, against a C library that has the prototypes of NVIDIA's own cuda.h."""
+"""The calls into NVIDIA's driver, and pools on a card, against the stand-in cards."""
 
 import ctypes
-import shutil
+import os
 import subprocess
-from importlib.util import find_spec
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
+import msgpack
 import numpy as np
 import pytest
 import torch
 
+import support.cards
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.pools import cuda as driver
-from kvtier.runtime.pools import pool as pools
 from kvtier.runtime.pools.pool import Pool
+from support.cards import stand_in_cards
+from support.layouts import SPECS, snapshot
+from support.mutants import plant
+
+CARD = torch.device("cuda", 2)
+SPEC = SPECS["mha-float32"]
+
+# It adds 1 to a page, keeps a view, and prints its sum for each line that it reads. An empty line drops it.
+BORROWER = """
+import sys
+import msgpack, pytest, torch
+from kvtier.runtime.pools.pool import Pool
+from support.cards import Cards
 from support.layouts import SPECS
 
-CARD = torch.device("cuda", 0)
-
-# cuda.h gives each function its versioned name. Host memory stands in for the card's.
-SOURCE = """
-#include <cuda.h>
-#include <stdlib.h>
-#include <string.h>
-
-int version = 13000, refuses, held, depth, batches;
-#define WIDE 0x7f0012345678
-#define NEED(condition) if (refuses || !depth || !(condition)) return CUDA_ERROR_INVALID_VALUE
-
-CUresult cuInit(unsigned flags) { return flags; }
-CUresult cuDriverGetVersion(int *out) { *out = version; return 0; }
-CUresult cuGetErrorString(CUresult error, const char **text) { *text = "invalid argument"; return 0; }
-CUresult cuDeviceGet(CUdevice *card, int index) { *card = index; return 0; }
-CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute which, CUdevice card) {
-    *out = which == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM; return 0;
-}
-CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice card) { *out = (CUcontext)WIDE; return 0; }
-CUresult cuCtxPushCurrent(CUcontext context) { depth++; return context != (CUcontext)WIDE; }
-CUresult cuCtxPopCurrent(CUcontext *out) { depth--; return 0; }
-CUresult cuCtxSynchronize(void) { NEED(1); return 0; }
-CUresult cuMemHostRegister(void *at, size_t size, unsigned flags) {
-    NEED(flags == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
-    ((char *)at)[size - 1] = 1; held++; return 0;
-}
-CUresult cuMemHostUnregister(void *at) { NEED(1); held--; return 0; }
-CUresult cuMemAlloc(CUdeviceptr *out, size_t size) {
-    NEED(1); *out = (CUdeviceptr)malloc(size); held++; return 0;
-}
-CUresult cuMemFree(CUdeviceptr at) { NEED(1); free((void *)at); held--; return 0; }
-CUresult cuIpcGetMemHandle(CUipcMemHandle *out, CUdeviceptr at) {
-    NEED(1); memcpy(out->reserved + CU_IPC_HANDLE_SIZE - 8, &at, 8); return 0;
-}
-CUresult cuIpcOpenMemHandle(CUdeviceptr *out, CUipcMemHandle handle, unsigned flags) {
-    NEED(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-    memcpy(out, handle.reserved + CU_IPC_HANDLE_SIZE - 8, 8); held++; return 0;
-}
-CUresult cuIpcCloseMemHandle(CUdeviceptr at) { NEED(1); held--; return 0; }
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
-    NEED(stream == (CUstream)WIDE); memcpy((void *)to, (void *)from, size); return 0;
-}
-#undef cuMemcpyBatchAsync
-#define BATCH CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, \\
-    CUmemcpyAttributes *how, size_t *firsts, size_t kinds
-CUresult cuMemcpyBatchAsync_v2(BATCH, CUstream stream) {
-    NEED(kinds == 1 && !*firsts && how->srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
-    NEED(how->flags == CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE && stream == (CUstream)WIDE);
-    while (count--) cuMemcpyAsync(to[count], from[count], sizes[count], stream);
-    batches++; return 0;
-}
-#if CUDA_VERSION >= 13000
-#define cuMemcpyBatchAsync batch_of_cuda_12
-CUresult cuMemcpyBatchAsync(BATCH, size_t *failed, CUstream stream) __asm__("cuMemcpyBatchAsync");
-#endif
-CUresult cuMemcpyBatchAsync(BATCH, size_t *failed, CUstream stream) {
-    *failed = -1; return cuMemcpyBatchAsync_v2(to, from, sizes, count, how, firsts, kinds, stream);
-}
+Cards(pytest.MonkeyPatch())
+pool = Pool.attach(SPECS["mha-float32"], 4, *msgpack.unpackb(bytes.fromhex(sys.argv[1])))
+view = pool.layers[2][1]
+view[3].add_(1)
+pool.close()
+while input():
+    print(view.device, view.sum().item(), flush=True)
+del view
+input()
 """
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    if not (triton := find_spec("triton")) or not shutil.which("cc"):
-        pytest.skip("needs a C compiler, and the cuda.h that comes with triton")
-    library = tmp_path_factory.mktemp("driver") / "stand_in.so"
-    headers = Path(triton.origin).parent / "backends/nvidia/include"
-    command = ["cc", "-shared", "-fPIC", "-Wl,-Bsymbolic", f"-I{headers}", "-o", library, "-xc", "-"]
-    subprocess.run(command, input=SOURCE, text=True, check=True)
-    return ctypes.CDLL(library)
+@pytest.fixture(autouse=True)
+def cards():
+    with stand_in_cards() as cards:
+        yield cards
 
 
-@pytest.fixture
-def variable(built, monkeypatch):
-    """Gives one of the library's integers by name."""
-
-    def find(name):
-        return ctypes.c_int.in_dll(built, name)
-
-    def as_tensor(allocation, device):
-        interface = allocation.__cuda_array_interface__ | {"version": 3}
-        return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=allocation)))
-
-    for name in ("_context", "_can_batch", "_version"):
-        monkeypatch.setattr(driver, name, getattr(driver, name).__wrapped__)
-    monkeypatch.setattr(driver, "_library", lambda: built)
-    monkeypatch.setattr(torch.cuda, "init", lambda: None)
-    monkeypatch.setattr(torch, "as_tensor", as_tensor)
-    monkeypatch.setattr(pools, "_gpu", lambda near: near)
-    find("refuses").value = find("batches").value = 0
-    yield find
-    assert find("held").value == find("depth").value == 0
-
-
-def test_a_handle_opens_the_same_bytes_and_the_last_view_frees_them(variable):
+def test_a_handle_opens_the_same_bytes_and_the_last_view_frees_them(cards):
     data, handle = driver.allocate_shared(CARD, 100)
     view = driver.open_shared(CARD, handle, 100)[50:]
-    assert view.data_ptr() == data.data_ptr() + 50
-    assert variable("held").value == 2
+    data[50].fill_(7)
+    assert view[0].item() == 7
+    assert cards.variable("held").value == 2
     del view
-    assert variable("held").value == 1
+    assert cards.variable("held").value == 1
 
 
-@pytest.mark.parametrize(("version", "batches"), [(12040, 0), (12080, 3), (13000, 3)])
-def test_each_driver_version_copies(variable, version, batches):
-    variable("version").value = version
+@pytest.mark.parametrize(
+    ("version", "same_addresses", "batches"), [(12040, 1, 0), (12080, 1, 3), (13000, 1, 3), (13000, 0, 0)]
+)
+def test_each_driver_version_copies(cards, version, same_addresses, batches):
+    cards.variable("version").value, cards.variable("same_addresses").value = version, same_addresses
     source, target = np.arange(2500), np.zeros(2500, np.int64)
     addresses = target.ctypes.data + 8 * source[::-1], source.ctypes.data + 8 * source
-    driver.copy_async(SimpleNamespace(cuda_stream=0x7F0012345678, device=CARD), *addresses, np.full(2500, 8))
+    driver.copy_async(stream := torch.cuda.Stream(CARD), *addresses, np.full(2500, 8))
+    assert not target.any()
+    stream.synchronize()
     assert np.array_equal(target, source[::-1])
-    assert variable("batches").value == batches
+    assert cards.variable("batches").value == batches
+
+
+def is_pinned(cards, host):
+    """For the first and the last byte of each page."""
+    ends = (host.data.data_ptr() + page * host.page_bytes for page in range(host.pages))
+    return {
+        bool(cards.library.is_pinned(ctypes.c_uint64(at + offset)))
+        for at in ends
+        for offset in (0, host.page_bytes - 1)
+    }
 
 
 @pytest.mark.parametrize("refuses", [False, True])
-def test_a_host_pool_is_pinned_to_its_last_byte_or_warns(variable, refuses, caplog):
-    variable("refuses").value = refuses
-    host = Pool.allocate(SPECS["mha-float32"], 4, 5, near=CARD, bind_numa=False)
-    assert host.pinned == host.buffer[-1] == (not refuses)
+def test_a_host_pool_is_pinned_to_its_last_byte_or_warns(cards, refuses, caplog):
+    cards.variable("refuses").value = refuses
+    host = Pool.allocate(SPEC, 4, 5, near=CARD)
+    assert {host.pinned} == is_pinned(cards, host) == {not refuses}
     assert ("cannot be pinned" in caplog.text) == refuses
     host.close()
 
 
-def test_a_refusal_names_the_call(variable):
-    variable("refuses").value = True
+@pytest.mark.parametrize(("room", "chunks"), [(1 << 30, 7), (100_000, 0)])
+def test_a_pool_too_large_for_one_call_is_pinned_in_chunks_or_not_at_all(cards, room, chunks, monkeypatch):
+    monkeypatch.setattr(driver, "_PIN_CHUNK_BYTES", 30_000)
+    cards.variable("pin_limit", ctypes.c_size_t).value = 40_000
+    cards.variable("pin_room", ctypes.c_size_t).value = room
+    with closing(Pool.allocate(SPEC, 4, 100, near=CARD)) as host:
+        assert {host.pinned} == is_pinned(cards, host) == {chunks > 0}
+        assert cards.variable("held").value == chunks
+
+
+def test_a_refusal_names_the_call(cards):
+    cards.variable("refuses").value = True
     with pytest.raises(CacheError, match="cuIpcOpenMemHandle_v2 failed: invalid argument"):
         driver.open_shared(CARD, bytes(64), 100)
+
+
+def check_zeroed_before_others_write(shared):
+    with closing(Pool.allocate(SPEC, 4, 5, CARD, shared=shared)) as pool:
+        with torch.cuda.stream(other := torch.cuda.Stream(CARD)):
+            pool.data[1].fill_(1)
+        other.synchronize()
+        assert snapshot(pool.layers).sum() == pool.page_bytes, "the zeroing came late"
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_pool_is_zeroed_before_other_streams_write(shared, monkeypatch):
+    check_zeroed_before_others_write(shared)
+    plant(monkeypatch, Pool._allocate_on_accelerator, "torch.accelerator.synchronize(self.device)", "pass")
+    with pytest.raises(AssertionError, match="came late"):
+        check_zeroed_before_others_write(shared)
+
+
+def test_memory_is_freed_only_after_the_work_that_is_queued(cards, monkeypatch):
+    def held_when_the_work_runs():
+        data, seen = driver.allocate_shared(CARD, 100)[0], []
+        torch.cuda.Stream(CARD).add(lambda: seen.append(cards.variable("held").value))
+        del data
+        torch.cuda.synchronize(CARD)
+        return seen
+
+    assert held_when_the_work_runs() == [1]
+    plant(monkeypatch, driver._release, '_call("cuCtxSynchronize")', "pass")
+    assert held_when_the_work_runs() == [0]
+
+
+def test_pools_on_a_failed_card_close_with_a_warning(cards, caplog):
+    pools = [Pool.allocate(SPEC, 4, 5, CARD, shared=True), Pool.allocate(SPEC, 4, 5, near=CARD)]
+    cards.fail(CARD)
+    for pool in pools:
+        pool.close()
+    assert caplog.text.count("illegal memory access") == 2
+    Pool.allocate(SPEC, 4, 5, "cuda:1", shared=True).close()
+
+
+def test_a_pool_on_a_card_that_this_process_cannot_see_is_refused():
+    with closing(Pool.allocate(SPEC, 4, 5, CARD, shared=True)) as pool:
+        handle, [loan] = pool.export()
+        with pytest.raises(ValueError, match="GPU elsewhere, which this process cannot see"):
+            Pool.attach(SPEC, 4, handle | {"gpu": "elsewhere"}, [os.dup(loan)])
+
+
+def test_a_lender_frees_its_pool_only_after_the_borrowers_last_view(cards, monkeypatch, caplog):
+    def lend_and_close():
+        pool = Pool.allocate(SPEC, 4, 5, CARD, shared=True)
+        handle, [loan] = pool.export()
+        view = Pool.attach(SPEC, 4, handle, [os.dup(loan)]).layers[0][0]
+        pool.close()
+        return view
+
+    monkeypatch.setattr(driver, "_RETURN_S", 0.01)
+    view = lend_and_close()
+    assert not view.any()
+    assert "a client still maps it" in caplog.text
+    (keeper,) = (thread for thread in threading.enumerate() if thread.name == "kvtier-loan")
+    del view
+    keeper.join(60)
+    assert not cards.variable("held").value
+    monkeypatch.setattr(driver, "_RETURN_S", 60)
+    plant(monkeypatch, driver.open_shared, "[os.dup(fd) for fd in loans]", "[]")
+    assert lend_and_close().any()
+
+
+@contextmanager
+def borrower(pool):
+    handle, fds = pool.export()
+    command = [sys.executable, "-c", BORROWER, msgpack.packb([handle, fds]).hex()]
+    tests, pipe = Path(support.cards.__file__).parents[1], subprocess.PIPE
+    environment = os.environ | {"PYTHONPATH": str(tests), "PYTHONSAFEPATH": "1"}
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, text=True, bufsize=1, pass_fds=fds, env=environment
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["lets go", "is killed"])
+def test_close_waits_for_another_process_that_maps_the_pool(end, cards, monkeypatch):
+    def ask(child):
+        print("sum", file=child.stdin)
+        return child.stdout.readline()
+
+    monkeypatch.setattr(driver, "_RETURN_S", 200)
+    pool = Pool.allocate(SPEC, 4, 5, CARD, shared=True)
+    with ThreadPoolExecutor(1) as thread, borrower(pool) as child:
+        assert ask(child) == "cuda:2 64.0\n"
+        assert pool.layers[2][1].sum().item() == 64
+        closed = thread.submit(pool.close)
+        with pytest.raises(TimeoutError):
+            closed.result(0.2)
+        assert ask(child) == "cuda:2 64.0\n"
+        if end == "lets go":
+            print(file=child.stdin)
+        else:
+            child.kill()
+        closed.result(100)
+        assert not cards.variable("held").value

@@ -16,7 +16,16 @@ from kvtier.runtime.core.keys import TOKEN_BYTES, digest
 from kvtier.runtime.observe.trace import TraceWriter
 
 _TTFT_BOUNDS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0)
-_MISS_REASONS = ("never_seen", "evicted", "below_threshold", "timed_out", "corrupt", "store_down", "disabled")
+_MISS_REASONS = (
+    "never_seen",
+    "not_stored",
+    "evicted",
+    "below_threshold",
+    "timed_out",
+    "corrupt",
+    "store_down",
+    "disabled",
+)
 _RECENT_REQUESTS = 40
 
 

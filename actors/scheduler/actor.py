@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import faulthandler
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import torch
 
 from kvtier.actors.controller.client import connect
+from kvtier.actors.model.batch import Chunk, Outcome
 from kvtier.actors.model.config import ModelConfig
 from kvtier.actors.model.placement import Placement, resolve
 from kvtier.actors.model.runner import Runner
@@ -17,7 +19,8 @@ from kvtier.actors.scheduler.batching import Batcher
 from kvtier.actors.scheduler.calls import Calls
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.scheduler import Scheduler
-from kvtier.actors.wire.link import Link, StartError
+from kvtier.actors.scheduler.watchdog import watched
+from kvtier.actors.wire.link import Failed, Link, StartError
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError
 
@@ -80,6 +83,15 @@ async def run(link: Link) -> None:
         await on_model_thread(runner.update_weights, folder)
         return runner.fingerprint
 
+    def hung() -> None:
+        faulthandler.dump_traceback()
+        waited = f"{settings.watchdog_timeout:g} s"
+        link.send(Failed(f"a forward pass has not returned in {waited}, which is the --watchdog-timeout"))
+
+    def step(chunks: list[Chunk]) -> asyncio.Future[list[Outcome]]:
+        """It ends only when every rank's share has, so this one watch serves them all."""
+        return watched(on_model_thread(runner.step, chunks), settings.watchdog_timeout, hung)
+
     batcher = Batcher(
         settings.page_size,
         settings.chunked_prefill_size or (512 if placement.device.type == "cpu" else 8192),
@@ -87,7 +99,7 @@ async def run(link: Link) -> None:
         lpm=settings.schedule_policy == "lpm",
         reuse=not settings.disable_radix_cache,
     )
-    scheduler = Scheduler(link, cache, batcher, ledger, partial(on_model_thread, runner.step))
+    scheduler = Scheduler(link, cache, batcher, ledger, step)
     scheduler.answer = Calls(link, cache, scheduler, load_weights).answer
     link.ready(
         context_length=context_length,

@@ -81,6 +81,12 @@ class Settings(CacheConfig):
     )
     max_running_requests: int = Field(default=128, ge=1, description="Requests that run at once.")
     max_queued_requests: int = Field(default=1024, ge=0, description="Requests that wait. More get a 503.")
+    watchdog_timeout: float = Field(
+        default=300.0,
+        gt=0,
+        le=1e6,
+        description="The seconds after which a forward pass counts as hung, and the schedulers are replaced.",
+    )
     ignore_openai_store: bool = Field(
         default=False, description="On `/v1/*`, `store: false` does not keep pages out of storage."
     )

@@ -137,6 +137,27 @@ def test_a_forward_pass_longer_than_the_watchdogs_patience_is_not_a_freeze(tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ranks", [{}, {"tp_size": 2}, {"pp_size": 2}], ids=str)
+def test_a_forward_pass_that_hangs_on_the_last_rank_costs_a_restart(tmp_path, ranks):
+    cluster = Cluster(tmp_path, watchdog_timeout=5, env={"PAUSE_FILE": str(tmp_path / "pause")}, **ranks)
+    cluster.command = (sys.executable, "-P", "-m", "support.pausing_scheduler")
+    with cluster:
+        pids, cold = cluster.pids("scheduler"), cluster.generate(prompt(100))
+        (tmp_path / "pause").write_text(f"{pids[-1]} 1.5")
+        assert_same_output(cluster.generate(prompt(100), 4), cold)  # slow steps, which together exceed it
+        assert cluster.pids("scheduler") == pids
+        (tmp_path / "pause").write_text(f"{pids[-1]} 1e6")
+        reply = cluster.post("/generate", {"input_ids": prompt(40, "hangs")})
+        assert (reply.status_code, cluster.get("/health").status_code) == (503, 503)
+        cluster.wait_replaced("scheduler", pids[-1])
+        assert "a forward pass has not returned in 5 s" in cluster.log
+        warm = cluster.generate(prompt(100))
+        assert tiers(warm) == (96, 0, 0)
+        assert_same_output(warm, cold)
+        cluster.assert_idle()
+
+
+@pytest.mark.slow
 def test_sigkill_of_the_supervisor_mid_stream_leaves_no_orphan(tmp_path):
     with Cluster(tmp_path, tp_size=2, max_total_tokens=4096) as cluster, long_stream(cluster, 0):
         processes, run_folder = cluster.traces()

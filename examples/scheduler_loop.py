@@ -1,11 +1,10 @@
 """A continuous-batching loop over a kvtier cache, with a toy in place of the model."""
 
 import tempfile
-import time
 
 import torch
 
-from kvtier.runtime import Cache, CacheConfig, KVSpec
+from kvtier.runtime import Cache, CacheConfig, KVSpec, Lease
 
 SPEC = KVSpec.mha(layers=4, heads=2, head_dim=16, dtype=torch.float32)
 NEW_TOKENS = 8
@@ -26,29 +25,38 @@ def forward(cache: Cache, tokens: list[int], start: int, pages: list[int]) -> in
 
 
 def serve(cache: Cache, prompts: list[list[int]], forward=forward) -> None:
-    # Open on arrival: reading from storage starts now, and no device page is held yet.
-    waiting = [(list(prompt), cache.open(prompt)) for prompt in prompts]
-    for tokens, lease in waiting:
-        lease.admit(len(tokens) + NEW_TOKENS)
-    running = []
-    while waiting or running:
-        for tokens, lease in [entry for entry in waiting if entry[1].ready]:
-            if lease.refused:  # the pool is full, and the lease holds nothing
-                lease.admit(len(tokens) + NEW_TOKENS)
-            else:
-                print(f"{len(tokens)} tokens, reused: {lease.cached_tokens_by_tier}")
-                waiting.remove((tokens, lease))
-                running.append((tokens, lease, lease.cached_tokens, NEW_TOKENS))
+    asking, prompt_of, running, refused = cache.wait_set(), {}, [], []
+
+    def ask(lease: Lease) -> None:
+        lease.admit(len(prompt_of[lease]) + NEW_TOKENS)
+        asking.add(lease)
+
+    for prompt in prompts:
+        lease = cache.open(prompt)  # reading from storage starts now, and no device page is held yet
+        prompt_of[lease] = prompt
+        ask(lease)
+    while asking or running:
+        if asking.ready or not running:  # it sleeps only when there is nothing to compute
+            for lease in asking.wait():
+                if lease.refused:  # the pool is full, and the lease holds nothing
+                    refused.append(lease)
+                else:
+                    print(f"{len(prompt_of[lease])} tokens, reused: {lease.cached_tokens_by_tier}")
+                    running.append((prompt_of.pop(lease), lease, lease.cached_tokens, NEW_TOKENS))
         batch, running = running, []
-        for tokens, lease, computed, left in batch:
-            token = forward(cache, tokens, computed, list(lease.pages))
-            lease.commit(tokens)  # on a GPU, pass after=an event recorded behind the step
-            if left > 1:
-                running.append(([*tokens, token], lease, len(tokens), left - 1))
-            else:
-                lease.close()
-        if not batch:
-            time.sleep(0.001)
+        sampled = [
+            forward(cache, tokens, computed, list(lease.pages)) for tokens, lease, computed, _ in batch
+        ]
+        with cache.batch():  # one message, if the cache is in another process
+            for (tokens, lease, _, left), token in zip(batch, sampled, strict=True):
+                lease.commit(tokens)  # on a GPU, pass after=an event recorded behind the step
+                if left > 1:
+                    running.append(([*tokens, token], lease, len(tokens), left - 1))
+                else:
+                    lease.close()
+            if len(running) < len(batch) or not (running or asking):  # there may be room now
+                while refused:
+                    ask(refused.pop(0))
 
 
 def demonstrate(cache: Cache, forward=forward) -> None:

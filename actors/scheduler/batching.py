@@ -2,140 +2,199 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right, insort
+from dataclasses import dataclass
+from operator import attrgetter
+
 from kvtier.actors.model.batch import Chunk, Outcome
 from kvtier.actors.scheduler.request import Request
-from kvtier.actors.wire.messages import Finish
+from kvtier.actors.scheduler.waiting import Waiting
+from kvtier.actors.wire.messages import Finish, Reuse
+from kvtier.runtime.core.allocator import Pages
 
 Batch = list[tuple[Request, Chunk]]
 
-_LONGEST_HEAD_START_S = 30.0
-_HALF_HEAD_START_TOKENS = 1024
-_PASSED_FOR_S = 5.0  # smaller requests may take the room that a refused one needs, for this long
 _STUCK_FOR_S = 30.0
 _FEWEST_ASKS = 8
+_order = attrgetter("order")
+
+
+@dataclass(slots=True)
+class Open:
+    """Answered by `Batcher.opened`, unless an ask overtakes it."""
+
+    request: Request
+
+
+@dataclass(slots=True)
+class Ask:
+    """For pages for `tokens` in all. Answered by `Batcher.granted` or `Batcher.refused`."""
+
+    request: Request
+    tokens: int
+
+
+@dataclass(slots=True)
+class Commit:
+    request: Request
+    tokens: int
+
+
+@dataclass(slots=True)
+class Close:
+    request: Request
+
+
+Decision = Open | Ask | Commit | Close
 
 
 class Batcher:
-    """A request is `waiting`, then `asking` for pages, then `running`. Retraction makes it wait again.
+    """A request is waiting, then asking for pages, then running. Retraction makes it wait again.
 
-    Nothing here blocks. The caller sends the outputs of `news`, and empties it.
+    It has no cache and no clock. Its methods are the events, and `decisions` and `news` hand out what follows
+    from them. No event looks at the waiting requests that it does not move.
     """
 
     def __init__(self, page_size: int, chunk_tokens: int, max_running: int, lpm: bool, reuse: bool) -> None:
         self._page_size, self._chunk_tokens, self._max_running = page_size, chunk_tokens, max_running
-        self._lpm, self._reuse = lpm, reuse
-        self.waiting: list[Request] = []
-        self.asking: list[Request] = []
-        self.running: list[Request] = []
-        self.news: dict[Request, None] = {}
-        self.retractions = 0
-        self.admits_new = True
+        self._reuse = reuse
+        self._waiting = Waiting(lpm)
+        self._asking: dict[Request, bool] = {}  # whether no other request held pages, or asked for any
+        self._running: list[Request] = []  # by `order`
+        self._computing: dict[Request, None] = {}  # asking, or running and still in their prompts
         self._stepping: set[Request] = set()
+        self._growing: set[Request] = set()  # running, and asking for more
+        self._short: set[Request] = set()  # running, and refused more
+        self._retracted: set[Request] = set()  # and not running again yet
+        self._decisions: list[Decision] = []
+        self._news: dict[Request, None] = {}
+        self._retractions = 0
+        self._paused = False
         self._most_asks = _FEWEST_ASKS
-        self._too_much: float = float("inf")  # the least that was refused since pages were last freed
+        self._too_much: int | None = None  # the least that was refused since pages were last freed
 
-    def _place(self, request: Request) -> float:
-        """Earlier goes first. A long cached prefix is a head start, but a bounded one, so none starves."""
-        matched = request.matched if self._lpm else 0
-        return request.generate.arrived_s - _LONGEST_HEAD_START_S * matched / (
-            matched + _HALF_HEAD_START_TOKENS
-        )
+    # What follows from the events
+
+    def decisions(self) -> list[Decision]:
+        """What to do with the requests' leases, in order. Each is returned once."""
+        decisions, self._decisions = self._decisions, []
+        return decisions
+
+    def news(self) -> list[Request]:
+        """The requests that have had something to say since the last call."""
+        news, self._news = self._news, {}
+        return list(news)
+
+    def counts(self) -> dict[str, int]:
+        queued = len(self._waiting) + len(self._asking)
+        return {"running": len(self._running), "queued": queued, "retractions": self._retractions}
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether nothing runs for lack of room, which can change without any lease of ours closing."""
+        return self._too_much is not None and not self._running
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether no request has begun, or is about to."""
+        return not (self._running or self._asking or self._retracted)
+
+    # From the tokenizers
+
+    def arrived(self, request: Request) -> None:
+        self._decisions.append(Open(request))
+        self._waiting.line_up(request)
 
     def end(self, request: Request, finish: Finish) -> None:
         """Finish a request at once. Its pages stay its own while a step is using them."""
         if request.finish is None:
             request.finish = finish
-            self.news[request] = None
+            self._news[request] = None
             if request not in self._stepping:
                 self._release(request)
 
-    def _release(self, request: Request) -> None:
-        request.commit()
-        request.lease.close()
-        next(group for group in (self.running, self.asking, self.waiting) if request in group).remove(request)
-        self.try_again()
+    def pause(self) -> None:
+        """Only the requests that have begun go on."""
+        self._paused = True
+
+    def resume(self) -> None:
+        """The model may have changed, so every waiting request takes a new lease."""
+        self._paused = False
+        for request in list(self._waiting):
+            self._decisions.append(Close(request))
+            request.start_over()
+            self.arrived(request)
+
+    # From the cache
+
+    def opened(self, request: Request, matched: int) -> None:
+        if matched > request.matched and request in self._waiting:
+            request.matched = matched
+            self._waiting.line_up(request)
+
+    def granted(self, request: Request, pages: Pages, reuse: Reuse) -> None:
+        request.pages, request.reserved = pages, len(pages) * self._page_size
+        self._growing.discard(request)
+        if self._asking.pop(request, None) is not None:
+            request.start(reuse)
+            request.order = (not request.output_tokens, self._waiting.place(request))
+            insort(self._running, request, key=_order)
+            self._retracted.discard(request)
+            self._waiting.forget_refusal(request)
+            self._most_asks = min(self._most_asks + 1, max(_FEWEST_ASKS, self._max_running))
+            self._advanced(request)
+
+    def refused(self, request: Request, now_s: float) -> None:
+        if request in self._growing:
+            self._growing.remove(request)
+            return self._short.add(request)
+        if self._asking.pop(request) and request.stuck_s is None:
+            request.stuck_s = now_s
+        del self._computing[request]
+        self._waiting.refused(request, now_s)
+        self._too_much = request.needed if self._too_much is None else min(self._too_much, request.needed)
+        self._most_asks = _FEWEST_ASKS
+        if request.stuck_s is not None and now_s - request.stuck_s > _STUCK_FOR_S:
+            why = "pins leave too little of the device pool for this request"
+            self.end(request, Finish("error", why, 503))
+
+    # From the loop
 
     def try_again(self) -> None:
-        self._too_much = float("inf")
-
-    @property
-    def is_blocked(self) -> bool:
-        """Whether a request has found no room, which can change without any lease of ours closing."""
-        return self._too_much < float("inf")
+        self._too_much = None
 
     def admit(self, now_s: float) -> None:
-        """Take in the controller's answers, and ask for more. Loads go on beside the step that is running."""
-        for request in [request for request in self.asking if request.lease.ready]:
-            self.asking.remove(request)
-            if request.lease.refused:
-                self._refused(request, now_s)
-            else:
-                request.start()
-                self.running.append(request)
-                self._most_asks = min(self._most_asks + 1, max(_FEWEST_ASKS, self._max_running))
-        if (
-            not self.waiting
-            or not self._has_slot(float("-inf"))
-            or any(other.lease.refused for other in self.running)
-        ):
-            return
-        for request in self.waiting:
-            request.matched = max(request.matched, request.lease.matched_tokens)
-        self.waiting.sort(key=self._place)
-        computing = [other for other in self.running if other.computed < other.prompt_tokens] + self.asking
-        for request in list(self.waiting):
-            if not self._has_slot(self._place(request)):
+        """Ask for the next requests' pages. Loads go on beside the step that is running."""
+        waiting = self._waiting
+        while not self._short and len(self._asking) < self._most_asks:
+            request = waiting.next(self._too_much, now_s)
+            if request is None:
                 return
-            may_fit = request.wanted - request.matched < self._too_much
-            if may_fit and (self.admits_new or request.reuse) and not self._follows(request, computing):
-                request.asked_alone = not self.running and not self.asking
-                request.lease.admit(request.wanted)
-                self.waiting.remove(request)
-                self.asking.append(request)
-                computing.append(request)
-            # Holding the others back is no help to one that did not fit even when nothing ran.
-            if request.refused_s and not request.stuck_s and now_s - request.refused_s > _PASSED_FOR_S:
+            # One that is asking may be waiting for storage, so it takes no other's place in the batch.
+            if bisect_right(self._running, (True, waiting.place(request)), key=_order) >= self._max_running:
                 return
-
-    def _has_slot(self, place: float) -> bool:
-        # One that is asking may be waiting for storage, so it takes no other's place in the batch.
-        ahead = sum(1 for other in self.running if other.output_tokens or self._place(other) <= place)
-        return ahead < self._max_running and len(self.asking) < self._most_asks
-
-    def _refused(self, request: Request, now_s: float) -> None:
-        self.waiting.append(request)
-        self._too_much = min(self._too_much, request.wanted - request.matched)
-        self._most_asks = _FEWEST_ASKS
-        request.refused_s = request.refused_s or now_s
-        if request.asked_alone:
-            request.stuck_s = request.stuck_s or now_s
-        if request.stuck_s and now_s - request.stuck_s > _STUCK_FOR_S:
-            self.end(
-                request, Finish("error", "pins leave too little of the device pool for this request", 503)
-            )
-
-    def _follows(self, request: Request, computing: list[Request]) -> bool:
-        """Whether another is about to compute this one's next page, which is then worth waiting for."""
-        size = self._page_size
-        for other in computing if self._reuse else ():
-            done = other.computed // size * size
-            if done > request.matched and request.shares(other, done):
-                request.matched = done
-            if request.shares(other, max(done, request.matched) // size * size + size):
-                return True
-        return False
+            if self._paused and request not in self._retracted:
+                waiting.hold(request)
+            elif not self._follows(request):
+                waiting.remove(request)
+                self._asking[request] = not self._running and not self._asking
+                self._computing[request] = None
+                self._decisions.append(Ask(request, request.wanted))
 
     def plan(self) -> Batch:
         """The next step: every decode that has a page, and prompts up to the chunk size."""
-        self.running.sort(key=lambda request: (not request.output_tokens, self._place(request)))
-        for request in list(self.running):
-            if request in self.running and request.lease.ready and request.runs_low:
-                if request.lease.refused and request.reserved < len(request.tokens):
-                    self._retract(self.running[-1])
-                if request in self.running:
-                    request.lease.reserve(request.wanted)
+        running = self._running
+        for request in running:  # retraction shortens it from the end
+            if request.runs_low and request not in self._growing:
+                if request in self._short and request.reserved < len(request.tokens):
+                    self._retract(last := running[-1])
+                    if last is request:
+                        break
+                self._short.discard(request)
+                self._growing.add(request)
+                self._decisions.append(Ask(request, request.wanted))
         batch, budget = [], self._chunk_tokens
-        for request in self.running[: self._max_running]:
+        for request in running[: self._max_running]:
             if request.reserved < len(request.tokens):
                 continue
             if request.decoding:
@@ -146,13 +205,6 @@ class Batcher:
         self._stepping = {request for request, _ in batch}
         return batch
 
-    def _retract(self, request: Request) -> None:
-        """Its pages become cached ones, so it recomputes only what the others evict."""
-        self._release(request)
-        request.open()
-        self.waiting.append(request)
-        self.retractions += 1
-
     def stepped(self, batch: Batch, outcomes: list[Outcome]) -> None:
         self._stepping = set()
         for (request, chunk), outcome in zip(batch, outcomes, strict=True):
@@ -161,6 +213,56 @@ class Batcher:
             if request.finish:
                 self._release(request)
             elif not decoded:
-                request.commit()
+                self._decisions.append(Commit(request, request.computed))
+                self._advanced(request)
             if not ended and (request.finish or (outcome.token is not None and request.generate.stream)):
-                self.news[request] = None
+                self._news[request] = None
+
+    def _follows(self, request: Request) -> bool:
+        """If another is about to compute this one's next page, put it aside until what they share is done."""
+        size = self._page_size
+        for other in self._computing if self._reuse else ():
+            if request.shares(other, request.matched // size * size + size):
+                shared = request.shared_tokens(other, size)
+                request.matched = max(request.matched, min(shared, other.computed // size * size))
+                if shared > request.matched:
+                    self._waiting.follow(request, other, shared)
+                    return True
+        return False
+
+    def _advanced(self, request: Request) -> None:
+        if request.computed < request.prompt_tokens:
+            return self._waiting.advanced(request)
+        self._computing.pop(request, None)
+        self._waiting.release_followers(request)
+        if request.output_tokens and request.order[0]:
+            self._stop_running(request)
+            request.order = (False, request.order[1])
+            insort(self._running, request, key=_order)
+
+    def _stop_running(self, request: Request) -> None:
+        running = self._running
+        del running[running.index(request, bisect_left(running, request.order, key=_order))]
+
+    def _release(self, request: Request) -> None:
+        if request.computed:
+            self._decisions.append(Commit(request, request.computed))
+        self._decisions.append(Close(request))
+        if request.reserved:
+            self._stop_running(request)
+        self._waiting.remove(request)
+        self._waiting.forget_refusal(request)
+        self._waiting.release_followers(request)
+        self._asking.pop(request, None)
+        self._computing.pop(request, None)
+        for group in self._growing, self._short, self._retracted:
+            group.discard(request)
+        self.try_again()
+
+    def _retract(self, request: Request) -> None:
+        """Its pages become cached ones, so it recomputes only what the others evict."""
+        self._release(request)
+        request.start_over()
+        self.arrived(request)
+        self._retracted.add(request)
+        self._retractions += 1

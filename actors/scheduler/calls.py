@@ -12,7 +12,7 @@ from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch
 from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import Call, Finish, Result
+from kvtier.actors.wire.messages import Call, Result
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.api.messages import Prompt
 from kvtier.runtime.errors import CacheError
@@ -38,22 +38,14 @@ class Calls:
             return Result(call.id, None, str(error) or f"{call.name} timed out", 503)
 
     async def _value(self, name: str, arguments: dict[str, Any]) -> Any:
-        scheduler, batcher = self._scheduler, self._scheduler.batcher
+        scheduler = self._scheduler
         match name:
             case "abort":
-                rid = arguments.get("rid")
-                requests = [
-                    r for r in scheduler.requests.values() if rid in (None, r.generate.rid) and not r.finish
-                ]
-                for request in requests:
-                    batcher.end(request, Finish("abort"))
-                return len(requests)
+                return scheduler.abort(arguments.get("rid"))
             case "report":
                 return {
                     "cache": await self._cache._operate("stats"),
-                    "running": len(batcher.running),
-                    "queued": len(batcher.waiting) + len(batcher.asking),
-                    "retractions": batcher.retractions,
+                    **scheduler.batcher.counts(),
                     "requests": scheduler.ledger.report(),
                 }
             case "flush":
@@ -75,25 +67,8 @@ class Calls:
 
     async def _update_weights(self, model_path: str) -> None:
         """Requests that have begun end on the old weights. The others wait, and then use the new."""
-        batcher = self._scheduler.batcher
         folder = await asyncio.to_thread(fetch, model_path, weights=True, progress=lambda text: None)
-        batcher.admits_new = False
-        try:
-            for _ in range(int(_QUIET_S / 0.01)):
-                if not (batcher.running or batcher.asking or any(r.reuse for r in batcher.waiting)):
-                    break
-                await asyncio.sleep(0.01)
-            else:
-                raise TimeoutError(
-                    f"requests were still running after {_QUIET_S:g} s; the weights are unchanged"
-                )
+        async with self._scheduler.paused(_QUIET_S):
             fingerprint = await self._load_weights(folder)
             self._link.weights_updated(model_path, folder)
-            # Commands keep their order, so every lease from here on is in the new namespace.
-            changed = self._cache._operate("set_model_id", value=fingerprint)
-            for request in batcher.waiting:
-                request.lease.close()
-                request.open()
-            await changed
-        finally:
-            batcher.admits_new = True
+            await self._cache._operate("set_model_id", value=fingerprint)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
+
 from kvtier.actors.model.batch import Chunk, Outcome, Scored
 from kvtier.actors.wire.messages import Finish, Generate, Output, Reuse
-from kvtier.runtime.api.client import Client
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.keys import TOKEN_BYTES
 
@@ -12,36 +13,26 @@ _DECODE_AHEAD_TOKENS = 32
 
 
 class Request:
-    def __init__(self, peer: bytes, generate: Generate, cache: Client) -> None:
+    def __init__(self, peer: bytes, generate: Generate) -> None:
         self.peer, self.generate = peer, generate
-        self._cache = cache
         self.tokens = page_ids(generate.tokens)  # the prompt, then the output
         self.prompt_tokens = len(self.tokens)
         self.reuse: Reuse | None = None  # as of its first admission
         self.finish: Finish | None = None
-        self.refused_s: float | None = None  # since when it has found no room
-        self.stuck_s: float | None = None  # likewise, though no other request held any
-        self.asked_alone = False
+        self.stuck_s: float | None = None  # since when it has found no room, though no other request held any
+        self.order = (True, 0.0)  # while it runs: whether it has no output yet, and its place
         self._inputs: list[Scored] = []
         self._scored: list[Scored] = []
         self._sent = 0
-        self.open()
+        self.start_over()
 
-    def open(self) -> None:
-        """Take a new lease, at first and after a retraction."""
-        generate = self.generate
-        self.computed = 0  # the leading tokens whose KV is in its pages
+    def start_over(self) -> None:
+        """As with a new lease, at first and after a retraction."""
+        self.pages = page_ids()
+        self.reserved = 0  # the tokens that those have room for
+        self.computed = 0  # the leading tokens whose KV is in them
         self.matched = 0  # the leading tokens that are thought to be cached
         self.limit = min(len(self.tokens), self._next_target) - 1
-        self.lease = self._cache.open(
-            self.tokens,
-            salt=generate.salt,
-            adapter=generate.extra_key,
-            limit=self.limit,
-            priority=generate.priority,
-            store=generate.store,
-            resumed=self.reuse is not None,
-        )
 
     @property
     def _next_target(self) -> int:
@@ -59,25 +50,25 @@ class Request:
         return self.output_tokens > 0 and self.computed == len(self.tokens) - 1
 
     @property
-    def reserved(self) -> int:
-        return len(self.lease.pages) * self._cache.page_size
-
-    @property
     def wanted(self) -> int:
         """The tokens to have pages for: some ahead, so that decoding never waits for the controller."""
         last = self.prompt_tokens + max(0, self.generate.max_new_tokens - 1)
         return min(last, len(self.tokens) + _DECODE_AHEAD_TOKENS)
 
     @property
+    def needed(self) -> int:
+        """Of those, the tokens that are not thought to be cached."""
+        return self.wanted - self.matched
+
+    @property
     def runs_low(self) -> bool:
         return self.reserved < min(self.wanted, len(self.tokens) + _DECODE_AHEAD_TOKENS // 2)
 
-    def start(self) -> None:
+    def start(self, reuse: Reuse) -> None:
         """Its lease has been admitted."""
-        lease = self.lease
-        self.computed = self.matched = lease.cached_tokens
-        self.refused_s = self.stuck_s = None
-        self.reuse = self.reuse or Reuse(**lease.cached_tokens_by_tier, miss_reason=lease.miss_reason)
+        self.computed = self.matched = reuse.device + reuse.host + reuse.storage
+        self.stuck_s = None
+        self.reuse = self.reuse or reuse
 
     def shares(self, other: Request, tokens: int) -> bool:
         """Whether this request could reuse the first `tokens` of the other's prompt."""
@@ -87,6 +78,11 @@ class Request:
             and (mine.salt, mine.extra_key) == (theirs.salt, theirs.extra_key)
             and theirs.tokens.startswith(memoryview(mine.tokens)[: tokens * TOKEN_BYTES])
         )
+
+    def shared_tokens(self, other: Request, page_size: int) -> int:
+        """The most that it `shares`, in whole pages."""
+        ends = range(page_size, self.prompt_tokens + 1, page_size)
+        return page_size * bisect_left(ends, True, key=lambda end: not self.shares(other, end))
 
     def chunk(self, budget: int) -> Chunk:
         generate, start = self.generate, self.computed
@@ -99,7 +95,7 @@ class Request:
         return Chunk(
             self.tokens[start:end],
             start,
-            self.lease.pages,
+            self.pages,
             generate.sampling if samples else None,
             generate.logprobs,
             generate.top_logprobs,
@@ -123,10 +119,6 @@ class Request:
                 self.finish = Finish("length")
         elif self.computed == len(self.tokens):
             self.finish = Finish("length")
-
-    def commit(self) -> None:
-        if self.computed:
-            self.lease.commit(self.tokens[: self.computed])
 
     def output(self) -> Output:
         """What it has made since the last call."""

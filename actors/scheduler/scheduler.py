@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from kvtier.actors.model.batch import Chunk, Outcome
 from kvtier.actors.scheduler.batching import Batch, Batcher
+from kvtier.actors.scheduler.leases import Leases
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.request import Request
 from kvtier.actors.wire.link import Link
@@ -30,58 +32,92 @@ class Scheduler:
         step: Callable[[list[Chunk]], asyncio.Future[list[Outcome]]],
     ) -> None:
         self.batcher, self.ledger = batcher, ledger
-        self.requests: dict[tuple[bytes, int], Request] = {}
+        self._requests: dict[tuple[bytes, int], Request] = {}
         self.answer: Callable[[Call], Awaitable[Result]]
-        self._link, self._cache, self._step = link, cache, step
+        self._link, self._leases, self._step = link, Leases(cache, batcher), step
         self._most_requests = link.settings.max_running_requests + link.settings.max_queued_requests
         self._loop = asyncio.get_running_loop()
-        self._news = asyncio.Event()
+        self._news, self._quiet = asyncio.Event(), asyncio.Event()
         self._retry: asyncio.TimerHandle | None = None
         self._calls: set[asyncio.Task[None]] = set()
         self._router = Router(link.scheduler_endpoint, CODEC, link.incarnation, self._receive)
-        cache._on_reply = lambda: self._loop.call_soon_threadsafe(self.wake)
         link.on_cluster = self._drop_orphans
 
-    def wake(self) -> None:
+    def _wake(self, *_: object) -> None:
         self._news.set()
 
     async def run(self) -> None:
         """Until the link is stopping. Raises CacheError if the controller goes."""
         stopping = asyncio.ensure_future(self._link.stopping.wait())
-        stopping.add_done_callback(lambda _: self.wake())
+        stopping.add_done_callback(self._wake)
+        listening = asyncio.ensure_future(self._listen())
+        listening.add_done_callback(self._wake)
         batcher = self.batcher
         batch: Batch = []
         step: asyncio.Future[list[Outcome]] | None = None
         while step or not stopping.done():
             await self._news.wait()
             self._news.clear()
-            self._cache._check_usable()
-            with self._cache.batch():
-                if step and step.done():
-                    batcher.stepped(batch, step.result())
-                    step = None
-                    self._note_first_tokens(batch)
-                if stopping.done():
-                    for request in self.requests.values():
-                        batcher.end(request, Finish("error", "the server is shutting down", 503))
-                batcher.admit(time.monotonic())
-                if step is None:
-                    retractions = batcher.retractions
-                    batch = batcher.plan()
-                    if batcher.retractions > retractions:
-                        self.wake()
+            if listening.done():
+                listening.result()
+            if step and step.done():
+                batcher.stepped(batch, step.result())
+                step = None
+                self._note_first_tokens(batch)
+            if stopping.done():
+                for request in self._requests.values():
+                    batcher.end(request, Finish("error", "the server is shutting down", 503))
+            batcher.admit(time.monotonic())
+            if step is None:
+                batch = batcher.plan()
+            if not self._leases.carry_out():
+                self._wake()  # another may take its turn
             self._send_outputs()  # after the commits, so that a client's next request finds them
             if step is None and batch:
                 step = self._step([chunk for _, chunk in batch])
-                step.add_done_callback(lambda _: self.wake())
-            if batcher.is_blocked and not batcher.running and self._retry is None:
+                step.add_done_callback(self._wake)
+            if batcher.is_blocked and self._retry is None:
                 self._retry = self._loop.call_later(_RETRY_S, self._try_again)
+            if batcher.is_quiet:
+                self._quiet.set()
+        listening.cancel()
         self._router.close(linger_s=1)
+
+    def abort(self, rid: str | None) -> int:
+        """End the requests with this `rid`, or all. Returns their number."""
+        requests = [r for r in self._requests.values() if rid in (None, r.generate.rid) and not r.finish]
+        for request in requests:
+            self.batcher.end(request, Finish("abort"))
+        self._leases.carry_out()
+        return len(requests)
+
+    @asynccontextmanager
+    async def paused(self, timeout_s: float) -> AsyncIterator[None]:
+        """Enters once the requests that have begun have ended. The others take new leases afterwards."""
+        self.batcher.pause()
+        self._quiet.clear()
+        self._wake()
+        try:
+            try:
+                await asyncio.wait_for(self._quiet.wait(), timeout_s)
+            except TimeoutError:
+                raise TimeoutError(f"nothing was changed: requests still ran after {timeout_s:g} s") from None
+            yield
+        finally:
+            self.batcher.resume()
+            self._leases.carry_out()
+            self._wake()
+
+    async def _listen(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                self._leases.hear(await self._leases.answers, time.monotonic())
+                self._wake()
 
     def _try_again(self) -> None:
         self._retry = None
         self.batcher.try_again()
-        self.wake()
+        self._wake()
 
     def _note_first_tokens(self, batch: Batch) -> None:
         for request, chunk in batch:
@@ -93,50 +129,46 @@ class Scheduler:
             match message:
                 case Generate():
                     self._accept(peer, message)
-                case Abort() if request := self.requests.get((peer, message.id)):
+                case Abort() if request := self._requests.get((peer, message.id)):
                     self.batcher.end(request, Finish("stop" if message.stopped else "abort"))
                 case Call():
+                    self._leases.carry_out()  # so that it finds what the messages before it have done
                     task = self._loop.create_task(self._call(peer, message))
                     self._calls.add(task)
                     task.add_done_callback(self._calls.discard)
-        self.wake()
+        self._wake()
 
     def _accept(self, peer: bytes, generate: Generate) -> None:
-        if len(self.requests) >= self._most_requests:
-            finish = Finish("error", f"the queue is full, with {len(self.requests)} requests", 503)
-        else:
-            try:
-                request = self.requests[peer, generate.id] = Request(peer, generate, self._cache)
-                return self.batcher.waiting.append(request)
-            except ValueError as error:
-                finish = Finish("error", str(error), 400)
+        if len(self._requests) < self._most_requests:
+            request = self._requests[peer, generate.id] = Request(peer, generate)
+            return self.batcher.arrived(request)
+        finish = Finish("error", f"the queue is full, with {len(self._requests)} requests", 503)
         self.ledger.finished(generate, Reuse(), 0, finish, time.monotonic())
         self._router.send(peer, Output(generate.id, [], Reuse(), finish=finish))
 
     async def _call(self, peer: bytes, call: Call) -> None:
         self._router.send(peer, await self.answer(call))
-        self.wake()
+        self._wake()
 
     def _send_outputs(self) -> None:
         outputs = defaultdict(list)
-        for request in self.batcher.news:
+        for request in self.batcher.news():
             output = request.output()
             if output.inputs or len(output.scored) > 1:  # several of these could exceed a frame
                 self._router.send(request.peer, output)
             else:
                 outputs[request.peer].append(output)
             if output.finish:
-                del self.requests[request.peer, request.generate.id]
+                del self._requests[request.peer, request.generate.id]
                 tokens = request.output_tokens
                 self.ledger.finished(request.generate, output.reuse, tokens, output.finish, time.monotonic())
-        self.batcher.news.clear()
         if not all([self._router.send(peer, *batch) for peer, batch in outputs.items()]):  # noqa: C419
             self._drop_orphans()
 
     def _drop_orphans(self) -> None:
         """Abort the requests of tokenizers that are gone."""
-        gone = {peer for peer in {peer for peer, _ in self.requests} if not self._router.send(peer)}
-        for request in self.requests.values():
+        gone = {peer for peer in {peer for peer, _ in self._requests} if not self._router.send(peer)}
+        for request in self._requests.values():
             if request.peer in gone:
                 self.batcher.end(request, Finish("abort"))
-        self.wake()
+        self._wake()

@@ -1,16 +1,19 @@
 """The order in which requests run, on a real cache and a model that only counts."""
 
+import random
 from array import array
 
 import pytest
 
 from kvtier.actors.model.batch import Outcome, Sampling
 from kvtier.actors.scheduler.batching import Batcher
+from kvtier.actors.scheduler.leases import Leases
+from kvtier.actors.scheduler.queue import Queue
 from kvtier.actors.scheduler.request import Request
 from kvtier.actors.wire.messages import Finish, Generate
 from kvtier.runtime import Cache
 from support.cluster import eventually, prompt
-from support.engine import PAGE, SPEC, assert_idle, config, forget, serve
+from support.engine import PAGE, SPEC, assert_idle, config, forget, forward, serve
 from support.faulty_store import Faults
 
 HOT = prompt(32)
@@ -19,23 +22,30 @@ HOT = prompt(32)
 class Loop:
     def __init__(self, cache, lpm=True, max_running=1):
         self.cache, self.batcher = cache, Batcher(PAGE, 64, max_running, lpm, reuse=True)
-        self.finished = []
+        self.leases, self.finished = Leases(cache, self.batcher), []
 
     def add(self, name, tokens, arrived_s, new_tokens=1):
         generate = Generate(0, name, array("i", tokens).tobytes(), new_tokens, Sampling(), arrived_s)
-        self.batcher.waiting.append(request := Request(b"", generate, self.cache))
+        self.batcher.arrived(request := Request(b"", generate))
         return request
 
+    def exchange(self, now_s):
+        self.leases.carry_out()
+        if self.leases.answers.ready:
+            self.leases.hear(self.leases.answers.wait(), now_s)
+
     def plan(self, now_s):
-        for _ in range(2):  # ask, then hear the answers
+        self.exchange(now_s)
+        for _ in range(2):
             self.batcher.admit(now_s)
+            self.exchange(now_s)
         return self.batcher.plan()
 
     def step(self, now_s=1.0):
         batch = self.plan(now_s)
         self.batcher.stepped(batch, [Outcome(7 if chunk.sample else None) for _, chunk in batch])
-        self.finished += [request.generate.rid for request in self.batcher.news if request.finish]
-        self.batcher.news.clear()
+        self.exchange(now_s)
+        self.finished += [request.generate.rid for request in self.batcher.news() if request.finish]
         return self.finished
 
 
@@ -107,9 +117,88 @@ def test_an_abort_during_a_step_answers_at_once_and_keeps_the_pages_until_it_end
     batch = loop.plan(1.0)
     for finish in Finish("abort"), Finish("error"), Finish("abort"):
         loop.batcher.end(request, finish)
-    assert list(loop.batcher.news) == [request] and request.finish.type == "abort"
+    loop.exchange(1.0)
+    assert loop.batcher.news() == [request] and request.finish.type == "abort"
     assert cache.stats()["device"]["held"] == 100 and cache.lookup(request.tokens)["device"] == 0
-    loop.batcher.news.clear()
     loop.batcher.stepped(batch, [Outcome()])
-    assert not loop.batcher.news and cache.lookup(request.tokens)["device"] == 64
+    loop.exchange(1.0)
+    assert not loop.batcher.news() and cache.lookup(request.tokens)["device"] == 64
     assert_idle(cache)
+
+
+def test_a_follower_that_fits_passes_its_refused_leader(cache):
+    loop, shared = Loop(cache, lpm=False, max_running=8), prompt(16, seed=3)
+    loop.add("running", prompt(60, seed=1), 1.0, new_tokens=20)
+    loop.add("leader", shared + prompt(90, seed=2), 1.1)
+    loop.add("follower", [*shared, 1], 1.2)
+    loop.step()
+    assert loop.step() == ["follower"]
+
+
+def test_a_request_that_the_cache_rejects_ends_alone(cache):
+    loop = Loop(cache)
+    empty, huge = loop.add("empty", [], 1.0), loop.add("huge", prompt(200, seed=1), 1.0)
+    loop.add("good", prompt(5, seed=2), 1.1)
+    assert loop.step() == ["empty", "huge", "good"] and empty.finish.status == huge.finish.status == 400
+    assert_idle(cache)
+
+
+def test_the_work_for_a_request_does_not_grow_with_the_queue(cache, monkeypatch):
+    """Counted in looks at a request's size. All share a prefix that is not cached at first."""
+    looks, wanted = [], Request.wanted.fget
+    monkeypatch.setattr(Request, "wanted", property(lambda request: looks.append(0) or wanted(request)))
+
+    def looks_each(count):
+        loop = Loop(cache, max_running=8)
+        for index in range(count):
+            loop.add("", prompt(8, seed=count) + prompt(20 + index % 16, seed=f"{count} {index}"), 1.0)
+        looks.clear()
+        while len(loop.step()) < count:
+            pass
+        return len(looks) / count
+
+    assert looks_each(1000) <= 1.5 * looks_each(100)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_traffic_ends_with_right_pages_and_nothing_held(cache, seed):
+    """Shared prefixes, retractions, aborts and pauses in a small pool."""
+    draw, loop, requests = random.Random(seed), Loop(cache, seed % 2, max_running=4), []
+    batcher, paused = loop.batcher, False
+    for turn in range(2000):
+        now_s = 1 + turn / 4
+        if len(requests) < 60 and draw.random() < 0.5:
+            tokens = prompt(draw.randint(1, 50), draw.randrange(3)) + prompt(draw.randrange(20), turn)
+            requests.append(loop.add("", tokens, now_s, draw.choice([0, 1, 55, 55])))
+        if paused and batcher.is_quiet:
+            batcher.resume()
+            paused = False
+        elif draw.random() < 0.01:
+            batcher.pause()
+            paused = True
+        batch = loop.plan(now_s)
+        if requests and draw.random() < 0.05:
+            batcher.end(draw.choice(requests), Finish("abort"))
+        for request, chunk in batch:
+            forward(cache, request.tokens[: chunk.start + len(chunk.tokens)], chunk.start, chunk.pages)
+        batcher.stepped(batch, [Outcome(7 if chunk.sample else None) for _, chunk in batch])
+        if len(requests) == 60 and all(request.finish for request in requests):
+            break
+    loop.exchange(now_s)
+    assert {request.finish and request.finish.type for request in requests} <= {"length", "abort"}
+    assert batcher.counts()["running"] == batcher.counts()["queued"] == 0 < batcher.counts()["retractions"]
+    assert_idle(cache)
+
+
+def test_the_queue_finds_what_a_scan_would():
+    draw, queue, model = random.Random(0), Queue(), {}
+    for serial in range(3000):
+        item, limit = draw.randrange(60), draw.choice([None, draw.randrange(45), 1 << 20])
+        queue.discard(item)
+        model.pop(item, None)
+        if draw.random() < 0.6:
+            place, size = draw.randrange(10), draw.choice([draw.randrange(40), 1 << 30])
+            queue.add(item, place, size)
+            model[item] = (place, serial, size)
+        fitting = [item for item in model if limit is None or model[item][2] < limit]
+        assert queue.first(limit) == min(fitting, key=model.get, default=None)

@@ -1,0 +1,86 @@
+"""The batcher's hands: it carries decisions out on the cache, and turns the answers into events."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kvtier.actors.scheduler.batching import Ask, Batcher, Close, Commit, Decision, Open
+from kvtier.actors.scheduler.request import Request
+from kvtier.actors.wire.messages import Finish, Reuse
+from kvtier.runtime.api.client import Client
+from kvtier.runtime.api.lease import Lease
+
+
+class Leases:
+    def __init__(self, cache: Client, batcher: Batcher) -> None:
+        self._cache, self._batcher = cache, batcher
+        self._leases: dict[Request, Lease] = {}
+        self._requests: dict[Lease, Request] = {}
+        self._asked: set[Lease] = set()
+        self.answers = cache.wait_set()
+        """Give what it returns to `hear`."""
+
+    def carry_out(self) -> bool:
+        """All that the batcher has decided, as one message. False if the cache rejected a request."""
+        accepted = True
+        with self._cache.batch():
+            while decisions := self._batcher.decisions():
+                for decision in decisions:
+                    try:
+                        self._carry_out(decision)
+                    except ValueError as error:
+                        if not isinstance(decision, Open | Ask):
+                            raise
+                        self._batcher.end(decision.request, Finish("error", str(error), 400))
+                        accepted = False
+        return accepted
+
+    def _carry_out(self, decision: Decision) -> None:
+        request = decision.request
+        lease = self._leases.get(request)
+        match decision:
+            case Open():
+                generate = request.generate
+                lease = self._leases[request] = self._cache.open(
+                    request.tokens,
+                    salt=generate.salt,
+                    adapter=generate.extra_key,
+                    limit=request.limit,
+                    priority=generate.priority,
+                    store=generate.store,
+                    resumed=request.reuse is not None,
+                )
+                self._requests[lease] = request
+                self.answers.add(lease)
+            case Ask(_, tokens) if lease:
+                lease.admit(tokens)
+                self._asked.add(lease)
+                self.answers.add(lease)
+            case Commit(_, tokens) if lease:
+                lease.commit(np.frombuffer(request.tokens, np.int32, tokens))
+            case Close() if lease:
+                del self._leases[request], self._requests[lease]
+                self._asked.discard(lease)
+                self.answers.discard(lease)
+                lease.close()
+
+    def hear(self, answered: list[Lease], now_s: float) -> None:
+        """Raises CacheError if the cache has failed."""
+        batcher = self._batcher
+        for lease in answered:
+            request = self._requests[lease]
+            if request.finish:
+                continue
+            if lease.refused:
+                batcher.refused(request, now_s)
+                continue
+            try:
+                lease.wait(0)
+            except ValueError as error:  # such as too many leases
+                batcher.end(request, Finish("error", str(error), 503))
+                continue
+            if lease in self._asked:
+                reuse = Reuse(**lease.cached_tokens_by_tier, miss_reason=lease.miss_reason)
+                batcher.granted(request, lease.pages, reuse)
+            else:
+                batcher.opened(request, lease.matched_tokens)

@@ -1,0 +1,104 @@
+"""The requests that have no pages, and which of them should ask next."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from kvtier.actors.scheduler.queue import Queue
+from kvtier.actors.scheduler.request import Request
+
+_LONGEST_HEAD_START_S = 30.0
+_HALF_HEAD_START_TOKENS = 1024
+_PASSED_FOR_S = 5.0  # smaller requests may take the room that a refused one needs, for this long
+
+
+class Waiting:
+    """Each request is in line, or aside: behind a leader whose pages it will reuse, or held by a pause."""
+
+    def __init__(self, lpm: bool) -> None:
+        self._lpm = lpm
+        self._queues: dict[Request, Queue[Request]] = {}  # the one that each is in
+        self._line, self._held = Queue[Request](), Queue[Request]()
+        self._followers: dict[Request, Queue[Request]] = {}  # by leader; a place is the tokens they share
+        self._passed: OrderedDict[Request, float] = OrderedDict()  # since when, for those not yet overdue
+        self._overdue: set[Request] = set()
+        self._unpassable = Queue[Request]()  # the overdue ones that are in line, or asking
+
+    def __len__(self) -> int:
+        return len(self._queues)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._queues)
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self._queues
+
+    def place(self, request: Request) -> float:
+        """Earlier goes first. A long cached prefix is a head start, but a bounded one, so none starves."""
+        matched = request.matched if self._lpm else 0
+        head_start_s = _LONGEST_HEAD_START_S * matched / (matched + _HALF_HEAD_START_TOKENS)
+        return request.generate.arrived_s - head_start_s
+
+    def line_up(self, request: Request) -> None:
+        """Also when it is in line already, and its match has changed."""
+        self._move(request, self._line, place := self.place(request))
+        if request in self._overdue:
+            self._unpassable.add(request, place, 0)
+
+    def hold(self, request: Request) -> None:
+        self._move(request, self._held, 0)
+        self.release_followers(request)
+
+    def follow(self, request: Request, leader: Request, shared: int) -> None:
+        if leader not in self._followers:
+            self._followers[leader] = Queue()
+        self._move(request, self._followers[leader], shared)
+
+    def remove(self, request: Request) -> None:
+        if (queue := self._queues.pop(request, None)) is not None:
+            queue.discard(request)
+
+    def _move(self, request: Request, queue: Queue[Request], place: float) -> None:
+        self.remove(request)
+        self._unpassable.discard(request)
+        self._queues[request] = queue
+        queue.add(request, place, request.needed)
+
+    def next(self, smaller_than: int | None, now_s: float) -> Request | None:
+        """The first in line that needs less, unless it would pass one that has been passed long enough."""
+        while self._passed and now_s - next(iter(self._passed.values())) > _PASSED_FOR_S:
+            self._overdue.add(passed := self._passed.popitem(last=False)[0])
+            if self._queues.get(passed, self._line) is self._line:
+                self._unpassable.add(passed, self.place(passed), 0)
+        request, overdue = self._line.first(smaller_than), self._unpassable.first()
+        return None if request and overdue and self.place(overdue) < self.place(request) else request
+
+    def refused(self, request: Request, now_s: float) -> None:
+        """Its followers stay behind it, but for those that may fit where it does not."""
+        if request.stuck_s is not None:  # holding others back is no help to one that did not fit alone
+            self.forget_refusal(request)
+        elif request not in self._overdue:
+            self._passed.setdefault(request, now_s)
+        self.line_up(request)
+        followers = self._followers.get(request)
+        while followers and (follower := followers.first(smaller_than=request.needed)):
+            self.line_up(follower)
+
+    def forget_refusal(self, request: Request) -> None:
+        self._passed.pop(request, None)
+        self._overdue.discard(request)
+        self._unpassable.discard(request)
+
+    def advanced(self, leader: Request) -> None:
+        """Put back in line the followers whose shared pages it has cached."""
+        followers = self._followers.get(leader)
+        while followers and (first := followers.first()) and followers.place(first) <= leader.computed:
+            first.matched = max(first.matched, int(followers.place(first)))
+            self.line_up(first)
+
+    def release_followers(self, leader: Request) -> None:
+        """It will compute nothing more for now."""
+        self.advanced(leader)
+        for follower in list(self._followers.pop(leader, ())):
+            self.line_up(follower)

@@ -160,8 +160,9 @@ class Scheduler:
                 outputs[request.peer].append(output)
             if output.finish:
                 del self._requests[request.peer, request.generate.id]
-                tokens = request.output_tokens
-                self.ledger.finished(request.generate, output.reuse, tokens, output.finish, time.monotonic())
+                later = request.tokens[request.prompt_tokens : request.computed].tobytes()
+                tokens, now_s = request.output_tokens, time.monotonic()
+                self.ledger.finished(request.generate, output.reuse, tokens, output.finish, now_s, later)
         if not all([self._router.send(peer, *batch) for peer, batch in outputs.items()]):  # noqa: C419
             self._drop_orphans()
 

@@ -147,8 +147,10 @@ def test_a_forward_pass_that_hangs_on_the_last_rank_costs_a_restart(tmp_path, ra
         assert_same_output(cluster.generate(prompt(100), 4), cold)  # slow steps, which together exceed it
         assert cluster.pids("scheduler") == pids
         (tmp_path / "pause").write_text(f"{pids[-1]} 1e6")
-        reply = cluster.post("/generate", {"input_ids": prompt(40, "hangs")})
-        assert (reply.status_code, cluster.get("/health").status_code) == (503, 503)
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(cluster.post, "/generate", {"input_ids": prompt(40, "hangs")})
+            eventually(lambda: cluster.get("/health").status_code == 503)
+        assert reply.result().status_code == 503
         cluster.wait_replaced("scheduler", pids[-1])
         assert "a forward pass has not returned in 5 s" in cluster.log
         warm = cluster.generate(prompt(100))

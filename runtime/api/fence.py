@@ -8,7 +8,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -42,11 +42,22 @@ def _has_come(event: Any, block: bool) -> bool:
         if not event.done():
             return False
         event.result()
-    elif block:
-        event.synchronize()
-    else:
-        return hasattr(event, "query") and bool(event.query())
-    return True
+        return True
+    with _card_of(event):
+        if block:
+            event.synchronize()
+        return block or (hasattr(event, "query") and bool(event.query()))
+
+
+def _card_of(event: Any) -> AbstractContextManager[Any]:
+    """On a thread that has selected no card, asking about a CUDA event would make a context on card 0."""
+    import torch
+
+    return (
+        torch.cuda.device(event.device)
+        if isinstance(event, torch.cuda.Event) and event.device
+        else nullcontext()
+    )
 
 
 def _outcome(event: Any, block: bool) -> bool | None:

@@ -22,7 +22,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kvtier.runtime.pools import cuda as driver
 
@@ -94,20 +94,25 @@ class Event:
     """One that was never recorded counts as passed."""
 
     def __init__(self, blocking=False):
-        self.stream, self.position = None, 0
+        self.stream, self.device, self.position, self.queries = None, None, 0, 0
 
     def record(self, stream=None):
         self.stream = stream or _cards.current_stream()
         _cards.check(self.stream.device)
-        self.position = self.stream.queued
+        self.device, self.position, self.queries = self.stream.device, self.stream.queued, 0
 
     def wait(self, stream=None):
         (stream or _cards.current_stream()).wait_event(self)
 
     def query(self):
-        """The work goes on after it was asked about."""
-        passed = not self.stream or self.stream.queued - len(self.stream.queue) >= self.position
-        self.synchronize()
+        """The work goes on once it has been asked about twice."""
+        if not self.stream:
+            return True
+        _cards.use(None)
+        _cards.check(self.device)
+        passed, self.queries = self.stream.queued - len(self.stream.queue) >= self.position, self.queries + 1
+        if self.queries > 1:
+            self.stream.run(self.position)
         return passed
 
     def synchronize(self):
@@ -122,6 +127,11 @@ class Graph:
     def replay(self):
         for work in self.work:
             _cards.current_stream().add(work)
+
+
+class Generator(torch.Generator):
+    def __new__(cls, device=None):
+        return torch._C.Generator()
 
 
 class OnCard(torch.Tensor):
@@ -147,14 +157,16 @@ class OnCard(torch.Tensor):
                     stream.synchronize()  # a copy to or from the host blocks
                 return args[0]
             result = call()
-            if not isinstance(result, torch.Tensor | tuple | list) or isinstance(result, torch.Size):
+            outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+            if not outputs:
                 return result
-            if not isinstance(result, torch.Tensor):  # the views of a split
-                return type(result)(_on(card, x) if isinstance(x, torch.Tensor) else x for x in result)
-            if name not in _SHAPED_LIKE and not any(torch._C._is_alias_of(result, x) for x in tensors):
-                stream.add(lambda: result.copy_(call()))
-                result.zero_()
-            return _on(card, result)
+            if name not in _SHAPED_LIKE and not any(torch._C._is_alias_of(outputs[0], x) for x in tensors):
+                stream.add(
+                    lambda: [old.copy_(new) for old, new in zip(outputs, tree_leaves(call()), strict=True)]
+                )
+                for output in outputs:
+                    output.zero_()
+            return tree_map_only(torch.Tensor, functools.partial(_on, card), result)
 
 
 def _on(card, tensor):
@@ -357,6 +369,7 @@ class Cards:
         for name in _FACTORIES:
             monkeypatch.setattr(torch, name, functools.partial(make, getattr(torch, name)))
         monkeypatch.setattr(torch, "as_tensor", as_tensor)
+        monkeypatch.setattr(torch, "Generator", Generator)
         monkeypatch.setattr(torch.Tensor, "to", to)
         monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
 
@@ -373,3 +386,10 @@ def stand_in_cards():
             gc.collect()
         assert not cards.library.contexts_pushed()
         assert not cards.variable("held").value or any(cards.sticky)
+
+
+def run_on_cards(main, *arguments):
+    """The target of a process that has stand-in cards too."""
+    Cards(pytest.MonkeyPatch())
+    driver._RETURN_S = 600  # so that a borrower who never lets go fails the test
+    sys.exit(main(*arguments))

@@ -65,10 +65,18 @@ class StorageTuning(BaseModel):
 
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True, allow_inf_nan=False)
 
-    prefetch_threshold: int = Field(default=256, ge=0)
-    prefetch_timeout_base: float = Field(default=1.0, ge=0)
-    prefetch_timeout_per_ki_token: float = Field(default=0.25, ge=0)
-    extra_backend_tag: str = ""
+    prefetch_threshold: int = Field(
+        default=256, ge=0, description="A storage hit of fewer tokens is recomputed."
+    )
+    prefetch_timeout_base: float = Field(
+        default=1.0, ge=0, description="The seconds that the prefetch policy `timeout` waits for any read."
+    )
+    prefetch_timeout_per_ki_token: float = Field(
+        default=0.25, ge=0, description="The seconds that it adds for each 1,024 tokens."
+    )
+    extra_backend_tag: str = Field(
+        default="", description="Gives a deployment keys of its own in a store that others use too."
+    )
 
 
 class StorageConfig(BaseModel):
@@ -97,8 +105,14 @@ class StorageConfig(BaseModel):
     @field_validator("hicache_storage_backend_extra_config")
     @classmethod
     def _valid_tuning(cls, options: dict[str, Any]) -> dict[str, Any]:
-        StorageTuning.model_validate(options)
-        return options
+        options = dict(options)
+        for name in StorageTuning.model_fields:
+            if (dashed := name.replace("_", "-")) in options:
+                if name in options:
+                    raise ValueError(f"it gives {name} twice")
+                options[name] = options.pop(dashed)
+        tuning = StorageTuning.model_validate(options)
+        return options | tuning.model_dump(exclude_unset=True)
 
 
 class CacheConfig(StorageConfig):

@@ -39,7 +39,9 @@ def _items(value: object) -> list[str]:
     return list(dict.fromkeys(str(item).strip() for item in items))
 
 
-def _token_counts(value: object) -> list[int]:
+def _token_counts(value: object) -> list[int] | None:
+    if value is None:
+        return None
     counts = set()
     for item in _items(value):
         match = _COUNT.fullmatch(item)

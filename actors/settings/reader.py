@@ -7,31 +7,35 @@ from __future__ import annotations
 
 import argparse
 import difflib
-import json
 import os
 import re
 import sys
-import tomllib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from kvtier.actors.settings.files import name_in, read_file
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.settings.sglang import LACKING, NEUTRAL, SPELLINGS, look_up
+from kvtier.actors.settings.sglang import UNNEEDED as UNNEEDED
 from kvtier.backends.registry import backend_names
 
 Model = TypeVar("Model", bound=BaseModel)
 Given = dict[str, tuple[Any, str]]
 """For each setting, its value and how the user named it."""
 
-ALIASES = {"model": "model_path", "tp": "tp_size", "tensor_parallel_size": "tp_size"}
-UNNEEDED = {
-    "enable_hierarchical_cache": "the tiers are on by default",
-    "enable_metrics": "/metrics is always served",
-    "enable_cache_report": "replies always count their cached tokens",
-    "hicache_mem_layout": "one layout serves every tier",
+ALIASES = {
+    "model": "model_path",
+    "tp": "tp_size",
+    "tensor_parallel_size": "tp_size",
+    "pp": "pp_size",
+    "pipeline_parallel_size": "pp_size",
+    "dp": "dp_size",
+    "data_parallel_size": "dp_size",
+    "disable_decode_cuda_graph": "disable_cuda_graph",
 }
 FILE_STORE_VARIABLES = {
     "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": "path",
@@ -43,8 +47,7 @@ _EXTRA = "hicache_storage_backend_extra_config"
 _SERVICE_LINK = re.compile(
     r"KVTIER_(\w+_)?(SERVICE_(HOST|PORT)\w*=|PORT_\d+_(TCP|UDP)\w*=|PORT=(tcp|udp)://)"
 )
-_MAX_FILE_BYTES = 1 << 20
-_UNSEEN = {"\xa0": "a no-break space", "\t": "a tab"}
+_SWITCH = re.compile("^(enable|disable)_")
 
 
 class SettingsError(ValueError):
@@ -63,14 +66,12 @@ def read_settings(
     of a server, so that one file serves every command.
     """
     fields = {name: field for name, field in kind.model_fields.items() if only is None or name in only}
-    known = {*kind.model_fields, *Settings.model_fields, *UNNEEDED}
+    known = {*kind.model_fields, *Settings.model_fields}
     try:
-        flags, arguments = _from_flags(fields, argv, parser)
+        flags, arguments = _from_flags(fields, known, argv, parser)
         path = arguments.config or os.environ.get("KVTIER_CONFIG")
         given = (_from_file(Path(path), known) if path else {}) | _from_variables(known) | flags
-        for name in UNNEEDED:
-            if name in given:
-                _notice(f"{given[name][1]} is not needed: {UNNEEDED[name]}")
+        _pass_over_sglang_settings(given, known)
         settings = _validate(kind, {name: given[name] for name in fields if name in given})
         return (_with_sglang_variables(settings) if _EXTRA in fields else settings), arguments
     except (SettingsError, argparse.ArgumentError) as error:
@@ -109,50 +110,83 @@ def _notice(text: str) -> None:
     print(f"kvtier: {text}", file=sys.stderr)
 
 
-def _unknown(spelled: str, known: Iterable[str], place: str = "") -> SettingsError:
-    name = re.split(r"[^\w.-]", spelled)[0][:60]  # what follows a stray `=` or `:` is a value
-    close = difflib.get_close_matches(name, sorted(known), 1)
-    advice = f"did you mean {close[0]}?" if close else "--help lists the settings"
-    return SettingsError(f"unknown setting {name!r}{place}; {advice}")
+def _name_of(spelled: str) -> str:
+    name = spelled.strip().removeprefix("--").replace("-", "_").lower()
+    return ALIASES.get(name, name)
+
+
+def _is_sglangs(name: str, known: Collection[str]) -> bool:
+    listed = name not in known and (look_up(UNNEEDED, name) or look_up(LACKING, name))
+    return bool(listed) and re.fullmatch(r"[\w*]{1,80}", name) is not None
+
+
+def _pass_over_sglang_settings(given: Given, known: Collection[str]) -> None:
+    notices = []
+    for name, (value, spelled) in given.items():
+        if name in known:
+            continue
+        text = str(value).strip().lower()
+        idle = text in ("false", "none", look_up(NEUTRAL, name))
+        same_folder = name == "tokenizer_path" and value == given.get("model_path", [None])[0]
+        reason = look_up(UNNEEDED, name) or ((idle or same_folder) and "this value asks for nothing")
+        if not reason:
+            raise SettingsError(f"{spelled} is SGLang's, and kvtier lacks it: {look_up(LACKING, name)}")
+        notices.append(f"{spelled} is not needed: {reason}")
+    for notice in notices:
+        _notice(notice)
+
+
+def _unknown(spelled: str, name: str, offered: dict[str, str], place: str = "") -> SettingsError:
+    """`offered` maps the names of settings to their spelling. Only a slip of the hand gets a suggestion."""
+    name = name_in(name)
+    alike = {
+        _SWITCH.sub("", each): each for each in offered if _SWITCH.findall(each) == _SWITCH.findall(name)
+    }
+    close = difflib.get_close_matches(_SWITCH.sub("", name), alike, 1, 0.75 if len(name) < 6 else 0.85)
+    advice = f"did you mean {offered[alike[close[0]]]}?" if close else "--help lists the settings"
+    return SettingsError(f"unknown setting {name_in(spelled)!r}{place}; {advice}")
 
 
 def _from_flags(
-    fields: dict[str, FieldInfo], argv: Sequence[str], parser: argparse.ArgumentParser
+    fields: dict[str, FieldInfo], known: Collection[str], argv: Sequence[str], parser: argparse.ArgumentParser
 ) -> tuple[Given, argparse.Namespace]:
     parser.allow_abbrev = parser.exit_on_error = False
     group = parser.add_argument_group("settings", "Each can also be given as KVTIER_<NAME>, or in the file.")
     group.add_argument("--config", metavar="FILE", help="A TOML, YAML or JSON file of settings.")
-    switches = {flag(name): name for name, field in fields.items() if field.annotation is bool}
+    switches = {name for name, field in fields.items() if field.annotation is bool}
     for name, field in fields.items():
         text = field.description or ""
         shape: dict[str, Any] = {"action": "store_true"}
-        if flag(name) not in switches:
+        if name not in switches:
             shape = {"metavar": "VALUE"}
             default = (
                 "" if field.default in (None, {}) or field.is_required() else f"; default: {field.default}"
             )
             text += f" [{allowed_values(name, field)}{default}]"
         group.add_argument(*flags_of(name), default=argparse.SUPPRESS, help=text.replace("%", "%%"), **shape)
-    for name in UNNEEDED:
-        shape = {"action": "store_true"} if name.startswith("enable_") else {}
-        group.add_argument(flag(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape)
 
-    # `--switch=false` overrides a file, but argparse lets a switch have no value.
     given: Given = {}
-    rest = []
-    for word in argv:
-        spelled, equals, value = word.partition("=")
-        if equals and spelled in switches:
-            given[switches[spelled]] = value, spelled
+    rest, words = [], list(argv)
+    while words:
+        spelled, equals, value = (word := words.pop(0)).partition("=")
+        name = _name_of(spelled) if word.startswith("--") else ""
+        if equals and name in switches:  # `--switch=false` overrides a file, but argparse would refuse it
+            given[name] = value, spelled
+        elif _is_sglangs(name, known):
+            while not (equals or _SWITCH.match(name)) and words and not words[0].startswith("--"):
+                value += words.pop(0)
+            given[name] = value, spelled
         else:
             rest.append(word)
     arguments, unknown = parser.parse_known_args(rest)
     for word in unknown:
         if word.startswith("--"):
-            raise _unknown(word, map(flag, [*fields, "config"]))
+            if (name := _name_of(name_in(word))) in known and name not in fields:
+                raise SettingsError(f"{flag(name)} is not a setting of this command; --help lists them")
+            raise _unknown(word, name, {each: flag(each) for each in [*fields, "config"]})
     if unknown:
         raise SettingsError(f"argument {list(argv).index(unknown[0]) + 1} belongs to no flag; see --help")
-    for name in [*fields, *UNNEEDED]:
+    for name in fields:
         if name in arguments:
             given[name] = vars(arguments).pop(name), flag(name)
     return given, arguments
@@ -163,90 +197,30 @@ def _from_variables(known: Collection[str]) -> Given:
     for variable, value in sorted(os.environ.items()):
         if not variable.startswith("KVTIER_") or not value or _SERVICE_LINK.match(f"{variable}={value}"):
             continue
-        name = variable.removeprefix("KVTIER_").lower()
-        name = ALIASES.get(name, name)
-        if name in known:
+        name = _name_of(variable.removeprefix("KVTIER_"))
+        if name in known or _is_sglangs(name, known):
             given[name] = value, variable
         elif name != "config":
-            raise _unknown(variable, (f"KVTIER_{name.upper()}" for name in known), " in the environment")
+            raise _unknown(
+                variable, name, {each: f"KVTIER_{each.upper()}" for each in known}, " in the environment"
+            )
     return given
 
 
 def _from_file(path: Path, known: Collection[str]) -> Given:
+    try:
+        values = read_file(path)
+    except ValueError as error:
+        raise SettingsError(f"--config {path}: {error}") from None
     given: Given = {}
-    for key, value in _read_pairs(path):
-        name = str(key).strip().removeprefix("--").replace("-", "_").lower()
-        name = ALIASES.get(name, name)
-        if name not in known:
-            raise _unknown(str(key), known, f" in {path}")
+    for key, value in values.items():
+        name = _name_of(str(key))
+        if name not in known and not _is_sglangs(name, known):
+            raise _unknown(str(key), name, {each: each for each in known}, f" in {path}")
         if name in given:
             raise SettingsError(f"{path} gives {name} twice")
         given[name] = value, f"{name} in {path}"
     return {name: entry for name, entry in given.items() if entry[0] is not None}
-
-
-def _read_pairs(path: Path) -> list[tuple[Any, Any]]:
-    readers = {".toml": _toml_pairs, ".yaml": _yaml_pairs, ".yml": _yaml_pairs, ".json": _json_pairs}
-    if path.suffix.lower() not in readers:
-        raise SettingsError(f"--config {path}: the name must end in {', '.join(readers)}")
-    text = ""
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise ValueError("it is larger than 1 MiB")
-        text = data.decode(json.detect_encoding(data))
-        pairs = readers[path.suffix.lower()](text)
-    except OSError as error:
-        raise SettingsError(f"--config {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise SettingsError(f"--config {path}: it is not UTF-8 or UTF-16 text") from None
-    except RecursionError:
-        raise SettingsError(f"--config {path}: it is nested too deeply") from None
-    except ValueError as error:
-        unseen = [f"; it holds {name}" for char, name in _UNSEEN.items() if char in text]
-        raise SettingsError(f"--config {path}: {error}{''.join(unseen)}") from None
-    if pairs is None:
-        raise SettingsError(f"--config {path}: it must map the names of settings to values")
-    return pairs
-
-
-def _toml_pairs(text: str) -> list[tuple[Any, Any]] | None:
-    return list(tomllib.loads(re.sub(r"\r\n?", "\n", text)).items())
-
-
-def _json_pairs(text: str) -> list[tuple[Any, Any]] | None:
-    objects: list[list[tuple[Any, Any]]] = []
-
-    def keep(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-        objects.append(pairs)
-        return dict(pairs)
-
-    # The outermost object ends last, and its pairs still hold any repeated key.
-    return objects[-1] if isinstance(json.loads(text, object_pairs_hook=keep), dict) else None
-
-
-def _yaml_pairs(text: str) -> list[tuple[Any, Any]] | None:
-    import yaml
-
-    try:
-        loader = yaml.SafeLoader(text)
-        root = loader.get_single_node()
-        if not isinstance(root, yaml.MappingNode):
-            return [] if root is None else None
-        pairs: list[tuple[Any, Any]] = loader.construct_pairs(root, deep=True)
-        # YAML 1.1 reads `010` as 8 and `no` as false. Left as text, each is read as its flag would be.
-        return [
-            (key, node.value if isinstance(node, yaml.ScalarNode) and value is not None else value)
-            for (key, value), (_, node) in zip(pairs, root.value, strict=True)
-        ]
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        raise ValueError(
-            "not YAML" + (f" at line {mark.line + 1}, column {mark.column + 1}" if mark else "")
-        ) from None
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError):  # the last three from a tagged value
-        raise ValueError("not YAML") from None
 
 
 def _validate(kind: type[Model], given: Given) -> Model:
@@ -259,6 +233,7 @@ def _validate(kind: type[Model], given: Given) -> Model:
     values = {}
     for name, (value, _) in given.items():
         annotation = kind.model_fields[name].annotation
+        value = SPELLINGS.get(name, {}).get(str(value).strip().lower(), value)
         if get_origin(annotation) is Literal:
             value = str(value).strip().lower()
         elif isinstance(value, bool) and annotation is not bool:  # pydantic would take it for 0 or 1

@@ -1,32 +1,50 @@
-"""Writes the table in docs/settings.md from the declared settings."""
+"""Writes the tables in docs/settings.md from the declared settings."""
 
 import re
 from pathlib import Path
 
-from kvtier.actors.settings.reader import allowed_values, flags_of
+from kvtier.actors.settings.reader import allowed_values, flag, flags_of
 from kvtier.actors.settings.server import Settings
-from kvtier.runtime.config import CacheConfig
+from kvtier.actors.settings.sglang import LACKING, UNNEEDED
+from kvtier.runtime.config import CacheConfig, StorageTuning
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
-HEAD = "| flag | default | values | meaning |\n|---|---|---|---|\n"
 
 
-def table(names):
-    rows = []
+def setting_rows(kind, names, spellings):
     for name in names:
-        field = Settings.model_fields[name]
-        flags = ", ".join(f"`{each}`" for each in flags_of(name))
-        default = "" if field.default in (None, {}) or field.default is False else f"`{field.default}`"
+        field = kind.model_fields[name]
+        default = "" if field.default in (None, {}, "") or field.default is False else f"`{field.default}`"
         # The stores on offer depend on the plug-ins that are installed.
         values = "[a store](storage.md)" if name == "hicache_storage_backend" else allowed_values(name, field)
-        rows.append(f"| {flags} | {default} | {values} | {field.description} |\n")
-    return HEAD + "".join(rows)
+        yield quoted(spellings(name)), default, values, field.description
+
+
+def reason_rows(reasons):
+    for reason in dict.fromkeys(reasons.values()):
+        yield quoted(flag(name) for name in reasons if reasons[name] == reason), reason
+
+
+def quoted(names):
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def current_page():
     server = [name for name in Settings.model_fields if name not in CacheConfig.model_fields]
-    tables = iter([table(server), table(CacheConfig.model_fields)])
-    return re.sub(re.escape(HEAD) + r"(\|.*\n)*", lambda _: next(tables), PAGE.read_text())
+    tables = iter(
+        [
+            setting_rows(Settings, server, flags_of),
+            setting_rows(Settings, CacheConfig.model_fields, flags_of),
+            setting_rows(StorageTuning, StorageTuning.model_fields, lambda name: [name]),
+            reason_rows(UNNEEDED),
+            reason_rows(LACKING),
+        ]
+    )
+    return re.sub(
+        r"(\| (?:flags?|option) \|.*\n\|---.*\n)(\|.*\n)*",
+        lambda match: match[1] + "".join(f"| {' | '.join(row)} |\n" for row in next(tables)),
+        PAGE.read_text(),
+    )
 
 
 if __name__ == "__main__":

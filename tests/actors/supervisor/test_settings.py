@@ -10,9 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvtier.actors import cli
+from kvtier.actors.cli import replay
 from kvtier.actors.settings.reader import FILE_STORE_VARIABLES, UNNEEDED, flag, read_settings
 from kvtier.actors.settings.server import Settings
-from kvtier.runtime.config import CacheConfig
+from kvtier.runtime.config import CacheConfig, StorageConfig, StorageTuning
 from support import settings_doc
 
 EXTRA = "hicache_storage_backend_extra_config"
@@ -131,13 +132,66 @@ def test_aliases_and_capitals():
 @pytest.mark.parametrize(
     ("name", "text"), [("a.toml", "port = 1\r\n"), ("A.JSON", '{"port": 1}\r\n'), ("a.yml", "port: 1\r\n")]
 )
-def test_files_as_windows_saves_them(file, name, text, encoding):
-    assert read("--config", file(name, text.encode(encoding))) == Settings(port=1)
+def test_files_as_windows_saves_them(file, refusal, name, text, encoding):
+    path = file(name, text.encode(encoding))
+    if (name, encoding) == ("a.toml", "utf-16"):  # which TOML forbids
+        assert "not UTF-8" in refusal("--config", path)
+    else:
+        assert read("--config", path) == Settings(port=1)
 
 
 def test_yaml_values_mean_what_they_would_as_flags(file):
     config = file("a.yaml", "api_key: 0123\nserved_model_name: no\npage_size: 010\ncontext_length:\n")
     assert read("--config", config) == Settings(api_key="0123", served_model_name="no", page_size=10)
+
+
+def test_yaml_values_are_text_at_every_depth(file):
+    text = f"""
+        hicache_size: .5
+        kv_events_config: {{topic: 1_000, hwm: 010, bind: no}}
+        {EXTRA}:
+          <<: {{password: 0123}}
+          prefetch-threshold: 0100
+          extra_backend_tag: 2026-01-15
+          hosts: [1.10, 12:30]
+    """
+    result = read("--config", file("a.yaml", text))
+    assert result.hicache_size == 500_000_000
+    assert (result.events.topic, result.events.hwm, result.events.bind) == ("1_000", 10, False)
+    assert getattr(result, EXTRA) == {
+        "password": "0123",
+        "prefetch_threshold": 100,
+        "extra_backend_tag": "2026-01-15",
+        "hosts": ["1.10", "12:30"],
+    }
+
+
+@pytest.mark.parametrize("text", ["2", "2.", "2e0", "+2", " 2.0 ", "2 GB", "2000000000B", "2000mb"])
+def test_sizes_as_people_write_them(text):
+    assert read("--hicache-size", text).hicache_size == 2 * 10**9
+
+
+def assert_round_trips(model):
+    kind = type(model)
+    assert kind(**model.model_dump()) == kind(**model.model_dump(mode="json")) == model
+    assert kind.model_validate_json(model.model_dump_json()) == model
+
+
+@seeded
+@given(choices)
+def test_settings_read_back_from_their_dump(file, chosen):
+    chosen = Settings(**chosen, kv_events_config={"topic": "kv@"})
+    for kind in (Settings, CacheConfig, StorageConfig):
+        assert_round_trips(kind(**chosen.model_dump(include=set(kind.model_fields))))
+    assert_round_trips(chosen.events)
+    assert read("--config", file("a.json", chosen.model_dump_json())) == chosen
+
+
+def test_the_other_models_read_back_from_their_dump():
+    assert_round_trips(CacheConfig(hicache_size="1GiB").model_copy(update={"hicache_size": 7}))
+    assert_round_trips(StorageTuning(prefetch_threshold=3))
+    assert_round_trips(replay._Settings())
+    assert_round_trips(replay._Settings(max_total_tokens="1k,2M", radix_eviction_policy="lru,fifo"))
 
 
 @pytest.mark.parametrize(
@@ -147,6 +201,8 @@ def test_yaml_values_mean_what_they_would_as_flags(file):
         (["--hicache-write-policy", "hunter2"], ["--hicache-write-policy", "write_through_selective"]),
         (["--hicache-storage-backend", "hunter2"], ["--hicache-storage-backend", "none", "file"]),
         (["--hicache-size", "lots"], ["--hicache-size", "4GiB"]),
+        (["--hicache-size", "1073741824"], ["--hicache-size", "a bare number is GB"]),
+        (["--hicache-size", "nan"], ["--hicache-size"]),
         (["--hicache-ratio", "nan"], ["--hicache-ratio", "finite"]),
         (["--port", "9" * 30], ["--port", "65535"]),
         (["--apikey", "hunter2"], ["'--apikey'", "did you mean --api-key?"]),
@@ -177,7 +233,12 @@ def test_a_bad_flag_is_named(refusal, argv, parts):
         ("a.json", '{"api_key": hunter2}', "line 1"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.toml", "api_key = hunter2", "line 1"),
-        ("a.toml", "port =\xa01", "a no-break space"),
+        ("a.toml", "port =\xa01", "line 1, column 7"),
+        ("a.yaml", "port: 1\n\thost: hunter2", "line 2, column 1: found character tab"),
+        ("a.yaml", "api_key: !hunter2 x", "line 1"),
+        ("a.yaml", f"{EXTRA}: {{path: a, path: b}}", "path twice"),
+        ("a.yaml", f"{EXTRA}: {{prefetch_threshold: 1, prefetch-threshold: 2}}", "prefetch_threshold twice"),
+        ("a.json", '{"kv_events_config": {"hwm": 1, "hwm": 2}}', "hwm twice"),
         ("a.toml", "page_size = true", "page_size in"),
         ("a.toml", "page_sise = 1", "did you mean page_size?"),
     ],
@@ -211,6 +272,34 @@ def test_unneeded_sglang_flags_get_a_notice(capsys):
     assert capsys.readouterr().err.count("is not needed") == len(UNNEEDED)
 
 
+def test_an_sglang_launch_line_starts(capsys, file):
+    line = """--model m --tokenizer-path m --dp 1 --nnodes=1 --disable-overlap-schedule --cuda-graph-bs 1 2 4
+        --attention-backend triton --dtype half --pipeline-parallel-size 2 --chunked-prefill-size -1"""
+    config = file("a.yaml", "enable-lora: false\nskip-server-warmup: true")
+    result = read(*line.split(), "--config", config, env={"KVTIER_SLEEP_ON_IDLE": "1"})
+    assert result == Settings(model_path="m", dtype="float16", pp_size=2, chunked_prefill_size=2**31)
+    assert capsys.readouterr().err.count("is not needed") == 9
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--enable-metrics --quantization fp8", "as they are stored"),
+        ("--ep-size=8", "--tp-size"),
+        ("--nnodes 2", "torchrun"),
+        ("--ssl-keyfile-password hunter2", "proxy"),
+        ("--chat-template hunter2", "model's folder"),
+        ("--speculative-algorithm EAGLE", "speculatively"),
+        ("--enable-radix-cache", "--help lists"),
+        ("--disable-draft-cache", "--help lists"),
+        ("--max-model-len 5", "--help lists"),
+    ],
+)
+def test_what_kvtier_lacks_is_refused_with_the_cause_and_no_guess(refusal, line, cause):
+    said = refusal(*line.split())
+    assert cause in said and "did you mean" not in said
+
+
 def test_sglang_variables_are_honoured_or_warned_about(capsys):
     env = dict(zip(FILE_STORE_VARIABLES, ["/kv", "2G"], strict=True))
     assert getattr(read(env=env), EXTRA) == {"path": "/kv", "capacity": "2G"}
@@ -225,6 +314,7 @@ def test_sglang_variables_are_honoured_or_warned_about(capsys):
 def test_the_manual_matches_the_declared_settings():
     page = settings_doc.PAGE.read_text()
     assert page == settings_doc.current_page(), "run `make settings-doc`"
+    assert all(f"`{name}`" in page for name in StorageTuning.model_fields)
     assert all(
         name in page for name in [*map(flag, [*Settings.model_fields, *UNNEEDED]), *FILE_STORE_VARIABLES]
     )

@@ -1,0 +1,95 @@
+"""Reads a config file with its format's own loader. No message quotes a value."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+_MAX_BYTES = 1 << 20
+_QUOTED = re.compile(r""" ['"].*['"]""")
+
+
+def read_file(path: Path) -> dict[Any, Any]:
+    """Raises ValueError, with the cause."""
+    loaders = {".toml": _load_toml, ".yaml": _load_yaml, ".yml": _load_yaml, ".json": _load_json}
+    if path.suffix.lower() not in loaders:
+        raise ValueError(f"the name must end in {', '.join(loaders)}")
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise ValueError("it is larger than 1 MiB")
+        values = loaders[path.suffix.lower()](data)
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    except UnicodeError:
+        raise ValueError("it is not UTF-8 text; save it in that encoding") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(values, dict):
+        raise ValueError("it must map the names of settings to values")
+    return values
+
+
+def name_in(spelled: str) -> str:
+    """What follows a stray `=` or `:` is a value, and may be a secret."""
+    return re.split(r"[^\w.-]", spelled)[0][:60]
+
+
+def _refuse_repeats(keys: Iterable[str]) -> None:
+    for key, count in Counter(keys).items():
+        if count > 1:
+            raise _Repeated(f"it gives {name_in(key)} twice")
+
+
+class _Repeated(ValueError):
+    """JSON's and YAML's loaders would keep the last value without a word."""
+
+
+def _load_toml(data: bytes) -> Any:
+    return tomllib.loads(data.decode("utf-8-sig"))
+
+
+def _load_json(data: bytes) -> Any:
+    def to_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        _refuse_repeats(key for key, _ in pairs)
+        return dict(pairs)
+
+    return json.loads(data, object_pairs_hook=to_dict)
+
+
+def _load_yaml(data: bytes) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        """YAML 1.1 reads `010` as 8 and `no` as false. Left as text, each is read as its flag would be."""
+
+        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+            node = super().compose_mapping_node(anchor)
+            _refuse_repeats(key.value for key, _ in node.value if isinstance(key.value, str))
+            return node
+
+    Loader.yaml_implicit_resolvers = {
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in Loader.yaml_implicit_resolvers.items()
+    }
+    try:
+        values = yaml.load(data, Loader)
+    except _Repeated:
+        raise
+    except yaml.reader.ReaderError as error:
+        raise ValueError(f"it is not UTF-8 text, at position {error.position}") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        problem = (error.problem or "").replace("'\\t'", "tab")
+        raise ValueError(f"not YAML{place}: {_QUOTED.sub('', problem)}") from None
+    except (ValueError, LookupError, AttributeError):
+        raise ValueError("not YAML: a value does not fit its tag") from None
+    return {} if values is None else values

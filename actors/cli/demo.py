@@ -24,7 +24,17 @@ from kvtier.actors.supervisor.server_process import ServerError, ServerProcess
 from kvtier.actors.tokenizer.text.vocabulary import Tokenizer, load_tokenizer
 from kvtier.actors.wire.link import StartError
 
-_SETTINGS = ("model_path", "tokenizer", "load_format", "device", "dtype", "kv_cache_dtype", "tp_size")
+_SETTINGS = (
+    "model_path",
+    "revision",
+    "trust_remote_code",
+    "tokenizer",
+    "load_format",
+    "device",
+    "dtype",
+    "kv_cache_dtype",
+    "tp_size",
+)
 _TIERS = ("device", "host", "storage")
 _PAGE_TOKENS = 64
 _ANSWER_TOKENS = 8
@@ -60,8 +70,9 @@ def _say(text: str) -> None:
 
 
 def _ask_each_tier(settings: Settings, length: int, store: str) -> Iterator[tuple[str, _Answer]]:
-    folder = fetch(settings.model_path, weights=False, progress=_say)
-    tokenizer = load_tokenizer(settings.tokenizer, folder)
+    trusts = settings.trust_remote_code
+    folder = fetch(settings.model_path, weights=False, progress=_say, revision=settings.revision, code=trusts)
+    tokenizer = load_tokenizer(settings.tokenizer, folder, trusts)
     question = tokenizer.encode(_QUESTION, False)
     room = ModelConfig.load(folder).context_length - len(question) - _ANSWER_TOKENS
     if length > room:

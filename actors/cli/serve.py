@@ -5,21 +5,15 @@ from __future__ import annotations
 import argparse
 import asyncio
 import atexit
-import concurrent.futures
 import json
 import logging
-import os
 import shutil
 import socket
 import sys
-import threading
 import time
 from collections.abc import Coroutine, Mapping
-from pathlib import Path
 from typing import Any
 
-from kvtier.actors.model.config import ModelConfig, ModelError
-from kvtier.actors.model.files import fetch
 from kvtier.actors.settings.reader import read_settings
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.supervisor.actor_main import on_stop_signals, start_logging
@@ -29,6 +23,7 @@ from kvtier.actors.wire.link import Role, StartError
 from kvtier.backends.sizes import format_size
 
 MODULES: dict[Role, str] = {
+    "reader": "kvtier.actors.model.reader",
     "tokenizer": "kvtier.actors.tokenizer.actor",
     "scheduler": "kvtier.actors.scheduler.actor",
     "controller": "kvtier.actors.controller.actor",
@@ -45,15 +40,12 @@ def main(argv: list[str], modules: Mapping[Role, str] = MODULES) -> int:
     settings, _ = read_settings(Settings, argv, parser)
     start_logging(settings.log_level, "kvtier")
     allow_more_open_files()
-    status = 0
     try:
-        asyncio.run(_serve(settings, modules))
-    except (StartError, ModelError, ClusterFailed, OSError) as error:
+        asyncio.run(_serve(settings, {**MODULES, **modules}))
+    except (StartError, ClusterFailed, OSError) as error:
         print(f"kvtier serve: {error}", file=sys.stderr)
-        status = 1
-    if any(thread.name == "fetch" for thread in threading.enumerate()):
-        os._exit(status)  # a download cannot be cancelled, and a plain exit would wait for it
-    return status
+        return 1
+    return 0
 
 
 async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
@@ -67,7 +59,8 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
     supervisor = Supervisor(settings, machine, run_folder, listener, modules, stop.set)
 
     async def run() -> None:
-        facts = await supervisor.launch(await _fetch_model(settings))
+        log.info("starting %s", settings.model_path)
+        facts = await supervisor.launch()
         if listener:
             print(_ready_text(settings, listener, facts), flush=True)
         else:
@@ -105,26 +98,6 @@ async def _until(event: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:
     waiting.cancel()
     if not working.cancel():
         working.result()
-
-
-async def _fetch_model(settings: Settings) -> Path:
-    def checked(weights: bool) -> Path:
-        folder = fetch(settings.model_path, weights=weights, progress=lambda text: log.info("%s", text))
-        ModelConfig.load(folder).check_sizes(settings.tp_size, settings.pp_size)
-        return folder
-
-    def work() -> None:
-        try:
-            folder = checked(weights=False)  # before gigabytes are downloaded in vain
-            result.set_result(folder if settings.load_format == "dummy" else checked(weights=True))
-        except Exception as error:
-            result.set_exception(error)
-
-    result: concurrent.futures.Future[Path] = concurrent.futures.Future()
-    result.set_running_or_notify_cancel()
-    threading.Thread(target=work, name="fetch", daemon=True).start()
-    log.info("starting %s", settings.model_path)
-    return await asyncio.wrap_future(result)
 
 
 def _ready_text(settings: Settings, listener: socket.socket, facts: dict[str, Any]) -> str:

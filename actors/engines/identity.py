@@ -8,7 +8,6 @@ from __future__ import annotations
 import fcntl
 import json
 import stat
-import tempfile
 import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvtier.actors.model.config import ModelConfig, ModelError, Rope
-from kvtier.actors.model.llama.weights import _digest, _fingerprint
+from kvtier.actors.model.llama.weights import file_digest, fingerprint
 from kvtier.actors.model.placement import Placement
 from kvtier.backends.slots.folder import default_path
 from kvtier.runtime.core.keys import digest
@@ -73,14 +72,12 @@ def identify(
     facts = {name: fact for name, fact in facts.items() if fact is not None}
     if not (unshared := ", ".join(facts) or _objection(files, config.model_type, fields)):
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, "config.json").write_text(json.dumps(config.to_dict(), default=str))
-                served = ModelConfig.load(Path(folder))
+            served = ModelConfig.of(config.to_dict())
         except ModelError as error:
             unshared = str(error)
         else:
             placement = Placement(torch.device("cpu"), dtype, dtype_name(kv_dtype))
-            return Identity(_fingerprint(content, served, placement), "")
+            return Identity(fingerprint(content, served, placement), "")
     own = json.dumps(
         [content, config.model_type, fields, dtype, kv_dtype, facts], sort_keys=True, default=str
     )
@@ -130,7 +127,7 @@ def _remembered_digest(file: Path) -> str:
     version = file_version(file)
 
     def read() -> str:
-        content = _digest(file)
+        content = file_digest(file)
         if file_version(file) != version:
             raise ValueError(f"{file} changed while it was read")
         return content

@@ -1,13 +1,17 @@
-"""A model's config.json, checked. Imports no torch, so that every actor can read it."""
+"""What transformers reads in a model's config, and whether kvtier can serve that.
+
+transformers is imported on first use, since that takes seconds and schedulers do without it.
+"""
 
 from __future__ import annotations
 
-import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from kvtier.runtime.spec import KVSpec
 
@@ -17,26 +21,9 @@ _ARCHITECTURES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
-# What transformers assumes where a file is silent.
-_DEFAULTS: dict[str, dict[str, int]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
-    "qwen3": {
-        "max_position_embeddings": 32768,
-        "num_key_value_heads": 32,
-        "sliding_window": 4096,
-        "head_dim": 128,
-    },
-}
-# The fields that each RoPE type needs. Other types change with the length of the sequence, so a
-# prefix's KV would depend on what follows it.
-_ROPE_FIELDS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": (),
-}
+# Other types change with the length of the sequence, so a prefix's KV would depend on what follows it.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_LEFT_AS = "model.json"
 
 
 class ModelError(Exception):
@@ -60,57 +47,20 @@ class Rope(BaseModel, frozen=True):
     truncate: bool = True
 
 
-class _Tokens(BaseModel):
-    eos_token_id: int | list[int] | None = None
-
-    @property
-    def eos(self) -> list[int]:
-        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
-
-
-class _File(_Tokens):
-    """The fields of config.json that matter here."""
-
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt
-    original_max_position_embeddings: PositiveInt | None = None
-    hidden_act: Literal["silu", "swish"] = "silu"
-    rms_norm_eps: PositiveFloat = 1e-6
-    tie_word_embeddings: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    dtype: str | None = None
-    torch_dtype: str | None = None
-    rope_theta: PositiveFloat = 10000.0
-    rope_scaling: dict[str, Any] | None = None
-    rope_parameters: dict[str, Any] | None = None
-    partial_rotary_factor: float | None = None
-    sliding_window: int | None = None
-    use_sliding_window: bool = False
-    max_window_layers: int = 28
-    layer_types: list[str] | None = None
-
-
 @dataclass(frozen=True)
 class ModelConfig:
     architecture: str
-    vocab_size: int
-    context_length: int
+    vocab_size: PositiveInt
+    context_length: PositiveInt
     eos_token_ids: tuple[int, ...]
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    hidden_size: int
-    mlp_size: int
+    layers: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    head_dim: PositiveInt
+    hidden_size: PositiveInt
+    mlp_size: PositiveInt
     dtype: str
-    norm_eps: float
+    norm_eps: PositiveFloat
     rope: Rope
     tied_embeddings: bool
     qkv_bias: bool
@@ -120,49 +70,34 @@ class ModelConfig:
 
     @classmethod
     def load(cls, folder: Path) -> ModelConfig:
-        path = folder / "config.json"
-        raw = read_json(path)
-        try:
-            architecture = _architecture(raw)
-            file = _File.model_validate(_DEFAULTS[architecture] | raw)
-            rope = _rope(file)
-            _refuse_window(architecture, file)
-            eos = file.eos
-            if (folder / "generation_config.json").exists():
-                eos = eos + _Tokens.model_validate(read_json(folder / "generation_config.json")).eos
-        except ValidationError as error:
-            first = error.errors()[0]
-            found = "" if first["type"] == "missing" else f", not {first['input']!r}"
-            raise ModelError(f"{path}: {first['loc'][0]}: {first['msg']}{found}") from None
-        heads = file.num_attention_heads
-        kv_heads = file.num_key_value_heads or heads
-        head_dim = file.head_dim or file.hidden_size // heads
-        if heads % kv_heads:
-            raise ModelError(f"{path}: {heads} attention heads cannot share {kv_heads} KV heads evenly")
-        if head_dim % 2 or not head_dim:
-            raise ModelError(f"{path}: RoPE needs an even head_dim, not {head_dim}")
-        stretched = rope.original_max_position_embeddings * rope.factor if rope.rope_type == "yarn" else 0
-        attention_bias = file.attention_bias and architecture in ("llama", "qwen3")
-        return cls(
-            architecture=architecture,
-            vocab_size=file.vocab_size,
-            context_length=max(file.max_position_embeddings, int(stretched)),
-            eos_token_ids=tuple(sorted(set(eos))),
-            layers=file.num_hidden_layers,
-            heads=heads,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-            hidden_size=file.hidden_size,
-            mlp_size=file.intermediate_size,
-            dtype=file.dtype or file.torch_dtype or "float32",
-            norm_eps=file.rms_norm_eps,
-            rope=rope,
-            tied_embeddings=file.tie_word_embeddings,
-            qkv_bias=attention_bias or architecture == "qwen2",
-            output_bias=attention_bias,
-            mlp_bias=file.mlp_bias and architecture == "llama",
-            qk_norm=architecture == "qwen3",
-        )
+        from transformers import GenerationConfig, PreTrainedConfig
+
+        with _naming(folder / "config.json"):
+            config = cls.of(PreTrainedConfig.get_config_dict(folder)[0])
+        if not (file := folder / "generation_config.json").exists():
+            return config
+        with _naming(file):
+            more = _ids(GenerationConfig.from_pretrained(folder).eos_token_id)
+        return replace(config, eos_token_ids=tuple(sorted({*config.eos_token_ids, *more})))
+
+    @classmethod
+    def of(cls, saved: dict[str, Any]) -> ModelConfig:
+        """From the fields of a config.json."""
+        with _naming("config.json"):
+            config = _CHECKED.validate_python(_fields(saved))
+        if config.heads % config.kv_heads:
+            raise ModelError(f"{config.heads} attention heads cannot share {config.kv_heads} KV heads evenly")
+        if config.head_dim % 2:
+            raise ModelError(f"RoPE needs an even head_dim, not {config.head_dim}")
+        return config
+
+    @classmethod
+    def left_in(cls, run_folder: Path) -> ModelConfig:
+        return _CHECKED.validate_json((run_folder / _LEFT_AS).read_bytes())
+
+    def leave_in(self, run_folder: Path) -> None:
+        """For processes that do not import transformers."""
+        (run_folder / _LEFT_AS).write_bytes(_CHECKED.dump_json(self))
 
     def kv_spec(self, kv_dtype: str) -> KVSpec:
         """The KV of the whole model."""
@@ -185,61 +120,97 @@ class ModelConfig:
             )
 
 
-def read_json(path: Path) -> dict[str, Any]:
+_CHECKED = TypeAdapter(ModelConfig)
+
+
+@contextmanager
+def _naming(file: Path | str) -> Iterator[None]:
     try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return value
+        yield
+    except ModelError:
+        raise
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ModelError(f"{file}: {first['loc'][0]}: {first['msg']}, not {first['input']!r}") from None
+    except Exception as error:  # transformers refuses a config with errors of many kinds
+        raise ModelError(f"cannot read {file}: {' '.join(str(error).split())}") from error
 
 
-def _architecture(raw: dict[str, Any]) -> str:
-    model_type = str(raw.get("model_type"))
-    classes = raw.get("architectures") or [_ARCHITECTURES.get(model_type, model_type)]
-    if classes != [_ARCHITECTURES.get(model_type)]:
+def _ids(given: int | list[int] | None) -> list[int]:
+    return sorted({int(token) for token in ([given] if isinstance(given, int) else given or [])})
+
+
+def _fields(saved: dict[str, Any]) -> dict[str, Any]:
+    """Those of `ModelConfig`, unchecked."""
+    from transformers import AutoConfig
+
+    architecture = _architecture(saved)
+    config: Any = AutoConfig.for_model(**saved)
+    _refuse_other_layers(config)
+    rope = _rope(config)
+    stretched = rope.original_max_position_embeddings * rope.factor if rope.rope_type == "yarn" else 0
+    attention_bias = architecture in ("llama", "qwen3") and config.attention_bias
+    return {
+        "architecture": architecture,
+        "vocab_size": config.vocab_size,
+        "context_length": max(config.max_position_embeddings, int(stretched)),
+        "eos_token_ids": _ids(saved.get("eos_token_id")),  # `generate` ignores the class's default too
+        "layers": config.num_hidden_layers,
+        "heads": config.num_attention_heads,
+        "kv_heads": config.num_key_value_heads,
+        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        "hidden_size": config.hidden_size,
+        "mlp_size": config.intermediate_size,
+        "dtype": str(config.dtype or "float32").removeprefix("torch."),
+        "norm_eps": config.rms_norm_eps,
+        "rope": rope,
+        "tied_embeddings": config.tie_word_embeddings,
+        "qkv_bias": attention_bias or architecture == "qwen2",
+        "output_bias": attention_bias,
+        "mlp_bias": architecture == "llama" and config.mlp_bias,
+        "qk_norm": architecture == "qwen3",
+    }
+
+
+def _architecture(saved: dict[str, Any]) -> str:
+    model_type = str(saved.get("model_type"))
+    served = _ARCHITECTURES.get(model_type)
+    classes = saved.get("architectures") or [served or model_type]
+    # Trainers leave names such as FSDPLlamaForCausalLM.
+    if not served or not any(name.lower().endswith(served.lower()) for name in classes):
         raise ModelError(
             f"the architecture {classes} (model_type {model_type!r}) is not supported; "
             f"kvtier serves {', '.join(_ARCHITECTURES.values())}"
         )
-    if quantization := raw.get("quantization_config"):
+    if quantization := saved.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
         raise ModelError(f"quantized weights ({method!r}) are not supported; use the unquantized model")
+    if saved.get("per_layer_config"):
+        raise ModelError("layers that differ (per_layer_config) are not supported")
     return model_type
 
 
-def _rope(file: _File) -> Rope:
-    """Reads transformers 4's `rope_scaling` and `rope_theta`, and transformers 5's `rope_parameters`."""
-    given = {k: v for k, v in (file.rope_scaling or file.rope_parameters or {}).items() if v is not None}
-    kind = str(given.get("rope_type", given.get("type", "default")))
-    if kind not in _ROPE_FIELDS:
-        raise ModelError(f"RoPE scaling {kind!r} is not supported; kvtier serves {', '.join(_ROPE_FIELDS)}")
-    if missing := [name for name in _ROPE_FIELDS[kind] if name not in given]:
-        raise ModelError(f"RoPE scaling {kind!r} in config.json lacks {', '.join(missing)}")
-    if given.get("partial_rotary_factor", file.partial_rotary_factor) not in (None, 1):
-        raise ModelError("RoPE with a partial_rotary_factor is not supported")
+def _refuse_other_layers(config: Any) -> None:
+    if config.hidden_act not in ("silu", "swish"):
+        raise ModelError(f"hidden_act {config.hidden_act!r} is not supported, only silu")
+    if getattr(config, "is_causal", None) is False:
+        raise ModelError("attention that is not causal (is_causal false) is not supported")
+    window = getattr(config, "sliding_window", None)
+    some_slide = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if some_slide and window is not None and window < config.max_position_embeddings:
+        raise ModelError(f"sliding-window attention (sliding_window {window}) is not supported")
+
+
+def _rope(config: Any) -> Rope:
+    config.standardize_rope_params()  # once more, as the model does: now the top level's fields count
+    given = {name: value for name, value in config.rope_parameters.items() if value is not None}
     if any(isinstance(value, dict) for value in given.values()):
         raise ModelError("rope_parameters that differ by layer type are not supported")
-    fields = {"rope_theta": file.rope_theta, "original_max_position_embeddings": file.max_position_embeddings}
-    fields |= given
-    if file.original_max_position_embeddings:
-        fields["original_max_position_embeddings"] = file.original_max_position_embeddings
-    rope = Rope.model_validate(fields | {"rope_type": kind})
-    if kind == "yarn" and "factor" not in given:
-        factor = file.max_position_embeddings / rope.original_max_position_embeddings
-        return rope.model_copy(update={"factor": factor})
-    return rope
-
-
-def _refuse_window(architecture: str, file: _File) -> None:
-    window = file.sliding_window
-    if architecture in ("qwen2", "qwen3"):
-        by_depth = file.max_window_layers < file.num_hidden_layers
-        some_slide = "sliding_attention" in file.layer_types if file.layer_types else by_depth
-        if not (file.use_sliding_window and some_slide):
-            return
-    if window is not None and window < file.max_position_embeddings:
-        raise ModelError(f"sliding-window attention (sliding_window {window}) is not supported")
+    if (kind := given["rope_type"]) not in _ROPE_TYPES:
+        raise ModelError(f"RoPE scaling {kind!r} is not supported; kvtier serves {', '.join(_ROPE_TYPES)}")
+    if given.get("partial_rotary_factor", 1) != 1:
+        raise ModelError("RoPE with a partial_rotary_factor is not supported")
+    trained = given.setdefault("original_max_position_embeddings", config.max_position_embeddings)
+    if kind == "yarn":
+        given.setdefault("factor", config.max_position_embeddings / trained)
+    return Rope.model_validate(given)

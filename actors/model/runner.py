@@ -211,6 +211,8 @@ class Runner:
             # A GPU has no room for a second copy.
             on_host = replace(self._placement, device=torch.device("cpu"))
             shard, fingerprint = weights.load(folder, old, on_host, self._ranks, self._progress)
+            if self._on_gpu and shard.keys() != self._gpu_weights.keys():
+                raise ModelError(f"{folder} is another kind of model: only one has an lm_head of its own")
             return shard if self._on_gpu else Decoder(old, on_host, self._ranks, shard), fingerprint
 
         self._use_device()

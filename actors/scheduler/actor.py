@@ -60,7 +60,7 @@ def _start(
 
 async def run(link: Link) -> None:
     settings = link.settings
-    config = ModelConfig.load(link.model_folder)
+    config = ModelConfig.left_in(link.run_folder)
     gpu = settings.base_gpu_id + link.local_rank
     placement = resolve(config, settings.device, settings.dtype, settings.kv_cache_dtype, gpu)
     context_length = settings.context_length or config.context_length

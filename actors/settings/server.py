@@ -38,6 +38,7 @@ class Settings(CacheConfig):
     model_path: str = Field(
         default="HuggingFaceTB/SmolLM2-135M-Instruct", description="A hub name or a folder."
     )
+    revision: str | None = Field(default=None, description="A branch, tag or commit of a model on the hub.")
     served_model_name: str | None = Field(
         default=None, description="The name in replies. By default the path."
     )

@@ -9,7 +9,6 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from kvtier.actors.settings.server import Settings
@@ -47,35 +46,46 @@ class Supervisor:
         self._settings, self._machine, self._run_folder = settings, machine, run_folder
         self._listener, self._modules, self._stopped_elsewhere = listener, modules, stopped_elsewhere
         ranks = ForkServer(run_folder, modules["controller"], modules["scheduler"])
-        self._servers: dict[Role, ForkServer] = {"controller": ranks, "scheduler": ranks}
-        if listener:
-            self._servers["tokenizer"] = ForkServer(run_folder, modules["tokenizer"])
+        text = ForkServer(run_folder, modules["reader"], *([modules["tokenizer"]] if listener else []))
+        self._servers = {"controller": ranks, "scheduler": ranks, "reader": text, "tokenizer": text}
         self._actors: dict[tuple[Role, int], Actor] = {}
         self._incarnations = itertools.count(1)
         self._scheduler_incarnation = 0
-        self._model_folders: dict[Role, str] = {}
+        self._model_folders = dict.fromkeys(modules, "")
         self._state = ClusterState(model_path=settings.model_path)
         self._launched = self._stop_in_order = self._stopping = False
         self._change = asyncio.Event()
         self._pulse = asyncio.create_task(self._check_pulses())
 
-    async def launch(self, model_folder: Path) -> dict[str, Any]:
+    async def launch(self) -> dict[str, Any]:
         """Start every actor, and return the scheduler's facts once all are ready."""
-        self._model_folders = dict.fromkeys(self._modules, str(model_folder))
+        self._start("reader", [0])
+        await self._require_ready()
+        (reader,) = self._of("reader")
+        assert reader.facts
+        self._model_folders = dict.fromkeys(self._modules, reader.facts["folder"])
+        reader.kill()
+        await reader.life
+        self._actors.clear()
         self._start("controller", self._machine.ranks)
         self._start("scheduler", self._machine.ranks)
         if self._listener:
             self._start("tokenizer", range(self._settings.tokenizer_worker_num))
-        actors = list(self._actors.values())
-        if not await self._all_ready(actors):
-            culprit = await self._culprit(actors)
-            alone = self._settings.tp_size * self._settings.pp_size == 1 or culprit.role == "tokenizer"
-            if alone and culprit.failure and not culprit.failure.traceback:
-                raise ClusterFailed(culprit.fate.removeprefix("failed: "))
-            raise ClusterFailed(_obituary(culprit))
+        await self._require_ready()
         self._launched = self._stop_in_order = True
         self._publish()
         return self._state.facts
+
+    async def _require_ready(self) -> None:
+        actors = list(self._actors.values())
+        if not await self._all_ready(actors):
+            culprit = await self._culprit(actors)
+            if not self._has_peers(culprit) and culprit.failure and not culprit.failure.traceback:
+                raise ClusterFailed(culprit.fate.removeprefix("failed: "))
+            raise ClusterFailed(_obituary(culprit))
+
+    def _has_peers(self, actor: Actor) -> bool:
+        return actor in self._ranks() and self._settings.tp_size * self._settings.pp_size > 1
 
     async def keep_running(self) -> None:
         """Restart what crashes, until that is hopeless."""
@@ -177,8 +187,7 @@ class Supervisor:
     def _receive(self, actor: Actor, message: object) -> None:
         match message:
             case Progress(text):
-                several = self._settings.tp_size * self._settings.pp_size > 1
-                log.info("%s%s", f"{actor.role} {actor.rank}: " if several else "", text)
+                log.info("%s%s", f"{actor.role} {actor.rank}: " if self._has_peers(actor) else "", text)
             case WeightsUpdated(model_path, folder):
                 # An update changes the weights alone: not their dtype, nor the tokenizer or the stop tokens.
                 kept = {"model_path": model_path, "load_format": "auto", "dtype": self._state.facts["dtype"]}

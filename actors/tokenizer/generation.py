@@ -70,12 +70,12 @@ class Generation:
         self._stop_token_ids = request.stop_token_ids
         self.reuse = Reuse()
         self.finish_reason: dict[str, Any] | None = None
+        self.before = prompt[-_PROMPT_TOKENS_OF_CONTEXT:].tolist() if ask.continues_prompt else []
         self._detokenizer: Detokenizer | None = None
         if service.has_tokenizer or ask.sampling.stop:
             skip = ask.sampling.skip_special_tokens
             decode = partial(service.require_tokenizer().decode, skip_special_tokens=skip)
-            before = prompt[-_PROMPT_TOKENS_OF_CONTEXT:].tolist() if ask.continues_prompt else []
-            self._detokenizer = Detokenizer(decode, ask.sampling.stop, before)
+            self._detokenizer = Detokenizer(decode, ask.sampling.stop, self.before)
 
     @property
     def text(self) -> str:
@@ -221,7 +221,7 @@ def _request(service: Service, ask: Ask, prompt: array[int], max_new_tokens: int
         arrived_s=ask.arrived_s,
         stop_token_ids=[
             *sampling.stop_token_ids,
-            *(() if sampling.ignore_eos else service.model.eos_token_ids),
+            *(() if sampling.ignore_eos else service.end_ids),
         ],
         stream=fields.stream or bool(sampling.stop),
         salt=fields.cache_salt,

@@ -7,16 +7,17 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cached_property, partial
 from typing import TypeVar
 
-from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.actors.model.config import ModelConfig
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.scheduler_client import SchedulerClient
 from kvtier.actors.tokenizer.text.chat_template import ChatTemplate
+from kvtier.actors.tokenizer.text.spelling import Speller
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer, Tokenizer, load_tokenizer
-from kvtier.actors.wire.link import Link, StartError
+from kvtier.actors.wire.link import Link
 
 T = TypeVar("T")
 
@@ -31,16 +32,16 @@ class Service:
         self.link = link
         self.settings = link.settings
         self.started_unix_s = int(time.time())
-        try:
-            self.model = ModelConfig.load(link.model_folder)
-        except ModelError as error:
-            raise StartError(str(error)) from None
+        self.model = ModelConfig.load(link.model_folder)
+        self.end_ids = set(self.model.eos_token_ids)
         self.has_tokenizer = not self.settings.skip_tokenizer_init
         if self.has_tokenizer:
-            self._tokenizer = load_tokenizer(self.settings.tokenizer, link.model_folder)
+            self._tokenizer = load_tokenizer(
+                self.settings.tokenizer, link.model_folder, self.settings.trust_remote_code
+            )
             self.chat_template = ChatTemplate(self._tokenizer.chat_templates, self._tokenizer.special_tokens)
-        # One token's text. The vocabulary bounds this cache.
-        self.spell = cache(lambda token: self.require_tokenizer().decode([token], False))
+            if isinstance(self._tokenizer, ModelTokenizer):
+                self.end_ids.update(self._tokenizer.end_ids)  # a fine-tune's config often names its base's
         self.scheduler = SchedulerClient(link)
         self._threads = ThreadPoolExecutor(2, "tokenize")
 
@@ -50,6 +51,10 @@ class Service:
     @property
     def model_name(self) -> str:
         return self.settings.served_model_name or self.link.cluster.model_path or self.settings.model_path
+
+    @cached_property
+    def speller(self) -> Speller:
+        return Speller(self.require_tokenizer())
 
     def require_tokenizer(self) -> Tokenizer:
         if not self.has_tokenizer:

@@ -29,6 +29,9 @@ async def run(link):
     def fault(kind):
         return (folder / f"{kind}-{name}").exists()
 
+    if link.role == "reader":
+        link.ready(folder=link.settings.model_path)
+        return await link.stopping.wait()
     note("start")
     if fault("refuse"):
         raise StartError("the pools need more memory than there is")
@@ -82,4 +85,6 @@ if __name__ == "__main__":
 
     cluster.BACKOFF_S = (0.01,) * 7
     modules = dict.fromkeys(["tokenizer", "scheduler", "controller"], "support.stub_cluster")
+    if not Path(os.environ["STUB_FOLDER"], "real-reader").exists():
+        modules["reader"] = "support.stub_cluster"
     sys.exit(command.main(sys.argv[1:], modules))

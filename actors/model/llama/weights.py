@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
+import pickle
 import time
+import zipfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from kvtier.actors.model.config import ModelConfig, ModelError
@@ -25,6 +29,7 @@ Weights = dict[str, Tensor]
 _Read = Callable[[str, tuple[int, ...]], Tensor]
 """Gives a whole tensor by its name in the checkpoint and its shape. The result may map a file."""
 
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _DUMMY_SEED = 0
 _DUMMY_PERIOD = 1_000_003  # a prime, so that rows do not repeat
 _REPORT_EVERY_S = 2.0
@@ -37,16 +42,17 @@ def load(
     files = weight_files(folder)
     try:
         before = _versions(files)
-        with ExitStack() as stack:
-            hashers = stack.enter_context(ThreadPoolExecutor(4))
-            opened = [stack.enter_context(safe_open(file, "pt")) for file in files]
-            digests = hashers.map(_digest, files)
-            holders = {name: holder for holder in opened for name in holder.keys()}  # noqa: SIM118
+        with ThreadPoolExecutor(4) as hashers:
+            digests = hashers.map(file_digest, files)
+            saved = {name: tensor for file in files for name, tensor in _mapped(file).items()}
+            if config.tied_embeddings and _HEAD in saved:
+                # As in transformers, either stands for both, and two that differ are not tied.
+                embedding = saved.setdefault(_EMBEDDING, saved[_HEAD])
+                config = replace(config, tied_embeddings=torch.equal(embedding, saved[_HEAD]))
 
             def read(name: str, shape: tuple[int, ...]) -> Tensor:
-                if name not in holders:
+                if (tensor := saved.get(name, saved.get(name.removeprefix("model.")))) is None:
                     raise ModelError(f"the weights in {folder} lack {name}")
-                tensor: Tensor = holders[name].get_tensor(name)
                 if tensor.shape != shape:
                     raise ModelError(f"{name} in {folder} has the shape {tuple(tensor.shape)}, not {shape}")
                 if not tensor.is_floating_point() or tensor.itemsize < 2:
@@ -61,7 +67,7 @@ def load(
             raise ModelError(f"the weights in {folder} changed while they were read")
     except (OSError, SafetensorError) as error:
         raise ModelError(f"cannot read the weights in {folder}: {error}") from error
-    return weights, _fingerprint(content, config, placement)
+    return weights, fingerprint(content, config, placement)
 
 
 def dummy(
@@ -78,7 +84,7 @@ def dummy(
         return period.to(placement.dtype).repeat(-(-size // _DUMMY_PERIOD))[:size].view(shape)
 
     content = ["dummy", xxhash.xxh3_128_hexdigest(noise.data)]
-    return _shard(read, config, placement, ranks, progress), _fingerprint(content, config, placement)
+    return _shard(read, config, placement, ranks, progress), fingerprint(content, config, placement)
 
 
 def _shard(
@@ -145,20 +151,31 @@ def _shard(
     return weights
 
 
+def _mapped(file: Path) -> Weights:
+    if file.suffix == ".safetensors":
+        return load_file(file)
+    try:
+        return dict(torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file)))
+    except (pickle.UnpicklingError, EOFError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise ModelError(
+            f"cannot read the weights in {file}: it is damaged, or holds more than tensors"
+        ) from error
+
+
 def _versions(files: list[Path]) -> list[tuple[int, int, int]]:
     return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
 
 
-def _digest(file: Path) -> str:
-    digest, block = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
+def file_digest(file: Path) -> str:
     with file.open("rb", buffering=0) as stream:
-        while size := stream.readinto(block):
-            digest.update(block[:size])
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
-def _fingerprint(content: list[str], config: ModelConfig, placement: Placement) -> str:
-    """Stores are keyed by this: a change to what enters it turns every stored page into a miss."""
+def fingerprint(content: list[str], config: ModelConfig, placement: Placement) -> str:
+    """`content` is the `file_digest` of each of the `weight_files`.
+
+    Stores are keyed by this: a change to what enters it turns every stored page into a miss.
+    """
     rope = config.rope.model_dump()
     if config.rope.rope_type in ("default", "linear"):
         del rope["original_max_position_embeddings"]  # unused, so a new context length keeps the store

@@ -161,7 +161,7 @@ def _logprob_fields(
     service: Service, side: str, ask: Ask, unscored: Sequence[int], scored: Sequence[Scored]
 ) -> Json:
     def triple(logprob: float | None, token: int) -> tuple[float | None, int, str | None]:
-        return logprob, token, service.spell(token) if ask.logprob_texts else None
+        return logprob, token, service.speller.spell(token).text if ask.logprob_texts else None
 
     gap = [None] * len(unscored)
     own = [triple(None, token) for token in unscored]

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from functools import cache, partial
-from itertools import accumulate, chain
+from itertools import chain
 
 from kvtier.actors.model.batch import Scored
 from kvtier.actors.tokenizer.bodies import RequestFields, parse
@@ -18,7 +18,7 @@ from kvtier.actors.tokenizer.http.openai_bodies import ChatBody, CompletionBody,
 from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
-from kvtier.actors.tokenizer.text.detokenizer import BROKEN
+from kvtier.actors.tokenizer.text.spelling import Place, Spelling, Transcript
 from kvtier.actors.tokenizer.text.tool_calls import ToolCallParser
 
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -31,7 +31,9 @@ class _Choice:
 
     def __init__(self, generation: Generation, service: Service) -> None:
         self._generation = generation
-        self._tokenizer, self._spell = service.require_tokenizer(), service.spell
+        self._speller = service.speller
+        self._skips = generation.ask.sampling.skip_special_tokens
+        self._transcript = Transcript(self._speller, self._skips, generation.before)
         self._is_first = True
         self._read_chars = self._read_scores = self._read_logprobs = 0
 
@@ -54,38 +56,43 @@ class _Choice:
     def _content(self, text: str, scored: Sequence[Scored]) -> Json:
         raise NotImplementedError
 
+    def _places(self, scored: Sequence[Scored]) -> list[Place]:
+        """Of the newest tokens."""
+        tokens, finish = self._generation.tokens, self._generation.finish_reason
+        newest = tokens[len(tokens) - len(scored) :]
+        return self._transcript.read(newest, bool(finish), finish and finish.get("matched"))
+
 
 class _TextChoice(_Choice):
-    def __init__(self, generation: Generation, service: Service) -> None:
-        super().__init__(generation, service)
-        self._offset = 0
-
     def _content(self, text: str, scored: Sequence[Scored]) -> Json:
         generation = self._generation
         echoed = generation.echoed if self._is_first else ()
-        if echoed:
-            text = self._tokenizer.decode(list(echoed), generation.ask.sampling.skip_special_tokens) + text
+        prompt = self._speller.tokenizer.decode(list(echoed), self._skips)
         if not generation.ask.logprobs:
-            return {"text": text}
-
-        def positions() -> Iterator[Scored]:
-            return chain(generation.inputs if echoed else (), scored)
-
-        tokens = [self._spell(token) for token in chain(echoed[:1], (at.token for at in positions()))]
-        *offsets, self._offset = accumulate(map(len, tokens), initial=self._offset)
+            return {"text": prompt + text}
+        self._transcript.offset += len(prompt)
+        given, sampled = Transcript(self._speller, self._skips).read(echoed, True), self._places(scored)
+        inputs = generation.inputs if echoed else ()
         gap = [None] if echoed else []  # nothing predicts the first token
         logprobs = {
-            "tokens": tokens,
-            "token_logprobs": chain(gap, (at.logprob for at in positions())),
-            "top_logprobs": chain(gap, (self._top(at) for at in positions())),
-            "text_offset": offsets,
+            "tokens": [place.spelling.text for place in given + sampled],
+            "token_logprobs": chain(gap, (at.logprob for at in chain(inputs, scored))),
+            "top_logprobs": chain(
+                gap,
+                (self._top(place, at.top) for place, at in zip(given[1:], inputs, strict=False)),
+                (
+                    self._top(place, [*at.top, (at.logprob, at.token)])
+                    for place, at in zip(sampled, scored, strict=True)
+                ),
+            ),
+            "text_offset": [place.offset for place in given + sampled],
         }
-        return {"text": text, "logprobs": logprobs}
+        return {"text": prompt + text, "logprobs": logprobs}
 
-    def _top(self, at: Scored) -> dict[str, float]:
+    def _top(self, place: Place, choices: Sequence[tuple[float, int]]) -> dict[str, float]:
         top: dict[str, float] = {}
-        for logprob, token in at.top:
-            top.setdefault(self._spell(token), logprob)  # of tokens that read alike, the likeliest
+        for logprob, token in choices:
+            top.setdefault(self._speller.at(place, token).text, logprob)  # of those alike, the likeliest
         return top
 
 
@@ -111,16 +118,21 @@ class _ChatChoice(_Choice):
                 choice["finish_reason"] = "tool_calls"
         if generation.ask.logprobs:
             content = (
-                self._entry(at.logprob, at.token) | {"top_logprobs": [self._entry(*pair) for pair in at.top]}
-                for at in scored
+                _entry(at.logprob, place.spelling)
+                | {
+                    "top_logprobs": [
+                        _entry(logprob, self._speller.at(place, token)) for logprob, token in at.top
+                    ]
+                }
+                for place, at in zip(self._places(scored), scored, strict=True)
             )
             choice["logprobs"] = {"content": content}
         return choice
 
-    def _entry(self, logprob: float, token: int) -> Json:
-        spelling = self._spell(token)
-        data = None if BROKEN in spelling else list(spelling.encode())
-        return {"token": spelling, "logprob": logprob, "bytes": data}
+
+def _entry(logprob: float, spelling: Spelling) -> Json:
+    data = None if spelling.encoded is None else list(spelling.encoded)
+    return {"token": spelling.text, "logprob": logprob, "bytes": data}
 
 
 async def completions(service: Service, incoming: Incoming) -> Answer:

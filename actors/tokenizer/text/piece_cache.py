@@ -8,6 +8,7 @@ exactly those of the whole text. Any other tokenizer gets the whole text.
 from __future__ import annotations
 
 import functools
+import json
 import re
 from array import array
 from collections.abc import Callable
@@ -24,11 +25,10 @@ _KNOWN_PATTERNS = [
 ]
 
 
-def splits_between_words(spec: dict[str, Any]) -> bool:
-    """Whether the tokenizer of this `tokenizer.json` can be given a text in pieces."""
-    pre_tokenizer = spec.get("pre_tokenizer") or {}
+def splits_between_words(tokenizer: Any) -> bool:
+    """Whether this `tokenizers.Tokenizer` can be given a text in pieces."""
     splits = False
-    for step in pre_tokenizer.get("pretokenizers", [pre_tokenizer]):
+    for step in steps(tokenizer.pre_tokenizer):
         match step:
             case {"type": "ByteLevel", "add_prefix_space": False}:
                 splits |= step.get("use_regex", True)
@@ -40,11 +40,18 @@ def splits_between_words(spec: dict[str, Any]) -> bool:
                 pass
             case _:
                 return False
-    added_can_span = any(
-        " " in token["content"] or token["rstrip"] or token["single_word"] for token in spec["added_tokens"]
-    )
-    is_plain = spec.get("normalizer") in (None, {"type": "NFC"}) and not spec["model"].get("dropout")
-    return splits and is_plain and not added_can_span
+    added = tokenizer.get_added_tokens_decoder().values()
+    added_can_span = any(" " in token.content or token.rstrip or token.single_word for token in added)
+    is_plain = steps(tokenizer.normalizer) in ([], [{"type": "NFC"}])
+    return splits and is_plain and not added_can_span and not getattr(tokenizer.model, "dropout", None)
+
+
+def steps(stage: Any) -> list[dict[str, Any]]:
+    """A tokenizer's normalizer, pre-tokenizer or decoder, as `tokenizer.json` would list its steps."""
+    if stage is None:
+        return []
+    state = json.loads(stage.__getstate__())
+    return next((state[key] for key in ("normalizers", "pretokenizers", "decoders") if key in state), [state])
 
 
 class PieceCache:

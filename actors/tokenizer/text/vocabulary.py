@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import os
 import pkgutil
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import tokenizers
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.utils import is_torch_available
 
-from kvtier.actors.model.config import read_json
-from kvtier.actors.tokenizer.text.piece_cache import PieceCache, splits_between_words
+from kvtier.actors.tokenizer.text.piece_cache import PieceCache, splits_between_words, steps
 from kvtier.actors.wire.link import StartError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenizer(Protocol):
@@ -33,49 +38,70 @@ class Tokenizer(Protocol):
 
 
 class ModelTokenizer:
-    """The tokenizer files in a Hugging Face model's folder."""
+    """The tokenizer that transformers makes of a model's folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the forward pass
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        can_split = splits_between_words(read_json(folder / "tokenizer.json"))
-        self.pieces = PieceCache(self.encode) if can_split else None
-        config: dict[str, Any] = {}
-        for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-            if path.exists():
-                config |= {name: value for name, value in read_json(path).items() if value is not None}
-        self.special_tokens = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in config.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
-        templates = config.get("chat_template", [])
-        if (folder / "chat_template.jinja").exists():
-            templates = (folder / "chat_template.jinja").read_text("utf-8")
-        if isinstance(templates, str):
-            templates = [{"name": "default", "template": templates}]
-        self.chat_templates = {entry["name"]: entry["template"] for entry in templates}
+        # Mistral's own library, if it is installed, would give a tokenizer without a Jinja template.
+        loaded: Any = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+        if loaded.vocab_size <= len(loaded.all_special_ids):  # what a folder without its files gives
+            raise ValueError("it has no vocabulary")
+        self.special_tokens: dict[str, str] = loaded.special_tokens_map
+        templates = loaded.chat_template or {}
+        self.chat_templates = {"default": templates} if isinstance(templates, str) else templates
+        self.end_ids: list[int] = [] if loaded.eos_token_id is None else [loaded.eos_token_id]
+        self._loaded = loaded
+        # Calling it directly is faster, and safe for threads. A model's own code may do more, or lack it.
+        is_stock = type(loaded).__module__.startswith("transformers.")
+        self._backend = getattr(loaded, "backend_tokenizer", None) if is_stock else None
+        if self._backend:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        self._is_byte_level = any(
+            step["type"] == "ByteLevel" for step in steps(self._backend and self._backend.decoder)
+        )
+        self.pieces = (
+            PieceCache(self.encode) if self._backend and splits_between_words(self._backend) else None
+        )
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, this releases the GIL and computes no offsets.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
+        ids: list[int]
+        if self._backend:  # this call releases the GIL and computes no offsets
+            ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        else:
+            ids = self._loaded.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+        text: str = (self._backend or self._loaded).decode(list(ids), skip_special_tokens=skip_special_tokens)
         return text
 
+    def raw_bytes(self, token: int) -> bytes | None:
+        """Of a token that is no whole text, if the vocabulary tells them."""
+        name = self._loaded.convert_ids_to_tokens(token)
+        if byte := _BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        if self._is_byte_level and _BYTE_OF_CHARACTER.keys() >= set(name):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in name)
+        return None
 
-def load_tokenizer(factory_name: str | None, folder: Path) -> Tokenizer:
-    if not factory_name and not (folder / "tokenizer.json").is_file():
-        raise StartError(f"{folder} has no tokenizer.json; pass --skip-tokenizer-init to serve token ids")
+
+def load_tokenizer(factory_name: str | None, folder: Path, trust_remote_code: bool = False) -> Tokenizer:
     try:
-        factory = pkgutil.resolve_name(factory_name) if factory_name else ModelTokenizer
-        tokenizer: Tokenizer = factory(folder)
+        if not factory_name:
+            return ModelTokenizer(folder, trust_remote_code)
+        is_torch_available.cache_clear()  # the fork server hid torch, but a factory may use it
+        tokenizer: Tokenizer = pkgutil.resolve_name(factory_name)(folder)
     except Exception as error:  # `tokenizers` raises the base class, and a factory may raise anything
         reason = " ".join(str(error).split())
-        raise StartError(f"cannot load the tokenizer {factory_name or f'in {folder}'}: {reason}") from error
+        if factory_name or (folder / "tokenizer.json").exists():
+            raise StartError(
+                f"cannot load the tokenizer {factory_name or f'in {folder}'}: {reason}"
+            ) from error
+        raise StartError(
+            f"{folder} has no tokenizer.json, and no other tokenizer that loads ({reason:.300}); "
+            "pass --skip-tokenizer-init to serve token ids"
+        ) from error
     return tokenizer

@@ -74,8 +74,8 @@ def test_neither_the_path_nor_the_release_of_transformers_counts(tmp_path, facts
 
 
 def test_a_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
-    reads, read = [], identity._digest
-    monkeypatch.setattr(identity, "_digest", lambda file: reads.append(file) or read(file))
+    reads, read = [], identity.file_digest
+    monkeypatch.setattr(identity, "file_digest", lambda file: reads.append(file) or read(file))
     monkeypatch.setattr(identity, "_SETTLED_NS", 0)
     (file := tmp_path / "weights").write_bytes(b"one")
     first, status = digests([file]), file.stat()

@@ -222,6 +222,6 @@ def test_weights_that_change_while_they_are_read_are_refused(rig, tmp_path, monk
         shutil.move(tiny_model(tmp_path / "next", seed=2) / file.name, file)
         return "the digest of either"
 
-    monkeypatch.setattr(runner.weights, "_digest", digest)
+    monkeypatch.setattr(runner.weights, "file_digest", digest)
     with pytest.raises(ModelError, match="changed while"):
         rig.runner.update_weights(tiny_model(tmp_path))

@@ -264,8 +264,9 @@ def test_half_of_torchruns_variables_are_named(tmp_path):
 
 
 def test_a_missing_model_and_an_impossible_split_are_named(tmp_path):
-    assert "nowhere' is not a folder" in Stub(tmp_path, model_path=tmp_path / "nowhere").fail_to_start()
-    assert "--tp-size 3 cannot split" in Stub(tmp_path, tp_size=3).fail_to_start()
+    missing = Stub(tmp_path, "real-reader", model_path=tmp_path / "nowhere")
+    assert "nowhere' is not a folder" in missing.fail_to_start()
+    assert "--tp-size 3 cannot split" in Stub(tmp_path, "real-reader", tp_size=3).fail_to_start()
 
 
 @pytest.mark.slow

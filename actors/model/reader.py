@@ -1,0 +1,43 @@
+"""The first actor of a start: it fetches the model, reads its config for the others, and is done.
+
+It is forked from the tokenizers' fork server, which imports this module first. So transformers is imported
+in that one process, while another imports torch.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+from functools import partial
+
+from kvtier.actors.model.config import ModelConfig
+from kvtier.actors.model.files import fetch
+from kvtier.actors.wire.link import Link
+
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing, for one
+# Where it finds torch, transformers imports much of it for any config, which triples its time and memory.
+sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+from transformers import AutoConfig, AutoTokenizer, LlamaConfig  # noqa: E402, F401
+
+if sys.modules["torch"] is None:
+    del sys.modules["torch"]
+
+
+async def run(link: Link) -> None:
+    settings = link.settings
+    find = partial(
+        fetch,
+        settings.model_path,
+        progress=link.progress,
+        revision=settings.revision,
+        code=settings.trust_remote_code,
+    )
+    folder = await asyncio.to_thread(find, weights=False)
+    config = ModelConfig.load(folder)
+    config.check_sizes(settings.tp_size, settings.pp_size)  # before gigabytes are downloaded in vain
+    if settings.load_format != "dummy":
+        await asyncio.to_thread(find, weights=True)
+    config.leave_in(link.run_folder)
+    link.ready(folder=str(folder))
+    await link.stopping.wait()

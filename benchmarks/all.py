@@ -17,6 +17,7 @@ from report import Row, show
 NAMES = (
     "first_token",
     "traffic",
+    "http_worker",
     "controller",
     "transfers",
     "file_store",

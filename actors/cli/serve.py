@@ -7,6 +7,7 @@ import asyncio
 import atexit
 import json
 import logging
+import os
 import shutil
 import socket
 import sys
@@ -40,6 +41,8 @@ def main(argv: list[str], modules: Mapping[Role, str] = MODULES) -> int:
     settings, _ = read_settings(Settings, argv, parser)
     start_logging(settings.log_level, "kvtier")
     allow_more_open_files()
+    if settings.download_dir:  # the hub's client reads it once, when an actor's fork server imports it
+        os.environ["HF_HUB_CACHE"] = os.path.expanduser(settings.download_dir)
     try:
         asyncio.run(_serve(settings, {**MODULES, **modules}))
     except (StartError, ClusterFailed, OSError) as error:

@@ -82,7 +82,7 @@ class Runner:
             torch.cuda.empty_cache()  # the pool is fitted to the memory that is free now
 
     @torch.inference_mode()
-    def bind(self, layers: Pools, max_batch: int, context_length: int) -> None:
+    def bind(self, layers: Pools, max_batch: int, context_length: int, graphs: bool = True) -> None:
         """Takes the pool and warms up, on every rank. Writes to the pool's last page, the null page, only."""
         if (found := layers[0][0].device) != self._placement.device:
             raise ModelError(f"the pool is on {found}, but the model is on {self._placement.device}")
@@ -100,16 +100,17 @@ class Runner:
         if all(self._ranks.reports("yes" if uses_triton(self._placement.device) else "")):
             crowd = [prefill] * _CROWD
             outcomes(crowd, self._run(Step.of(crowd, self._page_size)))
-            self._graphs = DecodeGraphs(
-                lambda indices, hidden: self._decoder.forward(indices, layers, hidden),
-                cuda_capture(),
-                self._hidden(0),
-                takes_hidden=self._ranks.stage > 0,
-                max_batch=max_batch,
-                page_size=self._page_size,
-                pages_each=-(-context_length // self._page_size),
-                null_page=null_page,
-            )
+            if graphs:
+                self._graphs = DecodeGraphs(
+                    lambda indices, hidden: self._decoder.forward(indices, layers, hidden),
+                    cuda_capture(),
+                    self._hidden(0),
+                    takes_hidden=self._ranks.stage > 0,
+                    max_batch=max_batch,
+                    page_size=self._page_size,
+                    pages_each=-(-context_length // self._page_size),
+                    null_page=null_page,
+                )
         self._ranks.fence()
 
     @torch.inference_mode()

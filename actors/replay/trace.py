@@ -10,7 +10,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -139,9 +139,9 @@ class Trace:
     def _arrival_ms(self, record: dict[str, Any], turns: list[tuple[int, _Row]]) -> float:
         """A row that gives no time follows the row before it."""
         earliest_ms = self._arrivals_ms[turns[-1][0]] if turns else -math.inf
-        if isinstance(timestamp := record.get("timestamp"), int | float):
+        if (timestamp := _time(record, "timestamp")) is not None:
             return max(earliest_ms, timestamp)
-        if turns and isinstance(delay := record.get("delay"), int | float):
+        if turns and (delay := _time(record, "delay")) is not None:
             return earliest_ms + max(0, delay)
         return max(earliest_ms, self._arrivals_ms[-1] if self._arrivals_ms else 0)
 
@@ -186,6 +186,14 @@ def _field(record: dict[str, Any], name: str) -> Any:
     if name not in record:
         raise ValueError(f"`{name}` is missing")
     return record[name]
+
+
+def _time(record: dict[str, Any], name: str) -> float | None:
+    """Only sessions need times, so one that is no number is passed over."""
+    with suppress(TypeError, ValueError):
+        if math.isfinite(time_ms := float(record.get(name, "nan"))):
+            return time_ms
+    return None
 
 
 def _length(record: dict[str, Any], name: str, least: int = 0) -> int:

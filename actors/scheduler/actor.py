@@ -54,7 +54,8 @@ def _start(
         )
     except (CacheError, ValueError) as error:
         raise StartError(str(error)) from None
-    runner.bind(cache.layers, settings.max_running_requests, min(context_length, cache.capacity_tokens))
+    longest = min(context_length, cache.capacity_tokens)
+    runner.bind(cache.layers, settings.max_running_requests, longest, graphs=not settings.disable_cuda_graph)
     return runner, cache
 
 

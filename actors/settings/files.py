@@ -39,7 +39,7 @@ def read_file(path: Path) -> dict[Any, Any]:
 
 def name_in(spelled: str) -> str:
     """What follows a stray `=` or `:` is a value, and may be a secret."""
-    return re.split(r"[^\w.-]", spelled)[0][:60]
+    return re.split(r"[^\w.-]", spelled.strip())[0][:60]
 
 
 def _refuse_repeats(keys: Iterable[str]) -> None:

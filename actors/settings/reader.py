@@ -22,6 +22,7 @@ from kvtier.actors.settings.server import Settings
 from kvtier.actors.settings.sglang import LACKING, NEUTRAL, SPELLINGS, look_up
 from kvtier.actors.settings.sglang import UNNEEDED as UNNEEDED
 from kvtier.backends.registry import backend_names
+from kvtier.runtime.config import StorageTuning
 
 Model = TypeVar("Model", bound=BaseModel)
 Given = dict[str, tuple[Any, str]]
@@ -144,6 +145,8 @@ def _unknown(spelled: str, name: str, offered: dict[str, str], place: str = "") 
     }
     close = difflib.get_close_matches(_SWITCH.sub("", name), alike, 1, 0.75 if len(name) < 6 else 0.85)
     advice = f"did you mean {offered[alike[close[0]]]}?" if close else "--help lists the settings"
+    if name in StorageTuning.model_fields:
+        advice = f"it is an option of the store, and goes in {flag(_EXTRA)}"
     return SettingsError(f"unknown setting {name_in(spelled)!r}{place}; {advice}")
 
 
@@ -219,6 +222,8 @@ def _from_file(path: Path, known: Collection[str]) -> Given:
             raise _unknown(str(key), name, {each: each for each in known}, f" in {path}")
         if name in given:
             raise SettingsError(f"{path} gives {name} twice")
+        if name == _EXTRA and isinstance(value, dict):
+            value = {option: each for option, each in value.items() if each is not None}
         given[name] = value, f"{name} in {path}"
     return {name: entry for name, entry in given.items() if entry[0] is not None}
 

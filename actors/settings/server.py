@@ -25,6 +25,11 @@ class EventsConfig(BaseModel):
     hwm: int = Field(default=100_000, ge=1, lt=1 << 30)
     max_queue_size: int = Field(default=100_000, ge=1)
 
+    @field_validator("publisher", mode="before")
+    @classmethod
+    def _bare_null(cls, name: object) -> object:
+        return "null" if name is None else name  # as YAML reads `publisher: null`
+
     @field_validator("endpoint", "replay_endpoint")
     @classmethod
     def _tcp(cls, endpoint: str | None) -> str | None:
@@ -45,6 +50,9 @@ class Settings(CacheConfig):
     trust_remote_code: bool = Field(
         default=False, description="Let transformers run the Python code that the model's folder holds."
     )
+    download_dir: str | None = Field(
+        default=None, min_length=1, description="Where models from the hub are kept. By default in its cache."
+    )
     load_format: Literal["auto", "dummy"] = Field(
         default="auto", description="`dummy` makes seeded random weights from the config alone."
     )
@@ -63,6 +71,10 @@ class Settings(CacheConfig):
     tokenizer: str | None = Field(
         default=None, description="`module:factory`, which makes a tokenizer from the model's folder."
     )
+    random_seed: int | None = Field(
+        default=None, description="Makes the draws of requests without a seed repeat from start to start."
+    )
+    disable_cuda_graph: bool = Field(default=False, description="On a GPU, decode without CUDA graphs.")
     tp_size: int = Field(default=1, ge=1, description="Tensor-parallel ranks.")
     pp_size: int = Field(default=1, ge=1, description="Pipeline stages.")
     tokenizer_worker_num: int = Field(default=1, ge=1, description="Tokenizer processes on the one port.")

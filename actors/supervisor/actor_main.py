@@ -9,6 +9,7 @@ import gc
 import importlib
 import logging
 import os
+import random
 import signal
 import socket
 import sys
@@ -56,6 +57,8 @@ def run_actor(module: str, parent: int, line_fd: int, listen_fd: int = -1) -> in
     start_logging(link.settings.log_level, f"{link.role} {link.rank}")
     if link.settings.gc_warning_threshold_secs:
         _warn_of_slow_collections(link.settings.gc_warning_threshold_secs)
+    if link.settings.random_seed is not None:
+        random.seed(f"{link.settings.random_seed} {link.rank}")
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(link.threads)
         torch.default_generator.seed()  # or every fork would draw the same numbers

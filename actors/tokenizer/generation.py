@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
+import random
 from array import array
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -207,7 +207,7 @@ def _request(service: Service, ask: Ask, prompt: array[int], max_new_tokens: int
     service.check_vocabulary(ask.logprob_ids, "token_ids_logprob")
     is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_p < _GREEDY_BELOW
     seed = sampling.sampling_seed if sampling.seed is None else sampling.seed
-    seed = secrets.randbits(63) if seed is None else (seed + sample) % 2**63
+    seed = random.getrandbits(63) if seed is None else (seed + sample) % 2**63
     # Nothing predicts the first token, so it has no log-prob.
     logprob_start = len(prompt) if ask.logprob_start is None else max(1, ask.logprob_start)
     return Generate(

@@ -26,6 +26,7 @@ _POLL_S = 0.05
 _COMMON_SETTINGS = {
     *("tp_size", "pp_size", "device", "load_format", "dtype", "kv_cache_dtype", "page_size"),
     *("context_length", "max_running_requests", "disable_radix_cache", "hicache_storage_backend"),
+    "disable_cuda_graph",
 }
 
 

@@ -120,7 +120,7 @@ def read(config):
 
 def test_it_is_off_or_on_loopback_unless_told_otherwise():
     assert read({"publisher": "zmq"}).events.endpoint == "tcp://127.0.0.1:5557"
-    for config in ({}, {"publisher": "null"}, {"enable_kv_cache_events": False}):
+    for config in ({}, {"publisher": "null"}, {"publisher": None}, {"enable_kv_cache_events": False}):
         assert read(config).events is None
 
 

@@ -105,7 +105,7 @@ def test_sessions_take_turns_as_their_times_say(replay):
         return replay("--max-total-tokens=576", "--hicache-ratio=0", rows=rows)["hit_tokens"]
 
     assert hits(20) == 1024
-    assert hits(5) < 128
+    assert hits(5) == hits("5") < 128
 
 
 def test_whole_prompts_beside_a_session_id_are_left_alone(replay):

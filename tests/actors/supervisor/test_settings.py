@@ -153,6 +153,7 @@ def test_yaml_values_are_text_at_every_depth(file):
           <<: {{password: 0123}}
           prefetch-threshold: 0100
           extra_backend_tag: 2026-01-15
+          capacity:
           hosts: [1.10, 12:30]
     """
     result = read("--config", file("a.yaml", text))
@@ -274,10 +275,12 @@ def test_unneeded_sglang_flags_get_a_notice(capsys):
 
 def test_an_sglang_launch_line_starts(capsys, file):
     line = """--model m --tokenizer-path m --dp 1 --nnodes=1 --disable-overlap-schedule --cuda-graph-bs 1 2 4
-        --attention-backend triton --dtype half --pipeline-parallel-size 2 --chunked-prefill-size -1"""
+        --attention-backend triton --dtype half --pipeline-parallel-size 2 --chunked-prefill-size -1
+        --trust-remote-code --disable-decode-cuda-graph"""
     config = file("a.yaml", "enable-lora: false\nskip-server-warmup: true")
     result = read(*line.split(), "--config", config, env={"KVTIER_SLEEP_ON_IDLE": "1"})
-    assert result == Settings(model_path="m", dtype="float16", pp_size=2, chunked_prefill_size=2**31)
+    honoured = {"trust_remote_code": True, "disable_cuda_graph": True, "chunked_prefill_size": 2**31}
+    assert result == Settings(model_path="m", dtype="float16", pp_size=2, **honoured)
     assert capsys.readouterr().err.count("is not needed") == 9
 
 
@@ -290,6 +293,7 @@ def test_an_sglang_launch_line_starts(capsys, file):
         ("--ssl-keyfile-password hunter2", "proxy"),
         ("--chat-template hunter2", "model's folder"),
         ("--speculative-algorithm EAGLE", "speculatively"),
+        ("--prefetch-threshold 5", "goes in --hicache-storage-backend-extra-config"),
         ("--enable-radix-cache", "--help lists"),
         ("--disable-draft-cache", "--help lists"),
         ("--max-model-len 5", "--help lists"),

@@ -27,6 +27,10 @@ def test_ctrl_c_stores_the_queued_writes_and_leaves_nothing_behind(tmp_path):
             for pid in [cluster.process.pid, *cluster.pids("tokenizer")]
         }
         assert not [each.path for pid in maps for each in maps[pid] if "libtorch" in each.path]
+        others = [cluster.process.pid, *cluster.pids("scheduler")]  # transformers would slow their start
+        assert not [
+            m.path for pid in others for m in psutil.Process(pid).memory_maps() if "/regex/" in m.path
+        ]
         assert [c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"] == [
             "127.0.0.1"
         ]

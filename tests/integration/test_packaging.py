@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -85,3 +86,11 @@ def test_the_version_grows_with_each_commit_however_the_source_came(tmp_path):
     assert version(source) == Version("0.2.0")
     commit(source)
     assert Version("0.2.0") < version(source) < Version("0.2.1")
+
+
+def test_nothing_tells_users_to_install_kvtier_by_name():
+    """That name on PyPI is someone else's."""
+    files = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    files += [path for name in PACKAGES for path in (ROOT / name).rglob("*.py")]
+    by_name = re.compile(r"kvtier\[|pip install\W+kvtier")
+    assert [path for path in files if by_name.search(path.read_text())] == []

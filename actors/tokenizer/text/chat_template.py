@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from jinja2 import Environment, TemplateError
-from transformers import PreTrainedTokenizerBase
 
 from kvtier.actors.tokenizer.refusal import Refusal
 
@@ -19,6 +18,8 @@ def _names_tools(source: str) -> bool:
 
 class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        from transformers import PreTrainedTokenizerBase
+
         self._sources = sources
         self._special_tokens = special_tokens
         self._apply: Any = PreTrainedTokenizerBase().apply_chat_template  # rendering needs no vocabulary

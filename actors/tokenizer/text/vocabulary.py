@@ -1,4 +1,7 @@
-"""Text to token ids and back: the model's own tokenizer, or one that the settings name."""
+"""Text to token ids and back: the model's own tokenizer, or one that the settings name.
+
+transformers is imported on use, since it brings torch unless `model/reader.py` has imported it first.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from transformers import AutoTokenizer
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-from transformers.utils import is_torch_available
-
 from kvtier.actors.tokenizer.text.piece_cache import PieceCache, splits_between_words, steps
 from kvtier.actors.wire.link import StartError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenizer(Protocol):
@@ -41,6 +39,9 @@ class ModelTokenizer:
     """The tokenizer that transformers makes of a model's folder."""
 
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        from transformers import AutoTokenizer
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the forward pass
         # Mistral's own library, if it is installed, would give a tokenizer without a Jinja template.
         loaded: Any = AutoTokenizer.from_pretrained(
@@ -59,9 +60,9 @@ class ModelTokenizer:
         if self._backend:
             self._backend.no_truncation()
             self._backend.no_padding()
-        self._is_byte_level = any(
-            step["type"] == "ByteLevel" for step in steps(self._backend and self._backend.decoder)
-        )
+        decoders = [step["type"] for step in steps(self._backend and self._backend.decoder)]
+        alphabet = bytes_to_unicode() if "ByteLevel" in decoders else {}
+        self._bytes = {character: byte for byte, character in alphabet.items()}
         self.pieces = (
             PieceCache(self.encode) if self._backend and splits_between_words(self._backend) else None
         )
@@ -83,12 +84,12 @@ class ModelTokenizer:
         name = self._loaded.convert_ids_to_tokens(token)
         if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
-        if self._is_byte_level and _BYTE_OF_CHARACTER.keys() >= set(name):
-            return bytes(_BYTE_OF_CHARACTER[character] for character in name)
-        return None
+        return bytes(map(self._bytes.__getitem__, name)) if self._bytes.keys() >= set(name) else None
 
 
 def load_tokenizer(factory_name: str | None, folder: Path, trust_remote_code: bool = False) -> Tokenizer:
+    from transformers.utils import is_torch_available
+
     try:
         if not factory_name:
             return ModelTokenizer(folder, trust_remote_code)

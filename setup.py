@@ -4,9 +4,10 @@ A tagged commit has its tag's version. Any other is a post-release, numbered by 
 unlike a count of commits, that is also known in a shallow clone and in an archive.
 """
 
-import os
+import email
 import subprocess
 import time
+from pathlib import Path
 
 from setuptools import setup
 
@@ -16,17 +17,20 @@ ARCHIVED_AT = "$Format:%ct$"  # filled in by `git archive`
 
 def post_release(release: str) -> str:
     seconds = ARCHIVED_AT
-    if os.path.exists(".git"):
+    if Path(".git").exists():
         seconds = subprocess.getoutput("git log -1 --no-show-signature --format=%ct")
     stamp = time.strftime("%Y%m%d%H%M%S", time.gmtime(int(seconds))) if seconds.isdigit() else 0
     return f"{release}.post{stamp}"
 
 
-setup(
-    use_scm_version={
-        "fallback_version": post_release(LAST_RELEASE),
-        "version_scheme": lambda at: post_release(at.tag.base_version) if at.distance else str(at.tag),
-        # The count orders commits of one second.
-        "local_scheme": lambda at: f"+{at.distance}.{at.node[:8]}" if at.distance else "",
-    }
-)
+if Path("PKG-INFO").exists():  # a source distribution
+    setup(version=email.message_from_bytes(Path("PKG-INFO").read_bytes())["Version"])
+else:
+    setup(
+        use_scm_version={
+            "fallback_version": post_release(LAST_RELEASE),
+            "version_scheme": lambda at: post_release(at.tag.base_version) if at.distance else str(at.tag),
+            # The count orders commits of one second.
+            "local_scheme": lambda at: f"+{at.distance}.{at.node[:8]}" if at.distance else "",
+        }
+    )

@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import pytest
@@ -91,7 +90,8 @@ def wheel(clone, tmp_path_factory):
     """Built by way of the source distribution."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, clone, cwd=folder)
-    return next(Path(folder).glob("*.whl"))
+    (source,) = folder.glob("*.tar.gz")
+    return folder / source.name.replace(".tar.gz", "-py3-none-any.whl")  # of the same version
 
 
 def test_the_newest_dependencies_serve_and_an_upgrade_from_git_hits_their_store(clone, wheel, tmp_path):

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from kvtier.actors.tokenizer import limits
@@ -12,8 +20,8 @@ from kvtier.actors.tokenizer.refusal import Refusal
 
 Model = TypeVar("Model", bound=BaseModel)
 
-Name = Annotated[str, Field(max_length=limits.NAME_CHARS)]
-Rid = Annotated[Name, Field(min_length=1)]
+Name = Annotated[str, StringConstraints(max_length=limits.NAME_CHARS)]
+Rid = Annotated[Name, StringConstraints(min_length=1)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]

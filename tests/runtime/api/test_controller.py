@@ -111,7 +111,9 @@ def test_a_frame_for_an_earlier_process_is_refused():
 
 
 def test_the_runtime_loads_no_web_stack():
-    code = "import sys; from kvtier.runtime import *; print({'starlette', 'uvicorn', 'zmq'} & set(sys.modules))"
+    code = (
+        "import sys; from kvtier.runtime import *; print({'starlette', 'uvicorn', 'zmq'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "set()\n"
 
 

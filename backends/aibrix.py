@@ -15,7 +15,7 @@ from aibrix_kvcache.memory.allocator import CoalescingPoolAllocator
 
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
 from kvtier.backends.buffers import gather, length_of, scatter
-from kvtier.backends.options import Bytes, Options
+from kvtier.backends.options import Bytes, Options, check_capacity
 
 
 class AibrixOptions(Options):
@@ -34,6 +34,7 @@ class AibrixStore(Backend):
         if not MemoryRegion.use_compact_layout():
             raise BackendError("unset AIBRIX_KV_CACHE_OL_TOKEN_VALIDATION_ENABLED: keys hold no tokens")
         self._capacity = parsed.capacity // context.ranks
+        check_capacity(parsed.capacity, self._capacity, context)
         self.batch_bytes = min(16 << 20, self._capacity // 16)  # What is being read cannot be evicted.
         # Blocks are handed over as memory regions of any size, so this shape is never used.
         spec = KVCacheBlockSpec(1, torch.uint8, KVCacheBlockLayout.NCLD, KVCacheTensorSpec([0], [0], 1))
@@ -48,6 +49,13 @@ class AibrixStore(Backend):
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         return [key in self._keys for key in keys]
+
+    def touch(self, keys: Sequence[str]) -> list[bool]:
+        for key in reversed(keys):  # So that a chain's head is its most recent part.
+            with self._lock:  # One at a time, so that reads need not wait.
+                if key in self._keys and (status := self._cache.acquire(None, self._block(key))).is_ok():
+                    status.get()[0].ref_down()
+        return self.exists(keys)
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         return list(self.get_each(keys, targets))

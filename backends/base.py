@@ -55,6 +55,8 @@ class Backend(ABC):
     """About how much one `put` should carry."""
     batch_keys = 1024
     """The most keys in one call, unless one page has more."""
+    asks_key_by_key = False
+    """Whether `exists` costs a request for each key. A probe then only samples a long chain."""
     wants_ancestors = False
     """Whether `put` is given the keys of the earlier pages of its chain."""
     is_shared = True

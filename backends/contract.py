@@ -95,6 +95,8 @@ class BackendContract:
     can_clear = True
     capacity_bytes: int | None = None
     """What the store under test holds at most, if it has a bound. A few MB keep the test short."""
+    evicts_by_use = False
+    """Whether a full store makes room by dropping what was not used. Its `touch` must then count as a use."""
 
     @pytest.fixture
     def open_store(self) -> Callable[[Context], Backend]:
@@ -132,12 +134,12 @@ class BackendContract:
         assert b"".join(pieces) == _content(keys[0], 0)
 
     def test_empty_batches(self, one: _Instance) -> None:
-        assert one.store.exists([]) == one.store.get([], []) == one.store.put([]) == []
+        assert one.store.exists([]) == one.store.touch([]) == one.store.get([], []) == one.store.put([]) == []
 
     def test_holes_in_a_batch(self, one: _Instance) -> None:
         keys, present = one.keys(6), [False, True, False, False, True, True]
         one.store.put(one.values([key for key, there in zip(keys, present, strict=True) if there]))
-        assert one.store.exists(keys) == one.read(keys) == present
+        assert one.store.exists(keys) == one.store.touch(keys) == one.read(keys) == present
 
     @pytest.mark.parametrize("more_bytes", [-1, 1])
     def test_a_value_of_another_length_is_a_miss(self, one: _Instance, more_bytes: int) -> None:
@@ -197,7 +199,7 @@ class BackendContract:
         def read(thread: int) -> None:
             targets = [(memoryview(bytearray(64)), one.page(2 * thread + index)) for index in range(2)]
             for keys in batches[thread:] + batches[:thread]:
-                assert len(one.store.exists(keys)) == len(keys)
+                assert len(one.store.exists(keys)) == len(one.store.touch(keys)) == len(keys)
                 for present, key, target in zip(
                     one.store.get_each(keys, targets), keys, targets, strict=True
                 ):
@@ -224,6 +226,20 @@ class BackendContract:
             one.store.clear(one.prefix)
             one.wait_until_it_works()
 
+    def test_a_touched_chain_outlasts_a_flood(self, one: _Instance) -> None:
+        if self.capacity_bytes is None or not self.evicts_by_use:
+            pytest.skip("the store does not evict by use")
+        hot, cold = one.keys(4, "hot"), one.keys(4, "cold")
+        assert all(one.store.put(one.values(hot)) + one.store.put(one.values(cold)))
+        for turn in range(self.capacity_bytes // (2 * _PAYLOAD_BYTES)):
+            assert all(one.store.touch(hot))
+            self.let_uses_count(one.store)
+            one.store.put(one.values(one.keys(4, f"flood{turn}-")))
+        assert all(one.read(hot)) and not all(one.store.exists(cold))
+
+    def let_uses_count(self, store: Backend) -> None:
+        """Override this if the store's clock is coarse, or if uses reach it late."""
+
     @pytest.mark.parametrize("fault", ["dead", "frozen"])
     def test_a_sick_server_is_an_error_and_then_recovers(
         self, server: Server, one: _Instance, fault: str
@@ -233,6 +249,7 @@ class BackendContract:
         harm, heal = (server.kill, server.start) if fault == "dead" else (server.freeze, server.thaw)
         calls: list[Callable[[], object]] = [
             lambda: one.store.exists(keys),
+            lambda: one.store.touch(keys),
             lambda: one.read(keys),
             lambda: one.store.put(one.values(one.keys(2, "later"))),
         ]

@@ -96,9 +96,12 @@ class EicStore(Backend):
 
 
 def _successes(count: int, status: Any, outcome: Any) -> list[bool]:
-    if len(outcome.status_codes) != count:  # The call failed as a whole.
+    """The keys' codes count only if the call as a whole got through, or all say that the key is missing."""
+    known, codes = eic.StatusCode, list(outcome.status_codes)
+    got_through = status in (known.SUCCESS, known.PARTIAL_FAILED)
+    if len(codes) != count or not (got_through or all(code == known.KEY_NOT_EXIST for code in codes)):
         raise BackendError(f"EIC answered {status}")
-    return [code == eic.StatusCode.SUCCESS for code in outcome.status_codes]
+    return [code == known.SUCCESS for code in codes]
 
 
 def _length_field(buffers: Buffers) -> memoryview:

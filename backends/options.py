@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from kvtier.backends.base import BackendError
-from kvtier.backends.sizes import parse_size
+from kvtier.backends.base import BackendError, Context
+from kvtier.backends.sizes import format_size, parse_size
 
 
 def _folder(value: object) -> Path:
@@ -24,6 +24,7 @@ Folder = Annotated[Path, BeforeValidator(_folder)]
 Bytes = Annotated[int, Field(gt=0, lt=1 << 53), BeforeValidator(parse_size)]
 BytesOrZero = Annotated[int, Field(lt=1 << 53), BeforeValidator(parse_size)]
 Seconds = Annotated[float, Field(gt=0, le=3600)]
+_LEAST_PAGE_BYTES = 4096
 
 
 class Options(BaseModel):
@@ -44,6 +45,19 @@ class Options(BaseModel):
             raise BackendError(f"the option {name} is required")
         reason = problem["msg"].removeprefix("Value error, ")
         raise BackendError(f"option {name}: {reason}" if name else reason)
+
+
+def check_capacity(
+    given: int, usable: int, context: Context, cost: Callable[[int], int] = int, option: str = "capacity"
+) -> None:
+    """Refuse a size whose `usable` bytes hold no page. `cost` is the room that a value of a length takes."""
+    needed = max(sum(map(cost, context.page_lengths)), _LEAST_PAGE_BYTES)
+    if usable < needed:
+        raise BackendError(
+            f"option {option!r}: {given:,} bytes cannot hold one page, which needs about "
+            f"{format_size(needed * given // max(usable, 1))}. A bare number counts bytes; "
+            "add a unit, as in 500MiB or 500GiB"
+        )
 
 
 def without_credentials(text: str) -> str:

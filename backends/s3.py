@@ -51,11 +51,13 @@ class S3Options(Options):
     secret_access_key: _Key | None = None
     session_token: _Key | None = None
     use_instance_credentials: bool = False
-    connections: Annotated[int, Field(ge=1, le=256)] = 8
+    connections: Annotated[int, Field(ge=1, le=256)] = 32
     timeout_s: Seconds = 5.0
 
 
 class S3Store(Backend):
+    asks_key_by_key = True
+
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = _read_options(options)
         keys = {
@@ -90,18 +92,18 @@ class S3Store(Backend):
                 retry_config={"max_retries": 1, "retry_timeout": timeout / 2},
             )
             next(iter(self._bucket.list("kvtier/probe", chunk_size=1)), None)
-        # Puts hang on a full store, and reads are long: neither may hold up the other kinds of request.
-        self._probes, self._reads, self._writes = (
-            ThreadPoolExecutor(parsed.connections, "kvtier-s3") for _ in range(3)
+        self.batch_keys = 2 * parsed.connections  # A call takes a few round trips.
+        # Puts hang on a full store, and reads and touches are long: none may hold up another kind of request.
+        self._probes, self._touches, self._reads, self._writes = (
+            ThreadPoolExecutor(parsed.connections, "kvtier-s3") for _ in range(4)
         )
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        def exists(index: int) -> bool:
-            with suppress(FileNotFoundError):
-                return bool(self._bucket.head(keys[index]))
-            return False
+        return self._find(self._probes, keys)
 
-        return self._each(self._probes, exists, len(keys))
+    def touch(self, keys: Sequence[str]) -> list[bool]:
+        """Objects expire by their age, whatever their use."""
+        return self._find(self._touches, keys)
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         def get(index: int) -> bool:
@@ -131,8 +133,16 @@ class S3Store(Backend):
         return {"location": self._location}
 
     def close(self) -> None:
-        for threads in (self._probes, self._reads, self._writes):
+        for threads in (self._probes, self._touches, self._reads, self._writes):
             threads.shutdown()
+
+    def _find(self, threads: ThreadPoolExecutor, keys: Sequence[str]) -> list[bool]:
+        def find(index: int) -> bool:
+            with suppress(FileNotFoundError):
+                return bool(self._bucket.head(keys[index]))
+            return False
+
+        return self._each(threads, find, len(keys))
 
     def _each(self, threads: ThreadPoolExecutor, request: Callable[[int], bool], count: int) -> list[bool]:
         """Make the requests in parallel. The first failure calls off those that have not begun."""

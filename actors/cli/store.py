@@ -36,20 +36,23 @@ def main(argv: list[str]) -> int:
         parser.error("--all goes with clear")
     if name == "none":
         parser.error("--hicache-storage-backend is none, so there is no store")
-    if arguments.action == "verify" and name != "file":
+    is_file = name in ("file", "nixl")  # They share one format.
+    if arguments.action == "verify" and not is_file:
         parser.error("verify reads only the file store; any store's records are verified when they are used")
 
     extra = config.hicache_storage_backend_extra_config
     options = {key: value for key, value in extra.items() if key not in StorageTuning.model_fields}
     try:
-        if name == "file":
+        if is_file:
+            if name == "nixl":
+                options.pop("use_uring", None)
             path = FileOptions.parse(options).location()
             if not (path.exists() and own_folder(path, "file").exists()):
                 print(f"There is no store at {str(path)!r}.")
                 return 0
             options = {"path": path}  # A `capacity` would resize the store.
         context = Context(tag=StorageTuning.model_validate(extra).extra_backend_tag)
-        with closing(open_backend(name, options, context)) as store:
+        with closing(open_backend("file" if is_file else name, options, context)) as store:
             return _act(arguments, name, store)
     except (BackendError, OSError) as error:
         print(f"kvtier store: {error}", file=sys.stderr)

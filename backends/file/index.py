@@ -1,15 +1,16 @@
-"""The file store's SQLite index: its file, its connections and its queries."""
+"""The file store's SQLite index: its file, its queries and its changes."""
 
 from __future__ import annotations
 
+import logging
 import os
 import sqlite3
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from kvtier.backends.file.connections import Connections, DiskFull
 from kvtier.backends.file.locks import is_writing
 from kvtier.backends.file.rows import (
     FREE_SLOTS,
@@ -23,10 +24,17 @@ from kvtier.backends.file.rows import (
 from kvtier.backends.file.transaction import Reservation, Transaction
 from kvtier.backends.slots.files import Slot, SlotFiles
 
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
 INDEX_NAME = "index.sqlite"
-LOCK_TIMEOUT_S = 10.0
 _CHECKED_INDEX_BYTES = 32 << 20  # Checking a larger one would delay the start. Its damage shows in use.
 _PAGES = "SELECT id, records, (SELECT group_concat(stamp) FROM puts) FROM pages"
+_WRONG_TOTALS = """
+SELECT 1 FROM (
+    SELECT length, count(*) AS count, max(number) + 1 AS bound FROM slots GROUP BY 1
+    UNION ALL SELECT length, slots, slots FROM lengths)
+GROUP BY length, count, bound HAVING count(*) != 2"""
 
 
 class Index:
@@ -42,45 +50,33 @@ class Index:
             # descriptor of it would drop the locks of this process's other connections.
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
         self._inode = os.stat(self._path).st_ino
-        self._db = self._connect()
-        self._lock = threading.Lock()
-        self._readers: list[sqlite3.Connection] = []
+        self._connections = Connections(folder / INDEX_NAME)
+        self._read = self._connections.read
 
     def prepare(self, capacity: int | None, default_capacity: int) -> int:
         """Create or check the tables, and bring the slot files within the capacity, which it returns.
 
         Without a `capacity`, the store keeps the one that it has.
         """
-        db = self._db
-        db.execute("PRAGMA synchronous = OFF")  # A cache may lose its index to a power cut.
-        db.execute("PRAGMA journal_mode = WAL")
-        if not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-            db.executescript(SCHEMA)
+        if not self._read("SELECT 1 FROM sqlite_master"):
+            self.files.trim({})  # Whatever a lost index held. The new one may need the room.
+            self._connections.writer.executescript(f"{SCHEMA} PRAGMA wal_checkpoint;")
         is_small = os.stat(self._path).st_size < _CHECKED_INDEX_BYTES
-        if is_small and db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
+        if is_small and self._read("PRAGMA integrity_check(1)") != [("ok",)]:
             raise sqlite3.DatabaseError("the index fails its integrity check")
-        with db:
-            db.execute("BEGIN IMMEDIATE")
-            counted = db.execute("SELECT length, count(*), max(number) + 1 FROM slots GROUP BY 1 ORDER BY 1")
-            if (
-                counted.fetchall()
-                != db.execute("SELECT length, slots, slots FROM lengths ORDER BY 1").fetchall()
-            ):
-                raise sqlite3.DatabaseError("the index's totals are wrong")
-            (stored,) = db.execute(
-                "SELECT max(capacity) FROM store WHERE typeof(capacity) = 'integer'"
-            ).fetchone()
-            capacity = int(capacity or stored or default_capacity)
-            db.execute("DELETE FROM store")
-            db.execute("INSERT INTO store VALUES (?)", [capacity])
-        db.execute(f"PRAGMA wal_autocheckpoint = {log_bytes(capacity) // 2 // 4096 + 1}")
-        db.execute(f"PRAGMA journal_size_limit = {log_bytes(capacity)}")
-        while True:
-            with self.transaction() as transaction:
-                transaction.release_abandoned(self.is_writing)
-                if not transaction.shrink():
-                    self.files.trim(transaction.space.counts)
-                    return capacity
+        if self._read(_WRONG_TOTALS):
+            raise sqlite3.DatabaseError("the index's totals are wrong")
+        stored = [value for (value,) in self._read("SELECT capacity FROM store")]
+        capacity = capacity or max(filter(lambda value: type(value) is int, stored), default=default_capacity)
+        self._connections.limit_log(log_bytes(capacity))
+        try:
+            if stored != [capacity]:
+                self._connections.insist(partial(_set_capacity, capacity))
+            while self.maintain(self._shrink):
+                pass
+        except DiskFull:
+            logger.warning("The disk is full, so the store at %r is opened as it is", str(self.folder))
+        return capacity
 
     def is_current(self) -> bool:
         """False once the file has been deleted or replaced."""
@@ -88,9 +84,6 @@ class Index:
             return os.stat(self._path).st_ino == self._inode
         except (FileNotFoundError, NotADirectoryError):
             return False
-
-    def is_writing(self, writer: int) -> bool:
-        return is_writing(self.folder, writer)
 
     def find(self, pages: Sequence[int]) -> Records:
         """The slots of these pages' stored keys."""
@@ -115,51 +108,53 @@ class Index:
         filled = {length: count for _, length, count in rows if count}
         return rows[0][0], cost_of(filled), sum(filled.values())
 
-    @contextmanager
-    def transaction(self) -> Iterator[Transaction]:
-        with self._lock, self._db as db:
-            db.execute("BEGIN IMMEDIATE")
-            transaction = Transaction(db, self.files)
-            yield transaction
-            transaction.space.save()
+    def change(self, action: Callable[[Transaction], T]) -> T:
+        """One transaction, which fails on a full disk."""
+        with self._connections.lock:
+            return self._transact(action, self._connections.writer)
+
+    def maintain(self, action: Callable[[Transaction], T]) -> T:
+        """One transaction that only removes things, which a full disk seldom stops. It may run twice."""
+
+        def tidy_first(transaction: Transaction) -> T:
+            transaction.release_abandoned(partial(is_writing, self.folder))
+            return action(transaction)
+
+        return self._connections.insist(partial(self._transact, tidy_first))
 
     def confirm(self, reservation: Reservation) -> list[str]:
         """Publish the slots that were reserved, and return their keys, less those cleared meanwhile."""
-        with self._lock:
-            if self._db.execute(
-                "DELETE FROM puts WHERE stamp = ? AND NOT cleared", [reservation.stamp]
-            ).rowcount:
+        with self._connections.lock:
+            end = "DELETE FROM puts WHERE stamp = ? AND NOT cleared"
+            if self._connections.writer.execute(end, [reservation.stamp]).rowcount:
                 return list(reservation.slots)
-        with self.transaction() as transaction:
-            return transaction.confirm_cleared(reservation.stamp)
+        return self.change(lambda transaction: transaction.confirm_cleared(reservation.stamp))
 
     def compact(self) -> None:
         """Rewrite the index without the keys that it no longer has."""
-        with self._lock:
-            self._db.execute("VACUUM")
-            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        self._connections.insist(lambda db: db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);"))
 
     def close(self) -> None:
-        with self._lock:
-            self._db.close()
-        while self._readers:
-            self._readers.pop().close()
+        self._connections.close()
         self.files.close()
 
-    def _connect(self) -> sqlite3.Connection:
-        uri = f"{Path(self._path).as_uri()}?mode=rw"
-        return sqlite3.connect(uri, LOCK_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True)
+    def _shrink(self, transaction: Transaction) -> bool:
+        if not (has_more := transaction.shrink()):
+            self.files.trim(transaction.space.counts)
+        return has_more
 
-    def _read(self, query: str, parameters: Sequence[object]) -> list[Any]:
-        """Readers have their own connections, so they wait neither for a writer nor for each other."""
-        try:
-            db = self._readers.pop()
-        except IndexError:
-            db = self._connect()
-        try:
-            return db.execute(query, parameters).fetchall()
-        finally:
-            self._readers.append(db)
+    def _transact(self, action: Callable[[Transaction], T], db: sqlite3.Connection) -> T:
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            transaction = Transaction(db, self.files)
+            result = action(transaction)
+            transaction.space.save()
+        return result
+
+
+def _set_capacity(capacity: int, db: sqlite3.Connection) -> None:
+    with db:
+        db.executescript(f"BEGIN IMMEDIATE; DELETE FROM store; INSERT INTO store VALUES ({capacity:d});")
 
 
 def _written(rows: Sequence[Any]) -> Records:

@@ -29,16 +29,15 @@ def _try_lock(path: Path) -> Iterator[bool]:
 
 
 @contextmanager
-def setup_lock(folder: Path, timeout_s: float) -> Iterator[None]:
-    """Held while the index is opened, created or replaced."""
+def held(path: Path, timeout_s: float) -> Iterator[None]:
     deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
-        with _try_lock(folder / "setup.lock") as locked:
+        with _try_lock(path) as locked:
             if locked:
                 yield
                 return
         time.sleep(0.005)
-    raise BackendError(f"another process has been opening {str(folder)!r} for {timeout_s:g} s")
+    raise BackendError(f"another process has held {str(path)!r} for {timeout_s:g} s")
 
 
 @contextmanager

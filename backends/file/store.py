@@ -8,19 +8,22 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
 from kvtier.backends.buffers import length_of
-from kvtier.backends.file.index import INDEX_NAME, LOCK_TIMEOUT_S, Index
-from kvtier.backends.file.locks import setup_lock, writer_number
-from kvtier.backends.file.rows import page_ids
-from kvtier.backends.options import Bytes, Folder, Options
+from kvtier.backends.file.connections import LOCK_TIMEOUT_S, DiskFull, error_code
+from kvtier.backends.file.index import INDEX_NAME, Index
+from kvtier.backends.file.locks import held, is_writing, writer_number
+from kvtier.backends.file.rows import page_ids, slot_cost, slots_budget
+from kvtier.backends.file.transaction import Reservation, Transaction
+from kvtier.backends.options import Bytes, Folder, Options, check_capacity
 from kvtier.backends.slots.files import SlotFiles
 from kvtier.backends.slots.folder import claim_folder, default_path
-from kvtier.backends.slots.pages import group_by_page
+from kvtier.backends.slots.pages import Chain
 from kvtier.backends.slots.uses import RecentUses
 
 logger = logging.getLogger(__name__)
@@ -57,13 +60,15 @@ class FileStore(Backend):
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = FileOptions.parse(options)
+        if parsed.capacity:
+            check_capacity(parsed.capacity, slots_budget(parsed.capacity), context, slot_cost)
         self._path = parsed.location()
         # A cache cleaner may delete the default folder. One that was chosen may be a mount that is gone.
         self._remakes_path = parsed.path is None
         self._capacity = 0  # The last one seen, for an index that has to be made again.
         self._open_lock = threading.Lock()
         self._closed = False
-        self._uses = RecentUses[int](lambda uses: self._run(lambda index: _note_uses(index, uses)))
+        self._uses = RecentUses[int](self._note_uses)
         try:
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._index = self._open_index(parsed.capacity, None)
@@ -71,7 +76,7 @@ class FileStore(Backend):
             raise BackendError(f"{self._failure(error)}; choose another 'path'") from None
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        found = self._run(lambda index: index.find(page_ids(keys)))
+        found = self._run(Index.find, page_ids(keys))
         return [key in found for key in keys]
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
@@ -96,11 +101,11 @@ class FileStore(Backend):
             raise BackendError(self._failure(error)) from None
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
-        stored = self._run(lambda index: self._put(index, values, ancestors))
+        stored = self._run(self._put, values, ancestors)
         return [value.key in stored for value in values]
 
     def clear(self, prefix: str) -> None:
-        self._run(lambda index: _clear(index, prefix))
+        self._run(Index.maintain, lambda transaction: transaction.clear(prefix))
 
     def info(self) -> dict[str, Any]:
         capacity, used, records = self._run(Index.totals)
@@ -123,49 +128,55 @@ class FileStore(Backend):
 
     def verify(self, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
         """Read every value and drop those that fail. Returns how many were good, and how many dropped."""
-        return self._run(lambda index: _verify(index, is_good))
+        return self._run(_verify, is_good)
 
     def _slot_files(self, folder: Path) -> SlotFiles:
         return SlotFiles(folder)
 
+    def _note_uses(self, uses: Mapping[int, int]) -> None:
+        self._run(Index.change, lambda transaction: transaction.note_uses(uses))
+
     def _put(self, index: Index, values: Sequence[Put], ancestors: Sequence[str]) -> set[str]:
         """Reserve slots in one transaction, fill them outside any lock, and confirm them in another."""
-        pages = group_by_page(values, ancestors)
+        chain = Chain(values, ancestors)
         buffers = {value.key: value.buffers for value in values}
         stored: set[str] = set()
         deadline = time.monotonic() + _WAIT_FOR_WRITER_S
+
+        def reserve(transaction: Transaction) -> Reservation:
+            transaction.note_uses(self._uses.take())
+            # Slots under this put's number are left from an earlier one.
+            transaction.release_abandoned(lambda other: other != writer and is_writing(index.folder, other))
+            return transaction.reserve(chain, writer)
+
         # If a write fails, giving up the number frees the reserved slots.
         with writer_number(index.folder) as writer:
             while True:
-                with index.transaction() as transaction:
-                    transaction.note_uses(self._uses.take())
-                    # Slots under this put's number are left from an earlier one.
-                    transaction.release_abandoned(lambda other: other != writer and index.is_writing(other))
-                    reservation = transaction.reserve(pages, ancestors, writer)
+                reservation = index.change(reserve)
                 stored |= reservation.settled
                 if slots := reservation.slots:
                     index.files.write([(slot, buffers[key]) for key, slot in slots.items()])
                     stored.update(index.confirm(reservation))
                 if not reservation.delayed or time.monotonic() > deadline:
                     return stored
-                for page in pages:
+                for page in chain.pages:
                     for key in page.values.keys() & slots.keys():
                         del page.values[key]
-                pages = [page for page in pages if page.values]
+                chain.pages = [page for page in chain.pages if page.values]
                 time.sleep(0.002)
 
-    def _run(self, action: Callable[[Index], T]) -> T:
+    def _run(self, action: Callable[..., T], *arguments: object) -> T:
         """Run `action` on the index that is on the disk now, and again on a new one if that is damaged."""
         index = self._index
         try:
             if self._closed or not index.is_current():
                 index = self._reopen(index, damaged=False)
             try:
-                return action(index)
+                return action(index, *arguments)
             except _INDEX_ERRORS as error:
                 if not _is_damage(error):
                     raise
-                return action(self._reopen(index, damaged=True))
+                return action(self._reopen(index, damaged=True), *arguments)
         except (OSError, *_INDEX_ERRORS) as error:
             raise BackendError(self._failure(error)) from None
 
@@ -183,7 +194,7 @@ class FileStore(Backend):
     def _open_index(self, requested: int | None, damaged: Index | None) -> Index:
         folder = claim_folder(self._path, "file")
         default = min(shutil.disk_usage(folder).free // 10 + 1, _MAX_DEFAULT_CAPACITY)
-        with setup_lock(folder, 3 * LOCK_TIMEOUT_S):
+        with held(folder / "setup.lock", 3 * LOCK_TIMEOUT_S):
             if damaged is None or not damaged.is_current():
                 index = Index(folder, self._slot_files(folder))
                 try:
@@ -209,37 +220,36 @@ class FileStore(Backend):
 def _is_damage(error: Exception) -> bool:
     if isinstance(error, sqlite3.ProgrammingError):
         return False
-    code = int(vars(error).get("sqlite_errorcode", 0))
+    code = error_code(error)
     # A log that was cut short or deleted under open connections reads as this I/O error for good.
     return code == sqlite3.SQLITE_IOERR_SHORT_READ or code & 0xFF not in _PASSING_ERRORS
 
 
 def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
-    good = dropped = 0
+    good = dropped = left = 0
     for key, slot in index.scan():
         value = memoryview(bytearray(slot[0]))
         if index.files.read(slot, [value]) and is_good(key, value):
             good += 1
+        elif left:
+            left += 1
         else:
-            with index.transaction() as transaction:
-                dropped += transaction.forget(key, slot)
+            try:
+                dropped += index.maintain(partial(Transaction.forget, key=key, slot=slot))
+            except DiskFull:
+                left = 1
+    if left:
+        raise BackendError(
+            f"{good} records are intact and {dropped + left} were corrupt. The disk is too full to drop "
+            f"{left} of them now; they are misses, and will be written anew"
+        )
     return good, dropped
 
 
-def _note_uses(index: Index, uses: Mapping[int, int]) -> None:
-    with index.transaction() as transaction:
-        transaction.note_uses(uses)
-
-
-def _clear(index: Index, prefix: str) -> None:
-    with index.transaction() as transaction:
-        transaction.release_abandoned(index.is_writing)
-        transaction.clear(prefix)
-
-
 def _erase(index: Index) -> None:
-    with index.transaction() as transaction:
-        transaction.release_abandoned(index.is_writing)
+    def erase(transaction: Transaction) -> None:
         transaction.clear("")
         index.files.trim({})  # Also below slots that are being written. Their writers erase those.
+
+    index.maintain(erase)
     index.compact()

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
 
 from kvtier.backends.buffers import length_of
-from kvtier.backends.file.rows import Records, cost_of, id_lists, pack, page_id, page_ids, slot_cost, unpack
+from kvtier.backends.file.rows import Records, cost_of, id_lists, pack, page_id, slot_cost, unpack
 from kvtier.backends.file.space import Space
 from kvtier.backends.slots.files import Slot, SlotFiles, new_stamp
-from kvtier.backends.slots.pages import Page, page_of
+from kvtier.backends.slots.pages import Chain, Page, page_of
 
 _SHRINK_STEP_BYTES = 64 << 20
 _SAVE_PAGE = """
@@ -30,7 +30,10 @@ WITH RECURSIVE tail AS (
     SELECT up.id, up.parent, up.position, up.records FROM tail JOIN pages AS up ON up.id = tail.parent
     WHERE up.position < tail.position AND up.used <= ?2 AND NOT EXISTS (
         SELECT 1 FROM pages WHERE parent = up.id AND position > up.position AND id != tail.id))
-SELECT id, records FROM tail"""
+SELECT id, position, records FROM tail"""
+
+Spared = Callable[[int, int], bool]
+"""Whether the page with this id and position must stay."""
 
 
 @dataclass
@@ -65,16 +68,20 @@ class Transaction:
                     if not self.forget(key, slot):
                         self.space.release(*slot[:2])
 
-    def reserve(self, pages: Sequence[Page], ancestors: Sequence[str], writer: int) -> Reservation:
+    def reserve(self, chain: Chain, writer: int) -> Reservation:
         """Find slots for the keys that need one, evicting as needed."""
-        reservation = Reservation()
+        reservation, pages = Reservation(), chain.pages
         self._writers[reservation.stamp] = writer
         ids = {name: page_id(name) for page in pages for name in (page.name, page.parent) if name is not None}
-        spared = set(ids.values())
-        self._load(spared)
-        if ancestors and not self._records(page_id(page_of(ancestors[-1]))):
-            # A gap in the chain has left an earlier page as a leaf.
-            spared.update(page_ids(ancestors))
+        own = set(ids.values())
+        self._load(own)
+        # A gap in the chain leaves an earlier page as a leaf.
+        has_gap = bool(pages and pages[0].parent and not self._pages[ids[pages[0].parent]])
+
+        def spared(page: int, position: int) -> bool:
+            name = chain.ancestor(position) if has_gap else None
+            return page in own or (name is not None and page_id(name) == page)
+
         now, rows = time.time_ns(), []
         needs = [self._needs(page, ids[page.name], reservation) for page in pages]
         costs = [sum(map(slot_cost, lengths.values())) for lengths in needs]
@@ -131,7 +138,7 @@ class Transaction:
             return False
         # Evicting first spares moving values that would leave anyway.
         excess = space.filled_bytes() - space.budget_bytes
-        while excess > 0 and (freed := self._evict(excess, ())):
+        while excess > 0 and (freed := self._evict(excess, lambda page, position: False)):
             excess -= freed
         while cost_of(space.counts) > goal:
             if not any(space.has_free(length) and self._give_up_slot(length) for length in space.counts):
@@ -157,7 +164,7 @@ class Transaction:
         lengths: Mapping[str, int],
         owner: int,
         costs: Sequence[int],
-        spared: Collection[int],
+        spared: Spared,
         reservation: Reservation,
     ) -> bool:
         """`costs` are the bytes that this page and each later one need."""
@@ -174,7 +181,7 @@ class Transaction:
         reservation.slots.update(slots)
         return True
 
-    def _make_room(self, size_bytes: int, spared: Collection[int], reservation: Reservation) -> bool:
+    def _make_room(self, size_bytes: int, spared: Spared, reservation: Reservation) -> bool:
         """Take back a free slot of another length. If there is none, evict."""
         lengths = [length for length in self.space.counts if self.space.has_free(length)]
         if lengths:
@@ -207,15 +214,15 @@ class Transaction:
         self.space.drop_free_tail(length)
         return True
 
-    def _evict(self, size_bytes: int, spared: Collection[int]) -> int:
+    def _evict(self, size_bytes: int, spared: Spared) -> int:
         """Cut about this much, at most, off the chain with the oldest leaf. Returns the bytes freed."""
         gone, freed = [], 0
         with closing(self._db.execute(_LEAVES)) as leaves:
-            for (leaf, _), (_, next_used) in pairwise(chain(leaves, [(None, math.inf)])):
+            for (leaf, _), (_, next_used) in itertools.pairwise(itertools.chain(leaves, [(None, math.inf)])):
                 with closing(self._db.execute(_TAIL, [leaf, next_used])) as tail:
-                    for page, blob in tail:
+                    for page, position, blob in tail:
                         slots = unpack(blob).values()
-                        if page in spared or any(slot[2] in self._writers for slot in slots):
+                        if spared(page, position) or any(slot[2] in self._writers for slot in slots):
                             break
                         gone.append((page,))
                         self._pages[page] = {}

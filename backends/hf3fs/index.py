@@ -6,8 +6,10 @@ Pages are evicted whole, leaves first and least recently used first.
 from __future__ import annotations
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,22 @@ class SharedIndex:
         names = list(set(map(page_of, keys)))
         found = {key for rows in self._run("peek", names) for key in _records(zip(names, rows, strict=True))}
         return [key in found for key in keys]
+
+    def touch(self, keys: Sequence[str]) -> list[bool]:
+        found = self.exists(keys)
+        self._uses.add(map(page_of, compress(keys, found)))
+        return found
+
+    def ends_of(self, chain: Sequence[str], recent: int) -> list[str]:
+        """The keys that keep a chain whole, as a page stays for as long as the next one does.
+
+        Those are its `recent` last ones, where puts in flight leave gaps, and the end of its stored head.
+        """
+        head = max(0, len(chain) - recent)
+        kept = list(chain[head:])
+        if head and not self.exists([chain[head - 1]])[0]:
+            head = bisect_left(chain, True, hi=head - 1, key=lambda key: not self.exists([key])[0])
+        return [*kept, chain[head - 1]] if head else kept
 
     def find(self, keys: Sequence[str], length: int) -> dict[str, tuple[int, int]]:
         """The slot number and stamp of each value of this length in these keys' pages. Counts as a use."""

@@ -13,15 +13,17 @@ from typing import TYPE_CHECKING, Any
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
 from kvtier.backends.buffers import by_length
 from kvtier.backends.hf3fs.index import SharedIndex
-from kvtier.backends.options import Bytes, Folder, Options, Seconds
+from kvtier.backends.options import Bytes, Folder, Options, Seconds, check_capacity
 from kvtier.backends.slots.batched import BatchedSlotFiles
-from kvtier.backends.slots.files import Slot, SlotFiles
+from kvtier.backends.slots.files import Slot, SlotFiles, slot_bytes
 from kvtier.backends.slots.folder import claim_folder
-from kvtier.backends.slots.pages import group_by_page
+from kvtier.backends.slots.pages import Chain
 from kvtier.backends.valkey.connection import Server
 
 if TYPE_CHECKING:
     from kvtier.backends.hf3fs.usrbio import Usrbio
+
+_BATCHES_IN_FLIGHT = 8
 
 
 class Hf3fsOptions(Options):
@@ -39,6 +41,7 @@ class Hf3fsStore(Backend):
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         self._options = parsed = Hf3fsOptions.parse(options)
+        check_capacity(parsed.capacity, parsed.capacity, context, slot_bytes)
         self._ranks = context.ranks
         self._server = Server(parsed.url, parsed.timeout_s)
         with self._errors("; check the option 'path'"):
@@ -50,6 +53,9 @@ class Hf3fsStore(Backend):
     def exists(self, keys: Sequence[str]) -> list[bool]:
         return self._index.exists(keys) if keys else []
 
+    def touch(self, keys: Sequence[str]) -> list[bool]:
+        return self._index.touch(keys) if keys else []
+
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         return list(self.get_each(keys, targets))
 
@@ -60,7 +66,7 @@ class Hf3fsStore(Backend):
             for place in places:
                 if record := found.get(keys[place]):
                     slots[place] = (length, *record)
-        with self._errors(), closing(self._open_files()) as files:
+        with self._errors(), closing(self._open_files(os.O_RDONLY)) as files:
             yield from files.read_each(list(zip(slots, targets, strict=True)))
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
@@ -88,13 +94,14 @@ class Hf3fsStore(Backend):
 
     def _put(self, values: Sequence[Put], ancestors: Sequence[str], length: int) -> set[str]:
         """A key that is there already keeps its slot, and the one written here is freed again."""
-        pages = group_by_page(values, ancestors)
-        # Naming every earlier page is slow, and only a chain that nearly fills the store would evict its own.
+        pages = Chain(values, ancestors).pages
+        # Only a chain that nearly fills the store would evict its own pages.
         is_long = 2 * self._ranks * len(ancestors) * length > self._options.capacity
-        stamp, numbers = self._index.reserve(pages, length, ancestors if is_long else ())
+        kept = self._index.ends_of(ancestors, _BATCHES_IN_FLIGHT * len(values)) if is_long else []
+        stamp, numbers = self._index.reserve(pages, length, kept)
         slots = [(length, number, stamp) for number in numbers]
         buffers = [value.buffers for page in pages for value in page.values.values()]
-        with self._errors(), closing(self._open_files()) as files:
+        with self._errors(), closing(self._open_files(os.O_RDWR)) as files:
             try:
                 files.write(list(zip(slots, buffers, strict=False)))
             except OSError:  # Not after a time-out: 3FS may still write to the slots, so they stay reserved.
@@ -102,9 +109,14 @@ class Hf3fsStore(Backend):
                 raise
         return self._index.confirm(stamp, pages)
 
-    def _open_files(self) -> SlotFiles:
-        """For one call. A network mount shows a machine's writes to those who open after it has closed."""
-        return BatchedSlotFiles(self._folder, self._usrbio.move) if self._usrbio else SlotFiles(self._folder)
+    def _open_files(self, access: int) -> SlotFiles:
+        """For one call. A network mount shows a machine's writes to those who open after it has closed.
+
+        On 3FS, a file that is open for writing costs a session with the metadata service.
+        """
+        if self._usrbio:
+            return BatchedSlotFiles(self._folder, self._usrbio.move, access)
+        return SlotFiles(self._folder, access)
 
     @contextmanager
     def _errors(self, advice: str = "") -> Iterator[None]:

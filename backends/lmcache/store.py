@@ -14,7 +14,7 @@ from typing import Any
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
 from kvtier.backends.buffers import by_length, gather, scatter
 from kvtier.backends.lmcache import client
-from kvtier.backends.options import Bytes, Folder, Options, Seconds
+from kvtier.backends.options import Bytes, Folder, Options, Seconds, check_capacity
 from kvtier.backends.slots.folder import claim_folder
 
 _FULLEST = 0.75  # The rest of the memory takes reads from the files.
@@ -33,10 +33,12 @@ class LMCacheStore(Backend):
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = LMCacheOptions.parse(options)
         self._capacity, self._timeout_s = parsed.capacity // context.ranks, parsed.timeout_s
+        check_capacity(parsed.capacity, self._capacity, context, lambda length: length + _ALIGNMENT)
         self.batch_bytes = min(8 << 20, self._capacity // 16)  # A batch that does not fit gets nothing.
         self.is_shared = parsed.path is not None
         self._folder: Path | None = None
         if parsed.path:
+            self.batch_keys = 128  # Each is a file, perhaps on a network mount.
             try:
                 parsed.path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._folder = claim_folder(parsed.path, "lmcache")
@@ -53,14 +55,16 @@ class LMCacheStore(Backend):
             return [os.path.exists(self._folder / client.file_name(key)) for key in keys]
         return [key in self._in_memory for key in keys]
 
-    def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
-        found = [False] * len(keys)
-        # The files have the last word: another process may have cleared them.
-        present = self.exists(keys)
+    def touch(self, keys: Sequence[str]) -> list[bool]:
         with self._lock:
-            for key in keys:
+            for key in reversed(keys):  # So that a chain's head is its most recent part.
                 if key in self._in_memory:
                     self._in_memory.move_to_end(key)
+        return self.exists(keys)
+
+    def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
+        found = [False] * len(keys)
+        present = self.touch(keys)  # The files have the last word: another process may have cleared them.
         for length, places in by_length(targets).items():
             if not (indices := [place for place in places if present[place]]):
                 continue

@@ -19,7 +19,7 @@ from mooncake.store import MooncakeDistributedStore
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
 from kvtier.backends.buffers import address_of, length_of
 from kvtier.backends.mooncake.options import MooncakeOptions, read_options
-from kvtier.backends.options import without_credentials
+from kvtier.backends.options import check_capacity, without_credentials
 from kvtier.backends.spares import Spares
 
 _RPC_FAILURES = range(-999, -899)
@@ -31,6 +31,8 @@ _GIVES_UP_S = 59.0  # At 60 s the client stops waiting for a transfer, but does 
 class MooncakeStore(Backend):
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         self._options = parsed = read_options(options)
+        if lent := parsed.global_segment_size:
+            check_capacity(lent, lent // context.ranks, context, option="global_segment_size")
         self._master = without_credentials(parsed.master_server_address)
         self._context = context
         self._pool = range(0)
@@ -50,6 +52,7 @@ class MooncakeStore(Backend):
                 raise
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
+        """The master renews each value's lease, and evicts the oldest leases first. So this is a touch."""
         if not keys:
             return []
         with self._call():

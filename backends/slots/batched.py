@@ -25,8 +25,8 @@ class BatchedSlotFiles(SlotFiles):
     A batch that fails is done again by plain calls, which tell the values apart and name the cause.
     """
 
-    def __init__(self, folder: Path, move: Mover) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, move: Mover, access: int = os.O_RDWR) -> None:
+        super().__init__(folder, access)
         self._move = move
 
     def read_each(self, wanted: Sequence[Wanted]) -> Iterator[bool]:

@@ -75,8 +75,8 @@ class OpenFile:
 
 
 class SlotFiles:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, access: int = os.O_RDWR) -> None:
+        self._folder, self._access = folder, access
         self._files: dict[tuple[int, int], OpenFile] = {}
 
     def read(self, slot: Slot, buffers: Buffers) -> bool:
@@ -115,7 +115,7 @@ class SlotFiles:
         """A slot's file, and its offset there."""
         length, number, _ = slot
         if (file := self._files.get((length, number % STRIPES))) is None:
-            file = OpenFile(f"{self._folder}/{length}-{number % STRIPES}.slots", os.O_RDWR | flags)
+            file = OpenFile(f"{self._folder}/{length}-{number % STRIPES}.slots", self._access | flags)
             self._files[length, number % STRIPES] = file
         return file, number // STRIPES * slot_bytes(length)
 

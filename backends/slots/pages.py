@@ -21,14 +21,24 @@ def page_of(key: str) -> str:
     return parts[0] if len(parts) == 3 else key
 
 
-def group_by_page(values: Sequence[Put], ancestors: Sequence[str]) -> list[Page]:
-    pages: dict[str, Page] = {}
-    previous, previous_position = page_of(ancestors[-1]) if ancestors else None, 0
-    for value in values:
-        name = page_of(value.key)
-        if name not in pages:
-            parent = previous if value.position > previous_position else None
-            pages[name] = Page(name, value.position, parent, {})
-            previous, previous_position = name, value.position
-        pages[name].values[value.key] = value
-    return list(pages.values())
+class Chain:
+    """The values of one put by page, and the pages before them."""
+
+    def __init__(self, values: Sequence[Put], ancestors: Sequence[str]) -> None:
+        self._ancestors, self._start = ancestors, values[0].position if values and ancestors else 0
+        pages: dict[str, Page] = {}
+        previous, previous_position = page_of(ancestors[-1]) if ancestors else None, 0
+        for value in values:
+            name = page_of(value.key)
+            if name not in pages:
+                parent = previous if value.position > previous_position else None
+                pages[name] = Page(name, value.position, parent, {})
+                previous, previous_position = name, value.position
+            pages[name].values[value.key] = value
+        self.pages = list(pages.values())
+
+    def ancestor(self, position: int) -> str | None:
+        """The name of the earlier page at this place. Naming them all would cost as much as the chain."""
+        if 0 <= position < self._start:
+            return page_of(self._ancestors[position * len(self._ancestors) // self._start])
+        return None

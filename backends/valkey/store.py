@@ -28,10 +28,14 @@ class ValkeyStore(Backend):
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         with self._server.errors():
-            pipeline = self._client.pipeline(transaction=False)
-            for key in keys:
-                pipeline.exists(key)
-            return [bool(count) for count in pipeline.execute()]
+            return self._for_each("EXISTS", keys)
+
+    def touch(self, keys: Sequence[str]) -> list[bool]:
+        with self._server.errors():
+            try:
+                return self._for_each("TOUCH", keys)
+            except valkey.ResponseError:  # This user may not, which must not stop its writes.
+                return self._for_each("EXISTS", keys)
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         return list(self.get_each(keys, targets))
@@ -63,6 +67,12 @@ class ValkeyStore(Backend):
 
     def close(self) -> None:
         self._server.close()
+
+    def _for_each(self, command: str, keys: Sequence[str]) -> list[bool]:
+        pipeline = self._client.pipeline(transaction=False)
+        for key in keys:
+            pipeline.execute_command(command, key)
+        return [bool(count) for count in pipeline.execute()]
 
 
 def _set_command(value: Put) -> list[bytes | memoryview]:

@@ -28,6 +28,7 @@ _REMEMBERED_SUSPECTS = 1 << 16
 Result = tuple[int, Fault]
 """A batch's leading good pages, and what stopped it if it has more."""
 Step = Callable[[Task, range], Result]
+Find = Callable[[list[str]], list[bool]]
 
 
 class RecordStore:
@@ -76,16 +77,21 @@ class RecordStore:
         return records.model_prefix(model, self._tag)
 
     def probe(self, task: Task) -> None:
-        """Count the leading pages that are all there."""
-        step = partial(self._find, self.backend.exists)
-        self._walk(self._probes, step, Progress(task, 1), task.pages[: self._call_pages][:_FIRST_PROBE_PAGES])
+        """Count the leading pages that are all there.
+
+        Where each key costs a request, a long chain is sampled. The read then finds any gap in between.
+        """
+        first, later = min(_FIRST_PROBE_PAGES, self._call_pages), self._call_pages
+        if self.backend.asks_key_by_key:
+            first, later = 1, len(task.pages)
+        self._walk(self._probes, self.backend.exists, Progress(task, 1), task.pages[:first], later)
 
     def touch(self, task: Task) -> None:
         """Probe, and tell the store that the pages are in use. Only `Fault.MISSING` says that one is gone."""
         if self._only_reads:
             return task.report(len(task.pages), True, Fault.NONE)
-        step = partial(self._find, self.backend.touch)
-        self._walk(self._touches, step, Progress(task, 1), task.pages[: self._call_pages])
+        size = self._call_pages
+        self._walk(self._touches, self.backend.touch, Progress(task, 1), task.pages[:size], size)
 
     def read(self, task: Task) -> None:
         self._spread(self._reads, self._read, task, self.backend.get_bytes)
@@ -143,14 +149,26 @@ class RecordStore:
         for batch in batches:
             self._submit(lane, step, progress, batch, partial(progress.end, batch))
 
-    def _walk(self, lane: GuardedLane, step: Step, progress: Progress, batch: range) -> None:
-        """Queue each batch once the one before was all good. Other tasks get their turns in between."""
+    def _walk(self, lane: GuardedLane, find: Find, progress: Progress, batch: range, later: int) -> None:
+        """Queue a batch of `later` pages once this one was all there. Other tasks get turns in between.
+
+        Of a batch too long for one call, evenly spaced pages are asked for, and then those before a miss.
+        """
+        stride = -(-len(batch) // max(2, self._call_pages)) or 1
+
+        def step(task: Task, batch: range) -> Result:
+            asked = batch[::-stride][::-1]
+            runs = [batch] if stride == 1 else [range(page, page + 1) for page in asked]
+            found = self._leading_pages(list(_ask(find, [key for run in runs for key in task.keys(run)])))
+            return asked[found - 1] + 1 - batch.start if found else 0, Fault.MISSING
 
         def end(good: int, fault: Fault, goes_on: bool = False) -> None:
-            rest = range(batch.stop, progress.limit) if good == len(batch) else range(0)
-            progress.end(batch, good, fault, goes_on or bool(rest))
-            if rest:
-                self._walk(lane, step, progress, rest[: self._call_pages])
+            size = later if good == len(batch) else stride if stride > 1 and fault is Fault.MISSING else 0
+            if rest := range(batch.start + good, progress.limit)[:size]:
+                progress.end(batch[:good], good, fault, goes_on=True)
+                self._walk(lane, find, progress, rest, later)
+            else:
+                progress.end(batch, good, fault, goes_on)
 
         self._submit(lane, step, progress, batch, end)
 
@@ -170,9 +188,6 @@ class RecordStore:
             return result[1] is not Fault.FAILED
 
         lane.submit(work, lambda: end(*result), partial(end, 0, Fault.FAILED, True))
-
-    def _find(self, call: Callable[[list[str]], list[bool]], task: Task, batch: range) -> Result:
-        return self._leading_pages(list(_ask(call, task.keys(batch)))), Fault.MISSING
 
     def _read(self, task: Task, batch: range) -> Result:
         began_s, keys = time.perf_counter(), task.keys(batch)

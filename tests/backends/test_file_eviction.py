@@ -3,9 +3,12 @@ from queue import SimpleQueue
 
 import pytest
 
+from kvtier.backends import BackendError, Context
+from kvtier.backends.registry import open_backend
 from kvtier.backends.slots import uses
 from support.stores import (
     LENGTH,
+    Ancestry,
     assert_evicts_oldest_leaves,
     chain,
     disk_bytes,
@@ -177,3 +180,27 @@ def test_random_use_by_several_instances_is_never_wrong_and_leaks_no_space(open_
     assert stores[0].verify(lambda key, value: True) == (stores[0].info()["records"], 0)
     stores[0].put(last := chain("last", 10))
     assert all(fetch(stores[1], last))
+
+
+@pytest.mark.parametrize(
+    ("capacity", "page_lengths"), [(500, ()), ("500", (64,)), ("1MB", (LENGTH,) * 16), (4096, (64,))]
+)
+def test_a_capacity_that_holds_no_page_is_refused_before_anything_changes(
+    open_store, path, capacity, page_lengths
+):
+    store, values, context = open_store(CAPACITY), chain("a", 3), Context(page_lengths=page_lengths)
+    store.put(values)
+    for place in path, path / "new":
+        with pytest.raises(BackendError, match=r"option 'capacity': [0-9,]+ bytes cannot hold one page.*GiB"):
+            open_backend("file", {"path": place, "capacity": capacity}, context)
+    assert all(fetch(store, values)) and store.info()["capacity_bytes"] == CAPACITY
+    assert not (path / "new").exists()
+
+
+def test_a_put_past_a_gap_spares_its_chain_and_names_few_of_its_ancestors(open_store):
+    store, head = open_store(CAPACITY), chain("a", 4)
+    store.put(head)
+    store.put(chain("newer", 6))
+    ancestors = Ancestry("a", 100_000)
+    assert all(store.put(chain("a", 100_002, first=100_000), ancestors) + fetch(store, head))
+    assert ancestors.named < 10

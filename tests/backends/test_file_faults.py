@@ -276,10 +276,10 @@ def test_a_full_disk_is_an_error_that_heals(open_store, monkeypatch, how):
 def test_a_full_index_is_an_error_and_not_damage(open_store):
     store, values = open_store(), chain("a", 2)
     store.put(values)
-    store._index._db.execute("PRAGMA max_page_count = 1")
+    store._index._connections.writer.execute("PRAGMA max_page_count = 1")
     with pytest.raises(BackendError, match="full"):
         store.put(chain("b", 200, length=8))
-    store._index._db.execute("PRAGMA max_page_count = 9999")
+    store._index._connections.writer.execute("PRAGMA max_page_count = 9999")
     assert all(store.put(chain("b", 200, length=8)) + fetch(store, values))
 
 

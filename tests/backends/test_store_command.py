@@ -3,15 +3,7 @@ import json
 import pytest
 
 from kvtier.actors.cli.store import main
-from kvtier.backends import Put
-from kvtier.runtime.store.records import make_header
-from support.stores import chain, content, fetch
-
-
-def framed(values):
-    return [
-        Put(v.key, [memoryview(make_header(v.key, v.buffers[0]) + v.buffers[0])], v.position) for v in values
-    ]
+from support.stores import chain, content, fetch, framed
 
 
 @pytest.fixture
@@ -32,6 +24,13 @@ def test_info_changes_nothing(command, open_store, path):
     status, text = command("info", capacity="1kb")
     assert status == 0 and str(path) in text and "64.0 MiB" in text and "records   6" in text
     assert all(fetch(store, values))
+
+
+def test_info_does_not_resize_a_nixl_store_and_needs_no_client(command, open_store):
+    store, values = open_store("64MiB"), chain("a", 3)
+    store.put(values)
+    status, text = command("info", "--hicache-storage-backend", "nixl", capacity="200kb", use_uring=True)
+    assert status == 0 and "64.0 MiB" in text and all(fetch(store, values))
 
 
 def test_verify_drops_a_record_with_a_flipped_byte_beside_a_running_store(command, open_store, path):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -154,3 +155,21 @@ class MooncakeMaster(Process):
             "master_metrics_port": metrics_port,
             "local_hostname": "127.0.0.1",
         }
+
+
+class DelayingProxy(Process):
+    """`server` at a distance. It is a process, as some clients wait for an answer while they hold the GIL."""
+
+    def __init__(self, folder, server, delay_s):
+        (port,) = free_ports(1)
+        Path(folder).mkdir()
+        script = Path(__file__).with_name("delaying_proxy.py")
+        super().__init__(folder, port, [sys.executable, "-P", script, port, server.port, delay_s])
+        self.options = {
+            name: value.replace(f":{server.port}", f":{port}") if isinstance(value, str) else value
+            for name, value in server.options.items()
+        }
+
+    def count(self, start):
+        """How many of the clients' pieces began with this text."""
+        return (self.folder / "server.log").read_text().count(f"b'{start}")

@@ -1,11 +1,13 @@
 """Values for the tests of stores."""
 
 import random
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from kvtier.backends import Context, Put
 from kvtier.backends.registry import open_backend
+from kvtier.runtime.store.records import make_header
 
 LENGTH = 70_000
 
@@ -21,6 +23,29 @@ def content(key, length=LENGTH):
 def chain(name, pages, heads=2, length=LENGTH, model="m", first=0):
     keys = [(f"kvtier/v1/{model}/{name}.{p}/0-1/{h}", p) for p in range(first, pages) for h in range(heads)]
     return [Put(key, [memoryview(content(key, length))], position) for key, position in keys]
+
+
+class Ancestry(Sequence):
+    """The keys of `chain(name, pages)`. It counts how many were named."""
+
+    def __init__(self, name, pages):
+        self._name, self._places, self.named = name, range(2 * pages), 0
+
+    def __len__(self):
+        return len(self._places)
+
+    def __getitem__(self, index):
+        if isinstance(index, slice):
+            return [self[place] for place in self._places[index]]
+        page, head = divmod(self._places[index], 2)
+        self.named += 1
+        return f"kvtier/v1/m/{self._name}.{page}/0-1/{head}"
+
+
+def framed(values):
+    return [
+        Put(v.key, [memoryview(make_header(v.key, v.buffers[0]) + v.buffers[0])], v.position) for v in values
+    ]
 
 
 def keys_of(values):

@@ -12,10 +12,11 @@ import pytest
 
 from kvtier.backends import BackendError, Context
 from kvtier.backends.registry import open_backend
-from kvtier.backends.slots.pages import group_by_page
+from kvtier.backends.slots.pages import Chain
 from support.store_servers import Valkey
 from support.stores import (
     LENGTH,
+    Ancestry,
     assert_evicts_oldest_leaves,
     chain,
     disk_bytes,
@@ -64,7 +65,7 @@ def test_it_evicts_the_tail_of_the_least_recently_used_chain(open_hf3fs, tmp_pat
 
 
 def test_it_takes_back_the_slots_of_a_dead_writer(open_hf3fs, monkeypatch):
-    store, pages = open_hf3fs(), group_by_page(chain("dead", 10), [])
+    store, pages = open_hf3fs(), Chain(chain("dead", 10), []).pages
     with monkeypatch.context() as patch:
         patch.setattr("kvtier.backends.hf3fs.index._RESERVATION_S", 0)
         stamp, slots = store._index.reserve(pages, LENGTH)
@@ -285,3 +286,27 @@ def test_a_store_of_format_1_can_be_read_and_written(open_hf3fs, tmp_path):
     store._index._capacity_bytes = store.info()["used_bytes"]
     assert all(store.put(new := chain("new", 2, length=100)))
     assert fetch(store, new + old) == [True] * 10 + [False] * 4
+
+
+def test_a_put_past_a_gap_spares_its_chain_and_names_few_of_its_ancestors(open_hf3fs):
+    store, head = open_hf3fs(), chain("a", 4)
+    store.put(head)
+    store.put(chain("newer", 6))
+    ancestors = Ancestry("a", 100_000)
+    assert all(store.put(chain("a", 100_002, first=100_000), ancestors) + fetch(store, head))
+    assert ancestors.named < 100
+
+
+@pytest.mark.parametrize("folder", ["3fs", "nfs"])
+def test_a_read_opens_no_file_for_writing(open_hf3fs, stand_ins, tmp_path, monkeypatch, folder):
+    store, values, modes, open_file = open_hf3fs(tmp_path / folder), chain("a", 2), set(), os.open
+
+    def noting(path, flags, *mode):
+        if str(path).endswith(".slots"):
+            modes.add(flags & os.O_ACCMODE)
+        return open_file(path, flags, *mode)
+
+    store.put(values)
+    monkeypatch.setattr(os, "open", noting)
+    assert all(fetch(store, values)) and modes == {os.O_RDONLY}
+    store.close()

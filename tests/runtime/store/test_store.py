@@ -4,12 +4,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 
 from kvtier.backends import Backend, Context
 from kvtier.backends.buffers import scatter
-from kvtier.runtime.faults import Fault
+from kvtier.runtime.faults import HUNG_S, Fault
+from kvtier.runtime.store import lanes
 from kvtier.runtime.store.store import RecordStore
 from kvtier.runtime.store.task import Task
 
@@ -141,3 +143,25 @@ def test_it_loads_neither_torch_nor_the_core():
     code = "import sys, kvtier.runtime.store.store; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=True)
     assert not {"torch", "kvtier.runtime.core", "kvtier.runtime.spec"} & set(loaded.stdout.split())
+
+
+def test_each_call_of_a_long_probe_is_timed_by_itself(store, monkeypatch):
+    run(store.write, range(100))
+    clock = SimpleNamespace(now_s=0, monotonic=lambda: clock.now_s)
+    monkeypatch.setattr(lanes, "time", clock)
+
+    def almost_hang(call):
+        clock.now_s += HUNG_S - 1
+        store.sweep()
+
+    store.backend.before = almost_hang
+    assert run(store.probe, range(100)) == run(store.touch, range(100)) == (100, Fault.NONE)
+    assert clock.now_s > 10 * HUNG_S and not store.errors
+
+
+@pytest.mark.parametrize("stored", [0, 1, 2, 9, 100, 511, 999, 1000])
+def test_a_store_that_is_asked_key_by_key_is_probed_in_few_calls(store, stored):
+    store.backend.asks_key_by_key = True
+    store.backend.values = dict.fromkeys(keys(range(stored)))
+    assert run(store.probe, range(1000)) == (stored, Fault.MISSING if stored < 1000 else Fault.NONE)
+    assert len(store.backend.calls) <= 4 and len(sent(store, "exists")) <= 62

@@ -1,0 +1,127 @@
+"""Connections to the file store's index, which also serve on a full disk."""
+
+from __future__ import annotations
+
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kvtier.backends.file.locks import held
+
+T = TypeVar("T")
+
+LOCK_TIMEOUT_S = 10.0
+_WAIT_TO_BE_ALONE_S = 0.5
+# A cache may lose its index to a power cut. Changes stay in memory until they are committed, by when a
+# clear has freed the room for them.
+_FOR_WRITING = "PRAGMA synchronous = OFF; PRAGMA cache_spill = OFF;"
+_NO_ROOM = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE, sqlite3.SQLITE_IOERR_WRITE}
+
+
+class DiskFull(sqlite3.OperationalError):
+    sqlite_errorcode = sqlite3.SQLITE_FULL
+
+
+def error_code(error: Exception) -> int:
+    """0 for an error that Python raised, and not SQLite."""
+    return int(getattr(error, "sqlite_errorcode", 0))
+
+
+class Connections:
+    """One that writes, and others that read, so that they wait neither for a writer nor for each other.
+
+    Connections share a file that the first one makes. Without room for it, they take turns alone.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.lock = threading.Lock()
+        """Held while `writer` is used."""
+        self._writer: sqlite3.Connection | None = None
+        self._readers: list[sqlite3.Connection] = []
+        self._log_limits = ""
+
+    @property
+    def writer(self) -> sqlite3.Connection:
+        if self._writer is None:
+            self._writer = self._connect(f"{_FOR_WRITING} PRAGMA journal_mode = WAL; {self._log_limits}")
+        return self._writer
+
+    def limit_log(self, size_bytes: int) -> None:
+        pages = size_bytes // 2 // 4096 + 1
+        self._log_limits = f"PRAGMA wal_autocheckpoint = {pages}; PRAGMA journal_size_limit = {size_bytes};"
+        if self._writer:
+            self._writer.executescript(self._log_limits)
+
+    def read(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
+        try:
+            db = self._readers.pop()
+        except IndexError:
+            try:
+                db = self._connect("PRAGMA schema_version")
+            except sqlite3.OperationalError as error:
+                if error_code(error) not in _NO_ROOM:
+                    raise
+                with self._alone() as db:
+                    return db.execute(query, parameters).fetchall()
+        try:
+            return db.execute(query, parameters).fetchall()
+        finally:
+            self._readers.append(db)
+
+    def insist(self, write: Callable[[sqlite3.Connection], T]) -> T:
+        """On a full disk, write in place of logging. Raises `DiskFull` if others have the index open."""
+        with self.lock:
+            try:
+                return write(self.writer)
+            except sqlite3.OperationalError as error:
+                if error_code(error) not in _NO_ROOM:
+                    raise
+            self._disconnect()
+            self._writer = None
+            try:
+                with self._alone() as db:
+                    with suppress(sqlite3.OperationalError):  # No room to empty the log into the index.
+                        db.execute("PRAGMA journal_mode = MEMORY")
+                    try:
+                        return write(db)
+                    finally:
+                        db.execute("PRAGMA journal_mode = WAL")
+            except sqlite3.OperationalError as error:
+                if error_code(error) not in {*_NO_ROOM, sqlite3.SQLITE_BUSY}:
+                    raise
+                raise DiskFull("the disk is full") from None
+
+    def close(self) -> None:
+        with self.lock:
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._writer:
+            self._writer.close()
+        with suppress(IndexError):
+            while True:
+                self._readers.pop().close()
+
+    @contextmanager
+    def _alone(self) -> Iterator[sqlite3.Connection]:
+        """Two that tried this at once would each wait for the other, so they queue for a lock first."""
+        script = f"PRAGMA locking_mode = EXCLUSIVE; {_FOR_WRITING}"
+        with (
+            held(self._path.with_name("alone.lock"), LOCK_TIMEOUT_S),
+            closing(self._connect(script, _WAIT_TO_BE_ALONE_S)) as db,
+        ):
+            yield db
+
+    def _connect(self, script: str, timeout_s: float = LOCK_TIMEOUT_S) -> sqlite3.Connection:
+        uri = f"{self._path.as_uri()}?mode=rw"
+        db = sqlite3.connect(uri, timeout_s, isolation_level=None, check_same_thread=False, uri=True)
+        try:
+            db.executescript(script)
+        except BaseException:
+            db.close()  # Or its lock would keep others from being alone.
+            raise
+        return db

@@ -24,7 +24,6 @@ Folder = Annotated[Path, BeforeValidator(_folder)]
 Bytes = Annotated[int, Field(gt=0, lt=1 << 53), BeforeValidator(parse_size)]
 BytesOrZero = Annotated[int, Field(lt=1 << 53), BeforeValidator(parse_size)]
 Seconds = Annotated[float, Field(gt=0, le=3600)]
-_LEAST_PAGE_BYTES = 4096
 
 
 class Options(BaseModel):
@@ -51,7 +50,7 @@ def check_capacity(
     given: int, usable: int, context: Context, cost: Callable[[int], int] = int, option: str = "capacity"
 ) -> None:
     """Refuse a size whose `usable` bytes hold no page. `cost` is the room that a value of a length takes."""
-    needed = max(sum(map(cost, context.page_lengths)), _LEAST_PAGE_BYTES)
+    needed = sum(map(cost, context.page_lengths or [1]))
     if usable < needed:
         raise BackendError(
             f"option {option!r}: {given:,} bytes cannot hold one page, which needs about "

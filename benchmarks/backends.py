@@ -66,6 +66,7 @@ def bare_s3(stack: ExitStack, folder: Path, pool: memoryview) -> Bare:
     def get(keys: Sequence[str], pages: Sequence[memoryview]) -> None:
         list(threads.map(lambda key, page: copy(page, bucket.get(key).bytes()), keys, pages))
 
+    options = options | {"connections": 8}  # As many as the bare side has threads.
     return options, lambda keys, pages: list(threads.map(bucket.put, keys, pages)), get, lambda: None
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import sys
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from kvtier.actors.settings.reader import read_settings
 from kvtier.backends.base import Backend, BackendError, Context
+from kvtier.backends.file.index import INDEX_NAME
 from kvtier.backends.file.store import FileOptions, FileStore
 from kvtier.backends.registry import open_backend
 from kvtier.backends.sizes import format_size
@@ -47,7 +49,7 @@ def main(argv: list[str]) -> int:
             if name == "nixl":
                 options.pop("use_uring", None)
             path = FileOptions.parse(options).location()
-            if not (path.exists() and own_folder(path, "file").exists()):
+            if not (path.exists() and _holds_a_store(own_folder(path, "file"))):
                 print(f"There is no store at {str(path)!r}.")
                 return 0
             options = {"path": path}  # A `capacity` would resize the store.
@@ -57,6 +59,11 @@ def main(argv: list[str]) -> int:
     except (BackendError, OSError) as error:
         print(f"kvtier store: {error}", file=sys.stderr)
         return 2
+
+
+def _holds_a_store(folder: Path) -> bool:
+    """A start on a full disk leaves the folder, with nothing in it to look after."""
+    return (folder / INDEX_NAME).exists() or any(folder.glob("*.slots"))
 
 
 def _act(arguments: argparse.Namespace, name: str, store: Backend) -> int:

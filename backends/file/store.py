@@ -74,14 +74,18 @@ class FileStore(Backend):
             self._index = self._open_index(parsed.capacity, None)
         except (OSError, sqlite3.Error) as error:
             raise BackendError(f"{self._failure(error)}; choose another 'path'") from None
+        try:  # Its capacity may be an earlier process's, or a share of a disk that was nearly full.
+            check_capacity(self._capacity, slots_budget(self._capacity), context, slot_cost)
+        except BackendError as error:
+            logger.warning("The store at %r will stay empty: %s", str(self._path), error)
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         found = self._run(Index.find, page_ids(keys))
         return [key in found for key in keys]
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
-        found = self.exists(keys)
-        self._uses.add(page_ids(compress(keys, found)))
+        if any(found := self.exists(keys)):
+            self._uses.add(page_ids(compress(keys, found)))
         return found
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:

@@ -182,9 +182,7 @@ def test_random_use_by_several_instances_is_never_wrong_and_leaks_no_space(open_
     assert all(fetch(stores[1], last))
 
 
-@pytest.mark.parametrize(
-    ("capacity", "page_lengths"), [(500, ()), ("500", (64,)), ("1MB", (LENGTH,) * 16), (4096, (64,))]
-)
+@pytest.mark.parametrize(("capacity", "page_lengths"), [(500, ()), ("500", (64,)), ("1MB", (LENGTH,) * 16)])
 def test_a_capacity_that_holds_no_page_is_refused_before_anything_changes(
     open_store, path, capacity, page_lengths
 ):
@@ -195,6 +193,12 @@ def test_a_capacity_that_holds_no_page_is_refused_before_anything_changes(
             open_backend("file", {"path": place, "capacity": capacity}, context)
     assert all(fetch(store, values)) and store.info()["capacity_bytes"] == CAPACITY
     assert not (path / "new").exists()
+
+
+def test_a_store_that_was_left_too_small_says_so(open_store, path, caplog):
+    open_store(100_000).close()
+    open_backend("file", {"path": path}, Context(page_lengths=(LENGTH,) * 2)).close()
+    assert "100,000 bytes cannot hold one page" in caplog.text
 
 
 def test_a_put_past_a_gap_spares_its_chain_and_names_few_of_its_ancestors(open_store):

@@ -112,6 +112,10 @@ def run(disk, writer):
             store.close()
         shutil.rmtree(path)
         (disk / "filler").unlink(missing_ok=True)
+    fill(disk)
+    with pytest.raises(BackendError, match="No space left"):
+        open_file(disk / "new")
+    assert command(disk / "new", "info")[1].startswith("There is no store")
 
 
 if __name__ == "__main__":

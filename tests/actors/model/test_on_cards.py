@@ -16,11 +16,13 @@ from support.runners import Rig, assert_same, interpreted_attention, nan_pool, p
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     sizes = {"num_hidden_layers": 1, "num_key_value_heads": 1, "num_attention_heads": 2}
-    return tiny_model(tmp_path_factory.mktemp("model"), **sizes)
+    folder = tiny_model(tmp_path_factory.mktemp("model"), **sizes)
+    Rig(folder)  # What it imports must not see the stand-ins, and remember that there is a GPU.
+    return folder
 
 
 @pytest.fixture
-def cards(monkeypatch):
+def cards(folder, monkeypatch):
     with stand_in_cards() as cards, interpreted_attention(monkeypatch):
         from kvtier.kernels import attention_triton
 

@@ -34,7 +34,7 @@ class Options(BaseModel):
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
         try:
-            return cls.model_validate(dict(options))
+            return cls.model_validate({str(name).replace("-", "_"): value for name, value in options.items()})
         except ValidationError as error:
             problem = error.errors()[0]
         name = repr(str(problem["loc"][0])[:60]) if problem["loc"] else ""

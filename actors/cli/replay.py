@@ -100,7 +100,8 @@ def main(argv: list[str]) -> int:
         if trace.page_size and "page_size" not in settings.model_fields_set:
             settings = settings.model_copy(update={"page_size": trace.page_size})
         if any(tokens < settings.page_size for tokens in settings.max_total_tokens or ()):
-            raise TraceError(f"--max-total-tokens must hold at least one page of {settings.page_size} tokens")
+            cause = f"--max-total-tokens must hold at least one page of {settings.page_size} tokens"
+            raise argparse.ArgumentError(None, cause)
     except (TraceError, argparse.ArgumentError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
 

@@ -13,6 +13,8 @@ from kvtier.actors import cli
 from kvtier.actors.cli import replay
 from kvtier.actors.settings.reader import FILE_STORE_VARIABLES, UNNEEDED, flag, read_settings
 from kvtier.actors.settings.server import Settings
+from kvtier.backends.file.store import FileOptions
+from kvtier.backends.mooncake.options import MooncakeOptions
 from kvtier.runtime.config import CacheConfig, StorageConfig, StorageTuning
 from support import settings_doc
 
@@ -167,6 +169,13 @@ def test_yaml_values_are_text_at_every_depth(file):
     }
 
 
+def test_a_stores_own_options_may_be_text_and_have_dashes():
+    options = MooncakeOptions.parse(
+        {"master-server-address": "a:1", "timeout-s": "010", "check_server": "no"}
+    )
+    assert (options.timeout_s, options.check_server) == (10, False)
+
+
 @pytest.mark.parametrize("text", ["2", "2.", "2e0", "+2", " 2.0 ", "2 GB", "2000000000B", "2000mb"])
 def test_sizes_as_people_write_them(text):
     assert read("--hicache-size", text).hicache_size == 2 * 10**9
@@ -191,6 +200,9 @@ def test_settings_read_back_from_their_dump(file, chosen):
 def test_the_other_models_read_back_from_their_dump():
     assert_round_trips(CacheConfig(hicache_size="1GiB").model_copy(update={"hicache_size": 7}))
     assert_round_trips(StorageTuning(prefetch_threshold=3))
+    assert_round_trips(FileOptions())
+    assert_round_trips(FileOptions(path="~/kv", capacity="2 GB"))
+    assert_round_trips(MooncakeOptions(master_server_address="a:1", global_segment_size="1GiB"))
     assert_round_trips(replay._Settings())
     assert_round_trips(replay._Settings(max_total_tokens="1k,2M", radix_eviction_policy="lru,fifo"))
 

@@ -31,9 +31,8 @@ from peers import python_of, stub_imports
 from report import Row, show
 
 from kvtier.backends import Context
-from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.core.jobs import Kind, Order
 from kvtier.runtime.pools.pool import Pool
-from kvtier.runtime.ranks.orders import Order, Report
 from kvtier.runtime.ranks.pages import task_of
 from kvtier.runtime.spec import KVSpec
 from kvtier.runtime.store.store import RecordStore
@@ -74,12 +73,12 @@ class Kvtier:
         self.storage.close(10)
 
     def _finish(self, job: Callable[[Task], None], kind: Kind, hashes: Sequence[bytes]) -> bool:
-        ended: SimpleQueue[Report] = SimpleQueue()
-        pages = array("i", range(CHAIN_PAGES)).tobytes()
-        order = Order(0, kind, host=pages, hashes=b"".join(hashes), model="benchmark")
+        ended: SimpleQueue[int] = SimpleQueue()
+        pages = array("i", range(CHAIN_PAGES))
+        order = Order(0, kind, "benchmark", 0, CHAIN_PAGES, host=pages, hashes=b"".join(hashes))
         prefix = self.storage.prefix(order.model)
-        job(task_of(order, 0, self.pool, prefix, lambda report: ended.put(report) if report.ended else None))
-        return ended.get(timeout=60).good == CHAIN_PAGES
+        job(task_of(order, self.pool, prefix, lambda _, good, over, fault: ended.put(good) if over else None))
+        return ended.get(timeout=60) == CHAIN_PAGES
 
 
 class FastFile:

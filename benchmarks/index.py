@@ -31,7 +31,7 @@ from report import Row, show
 from kvtier.actors.replay.player import serve
 from kvtier.actors.replay.trace import BLOCK_SIZE, Request, read_trace
 from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.state import Core
+from kvtier.runtime.core.state import State
 
 PAGE_SIZE = 64
 SMALL, LARGE = 1_000_000, 10_000_000
@@ -46,7 +46,7 @@ def token_ids(request: Request) -> Any:
 
 class Kvtier:
     def __init__(self, policy: str, tokens: int) -> None:
-        self.core = Core(Options(PAGE_SIZE, tokens // PAGE_SIZE, eviction_policy=policy))
+        self.core = State(Options(PAGE_SIZE, tokens // PAGE_SIZE, eviction_policy=policy))
 
     def prepare(self, request: Request) -> Any:
         return token_ids(request).tobytes(), request.output_tokens
@@ -125,7 +125,7 @@ def metadata_bytes_per_token(trace: str) -> float:
     gc.collect()
     allocated = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    return float(allocated / cache.core.stats(0.0)["device"]["cached"])
+    return float(allocated / cache.core.stats()["device"]["cached"])
 
 
 def time_rows(trace: str | None) -> list[Row]:

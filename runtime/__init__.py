@@ -10,10 +10,20 @@ if TYPE_CHECKING:
     from kvtier.runtime.api.pending import Transfer, WaitSet
     from kvtier.runtime.cache import Cache
     from kvtier.runtime.config import CacheConfig
-    from kvtier.runtime.errors import CacheError, PoolFull
+    from kvtier.runtime.errors import CacheError, Misuse, PoolFull
     from kvtier.runtime.spec import KVSpec
 
-__all__ = ["Cache", "CacheConfig", "CacheError", "KVSpec", "Lease", "PoolFull", "Transfer", "WaitSet"]
+__all__ = [
+    "Cache",
+    "CacheConfig",
+    "CacheError",
+    "KVSpec",
+    "Lease",
+    "Misuse",
+    "PoolFull",
+    "Transfer",
+    "WaitSet",
+]
 
 _MODULES = {
     "Cache": "cache",
@@ -21,6 +31,7 @@ _MODULES = {
     "CacheError": "errors",
     "KVSpec": "spec",
     "Lease": "api.lease",
+    "Misuse": "errors",
     "PoolFull": "errors",
     "Transfer": "api.pending",
     "WaitSet": "api.pending",

@@ -1,4 +1,8 @@
-"""What a cache raises, beside ValueError for misuse and TimeoutError for a wait that ran out."""
+"""What a cache raises, beside TimeoutError for a wait that ran out."""
+
+
+class Misuse(ValueError):
+    """A caller's mistake. It changed nothing."""
 
 
 class CacheError(Exception):

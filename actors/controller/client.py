@@ -8,7 +8,6 @@ import socket
 import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -19,11 +18,13 @@ import zmq
 from kvtier.actors.controller import protocol
 from kvtier.actors.controller.protocol import CODEC, Hello, Unwelcome, Welcome
 from kvtier.actors.wire.transport import BadMessage, open_socket
-from kvtier.runtime.api import messages as commands
 from kvtier.runtime.api.client import Client, check_label
+from kvtier.runtime.api.connection import Connection
 from kvtier.runtime.api.pending import Pending
 from kvtier.runtime.copy.queue import CopyQueues
-from kvtier.runtime.errors import CacheError
+from kvtier.runtime.core.messages import Command
+from kvtier.runtime.errors import CacheError, Misuse
+from kvtier.runtime.operations import Sync
 from kvtier.runtime.pools import host as memory
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.spec import KVSpec
@@ -76,7 +77,7 @@ def connect(
         except (OSError, BadMessage) as error:
             raise CacheError(f"the controller at {endpoint} did not answer: {error}") from None
         if isinstance(answer, Unwelcome):
-            raise (ValueError if answer.misuse else CacheError)(answer.reason)
+            raise (Misuse if answer.misuse else CacheError)(answer.reason)
         cache = _RemoteCache(endpoint, line, answer, fds, tensors)
         undo.pop_all()
     return cache
@@ -93,12 +94,13 @@ class _RemoteCache(Client):
         fds: list[int],
         tensors: Sequence[Sequence[torch.Tensor]] | None,
     ) -> None:
-        super().__init__()
-        self.spec, self.page_size = welcome.spec, welcome.page_size
-        self.capacity_tokens, self._device_tier = welcome.capacity_tokens, welcome.capacity_tokens > 0
+        connection = Connection(
+            welcome.spec, welcome.page_size, welcome.capacity_tokens, welcome.engine_pages
+        )
+        connection.transmit = self._transmit
+        super().__init__(connection, [])
         self._line, self._incarnation = line, welcome.incarnation
         self._pool: Pool | None = None
-        self.layers, self._engine_pages = [], welcome.engine_pages
         try:
             own = None if tensors is None else Pool.adopt(self.spec, self.page_size, tensors)
         except ValueError:
@@ -111,9 +113,9 @@ class _RemoteCache(Client):
             self.layers = (own or self._pool).layers
         if own and self._pool:
             threads = min(8, memory.usable_cores())
-            self._copies = CopyQueues(own, self._pool, welcome.io_backend, threads, Counter())
+            connection.copies = CopyQueues(own, self._pool, welcome.io_backend, threads, self._fail)
         if own:
-            self._engine_pages = own.pages
+            connection.engine_pages = own.pages
 
         self._sending, self._closing = threading.Lock(), threading.Lock()
         self._outgoing, incoming = open_socket(zmq.DEALER), open_socket(zmq.DEALER)
@@ -121,63 +123,67 @@ class _RemoteCache(Client):
             end.identity = welcome.token + suffix
             end.connect(endpoint)
         # The controller can answer only once it has heard from the socket that listens.
-        request, heard = self._expect(Pending[None](self))
-        incoming.send(CODEC.encode(self._incarnation, [commands.Operate(request, "sync", 1.0)]))
+        request, heard = connection.expect(Pending[None](connection))
+        incoming.send(CODEC.encode(self._incarnation, [Sync(id=request)]))
         self._reader = threading.Thread(
             target=self._read, args=(incoming,), name="kvtier-replies", daemon=True
         )
         self._reader.start()
         heard.wait()
 
-    def _transmit(self, batch: list[commands.Command]) -> None:
+    def _transmit(self, batch: list[Command]) -> None:
         frame = CODEC.encode(self._incarnation, batch)
         with self._sending:
             if not self._outgoing.closed:
                 self._outgoing.send(frame)
+
+    def _fail(self, error: Exception) -> None:
+        """This process can copy no more. That need not concern the controller's other clients."""
+        log.error("the cache has failed: %s", error, exc_info=not isinstance(error, CacheError))
+        self._connection.end(CacheError(str(error)))
 
     def _read(self, incoming: zmq.Socket[bytes]) -> None:
         sockets: list[tuple[Any, int]] = [(incoming, zmq.POLLIN), (self._line.fileno(), zmq.POLLIN)]
         try:
             while zmq.zmq_poll(sockets, -1)[0][0] is incoming:
                 for reply in CODEC.decode(self._incarnation, incoming.recv()):
-                    self._receive(reply)
-                self._on_reply()
+                    self._connection.receive(reply)
         finally:
             incoming.close()
-            self._end(CacheError("the controller has gone"))
+            self._connection.end(CacheError("the controller has gone"))
 
     def close(self) -> None:
         """Close this client's leases and hang up. The controller goes on with their writes."""
         if not self._closing.acquire(blocking=False):
             return
-        self._flush()
-        if self._unusable or not self._fences or self._fences.wait_for_steps(_CLOSE_S):
+        connection = self._connection
+        connection.flush()
+        if connection.unusable or not connection.fences or connection.fences.wait_for_steps(_CLOSE_S):
             return self._hang_up()
         # Hanging up would free pages that a step is using.
         log.warning("staying connected until the events given to commit and close have come")
         threading.Thread(target=self._hang_up, name="kvtier-hang-up", daemon=True).start()
 
     def _hang_up(self) -> None:
-        if self._fences and not self._unusable:
-            self._fences.wait_for_steps(None)
+        connection = self._connection
+        if connection.fences and not connection.unusable:
+            connection.fences.wait_for_steps(None)
         try:
-            for pending in list(self._expected.values()):
+            for pending in list(connection.expected.values()):
                 with suppress(ValueError):
                     pending.wait(_CLOSE_S)
-            if not self._unusable:
-                self._operate("sync").wait(_CLOSE_S)
+            if not connection.unusable:
+                self.submit(Sync()).wait(_CLOSE_S)
         except (TimeoutError, CacheError) as error:
             log.warning("closing with work unfinished: %s", error)
-        self._unusable = ValueError("the cache is closed")
-        if self._copies:
-            self._copies.close(_CLOSE_S)  # before the controller may reuse their pages
+        connection.close()
+        if connection.copies:
+            connection.copies.close(_CLOSE_S)  # before the controller may reuse their pages
         with self._sending:
             self._outgoing.close()
         with self._line:
             self._line.shutdown(socket.SHUT_RDWR)
             self._reader.join()
-        if self._fences:
-            self._fences.close()
         self.layers = []
         if self._pool:
             self._pool.close()

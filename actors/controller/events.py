@@ -23,10 +23,10 @@ import zmq
 from kvtier.actors.settings.server import EventsConfig
 from kvtier.actors.wire.link import StartError
 from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES
-from kvtier.runtime.core.tiers import Event
+from kvtier.runtime.core.tiers import Change
 
-if TYPE_CHECKING:
-    from kvtier.runtime.service import Service
+if TYPE_CHECKING:  # it loads torch
+    from kvtier.runtime.controller import Controller
 
 _MEDIA = {"device": "GPU", "host": "CPU"}
 _END_OF_REPLAY = (-1).to_bytes(8, signed=True)
@@ -66,26 +66,15 @@ class Publisher:
         self._bell.setblocking(False)
         self._history: deque[bytes] = deque()
         self._history_bytes = 0
-        self._queue: deque[list[Event]] = deque()
-        self._restate: Callable[[], None] = lambda: self._hand_over([Event("cleared")])
+        self._queue: deque[list[Change]] = deque()
+        self._restate: Callable[[], None] = lambda: self._hand_over([Change("cleared")])
         self._rung = self._in_doubt = self._closing = False
         self._restate()
         self._thread = threading.Thread(target=self._run, name="kvtier-events", daemon=True)
         self._thread.start()
 
-    def follow(self, service: Service) -> None:
-        def hear(events: list[Event]) -> None:
-            # A tenant's tokens stay private, and a router would count them as hits for everyone.
-            namespace = service.operations.namespace()
-            tiers = ("device",) if service.core.options.staging else ("device", "host")
-            if told := [
-                event
-                for event in events
-                if event.kind == "cleared" or (event.namespace == namespace and event.tier in tiers)
-            ]:
-                self._hand_over(told)
-
-        self._restate = lambda: service.listen(hear)
+    def follow(self, controller: Controller) -> None:
+        self._restate = lambda: controller.listen(self._hand_over)
         self._restate()
 
     def close(self) -> None:
@@ -94,7 +83,7 @@ class Publisher:
         self._thread.join()
         self._resources.close()
 
-    def _hand_over(self, events: list[Event]) -> None:
+    def _hand_over(self, events: list[Change]) -> None:
         if len(self._queue) < self._config.max_queue_size:
             self._queue.append(events)
         else:
@@ -123,9 +112,9 @@ class Publisher:
             if self._in_doubt and time.monotonic() >= restate_s:
                 self._in_doubt, restate_s = False, time.monotonic() + _RESTATE_EVERY_S
                 self._restate()
-        self._publish([Event("cleared")])
+        self._publish([Change("cleared")])
 
-    def _publish(self, events: list[Event]) -> None:
+    def _publish(self, events: list[Change]) -> None:
         batch, tokens = [], 0
         for number, event in enumerate(events, 1):
             batch.append(_fields(event))
@@ -157,7 +146,7 @@ class Publisher:
             else:  # a newcomer can only be served by a new count, which others take for a restart
                 self._count[:], self._history_bytes, oldest = bytes(8), 0, 0
                 self._history.clear()
-                self._publish([Event("cleared")])
+                self._publish([Change("cleared")])
         blanks = repeat(msgpack.packb([time.time(), [], 0]), oldest - first)
         for sequence, payload in enumerate(chain(blanks, self._history), min(first, oldest)):
             if sequence >= first:
@@ -186,7 +175,7 @@ def _open(context: zmq.Context[Any], kind: int, endpoint: str, bind: bool, room:
     return end
 
 
-def _fields(event: Event) -> dict[str, Any]:
+def _fields(event: Change) -> dict[str, Any]:
     if event.kind == "cleared":
         return {"type": "AllBlocksCleared"}
     pages = _page_names(event.hashes)

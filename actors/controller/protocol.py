@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from kvtier.actors.wire.transport import BadMessage, Codec
-from kvtier.runtime.api.messages import Command, Reply
+from kvtier.runtime import operations
+from kvtier.runtime.core.messages import LeaseCommand, Reply
 from kvtier.runtime.spec import KVSpec
 
-CODEC = Codec(*get_args(Command), *get_args(Reply))
+CODEC = Codec(*get_args(LeaseCommand), *operations.ALL, *get_args(Reply))
 _MAX_GREETING_BYTES = 1 << 20
 
 

@@ -1,4 +1,4 @@
-"""A `Cache` behind a socket."""
+"""A `Controller` behind a socket."""
 
 from __future__ import annotations
 
@@ -11,40 +11,34 @@ import socket
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kvtier.actors.controller import protocol
 from kvtier.actors.controller.protocol import Hello, Unwelcome, Welcome
 from kvtier.actors.wire.transport import BadMessage, Router
-from kvtier.runtime.api.messages import Done, Operate, Reply
-from kvtier.runtime.cache import Cache
-from kvtier.runtime.errors import CacheError
-from kvtier.runtime.service import Session
+from kvtier.runtime.controller import Controller
+from kvtier.runtime.core.messages import Reply
+from kvtier.runtime.errors import CacheError, Misuse
 
 log = logging.getLogger(__name__)
 
 _GREETING_S = 10.0
 
 
-class SharedCache(Cache):
-    """A cache whose pools other processes can map."""
-
-    _shared = True
-
-
 class Server:
-    """Serves on the running loop. The first client's greeting is given to `make_cache`, off the loop."""
+    """Serves on the running loop. The first client's greeting is given to `make_controller`, off the loop."""
 
-    def __init__(self, endpoint: str, make_cache: Callable[[Hello], Cache], io_backend: str = "auto") -> None:
-        self.cache: Cache | None = None
+    def __init__(self, endpoint: str, make_controller: Callable[[Hello], Controller]) -> None:
+        self.controller: Controller | None = None
         self.broken = asyncio.Event()
-        """Set when the cache has lost a rank."""
-        self._make_cache, self._io_backend = make_cache, io_backend
+        """Set when the controller has failed."""
+        self._make_controller = make_controller
         self._making = threading.Lock()
         self._loop = asyncio.get_running_loop()
         self._incarnation = secrets.randbits(63)
-        self._sessions: dict[bytes, Session] = {}
+        self._numbers: dict[bytes, int] = {}  # the controller's, by token
         self._clients: set[asyncio.Task[None]] = set()
         self._outbox: deque[tuple[bytes, Reply]] = deque()
         self._sending_soon = False
@@ -79,71 +73,69 @@ class Server:
 
     async def _serve(self, line: socket.socket) -> None:
         token = b"k" + secrets.token_bytes(15)
-        session = Session(lambda reply: self._deliver(token, reply))
         with line:
             try:
-                await asyncio.to_thread(self._greet, line, token, session)
+                await asyncio.to_thread(self._greet, line, token)
                 line.setblocking(False)
                 await self._loop.sock_recv(line, 1)
             except (OSError, BadMessage) as error:
                 log.debug("a client has gone: %s", error)
             finally:
-                if self._sessions.pop(token, None) and self.cache and self.cache._service:
-                    self.cache._service.leave(session)
+                if (client := self._numbers.pop(token, None)) and self.controller:
+                    self.controller.leave(client)
 
-    def _greet(self, line: socket.socket, token: bytes, session: Session) -> None:
+    def _greet(self, line: socket.socket, token: bytes) -> None:
         line.settimeout(_GREETING_S)
         hello, _ = protocol.receive_greeting(line)
         try:
             if not isinstance(hello, Hello):
-                raise ValueError("expected a Hello")
-            cache = self._cache_for(hello)
-            session.copies = hello.has_tensors
-            if cache._service:
-                cache._service.join(session, hello.model_id)
+                raise Misuse("expected a Hello")
+            controller = self._controller_for(hello)
+            self._numbers[token] = controller.join(
+                partial(self._deliver, token), hello.model_id, hello.has_tensors
+            )
         except Exception as error:  # such as a driver's; the client shows it to the user
             log.debug("refused a client", exc_info=True)
             refusal = Unwelcome(str(error) or repr(error), isinstance(error, ValueError))
             return protocol.send_greeting(line, refusal)
-        self._sessions[token] = session
-        pool = cache._shard.host if hello.has_tensors else cache._shard.device if cache._device_tier else None
+        shard, config = controller.shard, controller.config
+        capacity_tokens = controller.options.device_pages * config.page_size
+        pool = shard.host if hello.has_tensors else shard.device if capacity_tokens else None
         handle, fds = pool.export() if pool else ({}, [])
-        facts = (cache.spec, cache.page_size, cache.capacity_tokens, cache._engine_pages, self._io_backend)
-        protocol.send_greeting(line, Welcome(self._incarnation, token, *facts, handle), fds)
+        facts = (
+            controller.spec,
+            config.page_size,
+            capacity_tokens,
+            shard.device.pages if shard.device else 0,
+        )
+        protocol.send_greeting(
+            line, Welcome(self._incarnation, token, *facts, config.hicache_io_backend, handle), fds
+        )
 
-    def _cache_for(self, hello: Hello) -> Cache:
+    def _controller_for(self, hello: Hello) -> Controller:
         with self._making:
-            if self.cache is None:
-                self.cache = self._make_cache(hello)
-                self.cache._on_reply = lambda: self._call_soon(self.broken.set)
-        cache = self.cache
-        if hello.spec not in (None, cache.spec):
-            raise ValueError(f"the spec differs from the controller's: {hello.spec} is not {cache.spec}")
-        if hello.has_tensors != (not cache._device_tier and not cache._engine_pages):
+            if self.controller is None:
+                self.controller = self._make_controller(hello)
+                self.controller.failure.add_done_callback(lambda _: self._call_soon(self.broken.set))
+        controller = self.controller
+        if hello.spec not in (None, controller.spec):
+            raise Misuse(f"the spec differs from the controller's: {hello.spec} is not {controller.spec}")
+        if hello.has_tensors != (controller.shard.device is None):
             does = "has a pool already, so give no" if hello.has_tensors else "has no device tier, so give"
-            raise ValueError(f"this controller {does} tensors")
-        return cache
+            raise Misuse(f"this controller {does} tensors")
+        return controller
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(callback)
 
     def _receive(self, peer: bytes, batch: list[Any]) -> None:
-        session = self._sessions.get(peer[:-1])
-        if session is None or self.cache is None:
-            return
-        self._sending_soon = True
-        try:
-            if self.cache._service:
-                self.cache._service.handle(session, batch)
-            else:  # another rank only lends its pool
-                for command in batch:
-                    if isinstance(command, Operate):
-                        session.deliver(
-                            Done(command.id, None, "" if command.name == "sync" else "ask rank 0")
-                        )
-        finally:
-            self._send()
+        if (client := self._numbers.get(peer[:-1])) and self.controller:
+            self._sending_soon = True
+            try:
+                self.controller.send(client, batch)
+            finally:
+                self._send()
 
     def _deliver(self, token: bytes, reply: Reply) -> None:
         self._outbox.append((token, reply))
@@ -158,11 +150,11 @@ class Server:
             token, reply = self._outbox.popleft()
             replies[token].append(reply)
         for token, batch in replies.items():
-            if token in self._sessions:
+            if token in self._numbers:
                 self._router.send(token + b"<", *batch)
 
     async def close(self) -> None:
-        """Hang up on all clients. The cache is its maker's to close."""
+        """Hang up on all clients. The controller is its maker's to close."""
         self._loop.remove_reader(self._door)
         self._door.close()
         for task in self._clients:

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kvtier.actors.replay.trace import Trace
+from kvtier.runtime.core.jobs import Report
 from kvtier.runtime.core.keys import TOKEN_BYTES, Key
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.state import Core
+from kvtier.runtime.core.state import State
 
 
 @dataclass(frozen=True)
@@ -35,29 +36,29 @@ class Result:
         return self.device_tokens + self.host_tokens
 
 
-def serve(core: Core, prompt: bytes, output_tokens: int, later: bytes = b"") -> Lease:
+def serve(state: State, prompt: bytes, output_tokens: int, later: bytes = b"") -> Lease:
     """Take one request through its lease's life. Every job ends as soon as it has started.
 
     `later` is the part of the output that is committed.
     """
     count, more = len(prompt) // TOKEN_BYTES, len(later) // TOKEN_BYTES
-    lease = core.open(Key(prompt, b"", core.options.page_size), count - 1, 0.0)
-    core.admit(lease, count + more, 0.0)
-    if core.started:
-        _end_jobs(core)
-    core.commit(lease, count + more, later, 0.0)
+    lease = state.open(Key(prompt, b"", state.options.page_size), None)
+    state.admit(lease, count + more)
+    if state.turn.instructions:
+        _end_jobs(state)
+    state.commit(lease, count + more, later)
     lease.committed_tokens += output_tokens - more  # `adaptive` learns from the output's whole length
-    core.close(lease, 0.0)
-    if core.started:
-        _end_jobs(core)
-    core.answered.clear()
+    state.close(lease)
+    if state.turn.instructions:
+        _end_jobs(state)
+    state.turn.answered.clear()
     return lease
 
 
-def _end_jobs(core: Core) -> None:
-    while core.started:
-        job = core.started.pop(0)
-        core.report(job.id, job.count, True, 0.0)
+def _end_jobs(state: State) -> None:
+    for job in state.turn.instructions:  # which grows meanwhile
+        state.report(Report(job.id, job.count))
+    state.turn.instructions.clear()
 
 
 def replay(trace: Trace, options: Options, advance: Callable[[], None] = lambda: None) -> Result:
@@ -65,7 +66,7 @@ def replay(trace: Trace, options: Options, advance: Callable[[], None] = lambda:
     size = options.page_size
     # Pages that the trace could never fill change nothing, but listing them would take memory.
     most = 2 * trace.pages_to_hold(size)
-    core = Core(
+    state = State(
         replace(
             options, device_pages=min(options.device_pages, most), host_pages=min(options.host_pages, most)
         )
@@ -78,7 +79,7 @@ def replay(trace: Trace, options: Options, advance: Callable[[], None] = lambda:
         end = request.prompt_tokens * TOKEN_BYTES
         prompt, later = tokens[:end], tokens[end:]
         began_s = time.perf_counter()
-        lease = serve(core, prompt, request.output_tokens, later)
+        lease = serve(state, prompt, request.output_tokens, later)
         spent_s += time.perf_counter() - began_s
         hit_pages += lease.cached
         host_pages += lease.tiers()[1]

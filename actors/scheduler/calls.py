@@ -12,10 +12,10 @@ from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch
 from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import Call, Result
+from kvtier.actors.wire.messages import AbortRequests, Activity, Result, UpdateWeights
 from kvtier.runtime.api.client import Client
-from kvtier.runtime.api.messages import Prompt
 from kvtier.runtime.errors import CacheError
+from kvtier.runtime.operations import Drain, Flush, Operation, SetModelId, Stats
 
 _FLUSH_DRAIN_S = 10.0
 _QUIET_S = 300.0
@@ -29,41 +29,29 @@ class Calls:
         self._link, self._cache, self._scheduler, self._load_weights = link, cache, scheduler, load_weights
         self._updating = asyncio.Lock()
 
-    async def answer(self, call: Call) -> Result:
+    async def answer(self, call: Operation) -> Result:
         try:
-            return Result(call.id, await self._value(call.name, call.arguments))
+            return Result(call.id, await self._value(call))
         except (ValueError, ModelError) as error:
             return Result(call.id, None, str(error), 400)
         except (CacheError, TimeoutError) as error:
-            return Result(call.id, None, str(error) or f"{call.name} timed out", 503)
+            return Result(call.id, None, str(error) or "the call timed out", 503)
 
-    async def _value(self, name: str, arguments: dict[str, Any]) -> Any:
-        scheduler = self._scheduler
-        match name:
-            case "abort":
-                return scheduler.abort(arguments.get("rid"))
-            case "report":
-                return {
-                    "cache": await self._cache._operate("stats"),
-                    **scheduler.batcher.counts(),
-                    "requests": scheduler.ledger.report(),
-                }
-            case "flush":
-                with contextlib.suppress(TimeoutError):  # a sick store must not prevent it
-                    await self._cache._operate("drain", timeout_s=_FLUSH_DRAIN_S)
-                return await self._cache._operate("flush")
-            case "set_storage":
-                return await self._cache._operate(name, value=arguments)
-            case "lookup" | "prefetch" | "pin" | "unpin":
-                prompt = Prompt(
-                    arguments["tokens"], arguments.get("salt", ""), arguments.get("extra_key", "")
-                )
-                return await self._cache._operate(name, prompt, arguments.get("ttl_s"))
-            case "update_weights":
+    async def _value(self, call: Operation) -> Any:
+        scheduler, cache = self._scheduler, self._cache
+        match call:
+            case AbortRequests():
+                return scheduler.abort(call.rid)
+            case Activity():
+                stats = await cache.submit(Stats())
+                return {"cache": stats, **scheduler.batcher.counts(), "requests": scheduler.ledger.report()}
+            case UpdateWeights():
                 async with self._updating:
-                    return await self._update_weights(arguments["model_path"])
-            case _:
-                return await self._cache._operate(name)
+                    return await self._update_weights(call.model_path)
+            case Flush():
+                with contextlib.suppress(TimeoutError):  # a sick store must not prevent it
+                    await cache.submit(Drain(timeout_s=_FLUSH_DRAIN_S))
+        return await cache.submit(call)
 
     async def _update_weights(self, model_path: str) -> None:
         """Requests that have begun end on the old weights. The others wait, and then use the new."""
@@ -71,4 +59,4 @@ class Calls:
         async with self._scheduler.paused(_QUIET_S):
             fingerprint = await self._load_weights(folder)
             self._link.weights_updated(model_path, folder)
-            await self._cache._operate("set_model_id", value=fingerprint)
+            await self._cache.submit(SetModelId(model_id=fingerprint))

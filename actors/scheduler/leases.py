@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from kvtier.actors.scheduler.batching import Ask, Batcher, Close, Commit, Decision, Open
@@ -9,6 +11,7 @@ from kvtier.actors.scheduler.request import Request
 from kvtier.actors.wire.messages import Finish, Reuse
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.api.lease import Lease
+from kvtier.runtime.operations import Prompt
 
 
 class Leases:
@@ -40,16 +43,11 @@ class Leases:
         lease = self._leases.get(request)
         match decision:
             case Open():
-                generate = request.generate
-                lease = self._leases[request] = self._cache.open(
-                    request.tokens,
-                    salt=generate.salt,
-                    adapter=generate.extra_key,
-                    limit=request.limit,
-                    priority=generate.priority,
-                    store=generate.store,
-                    resumed=request.reuse is not None,
-                )
+                prompt = Prompt(request.tokens.tobytes(), request.generate.namespace)
+                options = request.generate.options
+                if request.reuse is not None:
+                    options = replace(options, resumed=True)
+                lease = self._leases[request] = self._cache.open_prompt(prompt, options, request.limit)
                 self._requests[lease] = request
                 self.answers.add(lease)
             case Ask(_, tokens) if lease:

@@ -12,7 +12,7 @@ from collections import Counter, deque
 from typing import Any
 
 from kvtier.actors.wire.messages import Finish, Generate, Reuse
-from kvtier.runtime.core.keys import TOKEN_BYTES, digest
+from kvtier.runtime.core.keys import TOKEN_BYTES
 from kvtier.runtime.observe.trace import TraceWriter
 
 _TTFT_BOUNDS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0)
@@ -91,7 +91,7 @@ class Ledger:
             }
         )
         if self._trace:
-            namespace = digest(request.salt.encode(), request.extra_key.encode())
+            namespace = request.namespace.mark("")
             self._trace.append(namespace, request.tokens, later, arrived_unix_s, output_tokens)
 
     def report(self) -> dict[str, Any]:

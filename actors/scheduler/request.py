@@ -75,7 +75,7 @@ class Request:
         mine, theirs = self.generate, other.generate
         return (
             tokens <= min(self.limit, self.prompt_tokens)
-            and (mine.salt, mine.extra_key) == (theirs.salt, theirs.extra_key)
+            and mine.namespace == theirs.namespace
             and theirs.tokens.startswith(memoryview(mine.tokens)[: tokens * TOKEN_BYTES])
         )
 

@@ -15,9 +15,10 @@ from kvtier.actors.scheduler.leases import Leases
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.request import Request
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import CODEC, Abort, Call, Finish, Generate, Output, Result, Reuse
+from kvtier.actors.wire.messages import CODEC, Abort, Finish, Generate, Output, Result, Reuse
 from kvtier.actors.wire.transport import Router
 from kvtier.runtime.api.client import Client
+from kvtier.runtime.operations import Operation
 
 _RETRY_S = 0.1
 
@@ -33,7 +34,7 @@ class Scheduler:
     ) -> None:
         self.batcher, self.ledger = batcher, ledger
         self._requests: dict[tuple[bytes, int], Request] = {}
-        self.answer: Callable[[Call], Awaitable[Result]]
+        self.answer: Callable[[Operation], Awaitable[Result]]
         self._link, self._leases, self._step = link, Leases(cache, batcher), step
         self._most_requests = link.settings.max_running_requests + link.settings.max_queued_requests
         self._loop = asyncio.get_running_loop()
@@ -131,7 +132,7 @@ class Scheduler:
                     self._accept(peer, message)
                 case Abort() if request := self._requests.get((peer, message.id)):
                     self.batcher.end(request, Finish("stop" if message.stopped else "abort"))
-                case Call():
+                case Operation():
                     self._leases.carry_out()  # so that it finds what the messages before it have done
                     task = self._loop.create_task(self._call(peer, message))
                     self._calls.add(task)
@@ -146,7 +147,7 @@ class Scheduler:
         self.ledger.finished(generate, Reuse(), 0, finish, time.monotonic())
         self._router.send(peer, Output(generate.id, [], Reuse(), finish=finish))
 
-    async def _call(self, peer: bytes, call: Call) -> None:
+    async def _call(self, peer: bytes, call: Operation) -> None:
         self._router.send(peer, await self.answer(call))
         self._wake()
 

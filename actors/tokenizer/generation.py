@@ -18,6 +18,7 @@ from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.detokenizer import Detokenizer
 from kvtier.actors.wire.messages import Abort, Generate, Output, Reuse, Scores
+from kvtier.runtime.operations import LeaseOptions, Namespace
 
 _GREEDY_BELOW = 1e-5
 """Dividing logits by a smaller temperature could overflow."""
@@ -224,10 +225,8 @@ def _request(service: Service, ask: Ask, prompt: array[int], max_new_tokens: int
             *(() if sampling.ignore_eos else service.end_ids),
         ],
         stream=fields.stream or bool(sampling.stop),
-        salt=fields.cache_salt,
-        extra_key=fields.extra_key,
-        priority=fields.priority,
-        store=fields.store,
+        namespace=Namespace(fields.cache_salt, fields.extra_key),
+        options=LeaseOptions(fields.priority, fields.store),
         logprobs=ask.logprobs,
         logprob_start=logprob_start if logprob_start < len(prompt) else None,
         top_logprobs=min(ask.top_logprobs, service.model.vocab_size),

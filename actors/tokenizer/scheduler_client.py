@@ -6,16 +6,16 @@ import asyncio
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import CODEC, Abort, Call, CallName, Generate, Output, Result
+from kvtier.actors.wire.messages import CODEC, Abort, AbortRequests, Generate, Output, Result
 from kvtier.actors.wire.transport import BadMessage, Dealer
-from kvtier.runtime.api.client import DEADLINES_S
+from kvtier.runtime.operations import Operation
 
-_WEIGHTS_DEADLINE_S = 600
 _GRACE_S = 15
 """Beyond an operation's own deadline, so that its more exact error comes first."""
 
@@ -72,21 +72,21 @@ class SchedulerClient:
         if due := [abort for abort in aborts if self._inboxes.pop(abort.id, None)]:
             self.require_ready().send(*due)
 
-    async def call(self, name: CallName, **arguments: Any) -> Any:
+    async def call(self, operation: Operation) -> Any:
         dealer = self.require_ready()
-        if len(self._calls) >= limits.OPEN_CALLS and name != "abort":
+        if len(self._calls) >= limits.OPEN_CALLS and not isinstance(operation, AbortRequests):
             raise Refusal("the server is overloaded: too many calls are open", 503)
-        call = Call(next(self.ids), name, arguments)
+        call = replace(operation, id=next(self.ids))
         try:
             dealer.send(call)
         except BadMessage as error:
             raise Refusal(str(error)) from None
         future = self._calls[call.id] = asyncio.get_running_loop().create_future()
-        wait_s = _GRACE_S + (_WEIGHTS_DEADLINE_S if name == "update_weights" else DEADLINES_S.get(name, 0))
+        wait_s = _GRACE_S + call.timeout_s
         try:
             result = await asyncio.wait_for(future, wait_s)
         except TimeoutError:
-            raise Refusal(f"{name} had no answer in {wait_s:g} s, and may yet happen", 503) from None
+            raise Refusal(f"the call had no answer in {wait_s:g} s, and may yet happen", 503) from None
         finally:
             del self._calls[call.id]
         if result.error:

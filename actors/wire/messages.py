@@ -8,9 +8,12 @@ from typing import Annotated, Any, Literal, overload
 
 import msgpack
 from pydantic import PlainValidator
+from pydantic.dataclasses import dataclass as operation
 
 from kvtier.actors.model.batch import Sampling, Scored
 from kvtier.actors.wire.transport import Codec
+from kvtier.runtime import operations
+from kvtier.runtime.operations import LeaseOptions, Namespace, Operation
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,8 @@ class Generate:
     """With the model's own end tokens, unless the request ignores them."""
     stream: bool = False
     """Send each token as it is made, rather than all at the end."""
-    salt: str = ""
-    extra_key: str = ""
-    priority: int = 0
-    store: bool = True
+    namespace: Namespace = field(default_factory=Namespace)
+    options: LeaseOptions = field(default_factory=LeaseOptions)
     logprobs: bool = False
     logprob_start: int | None = None
     """Score the prompt's tokens from this position, which is at least 1."""
@@ -104,29 +105,26 @@ class Output:
     finish: Finish | None = None
 
 
-CallName = Literal[
-    "abort",  # rid: str | None, where None is all -> the number aborted
-    "stats",  # -> Cache.stats()
-    "report",  # -> {"cache": Cache.stats(), "running", "queued", "retractions", "requests": Ledger.report()}
-    "drain",
-    "flush",
-    "clear_storage",
-    "set_storage",  # some fields of StorageConfig, and option_changes; the backend "none" detaches
-    "lookup",  # tokens: bytes, salt, extra_key -> the fields of Reuse
-    "prefetch",  # tokens, salt, extra_key -> the fields of Reuse, once the pages are in memory
-    "pin",  # tokens, salt, extra_key, ttl_s -> the number of tokens pinned
-    "unpin",  # tokens, salt, extra_key -> the number of tokens unpinned
-    "update_weights",  # model_path: str
-]
+# An operation has one `Result`, and is ordered after the commits of all finished requests. These are the
+# scheduler's own. It passes the cache's on as they are.
 
 
-@dataclass(frozen=True)
-class Call:
-    """An operation with one `Result`. It is ordered after the commits of all finished requests."""
+@operation(kw_only=True)
+class AbortRequests(Operation):
+    """Those with this `rid`, or with None all. Gives their number."""
 
-    id: int
-    name: CallName
-    arguments: dict[str, Any] = field(default_factory=dict)
+    rid: str | None
+
+
+@operation(kw_only=True)
+class Activity(Operation):
+    """Gives the cache's stats, the batcher's counts and the ledger's report."""
+
+
+@operation(kw_only=True)
+class UpdateWeights(Operation):
+    model_path: str
+    timeout_s: float = 600.0
 
 
 @dataclass(frozen=True)
@@ -137,4 +135,6 @@ class Result:
     status: int = 200
 
 
-CODEC = Codec(Generate, Abort, Output, Call, Result, plain=_plain)
+CODEC = Codec(
+    Generate, Abort, Output, Result, AbortRequests, Activity, UpdateWeights, *operations.ALL, plain=_plain
+)

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from kvtier.runtime.api.messages import Close, Command
+from kvtier.runtime.core.messages import Close, Command
+from kvtier.runtime.errors import Misuse
 from kvtier.runtime.store.lanes import Lane
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ _POLL_SHARE = 0.05  # of one core, however many events there are
 
 def check_event(event: Any) -> None:
     if not (event is None or isinstance(event, threading.Event | Future) or hasattr(event, "synchronize")):
-        raise ValueError(
+        raise Misuse(
             f"`after` must be a CUDA event, a threading.Event or a Future, not {type(event).__name__}"
         )
 

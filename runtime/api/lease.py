@@ -6,19 +6,17 @@ import operator
 from array import array
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
-from kvtier.runtime.api import messages as commands
-from kvtier.runtime.api.fence import Backlog, check_event
+from kvtier.runtime.api.connection import Connection
+from kvtier.runtime.api.fence import Backlog, Fence, check_event
 from kvtier.runtime.api.pending import Pending, Transfer
+from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.keys import TOKEN_BYTES
-from kvtier.runtime.errors import PoolFull
-
-if TYPE_CHECKING:
-    from kvtier.runtime.api.client import Client
+from kvtier.runtime.errors import Misuse, PoolFull
 
 Ints = Sequence[int] | Any
 """A list, an array or a one-dimensional tensor of integers."""
@@ -39,7 +37,7 @@ def pack(values: Ints, what: str, start: int = 0) -> bytes:
             return array("i", values if isinstance(values, Sequence) else values.tolist()).tobytes()
     except (TypeError, OverflowError, AttributeError, LookupError):
         pass
-    raise ValueError(f"{what} must be a flat sequence of integers that fit 32 bits")
+    raise Misuse(f"{what} must be a flat sequence of integers that fit 32 bits")
 
 
 class Lease(Pending[None]):
@@ -48,14 +46,14 @@ class Lease(Pending[None]):
     `ready` turns true when the last `admit` or `reserve` is answered, with pages or with a refusal.
     """
 
-    def __init__(self, client: Client, number: int, tokens: bytes) -> None:
-        super().__init__(client)
-        self._client, self._number = client, number
+    def __init__(self, connection: Connection, number: int, tokens: bytes) -> None:
+        super().__init__(connection)
+        self._connection, self._number = connection, number
         self._tokens: bytes | bytearray = tokens
         self._committed = 0
         self._ask = 0
         self._asked_tokens = 0
-        self._grant: commands.Granted | None = None
+        self._grant: messages.Granted | None = None
         self._pages = page_ids()
         self._closed = False
         self._fenced: Backlog | None = None
@@ -89,22 +87,28 @@ class Lease(Pending[None]):
         """Why no more tokens were reused. None if all were that could be."""
         return self._granted().miss_reason
 
-    def admit(self, tokens: int = 0) -> None:
-        """Ask for the cached prefix and fresh pages, for `tokens` in all. A refusal holds nothing.
+    def admit(self, tokens: int = 0, *, more: int = 0) -> None:
+        """Ask for the cached prefix and fresh pages: for `tokens` in all, or for the hit and `more` tokens.
 
-        Without a device tier it takes no count, and holds the cached prefix on the host.
+        A refusal holds nothing. Without a device tier it takes no count, and holds the hit on the host.
         """
         self._check_open()
-        client, tokens = self._client, operator.index(tokens)
-        if client._device_tier and not 0 < tokens <= client.capacity_tokens:
-            raise ValueError(f"cannot admit {tokens} tokens to a device pool of {client.capacity_tokens}")
-        with client._lock:
-            client._check_usable()
+        connection, tokens, more = self._connection, operator.index(tokens), operator.index(more)
+        if tokens and more:
+            raise Misuse("give the tokens in all, or `more`, but not both")
+        if not connection.capacity_tokens:
+            tokens = more = 0
+        elif not 0 < tokens + more <= connection.capacity_tokens:
+            raise Misuse(
+                f"cannot admit {tokens + more} tokens to a device pool of {connection.capacity_tokens}"
+            )
+        with connection.lock:
+            connection.check_usable()
             self._ask += 1
-            self._asked_tokens, self._ready, self._error = tokens, False, None
+            self._asked_tokens, self._ready, self._error = tokens + more, False, None
             if self._set is not None:
                 self._set._forget(self)
-        client._send(commands.Admit(self._number, self._ask, tokens if client._device_tier else None))
+        connection.send(messages.Admit(self._number, self._ask, tokens, more))
 
     def reserve(self, tokens: int) -> None:
         """Grow the lease to `tokens` in all. After a refusal it keeps what it had."""
@@ -121,10 +125,10 @@ class Lease(Pending[None]):
             check_event(after)
         # Committed pages are final, and new ones were computed from them. So the tokens that stand for
         # them matter no more, and only the last are looked at, to catch a mistake.
-        size = self._client.page_size
+        size = self._connection.page_size
         start = max(0, self._committed // size * size - _RECHECKED_TOKENS)
         count, more = self._extension(tokens, len(self.pages), start)
-        self._client._send_after(self, commands.Commit(self._number, count, more), after)
+        self._send_after(messages.Commit(self._number, count, more), after)
         self._committed = max(self._committed, count)
         if more:
             self._extend(more)
@@ -135,15 +139,13 @@ class Lease(Pending[None]):
         If a step may still be using those pages, `after` says when it has ended.
         """
         self._check_mode(device_tier=False)
-        size, ids = self._client.page_size, self._engine_pages(pages)
+        size, ids = self._connection.page_size, self._engine_pages(pages)
         end = start + len(ids) // 4 * size
         if start < 0 or start % size or end > self.cached_tokens:
-            raise ValueError(
-                f"tokens {start} to {end} are not whole pages of the {self.cached_tokens} cached"
-            )
+            raise Misuse(f"tokens {start} to {end} are not whole pages of the {self.cached_tokens} cached")
         check_event(after)
-        request, transfer = self._client._expect(Transfer(self._client))
-        self._client._send_after(self, commands.LoadInto(request, self._number, start, ids), after)
+        request, transfer = self._connection.expect(Transfer(self._connection))
+        self._send_after(messages.LoadInto(request, self._number, start, ids), after)
         return transfer
 
     def save_from(self, pages: Ints, tokens: Ints | None = None, *, after: Any = None) -> Transfer:
@@ -157,8 +159,8 @@ class Lease(Pending[None]):
         tokens = page_ids(bytes(self._tokens)) if tokens is None else tokens
         count, more = self._extension(tokens, len(ids) // 4)
         check_event(after)
-        request, transfer = self._client._expect(Transfer(self._client))
-        self._client._send_after(self, commands.SaveFrom(request, self._number, count, more, ids), after)
+        request, transfer = self._connection.expect(Transfer(self._connection))
+        self._send_after(messages.SaveFrom(request, self._number, count, more, ids), after)
         self._extend(more)
         return transfer
 
@@ -168,7 +170,12 @@ class Lease(Pending[None]):
             if after is not None:
                 check_event(after)
             self._closed = True
-            self._client._close_lease(self, after)
+            connection = self._connection
+            if not connection.unusable:
+                self._send_after(messages.Close(self._number), after)
+            with connection.lock:
+                del connection.leases[self._number]
+                self._settle(error=Misuse("the lease is closed"))
 
     def __enter__(self) -> Self:
         return self
@@ -176,32 +183,40 @@ class Lease(Pending[None]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _send_after(self, command: messages.Command, event: Any) -> None:
+        """Hold a command back until `event` has come, and behind the lease's others that are held back."""
+        if self._fenced is None:
+            if event is None:
+                return self._connection.send(command)
+            self._fenced = Backlog()
+        self._connection.send_fenced(Fence(self._fenced, command, event))
+
     def _check_open(self) -> None:
         if self._closed:
-            raise ValueError("the lease is closed")
-        self._client._check_usable()
+            raise Misuse("the lease is closed")
+        self._connection.check_usable()
 
     def _check_mode(self, device_tier: bool) -> None:
         self._check_open()
-        if device_tier != self._client._device_tier:
+        if device_tier != (self._connection.capacity_tokens > 0):
             has, others = (
                 ("has no", "load_into and save_from") if device_tier else ("has a", "reserve and commit")
             )
-            raise ValueError(f"this cache {has} device tier; use {others}")
+            raise Misuse(f"this cache {has} device tier; use {others}")
 
-    def _granted(self) -> commands.Granted:
+    def _granted(self) -> messages.Granted:
         if self._closed:
-            raise ValueError("the lease is closed")
+            raise Misuse("the lease is closed")
         if self._grant is None:
             if self._ready:
                 self.wait()
-            raise ValueError("the lease is not admitted yet; call admit, then wait")
+            raise Misuse("the lease is not admitted yet; call admit, then wait")
         return self._grant
 
     def _engine_pages(self, pages: Ints) -> bytes:
-        ids, count = page_ids(pack(pages, "pages")), self._client._engine_pages
+        ids, count = page_ids(pack(pages, "pages")), self._connection.engine_pages
         if ids and (min(ids) < 0 or max(ids) >= count or len(set(ids)) < len(ids)):
-            raise ValueError(f"pages must be distinct, and among the engine's {count}")
+            raise Misuse(f"pages must be distinct, and among the engine's {count}")
         return ids.tobytes()
 
     def _extension(self, tokens: Ints, pages: int, start: int = 0) -> tuple[int, bytes]:
@@ -209,15 +224,15 @@ class Lease(Pending[None]):
 
         Those before `start` are not read.
         """
-        data, size, at = pack(tokens, "tokens", start), self._client.page_size, start * TOKEN_BYTES
+        data, size, at = pack(tokens, "tokens", start), self._connection.page_size, start * TOKEN_BYTES
         if start and not data:
             return self._extension(tokens, pages)
-        count = max(0, start + len(data) // TOKEN_BYTES - self._client.spec.bigram)
-        if count > pages * size and (self._client._device_tier or count // size > pages):
-            raise ValueError(f"{count} tokens exceed the {pages * size} that the lease has pages for")
+        count = max(0, start + len(data) // TOKEN_BYTES - self._connection.spec.bigram)
+        if count > pages * size and (self._connection.capacity_tokens or count // size > pages):
+            raise Misuse(f"{count} tokens exceed the {pages * size} that the lease has pages for")
         known = len(self._tokens) - at
         if not self._tokens.startswith(data[:known], at):
-            raise ValueError("these tokens differ from those that the lease was opened or committed with")
+            raise Misuse("these tokens differ from those that the lease was opened or committed with")
         return count, data[known:]
 
     def _extend(self, more: bytes) -> None:
@@ -225,16 +240,15 @@ class Lease(Pending[None]):
             self._tokens = bytearray(self._tokens)
         self._tokens += more
 
-    def _receive(self, reply: commands.Opened | commands.Granted | commands.Refused) -> None:
-        """Called with the client's lock held."""
+    def _receive(self, reply: messages.Opened | messages.Granted | messages.Refused) -> None:
         error: Exception | None = None
-        if isinstance(reply, commands.Opened):
+        if isinstance(reply, messages.Opened):
             self.matched_tokens = reply.matched
-        elif isinstance(reply, commands.Granted):
+        elif isinstance(reply, messages.Granted):
             self._pages, self._grant = page_ids(reply.pages), reply
         elif reply.misuse:
-            error = ValueError(reply.misuse)
+            error = Misuse(reply.misuse)
         else:
             error = PoolFull(f"other leases leave no room for {self._asked_tokens} tokens")
-        if not self._closed and self._ask == (0 if isinstance(reply, commands.Opened) else reply.ask):
+        if not self._closed and self._ask == (0 if isinstance(reply, messages.Opened) else reply.ask):
             self._settle(error=error)

@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
+from kvtier.runtime.errors import Misuse
+
 T = TypeVar("T")
 P = TypeVar("P", bound="Pending[Any]")
 
@@ -16,12 +18,12 @@ DEFAULT_WAIT_S = 120.0
 
 
 class Source(Protocol):
-    """Where results come from: a client."""
+    """Where results come from: a connection."""
 
-    _lock: AbstractContextManager[Any]
+    lock: AbstractContextManager[Any]
     """Re-entrant, and held while any of its results changes."""
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         """Send what this thread has batched, since it is about to wait."""
 
 
@@ -73,8 +75,8 @@ class Pending(Generic[T]):
         """What to wait for, unless `condition` holds."""
         if condition():
             return None
-        self._source._flush()
-        with self._source._lock:
+        self._source.flush()
+        with self._source.lock:
             if condition():
                 return None
             if self._change is None:
@@ -87,6 +89,10 @@ class Pending(Generic[T]):
             raise type(self._error)(*self._error.args)
         value: T = self._value
         return value
+
+    def _receive(self, reply: Any) -> None:
+        """For a result with several replies. Called with the source's lock held."""
+        raise NotImplementedError
 
     def _settle(self, value: Any = None, error: Exception | None = None) -> None:
         """Called with the source's lock held."""
@@ -120,7 +126,7 @@ class Transfer(Pending[int]):
             event.wait()
 
     def _on_layer(self, layer: int, event: Any) -> None:
-        with self._source._lock:
+        with self._source.lock:
             self._layers[layer] = event
             self._wake()
 
@@ -147,18 +153,18 @@ class WaitSet(Pending[list[P]]):
             or isinstance(member, WaitSet)
             or member._source is not self._source
         ):
-            raise ValueError("a wait set takes the leases, transfers and prefetches of its own cache")
-        with self._source._lock:
+            raise Misuse("a wait set takes the leases, transfers and prefetches of its own cache")
+        with self._source.lock:
             if member._set is None:
                 member._set = self
                 self._size += 1
             elif member._set is not self:
-                raise ValueError("it is in another wait set already")
+                raise Misuse("it is in another wait set already")
             if member._ready:
                 self._note(member)
 
     def discard(self, member: P) -> None:
-        with self._source._lock:
+        with self._source.lock:
             if member._set is self:
                 member._set = None
                 self._size -= 1
@@ -175,7 +181,7 @@ class WaitSet(Pending[list[P]]):
         self._ready = bool(self._answered or self._error)
 
     def _result(self) -> list[P]:
-        with self._source._lock:
+        with self._source.lock:
             members = list(self._answered)
             for member in members:
                 self.discard(member)

@@ -5,49 +5,55 @@ from __future__ import annotations
 import logging
 import time
 from array import array
-from collections import Counter
 from collections.abc import Callable
 
 from kvtier.runtime.copy.copier import Copier
 from kvtier.runtime.copy.cpu import OnLayer
+from kvtier.runtime.errors import CacheError
 from kvtier.runtime.pools.pool import Pool
-from kvtier.runtime.store.lanes import Lane
+from kvtier.runtime.store.lanes import Lane, OnError
 
 log = logging.getLogger(__name__)
 
+_FAILURES_TO_END = 3
+
 
 class CopyQueues:
-    def __init__(self, device: Pool, host: Pool, io_backend: str, threads: int, counts: Counter[str]) -> None:
+    def __init__(self, device: Pool, host: Pool, io_backend: str, threads: int, on_error: OnError) -> None:
+        """`on_error` hears when copies keep failing, since a CUDA context does not recover."""
         self.copier = Copier(device, host, io_backend, threads)
-        self._page_bytes = host.page_bytes
-        self._counts = counts
-        self._lanes = {False: Lane("write"), True: Lane("load")}
+        self._lanes = {False: Lane("write", 1, on_error), True: Lane("load", 1, on_error)}
+        self._failures = {False: 0, True: 0}
 
     def submit(
         self,
         to_device: bool,
-        device: bytes,
-        host: bytes,
-        then: Callable[[int], None],
+        device: array[int],
+        host: array[int],
+        then: Callable[[int, float], None],
         on_layer: OnLayer | None = None,
     ) -> None:
-        """`then` is given the number of good pages: all, or none if the copy failed at any point."""
+        """`then` is given the good pages, which are all or none, and the seconds that they took."""
         lane = self._lanes[to_device]
 
         def work() -> None:
             began_s = time.perf_counter()
-            device_pages, host_pages = array("i", device), array("i", host)
             try:
                 if to_device:
-                    self.copier.to_device(host_pages, device_pages, on_layer)
+                    self.copier.to_device(host, device, on_layer)
                 else:
-                    self.copier.to_host(device_pages, host_pages)
-            except Exception:
-                log.exception("a %s of %d pages failed", lane.name, len(host_pages))
-                return then(0)
-            self._counts[f"{lane.name}_bytes"] += len(host_pages) * self._page_bytes
-            self._counts[f"{lane.name}_us"] += int((time.perf_counter() - began_s) * 1e6)
-            then(len(host_pages))
+                    self.copier.to_host(device, host)
+            except Exception as error:
+                log.exception("a %s of %d pages failed", lane.name, len(host))
+                self._failures[to_device] += 1
+                then(0, 0.0)
+                if self._failures[to_device] >= _FAILURES_TO_END:
+                    raise CacheError(
+                        f"{_FAILURES_TO_END} {lane.name}s in a row have failed: {error}"
+                    ) from None
+            else:
+                self._failures[to_device] = 0
+                then(len(host), time.perf_counter() - began_s)
 
         lane.submit(work)
 

@@ -1,47 +1,63 @@
-"""A job is a transfer that the core has asked for and that has not yet ended."""
+"""Work for the ranks, and their word on it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import TYPE_CHECKING
+from enum import Enum
+from typing import Any, NamedTuple
 
 from kvtier.runtime.core.allocator import Pages, page_ids
-from kvtier.runtime.core.tree import Node
-from kvtier.runtime.faults import HUNG_S as HUNG_S
-from kvtier.runtime.faults import Fault as Fault
-
-if TYPE_CHECKING:
-    from kvtier.runtime.core.leases import Lease
+from kvtier.runtime.faults import Fault
 
 
-class Kind(IntEnum):
-    WRITE = 0  # device to host
-    LOAD = 1  # host to device
-    BACKUP = 2  # host to storage
-    PREFETCH = 3  # storage to host
-    PROBE = 4  # how many leading pages storage has
-    CONTROL = 5  # attach or clear a store; the core knows nothing of these
+class Kind(Enum):
+    """What a job reads, what it writes, and whether the ranks can stop it halfway."""
+
+    WRITE = "write", "device", "host", False
+    LOAD = "load", "host", "device", False
+    BACKUP = "backup", "host", "storage", True
+    PREFETCH = "prefetch", "storage", "host", True
+    PROBE = "probe", "storage", "", True  # how many leading pages storage has
+    TOUCH = "touch", "", "storage", True  # the same, and it counts as a use of them
+
+    # These concern the store as a whole. Their result is 1 or an error.
+    OPEN = "open", "", "", False  # a new store, which stands by
+    SWAP = "swap", "", "", False  # it takes the old one's place
+    DISCARD = "discard", "", "", False  # or it does not
+    CLEAR = "clear", "", "", False
+    REFRESH = "refresh", "", "", False  # the figures that stats show
+
+    def __init__(self, label: str, source: str, target: str, cancellable: bool) -> None:
+        self.label, self.source, self.target, self.cancellable = label, source, target, cancellable
+
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
+
+TRANSFERS = tuple(kind for kind in Kind if kind.source and kind.target)
 
 
 @dataclass(slots=True, eq=False)
-class Job:
-    """Covers `count` pages of a chain from page `start`. Its result is how many leading ones are good.
-
-    It holds its source and its target until its I/O has ended, even once it is cancelled.
-    """
+class Order:
+    """A job as the ranks see it: `count` pages of a chain from page `start`. None of this changes."""
 
     id: int
     kind: Kind
-    start: int
-    count: int
-    began_s: float
-    tail: Node | None
-    """Its last node, while it has any."""
+    model: str = ""
+    start: int = 0
+    count: int = 0
     device: Pages = field(default_factory=page_ids)
     host: Pages = field(default_factory=page_ids)
-    hashes: bytes = b""
-    """Of its pages; for a backup, of the whole chain up to its end."""
+    hashes: bytes | bytearray = b""
+    """Of its pages. A backup has its whole chain's, in a buffer that later backups may lengthen."""
+    settings: dict[str, Any] | None = None
+    """The fields of a `StorageConfig`, for `OPEN`."""
+
+
+@dataclass(slots=True, eq=False)
+class Job(Order):
+    """An order that has not ended. It holds its source and target until then, even once it is cancelled."""
+
+    began_s: float = 0.0
     external: bool = False
     """Its device pages are an engine's own."""
     good: int = 0
@@ -50,4 +66,21 @@ class Job:
     """A backup's place in the order that drains wait for."""
     leaving: Pages = field(default_factory=page_ids)
     """Evicted device pages that it may still be reading. It frees them."""
-    waiters: dict[Lease, None] = field(default_factory=dict)
+
+
+class Cancel(NamedTuple):
+    """Nobody needs the rest of this job. Its end is still reported."""
+
+    id: int
+
+
+class Report(NamedTuple):
+    """A job's leading `good` pages are done on every rank. Until it has `ended`, more may follow."""
+
+    id: int
+    good: int
+    ended: bool = True
+    fault: Fault = Fault.NONE
+    """Before the end, it says that no more pages will be good."""
+    error: str = ""
+    """Why a job on the store as a whole failed."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 
 TOKEN_BYTES = 4
@@ -15,6 +18,39 @@ Span = tuple[int, int, bytes]
 def digest(*fields: bytes) -> bytes:
     """A hash of the fields that no other way of splitting the same bytes shares."""
     return sha256(b"".join(len(field).to_bytes(8, "little") + field for field in fields)).digest()
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that shapes KV and is the same at every parallel size."""
+
+    id: str
+    parts: tuple[object, ...] = ()
+    page_size: int = 1
+    bigram: bool = False
+
+    @property
+    def name(self) -> str:
+        """Stored pages are found by these very bytes."""
+        return json.dumps([self.id, self.parts, self.page_size, self.bigram])
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """Requests to one model share pages only if their namespaces are equal."""
+
+    salt: str = ""
+    label: str = ""
+    """The caller's own name for whatever else shapes its KV: `adapter` in Python, `extra_key` over HTTP."""
+
+    def mark(self, model_name: str) -> bytes:
+        """Stored pages are found by this, so a new field may enter only where it is used."""
+        return _cached_digest(model_name, self.salt, self.label)
+
+
+@lru_cache(maxsize=1024)
+def _cached_digest(*fields: str) -> bytes:
+    return digest(*(field.encode() for field in fields))
 
 
 class Key:
@@ -36,11 +72,16 @@ class Key:
     ) -> None:
         self.namespace = namespace
         # With bigrams a position depends on the next token too: shift by one, and mark the first.
-        self.data = tokens[TOKEN_BYTES:] if bigram else tokens
+        self.data: bytes | bytearray = tokens[TOKEN_BYTES:] if bigram else tokens
         self.marks = {0: digest(namespace, tokens[:TOKEN_BYTES]) if bigram else namespace}
         for start, end, content in sorted(spans):
             page = max(0, start - bigram) // page_size
             self.marks[page] = digest(self.marks.get(page, b""), b"%d %d" % (start, end), content)
+
+    def extend(self, tokens: bytes) -> None:
+        if isinstance(self.data, bytes):  # from now on it grows in place
+            self.data = bytearray(self.data)
+        self.data += tokens
 
     def next_mark(self, page: int, limit: int) -> int:
         """The first marked page after `page`, or `limit` if that comes first."""
@@ -50,7 +91,9 @@ class Key:
         return limit
 
 
-def chain(previous: bytes, data: bytes, page_bytes: int, marks: dict[int, bytes], first_page: int) -> bytes:
+def chain(
+    previous: bytes, data: bytes | bytearray, page_bytes: int, marks: dict[int, bytes], first_page: int
+) -> bytes:
     """The hashes of the pages in `data`, joined. `previous` is the hash of the page before them."""
     hashes = []
     for page, at in enumerate(range(0, len(data), page_bytes), first_page):

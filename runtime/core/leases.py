@@ -3,11 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.core.jobs import Job
 from kvtier.runtime.core.keys import Key
 from kvtier.runtime.core.tree import Node
+
+
+class Purpose(Enum):
+    RUN = auto()  # a request, which gets its hit on the device, and fresh pages
+    HOLD = auto()  # a request of an engine that owns the device pages, which gets its hit on the host
+    WARM = auto()  # a prefetch or a pin: it brings a prefix into memory, in no hurry, and is no use of it
+    LOOK = auto()  # a lookup: it learns what a request would get, and moves nothing
+
+
+@dataclass(frozen=True)
+class LeaseOptions:
+    priority: int = 0
+    store: bool = True
+    resumed: bool = False
+    """It carries on a request that was retracted, so what it finds is not reuse."""
 
 
 @dataclass(slots=True, eq=False)
@@ -24,20 +40,18 @@ class Lease:
     prompt_tokens: int
     seen: Node
     """Where its last match ended, and its next begins if that node is still alive."""
-    priority: int = 0
-    store: bool = True
-    resumed: bool = False
-    """It carries on a request that was retracted, so what it finds is not reuse."""
+    purpose: Purpose
+    options: LeaseOptions
     insert: bool = True
-    owner: object = None
-    """The caller's own."""
 
     pending: bool = False
     admitted: bool = False
     refused: bool = False
     closed: bool = False
-    wanted: int | None = None
-    """The device pages that it asks for in all. None if it only wants its prefix in memory."""
+    wanted: int = 0
+    """The device pages that it asks for in all."""
+    beyond: int = 0
+    """And those that it asks for after its hit, however long that turns out to be."""
     deadline_s: float = 0.0
     job: Job | None = None
     """What it waits for."""
@@ -66,8 +80,6 @@ class Lease:
 
     # Its reads from storage
     may_fetch: bool = False
-    unhurried: bool = False
-    """No request waits for it, so the prefetch policy does not apply."""
     fetch_began_s: float = 0.0
     probed_from: int | None = None
     hashes: bytes = b""
@@ -78,6 +90,8 @@ class Lease:
 
     committed_tokens: int = 0
     committed_s: float = 0.0
+    failed_writes: int = -1
+    """The cache's count of them when it last saved from an engine's pages."""
 
     def tiers(self) -> tuple[int, int, int]:
         """Its cached pages by the tier that held them when it was opened: device, host, storage."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kvtier.runtime.config import StorageConfig, StorageTuning
+
 
 @dataclass
 class Options:
@@ -26,3 +28,16 @@ class Options:
     prefetch_threshold: int = 256
     prefetch_timeout_base_s: float = 1.0
     prefetch_timeout_per_ki_token_s: float = 0.25
+
+    def __post_init__(self) -> None:
+        self.host_tier = self.host_pages > 0 and not self.staging
+        self.piece_pages = max(1, self.host_pages // (8 if self.host_tier else 4))
+        """Pages go to storage in pieces, and a slow or hung store can pin no more than two."""
+
+    def tune(self, config: StorageConfig) -> None:
+        tuning = StorageTuning.model_validate(config.hicache_storage_backend_extra_config)
+        self.write_policy = config.hicache_write_policy
+        self.prefetch_policy = config.hicache_storage_prefetch_policy
+        self.prefetch_threshold = tuning.prefetch_threshold
+        self.prefetch_timeout_base_s = tuning.prefetch_timeout_base
+        self.prefetch_timeout_per_ki_token_s = tuning.prefetch_timeout_per_ki_token

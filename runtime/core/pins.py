@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from kvtier.runtime.core.admission import NEVER, locate
-from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.tiers import Tiers
 from kvtier.runtime.core.transfers import Transfers
-from kvtier.runtime.core.tree import Node, path
+from kvtier.runtime.core.tree import Node, locate, path
+from kvtier.runtime.errors import Misuse
 
 
 class Pins:
@@ -17,17 +15,16 @@ class Pins:
     Only where there is no host tier does it hold device pages.
     """
 
-    def __init__(self, tiers: Tiers, transfers: Transfers, options: Options) -> None:
-        self._tiers = tiers
-        self._transfers = transfers
+    def __init__(self, transfers: Transfers) -> None:
+        options = transfers.options
+        self._transfers, self._tiers, self._turn = transfers, transfers.tiers, transfers.turn
         self._page_size = options.page_size
-        self.on_host = options.host_pages > 0 and not options.staging
+        self.on_host = options.host_tier
         self._budget = int(
             (options.host_pages if self.on_host else options.device_pages) * options.pin_fraction
         )
         self.entries: dict[Hashable, tuple[Node, float]] = {}
         self.pages = 0
-        self.wake_s = NEVER
 
     def add(self, name: Hashable, tail: Node, until_s: float) -> int:
         """Pin the path to `tail`, in place of any pin of that name."""
@@ -39,7 +36,7 @@ class Pins:
         others = self.pages - (self.entries[name][0].end if name in self.entries else 0)
         if others + tail.end > self._budget:
             asked, left = tail.end * self._page_size, (self._budget - others) * self._page_size
-            raise ValueError(f"a pin of {asked} tokens exceeds the {left} left of the budget (pin_fraction)")
+            raise Misuse(f"a pin of {asked} tokens exceeds the {left} left of the budget (pin_fraction)")
         if self.on_host:
             tiers.pin_host(tail, 0)
             for node in path(tail):
@@ -51,7 +48,7 @@ class Pins:
         self.remove(name)
         self.entries[name] = (tail, until_s)
         self.pages += tail.end
-        self.wake_s = min(self.wake_s, until_s)
+        self._turn.wake_at(until_s)
         return tail.end
 
     def remove(self, name: Hashable) -> int:
@@ -65,8 +62,9 @@ class Pins:
             self._tiers.unpin(tail)
         return tail.end
 
-    def expire(self, now_s: float) -> None:
-        if now_s >= self.wake_s:
-            for name in [name for name, (_, until_s) in self.entries.items() if until_s <= now_s]:
+    def expire(self) -> None:
+        for name, (_, until_s) in list(self.entries.items()):
+            if until_s <= self._turn.now_s:
                 self.remove(name)
-            self.wake_s = min((until_s for _, until_s in self.entries.values()), default=NEVER)
+            else:
+                self._turn.wake_at(until_s)

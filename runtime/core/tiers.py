@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
 from kvtier.runtime.core.allocator import Allocator, Pages, page_ids
+from kvtier.runtime.core.backlog import Backlog
 from kvtier.runtime.core.eviction.policy import Policy
 from kvtier.runtime.core.keys import Key
+from kvtier.runtime.core.leases import Lease
+from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.tree import Node, Tree, path
 
 _REMEMBERED_EVICTIONS = 8192
 
 
 @dataclass(frozen=True)
-class Event:
+class Change:
     """Pages entered or left a tier. `cleared` empties every tier."""
 
     kind: Literal["stored", "removed", "cleared"]
@@ -30,27 +32,29 @@ class Event:
 class Tiers:
     """The tree and the two pools. Every change of a node's state ends with `settle`."""
 
-    def __init__(self, page_size: int, device_pages: int, host_pages: int, policy: Policy) -> None:
+    def __init__(self, options: Options, policy: Policy) -> None:
         self.policy = policy
-        self.tree = Tree(page_size, self._split)
-        self.device = Allocator(device_pages)
-        self.host = Allocator(host_pages)
+        self.tree = Tree(options.page_size, self._split)
+        self.device = Allocator(options.device_pages)
+        self.host = Allocator(options.host_pages)
         self.device_cached = 0  # pages in the tree and not pinned
         self.host_cached = 0
         self.device_leaves = policy.leaves()
         self.host_leaves = policy.leaves()
         self.duplicates: dict[Node, None] = {}  # unpinned host copies of nodes on the device
-        self.unsaved: OrderedDict[Node, int] = OrderedDict()  # tickets of nodes that await their backup
-        self.lost_pages = 0
+        self.unsaved = Backlog(options)
+        self.untouched: dict[Node, None] = {}  # stored nodes with a use that storage has not heard of
         self.evicted_pages = {"device": 0, "host": 0}
-        self.events: list[Event] | None = None  # set it to a list to have them
+        self.changes: list[Change] | None = None  # set it to a list to have them
         self._evictions: dict[int, None] = {}
 
     def _split(self, upper: Node, lower: Node) -> None:
         if lower in self.duplicates:
             self.duplicates[upper] = None
         if lower in self.unsaved:
-            self.unsaved[upper] = self.unsaved[lower]
+            self.unsaved.add(upper, self.unsaved[lower])
+        if lower in self.untouched:
+            self.untouched[upper] = None
 
     def mend(self, nodes: list[Node]) -> None:
         """Join the nodes of a pinned path that nothing tells apart any more.
@@ -61,6 +65,7 @@ class Tiers:
         for at, upper in enumerate(nodes, 1):
             if len(upper.children) == 1 and at < len(nodes) and self._alike(upper, nodes[at]):
                 self.duplicates.pop(upper, None)
+                self.untouched.pop(upper, None)
                 continue
             if at - first > 1:
                 self.tree.join(nodes[first:at])
@@ -77,6 +82,7 @@ class Tiers:
             == (lower.storable, lower.stored, not lower.hashes)
             and upper not in self.unsaved
             and lower not in self.unsaved
+            and (upper in self.untouched) == (lower in self.untouched)
             and len(lower.edge) == self.tree.page_bytes
             and self.policy.rank(upper) == self.policy.rank(lower)
         )
@@ -106,11 +112,15 @@ class Tiers:
                         leaves.add(node)
                 elif node in leaves.members:
                     leaves.remove(node)
+                if node in self.unsaved:
+                    self.unsaved.place(node)
 
             if on_device or node.host is not None or node.job:
                 return
             if node in self.unsaved:
-                self.lose(node)
+                self.unsaved.lose(node)
+            if node in self.untouched:
+                del self.untouched[node]
             node.stored = 0  # if it is ever recomputed, storage has failed to supply it
             if node.children or node.host_pins or node.parent.children.get(node.edge) is not node:
                 return
@@ -122,10 +132,19 @@ class Tiers:
             self.tree.remove(node)
             node = node.parent
 
-    def lose(self, node: Node) -> None:
-        """Give up on saving a queued node. Its next use queues it again."""
-        del self.unsaved[node]
-        self.lost_pages += node.end - node.start
+    def holes(self, lease: Lease, node: Node, limit: int) -> list[Node]:
+        """The run of holes after `node` that no job fills, made as needed. The caller gives them one."""
+        last = self.tree.match(lease.key, limit, node)
+        nodes = path(last, node.end)
+        for i, found in enumerate(nodes):
+            if found.host is not None or found.device is not None or found.job:
+                return nodes[:i]
+        while last.end < limit:
+            parent, last = last, self.tree.grow(lease.key, limit, last)
+            self.policy.inserted(last, lease)
+            self.settle(parent)
+            nodes.append(last)
+        return nodes
 
     def _release_flushed(self, node: Node) -> None:
         """A flushed node gives up each copy as soon as nothing holds it."""
@@ -172,6 +191,31 @@ class Tiers:
     def unpin_host(self, tail: Node, start: int) -> None:
         self.pin_host(tail, start, -1)
 
+    def pin_for(self, lease: Lease, tail: Node | None) -> None:
+        """Move a lease's pin on the device."""
+        if tail is not lease.tail:
+            if tail is not None:
+                self.pin(tail)
+            if lease.tail is not None:
+                self.unpin(lease.tail)
+            lease.tail = tail
+
+    def hold_for(self, lease: Lease, held: tuple[Node, int] | None) -> None:
+        """Move its pin on the host."""
+        if held != lease.held:
+            if held:
+                self.pin_host(*held)
+            if lease.held:
+                self.unpin_host(*lease.held)
+            lease.held = held
+
+    def hold_more(self, lease: Lease, tail: Node) -> None:
+        """Lengthen a pin on the host that starts at page 0."""
+        end = lease.held[0].end if lease.held else 0
+        if tail.end > end:
+            self.pin_host(tail, end)
+            lease.held = (tail, 0)
+
     def set_device(self, node: Node, pages: Pages) -> None:
         """The caller pins `node`, or a descendant, next."""
         node.device = pages
@@ -181,7 +225,7 @@ class Tiers:
             self.device_leaves.remove(node.parent)
         if node.host is not None:
             self.settle(node)
-        if self.events is not None:
+        if self.changes is not None:
             self._tell("stored", "device", node)
 
     def set_host(self, node: Node, pages: Pages) -> None:
@@ -195,7 +239,7 @@ class Tiers:
         assert pages is not None
         node.parent.device_children -= 1
         self.device_cached -= len(pages)
-        if self.events is not None:
+        if self.changes is not None:
             self._tell("removed", "device", node)
         return pages
 
@@ -244,17 +288,18 @@ class Tiers:
 
     def flush(self) -> None:
         for node in list(self.unsaved):
-            self.lose(node)
+            self.unsaved.lose(node)
+        self.untouched.clear()
         for node in self.tree.replace_root():
             self.settle(node)
         self._evictions.clear()
         self.policy.flushed()
-        if self.events is not None:
-            self.events.append(Event("cleared"))
+        if self.changes is not None:
+            self.changes.append(Change("cleared"))
 
     def restate(self) -> None:
-        """Begin the events anew, with all that each tier holds."""
-        self.events = [Event("cleared")]
+        """Begin the changes anew, with all that each tier holds."""
+        self.changes = [Change("cleared")]
         for node in self.tree.nodes():
             if node.device is not None:
                 self._tell("stored", "device", node)
@@ -262,10 +307,10 @@ class Tiers:
                 self._tell("stored", "host", node)
 
     def _tell(self, kind: Literal["stored", "removed"], tier: Literal["device", "host"], node: Node) -> None:
-        if self.events is not None and node.alive:
+        if self.changes is not None and node.alive:
             self.tree.last_hash(node)
             parent_hash = self.tree.last_hash(node.parent) if node.start else None
-            self.events.append(Event(kind, tier, node.hashes, parent_hash, node.data, node.namespace))
+            self.changes.append(Change(kind, tier, node.hashes, parent_hash, node.data, node.namespace))
 
 
 def device_pages(nodes: list[Node]) -> Pages:

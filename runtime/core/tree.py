@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from kvtier.runtime.core.allocator import Pages, page_ids
+from kvtier.runtime.core.jobs import Job
 from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
-
-if TYPE_CHECKING:
-    from kvtier.runtime.core.jobs import Job
 
 
 class Node:
@@ -23,7 +21,7 @@ class Node:
 
     __slots__ = (
         "alive", "children", "data", "device", "device_children", "edge", "end", "hashes", "hits", "host",
-        "host_pins", "job", "made_at", "namespace", "note", "parent", "pins", "priority", "start",
+        "host_pins", "job", "lost", "made_at", "namespace", "note", "parent", "pins", "priority", "start",
         "storable", "stored", "used_at",
     )  # fmt: skip
 
@@ -46,6 +44,7 @@ class Node:
         self.job: Job | None = None  # the one job that is filling it, on the device or the host
         self.storable = False  # a request that allows storage has used it
         self.stored = 0  # the storage epoch in which it was saved, or began to be
+        self.lost = 0  # the count of losses in which it was last included
 
         self.made_at = self.used_at = self.hits = self.priority = 0
         self.note: Any = None  # the policy's own
@@ -59,6 +58,20 @@ def path(tail: Node, start: int = 0) -> list[Node]:
         tail = tail.parent
     nodes.reverse()
     return nodes
+
+
+def locate(last: Node) -> tuple[Node, list[Node], Node | None]:
+    """Divide a match: its last node on the device, the run on the host after it, and the first hole."""
+    rest = []
+    while last.device is None:
+        rest.append(last)
+        last = last.parent
+    run: list[Node] = []
+    for node in reversed(rest):
+        if node.host is None:
+            return last, run, node
+        run.append(node)
+    return last, run, None
 
 
 class Tree:
@@ -81,7 +94,7 @@ class Tree:
         marked = len(marks) > 1
         while (page := node.end) < limit:
             at = page * size
-            edge = data[at : at + size]
+            edge = bytes(data[at : at + size])
             child = node.children.get(marks[page] + edge if page in marks else edge)
             if child is None:
                 break
@@ -105,7 +118,7 @@ class Tree:
         """Add a hole below `node`, where `key` has no match, up to `limit` or the next mark."""
         size, page = self.page_bytes, node.end
         end = key.next_mark(page, limit)
-        data = key.data[page * size : end * size]
+        data = bytes(key.data[page * size : end * size])
         child = Node(node, key.marks.get(page, b"") + data[:size], data, page, end, key.namespace)
         node.children[child.edge] = child
         return child
@@ -129,7 +142,12 @@ class Tree:
         if node.host is not None:
             upper.host, node.host = node.host[:count], node.host[count:]
         upper.pins, upper.host_pins, upper.job = min(node.pins, 1), node.host_pins, node.job
-        upper.alive, upper.storable, upper.stored = node.alive, node.storable, node.stored
+        upper.alive, upper.storable, upper.stored, upper.lost = (
+            node.alive,
+            node.storable,
+            node.stored,
+            node.lost,
+        )
         upper.made_at, upper.used_at = node.made_at, node.used_at
         upper.hits, upper.priority, upper.note = node.hits, node.priority, node.note
         self._on_split(upper, node)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
+from kvtier.runtime.core.jobs import Kind, Order
 from kvtier.runtime.core.keys import HASH_BYTES
+from kvtier.runtime.faults import Fault
 from kvtier.runtime.pools.pool import Pool
-from kvtier.runtime.ranks.orders import Order, Report, Reporter
 from kvtier.runtime.store.records import record_key
 from kvtier.runtime.store.task import Task
 
 
-def task_of(order: Order, start: int, pool: Pool, prefix: str, report: Reporter) -> Task:
-    """The order's own pages begin at page `start` of its hashes. Those before are neither read nor copied.
-
-    It has a page for each host page, or if it has none, for each remaining hash.
-    """
-    spec, hashes, host = pool.spec, order.hashes, memoryview(order.host).cast("i")
+def task_of(order: Order, pool: Pool, prefix: str, report: Callable[[int, int, bool, Fault], None]) -> Task:
+    """A backup's hashes begin at its chain's head. Those before its own are neither read nor copied."""
+    start = order.start if order.kind is Kind.BACKUP else 0
+    spec, hashes, host = pool.spec, order.hashes, order.host
     buffer, page_bytes, size = pool.buffer, pool.page_bytes, pool.record_bytes
 
     def keys(pages: range) -> list[str]:
@@ -31,5 +33,4 @@ def task_of(order: Order, start: int, pool: Pool, prefix: str, report: Reporter)
             for at in range(page * page_bytes, (page + 1) * page_bytes, size)
         ]
 
-    pages = range(start, start + len(host) if host else len(hashes) // HASH_BYTES)
-    return Task(pages, keys, payloads, lambda *result: report(Report(order.id, *result)))
+    return Task(range(start, start + order.count), keys, payloads, partial(report, order.id))

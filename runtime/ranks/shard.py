@@ -5,23 +5,33 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from kvtier.backends.base import Context
 from kvtier.backends.options import describe
 from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.copy.queue import CopyQueues
-from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.core.jobs import TRANSFERS, Kind, Order, Report
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.pools.pool import Pool
-from kvtier.runtime.ranks.orders import Order, Report, Reporter
 from kvtier.runtime.ranks.pages import task_of
 from kvtier.runtime.store.lanes import OnError, log_error
 from kvtier.runtime.store.store import RecordStore
 from kvtier.runtime.store.task import Task
 
-TRANSFERS = ("write", "load", "backup", "prefetch")
-COUNTS = ("corrupt", "errors", "sick", *(f"{kind}_{unit}" for kind in TRANSFERS for unit in ("bytes", "us")))
+COUNTS = (
+    "corrupt",
+    "errors",
+    "sick",
+    *(f"{kind.label}_{unit}" for kind in TRANSFERS for unit in ("bytes", "us")),
+)
 _CLOSE_S, _RETIRE_S = 3.0, 30.0
+_STORE_CALLS = {
+    Kind.BACKUP: RecordStore.write,
+    Kind.PREFETCH: RecordStore.read,
+    Kind.PROBE: RecordStore.probe,
+    Kind.TOUCH: RecordStore.touch,
+}
 
 
 class Shard:
@@ -29,42 +39,61 @@ class Shard:
         self, device: Pool | None, host: Pool | None, io_backend: str, rank: int, ranks: int, threads: int
     ) -> None:
         self.device, self.host = device, host
-        self.report: Reporter = lambda report: None
+        self.report: Callable[[Report], None] = lambda report: None
         self.on_error: OnError = log_error
         self.storage: RecordStore | None = None
         self._standby: RecordStore | None = None
         self._place, self._threads = (rank, ranks), threads
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
         self._tasks: dict[int, Task] = {}
-        self.copies = CopyQueues(device, host, io_backend, threads, self._counts) if device and host else None
+        self.copies = (
+            CopyQueues(device, host, io_backend, threads, self._on_error) if device and host else None
+        )
         self._attempt: int | None = None
         self._standby_lock = threading.Lock()
 
     def submit(self, order: Order) -> None:
         """The order's end is reported once, perhaps before this returns."""
         storage, kind = self.storage, order.kind
-        if kind is Kind.CONTROL:
-            self._operate(order)
-        elif kind <= Kind.LOAD and self.copies:
-            self.copies.submit(
-                kind is Kind.LOAD, order.device, order.host, lambda good: self._report(Report(order.id, good))
+        if "device" in (kind.source, kind.target) and self.copies:
+            self.copies.submit(kind is Kind.LOAD, order.device, order.host, partial(self._copied, order))
+        elif kind in _STORE_CALLS and storage and self.host:
+            self._tasks[order.id] = task = task_of(
+                order, self.host, storage.prefix(order.model), self._stored
             )
-        elif kind > Kind.LOAD and storage and self.host:
-            start = order.start if kind is Kind.BACKUP else 0
-            task = task_of(order, start, self.host, storage.prefix(order.model), self._report)
-            self._tasks[order.id] = task
-            {Kind.BACKUP: storage.write, Kind.PREFETCH: storage.read, Kind.PROBE: storage.probe}[kind](task)
+            _STORE_CALLS[kind](storage, task)
+        elif kind is Kind.OPEN and order.settings:
+            self._attempt = order.id
+            self._call(
+                order, partial(self.prepare, StorageConfig.model_construct(**order.settings), order.id)
+            )
+        elif kind is Kind.CLEAR and storage:
+            self._call(order, partial(storage.clear, order.model))
+        elif kind is Kind.REFRESH and storage:
+            self._call(order, storage.refresh)
+        elif kind in (Kind.SWAP, Kind.DISCARD):
+            (self.swap if kind is Kind.SWAP else self.discard)()
+            self.report(Report(order.id, 1))
         else:
-            self._report(Report(order.id, 0, fault=Fault.FAILED))
+            self.report(Report(order.id, 0, fault=Fault.FAILED, error="no store is open"))
 
     def cancel(self, job: int) -> None:
         if task := self._tasks.get(job):
             task.cancelled = True
 
-    def _report(self, report: Report) -> None:
-        if report.ended:
-            self._tasks.pop(report.id, None)
-        self.report(report)
+    def _copied(self, order: Order, good: int, seconds: float) -> None:
+        assert self.host is not None
+        self._counts[f"{order.kind.label}_bytes"] += good * self.host.page_bytes
+        self._counts[f"{order.kind.label}_us"] += int(seconds * 1e6)
+        self.report(Report(order.id, good))
+
+    def _stored(self, job: int, good: int, ended: bool, fault: Fault) -> None:
+        if ended:
+            del self._tasks[job]
+        self.report(Report(job, good, ended, fault))
+
+    def _on_error(self, error: Exception) -> None:
+        self.on_error(error)
 
     def sweep(self) -> None:
         """Let the circuit breaker see hung calls."""
@@ -78,32 +107,16 @@ class Shard:
             counts["sick"] = int(not storage.healthy)
         return counts
 
-    def _operate(self, order: Order) -> None:
-        """Whatever calls a backend gets a thread of its own, so that a hung store can still be replaced."""
-        name, argument = order.control
-        storage = self.storage
-        if name == "prepare":
-            self._attempt = order.id
-            self._call(order, lambda: self.prepare(StorageConfig.model_construct(**argument), order.id))
-        elif name == "clear" and storage:
-            self._call(order, lambda: storage.clear(order.model))
-        elif name == "refresh" and storage:
-            self._call(order, storage.refresh)
-        else:
-            if name == "swap":
-                self.swap()
-            elif name == "discard":
-                self._discard()
-            self._report(Report(order.id, 1))
-
     def _call(self, order: Order, operation: Callable[[], None]) -> None:
+        """Whatever calls a backend gets a thread of its own, so that a hung store can still be replaced."""
+
         def work() -> None:
             try:
                 operation()
             except Exception as error:  # a client may raise anything
-                self._report(Report(order.id, 0, fault=Fault.FAILED, error=describe(error)))
+                self.report(Report(order.id, 0, fault=Fault.FAILED, error=describe(error)))
             else:
-                self._report(Report(order.id, 1))
+                self.report(Report(order.id, 1))
 
         threading.Thread(target=work, name="kvtier-control", daemon=True).start()
 
@@ -119,7 +132,7 @@ class Shard:
                 threads=self._threads,
                 replica=host.spec.replica > 0,
                 counts=self._counts,
-                on_error=lambda error: self.on_error(error),
+                on_error=self._on_error,
             )
             with self._standby_lock:
                 if self._attempt == attempt:
@@ -129,9 +142,9 @@ class Shard:
 
     def swap(self) -> None:
         self.storage, self._standby = self._standby, self.storage
-        self._discard()
+        self.discard()
 
-    def _discard(self) -> None:
+    def discard(self) -> None:
         with self._standby_lock:
             old, self._standby, self._attempt = self._standby, None, None
         if old:

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import get_args
 
+from kvtier.runtime import operations as ops
 from kvtier.runtime.config import EvictionPolicy, PrefetchPolicy, WritePolicy
 from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.core.machine import Joined, Left
 from kvtier.runtime.core.patience import LONGEST_WAIT_S
-from support.core_rig import CORRUPT, Rig, Subscriber
+from support.core_rig import CLIENT, CORRUPT, Rig, Subscriber, split
 
 _LONGEST_PENDING_S = 1.5 * LONGEST_WAIT_S
 
@@ -19,8 +21,6 @@ class Story:
     arguments: dict
     device_at_open: int
     on_host_at_open: set
-    only_prefix: bool
-    """It stands for a pin or a prefetch, and computes nothing."""
     alone: bool
     read: set = field(default_factory=set)
     """The tags that storage has supplied since it was opened."""
@@ -35,7 +35,11 @@ class Simulator(Rig):
         pick = random.choice
         device_pages = pick([0, 0, 4, 8, 8, 16, 16, 32, 70])
         host_pages = pick([0, 1, 2, 3, 5, 8, 16, 16, 40])
+        storage = host_pages > 0 and random.random() < 0.85
+        self.stories, self.prompts, self.pins = {}, [], []
         super().__init__(
+            missing=storage and random.random() < 0.1,
+            copies=random.random() < 0.5,
             ranks=random.randint(1, 4),
             bigram=random.random() < 0.2,
             page_size=pick([1, 1, 2, 3]),
@@ -47,7 +51,7 @@ class Simulator(Rig):
             load_back_threshold=pick([0, 0, 0, 4]),
             prefetch_fraction=pick([0.3, 0.8, 1.0]),
             pin_fraction=pick([0.25, 0.75]),
-            storage=random.random() < 0.85,
+            storage=storage,
             write_policy=pick(["write_through", *get_args(WritePolicy)]),
             prefetch_policy=pick(["wait_complete", *get_args(PrefetchPolicy)]),
             prefetch_threshold=pick([0, 0, 4]),
@@ -57,11 +61,13 @@ class Simulator(Rig):
         self.crowd = pick([1, 3, 6])
         self.fault_rate = pick([0, 0.02, 0.15])
         self.shared_rate = pick([0, 0.3, 0.8])  # of prompts that another instance has stored
-        self.stories, self.prompts, self.pin_names = {}, [], range(3)
         self.hits = [0, 0, 0]
-        self.clearing = False
+        self.guest = None  # a second client
+        self.deadlines = {}  # of the operations that have no answer yet
+        self.earlier_backups = set()  # the ids of those that went to a store that has been replaced
+        self.epoch = 1
         self.saved = set()  # hashes that have reached this store on every rank
-        self.due, self.lost_before_due, self.drains = set(), 0, []
+        self.due, self.lost_before_due, self.drains = set(), 0, {}
         upset = pick([0, 0.1, 0.3, 1])
         self.weights = {
             self.arrive: 10,
@@ -71,11 +77,15 @@ class Simulator(Rig):
             self.start_drain: 1,
             self.abort: 2 * upset,
             self.retract: upset,
-            self.flush: 0.6 * upset,
+            self.flush_or_change_model: 0.6 * upset,
             self.change_store: 0.6 * upset,
             self.damage_store: 10 * self.fault_rate,
             self.release_job: 0.5,
-            self.unpin: 0.5,
+            self.ask_about_a_prompt: 3,
+            self.ask_for_stats: 0.3,
+            self.step_errand: 6,
+            self.join_or_leave: upset,
+            self.audit: pick([0, 0, 0.5]),
         }
 
     def play(self, steps):
@@ -90,20 +100,20 @@ class Simulator(Rig):
         if len(self.requests) >= self.crowd:
             return
         arguments = arguments or self.invent_request()
-        key = self.key(arguments["tokens"], arguments["salt"], arguments["spans"])
         on_host = set(self.host[0].values())
         for job in self.jobs(Kind.WRITE):
             on_host.update(self.transfers[job.id].sources)
         story = Story(
             arguments,
-            self.core.lookup(key)[0],
+            self.in_memory(arguments["tokens"], arguments["salt"], arguments["spans"])[0],
             on_host,
-            only_prefix=self.random.random() < 0.1,
-            alone=not self.requests and not self.transfers,
+            alone=not self.state.leases and not self.transfers,
         )
         for other in self.stories.values():
             other.alone = False
-        self.stories[self.open(**arguments)] = story
+        request = self.open(**arguments, client=self.random.choice([CLIENT, self.guest or CLIENT]))
+        self.stories[request] = story
+        return request
 
     def invent_request(self):
         random = self.random
@@ -140,10 +150,8 @@ class Simulator(Rig):
             if not lease.pending or self.random.random() < 0.05:
                 whole = lease.prompt_tokens
                 tokens = self.random.choice([whole, whole, total, self.random.randint(0, whole)])
-                self.admit(request, None if story.only_prefix or not self.options.device_pages else tokens)
-        elif story.only_prefix:
-            self.pin(request)
-            self.close(request)
+                chunk = self.random.randint(1, self.longest)
+                self.admit(request, tokens) if self.random.random() < 0.8 else self.admit(request, more=chunk)
         elif story.copy and story.copy.id in self.transfers:
             return
         elif story.copy and story.copy.kind is Kind.LOAD:
@@ -167,7 +175,7 @@ class Simulator(Rig):
         if self.random.random() < 0.1:
             return self.forward(request, story.position)
         if options.storage and options.host_pages and options.write_policy == "write_through":
-            if lease.store and lease.insert:
+            if lease.options.store and lease.insert:
                 self.due.update(request.hashes[lease.tail.end : story.position // self.size])
         story.copy = self.commit(request, story.position)
 
@@ -210,31 +218,100 @@ class Simulator(Rig):
 
     # Operations
 
-    def pin(self, request):
-        name, ttl_s = self.random.choice(self.pin_names), self.random.choice([0.5, 100])
-        try:
-            self.call("pin", name, request.lease, ttl_s)
-        except ValueError as error:
-            assert "budget" in str(error)
+    def submit(self, kind, **fields):
+        fields.setdefault("timeout_s", self.random.choice([kind.timeout_s] * 3 + [0.2]))
+        number = super().submit(kind, **fields)
+        self.deadlines[number] = self.now_s + fields["timeout_s"]
+        return number
 
-    def unpin(self):
-        self.call("unpin", self.random.choice(self.pin_names))
+    def ask_about_a_prompt(self):
+        arguments = self.invent_request()
+        prompt = self.prompt(arguments["tokens"], arguments["salt"], arguments["spans"])
+        for story in self.stories.values():
+            story.alone = False
+        kind = self.random.choice([ops.Lookup, ops.Prefetch, ops.Pin, ops.Unpin])
+        if kind is ops.Pin:
+            self.pins.append(prompt)
+            self.submit(kind, prompt=prompt, ttl_s=self.random.choice([0.5, 100]))
+        else:
+            self.submit(kind, prompt=self.pins.pop() if kind is ops.Unpin and self.pins else prompt)
 
-    def flush(self):
-        stale = self.random.random() < 0.4
-        self.model += stale
+    def ask_for_stats(self):
+        self.submit(ops.Stats)
+
+    def flush_or_change_model(self):
         for story in self.stories.values():
             story.device_at_open, story.alone = 0, False
-        self.call("flush", stale=stale)
+        self.flush(stale=not self.guest and self.random.random() < 0.4)
+
+    def join_or_leave(self):
+        if self.guest is None:
+            self.guest = next(self.numbers) + CLIENT
+            return self.handle(Joined(self.guest, self.copies, str(self.model)))
+        guest, self.guest = self.guest, None
+        for request in [request for request in self.requests if request.client == guest]:
+            self.requests.remove(request)
+            del self.stories[request]
+        self.transfers = {job: one for job, one in self.transfers.items() if one.client != guest}
+        self.handle(Left(guest))
 
     def change_store(self):
-        """Detach, attach or begin to clear, perhaps with other policies."""
-        if not self.clearing:
-            self.clearing = self.random.random() < 0.4
-            self.due, self.drains = set(), []
-            self.options.write_policy = self.random.choice(get_args(WritePolicy))
-            self.options.prefetch_policy = self.random.choice(get_args(PrefetchPolicy))
-            self.call("set_storage", not self.clearing and self.random.random() < 0.7)
+        """Clear, detach, attach or only retune, perhaps with other policies."""
+        pick = self.random.choice
+        self.forget_dues()
+        if self.random.random() < 0.4:
+            return self.submit(ops.ClearStorage)
+        settings = self.settings(self.random.random() < 0.7, path=pick("ab"))
+        settings["hicache_write_policy"] = pick(get_args(WritePolicy))
+        settings["hicache_storage_prefetch_policy"] = pick(get_args(PrefetchPolicy))
+        self.submit(ops.SetStorage, settings=settings)
+
+    def forget_dues(self):
+        self.due, self.drains = set(), {}
+
+    def on_errand(self, order):
+        super().on_errand(order)
+        backups = {job.id for job in self.jobs(Kind.BACKUP)}
+        if order.kind is Kind.CLEAR:
+            assert backups <= self.earlier_backups, "a page could come back after a clear"
+        elif order.kind is Kind.SWAP:
+            self.earlier_backups = backups
+
+    def step_errand(self):
+        if self.errands:
+            order = self.random.choice(list(self.errands.values()))
+            fails = order.kind not in (Kind.SWAP, Kind.DISCARD) and self.random.random() < 0.2
+            self.finish_errand(order, "it failed" if fails else "")
+
+    def audit(self):
+        """In a quiet moment, a lookup foretells its request, and the pages that it hits end up stored."""
+        for request in list(self.requests):
+            self.close(request)
+        self.hung.clear()
+        self.run()
+        arguments = self.invent_request() | {"output": []}
+        tokens, salt, spans = (arguments[name] for name in ("tokens", "salt", "spans"))
+        hashes, options = self.identify(tokens, salt, spans)[1], self.options
+        if self.state.pins.entries or len(tokens) <= self.bigram or not self.store_is_open:
+            return
+        foretold = self.result(
+            self.submit(ops.Lookup, prompt=self.prompt(tokens, salt, spans), limit=arguments["limit"])
+        )
+        request = self.admit(self.arrive(arguments | {"store": True}))
+        self.wait(request)
+        found = self.state.reuse(request.lease)
+        roomy = options.host_pages >= 2 * len(hashes) and options.prefetch_policy in (
+            "wait_complete",
+            "timeout",
+        )
+        if roomy and not any(store.get(name) == CORRUPT for store in self.stores for name in hashes):
+            assert found == foretold, "a lookup disagrees with its request"
+        self.close(request)
+        told, reused = self.told_lost, hashes[: request.lease.cached]
+        if options.storage and options.write_policy == "write_through" and self.drain() == told:
+            assert all(name in store for store in self.stores for name in reused), (
+                "a page in use is not stored"
+            )
 
     def damage_store(self):
         if store := self.random.choice(self.stores):
@@ -245,9 +322,9 @@ class Simulator(Rig):
                 del store[name]
 
     def start_drain(self):
-        transfers = self.core.transfers
-        self.drains.append((transfers.ticket, self.due, self.lost_before_due))
-        self.due, self.lost_before_due = set(), transfers.lost_pages
+        due, lost_before = self.due, self.lost_before_due
+        self.due, self.lost_before_due = set(), self.told_lost  # a page that is lost twice counts once
+        self.drains[self.submit(ops.Drain)] = (due, lost_before)
 
     # Jobs and time
 
@@ -274,7 +351,7 @@ class Simulator(Rig):
             for story in self.stories.values():
                 story.read.update(self.truth[job.hashes[at : at + 32]] for at in range(0, good * 32, 32))
         elif job.kind is Kind.BACKUP:
-            self.saved.update(job.hashes[at * 32 :][:32] for at in range(job.start, job.start + good))
+            self.saved.update(split(bytes(job.hashes))[job.start : job.start + good])
         super().report(job)
 
     def release_job(self):
@@ -287,16 +364,16 @@ class Simulator(Rig):
     # Checks
 
     def watch(self):
-        transfers = self.core.transfers
-        if self.clearing and not self.jobs(Kind.BACKUP):
-            for store in (*self.stores, self.saved):
-                store.clear()
-            self.clearing = False
-            self.call("set_storage", True)
-        while self.drains and transfers.drained(self.drains[0][0]):
-            _, due, lost_before = self.drains.pop(0)
-            assert len(due - self.saved) <= transfers.lost_pages - lost_before, "a drain ended early"
-        for lease in self.core.leases:
+        if self.epoch != (epoch := self.state.tiers.unsaved.epoch):  # what was queued is dropped
+            self.epoch = epoch
+            self.forget_dues()
+        for number in self.deadlines.keys() & self.answers.keys():
+            del self.deadlines[number]
+            due, lost_before = self.drains.pop(number, (set(), 0))
+            if not self.answers[number].error:
+                assert len(due - self.saved) <= self.told_lost - lost_before, "a drain ended early"
+        assert all(self.now_s < deadline_s for deadline_s in self.deadlines.values()), "an operation is late"
+        for lease in self.state.leases:
             assert not lease.pending or self.now_s < lease.deadline_s, "a lease outlived its deadline"
         if self.subscriber:
             self.subscriber.check()
@@ -311,11 +388,14 @@ class Simulator(Rig):
         for request in list(self.requests):
             self.close(request)
         self.sleep_until(self.now_s + 100)
+        self.hung.clear()
+        self.run()
+        self.sleep_until(self.now_s + 100)
         self.assert_idle()
         self.watch()
-        assert not self.drains, "a drain never ended"
-        self.call("flush")
-        tiers = self.core.tiers
+        assert not self.deadlines, "an operation never ended"
+        self.flush()
+        tiers = self.state.tiers
         assert (tiers.device_cached, tiers.host_cached) == (0, 0)
 
 

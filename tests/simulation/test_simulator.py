@@ -4,10 +4,13 @@ import pytest
 from simulation.simulator import simulate
 
 from kvtier.runtime.core.admission import Admission
+from kvtier.runtime.core.attachment import Attachment
+from kvtier.runtime.core.backlog import Backlog
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.leases import Lease
-from kvtier.runtime.core.state import Core
-from kvtier.runtime.core.tiers import Tiers
+from kvtier.runtime.core.saving import Saving
+from kvtier.runtime.core.state import State
+from kvtier.runtime.core.touches import Touches
 from kvtier.runtime.core.transfers import Transfers
 
 STEPS = 400
@@ -54,9 +57,9 @@ def ignore_the_tenant(real, self, key, *arguments, **options):
     return real(self, key, *arguments, **options)
 
 
-def forget_duplicates_at_close(real, self, lease, now_s):
+def forget_duplicates_at_close(real, self, lease):
     lease.duplicates = None
-    real(self, lease, now_s)
+    real(self, lease)
 
 
 def forget_to_wake_leases_that_lack_pages(real, self, lease):
@@ -68,11 +71,24 @@ def credit_the_device_with_every_hit(real, self):
 
 
 def end_a_drain_while_pages_are_queued(real, self, ticket):
-    return not self.pages_in_flight[Kind.BACKUP]
+    return not self._transfers.pages_in_flight[Kind.BACKUP]
 
 
 def lose_pages_without_counting(real, self, node):
-    del self.unsaved[node]
+    self.remove(node)
+
+
+def tell_storage_of_no_hit(real, self, nodes, end):
+    pass
+
+
+def look_at_the_last_page_too(real, self, key, limit, *options, **purpose):
+    return real(self, key, len(key.data) if purpose else limit, *options, **purpose)
+
+
+def clear_with_writes_in_flight(real, self):
+    self._swapped_at = float("inf")
+    real(self)
 
 
 @pytest.mark.parametrize(
@@ -81,12 +97,15 @@ def lose_pages_without_counting(real, self, node):
         (Transfers, "report", believe_a_failed_transfer, "wrong page|source changed|untrue"),
         (Transfers, "cancel", free_the_pages_of_a_cancelled_read_at_once, "host page is in one place"),
         (Transfers, "load", load_pages_in_the_wrong_order, "sources stay"),
-        (Core, "open", ignore_the_tenant, "wrong page|untrue"),
-        (Core, "close", forget_duplicates_at_close, "device page is in one place"),
+        (State, "open", ignore_the_tenant, "wrong page|untrue"),
+        (State, "close", forget_duplicates_at_close, "device page is in one place"),
         (Admission, "_wait_for_pages", forget_to_wake_leases_that_lack_pages, "will wake"),
         (Lease, "tiers", credit_the_device_with_every_hit, "untrue"),
-        (Transfers, "drained", end_a_drain_while_pages_are_queued, "drain ended early"),
-        (Tiers, "lose", lose_pages_without_counting, "drain ended early"),
+        (Saving, "drained", end_a_drain_while_pages_are_queued, "drain ended early"),
+        (Backlog, "lose", lose_pages_without_counting, "drain ended early"),
+        (Touches, "used", tell_storage_of_no_hit, "in use is not stored"),
+        (State, "open", look_at_the_last_page_too, "lookup disagrees"),
+        (Attachment, "step", clear_with_writes_in_flight, "come back"),
     ],
     ids=lambda value: value.__name__ if callable(value) else "",
 )

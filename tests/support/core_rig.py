@@ -5,16 +5,23 @@ the core's invariants, and that no request has been given a wrong page.
 """
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import count
 
-from kvtier.runtime.core.allocator import page_ids
-from kvtier.runtime.core.jobs import Fault, Job, Kind
-from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
-from kvtier.runtime.core.leases import Lease
+from kvtier.runtime import operations as ops
+from kvtier.runtime.config import StorageConfig
+from kvtier.runtime.core import messages
+from kvtier.runtime.core.check import check
+from kvtier.runtime.core.jobs import Job, Kind, Order, Report
+from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES, Key, Model, chain
+from kvtier.runtime.core.leases import Lease, Purpose
+from kvtier.runtime.core.machine import Asked, Core, Joined, Publish, Restate, Tick
 from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.state import Core
+from kvtier.runtime.core.tasks import Describe, Tell
+from kvtier.runtime.core.tree import locate
+from kvtier.runtime.faults import Fault
 
+CLIENT = 1
 POISON = "poison"
 CORRUPT = "corrupt"
 
@@ -32,15 +39,25 @@ def split(hashes):
     return [hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES)]
 
 
+def in_memory(state, key):
+    """The leading pages on the device, and in either pool. Changes nothing."""
+    tree = state.tiers.tree
+    last, pages = tree.find(key, len(key.data) // tree.page_bytes, tree.root)
+    tail, run, _ = locate(last)
+    return min(tail.end, pages), min(run[-1].end if run else tail.end, pages)
+
+
 @dataclass(eq=False)
 class Request:
-    lease: Lease
+    number: int
+    client: int
     tokens: list
     """The prompt, and then the output."""
     given: int
     """How many of the tokens the lease has been told."""
     tags: list
     hashes: list
+    lease: Lease = None
     pages: list = field(default_factory=list)
     computed: int = 0
     """Leading pages whose KV it has, and may read at any time."""
@@ -56,14 +73,22 @@ class Transfer:
     good: list
     ended: list
     fault: Fault = Fault.NONE
+    client: int = 0
+    """Who carries it out, if not the ranks."""
 
 
 class Rig:
-    def __init__(self, ranks=1, stores=None, bigram=False, checked=True, **options):
+    def __init__(
+        self, ranks=1, stores=None, bigram=False, checked=True, missing=False, copies=False, **options
+    ):
         defaults = {"page_size": 1, "device_pages": 8, "prefetch_threshold": 0}
         self.options = Options(**defaults | options)
-        self.core = Core(self.options)
         self.size = self.options.page_size
+        config = StorageConfig(**self.settings(self.options.storage))
+        self.core = Core(self.options, Model("0", (), self.size, bigram), config, missing)
+        self.state = self.core.state
+        self.store_is_open = self.options.storage and not missing
+        self.copies = copies
         self.ranks = range(ranks)
         self.bigram = bigram
         self.checked = checked
@@ -78,12 +103,31 @@ class Rig:
         self.transfers = {}
         self.history = []  # every job
         self.hung = set()  # kinds of job, or ids, that `run` leaves alone
-        self._engine_pages = count()
+        self.errands = {}  # the orders that concern the store as a whole
+        self.answers = {}  # by request id
+        self.changes = []
+        self.told_lost, self._drains = 0, set()
+        self.numbers, self._engine_pages = count(1), count()
+        self.handle(Joined(CLIENT, copies))
+
+    def settings(self, attached, **options):
+        options = {"prefetch_threshold": self.options.prefetch_threshold} | options
+        return {
+            "hicache_storage_backend": "file" if attached else "none",
+            "hicache_storage_backend_extra_config": options,
+            "hicache_write_policy": self.options.write_policy,
+            "hicache_storage_prefetch_policy": self.options.prefetch_policy,
+        }
 
     # Requests
 
     def key(self, tokens, salt="", spans=()):
-        return Key(pack(tokens), f"{self.model}/{salt}".encode(), self.size, spans, self.bigram)
+        mark = ops.Namespace(salt).mark(Model(str(self.model), (), self.size, self.bigram).name)
+        return Key(pack(tokens), mark, self.size, spans, self.bigram)
+
+    @staticmethod
+    def prompt(tokens, salt="", spans=()):
+        return ops.Prompt(pack(tokens), ops.Namespace(salt), list(spans))
 
     def identify(self, tokens, salt="", spans=()):
         """The tags and the hashes of the whole pages of a sequence."""
@@ -104,20 +148,25 @@ class Rig:
             store.update(zip(hashes, tags, strict=True))
         return hashes
 
-    def open(self, tokens, output=(), salt="", spans=(), limit=None, **options):
-        key, everything = self.key(tokens, salt, spans), [*tokens, *output]
-        tags, hashes = self.identify(everything, salt, spans)
-        lease = self.core.open(key, len(tokens) if limit is None else limit, self.now_s, **options)
-        request = lease.owner = Request(lease, everything, len(tokens), tags, hashes)
+    def open(self, tokens, output=(), salt="", spans=(), limit=None, client=CLIENT, **options):
+        everything = [*tokens, *output]
+        request = Request(
+            next(self.numbers), client, everything, len(tokens), *self.identify(everything, salt, spans)
+        )
+        limit = len(tokens) if limit is None else limit
+        self.send(
+            messages.Open(
+                request.number, self.prompt(tokens, salt, spans), limit, ops.LeaseOptions(**options)
+            ),
+            client,
+        )
+        request.lease = self.core.clients[client].leases[request.number]
         self.requests.append(request)
-        self.settle()
         return request
 
-    def admit(self, request, tokens="prompt"):
-        if tokens == "prompt":
-            tokens = request.lease.prompt_tokens if self.options.device_pages else None
-        self.core.admit(request.lease, tokens, self.now_s)
-        self.settle()
+    def admit(self, request, tokens=None, more=0):
+        tokens = request.lease.prompt_tokens if tokens is None and not more else tokens or 0
+        self.send(messages.Admit(request.number, 0, tokens, more), request.client)
         return request
 
     def forward(self, request, tokens):
@@ -134,23 +183,22 @@ class Rig:
         self.forward(request, tokens)
         more = pack(request.tokens[request.given : tokens + self.bigram])
         request.given += len(more) // TOKEN_BYTES
-        job = None
         if self.options.device_pages:
-            self.core.commit(request.lease, tokens, more, self.now_s)
-        else:
-            job = self.core.save_from(request.lease, tokens, more, page_ids(request.pages), self.now_s)
-        self.settle()
-        return job
+            return self.send(messages.Commit(request.number, tokens, more), request.client)
+        return self._copy(request, messages.SaveFrom(0, request.number, tokens, more, pack(request.pages)))
 
     def load(self, request, start, end):
-        job = self.core.load_into(request.lease, start, page_ids(request.pages[start:end]), self.now_s)
-        self.settle()
-        return job
+        pages = pack(request.pages[start:end])
+        return self._copy(request, messages.LoadInto(0, request.number, start * self.size, pages))
+
+    def _copy(self, request, command):
+        jobs = len(self.history)
+        self.send(command, request.client)
+        return next((job for job in self.history[jobs:] if job.external), None)
 
     def close(self, request):
         self.requests.remove(request)
-        self.core.close(request.lease, self.now_s)
-        self.settle()
+        self.send(messages.Close(request.number), request.client)
 
     def serve(self, tokens, **options):
         """One request from start to end. Returns its cached pages by tier."""
@@ -167,11 +215,47 @@ class Rig:
         self.run()
         return request.lease.tiers()
 
-    def call(self, method, *arguments, **options):
-        """Any other command of the core that takes the time."""
-        result = getattr(self.core, method)(*arguments, now_s=self.now_s, **options)
-        self.settle()
-        return result
+    # Operations
+
+    def submit(self, kind, **fields):
+        """Returns the id under which `answers` will have its answer."""
+        operation = kind(id=next(self.numbers), **fields)
+        if kind is ops.Drain:
+            self._drains.add(operation.id)
+        self.send(operation)
+        return operation.id
+
+    def result(self, number):
+        """Run jobs only until an operation is answered."""
+        while number not in self.answers:
+            if self.errands:
+                self.finish_errand(next(iter(self.errands.values())))
+            elif job := self._next_job():
+                self.finish(job)
+            else:
+                self.sleep_until(self.core.wake_s)
+        done = self.answers[number]
+        if done.error:
+            raise {"misuse": ValueError, "timeout": TimeoutError}.get(done.kind, RuntimeError)(done.error)
+        return done.value
+
+    def operate(self, kind, tokens=None, **fields):
+        return self.result(self.submit(kind, **fields | ({"prompt": self.prompt(tokens)} if tokens else {})))
+
+    def flush(self, stale=False):
+        self.model += stale
+        self.operate(ops.SetModelId, model_id=str(self.model)) if stale else self.operate(ops.Flush)
+
+    def set_storage(self, attached):
+        self.operate(ops.SetStorage, settings=self.settings(attached))
+
+    def drain(self):
+        """Returns the pages lost so far."""
+        self.operate(ops.Drain)
+        return self.told_lost
+
+    def in_memory(self, tokens, salt="", spans=()):
+        return in_memory(self.state, self.key(tokens, salt, spans))
 
     # Jobs and time
 
@@ -190,7 +274,10 @@ class Rig:
 
     def _move(self, transfer, rank, page):
         job, device, host, store = transfer.job, self.device[rank], self.host[rank], self.stores[rank]
-        if job.kind in (Kind.PROBE, Kind.PREFETCH):
+        clearing = any(order.kind is Kind.CLEAR for order in self.errands.values())
+        if job.kind.cancellable and (not self.store_is_open or (clearing and job.kind is Kind.BACKUP)):
+            return Fault.FAILED
+        if job.kind in (Kind.PROBE, Kind.PREFETCH, Kind.TOUCH):
             tag = store.get(job.hashes[page * HASH_BYTES : (page + 1) * HASH_BYTES])
             if tag is None:
                 return Fault.MISSING
@@ -199,13 +286,15 @@ class Rig:
                 return Fault.CORRUPT if tag == CORRUPT else None
             return None
         tag = device[job.device[page]] if job.kind is Kind.WRITE else host[job.host[page]]
-        assert tag == transfer.sources[page] != POISON, "a job's source changed under it"
+        given_up = job.kind is Kind.WRITE and job.cancelled
+        assert given_up or tag == transfer.sources[page] != POISON, "a job's source changed under it"
         if job.kind is Kind.WRITE:
             host[job.host[page]] = tag
         elif job.kind is Kind.LOAD:
             device[job.device[page]] = tag
         else:
-            name = job.hashes[(job.start + page) * HASH_BYTES :][:HASH_BYTES]
+            *earlier, name = split(bytes(job.hashes[: (job.start + page + 1) * HASH_BYTES]))
+            assert all(tag[1].startswith(self.truth[step][1]) for step in earlier), "a wrong chain was stored"
             assert self.truth[name] == tag, "a wrong page was stored"
             store[name] = tag
         return None
@@ -226,9 +315,21 @@ class Rig:
         ended = all(transfer.ended)
         if ended:
             del self.transfers[job.id]
-        if ended or job.kind is Kind.PREFETCH:
-            self.core.report(job.id, min(transfer.good), ended, self.now_s, transfer.fault)
-            self.settle()
+        if not transfer.client:  # a fault comes early only once no rank can get further
+            good = min(transfer.good)
+            stopped = any(
+                over and done == good for over, done in zip(transfer.ended, transfer.good, strict=True)
+            )
+            self.handle(Report(job.id, good, ended, transfer.fault if stopped else Fault.NONE))
+        elif ended:
+            self.send(messages.Copied(job.id, min(transfer.good)), transfer.client)
+
+    def finish_errand(self, order, error=""):
+        del self.errands[order.id]
+        if order.kind is Kind.CLEAR and not error:
+            for store in self.stores:
+                store.clear()
+        self.handle(Report(order.id, int(not error), error=error))
 
     def finish(self, job, good=None):
         """End a job on every rank. With `good`, it fails after so many pages."""
@@ -243,8 +344,11 @@ class Rig:
 
     def run(self):
         """End every job that is not hung, and those that follow."""
-        while job := self._next_job():
-            self.finish(job)
+        while self.errands or self._next_job():
+            if self.errands:
+                self.finish_errand(next(iter(self.errands.values())))
+            else:
+                self.finish(self._next_job())
 
     def wait(self, request):
         while request.lease.pending:
@@ -256,45 +360,67 @@ class Rig:
     def sleep_until(self, until_s):
         while self.core.wake_s <= until_s:
             self.now_s = max(self.now_s, self.core.wake_s)
-            self.call("expire")
+            self.handle(Tick())
             assert self.core.wake_s > self.now_s, "the core spins"
         self.now_s = until_s
 
-    def drain(self):
-        """Run jobs only until the core says that all has arrived. Returns the pages lost so far."""
-        ticket = self.core.transfers.ticket
-        while not self.core.transfers.drained(ticket):
-            self.finish(self._next_job())
-        return self.core.transfers.lost_pages
-
     def restarted(self, **changes):
-        return Rig(len(self.ranks), self.stores, self.bigram, **vars(self.options) | changes)
+        return Rig(len(self.ranks), self.stores, self.bigram, **asdict(self.options) | changes)
 
-    # Checks
+    # The controller's part
 
-    def settle(self):
-        """Do the shell's part after a call."""
-        core = self.core
-        for job in core.started:
-            pool, pages = (self.device, job.device) if job.kind is Kind.WRITE else (self.host, job.host)
-            sources = [pool[0].get(page) for page in pages]
-            self.transfers[job.id] = Transfer(job, sources, [0] * len(self.ranks), [False] * len(self.ranks))
-        self.history += core.started
-        for lease in core.answered:
-            if not (lease.closed or lease.pending or lease.refused):
-                self.on_grant(lease.owner)
-        for outbox in (core.started, core.cancelled, core.answered):
-            outbox.clear()
+    def send(self, command, client=CLIENT):
+        self.handle(Asked(client, [command]))
+
+    def handle(self, event):
+        for instruction in self.core.handle(event, self.now_s):
+            match instruction:
+                case Job():
+                    self._start(instruction)
+                case Order():
+                    self.on_errand(instruction)
+                case Tell(client, messages.Copy(job=job)):
+                    self._start(self.state.transfers.jobs[job]).client = client
+                case Tell(_, messages.Granted(number)):
+                    for request in self.requests:
+                        if request.number == number:
+                            self.on_grant(request)
+                case Tell(_, messages.Refused(misuse=misuse)) if misuse:
+                    raise ValueError(misuse)
+                case Tell(_, messages.Done() as done) if done.id:
+                    self.on_answer(done)
+                case Describe(_, number, stats):
+                    self.on_answer(messages.Done(number, stats))
+                case Publish(changes):
+                    self.changes += changes
         if self.checked:
             self.check()
+
+    def _start(self, job):
+        pool, pages = (self.device, job.device) if job.kind is Kind.WRITE else (self.host, job.host)
+        sources = [pool[0].get(page) for page in pages]
+        self.transfers[job.id] = Transfer(job, sources, [0] * len(self.ranks), [False] * len(self.ranks))
+        self.history.append(job)
+        return self.transfers[job.id]
+
+    def on_errand(self, order):
+        self.errands[order.id] = order
+        self.store_is_open |= order.kind is Kind.SWAP
+
+    def on_answer(self, done):
+        assert self.answers.setdefault(done.id, done) is done, "an operation was answered twice"
+        if done.id in self._drains and not done.error:
+            self.told_lost += done.value // self.size
+
+    # Checks
 
     def on_grant(self, request):
         lease = request.lease
         if not self.options.device_pages:
             request.pages = request.pages or [next(self._engine_pages) for _ in range(len(request.tags) + 1)]
-        elif lease.wanted is not None:
+        elif lease.purpose is Purpose.RUN:
             assert list(lease.pages[: len(request.pages)]) == request.pages, "a lease's pages changed"
-            assert len(lease.pages) >= lease.wanted
+            assert len(lease.pages) >= max(lease.wanted, lease.cached + lease.beyond)
             request.computed = max(request.computed, lease.cached)
             for pool in self.device:
                 pool.update(dict.fromkeys(lease.pages[max(len(request.pages), lease.cached) :], POISON))
@@ -302,7 +428,7 @@ class Rig:
         request.granted = True
 
     def check(self):
-        tiers = self.core.tiers
+        tiers = self.state.tiers
         for pools, allocator in ((self.device, tiers.device), (self.host, tiers.host)):
             poison = dict.fromkeys(allocator.free, POISON)
             for pool in pools:
@@ -311,15 +437,15 @@ class Rig:
             for pool in self.device:
                 found = [pool[page] for page in request.pages[: request.computed]]
                 assert found == request.tags[: request.computed], "a request has a wrong page"
-        self.core.check()
+        check(self.state)
 
     def assert_idle(self):
         self.hung.clear()
         self.run()
         self.check()
-        stats = self.core.stats(self.now_s)
+        stats = self.state.stats()
         assert (stats["open_leases"], stats["pending_jobs"], stats["pinned_tokens"]) == (0, 0, 0)
-        tiers = self.core.tiers
+        tiers = self.state.tiers
         assert len(tiers.device.free) + tiers.device_cached == tiers.device.capacity, "device pages leaked"
         assert len(tiers.host.free) + tiers.host_cached == tiers.host.capacity, "host pages leaked"
 
@@ -330,11 +456,11 @@ class Subscriber:
     def __init__(self, rig):
         self._rig = rig
         self.pages = {"device": set(), "host": set()}
-        rig.core.tiers.events = []
+        rig.handle(Restate())
 
     def check(self):
-        tiers, page_bytes = self._rig.core.tiers, self._rig.size * TOKEN_BYTES
-        for event in tiers.events:
+        tiers, page_bytes = self._rig.state.tiers, self._rig.size * TOKEN_BYTES
+        for event in self._rig.changes:
             names, pages = split(event.hashes), self.pages[event.tier]
             if event.kind == "cleared":
                 self.pages = {"device": set(), "host": set()}
@@ -349,7 +475,7 @@ class Subscriber:
             else:
                 assert pages.issuperset(names)
                 pages.difference_update(names)
-        tiers.events.clear()
+        self._rig.changes.clear()
         nodes = list(tiers.tree.nodes())
         assert self.pages == {
             "device": {name for node in nodes if node.device for name in split(node.hashes)},

@@ -31,7 +31,7 @@ def published(events, **settings):
         publishing(EventsConfig(**events)) as publisher,
         Cache(KVSpec.mha(1, 1, 2, "float32"), CacheConfig(**defaults | settings), model_id="m") as cache,
     ):
-        publisher.follow(cache._service)
+        publisher.follow(cache._controller)
         yield cache, publisher
 
 
@@ -54,8 +54,8 @@ def traffic(cache, seed, requests=60):
 def tree_of(cache):
     """Each cached page, as its tier and all tokens through it."""
     pages, prefixes = set(), {}
-    with cache._service._lock:
-        for node in cache._service.core.tiers.tree.nodes():
+    with cache._controller._turn:
+        for node in cache._controller._core.state.tiers.tree.nodes():
             prefix = prefixes[node] = prefixes.get(node.parent, ()) + tuple(memoryview(node.data).cast("i"))
             for medium, held in (("GPU", node.device), ("CPU", node.host)):
                 pages |= {(medium, prefix[: (node.start + i + 1) * PAGE]) for i in range(len(held or ()))}

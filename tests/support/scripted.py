@@ -20,8 +20,9 @@ import uvloop
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.tokenizer import actor
 from kvtier.actors.wire.link import ClusterState
-from kvtier.actors.wire.messages import CODEC, Call, Finish, Generate, Output, Result, Reuse
+from kvtier.actors.wire.messages import CODEC, Finish, Generate, Output, Result, Reuse
 from kvtier.actors.wire.transport import Router
+from kvtier.runtime.operations import Lookup, Operation, Prefetch, Stats
 from support.fake_tokenizer import FakeTokenizer
 
 WAIT_S = 30
@@ -44,7 +45,7 @@ class Scripted:
 
     def reset(self):
         self.script = "ok"
-        self.results = {"stats": {"storage": STORAGE}, "lookup": {}, "prefetch": {}}
+        self.results = {Stats: {"storage": STORAGE}, Lookup: {}, Prefetch: {}}
         self._heard = queue.Queue()
 
     def __enter__(self):
@@ -79,9 +80,7 @@ class Scripted:
         """Every message that the actor has sent so far and `heard` has not returned."""
         self.http.get("/cache/stats", headers={"Authorization": f"Bearer {self.settings.api_key}"})
         messages = [self._heard.get() for _ in range(self._heard.qsize())]
-        return [
-            message for message in messages if not (isinstance(message, Call) and message.name == "stats")
-        ]
+        return [message for message in messages if not (isinstance(message, Stats))]
 
     def say(self, *messages):
         self._loop.call_soon_threadsafe(lambda: self._router.send(self._peer, *messages))
@@ -124,7 +123,7 @@ class Scripted:
             self._heard.put(message)
             if isinstance(message, Generate) and self.script is not None:
                 self._router.send(peer, *self._outputs(message))
-            elif isinstance(message, Call) and (value := self.results.get(message.name, 0)) is not None:
+            elif isinstance(message, Operation) and (value := self.results.get(type(message), 0)) is not None:
                 result = value if isinstance(value, Result) else Result(0, value)
                 self._router.send(peer, replace(result, id=message.id))
 

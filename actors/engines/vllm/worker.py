@@ -20,8 +20,9 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionS
 from kvtier.actors.controller.server import Server
 from kvtier.actors.engines.identity import Identity
 from kvtier.actors.engines.vllm import naming
-from kvtier.runtime import Cache, CacheConfig
+from kvtier.runtime import CacheConfig
 from kvtier.runtime.api.client import check_label
+from kvtier.runtime.controller import Controller
 from kvtier.runtime.spec import KVSpec, Part, dtype_name
 
 _VLLMS_SETTINGS = ("page_size", "device", "base_gpu_id", "mem_fraction_static")
@@ -109,7 +110,7 @@ class Rank:
         shard, replica = divmod(tp.rank_in_group, kv_config.kv_tp_replicas)
         first_layer = sum(map(len, stages[: pp.rank_in_group]))
         bigram = vllm_config.num_hash_lookahead_tokens > 0
-        self._cache = Cache(
+        self._controller = Controller(
             KVSpec(len(names), heads, parts, first_layer, shard * heads, replica, bigram),
             config.model_copy(update={"page_size": page_size}),
             model_id=self.identity.model_id,
@@ -118,13 +119,13 @@ class Rank:
             group=ranks.cpu_group,
         )
         self._undo = ExitStack()
-        self._undo.callback(self._cache.close)
+        self._undo.callback(self._controller.close)
         self.close = self._undo.close
 
     def listen(self) -> str:
         """Serve the cache to vLLM's scheduler, which removes the folder once it is connected."""
         endpoint = f"ipc://{self._undo.enter_context(tempfile.TemporaryDirectory(prefix='kvtier-'))}/c"
-        _serve(endpoint, self._cache, self._undo)
+        _serve(endpoint, self._controller, self._undo)
         return endpoint
 
 
@@ -144,13 +145,13 @@ def _agreed_identity(
     return agreed
 
 
-def _serve(endpoint: str, cache: Cache, undo: ExitStack) -> None:
+def _serve(endpoint: str, controller: Controller, undo: ExitStack) -> None:
     """On a thread, until `undo` closes."""
     listening, stopping = Future[None](), Future[None]()
 
     async def run() -> None:
         try:
-            server = Server(endpoint, lambda hello: cache)
+            server = Server(endpoint, lambda hello: controller)
         except Exception as error:
             return listening.set_exception(error)
         listening.set_result(None)

@@ -34,7 +34,8 @@ from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.http.store_options import read_options
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
-from kvtier.actors.wire.messages import CallName, Reuse
+from kvtier.actors.wire.messages import AbortRequests, Reuse, UpdateWeights
+from kvtier.runtime import operations as ops
 from kvtier.runtime.config import StorageConfig
 
 _PROBE_DEADLINE_S = 30
@@ -85,13 +86,13 @@ def _read(model: type[Model], incoming: Incoming, ignored_parameter: str | None 
     return parse(model, incoming.body if incoming.body.strip() else b"{}")
 
 
-async def _destroy(service: Service, incoming: Incoming, what: str, name: CallName, **arguments: Any) -> Any:
+async def _destroy(service: Service, incoming: Incoming, what: str, operation: ops.Operation) -> Any:
     """A call that can cost pages or requests. It is logged first, as its caller may not stay."""
     scope = incoming.scope
     caller = f"{scope['method']} {scope['path']} from {(scope['client'] or '?')[0]}"
     log.warning("%s: %s", caller, what)
     try:
-        return await service.scheduler.call(name, **arguments)
+        return await service.scheduler.call(operation)
     except Refusal as refusal:
         reason = without_secrets(str(refusal))
         log.warning("%s failed: %r", caller, reason)
@@ -149,15 +150,17 @@ async def model_info(service: Service, _: Incoming) -> Json:
 
 
 async def stats(service: Service, _: Incoming) -> Json:
-    shown: Json = without_secrets(await service.scheduler.call("stats"))
+    shown: Json = without_secrets(await service.scheduler.call(ops.Stats()))
     return shown
 
 
-def _prompt_route(name: CallName, model: type[Prompted], reply: Callable[[int, Any], Json]) -> Route:
+def _prompt_route(
+    kind: type[ops.OnPrompt], model: type[Prompted], reply: Callable[[int, Any], Json]
+) -> Route:
     """`reply` is given the prompt's length and the call's value."""
 
-    async def call(service: Service, length: int, arguments: Json) -> Json:
-        return reply(length, await service.scheduler.call(name, **arguments))
+    async def call(service: Service, length: int, operation: ops.Operation) -> Json:
+        return reply(length, await service.scheduler.call(operation))
 
     async def handle(service: Service, incoming: Incoming) -> Answer:
         body = _read(model, incoming)
@@ -166,10 +169,10 @@ def _prompt_route(name: CallName, model: type[Prompted], reply: Callable[[int, A
         if len(tokens) > limit and not service.settings.allow_auto_truncate:
             raise TooLong(len(tokens), 0, limit, limiter)
         del tokens[limit:]
-        arguments = {"tokens": tokens.tobytes(), "salt": body.cache_salt, "extra_key": body.extra_key}
-        return call(service, len(tokens), arguments | body.model_dump(include={"ttl_s"}))
+        prompt = ops.Prompt(tokens.tobytes(), ops.Namespace(body.cache_salt, body.extra_key))
+        return call(service, len(tokens), kind(prompt=prompt, **body.model_dump(include={"ttl_s"})))
 
-    return Route("POST", f"/cache/{name}", handle, takes_prompts=True)
+    return Route("POST", f"/cache/{kind.__name__.lower()}", handle, takes_prompts=True)
 
 
 def _reuse(prompt_tokens: int, reuse: Json) -> Json:
@@ -181,34 +184,34 @@ async def abort(service: Service, incoming: Incoming) -> Json:
     if bool(body.rid) == body.abort_all:
         raise Refusal("give exactly one of rid and abort_all")
     if body.rid:
-        return {"aborted": await service.scheduler.call("abort", rid=body.rid)}
+        return {"aborted": await service.scheduler.call(AbortRequests(rid=body.rid))}
     if refusal := denial(service.settings, incoming.headers, "admin"):
         raise refusal
-    return {"aborted": await _destroy(service, incoming, "aborting all requests", "abort", rid=None)}
+    return {"aborted": await _destroy(service, incoming, "aborting all requests", AbortRequests(rid=None))}
 
 
 async def flush(service: Service, incoming: Incoming) -> Json:
     _read(_Flush, incoming, ignored_parameter="timeout")
-    await _destroy(service, incoming, "emptying the device and the host", "flush")
+    await _destroy(service, incoming, "emptying the device and the host", ops.Flush())
     return {"success": True}
 
 
 async def clear_storage(service: Service, incoming: Incoming) -> Json:
     _read(Body, incoming)
-    await _destroy(service, incoming, "removing this model's records, of every salt", "clear_storage")
+    await _destroy(service, incoming, "removing this model's records, of every salt", ops.ClearStorage())
     return {"success": True}
 
 
 async def drain(service: Service, incoming: Incoming) -> Json:
     _read(Body, incoming)
-    lost_tokens = await service.scheduler.call("drain")
+    lost_tokens = await service.scheduler.call(ops.Drain())
     return {"success": not lost_tokens, "lost_tokens": lost_tokens}
 
 
 async def update_weights(service: Service, incoming: Incoming) -> Json:
     path = _read(_Weights, incoming).model_path
     what = f"loading the weights {without_secrets(path)!r}"
-    await _destroy(service, incoming, what, "update_weights", model_path=path)
+    await _destroy(service, incoming, what, UpdateWeights(model_path=path))
     return {"success": True}
 
 
@@ -254,13 +257,15 @@ async def change_storage(service: Service, incoming: Incoming) -> Json:
     if not changes:
         raise Refusal("give a backend, its options or a policy")
     what = f"setting {', '.join(changes)}"
-    await _destroy(service, incoming, what, "set_storage", **given, option_changes=options)
+    await _destroy(service, incoming, what, ops.SetStorage(settings=given, option_changes=options))
     return {"success": True} | await _storage(service, incoming)
 
 
 async def detach_storage(service: Service, incoming: Incoming) -> Json:
     _read(Body, incoming)
-    await _destroy(service, incoming, "detaching the store", "set_storage", hicache_storage_backend="none")
+    await _destroy(
+        service, incoming, "detaching the store", ops.SetStorage(settings={"hicache_storage_backend": "none"})
+    )
     return {"success": True} | await _storage(service, incoming)
 
 
@@ -272,10 +277,10 @@ ROUTES = [
     Route("GET", "/model_info", model_info),
     Route("GET", "/get_model_info", model_info),
     Route("GET", "/cache/stats", stats),
-    _prompt_route("lookup", Prompted, _reuse),
-    _prompt_route("prefetch", Prompted, _reuse),
-    _prompt_route("pin", _Pin, lambda _, tokens: {"pinned_tokens": tokens}),
-    _prompt_route("unpin", Prompted, lambda _, tokens: {"unpinned_tokens": tokens}),
+    _prompt_route(ops.Lookup, Prompted, _reuse),
+    _prompt_route(ops.Prefetch, Prompted, _reuse),
+    _prompt_route(ops.Pin, _Pin, lambda _, tokens: {"pinned_tokens": tokens}),
+    _prompt_route(ops.Unpin, Prompted, lambda _, tokens: {"unpinned_tokens": tokens}),
     Route("POST", "/abort_request", abort),
     Route("POST", "/cache/drain", drain, "admin"),
     Route("GET POST", "/flush_cache", flush, "admin"),

@@ -19,6 +19,7 @@ from kvtier.actors.tokenizer.http.control_routes import without_secrets
 from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.wire.messages import Activity
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -88,12 +89,12 @@ def _metric(name: str, text: str, value: float | Mapping[str, float], label: str
 
 async def metrics(service: Service, _: Incoming) -> Response:
     return Response(
-        generate_latest(_Report(await service.scheduler.call("report"))), media_type=_METRICS_TYPE
+        generate_latest(_Report(await service.scheduler.call(Activity()))), media_type=_METRICS_TYPE
     )
 
 
 async def activity(service: Service, incoming: Incoming) -> Json:
-    report: Json = without_secrets(await service.scheduler.call("report"))
+    report: Json = without_secrets(await service.scheduler.call(Activity()))
     if denial(service.settings, incoming.headers, "admin"):
         report["requests"]["recent"] = None  # they show the lengths and hits of other tenants' prompts
     return report | {"model": service.model_name}

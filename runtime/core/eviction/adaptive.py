@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 from hashlib import shake_128
-from typing import TYPE_CHECKING
 from zlib import crc32
 
 import numpy as np
@@ -16,10 +15,8 @@ import numpy as np
 from kvtier.runtime.core.eviction.hazard import BIN_OF_AGE, HALF_LIFE, HORIZON, Hazard
 from kvtier.runtime.core.eviction.policy import Leaves, Policy
 from kvtier.runtime.core.keys import TOKEN_BYTES, Key
+from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.tree import Node, Tree, path
-
-if TYPE_CHECKING:
-    from kvtier.runtime.core.leases import Lease
 
 # The kinds of span: before a busy fork, otherwise seen before, new prompt, output, and passed by.
 _SHARED, _KNOWN, _NEW, _OUTPUT, _LEFT = range(5)
@@ -213,7 +210,7 @@ class Adaptive(Policy):
 
     def _inherit(self, run: Node, lease: Lease) -> tuple[int, int, int]:
         """How often a node has now been reused, and the features for that count and for the last gap."""
-        uses = run.note.uses + (not lease.resumed)
+        uses = run.note.uses + (not lease.options.resumed)
         gap = max(0, lease.admitted_at - run.used_at) + 1
         return uses, min(_USES - 1, uses.bit_length()), min(_GAP - 1, 1 + gap.bit_length() // 2)
 
@@ -227,7 +224,7 @@ class Adaptive(Policy):
             if 2 * run.end <= span.start + span.end:
                 span.start = max(span.start, run.end)
                 continue
-            self._hazard.end(span.wait, lease.admitted_at + 1 - span.began, not lease.resumed)
+            self._hazard.end(span.wait, lease.admitted_at + 1 - span.began, not lease.options.resumed)
             if run.end < span.end:
                 span.start, span.began = run.end, self.clock
                 features = (_LEFT, _USES, _GAP, _FRESH, _REPLY)

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
-from typing import TYPE_CHECKING
 
+from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.tree import Node, Tree
-
-if TYPE_CHECKING:
-    from kvtier.runtime.core.leases import Lease
 
 Rank = Callable[[Node], tuple[float, int]]
 _Entry = tuple[tuple[float, int], int, Node]
@@ -64,12 +61,12 @@ class Policy:
 
     def inserted(self, node: Node, lease: Lease) -> None:
         node.made_at = node.used_at = self.clock
-        node.priority = lease.priority
+        node.priority = lease.options.priority
 
     def closed(self, nodes: list[Node], lease: Lease, tree: Tree) -> None:
         """`lease` used these nodes, from the root on. It still pins them. A policy may cut them."""
         self.clock = clock = self.clock + 1
-        priority = lease.priority
+        priority = lease.options.priority
         for node in nodes:
             node.used_at = clock
             if priority > node.priority:

@@ -8,7 +8,8 @@ import pytest
 
 from kvtier.actors.tokenizer.actor import ROUTES
 from kvtier.actors.tokenizer.http import store_options
-from kvtier.actors.wire.messages import Call, Result
+from kvtier.actors.wire.messages import Activity, Result
+from kvtier.runtime import operations as ops
 from support.scripted import STORAGE, Scripted
 
 BACKEND = "/hicache/storage-backend"
@@ -25,7 +26,7 @@ def bearer(key):
 
 def reachable(server, headers=None):
     """The paths that are not denied. All methods of a path must agree."""
-    server.results["report"] = Result(0, error="no report", status=503)
+    server.results[Activity] = Result(0, error="no report", status=503)
     allowed, denied = set(), set()
     for route in ROUTES:
         for method in route.methods.split():
@@ -112,11 +113,11 @@ def test_a_user_aborts_one_request_and_only_an_admin_all(keyed):
     assert keyed.http.post("/abort_request", json={"abort_all": True}, headers=user).status_code == 401
     assert keyed.http.post("/abort_request", json={"rid": "a"}, headers=user).status_code == 200
     assert admin(keyed, "POST", "/abort_request", {"abort_all": True}).status_code == 200
-    assert [call.arguments for call in keyed.all_heard()] == [{"rid": "a"}, {"rid": None}]
+    assert [call.rid for call in keyed.all_heard()] == ["a", None]
 
 
 def test_only_an_admin_sees_recent_requests(keyed):
-    keyed.results["report"] = {"requests": {"recent": [{"prompt_tokens": 5}]}}
+    keyed.results[Activity] = {"requests": {"recent": [{"prompt_tokens": 5}]}}
     shown = keyed.http.get("/dashboard.json", headers=bearer(f"user-{SECRET}")).json()
     assert shown["requests"]["recent"] is None
     assert admin(keyed, "GET", "/dashboard.json").json()["requests"]["recent"] == [{"prompt_tokens": 5}]
@@ -124,8 +125,8 @@ def test_only_an_admin_sees_recent_requests(keyed):
 
 def test_no_reply_shows_a_secret(keyed):
     location = f"valkey://user:{SECRET}@localhost/0?password={SECRET}"
-    keyed.results["stats"] = {"storage": STORAGE | {"location": location}}
-    keyed.results["set_storage"] = Result(0, error=f"cannot reach {location} now", status=400)
+    keyed.results[ops.Stats] = {"storage": STORAGE | {"location": location}}
+    keyed.results[ops.SetStorage] = Result(0, error=f"cannot reach {location} now", status=400)
     replies = [admin(keyed, "GET", path) for path in ("/server_info", "/cache/stats", BACKEND)]
     replies.append(admin(keyed, "PUT", BACKEND, {"hicache_storage_backend": "file"}))
     for reply in replies:
@@ -195,4 +196,4 @@ def test_what_an_attach_leaves_out_is_left_to_the_cache(keyed):
     body = {"hicache_storage_backend": "file", "hicache_storage_prefetch_policy": "timeout"}
     assert admin(keyed, "PUT", BACKEND, body).status_code == 200
     (call,) = keyed.all_heard()
-    assert call == Call(call.id, "set_storage", body | {"option_changes": {}})
+    assert call == ops.SetStorage(id=call.id, settings=body)

@@ -7,6 +7,7 @@ import pytest
 from kvtier.actors.tokenizer import scheduler_client
 from kvtier.actors.tokenizer.actor import ROUTES
 from kvtier.actors.wire.messages import Result
+from kvtier.runtime import operations as ops
 from kvtier.runtime.store.changes import changed_options
 from support.scripted import STORAGE, Scripted
 
@@ -88,7 +89,7 @@ def test_each_destructive_call_is_logged_with_its_caller(server, caplog):
 
 def test_the_log_has_a_failure_but_no_secret_and_no_forged_line(server, caplog):
     url = "valkey://:hunter2@localhost"
-    server.results["set_storage"] = Result(0, error=f"cannot reach {url}", status=400)
+    server.results[ops.SetStorage] = Result(0, error=f"cannot reach {url}", status=400)
     server.http.put(BACKEND, json={"hicache_storage_backend": "valkey", OPTIONS: json.dumps({"url": url})})
     server.http.post("/update_weights_from_disk", json={"model_path": "a\nb"})
     asked, failed, weights = caplog.messages
@@ -101,13 +102,11 @@ def test_options_alone_are_for_the_attached_store(server):
     body = {OPTIONS: '{"prefetch_threshold": 64, "extra_backend_tag": null}'}
     assert "no store is attached" in server.http.put(BACKEND, json=body).text
     assert "give a backend" in server.http.put(BACKEND, json={}).text
-    server.results["stats"] = {"storage": STORAGE | {"backend": "valkey"}}
+    server.results[ops.Stats] = {"storage": STORAGE | {"backend": "valkey"}}
     assert server.http.put(BACKEND, json=body).status_code == 200
     (call,) = server.all_heard()
-    assert call.arguments == {
-        "hicache_storage_backend": "valkey",
-        "option_changes": json.loads(body[OPTIONS]),
-    }
+    assert call.settings == {"hicache_storage_backend": "valkey"}
+    assert call.option_changes == json.loads(body[OPTIONS])
 
 
 def test_a_dynamic_store_can_be_named_again_but_not_changed(folder):

@@ -10,7 +10,8 @@ import pytest
 
 from kvtier.actors.model.batch import Scored
 from kvtier.actors.tokenizer import bodies, limits
-from kvtier.actors.wire.messages import Call, Finish, Generate, Output, Reuse
+from kvtier.actors.wire.messages import Finish, Generate, Output, Reuse
+from kvtier.runtime import operations as ops
 from support.fake_tokenizer import FakeTokenizer
 from support.scripted import Scripted, raw_request
 from support.sse import events
@@ -23,7 +24,7 @@ CHAT = "/v1/chat/completions"
 @pytest.fixture(scope="module")
 def roomy(folder):
     with Scripted(folder, context_length=1 << 17, pool_tokens=1 << 17) as server:
-        server.script = server.results["pin"] = None
+        server.script = server.results[ops.Pin] = None
         yield server
 
 
@@ -46,7 +47,7 @@ def test_a_waiting_request_keeps_less_than_twice_its_body(roomy, path, body):
 
         def wait():
             clients.enter_context(raw_request(roomy.address, path, data))
-            roomy.heard(Generate | Call)
+            roomy.heard(Generate | ops.Operation)
             roomy.all_heard()
 
         wait()  # what is made once, such as the compiled template

@@ -8,6 +8,7 @@ import pytest
 from kvtier.actors.model.batch import Sampling
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.wire.messages import Finish, Generate, Reuse
+from kvtier.runtime.operations import Namespace
 
 LENGTH = Finish("length")
 
@@ -18,7 +19,10 @@ def request(tokens, arrived_s=10.0, rid="private-rid", **fields):
 
 def test_totals_leave_out_probes_and_what_never_ran():
     ledger = Ledger(16, None)
-    first, second = request(range(100), salt="private-salt"), request(range(33), arrived_s=10.5)
+    first, second = (
+        request(range(100), namespace=Namespace("private-salt")),
+        request(range(33), arrived_s=10.5),
+    )
     ledger.first_token(first, 11.0)
     ledger.first_token(second, 10.75)
     ledger.first_token(first, 12.0)
@@ -64,8 +68,8 @@ def test_equal_trace_ids_mean_an_equal_prefix_of_one_tenant(tmp_path):
         request(tokens, arrived_s=20),
         request([*tokens[:1024], 8], arrived_s=10),
         request([8, *tokens[1:]], arrived_s=30),
-        request(tokens, salt="a"),
-        request(tokens, extra_key="a"),
+        request(tokens, namespace=Namespace("a")),
+        request(tokens, namespace=Namespace(label="a")),
     )
     first, fork, *others = (line["hash_ids"] for line in lines)
     assert list(lines[0])[:4] == ["timestamp", "input_length", "output_length", "hash_ids"]

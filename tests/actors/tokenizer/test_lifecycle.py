@@ -10,7 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvtier.actors.tokenizer import limits, scheduler_client
-from kvtier.actors.wire.messages import Abort, Call, Finish, Generate, Output, Result, Reuse
+from kvtier.actors.wire.messages import (
+    Abort,
+    AbortRequests,
+    Finish,
+    Generate,
+    Output,
+    Result,
+    Reuse,
+)
+from kvtier.runtime import operations as ops
 from support.fake_tokenizer import FakeTokenizer
 from support.scripted import Scripted, raw_request
 from support.sse import events
@@ -48,12 +57,12 @@ def test_the_actor_loads_no_torch():
 @pytest.mark.parametrize("change", [{"ready": False}, {"scheduler_incarnation": 2}])
 def test_a_restart_ends_all_in_flight_and_service_resumes(folder, pool, change):
     with Scripted(folder) as server:
-        server.script = server.results["drain"] = None
+        server.script = server.results[ops.Drain] = None
         stream, _ = open_stream(server, pool)
         whole = pool.submit(server.http.post, "/generate", json=HI)
         server.heard(Generate)
         call = pool.submit(server.http.post, "/cache/drain")
-        server.heard(Call)
+        server.heard(ops.Operation)
 
         server.change_cluster(**change)
         assert [event["error"]["code"] for event in stream] == [503]
@@ -81,11 +90,11 @@ def test_stopping_tells_open_streams(folder, pool):
 
 
 def test_a_call_has_a_deadline(server, monkeypatch):
-    server.results["abort"] = None
+    server.results[AbortRequests] = None
     with monkeypatch.context() as patch:
         patch.setattr(scheduler_client, "_GRACE_S", 0.01)
         assert_unavailable(server.http.post("/abort_request", json={"rid": "a"}))
-    server.say(Result(server.heard(Call).id))
+    server.say(Result(server.heard(ops.Operation).id))
     assert server.http.get("/cache/stats").status_code == 200
 
 

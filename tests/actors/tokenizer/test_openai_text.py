@@ -125,7 +125,7 @@ def test_store_false_is_honoured_aloud_or_ignored(folder, caplog, ignores):
         assert caplog.messages == []
         client.chat.completions.create(model="m", messages=ASK, store=False)
         client.completions.create(model="m", prompt="hi", extra_body={"store": False})
-        assert [request.store for request in server.all_heard()] == [True, False, ignores, ignores]
+        assert [request.options.store for request in server.all_heard()] == [True, False, ignores, ignores]
     assert caplog.text.count("--ignore-openai-store") == (0 if ignores else 1)
 
 
@@ -139,7 +139,7 @@ def test_labels_for_openais_own_cache_change_nothing(server, client):
     client.chat.completions.create(model="m", messages=[{"role": "user", "content": [part]}], **labels)
     client.chat.completions.create(model="m", messages=ASK)
     labelled, plain = server.all_heard()
-    assert (labelled.tokens, labelled.store) == (plain.tokens, True)
+    assert (labelled.tokens, labelled.options.store) == (plain.tokens, True)
 
 
 def test_tools_that_may_not_be_called_suit_any_template(server, client, folder, monkeypatch):

@@ -39,12 +39,9 @@ def test_a_lookup_foretells_the_reply_and_says_where_reuse_stops(cluster):
     assert (again["cached_tokens"], again["miss_reason"], again["miss_position"]) == (96, None, None)
 
 
-WHOLE_PAGES = pytest.mark.xfail(reason="the cache's lookup counts the last token's page", strict=True)
-
-
 @pytest.mark.parametrize(
     ("length", "reused"),
-    [pytest.param(16, 0, marks=WHOLE_PAGES), (63, 48), pytest.param(64, 48, marks=WHOLE_PAGES), (65, 64)],
+    [(16, 0), (63, 48), (64, 48), (65, 64)],
 )
 def test_a_lookup_leaves_the_last_token_to_compute_as_a_request_does(cluster, length, reused):
     ids = prompt(length, 100 + length)

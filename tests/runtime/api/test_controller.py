@@ -18,7 +18,8 @@ from kvtier.actors.controller import client
 from kvtier.actors.controller.protocol import CODEC
 from kvtier.actors.wire.transport import BadMessage
 from kvtier.runtime import CacheError, KVSpec
-from kvtier.runtime.api import messages as commands
+from kvtier.runtime.core.messages import Open
+from kvtier.runtime.operations import LeaseOptions, Namespace, Prompt
 from support.cluster import eventually, prompt
 from support.engine import SPEC, assert_idle, hold_pages, processes, serve
 
@@ -90,9 +91,7 @@ def test_an_endpoint_that_is_wrong_or_silent(tmp_path):
         connect(f"ipc://{tmp_path}/none", timeout_s=0)
 
 
-FRAME = CODEC.encode(
-    7, [commands.Open(1, commands.Prompt(b"abcd", "s", "", [(0, 1, b"x")]), 3, 0, True, False)]
-)
+FRAME = CODEC.encode(7, [Open(1, Prompt(b"abcd", Namespace("s"), [(0, 1, b"x")]), 3, LeaseOptions())])
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from kvtier.runtime import Cache, CacheError
+from kvtier.runtime.operations import ClearStorage
 from kvtier.runtime.store import lanes
 from support.cluster import eventually, prompt
 from support.engine import SPEC, assert_idle, config, forget, forward, serve, tiers_of
@@ -74,7 +75,7 @@ def test_equal_prompts_that_share_a_failed_read_are_both_right(cache, faults):
 @pytest.mark.usefixtures("stored")
 def test_a_failed_load_is_recomputed(cache, monkeypatch):
     cache.prefetch(A).wait()
-    monkeypatch.setattr(cache._copies.copier, "to_device", lambda *_: 1 / 0)
+    monkeypatch.setattr(cache._connection.copies.copier, "to_device", lambda *_: 1 / 0)
     assert serve(cache, A) == (0, 0, 0)
 
 
@@ -190,7 +191,7 @@ def test_no_page_comes_back_after_a_clear_with_writes_in_flight(cache, faults):
     faults.set({"call": "put", "action": "hold"})
     serve(cache, A)
     eventually(faults.is_holding)
-    clearing = cache._operate("clear_storage")
+    clearing = cache.submit(ClearStorage())
     assert serve(cache, A) == (32, 0, 0) and not clearing.ready
     faults.set()
     clearing.wait()
@@ -234,7 +235,7 @@ def test_a_hung_store_can_be_replaced(cache, faults, tmp_path):
     faults.set(*({"call": call, "action": "hold"} for call in ("put", "clear")))
     with pytest.raises(TimeoutError):
         serve(cache, FLOOD)
-        cache._call("clear_storage", timeout_s=0.05)
+        cache.submit(ClearStorage(timeout_s=0.05)).wait()
     options = {"path": tmp_path / "healthy", "prefetch_threshold": 0}
     cache.set_storage(hicache_storage_backend="file", hicache_storage_backend_extra_config=options)
     cache.clear_storage()
@@ -247,7 +248,7 @@ def test_a_hung_store_can_be_replaced(cache, faults, tmp_path):
 def test_a_hung_clear_stops_writes_and_not_a_detach(cache, faults):
     faults.set({"call": "clear", "action": "hold"})
     with pytest.raises(TimeoutError):
-        cache._call("clear_storage", timeout_s=0.05)
+        cache.submit(ClearStorage(timeout_s=0.05)).wait()
     eventually(faults.is_holding)
     serve(cache, A)
     assert cache.drain() == 32
@@ -263,4 +264,4 @@ def test_a_change_of_policy_keeps_queued_writes_and_a_prefetch_waits_under_any(c
     forget(cache)
     assert cache.prefetch(FLOOD).wait()["storage"] == 64
     assert cache.pin(FLOOD[:8], 1e12) == cache.unpin(FLOOD[:8]) == 8
-    assert cache._service._timer.is_alive()
+    assert cache._controller._thread.is_alive()

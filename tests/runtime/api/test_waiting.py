@@ -103,8 +103,10 @@ def test_an_answer_that_is_there_makes_no_future(cache, monkeypatch):
 
 
 def test_a_batch_is_one_message_and_is_sent_before_a_wait(cache, monkeypatch):
-    sent, transmit = [], cache._transmit
-    monkeypatch.setattr(cache, "_transmit", lambda batch: (sent.append(len(batch)), transmit(batch)))
+    sent, transmit = [], cache._connection.transmit
+    monkeypatch.setattr(
+        cache._connection, "transmit", lambda batch: (sent.append(len(batch)), transmit(batch))
+    )
     with cache.batch():
         with cache.batch():
             first, second = cache.open(A), cache.open(B)

@@ -3,7 +3,6 @@
 import ctypes
 import sys
 from array import array
-from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
@@ -230,17 +229,18 @@ def test_runs_are_cut_where_the_pinned_chunks_meet(mover, cards, pools, monkeypa
 @pytest.mark.parametrize("to_device", [False, True], ids=["save", "load"])
 @pytest.mark.parametrize("mover", MOVERS)
 def test_a_fault_on_the_card_fails_that_copy_and_all_later_ones(mover, to_device, cards, pools):
-    (layout, backend), counts = MOVERS[mover], Counter()
+    (layout, backend), ended = MOVERS[mover], Future()
     pool, host = pools(layout=layout)
-    queues, pages = CopyQueues(pool, host, backend, 1, counts), array("i", [1, 2]).tobytes()
+    queues, pages = CopyQueues(pool, host, backend, 1, ended.set_result), array("i", [1, 2])
 
     def good_pages(to_device):
-        queues.submit(to_device, pages, pages, (good := Future()).set_result)
+        good = Future()
+        queues.submit(to_device, pages, pages, lambda count, seconds: good.set_result(count))
         return good.result(60)
 
     assert good_pages(to_device) == 2
-    copied = counts.copy()
     cards.fail_later(queues.copier._movers[to_device].stream)  # every call that queues the copy succeeds
     assert [good_pages(to_device), good_pages(not to_device), good_pages(to_device)] == [0, 0, 0]
-    assert counts == copied
+    assert not ended.done() and good_pages(to_device) == 0
+    assert "in a row have failed" in str(ended.result(60))
     queues.close(60)

@@ -5,11 +5,14 @@ from random import Random
 import pytest
 
 from kvtier.actors.replay.player import serve
-from kvtier.runtime.core import transfers
+from kvtier.runtime.core import demotion
+from kvtier.runtime.core.check import check
 from kvtier.runtime.core.eviction import adaptive, hazard
 from kvtier.runtime.core.keys import Key
+from kvtier.runtime.core.leases import LeaseOptions
 from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.state import Core
+from kvtier.runtime.core.state import State
+from support.core_rig import in_memory
 
 PAGE = 4
 
@@ -19,12 +22,12 @@ def pages(rng, count):
 
 
 def make(policy, device_pages, host_pages=0):
-    return Core(Options(PAGE, device_pages, host_pages, eviction_policy=policy))
+    return State(Options(PAGE, device_pages, host_pages, eviction_policy=policy))
 
 
 def hits(core, prompts):
     cached = [serve(core, prompt + bytes(4), output_tokens).cached for prompt, output_tokens in prompts]
-    core.check()
+    check(core)
     return cached
 
 
@@ -119,10 +122,10 @@ def served_hits(policy):
 
     def start(prompt, resumed):
         tokens = len(prompt) // 4
-        lease = core.open(Key(prompt, b"", PAGE), tokens - 1, 0.0, resumed=resumed)
-        core.admit(lease, tokens + 2 * PAGE, 0.0)
+        lease = core.open(Key(prompt, b"", PAGE), tokens - 1, LeaseOptions(resumed=resumed))
+        core.admit(lease, tokens + 2 * PAGE)
         for done in (tokens // 2, tokens):
-            core.commit(lease, done, b"", 0.0)
+            core.commit(lease, done, b"")
         return lease
 
     for step in range(900):
@@ -133,14 +136,14 @@ def served_hits(policy):
         if len(running) == 4:
             user, lease = running.popleft()
             if rng.random() < 0.1:
-                core.close(lease, 0.0)
-                lease = start(lease.key.data, True)
-            core.commit(lease, lease.prompt_tokens + 2 * PAGE, pages(rng, 2), 0.0)
-            core.close(lease, 0.0)
-            chats[user] = lease.key.data
+                core.close(lease)
+                lease = start(bytes(lease.key.data), True)
+            core.commit(lease, lease.prompt_tokens + 2 * PAGE, pages(rng, 2))
+            core.close(lease)
+            chats[user] = bytes(lease.key.data)
         if step == 300:
-            core.flush(0.0)
-    core.check()
+            core.flush()
+    check(core)
     assert core.tiers.policy.clock > 900
     return cached
 
@@ -162,8 +165,8 @@ def test_a_long_load_in_steps_costs_a_full_host_little(monkeypatch):
         rng, core = Random(0), make("lru", 64, 128)
         prompts = [pages(rng, 10) for _ in range(8)] + [pages(rng, 50)] + [pages(rng, 10) for _ in range(6)]
         assert hits(core, [(prompt, 1) for prompt in (*prompts, prompts[8])])[-1] == 50
-        return sum(core.lookup(Key(prompt, b"", PAGE))[1] for prompt in prompts)
+        return sum(in_memory(core, Key(prompt, b"", PAGE))[1] for prompt in prompts)
 
     at_once = survivors()
-    monkeypatch.setattr(transfers, "_LEAST_STEP_TOKENS", 4 * PAGE)
+    monkeypatch.setattr(demotion, "_LEAST_STEP_TOKENS", 4 * PAGE)
     assert survivors() >= 180 > at_once + 30

@@ -4,8 +4,12 @@ import itertools
 
 import pytest
 
+from kvtier.runtime import Misuse
+from kvtier.runtime import operations as ops
+from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.core.leases import Purpose
 from kvtier.runtime.core.transfers import STALL_S
 from support.core_rig import CORRUPT, Rig, pack, prompt
 
@@ -68,7 +72,7 @@ def test_a_paused_write_outlasts_a_split_and_a_flood():
     rig.serve(A[:3] + B[:5])
     for name in range(10, 14):
         rig.serve(prompt(name, 8))
-    assert rig.core.transfers.leaving_pages == 8
+    assert rig.state.transfers.leaving_pages == 8
     rig.assert_idle()
     assert rig.restarted().serve(A) == (0, 0, 8)
 
@@ -82,9 +86,9 @@ def test_a_late_read_touches_no_reassigned_page(cause):
     rig.run()
     (read,) = rig.jobs(Kind.PREFETCH)
     if cause == "detach":
-        rig.call("set_storage", False)
+        rig.set_storage(False)
     elif cause == "flush":
-        rig.call("flush", stale=True)
+        rig.flush(stale=True)
     rig.wait(request)
     assert read.cancelled and request.lease.cached == 0
     rig.close(request)
@@ -123,7 +127,7 @@ def test_a_lease_can_load_what_it_was_promised_after_a_flush():
     rig = Rig(device_pages=0, host_pages=8)
     rig.serve(A)
     request = rig.admit(rig.open(A))
-    rig.call("flush")
+    rig.flush()
     rig.finish(rig.load(request, 0, 8))
     assert [rig.device[0][page] for page in request.pages[:8]] == request.tags
 
@@ -143,10 +147,9 @@ def test_nothing_from_before_a_change_of_weights_hits_or_is_inserted():
     running, queued = rig.admit(rig.open(B)), rig.open(A)
     rig.wait(running)
     rig.commit(running, 4)
-    rig.model += 1
-    rig.call("flush", stale=True)
+    rig.flush(stale=True)
     assert finish(rig, running, rig.admit(queued)) == [(0, 0, 0)] * 2
-    assert not list(rig.core.tiers.tree.nodes())
+    assert not list(rig.state.tiers.tree.nodes())
     assert rig.serve(A) == rig.serve(B) == (0, 0, 0)
 
 
@@ -158,11 +161,10 @@ def test_no_page_comes_back_after_a_clear_with_writes_in_flight():
     rig.close(request)
     rig.finish(rig.jobs(Kind.WRITE)[0])
     assert rig.jobs(Kind.WRITE) and rig.jobs(Kind.BACKUP)
-    rig.call("set_storage", False)
-    for backup in rig.jobs(Kind.BACKUP):
-        rig.finish(backup)
-    rig.stores[0].clear()
-    rig.call("set_storage", True)
+    clear = rig.submit(ops.ClearStorage)
+    assert not rig.errands
+    rig.hung = {"WRITE"}
+    rig.result(clear)
     rig.assert_idle()
     assert rig.stores == [{}]
 
@@ -219,7 +221,7 @@ def test_requests_that_end_while_reads_are_held_leak_nothing():
         if name % 4 > 2:
             rig.wait(request)
         rig.close(request)
-    assert rig.core.transfers.pages_in_flight[Kind.PREFETCH] == int(0.8 * 16)
+    assert rig.state.transfers.pages_in_flight[Kind.PREFETCH] == int(0.8 * 16)
     rig.assert_idle()
     assert rig.serve(prompt(499, 4)) == (0, 0, 4)
 
@@ -236,33 +238,34 @@ def test_the_totals_balance_at_every_page_boundary(insert):
         rig.assert_idle()
         cached = (length + outputs) // 16 * 16 * insert
         expected = {"capacity": 128, "free": 128 - cached, "cached": cached, "held": 0}
-        assert rig.core.stats(0)["device"] == expected
+        assert rig.state.stats()["device"] == expected
 
 
-def test_misuse_raises_and_harms_nothing():
+def test_misuse_raises_and_harms_nothing(caplog):
     rig = Rig()
-    core, closed = rig.core, rig.admit(rig.open(A[:2]))
+    state, closed = rig.state, rig.admit(rig.open(A[:2]))
     rig.close(closed)
-    rig.call("close", closed.lease)
+    rig.send(messages.Close(closed.number))
     queued, running = rig.open(B).lease, rig.admit(rig.open(A[:4]), 6).lease
+    before = state.stats()
+    with pytest.raises(ValueError, match="closed"):
+        rig.admit(closed, 4)
+    rig.send(messages.Commit(closed.number, 2, b""))
+    assert "closed" in caplog.text
     for message, method, *arguments in [
-        ("closed", "admit", closed.lease, 4),
-        ("closed", "commit", closed.lease, 2, b""),
-        ("admitted", "pin", "name", closed.lease, 1),
-        ("do not fit", "admit", queued, 9),
-        ("do not fit", "admit", queued, -1),
-        ("exceed the 0 reserved", "commit", queued, 1, b""),
-        ("exceed the 6 reserved", "commit", running, 7, pack([1, 2, 3])),
-        ("not been given", "commit", running, 6, pack([1])),
-        ("cannot change", "admit", running, None),
-        ("not among", "load_into", running, 0, page_ids([1])),
-        ("do not lie", "save_from", running, 4, b"", page_ids(range(4))),
+        ("do not fit", state.admit, queued, 9),
+        ("do not fit", state.admit, queued, -1),
+        ("do not fit", state.admit, queued, 0, 9),
+        ("exceed the 0 reserved", state.commit, queued, 1, b""),
+        ("exceed the 6 reserved", state.commit, running, 7, pack([1, 2, 3])),
+        ("not been given", state.commit, running, 6, pack([1])),
+        ("not among", state.load_into, running, 0, page_ids([1])),
+        ("do not lie", state.save_from, running, 4, b"", page_ids(range(4))),
     ]:
-        before = core.stats(0)
-        with pytest.raises(ValueError, match=message):
-            rig.call(method, *arguments)
-        core.check()
-        assert core.stats(0) == before and running.key.data == pack(A[:4])
+        with pytest.raises(Misuse, match=message):
+            method(*arguments)
+        rig.check()
+        assert state.stats() == before and running.key.data == pack(A[:4])
 
 
 # Stalls
@@ -284,13 +287,15 @@ def test_with_every_host_page_held_reads_are_recomputed_and_demotions_dropped():
     rig = with_a_on_the_host(storage=True, write_policy="write_back")
     for tokens in (C, prompt(4, 8), prompt(5, 8)):
         rig.serve(tokens)
-    holders = [rig.admit(rig.open(prompt(name, 8)), None) for name in (1, 2, 3, 4)]
-    assert rig.core.stats(0)["host"]["held"] == 32
+    holders = [rig.state.open(rig.key(prompt(name, 8)), 8, purpose=Purpose.WARM) for name in (1, 2, 3, 4)]
+    for holder in holders:
+        rig.state.admit(holder)
+    assert rig.state.stats()["host"]["held"] == 32
     rig.store(prompt(6, 8))
     assert rig.serve(prompt(6, 8)) == (0, 0, 0)
     assert (rig.now_s, rig.drain()) == (0, 8)
     for holder in holders:
-        rig.close(holder)
+        rig.state.close(holder)
     rig.assert_idle()
 
 
@@ -301,7 +306,9 @@ def test_a_store_that_hangs_for_good_costs_little_time_and_few_pages(host_pages,
     for name in range(30):
         rig.serve(prompt(name, 8))
     assert rig.now_s <= 1.25 * STALL_S
-    assert rig.core.stats(rig.now_s)["hung_tokens"] == 0 < rig.core.stats(rig.now_s + 5.1)["hung_tokens"] <= 4
+    assert rig.operate(ops.Stats)["hung_tokens"] == 0
+    rig.sleep_until(rig.now_s + 5.1)
+    assert 0 < rig.operate(ops.Stats)["hung_tokens"] <= 4
     rig.hung.clear()
     assert rig.drain() + len(rig.stores[0]) == 30 * 8
     rig.assert_idle()
@@ -341,7 +348,7 @@ def test_a_requests_own_chunks_are_not_reuse(chunk):
         rig.commit(request, tokens)
     rig.close(request)
     rig.assert_idle()
-    assert {node.hits for node in rig.core.tiers.tree.nodes()} == {0}
+    assert {node.hits for node in rig.state.tiers.tree.nodes()} == {0}
     assert request.lease.cached == 0 and rig.stores == [{}]
 
 
@@ -349,7 +356,7 @@ def test_what_a_retracted_request_finds_again_is_not_reuse():
     rig = Rig(host_pages=16, storage=True, write_policy="write_through_selective")
     rig.serve(A[:6])
     assert rig.serve(A, resumed=True) == (6, 0, 0)
-    assert {node.hits for node in rig.core.tiers.tree.nodes()} == {0} and rig.stores == [{}]
+    assert {node.hits for node in rig.state.tiers.tree.nodes()} == {0} and rig.stores == [{}]
 
 
 def test_a_chain_of_2000_nodes_is_hashed_demoted_loaded_and_flushed():
@@ -361,11 +368,11 @@ def test_a_chain_of_2000_nodes_is_hashed_demoted_loaded_and_flushed():
         rig.commit(request, end)
     rig.close(request)
     rig.check()
-    assert len(list(rig.core.tiers.tree.nodes())) == 2000
-    tiers = rig.core.tiers
+    assert len(list(rig.state.tiers.tree.nodes())) == 2000
+    tiers = rig.state.tiers
     assert tiers.tree.last_hash(list(tiers.tree.nodes())[-1]) == request.hashes[-1]
     rig.serve(prompt(9, 2000))
     assert rig.serve(tokens) == (0, 2000, 0)
     rig.check()
-    rig.call("flush")
+    rig.flush()
     rig.assert_idle()

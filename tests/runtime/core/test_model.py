@@ -165,16 +165,16 @@ class CoreAgainstModel(RuleBasedStateMachine):
     @precondition(lambda self: len(self.prompts) % 5 == 4)
     @rule()
     def flush(self):
-        self.rig.call("flush")
+        self.rig.flush()
         self.model.flush()
 
     @invariant()
     def both_hold_the_same_pages(self):
         rig = self.rig
-        assert len(rig.core.tiers.device.free) == self.model.free()
+        assert len(rig.state.tiers.device.free) == self.model.free()
         for prompt in self.prompts[-8:]:
             pages = len(self.model.match(rig.identify(*prompt)[0]))
-            assert rig.core.lookup(rig.key(*prompt)) == (pages, pages)
+            assert rig.in_memory(*prompt) == (pages, pages)
 
 
 TestCoreAgainstModel = CoreAgainstModel.TestCase

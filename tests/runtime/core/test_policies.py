@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvtier.runtime import operations as ops
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.patience import LONGEST_WAIT_S
 from support.core_rig import Rig, prompt
@@ -10,7 +11,7 @@ A, B, C = prompt(1, 8), prompt(2, 8), prompt(3, 8)
 
 
 def in_memory(rig, tokens):
-    return rig.core.lookup(rig.key(tokens))[1]
+    return rig.in_memory(tokens)[1]
 
 
 # Writing
@@ -47,7 +48,7 @@ def test_a_new_store_gets_pages_as_they_are_used():
     rig = Rig(device_pages=16, host_pages=16)
     rig.serve(A)
     rig.serve(B)
-    rig.call("set_storage", True)
+    rig.set_storage(True)
     rig.serve(A)
     assert set(rig.stores[0]) == set(rig.identify(A)[1])
 
@@ -154,7 +155,7 @@ def test_reads_stay_within_their_budget_and_all_arrive(device_pages):
     most = 0
     while rig.transfers:
         rig.finish(next(iter(rig.transfers.values())).job)
-        most = max(most, rig.core.transfers.pages_in_flight[Kind.PREFETCH])
+        most = max(most, rig.state.transfers.pages_in_flight[Kind.PREFETCH])
     assert most == 6 and [request.lease.tiers() for request in requests] == [(0, 0, 8)] * 3
 
 
@@ -170,10 +171,8 @@ def test_a_prompt_that_storage_lacks_evicts_nothing_from_the_host():
 def test_a_prefix_can_be_fetched_ahead_of_its_request():
     rig = Rig(host_pages=16, storage=True)
     rig.store(A)
-    ahead = rig.admit(rig.open(A), None)
-    rig.wait(ahead)
-    rig.close(ahead)
-    assert rig.core.lookup(rig.key(A)) == (0, 8) and rig.serve(A) == (0, 8, 0)
+    rig.operate(ops.Prefetch, A)
+    assert rig.in_memory(A) == (0, 8) and rig.serve(A) == (0, 8, 0)
 
 
 # Eviction
@@ -206,12 +205,7 @@ def test_a_lookup_is_not_a_use():
 
 
 def pin(rig, tokens, ttl_s=10):
-    request = rig.admit(rig.open(tokens), None)
-    rig.wait(request)
-    try:
-        return rig.call("pin", tuple(tokens), request.lease, ttl_s)
-    finally:
-        rig.close(request)
+    return rig.operate(ops.Pin, tokens, ttl_s=ttl_s)
 
 
 def flood(rig):
@@ -236,13 +230,13 @@ def test_a_pin_outlasts_a_flood_until_it_ends(pools, end):
     rig.serve(A[:4])
     assert pin(rig, A) == 4
     flood(rig)
-    assert sum(rig.serve(A[:4])) == rig.core.stats(0)["pinned_tokens"] == 4
+    assert sum(rig.serve(A[:4])) == rig.state.stats()["pinned_tokens"] == 4
     if end == "ttl":
         rig.sleep_until(10)
     elif end == "unpin":
-        assert rig.call("unpin", tuple(A)) == 4
+        assert rig.operate(ops.Unpin, A) == 4
     else:
-        rig.call("flush")
+        rig.flush()
     rig.assert_idle()
 
 

@@ -4,6 +4,7 @@ from typing import get_args
 
 import pytest
 
+from kvtier.runtime import operations as ops
 from kvtier.runtime.config import EvictionPolicy, WritePolicy
 from kvtier.runtime.core.jobs import Kind
 from support.core_rig import Rig, Subscriber, prompt
@@ -16,7 +17,7 @@ def test_one_hit_can_come_from_all_three_tiers():
     rig.serve(A[:5])
     rig.store(A)
     rig.serve(B[:6])
-    assert rig.core.lookup(rig.key(A)) == (2, 5)
+    assert rig.in_memory(A) == (2, 5)
     assert rig.serve(A) == (2, 3, 3)
 
 
@@ -103,7 +104,7 @@ def test_a_long_write_takes_little_of_the_host_from_pages_that_have_no_other_cop
     rig = Rig(device_pages=32, host_pages=32, storage=True)
     rig.serve(prompt(1, 32))
     rig.serve(prompt(2, 32))
-    assert rig.core.lookup(rig.key(prompt(1, 32))) == (0, 24) and len(rig.stores[0]) == 64
+    assert rig.in_memory(prompt(1, 32)) == (0, 24) and len(rig.stores[0]) == 64
 
 
 @pytest.mark.parametrize("host_pages", [2, 5])
@@ -120,26 +121,26 @@ def test_a_staging_buffer_is_no_tier():
     rig.serve(A[:2])
     rig.serve(B)
     assert rig.serve(A[:2]) == (0, 2, 0), "the cache, not the core, credits these to storage"
-    assert rig.core.stats(0)["host"]["capacity"] == 0
+    assert rig.state.stats()["host"]["capacity"] == 0
 
 
 def test_a_drain_does_not_wait_for_later_commits():
     rig = Rig(device_pages=16, host_pages=64, storage=True)
     rig.hung = {"BACKUP"}
     rig.serve(A)
-    transfers = rig.core.transfers
-    ticket = transfers.ticket
+    first = rig.submit(ops.Drain)
     rig.serve(B)
-    assert not transfers.drained(ticket)
+    second = rig.submit(ops.Drain)
+    assert first not in rig.answers
     rig.finish(rig.jobs(Kind.BACKUP)[0])
-    assert transfers.drained(ticket) and not transfers.drained(transfers.ticket)
+    assert first in rig.answers and second not in rig.answers
 
 
 def test_pages_that_are_flushed_on_their_way_are_counted():
     rig = Rig(host_pages=8, storage=True)
     rig.hung = {"BACKUP"}
     rig.serve(A)
-    rig.call("flush")
+    rig.flush()
     rig.hung.clear()
     assert (rig.drain(), len(rig.stores[0])) == (6, 2)
 
@@ -180,7 +181,7 @@ def test_a_long_queue_pins_nothing_and_a_refusal_takes_nothing():
     queued = [rig.open(A) for _ in range(20)]
     running = rig.admit(rig.open(B[:6]))
     assert rig.admit(queued[0]).lease.refused
-    assert rig.core.stats(0)["device"] == {"capacity": 8, "free": 0, "cached": 2, "held": 6}
+    assert rig.state.stats()["device"] == {"capacity": 8, "free": 0, "cached": 2, "held": 6}
     rig.close(running)
     assert rig.admit(queued[0]).lease.tiers() == (2, 0, 0)
 
@@ -205,7 +206,7 @@ def test_without_reuse_nothing_is_kept():
     rig = Rig(host_pages=8, storage=True, reuse=False)
     assert rig.serve(A) == rig.serve(A) == (0, 0, 0)
     assert rig.last.miss_reason == "disabled" and not rig.history
-    assert rig.core.stats(0)["device"]["free"] == 8
+    assert rig.state.stats()["device"]["free"] == 8
 
 
 @pytest.mark.parametrize("eviction_policy", get_args(EvictionPolicy))
@@ -213,7 +214,7 @@ def test_a_subscribers_copy_equals_the_tree(eviction_policy):
     rig = Rig(page_size=2, device_pages=4, host_pages=6, storage=True, eviction_policy=eviction_policy)
     subscriber = Subscriber(rig)
     for tokens in (A, A[:3] + B[:5], B, C, A, None, A):
-        rig.serve(tokens) if tokens else rig.call("flush")
+        rig.serve(tokens) if tokens else rig.flush()
         subscriber.check()
     assert subscriber.pages["device"] == subscriber.pages["host"] == set(rig.identify(A)[1])
 
@@ -223,4 +224,4 @@ def test_a_page_is_not_demoted_at_the_cost_of_a_better_one():
     for name in range(3):
         rig.serve(prompt(name, 4))
         rig.run()
-    assert [rig.core.lookup(rig.key(prompt(name, 4))) for name in range(3)] == [(0, 4), (0, 0), (4, 4)]
+    assert [rig.in_memory(prompt(name, 4)) for name in range(3)] == [(0, 4), (0, 0), (4, 4)]

@@ -5,16 +5,11 @@ Tokens and page ids are packed int32.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
-
-@dataclass
-class Prompt:
-    tokens: bytes
-    salt: str = ""
-    adapter: str = ""
-    spans: list[tuple[int, int, bytes]] = field(default_factory=list)
+from kvtier.runtime.core.leases import LeaseOptions
+from kvtier.runtime.operations import Operation, Prompt
 
 
 @dataclass
@@ -23,10 +18,9 @@ class Open:
 
     lease: int
     prompt: Prompt
-    limit: int
-    priority: int
-    store: bool
-    resumed: bool
+    limit: int | None
+    """By default, all but the last token may be reused."""
+    options: LeaseOptions
 
 
 @dataclass
@@ -35,7 +29,9 @@ class Admit:
 
     lease: int
     ask: int
-    tokens: int | None
+    tokens: int
+    more: int = 0
+    """Tokens after the hit, in place of `tokens` in all."""
 
 
 @dataclass
@@ -74,20 +70,7 @@ class Copied:
 
     job: int
     good: int
-
-
-@dataclass
-class Operate:
-    """Something that concerns no lease. Like `LoadInto` and `SaveFrom`, it is answered by `Done`."""
-
-    id: int
-    name: Literal[
-        "stats", "drain", "flush", "set_model_id", "clear_storage", "set_storage", "lookup", "prefetch",
-        "pin", "unpin", "sync",
-    ]  # fmt: skip
-    timeout_s: float
-    prompt: Prompt | None = None
-    value: Any = None
+    seconds: float = 0.0
 
 
 @dataclass
@@ -128,11 +111,21 @@ class Copy:
 
 @dataclass
 class Done:
+    """The answer to an operation, a `LoadInto` or a `SaveFrom`."""
+
     id: int
     value: Any = None
     error: str = ""
     kind: Literal["failure", "misuse", "timeout"] = "failure"
 
 
-Command = Open | Admit | Commit | Close | LoadInto | SaveFrom | Copied | Operate
-Reply = Opened | Granted | Refused | Copy | Done
+@dataclass
+class Ended:
+    """The cache has failed, and will answer nothing more."""
+
+    reason: str
+
+
+LeaseCommand = Open | Admit | Commit | Close | LoadInto | SaveFrom | Copied
+Command = LeaseCommand | Operation
+Reply = Opened | Granted | Refused | Copy | Done | Ended

@@ -1,0 +1,262 @@
+"""The actor around the core: it has the inbox and the clock, and carries out the core's instructions."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from itertools import count
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from kvtier.runtime.config import CacheConfig
+from kvtier.runtime.core.jobs import TRANSFERS, Cancel, Order, Report
+from kvtier.runtime.core.keys import Model, Namespace
+from kvtier.runtime.core.machine import Asked, Core, Event, Instruction, Joined, Left, Restate, Tick
+from kvtier.runtime.core.messages import Command, Done, Ended, Reply
+from kvtier.runtime.core.tasks import Describe, Tell
+from kvtier.runtime.core.tiers import Change
+from kvtier.runtime.core.turn import NEVER
+from kvtier.runtime.errors import CacheError
+from kvtier.runtime.faults import Fault
+from kvtier.runtime.operations import Drain, Operation, Sync
+from kvtier.runtime.ranks.build import build
+from kvtier.runtime.ranks.ticker import Ticker
+from kvtier.runtime.spec import KVSpec
+
+log = logging.getLogger(__name__)
+
+DRAIN_S = 30.0
+NOT_RANK_0 = "leases and operations belong to rank 0, which sends page tables to the others"
+_PROGRESS_S = 0.01  # each report of progress splits a node, so they are passed on no more often
+_SWEEP_S = 1.0
+
+
+class Controller:
+    """One rank's pools and workers, and on rank 0 the core.
+
+    Workers only `post` to the inbox, which the controller's thread empties. A client's `send` empties it
+    on the client's own thread, since a change of thread would cost more than most calls do.
+    """
+
+    def __init__(
+        self,
+        spec: KVSpec,
+        config: CacheConfig,
+        *,
+        model_id: str,
+        tensors: Sequence[Sequence[torch.Tensor]] | None = None,
+        device_tier: bool = True,
+        group: dist.ProcessGroup | None = None,
+        shared: bool = False,
+        needs_store: bool = True,
+    ) -> None:
+        """Other processes can map `shared` pools. Unless it `needs_store`, it waits for one that is down."""
+        self.spec, self.config = spec, config
+        self.failure: Future[str] = Future()
+        """Why the cache has ended, if anything but `close` ends it."""
+        model = Model(model_id, spec.parts, config.page_size, spec.bigram)
+        self.shard, ranks, self.options = build(
+            spec, config, model, tensors, device_tier, group, shared, needs_store
+        )
+        self.rank = ranks.rank if ranks else 0
+        missing = self.options.storage and self.shard.storage is None
+        self._core = Core(self.options, model, config, missing) if self.rank == 0 else None
+        self._clients: dict[int, Callable[[Reply], None]] = {}
+        self._numbers = count(1)
+        self._listener: Callable[[list[Change]], None] = lambda changes: None
+        self._inbox: deque[Event] = deque()
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._turn = threading.RLock()
+        self._working = self._closed = False
+        self._progress: dict[int, Report] = {}
+        self._progress_s, self._alarm_s = NEVER, 0.0
+        self._ticker = Ticker(ranks, self.shard, self.post, self._end) if ranks else None
+        self._workers = self._ticker or self.shard
+        if not self._ticker:
+            self.shard.report = self.post
+        self.shard.on_error = self.fail
+        self._thread = threading.Thread(target=self._run, name="kvtier-controller", daemon=True)
+        self._thread.start()
+
+    # For clients
+
+    def join(
+        self, deliver: Callable[[Reply], None], model_id: str | None = None, copies: bool = False
+    ) -> int:
+        """Returns the client's number. `deliver` is called on any thread, and must not block."""
+        client = next(self._numbers)
+        with self._turn:
+            if self._core and model_id is not None:
+                self._core.check_model_id(client, model_id)
+            self._clients[client] = deliver
+            self._take(Joined(client, copies, model_id))
+        if self.failure.done():
+            raise CacheError(self.failure.result())
+        return client
+
+    def send(self, client: int, commands: Sequence[Command]) -> None:
+        if self._core:
+            return self._take(Asked(client, commands))
+        for command in commands:  # another rank only lends its pool
+            if isinstance(command, Operation):
+                self._clients[client](Done(command.id, None, "" if isinstance(command, Sync) else NOT_RANK_0))
+
+    def leave(self, client: int) -> None:
+        """Free all that a client held. Its process must touch no page any more."""
+        del self._clients[client]
+        self._take(Left(client))
+
+    def listen(self, listener: Callable[[list[Change]], None]) -> None:
+        """It hears of all public pages in each tier, and then of each change. It must not block."""
+        with self._turn:
+            self._listener = listener
+            self._take(Restate())
+
+    def close(self, drain_s: float = DRAIN_S) -> None:
+        """Drain the writes, then let go of the pools. Other ranks wait here for rank 0."""
+        if self._core and not self.failure.done():
+            replies: SimpleQueue[Reply] = SimpleQueue()
+            with suppress(CacheError, Empty):
+                self.send(self.join(replies.put), [Drain(timeout_s=drain_s)])
+                if isinstance(done := replies.get(timeout=drain_s + DRAIN_S), Done) and done.error:
+                    log.warning("closing with writes unfinished: %s", done.error)
+        self._closed = True
+        self._bell.put(None)
+        self._thread.join()
+        if self._ticker:
+            self._ticker.close(3 * DRAIN_S)
+        self.shard.close()
+
+    # For workers
+
+    def post(self, event: Event) -> None:
+        self._inbox.append(event)
+        self._bell.put(None)
+
+    def fail(self, error: BaseException) -> None:
+        """End the cache, on every rank. What it holds can no longer be trusted."""
+        known = isinstance(error, CacheError)
+        reason = str(error) if known else f"the cache has failed: {type(error).__name__}: {error}"
+        if not self.failure.done():
+            log.error("%s", reason, exc_info=None if known else error)
+        if self._ticker:
+            self._ticker.fail(reason)
+        self._end(reason)
+
+    def _end(self, reason: str) -> None:
+        with suppress(InvalidStateError):  # the first reason stands
+            self.failure.set_result(reason)
+            for deliver in list(self._clients.values()):
+                deliver(Ended(reason))
+
+    # The actor
+
+    def _run(self) -> None:
+        while self._core and not (self._closed or self.failure.done()):
+            with suppress(Empty):
+                self._bell.get(
+                    timeout=max(0, min(self._alarm_s - time.monotonic(), threading.TIMEOUT_MAX / 2))
+                )
+            with self._turn:
+                if time.monotonic() >= self._alarm_s:
+                    self._alarm_s = NEVER
+                    self._workers.sweep()
+                    self._inbox.append(Tick())
+                if self._inbox:
+                    self._work(self._core)
+
+    def _take(self, event: Event) -> None:
+        if self._core:
+            with self._turn:
+                self._inbox.append(event)
+                if not self._working:  # or else a reply has led to this call, and its turn goes on
+                    self._work(self._core)
+
+    def _work(self, core: Core) -> None:
+        inbox, now_s = self._inbox, time.monotonic()
+        self._working = True
+        try:
+            if self._progress and now_s >= min(self._progress_s, core.wake_s):
+                inbox.extendleft(self._progress.values())
+            while inbox and not (self._closed or self.failure.done()):
+                event = inbox.popleft()
+                if type(event) is Report and self._holds_back(event, now_s):
+                    continue
+                for instruction in core.handle(event, now_s):
+                    self._carry_out(core, instruction)
+                if inbox:
+                    now_s = time.monotonic()
+        except BaseException as error:  # even an interrupt leaves the core halfway through a step
+            self.fail(error)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._working = False
+        wake_s = min(core.wake_s, self._progress_s, now_s + _SWEEP_S if core.state.transfers.jobs else NEVER)
+        if wake_s < self._alarm_s:
+            self._alarm_s = wake_s
+            self._bell.put(None)
+
+    def _holds_back(self, report: Report, now_s: float) -> bool:
+        """Keep a report of mere progress for a moment, in case a later one replaces it."""
+        held = self._progress.get(report.id)
+        if report.ended or report.fault is not Fault.NONE or report is held:
+            if self._progress.pop(report.id, None) and not self._progress:
+                self._progress_s = NEVER
+            return False
+        if held is None or report.good > held.good:
+            self._progress[report.id] = report
+            self._progress_s = min(self._progress_s, now_s + _PROGRESS_S)
+        return True
+
+    def _carry_out(self, core: Core, instruction: Instruction) -> None:
+        if isinstance(instruction, Tell):
+            if deliver := self._clients.get(instruction.client):
+                deliver(instruction.reply)
+        elif isinstance(instruction, Order):
+            self._workers.submit(instruction)
+        elif isinstance(instruction, Cancel):
+            self._workers.cancel(instruction.id)
+        elif isinstance(instruction, Describe):
+            self._carry_out(
+                core, Tell(instruction.client, Done(instruction.id, self._with_counts(instruction.stats)))
+            )
+        else:
+            # A tenant's tokens stay private, and a router would count them as hits for everyone.
+            public = Namespace().mark(core.state.turn.model)
+            if changes := [
+                change
+                for change in instruction.changes
+                if change.kind == "cleared"
+                or (change.namespace == public and (change.tier == "device" or self.options.host_tier))
+            ]:
+                self._listener(changes)
+
+    def _with_counts(self, stats: dict[str, Any]) -> dict[str, Any]:
+        counts, store, by_clients = self._workers.counts(), self.shard.storage, stats["transfers"]
+        stats["storage"] |= {
+            **{
+                name: store.info.get(name) if store else None
+                for name in ("location", "capacity_bytes", "used_bytes")
+            },
+            "corrupt": counts["corrupt"],
+            "errors": counts["errors"],
+            "healthy": stats["storage"]["healthy"] and not counts["sick"],
+        }
+        stats["transfers"] = {}
+        for kind in TRANSFERS:
+            pages, seconds = by_clients.get(kind, (0, 0.0))
+            stats["transfers"][kind.label] = {
+                "bytes": counts[f"{kind.label}_bytes"]
+                + pages * self.spec.token_bytes * self.config.page_size,
+                "seconds": counts[f"{kind.label}_us"] / 1e6 + seconds,
+            }
+        return stats

@@ -1,0 +1,135 @@
+"""Which store is attached. It is changed or cleared by one operation at a time, on all ranks or on none."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from pydantic import ValidationError
+
+from kvtier.runtime.config import StorageConfig, StorageTuning
+from kvtier.runtime.core.jobs import Kind, Report
+from kvtier.runtime.core.state import State
+from kvtier.runtime.core.tasks import NOBODY, Task
+from kvtier.runtime.operations import SetStorage
+from kvtier.runtime.store.changes import changed_options
+
+_BACKEND, _OPTIONS = "hicache_storage_backend", "hicache_storage_backend_extra_config"
+_CORES_OWN = StorageTuning.model_fields.keys() - {"extra_backend_tag"}
+_RETRY_S = 2.0
+
+
+class Attachment:
+    """A change goes OPEN, then SWAP or DISCARD. A clear waits for the backups in flight, then goes CLEAR."""
+
+    def __init__(self, state: State, config: StorageConfig, missing: bool) -> None:
+        self._state, self._turn = state, state.turn
+        if not state.options.host_pages:
+            config = config.model_copy(update={_BACKEND: "none"})
+        self.config = self._new = config
+        self.missing = missing
+        """The store could not be opened. Its jobs fail, and opening it is tried until it works."""
+        self.tasks: deque[Task] = deque()  # the first is under way
+        self._step: Kind | None = None
+        self._job = 0
+        self._swapped_at = 0  # jobs before this one may still be with an earlier store
+        self._last_options = {config.hicache_storage_backend: config.hicache_storage_backend_extra_config}
+        self._retry_s = 0.0
+        if missing:
+            self._turn.wake_at(self._retry_s)
+
+    def request(self, task: Task) -> None:
+        if self.tasks and self.tasks[0].client == NOBODY:
+            self._end()
+        self.tasks.append(task)
+        self._turn.wake_at(task.deadline_s)
+        self.step()
+
+    def step(self) -> None:
+        while self.tasks and self._step is None:
+            self._begin(self.tasks[0])
+        if self._step is Kind.CLEAR and not self._job:
+            jobs = self._state.transfers.jobs.values()
+            if not any(job.kind is Kind.BACKUP and job.id > self._swapped_at for job in jobs):
+                self._job = self._turn.order(Kind.CLEAR)  # only now, or their pages would come back
+
+    def _begin(self, task: Task) -> None:
+        if isinstance(task.operation, SetStorage):
+            self._begin_change(task.operation)
+        elif self.config.hicache_storage_backend == "none":
+            self._end().fail("no storage backend is attached", "misuse")
+        elif self.missing:
+            self._end().fail("the store cannot be opened, so it cannot be cleared")
+        else:
+            self._step = Kind.CLEAR
+            self._state.set_storage(False)
+
+    def _begin_change(self, change: SetStorage) -> None:
+        old = {name: getattr(self.config, name) for name in StorageConfig.model_fields}
+        backend = str(change.settings.get(_BACKEND, old[_BACKEND]))
+        options = changed_options(self._last_options.get(backend, {}), change.option_changes)
+        try:
+            self._new = StorageConfig.model_validate(old | {_OPTIONS: options} | change.settings)
+        except ValidationError as error:
+            return self._end().fail(error, "misuse")
+        if _store(self._new) == _store(self.config) and not (self.missing and _BACKEND in change.settings):
+            self._apply()
+            self._end().finish()
+        elif backend != "none" and not self._state.options.host_pages:
+            self._end().fail("storage cannot be attached while the radix cache is disabled", "misuse")
+        else:
+            self._step, self._job = Kind.OPEN, self._turn.order(Kind.OPEN, self._new.model_dump(mode="json"))
+
+    def report(self, report: Report) -> None:
+        if report.id != self._job:
+            return
+        if report.good and self._step is Kind.OPEN:
+            self._state.set_storage(False)
+            self._step = Kind.SWAP
+            self._job = self._swapped_at = self._turn.order(Kind.SWAP)
+        elif report.good:
+            self._end().finish()
+        elif self._step is Kind.OPEN:
+            self._end().fail(report.error, "misuse")
+        else:
+            self._end().fail(report.error)
+
+    def expire(self) -> None:
+        for task in reversed(list(self.tasks)):
+            if task.is_late():
+                if task is self.tasks[0]:
+                    self._end()
+                else:
+                    self.tasks.remove(task)
+                task.time_out()
+        if self.missing and not self.tasks:
+            if self._turn.now_s < self._retry_s:
+                return self._turn.wake_at(self._retry_s)
+            again = SetStorage(settings={_BACKEND: self.config.hicache_storage_backend})
+            self.request(Task(self._turn, NOBODY, again))
+
+    def _end(self) -> Task:
+        """Leave the task that is under way, at whatever step it is."""
+        step, self._step, self._job = self._step, None, 0
+        if step is Kind.OPEN:
+            self._turn.order(Kind.DISCARD)
+        elif step is Kind.SWAP:  # every rank gets to it, even if late
+            self._apply()
+            self.missing = False
+        if step in (Kind.SWAP, Kind.CLEAR):
+            self._state.set_storage(self.config.hicache_storage_backend != "none")
+        if self.missing:
+            self._retry_s = self._turn.now_s + _RETRY_S
+            self._turn.wake_at(self._retry_s)
+        return self.tasks.popleft()
+
+    def _apply(self) -> None:
+        self.config = config = self._new
+        self._last_options[config.hicache_storage_backend] = config.hicache_storage_backend_extra_config
+        self._state.options.tune(config)
+
+
+def _store(config: StorageConfig) -> tuple[str, dict[str, Any]]:
+    """What cannot change without opening the store anew."""
+    options = config.hicache_storage_backend_extra_config
+    return config.hicache_storage_backend, {name: options[name] for name in options.keys() - _CORES_OWN}

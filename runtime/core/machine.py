@@ -1,0 +1,277 @@
+"""The core: an event goes in with the time, and instructions come out. It has no I/O, threads or clock."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from kvtier.runtime import operations as ops
+from kvtier.runtime.config import StorageConfig
+from kvtier.runtime.core import messages
+from kvtier.runtime.core.allocator import page_ids
+from kvtier.runtime.core.attachment import Attachment
+from kvtier.runtime.core.jobs import Cancel, Job, Kind, Order, Report
+from kvtier.runtime.core.keys import TOKEN_BYTES, Key, Model
+from kvtier.runtime.core.leases import Lease
+from kvtier.runtime.core.operations import Operations
+from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.state import State
+from kvtier.runtime.core.tasks import Describe, Task, Tell
+from kvtier.runtime.core.tiers import Change
+from kvtier.runtime.core.turn import NEVER
+from kvtier.runtime.errors import Misuse
+
+log = logging.getLogger(__name__)
+
+MAX_LEASES = 65536
+_MAX_OPERATIONS = 4096
+
+
+class Asked(NamedTuple):
+    client: int
+    commands: Sequence[messages.Command]
+
+
+class Joined(NamedTuple):
+    client: int
+    copies: bool = False
+    """It holds the engine's tensors, and so carries out its own loads and saves."""
+    model_id: str | None = None
+
+
+class Left(NamedTuple):
+    """Its process touches no page any more."""
+
+    client: int
+
+
+class Tick:
+    """The time has reached `Core.wake_s`."""
+
+
+class Restate:
+    """Publish all that each tier holds, and from now on each change."""
+
+
+class Publish(NamedTuple):
+    changes: list[Change]
+
+
+Event = Asked | Report | Joined | Left | Tick | Restate
+Instruction = Tell | Order | Cancel | Describe | Publish
+
+
+@dataclass(eq=False)
+class _Client:
+    number: int
+    copies: bool
+    leases: dict[int, Lease] = field(default_factory=dict)
+    jobs: set[int] = field(default_factory=set)
+
+
+class Core:
+    """A client's mistake is answered, and changes nothing. After any exception the core must not be used."""
+
+    def __init__(self, options: Options, model: Model, storage: StorageConfig, missing: bool = False) -> None:
+        """`storage` is what the ranks have opened, or with `missing` have failed to."""
+        self.state = State(options)
+        self.attachment = Attachment(self.state, storage, missing)
+        self.operations = Operations(self.state, self.attachment)
+        self.clients: dict[int, _Client] = {}
+        self._turn = self.state.turn
+        self._model, self._turn.model = model, model.name
+        self._asks: dict[Lease, tuple[int, messages.Admit]] = {}  # the last that is unanswered, and whose
+        self._transfers: dict[int, tuple[int, int]] = {}  # by job: who asked, and the request's id
+
+    @property
+    def wake_s(self) -> float:
+        return self._turn.wake_s
+
+    def handle(self, event: Event, now_s: float) -> list[Instruction]:
+        turn, tiers = self._turn, self.state.tiers
+        turn.now_s = now_s
+        if isinstance(event, Asked):
+            client = self.clients[event.client]
+            for command in event.commands:
+                self._obey(client, command)
+        elif isinstance(event, Report):
+            self._take(event)
+        elif isinstance(event, Joined):
+            self.clients[event.client] = _Client(event.client, event.copies)
+            if event.model_id is not None:
+                self._set_model_id(event.client, event.model_id)
+        elif isinstance(event, Left):
+            self._leave(self.clients[event.client])
+        elif isinstance(event, Restate):
+            tiers.restate()
+        while now_s >= turn.wake_s:
+            turn.wake_s = NEVER
+            self.attachment.expire()
+            self.operations.expire()
+            self.state.expire()
+            self._follow_up()
+        if tiers.changes:
+            turn.instructions.append(Publish(tiers.changes))
+            tiers.changes = []
+        instructions, turn.instructions = turn.instructions, []
+        return instructions
+
+    def _follow_up(self) -> None:
+        """Answer what the last step has settled."""
+        turn = self._turn
+        if self.attachment.tasks:
+            self.attachment.step()
+        for lease in turn.answered:  # which grows meanwhile
+            if lease.pending:
+                continue
+            if asked := self._asks.pop(lease, None):
+                turn.instructions.append(Tell(asked[0], self._answer(lease, asked[1])))
+            elif lease in self.operations.leases:
+                self.operations.answered(lease)
+        turn.answered.clear()
+        if self.operations.drains:
+            self.operations.end_drains()
+
+    def _answer(self, lease: Lease, admit: messages.Admit) -> messages.Reply:
+        if lease.refused:
+            return messages.Refused(admit.lease, admit.ask)
+        return messages.Granted(admit.lease, admit.ask, lease.pages.tobytes(), **self.state.reuse(lease))
+
+    def _tell(self, client: int, reply: messages.Reply) -> None:
+        self._turn.instructions.append(Tell(client, reply))
+
+    def _take(self, report: Report) -> None:
+        if job := self.state.transfers.jobs.get(report.id):
+            self.state.report(report)
+            if report.ended and (asker := self._transfers.pop(job.id, None)):
+                self._tell(asker[0], messages.Done(asker[1], job.good * self.state.options.page_size))
+        elif report.ended:
+            self.attachment.report(report)
+            self.operations.report(report)
+        self._follow_up()
+
+    def _leave(self, client: _Client) -> None:
+        for job in sorted(client.jobs):
+            self._take(Report(job, 0))
+        for number in list(client.leases):
+            self._obey(client, messages.Close(number))
+        del self.clients[client.number]
+
+    # Commands
+
+    def _obey(self, client: _Client, command: messages.Command) -> None:
+        try:
+            self._apply(client, command)
+        except Misuse as error:
+            match command:
+                case messages.Open():
+                    self._tell(client.number, messages.Refused(command.lease, 0, str(error)))
+                case messages.Admit():
+                    self._tell(client.number, messages.Refused(command.lease, command.ask, str(error)))
+                case messages.LoadInto() | messages.SaveFrom() | ops.Operation():
+                    self._tell(client.number, messages.Done(command.id, None, str(error), "misuse"))
+                case _:
+                    log.warning("ignored a %s: %s", type(command).__name__, error)
+        self._follow_up()
+
+    def _apply(self, client: _Client, command: messages.Command) -> None:
+        state, size = self.state, self.state.options.page_size
+        match command:
+            case messages.Open(number):
+                if len(client.leases) >= MAX_LEASES or number in client.leases:
+                    raise Misuse(f"a client can have {MAX_LEASES} leases open, each with its own number")
+                lease = client.leases[number] = state.open(
+                    self._key(command.prompt), command.limit, command.options
+                )
+                self._tell(client.number, messages.Opened(number, lease.memory_at_open * size))
+            case messages.Admit(number):
+                state.admit(lease := _lease(client, number), command.tokens, command.more)
+                self._asks[lease] = (client.number, command)
+            case messages.Commit(number):
+                state.commit(_lease(client, number), command.tokens, command.more)
+            case messages.Close(number) if number in client.leases:
+                state.close(lease := client.leases.pop(number))
+                self._asks.pop(lease, None)
+            case messages.LoadInto(request, number):
+                job = state.load_into(_lease(client, number), command.start // size, page_ids(command.pages))
+                self._await(client, request, job)
+            case messages.SaveFrom(request, number):
+                job = state.save_from(
+                    _lease(client, number), command.tokens, command.more, page_ids(command.pages)
+                )
+                self._await(client, request, job)
+            case messages.Copied(job_id, good) if job_id in client.jobs:
+                client.jobs.remove(job_id)
+                copied = self.operations.copied[state.transfers.jobs[job_id].kind]
+                copied[0] += good
+                copied[1] += command.seconds
+                self._take(Report(job_id, good))
+            case ops.Operation():
+                self._operate(Task(self._turn, client.number, command))
+
+    def _await(self, client: _Client, request: int, job: Job | None) -> None:
+        if job is None:
+            return self._tell(client.number, messages.Done(request, 0))
+        self._transfers[job.id] = (client.number, request)
+        if client.copies:  # so the job goes to the client, not to the ranks
+            client.jobs.add(job.id)
+            instructions = self._turn.instructions
+            at = next(at for at in reversed(range(len(instructions))) if instructions[at] is job)
+            copy = messages.Copy(
+                request, job.id, job.kind is Kind.LOAD, job.device.tobytes(), job.host.tobytes()
+            )
+            instructions[at] = Tell(client.number, copy)
+
+    def _operate(self, task: Task) -> None:
+        operations = self.operations
+        if len(operations) >= _MAX_OPERATIONS:
+            return task.fail(f"{_MAX_OPERATIONS} operations are already under way")
+        match operation := task.operation:
+            case ops.Stats():
+                operations.stats(task)
+            case ops.Drain():
+                operations.drain(task)
+            case ops.Lookup():
+                operations.look_up(task, self._key(operation.prompt), operation.limit)
+            case ops.Prefetch() | ops.Pin():
+                operations.warm(task, self._key(operation.prompt))
+            case ops.Unpin():
+                operations.unpin(task, self._key(operation.prompt))
+            case ops.ClearStorage() | ops.SetStorage():
+                self.attachment.request(task)
+            case ops.Flush():
+                self.state.flush()
+                task.finish()
+            case ops.SetModelId():
+                self._set_model_id(task.client, operation.model_id)
+                task.finish()
+            case ops.Sync():
+                task.finish()
+            case _:
+                raise Misuse(f"a cache has no operation {type(operation).__name__}")
+
+    def _key(self, prompt: ops.Prompt) -> Key:
+        if not prompt.tokens or len(prompt.tokens) % TOKEN_BYTES:
+            raise Misuse("a prompt needs at least one token")
+        mark, model = prompt.namespace.mark(self._turn.model), self._model
+        return Key(prompt.tokens, mark, model.page_size, prompt.spans, model.bigram)
+
+    def check_model_id(self, client: int, model_id: str) -> None:
+        if model_id != self._model.id and self.clients.keys() - {client}:
+            raise Misuse("the model_id differs from the one that this cache's other clients use")
+
+    def _set_model_id(self, client: int, model_id: str) -> None:
+        self.check_model_id(client, model_id)
+        if model_id != self._model.id:
+            self._model = replace(self._model, id=model_id)
+            self._turn.model = self._model.name
+            self.state.flush(stale=True)
+            self._follow_up()
+
+
+def _lease(client: _Client, number: int) -> Lease:
+    if number not in client.leases:
+        raise Misuse("the lease is closed, or could not be opened")
+    return client.leases[number]

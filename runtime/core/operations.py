@@ -1,0 +1,143 @@
+"""Carrying out the operations that wait: drains, stats, and those that take a prompt through a lease."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from kvtier.runtime.core.attachment import Attachment
+from kvtier.runtime.core.jobs import Job, Kind, Report
+from kvtier.runtime.core.keys import TOKEN_BYTES, Key, digest
+from kvtier.runtime.core.leases import Lease, Purpose
+from kvtier.runtime.core.state import State
+from kvtier.runtime.core.tasks import Describe, Task
+from kvtier.runtime.errors import Misuse
+from kvtier.runtime.operations import Lookup, Pin
+
+
+class _Queued(NamedTuple):
+    """What was on its way down when a drain began."""
+
+    touch_rounds: int
+    ticket: int
+    writes: list[Job]
+
+
+class Operations:
+    def __init__(self, state: State, attachment: Attachment) -> None:
+        self._state, self._attachment, self._turn = state, attachment, state.turn
+        self.leases: dict[Lease, Task] = {}
+        self.drains: dict[Task, _Queued] = {}
+        self._stats: list[Task] = []
+        self._refresh = 0  # the job that they wait for
+        self.copied = {Kind.WRITE: [0, 0.0], Kind.LOAD: [0, 0.0]}
+        """The pages that clients have copied themselves, and the seconds that it took."""
+
+    def __len__(self) -> int:
+        return len(self.leases) + len(self.drains) + len(self._stats) + len(self._attachment.tasks)
+
+    # Through a lease
+
+    def look_up(self, task: Task, key: Key, limit: int | None) -> None:
+        lease = self._state.open(key, limit, purpose=Purpose.LOOK)
+        self.leases[lease] = task
+        self._state.admission.ask(lease, task.operation.timeout_s)
+
+    def warm(self, task: Task, key: Key) -> None:
+        """For a prefetch or a pin, which serve longer prompts too, and so take every whole page."""
+        if isinstance(pin := task.operation, Pin) and not 0 < pin.ttl_s < math.inf:
+            raise Misuse(f"a pin's time to live must be a positive number of seconds, not {pin.ttl_s}")
+        lease = self._state.open(key, len(key.data) // TOKEN_BYTES, purpose=Purpose.WARM)
+        self.leases[lease] = task
+        self._turn.wake_at(task.deadline_s)
+        self._state.admit(lease)
+
+    def answered(self, lease: Lease) -> None:
+        state, task = self._state, self.leases.pop(lease)
+        if isinstance(pin := task.operation, Pin):
+            tail = lease.held[0] if lease.held else lease.tail
+            assert tail is not None
+            try:
+                pages = state.pins.add(_pin_name(lease.key), tail, self._turn.now_s + pin.ttl_s)
+            except Misuse as error:
+                task.fail(error, "misuse")
+            else:
+                task.finish(pages * state.options.page_size)
+        else:
+            task.finish(state.reuse(lease))
+        state.close(lease)
+
+    def unpin(self, task: Task, key: Key) -> None:
+        task.finish(self._state.pins.remove(_pin_name(key)) * self._state.options.page_size)
+        self._state.move_on()
+
+    # Drains
+
+    def drain(self, task: Task) -> None:
+        state = self._state
+        writes = [job for job in state.transfers.jobs.values() if job.kind is Kind.WRITE]
+        self.drains[task] = _Queued(state.touches.hurry(), state.tiers.unsaved.ticket, writes)
+        self._turn.wake_at(task.deadline_s)
+
+    def end_drains(self) -> None:
+        """In the order of their arrival, since each waits for all that those before it do."""
+        state = self._state
+        for task, queued in list(self.drains.items()):
+            writes = queued.writes
+            while writes and (writes[-1].cancelled or writes[-1].id not in state.transfers.jobs):
+                writes.pop()
+            if (
+                writes
+                or state.touches.rounds < queued.touch_rounds
+                or not state.saving.drained(queued.ticket)
+            ):
+                return
+            del self.drains[task]
+            task.finish(state.tiers.unsaved.tally() * state.options.page_size)
+
+    # Stats
+
+    def stats(self, task: Task) -> None:
+        if self._attachment.config.hicache_storage_backend == "none":
+            return self._describe(task)
+        self._stats.append(task)
+        self._refresh = self._refresh or self._turn.order(Kind.REFRESH)
+        self._turn.wake_at(task.deadline_s)
+
+    def report(self, report: Report) -> None:
+        if report.id == self._refresh:
+            self._end_stats()
+
+    def _end_stats(self) -> None:
+        for task in self._stats:
+            self._describe(task)
+        self._stats, self._refresh = [], 0
+
+    def _describe(self, task: Task) -> None:
+        config = self._attachment.config
+        stats: dict[str, Any] = self._state.stats()
+        stats["storage"] = {
+            "backend": config.hicache_storage_backend,
+            "healthy": not self._attachment.missing,
+            "prefetch_policy": config.hicache_storage_prefetch_policy,
+            "write_policy": config.hicache_write_policy,
+        }
+        stats["transfers"] = {kind: tuple(copied) for kind, copied in self.copied.items()}
+        self._turn.instructions.append(Describe(task.client, task.operation.id, stats))
+
+    # Time
+
+    def expire(self) -> None:
+        if any([task.is_late() for task in self._stats]):  # noqa: C419
+            self._end_stats()
+        for task in [task for task in self.drains if task.is_late()]:
+            del self.drains[task]
+            task.time_out()
+        for lease, task in list(self.leases.items()):
+            if lease.pending and not isinstance(task.operation, Lookup) and task.is_late():
+                self._state.close(lease)
+                self.leases.pop(lease).time_out()
+
+
+def _pin_name(key: Key) -> bytes:
+    return digest(bytes(key.data), *(b"%d %b" % mark for mark in key.marks.items()))

@@ -1,0 +1,111 @@
+"""A lease's dealings with storage: asking what it has, and reading that into the host pool."""
+
+from __future__ import annotations
+
+from kvtier.runtime.core.allocator import page_ids
+from kvtier.runtime.core.jobs import Job, Kind
+from kvtier.runtime.core.keys import HASH_BYTES, chain
+from kvtier.runtime.core.leases import Lease, Purpose
+from kvtier.runtime.core.patience import LONGEST_WAIT_S, Patience
+from kvtier.runtime.core.saving import Saving
+from kvtier.runtime.core.transfers import Transfers
+from kvtier.runtime.core.tree import Node
+from kvtier.runtime.faults import Fault
+
+_MISS_REASONS = {Fault.CORRUPT: "corrupt", Fault.FAILED: "store_down"}
+
+
+class Prefetch:
+    def __init__(self, transfers: Transfers, saving: Saving) -> None:
+        self._transfers, self._saving = transfers, saving
+        self._tiers, self._options, self._turn = transfers.tiers, transfers.options, transfers.turn
+        self.patience = Patience(self._options)
+
+    def fetch(self, lease: Lease, reach: Node, hole: Node | None, can_load: bool) -> bool:
+        """Ask storage for what follows `reach`. True if the lease should wait: for its job, or for pages."""
+        transfers = self._transfers
+        if not (self._options.storage and lease.may_fetch) or reach.end >= lease.limit:
+            return False
+        job = hole.job if hole and hole.job and hole.job.kind is Kind.PREFETCH else None
+        if job is None and lease.job and lease.job.kind is Kind.PROBE:
+            job = lease.job
+        probed = lease.probed_from is not None and lease.probed_from <= reach.end
+        if job is None and probed and (reach.end >= lease.stored_to or lease.purpose is Purpose.LOOK):
+            return False
+        if job is None and not probed and not self._worth_reading(lease.limit - reach.end):
+            if self._tiers.was_evicted(lease.key, reach.end):
+                lease.miss_reason = "below_threshold"
+            return False
+        if lease.pending and not self._is_patient(lease, reach.end):
+            return False
+        if job is None and not probed:
+            job = self._probe(lease, reach)
+        elif job is None and (lease.pending or lease.fetched_from is None):
+            job = self._read(lease, reach)
+        if job is None:
+            # With pages on the host, a load makes room. Without a load, only another read's end can.
+            if can_load and (lease.purpose is Purpose.RUN or not transfers.pages_in_flight[Kind.PREFETCH]):
+                return False
+            if not lease.pending or not transfers.jobs:
+                return False
+        elif job.kind is Kind.PREFETCH and (lease.fetched_from is None or reach.end < lease.fetched_from):
+            lease.fetched_from = reach.end
+        transfers.wait(lease, job)
+        return True
+
+    def _worth_reading(self, pages: int) -> bool:
+        return pages * self._options.page_size >= self._options.prefetch_threshold
+
+    def _is_patient(self, lease: Lease, reach: int) -> bool:
+        size, now_s = self._options.page_size, self._turn.now_s
+        if lease.purpose is Purpose.WARM:
+            deadline_s = lease.fetch_began_s + LONGEST_WAIT_S
+        elif lease.purpose is Purpose.LOOK:
+            deadline_s = lease.deadline_s
+        else:
+            first = min(reach, lease.memory_at_open)
+            tokens = ((lease.stored_to if lease.stored_to > reach else lease.limit) - first) * size
+            deadline_s = self.patience.deadline_s(lease.fetch_began_s, tokens, (reach - first) * size)
+            if lease.fetch_began_s < deadline_s <= now_s:
+                self.patience.gave_up(now_s)
+        if now_s < min(deadline_s, lease.deadline_s):
+            self._turn.wake_at(deadline_s)
+            return True
+        lease.may_fetch = False
+        lease.miss_reason = "store_down" if lease.purpose is Purpose.LOOK else "timed_out"
+        return False
+
+    def _probe(self, lease: Lease, reach: Node) -> Job:
+        """Ask first, so that a prompt that storage lacks evicts nothing from the host."""
+        tree, size = self._tiers.tree, self._tiers.tree.page_bytes
+        job = self._transfers.begin(Kind.PROBE, reach.end, lease.limit - reach.end)
+        data = lease.key.data[reach.end * size : lease.limit * size]
+        job.hashes = chain(tree.last_hash(reach), data, size, lease.key.marks, reach.end)
+        return job
+
+    def _read(self, lease: Lease, reach: Node) -> Job | None:
+        tiers, options, start = self._tiers, self._options, reach.end
+        budget = max(1, int(options.host_pages * options.prefetch_fraction))
+        budget -= self._transfers.pages_in_flight[Kind.PREFETCH]
+        if lease.held and lease.purpose is Purpose.RUN and lease.pending:
+            budget -= start - lease.held[1]  # leave a way down for the pages that its load will evict
+        host = self._saving.take_host(max(0, min(min(lease.stored_to, lease.limit) - start, budget)))
+        nodes = tiers.holes(lease, reach, start + len(host))
+        count = nodes[-1].end - start if nodes else 0
+        tiers.host.give(host[count:])
+        if not nodes:
+            return None
+        job = self._transfers.fill(Kind.PREFETCH, nodes, page_ids(), host[:count])
+        at = (start - (lease.probed_from or 0)) * HASH_BYTES
+        job.hashes = lease.hashes[at : at + count * HASH_BYTES]
+        return job
+
+    def learn(self, lease: Lease, job: Job, fault: Fault) -> None:
+        """A probe or a read that the lease waited for has ended."""
+        end = job.start + job.good
+        if job.kind is Kind.PROBE:
+            lease.probed_from, lease.hashes = job.start, bytes(job.hashes)
+            lease.stored_to = end if self._worth_reading(job.good) else job.start
+            lease.miss_reason = _MISS_REASONS.get(fault, "below_threshold" if lease.stored_to < end else None)
+        elif job.good < job.count:
+            lease.may_fetch, lease.miss_reason = False, _MISS_REASONS.get(fault, "evicted")

@@ -1,0 +1,53 @@
+"""An operation that is under way, and the instructions that answer a client."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from kvtier.runtime.core.messages import Done, Reply
+from kvtier.runtime.core.turn import Turn
+from kvtier.runtime.operations import Operation
+
+NOBODY = 0
+"""The client of what the core does of its own accord."""
+
+
+class Tell(NamedTuple):
+    client: int
+    reply: Reply
+
+
+class Describe(NamedTuple):
+    """Answer `Stats`, once the ranks' own counts have been added to these."""
+
+    client: int
+    id: int
+    stats: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Task:
+    turn: Turn
+    client: int
+    operation: Operation
+
+    def __post_init__(self) -> None:
+        self.deadline_s = self.turn.now_s + self.operation.timeout_s
+
+    def is_late(self) -> bool:
+        """If not, the core wakes when it is."""
+        if self.turn.now_s >= self.deadline_s:
+            return True
+        self.turn.wake_at(self.deadline_s)
+        return False
+
+    def finish(self, value: Any = None) -> None:
+        self.turn.instructions.append(Tell(self.client, Done(self.operation.id, value)))
+
+    def fail(self, error: object, kind: Literal["failure", "misuse", "timeout"] = "failure") -> None:
+        self.turn.instructions.append(Tell(self.client, Done(self.operation.id, None, str(error), kind)))
+
+    def time_out(self) -> None:
+        name, timeout_s = type(self.operation).__name__.lower(), self.operation.timeout_s
+        self.fail(f"{name.replace('storage', '_storage')} did not finish within {timeout_s:g} s", "timeout")

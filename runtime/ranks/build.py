@@ -1,0 +1,124 @@
+"""Makes one rank's pools and opens its store. Each stage runs on every rank, and fails on all or on none."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from kvtier.backends.base import BackendError
+from kvtier.runtime.config import CacheConfig
+from kvtier.runtime.core.keys import Model, digest
+from kvtier.runtime.core.options import Options
+from kvtier.runtime.errors import CacheError
+from kvtier.runtime.pools import devices, sizing
+from kvtier.runtime.pools.host import usable_cores
+from kvtier.runtime.pools.pool import Pool
+from kvtier.runtime.ranks.group import Group
+from kvtier.runtime.ranks.shard import Shard
+from kvtier.runtime.spec import KVSpec
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def build(
+    spec: KVSpec,
+    config: CacheConfig,
+    model: Model,
+    tensors: Sequence[Sequence[torch.Tensor]] | None,
+    device_tier: bool,
+    process_group: dist.ProcessGroup | None,
+    shared: bool,
+    needs_store: bool,
+) -> tuple[Shard, Group | None, Options]:
+    """The arguments are `Controller`'s. There is a group only if it has several ranks."""
+    size = config.page_size
+    group = Group(process_group) if process_group is not None and process_group.size() > 1 else None
+    rank, ranks = local_rank, local_ranks = (group.rank, group.size) if group else (0, 1)
+    if group:
+        local_rank, local_ranks = (
+            int(os.environ.get("LOCAL_RANK", rank)),
+            int(os.environ.get("LOCAL_WORLD_SIZE", ranks)),
+        )
+
+    def plan() -> tuple[Pool | None, torch.device, sizing.Sizes]:
+        adopted = None if tensors is None else Pool.adopt(spec, size, tensors)
+        device = adopted.device if adopted else devices.choose(config, local_rank, in_engine=not shared)
+        pages = adopted.pages if adopted else None
+        return (
+            adopted,
+            device,
+            sizing.fit(config, spec.token_bytes * size, device, pages, device_tier, local_ranks),
+        )
+
+    def allocate() -> Shard:
+        pool, host = adopted, None
+        if pool is None and sizes.device_pages:
+            # One more page, which no lease gets: a batch's padding can point at it.
+            pool = Pool.allocate(spec, size, sizes.device_pages + 1, device, shared=shared)
+            undo.callback(pool.close)
+        if sizes.host_pages:
+            lend, numa = shared and pool is None, not config.disable_hicache_numa_detect
+            host = Pool.allocate(spec, size, sizes.host_pages, shared=lend, near=device, bind_numa=numa)
+            undo.callback(host.close)
+        threads = max(1, min(8, usable_cores() // local_ranks))
+        shard = Shard(pool, host, config.hicache_io_backend, rank, ranks, threads)
+        undo.callback(shard.close)
+        return shard
+
+    def open_store() -> None:
+        try:
+            shard.prepare(config)
+        except BackendError as error:
+            raise CacheError(str(error)) from None
+
+    with ExitStack() as undo:
+        if group:
+            undo.callback(group.close)
+            group.check_shards(spec, digest(repr((model, device_tier)).encode()))
+        adopted, device, sizes = _on_all_ranks(group, plan)
+        if group:
+            sizes = sizing.Sizes(*group.agree(list(sizes), ""))
+        shard = _on_all_ranks(group, allocate)
+        has_store = sizes.host_pages > 0 and config.hicache_storage_backend != "none"
+        try:
+            _on_all_ranks(group, open_store if has_store else lambda: None)
+            shard.swap()
+        except CacheError as error:
+            if needs_store:
+                raise
+            log.warning("going on without the store, until it can be opened: %s", error)
+            shard.discard()
+        undo.pop_all()
+    options = Options(
+        size,
+        *sizes,
+        staging=sizing.is_staging(config),
+        reuse=not config.disable_radix_cache,
+        eviction_policy=config.radix_eviction_policy,
+        load_back_threshold=config.hicache_load_back_threshold,
+        prefetch_fraction=config.hicache_prefetch_fraction,
+        pin_fraction=config.pin_fraction,
+        storage=has_store,
+    )
+    options.tune(config)
+    return shard, group, options
+
+
+def _on_all_ranks(group: Group | None, stage: Callable[[], T]) -> T:
+    if group is None:
+        return stage()
+    try:
+        result = stage()
+    except Exception as error:
+        group.agree([], str(error) or repr(error))
+        raise
+    group.agree([], "")
+    return result

@@ -1,0 +1,185 @@
+"""Keeps the ranks' queues in step.
+
+In a tick, rank 0 broadcasts the new and the cancelled jobs, and one all_reduce(MIN) gathers each job's
+good pages and whether it has ended. Ticks run only while jobs are in flight, plus a heartbeat.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+import torch
+
+from kvtier.runtime.core.allocator import page_ids
+from kvtier.runtime.core.jobs import Kind, Order, Report
+from kvtier.runtime.core.keys import HASH_BYTES
+from kvtier.runtime.errors import CacheError
+from kvtier.runtime.faults import Fault
+from kvtier.runtime.ranks.group import Group
+from kvtier.runtime.ranks.shard import COUNTS, Shard
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_S = 1.0
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.0005, 0.05
+
+
+def _result(report: Report) -> int:
+    """Under MIN, the fault that counts is that of the rank with the fewest good pages."""
+    return report.good * len(Fault) + report.fault
+
+
+def _pack(order: Order) -> list[Any]:
+    pages, hashes = (
+        (order.device.tobytes(), order.host.tobytes()),
+        order.hashes[: (order.start + order.count) * HASH_BYTES],
+    )
+    return [order.id, order.kind.name, order.model, order.start, order.count, *pages, hashes, order.settings]
+
+
+def _unpack(fields: list[Any]) -> Order:
+    number, kind, model, start, count, device, host, hashes, settings = fields
+    return Order(number, Kind[kind], model, start, count, page_ids(device), page_ids(host), hashes, settings)
+
+
+class Ticker:
+    """To rank 0 it is one shard whose reports hold for all ranks. On the others it runs by itself."""
+
+    def __init__(
+        self, group: Group, shard: Shard, report: Callable[[Report], None], on_failure: Callable[[str], None]
+    ) -> None:
+        self._group, self._shard, self._report, self._on_failure = group, shard, report, on_failure
+        self._failure = ""
+        self._lock = threading.Lock()
+        self._news = threading.Event()
+        self._new: list[Order] = []
+        self._cancelled: list[int] = []
+        self._closing = False
+        self._local: dict[int, Report] = {}  # the jobs in flight, in the same order on every rank
+        self._controls: set[int] = set()  # those whose failure has a text
+        self._told: dict[int, int] = {}
+        self._counts = shard.counts()
+        shard.report = self._note
+        self._thread = threading.Thread(target=self._run, name="kvtier-ticks", daemon=True)
+        self._thread.start()
+
+    def submit(self, order: Order) -> None:
+        with self._lock:
+            self._new.append(order)
+        self._news.set()
+
+    def cancel(self, job: int) -> None:
+        with self._lock:
+            self._cancelled.append(job)
+        self._news.set()
+
+    def sweep(self) -> None:
+        """Each tick sweeps every rank's shard."""
+
+    def counts(self) -> dict[str, int]:
+        return self._counts
+
+    def fail(self, reason: str) -> None:
+        """End every rank's cache, at the next tick."""
+        self._failure = self._failure or reason
+        self._news.set()
+
+    def close(self, timeout_s: float) -> None:
+        """Rank 0 ends the ticks. The others wait for that, as it may still have writes to drain."""
+        self._closing = True
+        self._news.set()
+        self._thread.join(timeout_s)
+        if not self._thread.is_alive():
+            self._group.close()
+
+    def _note(self, report: Report) -> None:
+        with self._lock:
+            last = self._local.get(report.id)
+            if (
+                last
+                and not last.ended
+                and (report.ended or (report.good, last.fault) >= (last.good, report.fault))
+            ):
+                self._local[report.id] = report
+        if report.ended:
+            self._news.set()
+
+    def _run(self) -> None:
+        changed_s = time.monotonic()
+        try:
+            while True:
+                if self._group.rank == 0:
+                    # Poll the others more slowly the longer nothing happens.
+                    pause_s = min(
+                        max(_SHORTEST_PAUSE_S, (time.monotonic() - changed_s) / 10), _LONGEST_PAUSE_S
+                    )
+                    self._news.wait(pause_s if self._local else _HEARTBEAT_S)
+                    if self._news.is_set():
+                        self._news.clear()
+                        changed_s = time.monotonic()
+                if not self._share_orders():
+                    return
+                if self._gather_reports():
+                    changed_s = time.monotonic()
+        except CacheError as error:
+            self._on_failure(str(error))
+        except Exception as error:  # gloo raises RuntimeError; anything else ends the ticks too
+            log.log(
+                logging.DEBUG if isinstance(error, RuntimeError) else logging.ERROR,
+                "ticks ended",
+                exc_info=True,
+            )
+            self._on_failure(f"a rank of the cache is gone or stuck ({type(error).__name__})")
+
+    def _share_orders(self) -> bool:
+        with self._lock:
+            new, cancelled, self._new, self._cancelled = self._new, self._cancelled, [], []
+        closing = self._closing and self._group.rank == 0
+        news = ([_pack(order) for order in new], cancelled, closing)
+        data = self._group.broadcast(msgpack.packb(news) if any(news) else b"")
+        orders, cancelled, closing = msgpack.unpackb(data) if data else ([], [], False)
+        for order in map(_unpack, orders):
+            with self._lock:
+                self._local[order.id] = Report(order.id, 0, ended=False)
+            if not (order.kind.source or order.kind.target):
+                self._controls.add(order.id)
+            self._shard.submit(order)
+        for job in cancelled:
+            self._shard.cancel(job)
+        return not closing
+
+    def _gather_reports(self) -> bool:
+        self._shard.sweep()
+        counts = self._shard.counts()
+        with self._lock:
+            local = list(self._local.values())
+        numbers = [n for report in local for n in (_result(report), report.ended)]
+        own = torch.tensor([counts[name] for name in COUNTS])
+        (*least, all_well), rows = self._group.reduce([*numbers, not self._failure], own)
+        if not all_well:
+            raise CacheError(self._group.errors(self._failure)[0])
+        self._counts = dict(zip(COUNTS, rows.sum(0).tolist(), strict=True))
+
+        changed = False
+        for mine, result, ended in zip(local, least[::2], least[1::2], strict=True):
+            job, (good, fault), error = mine.id, divmod(result, len(Fault)), ""
+            if ended:
+                if job in self._controls and not good:
+                    error = "; ".join(self._group.errors(mine.error))
+                with self._lock:
+                    del self._local[job]
+                self._controls.discard(job)
+                self._told.pop(job, None)
+            elif result != self._told.get(job, Fault.NONE):
+                self._told[job] = result
+            else:
+                continue
+            changed = True
+            if self._group.rank == 0:
+                self._report(Report(job, good, bool(ended), Fault(fault), error))
+        return changed

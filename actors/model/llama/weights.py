@@ -168,7 +168,7 @@ def _versions(files: list[Path]) -> list[tuple[int, int, int]]:
 
 def file_digest(file: Path) -> str:
     with file.open("rb", buffering=0) as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def fingerprint(content: list[str], config: ModelConfig, placement: Placement) -> str:

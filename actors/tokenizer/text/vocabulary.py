@@ -10,7 +10,7 @@ import pkgutil
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from kvtier.actors.tokenizer.text.piece_cache import PieceCache, splits_between_words, steps
 from kvtier.actors.wire.link import StartError
@@ -68,12 +68,11 @@ class ModelTokenizer:
         )
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        ids: list[int]
         if self._backend:  # this call releases the GIL and computes no offsets
             ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         else:
             ids = self._loaded.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return ids
+        return cast(list[int], ids)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         text: str = (self._backend or self._loaded).decode(list(ids), skip_special_tokens=skip_special_tokens)
@@ -88,7 +87,7 @@ class ModelTokenizer:
 
 
 def load_tokenizer(factory_name: str | None, folder: Path, trust_remote_code: bool = False) -> Tokenizer:
-    from transformers.utils import is_torch_available
+    from transformers.utils.import_utils import is_torch_available
 
     try:
         if not factory_name:

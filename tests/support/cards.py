@@ -9,6 +9,7 @@ import functools
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -389,7 +390,8 @@ def stand_in_cards():
 
 
 def run_on_cards(main, *arguments):
-    """The target of a process that has stand-in cards too."""
-    Cards(pytest.MonkeyPatch())
+    """The target of a process that has stand-in cards too. SIGUSR1 fails them there, and only there."""
+    cards = Cards(pytest.MonkeyPatch())
+    signal.signal(signal.SIGUSR1, lambda *_: [cards.fail(index) for index in range(CARDS)])
     driver._RETURN_S = 600  # so that a borrower who never lets go fails the test
     sys.exit(main(*arguments))

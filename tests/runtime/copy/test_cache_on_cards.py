@@ -1,6 +1,8 @@
 """A whole cache on the stand-in cards, embedded and behind a controller, through its public interface."""
 
 import contextlib
+import os
+import signal
 import tempfile
 import threading
 
@@ -9,7 +11,7 @@ import torch
 
 from kvtier.actors import connect
 from kvtier.actors.cli.controller import main
-from kvtier.runtime import Cache
+from kvtier.runtime import Cache, CacheError
 from support import cards as stand_ins
 from support.engine import SPEC, assert_idle, config, forget, processes, tiers_of, true_kv
 from support.layouts import engine_layers, snapshot
@@ -114,6 +116,42 @@ def test_a_controller_lends_its_pool_and_stops_only_after_its_client(tmp_path):
             assert torch.equal(snapshot(cache.layers), before)
         process.join(60)
         assert process.exitcode == 0
+
+
+def commit_until_it_ends(cache):
+    """Each prompt is new, so each needs a copy to the host."""
+    with pytest.raises(CacheError) as ended:
+        for start in range(1000, 3000, 10):
+            with cache.open(tokens := list(range(start, start + 9))) as lease:
+                lease.admit(len(tokens))
+                lease.wait(60)
+                lease.commit(tokens)
+            cache.drain(60)
+    with pytest.raises(CacheError):
+        cache.stats()
+    return str(ended.value)
+
+
+def test_a_failed_card_ends_the_cache_and_stores_nothing_more(tmp_path, cards):
+    with Cache(SPEC, settings(tmp_path), model_id="m") as cache:
+        serve(cache, TEXTS[0])
+        cards.fail(CARD)
+        assert "illegal memory access" in commit_until_it_ends(cache)
+    cards.library.reset()  # as in a new process
+    with Cache(SPEC, settings(tmp_path), model_id="m") as cache:
+        assert serve(cache, TEXTS[0]) == (0, 0, 40)
+        assert serve(cache, list(range(1000, 1009))) == (0, 0, 0)
+
+
+@pytest.mark.slow
+def test_a_controller_whose_context_has_failed_exits(tmp_path):
+    with controller(tmp_path, base_gpu_id=1) as (endpoint, process):
+        with connect(endpoint, SPEC, model_id="m") as cache:
+            serve(cache, TEXTS[0])
+            os.kill(process.pid, signal.SIGUSR1)
+            commit_until_it_ends(cache)
+        process.join(60)
+        assert process.exitcode == 1
 
 
 def test_wait_layer_makes_the_engines_stream_wait(tmp_path, monkeypatch):

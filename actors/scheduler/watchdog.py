@@ -17,6 +17,7 @@ def watched(step: asyncio.Future[T], timeout_s: float, hung: Callable[[], None])
     The time is counted in ticks, so a process that is suspended loses one, however long it sleeps.
     """
     loop = step.get_loop()
+    timer: asyncio.TimerHandle
 
     def tick(left: int) -> None:
         nonlocal timer

@@ -138,6 +138,7 @@ def test_a_failed_card_ends_the_cache_and_stores_nothing_more(tmp_path, cards):
         cards.fail(CARD)
         assert "illegal memory access" in commit_until_it_ends(cache)
     cards.library.reset()  # as in a new process
+    torch.cuda.set_device(CARD)
     with Cache(SPEC, settings(tmp_path), model_id="m") as cache:
         assert serve(cache, TEXTS[0]) == (0, 0, 40)
         assert serve(cache, list(range(1000, 1009))) == (0, 0, 0)

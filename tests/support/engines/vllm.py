@@ -1,5 +1,6 @@
 """vLLM's server, on the worker in site/vllm_cpu.py."""
 
+from support.cluster import eventually
 from support.engines.driver import Engine
 
 
@@ -18,7 +19,7 @@ class VLLM(Engine):
 
     def flags(self):
         return [
-            "--worker-cls", "vllm_cpu.CPUWorker", "--dtype", "float32", "--skip-tokenizer-init",
+            "--worker-cls", "vllm_cpu.Worker", "--dtype", "float32", "--skip-tokenizer-init",
             "--enforce-eager", "--kernel-config", '{"enable_jit_warmup": false}', "--block-size", self.page,
             "--kv-cache-memory-bytes", 16 << 20, "--max-model-len", 1024, "--max-num-seqs", 8,
             "--enable-prompt-tokens-details",
@@ -26,17 +27,46 @@ class VLLM(Engine):
 
     def environment(self):
         return {
+            "RIG_FORKS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_SERVER_DEV_MODE": "1",  # for the routes that reset the cache and call the workers
             "VLLM_TARGET_DEVICE": "cpu",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a lone worker is then in the engine core, as on a GPU
         }
 
-    def generate(self, ids, new=6, **fields):
+    def generate(self, ids, new=6, name=None, **fields):
+        """`name` is a LoRA's."""
         body = {"prompt": ids, "max_tokens": new, "temperature": 0, "ignore_eos": True, "logprobs": 0}
-        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        body |= {"model": name, "return_token_ids": True, "return_tokens_as_token_ids": True}
         reply = self.call("/v1/completions", body | fields)
         choice, details = reply["choices"][0], reply["usage"].get("prompt_tokens_details") or {}
         logprobs = list(zip(choice["logprobs"]["token_logprobs"], choice["token_ids"], strict=True))
         meta = {"output_token_logprobs": logprobs, "cached_tokens": details.get("cached_tokens", 0)}
         return {"output_ids": choice["token_ids"], "meta_info": meta}
+
+    def rpc(self, method, *arguments, **keywords):
+        """What the first worker's method returns."""
+        body = {"method": method, "args": arguments, "kwargs": keywords}
+        return self.call("/collective_rpc", body)["results"][0]
+
+    def forget(self):
+        """Empties vLLM's own cache alone."""
+        eventually(lambda: self.call("/reset_prefix_cache", {})["success"])
+
+    def tiers(self, ids, new=2, **options):
+        """Checks a reply. Returns its tokens from vLLM's own cache, the host and storage, by vLLM's count."""
+        name, sources = "vllm:prompt_tokens_cached_by_source_total", ("device", "host", "disk")
+        before = [self.metric(name, source=source) for source in sources]
+        cached = self.check(ids, new, **options)
+        tiers = tuple(self.metric(name, source=each) - was for each, was in zip(sources, before, strict=True))
+        assert sum(tiers) == cached
+        return tiers
+
+    def assert_idle(self):
+        """Soon no block, page or lease is held, and no transfer is under way."""
+        gauges = ("vllm:kv_cache_usage_perc", "kvtier_open_leases", "kvtier_queue_jobs")
+        self.settle(0.5)
+        eventually(
+            lambda: not (any(map(self.metric, gauges)) or self.metric("kvtier_pool_tokens", state="held"))
+        )

@@ -1,5 +1,5 @@
 # ruff: noqa: E402
-"""The connector, under vLLM's own scheduler and worker hooks, on CPU tensors."""
+"""The connector, under vLLM's own scheduler and worker hooks, in what its server cannot show on a CPU."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,6 @@ import random
 import threading
 
 import pytest
-import torch
 
 from support.peers import need
 
@@ -17,21 +16,19 @@ import msgspec
 from vllm.distributed.kv_events import KVEventBatch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.request import RequestStatus
 
 from kvtier.actors.engines.vllm import scheduler as vllm_scheduler
+from kvtier.runtime import Transfer
 from kvtier.runtime.copy.copier import Copier
 from kvtier.runtime.store.store import RecordStore
 from support.cluster import eventually, prompt
+from support.engines.vllm_stand_in import Engine, configure, expected_output
 from support.events import check_copies
 from support.models import tiny_model
-from support.vllm_engine import Engine, configure, expected_output
-
-both_ways = pytest.mark.parametrize("overlap", [False, True])
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +39,9 @@ def model(tmp_path_factory):
 @pytest.fixture
 def start(model, tmp_path):
     """Makes engines on one store."""
-    return lambda **options: Engine(model, tmp_path, **options)
+    return lambda blocks=32, **options: Engine(
+        model, tmp_path, num_gpu_blocks_override=blocks, **{"async_scheduling": True} | options
+    )
 
 
 @contextlib.contextmanager
@@ -58,7 +57,7 @@ def held(direction):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"overlap": True}, {"layout": "LBHNC"}, {"layout": "BLHNC"}, {"kernel_block": 4}], ids=str
+    "options", [{}, {"layout": "LBHNC"}, {"layout": "BLHNC"}, {"kernel_block": 4}], ids=str
 )
 def test_a_prefix_comes_from_the_host_and_then_from_storage(start, options):
     with start(**options) as engine:
@@ -69,34 +68,15 @@ def test_a_prefix_comes_from_the_host_and_then_from_storage(start, options):
         assert engine.generate(prompt(120)) == {"disk": 96}
 
 
-def test_two_ranks_each_keep_their_own_heads(start):
-    with start(tp=2) as engine:
-        assert engine.generate(prompt(100)) == {}
-        assert engine.generate(prompt(100)) == {"host": 96}
-        engine.cache.flush()
-        assert engine.generate(prompt(100)) == {"disk": 96}
-
-
-def test_a_load_continues_vllms_own_hit(start):
-    with start() as engine:
-        engine.generate(prompt(100))
-        engine.generate(prompt(40))
-        engine.sources, request = {}, engine.add(prompt(100))
-        engine.run()
-        engine.check(request)
-        assert engine.sources == {"host": 96 - 32}
-
-
-@both_ways
 @pytest.mark.parametrize(("length", "reused"), [(12, 16), (13, 32)])
-def test_an_answer_is_saved_as_far_as_it_has_kv(start, overlap, length, reused):
-    with start(overlap=overlap) as engine:
+def test_an_answer_is_saved_as_far_as_it_has_kv(start, length, reused):
+    with start() as engine:
         engine.generate(prompt(20), length)
         assert engine.generate(prompt(20) + expected_output(prompt(20), length) + [5]) == {"host": reused}
 
 
 def test_a_prefix_that_another_request_is_still_computing_is_not_saved(start):
-    with start(overlap=True) as engine:
+    with start() as engine:
         first, second = engine.add(prompt(33), 8), engine.add(prompt(36), 8)
         engine.run(until=lambda: first.num_computed_tokens or second.num_computed_tokens)
         engine.scheduler.finish_requests(
@@ -104,35 +84,6 @@ def test_a_prefix_that_another_request_is_still_computing_is_not_saved(start):
         )
         engine.run()
         assert engine.generate(prompt(36)) == {}
-
-
-def test_a_failed_load_is_recomputed(start, monkeypatch):
-    def fail(copier, *_):
-        for tensor in engine.worker.tensors.values():
-            tensor.fill_(-1)
-        failures.append(copier)
-        raise RuntimeError("the copy failed")
-
-    failures = []
-    with start() as engine:
-        engine.generate(prompt(100))
-        with monkeypatch.context() as patch:
-            patch.setattr(Copier, "to_device", fail)
-            engine.generate(prompt(100))
-        assert len(failures) == 1
-        assert engine.generate(prompt(100)) == {"host": 96}
-
-
-def test_a_damaged_record_is_recomputed(start, tmp_path):
-    with start() as engine:
-        engine.generate(prompt(100))
-    for file in tmp_path.rglob("*.slots"):
-        data = bytearray(file.read_bytes())
-        data[200] ^= 1
-        file.write_bytes(data)
-    with start() as engine:
-        assert engine.generate(prompt(100)) == {}
-        assert engine.cache.stats()["storage"]["corrupt"]
 
 
 def test_a_slow_store_holds_up_only_a_bounded_number_of_requests(start, monkeypatch):
@@ -153,27 +104,11 @@ def test_a_slow_store_holds_up_only_a_bounded_number_of_requests(start, monkeypa
         assert engine.sources == {"disk": 96}
 
 
-def test_a_request_aborted_while_it_loads_keeps_its_blocks_until_the_load_ends(start):
-    with start() as engine:
-        engine.generate(prompt(100))
-        engine.scheduler.reset_prefix_cache()
-        with held("to_device"):
-            request = engine.add(prompt(100))
-            engine.run(until=lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
-            engine.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
-            other = engine.add(prompt(10, seed=1), 8)
-            engine.run(until=other.is_finished)
-            assert engine.scheduler.kv_cache_manager.usage > 0
-        engine.run()
-        engine.check(other)
-
-
 def test_a_step_waits_for_the_saves_that_read_its_blocks(start, monkeypatch):
     with start(blocks=13) as engine, held("to_host") as thaw:
         first = engine.add(prompt(100), 1)
         engine.run(until=first.is_finished)
-        for transfer, _ in engine.connector._requests._saves:
-            monkeypatch.setattr(transfer, "wait", lambda s, wait=transfer.wait: thaw.set() or wait(s))
+        monkeypatch.setattr(Transfer, "wait", lambda *given, wait=Transfer.wait: thaw.set() or wait(*given))
         second = engine.add(prompt(190, seed=1), 1)
         engine.run(until=second.is_finished)
         assert thaw.is_set()
@@ -191,9 +126,10 @@ def test_a_stuck_save_is_never_used(start, monkeypatch):
         assert engine.generate(prompt(100)) == {}
 
 
-@both_ways
-def test_a_preempted_request_resumes_from_the_host(start, overlap):
-    with start(blocks=13, overlap=overlap) as engine:
+def test_a_preempted_request_resumes_from_the_host(start):
+    with start(
+        blocks=13,
+    ) as engine:
         requests = [engine.add(prompt(70, seed), 110) for seed in range(2)]
         engine.run()
         for request in requests:
@@ -202,10 +138,9 @@ def test_a_preempted_request_resumes_from_the_host(start, overlap):
         assert engine.cache.stats()["transfers"]["load"]["bytes"]
 
 
-@both_ways
-def test_crowded_traffic_with_aborts_and_small_pools(start, overlap):
+def test_crowded_traffic_with_aborts_and_small_pools(start):
     generator, requests = random.Random(0), []
-    with start(blocks=20, overlap=overlap, extra={"hicache_size": "32KiB"}) as engine:
+    with start(blocks=20, extra={"hicache_size": "32KiB"}) as engine:
         for _ in range(60):
             tokens = prompt(generator.randrange(1, 120), generator.randrange(6))
             requests.append(engine.add(tokens, generator.randrange(1, 50)))
@@ -223,7 +158,7 @@ def test_crowded_traffic_with_aborts_and_small_pools(start, overlap):
 
 
 def test_after_a_reset_nothing_earlier_is_used_and_the_store_is_not_spoiled(start):
-    with start() as engine:
+    with start(async_scheduling=False) as engine:
         engine.generate(prompt(100))
         running = engine.add(prompt(60, seed=1), 30)
         engine.run(until=lambda: running.num_output_tokens)
@@ -236,48 +171,31 @@ def test_after_a_reset_nothing_earlier_is_used_and_the_store_is_not_spoiled(star
         assert engine.generate(prompt(140)) == {"disk": 96}
 
 
-def test_another_model_id_shares_nothing(start):
-    for model_id in ("one", "two"):
-        with start(extra={"model_id": model_id}) as engine:
-            assert engine.generate(prompt(40)) == {}
+@pytest.mark.parametrize("steps", range(1, 5))
+def test_a_load_that_a_weight_update_overtakes_is_computed(start, steps):
+    with start() as engine:
+        engine.generate(prompt(100))
+        engine.scheduler.reset_prefix_cache()
+        with held("to_device") if steps > 1 else contextlib.nullcontext():
+            request = engine.add(prompt(100))
+            for _ in range(steps):
+                engine.step()
+            engine.worker.update_weights()
+        engine.run()
+        engine.check(request)
 
 
-def image(name):
-    return {"mm_features": [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(2, 20))]}
+def test_equal_tokens_for_other_images_share_nothing(start, monkeypatch):
+    def image(name):
+        return {"mm_features": [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(2, 20))]}
 
-
-@pytest.mark.parametrize(
-    "variant",
-    [
-        lambda name: {"cache_salt": name},
-        lambda name: {"lora_request": LoRARequest(name, 1, "adapter")},
-        image,
-    ],
-    ids=["salt", "lora", "image"],
-)
-def test_equal_tokens_with_other_content_share_nothing(start, variant, monkeypatch):
     with start() as engine:
         # The model has no encoder to schedule.
         monkeypatch.setattr("vllm.v1.request.Request.has_encoder_inputs", False)
         assert engine.generate(prompt(40)) == {}
-        assert engine.generate(prompt(40), **variant("a")) == {}
-        assert engine.generate(prompt(40), **variant("b")) == {}
-        assert engine.generate(prompt(40), **variant("a")) == {"host": 32}
-
-
-def test_prompts_given_as_embeddings_are_bypassed(start):
-    with start() as engine:
-        assert engine.generate(None, prompt_embeds=torch.ones(40, 8)) == {}
-        assert engine.cache.stats()["host"]["cached"] == 0
-        assert engine.generate([0] * 40) == {}
-        assert engine.generate(None, prompt_embeds=torch.ones(40, 8)) == {}
-
-
-def test_prompt_logprobs_load_nothing(start):
-    with start() as engine:
-        assert engine.generate(prompt(40), sampling={"prompt_logprobs": 1}) == {}
-        assert engine.generate(prompt(40), sampling={"prompt_logprobs": 1}) == {}
-        assert engine.generate(prompt(40)) == {"host": 32}
+        assert engine.generate(prompt(40), **image("a")) == {}
+        assert engine.generate(prompt(40), **image("b")) == {}
+        assert engine.generate(prompt(40), **image("a")) == {"host": 32}
 
 
 def test_a_salt_that_kvtier_refuses_costs_only_the_cache(start):
@@ -299,7 +217,7 @@ def test_requests_go_on_when_the_cache_has_gone(start):
 
 
 def changed(**fields):
-    return lambda index, spec: FullAttentionManager.layer_config(dataclasses.replace(spec, **fields))
+    return lambda spec: FullAttentionManager.layer_config(dataclasses.replace(spec, **fields))
 
 
 @pytest.mark.parametrize(
@@ -307,10 +225,12 @@ def changed(**fields):
     [
         ({"transfer": {"kv_load_failure_policy": "fail"}}, "recompute"),
         ({"transfer": {"kv_role": "kv_producer"}}, "kv_both"),
+        ({"extra": {"model_id": ""}}, "model_id must be text"),
+        ({"enable_prefix_caching": False}, "prefix caching"),
         ({"extra": {"page_size": 64}}, "page_size is vLLM's"),
         ({"extra": {"hicache_sise": 1}}, "hicache_sise"),
         (
-            {"layer": lambda _, spec: SlidingWindowManager.layer_config(spec, sliding_window=32)},
+            {"layer": lambda spec: SlidingWindowManager.layer_config(spec, sliding_window=32)},
             "SlidingWindow",
         ),
         ({"layer": changed(kv_quant_mode=KVQuantMode.NVFP4)}, "NVFP4"),

@@ -1,12 +1,15 @@
 # ruff: noqa: E402
 """vLLM's own scheduler, KV manager, cache layout and connector hooks, around a model that needs no kernels.
 
+It is for what vLLM's server cannot show on a CPU: asynchronous scheduling, the GPUs' layouts and images.
 A position's KV is a hash of everything before it. Each step checks all the KV that it would attend to.
 """
 
 import contextlib
+import dataclasses
 import json
-import multiprocessing
+import os
+import sys
 import tempfile
 import time
 import zlib
@@ -20,6 +23,10 @@ import torch
 from support.peers import need
 
 need("vllm")
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")  # vLLM's Triton kernels then run on a CPU
+os.environ["VLLM_CACHE_ROOT"] = (
+    f"{sys.prefix}/cache/vllm"  # where it remembers its slow look at a model class
+)
 
 from vllm import config as configs
 from vllm.distributed import parallel_state
@@ -37,7 +44,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "vllm_connector.json"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "vllm_connector.json"
 BLOCK, LAYERS, HEADS = 16, 2, 2
 
 
@@ -66,70 +73,105 @@ def expected_output(tokens, length, seed=0):
 
 def seed_of(request):
     """What shapes KV beside the tokens."""
-    facts = [item.identifier for item in request.mm_features]
-    facts += [request.lora_request.lora_name] if request.lora_request else []
-    facts += [] if request.prompt_embeds is None else [str(request.prompt_embeds.sum())]
-    return zlib.crc32("".join(facts).encode()) % 65521
+    return zlib.crc32("".join(item.identifier for item in request.mm_features).encode()) % 65521
 
 
-def configure(
-    model, store, *, blocks=32, tp=1, overlap=False, layout="LBNHC", extra=(), transfer=(), layer=None
-):
-    """vLLM's config, from the example's, and the KV cache's."""
-    given = json.loads(EXAMPLE.read_text()) | dict(transfer)
-    options = {"path": str(store), "capacity": "64MiB", "prefetch_threshold": 0}
-    settings = given["kv_connector_extra_config"] | {"hicache_size": "256KiB"}
-    settings |= {
-        "hicache_storage_backend_extra_config": options,
+def configure(model, store, *, layout="LBNHC", extra=(), transfer=(), layer=None, **arguments):
+    """vLLM's config and the KV cache's. `arguments` are vLLM's, and `transfer=None` leaves kvtier out."""
+    given = json.loads(EXAMPLE.read_text()) | dict(transfer or ())
+    given["kv_connector_extra_config"] |= {
+        "hicache_size": "256KiB",
+        "hicache_storage_backend_extra_config": {
+            "path": str(store),
+            "capacity": "1GiB",
+            "prefetch_threshold": 0,
+        },
         "hicache_storage_prefetch_policy": "wait_complete",
+        **dict(extra),
     }
-    given["kv_connector_extra_config"] = {k: v for k, v in (settings | dict(extra)).items() if v is not None}
-    config = configs.VllmConfig(
-        model_config=configs.ModelConfig(
-            str(model), skip_tokenizer_init=True, dtype="float32", max_model_len=192
-        ),
-        cache_config=configs.CacheConfig(block_size=BLOCK, num_gpu_blocks_override=blocks),
-        parallel_config=configs.ParallelConfig(tensor_parallel_size=tp),
-        scheduler_config=configs.SchedulerConfig(
-            max_model_len=192,
-            is_encoder_decoder=False,
-            max_num_batched_tokens=48,
-            max_num_seqs=8,
-            async_scheduling=overlap,
+    arguments = {
+        "skip_tokenizer_init": True,
+        "dtype": "float32",
+        "max_model_len": 192,
+        "block_size": BLOCK,
+        "num_gpu_blocks_override": 32,
+        "max_num_batched_tokens": 48,
+        "max_num_seqs": 8,
+        "async_scheduling": False,
+        "kv_transfer_config": None if transfer is None else configs.KVTransferConfig(**given),
+    } | arguments
+
+    def make(kind, **more):
+        names = {field.name for field in dataclasses.fields(kind)}
+        return kind(**{name: value for name, value in arguments.items() if name in names} | more)
+
+    config = make(
+        configs.VllmConfig,
+        model_config=make(configs.ModelConfig, model=str(model)),
+        cache_config=make(configs.CacheConfig),
+        load_config=make(configs.LoadConfig),
+        parallel_config=make(configs.ParallelConfig),
+        scheduler_config=make(
+            configs.SchedulerConfig, max_model_len=arguments["max_model_len"], is_encoder_decoder=False
         ),
         device_config=configs.DeviceConfig("cpu"),
-        kv_transfer_config=configs.KVTransferConfig(**given),
     )
-    config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks = layout, blocks
+    tp = config.parallel_config.tensor_parallel_size
+    config.cache_config.kv_cache_layout = layout
+    config.cache_config.num_gpu_blocks = arguments["num_gpu_blocks_override"]
     spec = AttentionSpec(block_size=BLOCK, num_kv_heads=HEADS // tp, head_size=4, dtype=torch.float32)
-    make = layer or (lambda index, spec: FullAttentionManager.layer_config(spec))
-    layers = [{f"layers.{index}.attn": make(index, spec) for index in range(LAYERS)}] * tp
+    layer_config = (layer or FullAttentionManager.layer_config)(spec)
+    layers = [{f"layers.{index}.attn": layer_config for index in range(LAYERS)}] * tp
     groups = kv_cache_planning.get_global_kv_cache_groups(config, layers)
     kv_config = kv_cache_planning.get_kv_cache_configs(config, layers, [1 << 30] * tp, groups)[0]
     kv_config.kv_cache_layout = layout
     return config, kv_config
 
 
+def make_scheduler(config, kv_config):
+    kv_cache_utils.init_none_hash(sha256)
+    return config.scheduler_config.get_scheduler_cls()(
+        vllm_config=config,
+        kv_cache_config=kv_cache_utils.generate_scheduler_kv_cache_config([kv_config]),
+        structured_output_manager=StructuredOutputManager(config),
+        block_size=BLOCK,
+        collect_stats=True,
+    )
+
+
+def make_request(name, tokens, length, **fields):
+    hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+    return Request(name, tokens, SamplingParams(max_tokens=length), None, block_hasher=hasher, **fields)
+
+
 class Worker(contextlib.ExitStack):
-    def __init__(self, config, kv_config, kernel_block, rank, meeting):
+    def __init__(self, config, kv_config, kernel_block=BLOCK):
         super().__init__()
         self.weights, self._requests = 0, {}
         names = kv_config.kv_cache_groups[0].layer_names
-        layer = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: "HASH"))
-        config.compilation_config.static_forward_context.update(dict.fromkeys(names, layer))
-        tp = config.parallel_config.tensor_parallel_size
+        backend = SimpleNamespace(get_name=lambda: "HASH")
+        self._layer = SimpleNamespace(get_attn_backend=lambda: backend)
+        config.compilation_config.static_forward_context.update(dict.fromkeys(names, self._layer))
+        meeting = Path(self.enter_context(tempfile.TemporaryDirectory()), "meeting")
         with configs.set_current_vllm_config(config):
             self.callback(parallel_state.destroy_distributed_environment)
             self.callback(parallel_state.destroy_model_parallel)
-            parallel_state.init_distributed_environment(tp, rank, f"file://{meeting}", rank, "gloo")
-            parallel_state.initialize_model_parallel(tp)
+            parallel_state.init_distributed_environment(1, 0, f"file://{meeting}", 0, "gloo")
+            parallel_state.initialize_model_parallel(1)
         layout = config.cache_config.get_resolved_kv_cache_layout()
         self.tensors = allocate_kv_cache(kv_config, torch.device("cpu"), layout, [kernel_block])
         ensure_kv_transfer_initialized(config, kv_config)
         self.callback(ensure_kv_transfer_shutdown)
         self.hooks = ActiveKVConnector(config, self.tensors)
-        heads = torch.arange(HEADS).chunk(tp)[rank]
-        self._kernel_block, self._offsets = kernel_block, heads[:, None] * 8 + torch.arange(8)
+        self._kernel_block, self._offsets = kernel_block, torch.arange(HEADS)[:, None] * 8 + torch.arange(8)
+
+    def greet(self, scheduler):
+        handshake = self.hooks.kv_connector.get_handshake_metadata()
+        scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
+
+    def update_weights(self):
+        self.weights += 1
+        self._layer.process_weights_after_loading()
 
     def execute(self, step):
         if not step.total_num_scheduled_tokens:
@@ -172,54 +214,25 @@ class Worker(contextlib.ExitStack):
         return request.tokens[-1:]
 
 
-def _other_rank(line, folders, options, meeting):
-    with Worker(*configure(*folders, **options), BLOCK, 1, meeting) as worker:
-        while step := line.recv():
-            line.send(worker.execute(step))
-
-
 class Engine(contextlib.ExitStack):
-    """With `overlap`, a step runs only after the next is scheduled, as when the GPU lags."""
+    """With `async_scheduling`, a step runs only after the next is scheduled, as when the GPU lags."""
 
     def __init__(self, model, store, kernel_block=BLOCK, **options):
         super().__init__()
         config, kv_config = configure(model, store, **options)
-        meeting, self._line = Path(self.enter_context(tempfile.TemporaryDirectory()), "meeting"), None
-        if options.get("tp", 1) > 1:
-            self._line, line = multiprocessing.Pipe()
-            spawn = multiprocessing.get_context("spawn")
-            other = spawn.Process(
-                target=_other_rank, args=(line, (model, store), options, meeting), daemon=True
-            )
-            other.start()
-            line.close()
-            self.callback(other.join, 60)
-        self.worker = self.enter_context(Worker(config, kv_config, kernel_block, 0, meeting))
-        if self._line:
-            self.callback(self._line.send, None)
-        self.scheduler = config.scheduler_config.get_scheduler_cls()(
-            vllm_config=config,
-            kv_cache_config=kv_cache_utils.generate_scheduler_kv_cache_config([kv_config]),
-            structured_output_manager=StructuredOutputManager(config),
-            block_size=BLOCK,
-            collect_stats=True,
-        )
+        self.worker = self.enter_context(Worker(config, kv_config, kernel_block))
+        self.scheduler = make_scheduler(config, kv_config)
         self.callback(self.scheduler.shutdown)
+        self.worker.greet(self.scheduler)
         self.connector = self.scheduler.connector
-        handshake = self.worker.hooks.kv_connector.get_handshake_metadata()
-        self.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
         self.cache = self.connector._requests._cache
-        self._aggregator = KVOutputAggregator.from_connector(self.connector, options.get("tp", 1))
+        self._aggregator = KVOutputAggregator.from_connector(self.connector, 1)
         self._steps, self._depth, self._names = deque(), config.max_concurrent_batches, count()
         self.sources = {}
         """The tokens that vLLM's metrics credit to each tier."""
-        kv_cache_utils.init_none_hash(sha256)
 
-    def add(self, tokens, length=2, sampling=(), **fields):
-        params = SamplingParams(max_tokens=length, **dict(sampling))
-        hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
-        request = Request(str(next(self._names)), tokens, params, None, block_hasher=hasher, **fields)
-        self.scheduler.add_request(request)
+    def add(self, tokens, length=2, **fields):
+        self.scheduler.add_request(request := make_request(str(next(self._names)), tokens, length, **fields))
         return request
 
     def step(self):
@@ -228,9 +241,7 @@ class Engine(contextlib.ExitStack):
             if len(self._steps) < self._depth:
                 return
         step = self._steps.popleft()
-        if self._line:
-            self._line.send(step)
-        outputs = [self.worker.execute(step), *([self._line.recv()] if self._line else [])]
+        outputs = [self.worker.execute(step)]
         for source, tokens in self.scheduler.connector_prefix_cache_stats.hits_by_source.items():
             self.sources[source] = self.sources.get(source, 0) + tokens
         self.scheduler.update_from_output(step, self._aggregator.aggregate(outputs))

@@ -6,9 +6,9 @@ import pytest
 
 from kvtier.backends import Context
 from kvtier.backends.registry import open_backend
-from kvtier.runtime import KVSpec
+from kvtier.runtime import Cache, KVSpec
 from support.cluster import Cluster, assert_same_output, prompt, tiers
-from support.engine import assert_idle, config, forget
+from support.engine import SPEC, assert_idle, config, forget, serve
 from support.ranks import Ranks
 from support.store_servers import MooncakeMaster, SeaweedFS, Valkey, client
 
@@ -72,3 +72,18 @@ def test_ranks_that_replicate_a_head_each_hit_in_a_store_of_their_own(name, pack
         forget(ranks.cache)
         assert ranks.serve(prompt(41)) == (0, 0, 40)
         assert_idle(ranks.cache)
+
+
+@pytest.mark.parametrize("name", ["valkey", "s3", "mooncake", "nixl", "hf3fs", "lmcache"])
+def test_a_prefix_in_use_is_stored_again_once_the_store_has_lost_it(name, options, tmp_path):
+    extra = options | {"prefetch_threshold": 0}
+    settings = config(tmp_path, hicache_storage_backend=name, hicache_storage_backend_extra_config=extra)
+    with Cache(SPEC, settings, model_id="m") as cache:
+        serve(cache, prompt(33))
+        assert cache.drain() == 0
+        with closing(open_backend(name, options, Context())) as store:
+            store.clear("kvtier/")
+        assert serve(cache, prompt(33)) == (32, 0, 0)
+        forget(cache)
+        assert serve(cache, prompt(33)) == (0, 0, 32)
+        assert_idle(cache)

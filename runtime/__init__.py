@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from kvtier.runtime.cache import Cache
     from kvtier.runtime.config import CacheConfig
     from kvtier.runtime.errors import CacheError, Misuse, PoolFull
+    from kvtier.runtime.observe.metrics import Metrics
     from kvtier.runtime.spec import KVSpec
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "CacheError",
     "KVSpec",
     "Lease",
+    "Metrics",
     "Misuse",
     "PoolFull",
     "Transfer",
@@ -31,6 +33,7 @@ _MODULES = {
     "CacheError": "errors",
     "KVSpec": "spec",
     "Lease": "api.lease",
+    "Metrics": "observe.metrics",
     "Misuse": "errors",
     "PoolFull": "errors",
     "Transfer": "api.pending",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -115,6 +116,35 @@ class StorageConfig(BaseModel):
         return options | tuning.model_dump(exclude_unset=True)
 
 
+class EventsConfig(BaseModel):
+    """The keys of `kv_events_config`, which are vLLM's and SGLang's."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    publisher: Literal["zmq", "null"] = "zmq"
+    enable_kv_cache_events: bool = True
+    endpoint: str = "tcp://127.0.0.1:5557"
+    bind: bool = True
+    replay_endpoint: str | None = None
+    topic: str = Field(default="", max_length=255)
+    buffer_steps: int = Field(default=10_000, ge=1, lt=1 << 30)
+    hwm: int = Field(default=100_000, ge=1, lt=1 << 30)
+    max_queue_size: int = Field(default=100_000, ge=1)
+
+    @field_validator("publisher", mode="before")
+    @classmethod
+    def _bare_null(cls, name: object) -> object:
+        return "null" if name is None else name  # as YAML reads `publisher: null`
+
+    @field_validator("endpoint", "replay_endpoint")
+    @classmethod
+    def _tcp(cls, endpoint: str | None) -> str | None:
+        port = re.fullmatch(r"tcp://[!-~]+:([0-9]{1,5})", endpoint or "")
+        if endpoint is not None and not (port and 0 < int(port[1]) < 65536):
+            raise ValueError("expected tcp://HOST:PORT")
+        return endpoint
+
+
 class CacheConfig(StorageConfig):
     """The sizes and policies of a cache."""
 
@@ -156,3 +186,20 @@ class CacheConfig(StorageConfig):
     disable_hicache_numa_detect: bool = Field(
         default=False, description="Do not bind the host pool to the GPU's NUMA node."
     )
+    kv_events_config: JsonObject = Field(default={}, description="Publish KV events, as this JSON says.")
+    record_trace: str | None = Field(
+        default=None, description="Append the traffic to this file, without text."
+    )
+
+    @field_validator("kv_events_config")
+    @classmethod
+    def _valid_events(cls, options: dict[str, Any]) -> dict[str, Any]:
+        EventsConfig.model_validate(options)
+        return options
+
+    @property
+    def events(self) -> EventsConfig | None:
+        """None if no KV events are to be published."""
+        config = EventsConfig.model_validate(self.kv_events_config)
+        wanted = self.kv_events_config and config.publisher == "zmq" and config.enable_kv_cache_events
+        return config if wanted else None

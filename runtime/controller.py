@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -19,13 +19,14 @@ import torch.distributed as dist
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.core.jobs import TRANSFERS, Cancel, Order, Report
 from kvtier.runtime.core.keys import Model, Namespace
-from kvtier.runtime.core.machine import Asked, Core, Event, Instruction, Joined, Left, Restate, Tick
+from kvtier.runtime.core.machine import Asked, Core, Event, Instruction, Joined, Left, Record, Restate, Tick
 from kvtier.runtime.core.messages import Command, Done, Ended, Reply
 from kvtier.runtime.core.tasks import Describe, Tell
 from kvtier.runtime.core.tiers import Change
 from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.faults import Fault
+from kvtier.runtime.observe.trace import TraceWriter
 from kvtier.runtime.operations import Drain, Operation, Sync
 from kvtier.runtime.ranks.build import build
 from kvtier.runtime.ranks.ticker import Ticker
@@ -63,10 +64,20 @@ class Controller:
         self.failure: Future[str] = Future()
         """Why the cache has ended, if anything but `close` ends it."""
         model = Model(model_id, spec.parts, config.page_size, spec.bigram)
-        self.shard, ranks, self.options = build(
-            spec, config, model, tensors, device_tier, group, shared, needs_store
-        )
-        self.rank = ranks.rank if ranks else 0
+        self.rank = group.rank() if group else 0
+        with ExitStack() as undo:
+            self.shard, ranks, self.options = build(
+                spec, config, model, tensors, device_tier, group, shared, needs_store
+            )
+            undo.callback(self.shard.close)
+            self._trace = publisher = None
+            if self.rank == 0 and config.record_trace:
+                self._trace = undo.enter_context(closing(TraceWriter(config.record_trace, config.page_size)))
+            if self.rank == 0 and config.events:
+                from kvtier.runtime.observe.events import Publisher  # only now, as it loads ZeroMQ
+
+                publisher = undo.enter_context(closing(Publisher(config.events)))
+            self._resources = undo.pop_all()
         missing = self.options.storage and self.shard.storage is None
         self._core = Core(self.options, model, config, missing) if self.rank == 0 else None
         self._clients: dict[int, Callable[[Reply], None]] = {}
@@ -85,6 +96,8 @@ class Controller:
         self.shard.on_error = self.fail
         self._thread = threading.Thread(target=self._run, name="kvtier-controller", daemon=True)
         self._thread.start()
+        if publisher:
+            publisher.follow(self.listen)
 
     # For clients
 
@@ -133,7 +146,7 @@ class Controller:
         self._thread.join()
         if self._ticker:
             self._ticker.close(3 * DRAIN_S)
-        self.shard.close()
+        self._resources.close()
 
     # For workers
 
@@ -229,6 +242,9 @@ class Controller:
             self._carry_out(
                 core, Tell(instruction.client, Done(instruction.id, self._with_counts(instruction.stats)))
             )
+        elif isinstance(instruction, Record):
+            assert self._trace is not None
+            self._trace.append(*instruction[:3], time.time() - time.monotonic() + instruction.opened_s)
         else:
             # A tenant's tokens stay private, and a router would count them as hits for everyone.
             public = Namespace().mark(core.state.turn.model)

@@ -10,14 +10,13 @@ from contextlib import ExitStack
 
 import uvloop
 
-from kvtier.actors.controller.events import publishing
 from kvtier.actors.settings.reader import read_settings
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.supervisor.actor_main import on_stop_signals, start_logging
 from kvtier.actors.supervisor.machine import allow_more_open_files
-from kvtier.actors.wire.link import StartError
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.errors import CacheError
+from kvtier.runtime.observe.events import publishing
 
 
 def main(argv: list[str]) -> int:
@@ -26,12 +25,12 @@ def main(argv: list[str]) -> int:
         description="Run a cache for kvtier.actors.connect. Its first client gives the spec.",
     )
     parser.add_argument("--endpoint", help="ipc://PATH to listen at. By default a new private folder.")
-    config, arguments = read_settings(Settings, argv, parser, {*CacheConfig.model_fields, "kv_events_config"})
+    config, arguments = read_settings(Settings, argv, parser, set(CacheConfig.model_fields))
     start_logging("info", "controller")
     allow_more_open_files()
     try:
         uvloop.run(_run(arguments.endpoint, config))
-    except (CacheError, StartError, ValueError) as error:
+    except (CacheError, ValueError) as error:
         print(f"kvtier controller: {error}", file=sys.stderr)
         return 1
     return 0

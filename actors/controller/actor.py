@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from kvtier.actors.controller.events import Publisher, publishing
 from kvtier.actors.controller.protocol import Hello
 from kvtier.actors.controller.server import Server
 from kvtier.actors.wire.link import Link
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.controller import Controller
 from kvtier.runtime.errors import CacheError, Misuse
+from kvtier.runtime.observe.events import Publisher, publishing
 
 
 async def serve(
@@ -32,7 +32,7 @@ async def serve(
             raise Misuse("a controller's first client must give a spec and a model_id")
         controller = Controller(
             hello.spec,
-            config,
+            config.model_copy(update={"kv_events_config": {}}),  # `events` has its sockets already
             model_id=hello.model_id,
             device_tier=not hello.has_tensors,
             group=dist.group.WORLD if dist.is_initialized() else None,
@@ -40,7 +40,7 @@ async def serve(
             needs_store=needs_store,
         )
         if events:
-            events.follow(controller)
+            events.follow(controller.listen)
         return controller
 
     server = Server(endpoint, make_controller)
@@ -63,6 +63,6 @@ async def run(link: Link) -> None:
     await asyncio.to_thread(link.join_group)
     # A store that cannot be opened is a mistake at the launch, but only a fault to outlast after it.
     first_start = not link.cluster.facts and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-    config = link.settings.events if link.rank == 0 else None
-    with publishing(config, link.run_folder / "events-sent") as events:
-        await serve(link.controller_endpoint, link.settings, link.stopping, link.ready, events, first_start)
+    config = link.settings.model_copy(update={"record_trace": None})  # the scheduler knows requests better
+    with publishing(config.events if link.rank == 0 else None, link.run_folder / "events-sent") as events:
+        await serve(link.controller_endpoint, config, link.stopping, link.ready, events, first_start)

@@ -12,20 +12,11 @@ from collections import Counter, deque
 from typing import Any
 
 from kvtier.actors.wire.messages import Finish, Generate, Reuse
+from kvtier.runtime.core.hits import Hits
 from kvtier.runtime.core.keys import TOKEN_BYTES
 from kvtier.runtime.observe.trace import TraceWriter
 
 _TTFT_BOUNDS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0)
-_MISS_REASONS = (
-    "never_seen",
-    "not_stored",
-    "evicted",
-    "below_threshold",
-    "timed_out",
-    "corrupt",
-    "store_down",
-    "disabled",
-)
 _RECENT_REQUESTS = 40
 
 
@@ -33,13 +24,10 @@ class Ledger:
     """Times are `time.monotonic()`. A request without a `rid` is a health probe, and is left out."""
 
     def __init__(self, page_size: int, trace_path: str | None) -> None:
-        self._page_size = page_size
         self._trace = TraceWriter(trace_path, page_size) if trace_path else None
         self._finished = Counter(dict.fromkeys(("length", "stop", "abort", "error"), 0))
-        self._prompt_tokens = self._output_tokens = 0
-        self._hit_tokens = Counter(device=0, host=0, storage=0)
-        self._misses = Counter(dict.fromkeys(_MISS_REASONS, 0))
-        self._miss_tokens = self._misses.copy()
+        self._output_tokens = 0
+        self._hits = Hits(page_size)
         self._ttft_counts = [0] * (len(_TTFT_BOUNDS_S) + 1)
         self._ttft_sum_s = 0.0
         # Keyed by arrival too, as ids repeat across tokenizers. `finished` removes each entry.
@@ -72,13 +60,8 @@ class Ledger:
             return  # Its prompt may never have run, so it is neither a hit nor a miss.
         prompt_tokens = len(request.tokens) // TOKEN_BYTES
         hits = {"device": reuse.device, "host": reuse.host, "storage": reuse.storage}
-        self._prompt_tokens += prompt_tokens
         self._output_tokens += output_tokens
-        self._hit_tokens.update(hits)
-        if reuse.miss_reason:
-            reusable_tokens = (prompt_tokens - 1) // self._page_size * self._page_size
-            self._misses[reuse.miss_reason] += 1
-            self._miss_tokens[reuse.miss_reason] += max(0, reusable_tokens - sum(hits.values()))
+        self._hits.add(prompt_tokens, vars(reuse))
         arrived_unix_s = time.time() - (now_s - request.arrived_s)
         self._recent.append(
             {
@@ -97,11 +80,8 @@ class Ledger:
     def report(self) -> dict[str, Any]:
         return {
             "finished": dict(self._finished),
-            "prompt_tokens": self._prompt_tokens,
             "output_tokens": self._output_tokens,
-            "hit_tokens": dict(self._hit_tokens),
-            "misses": dict(self._misses),
-            "miss_tokens": dict(self._miss_tokens),
+            **self._hits.report(),
             "ttft": {
                 "bounds_s": list(_TTFT_BOUNDS_S),
                 "counts": list(self._ttft_counts),

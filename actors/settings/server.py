@@ -2,41 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field
 
-from kvtier.runtime.config import CacheConfig, JsonObject
-
-
-class EventsConfig(BaseModel):
-    """The keys of `kv_events_config`, which are vLLM's and SGLang's."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
-
-    publisher: Literal["zmq", "null"] = "zmq"
-    enable_kv_cache_events: bool = True
-    endpoint: str = "tcp://127.0.0.1:5557"
-    bind: bool = True
-    replay_endpoint: str | None = None
-    topic: str = Field(default="", max_length=255)
-    buffer_steps: int = Field(default=10_000, ge=1, lt=1 << 30)
-    hwm: int = Field(default=100_000, ge=1, lt=1 << 30)
-    max_queue_size: int = Field(default=100_000, ge=1)
-
-    @field_validator("publisher", mode="before")
-    @classmethod
-    def _bare_null(cls, name: object) -> object:
-        return "null" if name is None else name  # as YAML reads `publisher: null`
-
-    @field_validator("endpoint", "replay_endpoint")
-    @classmethod
-    def _tcp(cls, endpoint: str | None) -> str | None:
-        port = re.fullmatch(r"tcp://[!-~]+:([0-9]{1,5})", endpoint or "")
-        if endpoint is not None and not (port and 0 < int(port[1]) < 65536):
-            raise ValueError("expected tcp://HOST:PORT")
-        return endpoint
+from kvtier.runtime.config import CacheConfig
 
 
 class Settings(CacheConfig):
@@ -103,10 +73,6 @@ class Settings(CacheConfig):
     ignore_openai_store: bool = Field(
         default=False, description="On `/v1/*`, `store: false` does not keep pages out of storage."
     )
-    kv_events_config: JsonObject = Field(default={}, description="Publish KV events, as this JSON says.")
-    record_trace: str | None = Field(
-        default=None, description="Append the traffic to this file, without text."
-    )
     gc_warning_threshold_secs: float = Field(
         default=0.0, ge=0, description="Warn of longer garbage collections. 0: never."
     )
@@ -116,16 +82,3 @@ class Settings(CacheConfig):
     admin_api_key: str | None = Field(
         default=None, min_length=1, repr=False, description="The bearer key of admin routes."
     )
-
-    @field_validator("kv_events_config")
-    @classmethod
-    def _valid_events(cls, options: dict[str, Any]) -> dict[str, Any]:
-        EventsConfig.model_validate(options)
-        return options
-
-    @property
-    def events(self) -> EventsConfig | None:
-        """None if no KV events are to be published."""
-        config = EventsConfig.model_validate(self.kv_events_config)
-        wanted = self.kv_events_config and config.publisher == "zmq" and config.enable_kv_cache_events
-        return config if wanted else None

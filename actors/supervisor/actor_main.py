@@ -21,6 +21,7 @@ import uvloop
 
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.wire.link import Failed, Link, Signal, StartError
+from kvtier.runtime.errors import CacheError
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -75,7 +76,7 @@ async def _run(run: Callable[[Link], Awaitable[None]], link: Link) -> int:
     link.listen()
     try:
         await run(link)
-    except (StartError, ModelError) as error:
+    except (StartError, ModelError, CacheError) as error:
         link.send(Failed(_printable(str(error))))
         return 1
     except Exception as error:

@@ -127,7 +127,7 @@ class Admission:
     def _worth_loading(self, lease: Lease, pages: int) -> bool:
         options = self._options
         if lease.fetched_from is None and 0 < pages * options.page_size < options.load_back_threshold:
-            lease.miss_reason = "below_threshold"
+            lease.may_fetch, lease.miss_reason = False, "below_threshold"
             return False
         return True
 

@@ -43,6 +43,7 @@ class Lease:
     purpose: Purpose
     options: LeaseOptions
     insert: bool = True
+    opened_s: float = 0.0
 
     pending: bool = False
     admitted: bool = False

@@ -59,8 +59,17 @@ class Publish(NamedTuple):
     changes: list[Change]
 
 
+class Record(NamedTuple):
+    """A request for the trace. Its tokens are packed."""
+
+    namespace: bytes
+    prompt: bytes
+    later: bytes
+    opened_s: float
+
+
 Event = Asked | Report | Joined | Left | Tick | Restate
-Instruction = Tell | Order | Cancel | Describe | Publish
+Instruction = Tell | Order | Cancel | Describe | Publish | Record
 
 
 @dataclass(eq=False)
@@ -185,6 +194,7 @@ class Core:
                 lease = client.leases[number] = state.open(
                     self._key(command.prompt), command.limit, command.options
                 )
+                lease.opened_s = self._turn.now_s
                 self._tell(client.number, messages.Opened(number, lease.memory_at_open * size))
             case messages.Admit(number):
                 state.admit(lease := _lease(client, number), command.tokens, command.more)
@@ -194,6 +204,8 @@ class Core:
             case messages.Close(number) if number in client.leases:
                 state.close(lease := client.leases.pop(number))
                 self._asks.pop(lease, None)
+                if lease.admitted and not lease.options.resumed:
+                    self._count(lease)
             case messages.LoadInto(request, number):
                 job = state.load_into(_lease(client, number), command.start // size, page_ids(command.pages))
                 self._await(client, request, job)
@@ -210,6 +222,13 @@ class Core:
                 self._take(Report(job_id, good))
             case ops.Operation():
                 self._operate(Task(self._turn, client.number, command))
+
+    def _count(self, lease: Lease) -> None:
+        self.operations.hits.add(lease.prompt_tokens, self.state.reuse(lease))
+        if self.state.options.tracing:
+            data, at = bytes(lease.key.data), lease.prompt_tokens * TOKEN_BYTES
+            later = data[at : lease.committed_tokens * TOKEN_BYTES]
+            self._turn.instructions.append(Record(lease.key.namespace, data[:at], later, lease.opened_s))
 
     def _await(self, client: _Client, request: int, job: Job | None) -> None:
         if job is None:

@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from kvtier.runtime.core.attachment import Attachment
+from kvtier.runtime.core.hits import Hits
 from kvtier.runtime.core.jobs import Job, Kind, Report
 from kvtier.runtime.core.keys import TOKEN_BYTES, Key, digest
 from kvtier.runtime.core.leases import Lease, Purpose
@@ -30,6 +31,7 @@ class Operations:
         self.drains: dict[Task, _Queued] = {}
         self._stats: list[Task] = []
         self._refresh = 0  # the job that they wait for
+        self.hits = Hits(state.options.page_size)
         self.copied = {Kind.WRITE: [0, 0.0], Kind.LOAD: [0, 0.0]}
         """The pages that clients have copied themselves, and the seconds that it took."""
 
@@ -122,6 +124,7 @@ class Operations:
             "prefetch_policy": config.hicache_storage_prefetch_policy,
             "write_policy": config.hicache_write_policy,
         }
+        stats["requests"] = self.hits.report()
         stats["transfers"] = {kind: tuple(copied) for kind, copied in self.copied.items()}
         self._turn.instructions.append(Describe(task.client, task.operation.id, stats))
 

@@ -20,6 +20,7 @@ class Options:
     load_back_threshold: int = 0
     prefetch_fraction: float = 0.8
     pin_fraction: float = 0.25
+    tracing: bool = False
 
     # These can change while the core runs.
     storage: bool = False

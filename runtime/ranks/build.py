@@ -106,6 +106,7 @@ def build(
         load_back_threshold=config.hicache_load_back_threshold,
         prefetch_fraction=config.hicache_prefetch_fraction,
         pin_fraction=config.pin_fraction,
+        tracing=bool(config.record_trace),
         storage=has_store,
     )
     options.tune(config)

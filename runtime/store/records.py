@@ -23,7 +23,7 @@ def model_prefix(model_id: str, tag: str) -> str:
     return f"{KEY_ROOT}{digest[:24]}/"
 
 
-def record_key(prefix: str, page_hash: bytes, first_layer: int, layers: int, head: int) -> str:
+def record_key(prefix: str, page_hash: bytes | bytearray, first_layer: int, layers: int, head: int) -> str:
     return f"{prefix}{page_hash.hex()}/{first_layer}-{first_layer + layers - 1}/{head}"
 
 

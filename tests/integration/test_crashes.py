@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from support.cluster import Cluster, alive, assert_same_output, eventually, prompt, tiers
+from support.faulty_store import Faults
 from support.models import tiny_model
 
 RANKS = [
@@ -155,6 +156,44 @@ def test_a_forward_pass_that_hangs_on_the_last_rank_costs_a_restart(tmp_path, ra
         assert "a forward pass has not returned in 5 s" in cluster.log
         warm = cluster.generate(prompt(100))
         assert tiers(warm) == (96, 0, 0)
+        assert_same_output(warm, cold)
+        cluster.assert_idle()
+
+
+@pytest.mark.slow
+def test_a_bug_in_the_core_costs_a_restart(tmp_path):
+    cluster = Cluster(tmp_path, max_total_tokens=4096, env={"BUG_FILE": str(tmp_path / "bug")})
+    cluster.command = (sys.executable, "-P", "-m", "support.buggy_controller")
+    with cluster:
+        (pid,), cold = cluster.pids("controller"), cluster.generate(prompt(100))
+        cluster.drain()
+        (tmp_path / "bug").touch()
+        body = {"input_ids": prompt(40, "bug"), "sampling_params": {"max_new_tokens": 3500}}
+        assert cluster.post("/generate", body).status_code == 503
+        cluster.wait_replaced("controller", pid)
+        assert "the cache has failed: AssertionError: planted" in cluster.log
+        warm = cluster.generate(prompt(100))
+        assert tiers(warm) == (0, 0, 96)
+        assert_same_output(warm, cold)
+        cluster.assert_idle()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_a_controller_comes_back_without_its_store_and_attaches_it_later(tmp_path, tp_size):
+    faults = Faults(tmp_path)
+    with Cluster(tmp_path, tp_size=tp_size, **faults.settings) as cluster:
+        pid, cold = cluster.pids("controller")[0], cluster.generate(prompt(100))
+        cluster.drain()
+        faults.set({"call": "open", "rank": tp_size - 1, "action": "fail"})
+        os.kill(pid, signal.SIGKILL)
+        cluster.wait_replaced("controller", pid)
+        assert cluster.generate(prompt(100, "meanwhile"))["meta_info"]["miss_reason"] == "store_down"
+        assert not cluster.stats()["storage"]["healthy"]
+        faults.set()
+        eventually(lambda: cluster.stats()["storage"]["healthy"])
+        warm = cluster.generate(prompt(100))
+        assert tiers(warm) == (0, 0, 96)
         assert_same_output(warm, cold)
         cluster.assert_idle()
 

@@ -3,13 +3,16 @@
 import multiprocessing
 import os
 import signal
+import sys
 import zlib
 
 import numpy as np
 import torch
 
 from kvtier.actors import connect
+from kvtier.actors.cli.controller import main
 from kvtier.runtime import CacheConfig, KVSpec
+from kvtier.runtime.core.state import State
 from support.cluster import eventually
 
 SPEC = KVSpec.mha(2, 2, 4, "float32")
@@ -99,3 +102,8 @@ def hold_pages(endpoint):
     lease.admit(64)
     lease.wait()
     os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def buggy_controller(argv):
+    State.commit = lambda *_: 1 / 0
+    sys.exit(main(argv))

@@ -9,9 +9,9 @@ from unittest import mock
 import msgpack
 import zmq
 
-from kvtier.actors.controller.events import publishing
-from kvtier.actors.settings.server import EventsConfig
 from kvtier.runtime import Cache, CacheConfig, KVSpec
+from kvtier.runtime.config import EventsConfig
+from kvtier.runtime.observe.events import publishing
 
 PAGE = 4
 
@@ -27,11 +27,11 @@ def published(events, **settings):
     """A small cache, and its publisher."""
     defaults = {"device": "cpu", "page_size": PAGE, "max_total_tokens": 64, "hicache_storage_backend": "none"}
     with (
-        mock.patch("kvtier.actors.controller.events._RESTATE_EVERY_S", 0.01),
+        mock.patch("kvtier.runtime.observe.events._RESTATE_EVERY_S", 0.01),
         publishing(EventsConfig(**events)) as publisher,
         Cache(KVSpec.mha(1, 1, 2, "float32"), CacheConfig(**defaults | settings), model_id="m") as cache,
     ):
-        publisher.follow(cache._controller)
+        publisher.follow(cache._controller.listen)
         yield cache, publisher
 
 

@@ -8,6 +8,7 @@ import uuid
 import torch.distributed as dist
 
 from kvtier.runtime import Cache, CacheError
+from kvtier.runtime.copy.copier import Copier
 from support.engine import forward, processes, tiers_of
 
 
@@ -23,6 +24,10 @@ def _follow(path, rank, size, spec, config, pipe):
         Cache(spec, config, model_id="m", group=dist.group.WORLD) as cache,
     ):
         while step := pipe.recv():
+            if step == "break the copies":
+                Copier.to_host = lambda *_: 1 / 0
+                pipe.send(None)
+                continue
             try:
                 pipe.send(forward(cache, *step))
             except AssertionError as error:
@@ -74,6 +79,10 @@ class Ranks:
             assert not any(errors := [pipe.recv() for pipe in self._pipes]), errors
             lease.commit(tokens)
             return tiers_of(lease)
+
+    def break_the_last_ranks_copies(self):
+        self._pipes[-1].send("break the copies")
+        self._pipes[-1].recv()
 
     def serve(self, tokens):
         lease = self.cache.open(tokens)

@@ -6,11 +6,11 @@ import base64
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib.resources import files
 
 from prometheus_client import Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 from starlette.responses import HTMLResponse, Response
 
@@ -20,6 +20,7 @@ from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.messages import Activity
+from kvtier.runtime.observe.metrics import cache_metrics, hit_metrics, metric
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -30,20 +31,17 @@ class _Report(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from _request_metrics(self._report)
-        yield from _cache_metrics(self._report["cache"])
+        yield from hit_metrics(self._report["requests"])
+        yield from cache_metrics(self._report["cache"])
 
 
 def _request_metrics(report: Json) -> Iterator[Metric]:
     ledger = report["requests"]
-    yield _metric("requests_total", "Requests that have ended.", ledger["finished"], "finish")
-    yield _metric("running_requests", "Requests in the batch.", report["running"])
-    yield _metric("queued_requests", "Requests that wait.", report["queued"])
-    yield _metric("retractions_total", "Requests put back for lack of pages.", report["retractions"])
-    yield _metric("prompt_tokens_total", "Prompt tokens served.", ledger["prompt_tokens"])
-    yield _metric("output_tokens_total", "Tokens generated.", ledger["output_tokens"])
-    yield _metric("hit_tokens_total", "Prompt tokens reused.", ledger["hit_tokens"], "tier")
-    yield _metric("misses_total", "Requests whose reuse stopped early.", ledger["misses"], "reason")
-    yield _metric("miss_tokens_total", "Reusable tokens that were computed.", ledger["miss_tokens"], "reason")
+    yield metric("requests_total", "Requests that have ended.", ledger["finished"], "finish")
+    yield metric("running_requests", "Requests in the batch.", report["running"])
+    yield metric("queued_requests", "Requests that wait.", report["queued"])
+    yield metric("retractions_total", "Requests put back for lack of pages.", report["retractions"])
+    yield metric("output_tokens_total", "Tokens generated.", ledger["output_tokens"])
     ttft = ledger["ttft"]
     bounds = [*map(str, ttft["bounds_s"]), "+Inf"]
     yield HistogramMetricFamily(
@@ -52,39 +50,6 @@ def _request_metrics(report: Json) -> Iterator[Metric]:
         buckets=list(zip(bounds, itertools.accumulate(ttft["counts"]), strict=True)),
         sum_value=ttft["sum_s"],
     )
-
-
-def _cache_metrics(cache: Json) -> Iterator[Metric]:
-    pools = GaugeMetricFamily("kvtier_pool_tokens", "Tokens in a pool.", labels=["tier", "state"])
-    for tier, state in itertools.product(("device", "host"), ("free", "cached", "held")):
-        pools.add_metric([tier, state], cache[tier][state])
-    yield pools
-    yield _metric("evicted_tokens_total", "Tokens evicted from a pool.", cache["evicted_tokens"], "tier")
-    yield _metric("pinned_tokens", "Tokens that pins hold.", cache["pinned_tokens"])
-    yield _metric("hung_tokens", "Tokens that overdue I/O holds.", cache["hung_tokens"])
-    yield _metric("open_leases", "Leases that are open.", cache["open_leases"])
-    yield _metric("queue_jobs", "Transfers in flight.", cache["queues"], "queue")
-    for unit in ("bytes", "seconds"):
-        totals = {queue: total[unit] for queue, total in cache["transfers"].items()}
-        yield _metric(f"transfer_{unit}_total", f"The {unit} of finished transfers.", totals, "queue")
-    storage = cache["storage"]
-    yield _metric("storage_corrupt_total", "Records that failed their check.", storage["corrupt"])
-    yield _metric("storage_errors_total", "Calls to the store that failed.", storage["errors"])
-    if storage["backend"] != "none":
-        yield _metric("storage_healthy", "1 while the store is in use, 0 while it rests.", storage["healthy"])
-    for name in ("used", "capacity"):
-        if storage[f"{name}_bytes"] is not None:
-            yield _metric(f"storage_{name}_bytes", f"The store's {name} bytes.", storage[f"{name}_bytes"])
-
-
-def _metric(name: str, text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    if not isinstance(value, Mapping):
-        return kind(f"kvtier_{name}", text, value)
-    family = kind(f"kvtier_{name}", text, labels=[label])
-    for key, number in value.items():
-        family.add_metric([key], number)
-    return family
 
 
 async def metrics(service: Service, _: Incoming) -> Response:

@@ -1,5 +1,6 @@
 """What only a controller in another process has: clients that come, go and disagree."""
 
+import asyncio
 import os
 import signal
 import stat
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -14,14 +16,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtier.actors import connect
-from kvtier.actors.controller import client
+from kvtier.actors.controller import actor, client
 from kvtier.actors.controller.protocol import CODEC
 from kvtier.actors.wire.transport import BadMessage
 from kvtier.runtime import CacheError, KVSpec
 from kvtier.runtime.core.messages import Open
 from kvtier.runtime.operations import LeaseOptions, Namespace, Prompt
 from support.cluster import eventually, prompt
-from support.engine import SPEC, assert_idle, hold_pages, processes, serve
+from support.engine import SPEC, assert_idle, config, hold_pages, processes, serve
 
 A = prompt(33)
 
@@ -46,16 +48,31 @@ def test_clients_must_agree_with_the_controller(controller):
     assert {stat.S_IMODE(os.stat(name).st_mode) for name in (path, f"{path}.fd")} == {0o600}
 
 
-def test_a_silent_clients_pages_are_freed_only_when_its_process_ends(controller):
-    endpoint, _ = controller()
-    with connect(endpoint, SPEC, model_id="a") as cache:
-        holder = processes.Process(target=hold_pages, args=(endpoint,))
-        holder.start()
-        try:
-            eventually(lambda: cache.stats()["device"]["held"] == 64)
-        finally:
-            holder.kill()
-        assert assert_idle(cache)["device"]["free"] == 64
+def test_a_silent_clients_pages_are_freed_only_when_its_process_ends(tmp_path, tmp_path_factory, monkeypatch):
+    """The controller runs in this process, so that a day can pass for it."""
+    endpoint, real_time = f"ipc://{tmp_path_factory.mktemp('c')}/c", time.monotonic
+
+    def freeze_a_client():
+        with connect(endpoint, SPEC, model_id="a") as cache:
+            holder = processes.Process(target=hold_pages, args=(endpoint,))
+            holder.start()
+            try:
+                eventually(lambda: cache.stats()["device"]["held"] == 64)
+                for days in 1, 2, 3:
+                    monkeypatch.setattr(time, "monotonic", lambda days=days: real_time() + 86400 * days)
+                    assert cache.stats()["device"]["held"] == 64
+            finally:
+                holder.kill()
+            assert assert_idle(cache)["device"]["free"] == 64
+
+    async def both():
+        client = asyncio.ensure_future(asyncio.to_thread(freeze_a_client))
+        client.add_done_callback(lambda _: stopping.set())
+        await actor.serve(endpoint, config(tmp_path), stopping, lambda: None, None)
+        await client
+
+    stopping = asyncio.Event()
+    asyncio.run(both())
 
 
 def test_a_dead_controller_fails_every_wait(controller):

@@ -44,6 +44,8 @@ def test_pages_that_the_engine_chose(make_cache):
         forward(cache, A, 0, [5, 2, 9])
         assert lease.save_from([5, 2, 9]).wait() == 8
         assert lease.save_from([5, 2, 9]).wait() == 0
+    written = cache.stats()["transfers"]["write"]
+    assert written["bytes"] == 8 * SPEC.token_bytes and written["seconds"] > 0
     for served_by in (0, 8, 0), (0, 0, 8):
         for layer in tensors:
             for part in layer:

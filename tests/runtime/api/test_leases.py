@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvtier.runtime import KVSpec, PoolFull
+from kvtier.runtime import KVSpec, PoolFull, operations
 from support.cluster import eventually, prompt
 from support.engine import SPEC, assert_idle, forget, forward, serve, tiers_of
 
@@ -279,3 +279,58 @@ def test_misuse_is_named_and_harms_nothing(make_cache):
     cache.close()
     with pytest.raises(ValueError, match="the cache is closed"):
         cache.open(A)
+
+
+def test_the_hottest_prefix_outlasts_a_flood_of_a_small_store(make_cache, tmp_path):
+    options = {"path": str(tmp_path / "small"), "capacity": "12MiB", "prefetch_threshold": 0}
+    spec, hot = KVSpec.mha(2, 2, 512, "float32"), prompt(17, seed=1000)
+    cache = make_cache(spec, hicache_storage_backend_extra_config=options)
+    for seed in range(100):
+        assert serve(cache, hot) == (16 * bool(seed), 0, 0)
+        serve(cache, prompt(17, seed))
+        assert_idle(cache)
+    assert cache.drain() == 0
+    written = cache.stats()["transfers"]["backup"]["bytes"]
+    assert written == 101 * 16 * spec.token_bytes > 2 * (12 << 20), "it was never evicted and written again"
+    assert serve(make_cache(spec, hicache_storage_backend_extra_config=options), hot) == (0, 0, 16)
+
+
+def test_a_lookup_leaves_the_last_token_as_a_request_does(make_cache):
+    cache = make_cache(page_size=16)
+    serve(cache, FLOOD)
+    assert cache.lookup(FLOOD)["device"] == serve(cache, FLOOD)[0] == 48
+    assert cache.lookup(FLOOD, limit=64)["device"] == 64
+
+
+def test_a_chunk_is_admitted_after_the_whole_hit(make_cache):
+    cache = make_cache()
+    serve(cache, A[:24])
+    with cache.open(A) as lease:
+        lease.admit(more=6)
+        lease.wait()
+        assert (lease.cached_tokens, len(lease.pages)) == (24, 8)
+        with pytest.raises(ValueError, match="not both"):
+            lease.admit(30, more=6)
+    with admitted(cache, A, 8) as lease:
+        assert lease.cached_tokens == 8
+
+
+def test_operations_can_be_awaited_and_bad_ones_harm_nothing(make_cache):
+    cache = make_cache()
+    serve(cache, A)
+
+    async def ask():
+        tokens = np.array(A, np.int32).tobytes()
+        return await cache.submit(operations.Lookup(prompt=operations.Prompt(tokens)))
+
+    assert asyncio.run(ask())["device"] == 32
+    for bad in (
+        lambda: "stats",
+        lambda: operations.Drain(timeout_s="soon"),
+        lambda: operations.Lookup(prompt=operations.Prompt(b"abc")),
+        lambda: operations.Lookup(prompt=operations.Prompt(b"abcd", operations.Namespace("\ud800"))),
+        lambda: operations.SetStorage(settings={"hicache_write_policy": "never"}),
+    ):
+        with pytest.raises(ValueError):
+            cache.submit(bad()).wait()
+    assert serve(cache, A) == (32, 0, 0)

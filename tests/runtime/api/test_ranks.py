@@ -125,3 +125,11 @@ def test_a_dead_rank_fails_the_waits_of_rank_zero(launch, faults):
         ranks.followers[0].kill()
         with pytest.raises(CacheError, match="rank of the cache is gone"):
             lease.wait()
+
+
+def test_a_rank_whose_copies_keep_failing_ends_the_cache(launch):
+    with launch(2) as ranks:
+        ranks.break_the_last_ranks_copies()
+        with pytest.raises(CacheError, match="rank 1: 3 writes in a row have failed"):
+            ranks.serve(A)
+            eventually(lambda: not ranks.cache.stats())

@@ -15,18 +15,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from itertools import chain, repeat
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgpack
 import zmq
 
-from kvtier.actors.settings.server import EventsConfig
-from kvtier.actors.wire.link import StartError
+from kvtier.runtime.config import EventsConfig
 from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES
 from kvtier.runtime.core.tiers import Change
-
-if TYPE_CHECKING:  # it loads torch
-    from kvtier.runtime.controller import Controller
+from kvtier.runtime.errors import CacheError
 
 _MEDIA = {"device": "GPU", "host": "CPU"}
 _END_OF_REPLAY = (-1).to_bytes(8, signed=True)
@@ -73,8 +70,9 @@ class Publisher:
         self._thread = threading.Thread(target=self._run, name="kvtier-events", daemon=True)
         self._thread.start()
 
-    def follow(self, controller: Controller) -> None:
-        self._restate = lambda: controller.listen(self._hand_over)
+    def follow(self, listen: Callable[[Callable[[list[Change]], None]], None]) -> None:
+        """`listen` is a controller's."""
+        self._restate = lambda: listen(self._hand_over)
         self._restate()
 
     def close(self) -> None:
@@ -171,7 +169,7 @@ def _open(context: zmq.Context[Any], kind: int, endpoint: str, bind: bool, room:
     except zmq.ZMQError as error:
         end.close(0)
         what = f"{'listen on' if bind else 'connect to'} port {endpoint.rpartition(':')[2]}"
-        raise StartError(f"--kv-events-config: cannot {what}: {zmq.strerror(error.errno or 0)}") from None
+        raise CacheError(f"--kv-events-config: cannot {what}: {zmq.strerror(error.errno or 0)}") from None
     return end
 
 

@@ -7,9 +7,10 @@ import pytest
 import zmq
 
 from kvtier.actors.cli import controller as command
-from kvtier.actors.controller.events import publishing
 from kvtier.actors.settings.reader import read_settings
-from kvtier.actors.settings.server import EventsConfig, Settings
+from kvtier.actors.settings.server import Settings
+from kvtier.runtime.config import EventsConfig
+from kvtier.runtime.observe.events import publishing
 from support.cluster import Cluster, eventually, prompt
 from support.events import Subscriber, check_copies, free_endpoints, published, serve, traffic, tree_of
 

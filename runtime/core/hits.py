@@ -1,0 +1,45 @@
+"""Totals of what requests have reused, and of why they reused no more."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+_MISS_REASONS = (
+    "never_seen",
+    "not_stored",
+    "evicted",
+    "below_threshold",
+    "timed_out",
+    "corrupt",
+    "store_down",
+    "disabled",
+)
+
+
+class Hits:
+    def __init__(self, page_size: int) -> None:
+        self._page_size = page_size
+        self._prompt_tokens = 0
+        self._hit_tokens = {"device": 0, "host": 0, "storage": 0}
+        self._misses = dict.fromkeys(_MISS_REASONS, 0)
+        self._miss_tokens = dict.fromkeys(_MISS_REASONS, 0)
+
+    def add(self, prompt_tokens: int, reuse: Mapping[str, Any]) -> None:
+        """`reuse` has the form of a lookup's result."""
+        self._prompt_tokens += prompt_tokens
+        missed = (prompt_tokens - 1) // self._page_size * self._page_size
+        for tier in self._hit_tokens:
+            self._hit_tokens[tier] += reuse[tier]
+            missed -= reuse[tier]
+        if reason := reuse["miss_reason"]:
+            self._misses[reason] += 1
+            self._miss_tokens[reason] += max(0, missed)
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "hit_tokens": dict(self._hit_tokens),
+            "misses": dict(self._misses),
+            "miss_tokens": dict(self._miss_tokens),
+        }

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
 from kvtier.backends.base import BackendError, Context
 from kvtier.backends.sizes import format_size, parse_size
@@ -20,7 +20,7 @@ def _folder(value: object) -> Path:
     return Path(os.path.expanduser(value)).absolute()
 
 
-Folder = Annotated[Path, BeforeValidator(_folder)]
+Folder = Annotated[Path, PlainValidator(_folder)]
 Bytes = Annotated[int, Field(gt=0, lt=1 << 53), BeforeValidator(parse_size)]
 BytesOrZero = Annotated[int, Field(lt=1 << 53), BeforeValidator(parse_size)]
 Seconds = Annotated[float, Field(gt=0, le=3600)]

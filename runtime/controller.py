@@ -86,7 +86,7 @@ class Controller:
         self._inbox: deque[Event] = deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._turn = threading.RLock()
-        self._working = self._closed = False
+        self._working = self._stopped = False
         self._progress: dict[int, Report] = {}
         self._progress_s, self._alarm_s = NEVER, 0.0
         self._ticker = Ticker(ranks, self.shard, self.post, self._end) if ranks else None
@@ -141,7 +141,7 @@ class Controller:
                 self.send(self.join(replies.put), [Drain(timeout_s=drain_s)])
                 if isinstance(done := replies.get(timeout=drain_s + DRAIN_S), Done) and done.error:
                     log.warning("closing with writes unfinished: %s", done.error)
-        self._closed = True
+        self._stopped = True
         self._bell.put(None)
         self._thread.join()
         if self._ticker:
@@ -166,6 +166,7 @@ class Controller:
 
     def _end(self, reason: str) -> None:
         with suppress(InvalidStateError):  # the first reason stands
+            self._stopped = True
             self.failure.set_result(reason)
             for deliver in list(self._clients.values()):
                 deliver(Ended(reason))
@@ -173,7 +174,7 @@ class Controller:
     # The actor
 
     def _run(self) -> None:
-        while self._core and not (self._closed or self.failure.done()):
+        while self._core and not self._stopped:
             with suppress(Empty):
                 self._bell.get(
                     timeout=max(0, min(self._alarm_s - time.monotonic(), threading.TIMEOUT_MAX / 2))
@@ -199,7 +200,7 @@ class Controller:
         try:
             if self._progress and now_s >= min(self._progress_s, core.wake_s):
                 inbox.extendleft(self._progress.values())
-            while inbox and not (self._closed or self.failure.done()):
+            while inbox and not self._stopped:
                 event = inbox.popleft()
                 if type(event) is Report and self._holds_back(event, now_s):
                     continue

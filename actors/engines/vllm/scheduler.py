@@ -24,6 +24,7 @@ _ANSWER_S = 0.01  # how long one step waits, in all, for answers that are likely
 _MAX_UNANSWERED = 256  # beyond this a request is computed, or each step would walk the whole queue
 _MAX_EARLY_LEASES = 1024
 _DECODED_TOKENS_PER_SAVE = 256
+_STEPS_PER_ROUND = 32  # decoding requests are looked at only so often, and their saves go in one message
 _SAVE_S = 30.0
 
 
@@ -51,6 +52,8 @@ class Requests:
         self.failed_loads = 0
         self._block_size: int = blocks.kv_cache_config.kv_cache_groups[0].block_size
         self._turns: dict[str, _Turn] = {}
+        self._prefilling: set[str] = set()
+        self._steps = 0
         self._uncached: set[str] = set()
         self._unanswered: list[Lease] = []
         self._planned: list[tuple[_Turn, list[int]]] = []
@@ -114,29 +117,24 @@ class Requests:
     def step(self, output: Any) -> dict[str, bool]:
         """Before a step goes to the workers. Returns the loads that have ended, and whether each is good."""
         self._patience_s = _ANSWER_S
-        self._unanswered = [lease for lease in self._unanswered if not lease.ready]
-        for turn, done, blocks in self._finished:
-            self._save(turn, done, blocks)
-            turn.lease.close()
-        self._finished.clear()
-        self._saves = [save for save in self._saves if not save[0].ready]
+        self._steps += 1
+        if self._unanswered:
+            self._unanswered = [lease for lease in self._unanswered if not lease.ready]
+        if self._saves:
+            self._saves = [save for save in self._saves if not save[0].ready]
+        if self._finished or self._prefilling or not self._steps % _STEPS_PER_ROUND:
+            with self._cache.batch():
+                self._begin_saves()
         if self._saves and (written := self._written_blocks(output)):
             self._finish_saves(written)
-        for turn, blocks in self._planned:
-            transfer = None
-            with self._tolerant(turn.request):
-                transfer = turn.lease.load_into(self._pages(blocks), start=turn.local_tokens)
-            self._loads[turn.request.request_id] = transfer, turn, len(blocks) * self._block_size
-        self._planned.clear()
+        if self._planned:
+            with self._cache.batch():
+                self._begin_loads()
         for new in output.scheduled_new_reqs:
             if started := self._turns.get(new.req_id):
                 started.saved_to = new.num_computed_tokens
-        for request_id in output.scheduled_cached_reqs.req_ids:
-            running = self._turns.get(request_id)
-            if running and running.request.num_computed_tokens >= running.save_at:
-                if (done := self._unsaved_end(running)) and done >= running.save_at:
-                    self._save(running, done, self._blocks.get_block_ids(request_id)[0])
-        return dict(self._ended_loads())
+                self._prefilling.add(new.req_id)
+        return dict(self._ended_loads()) if self._loads else {}
 
     def finish(self, request: Any, blocks: list[int]) -> None:
         """Its blocks are freed at once. A step that is given one of them first waits for the save.
@@ -155,6 +153,7 @@ class Requests:
         for turn in (*self._turns.values(), *(turn for turn, _, _ in self._finished)):
             turn.lease.close()
         self._turns.clear()
+        self._prefilling.clear()
         self._finished.clear()
         self._adapter = self._epoch = secrets.token_hex(16)
         with suppress(CacheError):
@@ -187,8 +186,17 @@ class Requests:
         return self._turns.get(request.request_id)
 
     def _drop(self, request_id: str) -> None:
+        self._prefilling.discard(request_id)
         if turn := self._turns.pop(request_id, None):
             turn.lease.close()
+
+    def _begin_loads(self) -> None:
+        for turn, blocks in self._planned:
+            transfer = None
+            with self._tolerant(turn.request):
+                transfer = turn.lease.load_into(self._pages(blocks), start=turn.local_tokens)
+            self._loads[turn.request.request_id] = transfer, turn, len(blocks) * self._block_size
+        self._planned.clear()
 
     def _ended_loads(self) -> Iterator[tuple[str, bool]]:
         """A load whose turn has ended meanwhile is not good, as a reset may be what ended it."""
@@ -206,6 +214,19 @@ class Requests:
                         self._drop(request_id)
                         self._uncached.add(request_id)
                 yield request_id, good
+
+    def _begin_saves(self) -> None:
+        for turn, done, blocks in self._finished:
+            self._save(turn, done, blocks)
+            turn.lease.close()
+        self._finished.clear()
+        for request_id in list(self._prefilling if self._steps % _STEPS_PER_ROUND else self._turns):
+            turn, request = self._turns[request_id], self._turns[request_id].request
+            if request.num_computed_tokens >= turn.save_at:
+                if (done := self._unsaved_end(turn)) and done >= turn.save_at:
+                    self._save(turn, done, self._blocks.get_block_ids(request_id)[0])
+                if request.num_computed_tokens - request.num_in_flight_tokens >= request.num_prompt_tokens:
+                    self._prefilling.discard(request_id)
 
     def _unsaved_end(self, turn: _Turn) -> int:
         """The tokens whose KV is final, or 0 if there is nothing to save.
@@ -254,6 +275,8 @@ class Requests:
 
     def _pages(self, blocks: list[int]) -> Any:
         ratio = self._block_size // self._cache.page_size
+        if ratio == 1:
+            return blocks
         return (np.array(blocks)[:, None] * ratio + np.arange(ratio)).astype(np.int32).ravel()
 
     @contextmanager

@@ -256,7 +256,7 @@ class Engine(contextlib.ExitStack):
             self.step()
         if not until:
             assert self.scheduler.kv_cache_manager.usage == 0
-            if not self.cache._unusable:
+            if not self.cache._connection.unusable:
                 self.cache.drain()
                 stats = self.cache.stats()
                 assert stats["open_leases"] == stats["host"]["held"] == 0

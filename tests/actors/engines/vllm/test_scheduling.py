@@ -210,7 +210,7 @@ def test_requests_go_on_when_the_cache_has_gone(start):
         running = engine.add(prompt(100), 30)
         engine.run(until=lambda: running.num_computed_tokens)
         engine.worker.hooks.kv_connector.shutdown()
-        eventually(lambda: engine.cache._unusable)
+        eventually(lambda: engine.cache._connection.unusable)
         engine.run()
         engine.check(running)
         assert engine.generate(prompt(40)) == {}

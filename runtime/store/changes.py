@@ -23,6 +23,12 @@ PORTABLE = {
 
 def changed_options(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A change to None unsets an option. Credentials do not follow a store to another address."""
-    moves = any(changes[name] != options.get(name) for name in changes.keys() & _ADDRESSES)
-    kept = {name: value for name, value in options.items() if name in PORTABLE or not moves}
-    return {name: value for name, value in {**kept, **changes}.items() if value is not None}
+    old, new = _by_name(options), _by_name(changes)
+    moves = any(new[name][1] != old.get(name, (name, None))[1] for name in new.keys() & _ADDRESSES)
+    kept = {name: entry for name, entry in old.items() if name in PORTABLE or not moves}
+    return {spelled: value for spelled, value in (kept | new).values() if value is not None}
+
+
+def _by_name(options: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
+    """A name may have dashes. Its spelling is kept, since somebody else's backend may tell the two apart."""
+    return {spelled.replace("-", "_"): (spelled, value) for spelled, value in options.items()}

@@ -5,8 +5,10 @@ import os
 import random
 import time
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
+from kvtier.backends import Context
 from kvtier.backends.file.store import FileStore
 
 
@@ -38,6 +40,11 @@ class Faults:
         (self.folder / "held").unlink(missing_ok=True)
         (self.folder / "rules.new").write_text(json.dumps(rules))
         os.replace(self.folder / "rules.new", self.folder / "rules")
+
+    def lose(self, page):
+        """Removes the records at this place of each chain."""
+        with closing(FileStore({"path": self.folder / "store"}, Context())) as store:
+            store.verify(lambda key, _: (self.folder / f"page-{key.split('/')[3]}").read_text() != str(page))
 
     def is_holding(self):
         return (self.folder / "held").exists()

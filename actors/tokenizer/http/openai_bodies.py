@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from kvtier.actors.tokenizer import limits
@@ -35,6 +35,7 @@ class OpenAIBody(RequestFields, SamplingFields):
         "response_format": {"type": "text"},
         "parallel_tool_calls": True,
         "modalities": ["text"],
+        "verbosity": "medium",
         "min_tokens": 0,
         "add_generation_prompt": True,
         "continue_final_message": False,
@@ -106,8 +107,7 @@ def _past_call(call: Any) -> dict[str, Any]:
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
-    if _function(tool).get("strict"):
-        raise ValueError("'strict' is not supported, as decoding is not constrained")
+    _function(tool)
     return tool
 
 
@@ -130,7 +130,23 @@ class ChatBody(OpenAIBody):
     messages: list[Annotated[dict[str, Any], AfterValidator(_message)]] = Field(min_length=1, fail_fast=True)
     tools: list[Annotated[dict[str, Any], AfterValidator(_tool)]] = Field(default=[], fail_fast=True)
     tool_choice: Annotated[str, BeforeValidator(_tool_choice)] = "auto"
+    parallel_tool_calls: bool = True
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice == "auto"
+
+    @model_validator(mode="after")
+    def _unconstrained(self) -> Self:
+        """Clients leave these on when they forbid calls, and then they ask for nothing."""
+        if self.may_call and any(tool["function"].get("strict") for tool in self.tools):
+            raise ValueError("tools: 'strict' is not supported, as decoding is not constrained")
+        if self.may_call and not self.parallel_tool_calls:
+            raise ValueError(
+                "'parallel_tool_calls' is not supported as false, as decoding is not constrained"
+            )
+        return self

@@ -179,8 +179,7 @@ async def chat_completions(service: Service, incoming: Incoming) -> Answer:
     )
     with _openai_words("messages"):
         batch.add(prompt, ask, body.n)
-    finds_calls = bool(body.tools) and body.tool_choice == "auto"
-    choices = [_ChatChoice(generation, service, finds_calls) for generation in batch.generations]
+    choices = [_ChatChoice(generation, service, body.may_call) for generation in batch.generations]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     return _answer(service, body, batch, choices, kind)
 
@@ -190,7 +189,7 @@ def _render(service: Service, body: ChatBody) -> str:
     try:
         return service.chat_template.render(body.messages, body.tools, body.chat_template_kwargs)
     except Refusal:
-        if not (body.tools and body.tool_choice == "none"):
+        if body.may_call or not body.tools:
             raise
     return service.chat_template.render(body.messages, [], body.chat_template_kwargs)
 

@@ -26,11 +26,12 @@ def read_options(backend: str, text: str, at_start: StorageConfig) -> dict[str, 
     trusted = (
         at_start.hicache_storage_backend_extra_config if backend == at_start.hicache_storage_backend else {}
     )
-    for name, value in options.items():
-        if name in trusted and trusted[name] == value:
+    for spelled, value in options.items():
+        if spelled in trusted and trusted[spelled] == value:
             continue
+        name = spelled.replace("-", "_")
         if name not in ALLOWED:
-            raise Refusal(f"the option {name!r:.60} is unknown, or can be set only at the start")
+            raise Refusal(f"the option {spelled!r:.60} is unknown, or can be set only at the start")
         if isinstance(value, int) and abs(value) >= 2**63:  # no message can carry it
             raise Refusal(f"the option {name!r} is too large")
         if name == "url" and parse_qs(str(value).partition("?")[2]).keys() - _URL_PARAMETERS:

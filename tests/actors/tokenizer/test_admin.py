@@ -127,6 +127,26 @@ def test_credentials_stay_with_their_address():
     assert changed_options(plain | secret, {"endpoint": None}).keys() == plain.keys() - {"endpoint"}
 
 
+def test_an_options_name_may_have_dashes(server):
+    def put(options):
+        return server.http.put(BACKEND, json={"hicache_storage_backend": "s3", OPTIONS: json.dumps(options)})
+
+    assert put({"prefetch-threshold": 64, "timeout-s": 9}).status_code == 200
+    assert "'config-path' is unknown, or can be set only at the start" in put({"config-path": "a"}).text
+    at_start = {"prefetch_threshold": 0, "timeout-s": 9, "master-server-address": "a", "secret": "s"}
+    changes = {"prefetch-threshold": 64, "timeout_s": None, "master_server_address": "a"}
+    assert changed_options(at_start, changes) == {
+        "prefetch-threshold": 64,
+        "master_server_address": "a",
+        "secret": "s",
+    }
+    assert changed_options(at_start, {"master-server-address": "b"}) == {
+        "prefetch_threshold": 0,
+        "timeout-s": 9,
+        "master-server-address": "b",
+    }
+
+
 @pytest.mark.parametrize("route", ["pin", "prefetch"])
 def test_a_call_waits_as_long_as_the_cache_does(server, monkeypatch, route):
     """A read may take 60 s, so a wait that is 55 s shorter than it should be still hears the answer."""

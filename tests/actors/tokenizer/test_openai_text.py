@@ -156,6 +156,21 @@ def test_tools_that_may_not_be_called_suit_any_template(server, client, folder, 
             chat(tool_choice="auto")
 
 
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
+        ({"tools": TOOLS, "parallel_tool_calls": False}, "parallel_tool_calls"),
+    ],
+)
+def test_rules_for_calls_are_refused_only_if_a_call_may_be_made(client, options, name):
+    chat = partial(client.chat.completions.create, model="m", messages=ASK, verbosity="medium", **options)
+    for no_calls in ({"tool_choice": "none"}, {"tools": []}):
+        assert chat(**no_calls).choices[0].message.content == "ok"
+    with pytest.raises(openai.BadRequestError, match=f"'{name}' is not supported"):
+        chat()
+
+
 @pytest.mark.parametrize("name", ["tiny", "org/tiny 2", "/models/tiny"])
 def test_one_model_is_shown_by_its_id(folder, name):
     with Scripted(folder, served_model_name=name) as server:

@@ -45,6 +45,17 @@ def test_chat_equals_generate_and_counts_its_tenants_cached_tokens(cluster, clie
         assert usage.prompt_tokens_details.cached_tokens == cached_tokens
 
 
+@pytest.mark.parametrize(("store", "reason"), [(False, "not_stored"), (True, "never_seen")])
+def test_a_miss_says_that_the_request_keeps_out_of_storage(cluster, client, store, reason):
+    reply = client.chat.completions.create(
+        model="tiny", messages=MESSAGES, max_tokens=1, store=store, extra_body={"cache_salt": reason}
+    )
+    assert reply.usage.prompt_tokens_details.miss_reason == reason
+    assert (
+        cluster.generate(prompt(40, 22), store=store, cache_salt=reason)["meta_info"]["miss_reason"] == reason
+    )
+
+
 def test_completions_of_several_prompts_and_samples(cluster, client):
     prompts = [prompt(20, 20), prompt(30, 21)]
     options = {"model": "tiny", "prompt": prompts, "n": 2, "seed": 5, "temperature": 3}

@@ -9,7 +9,7 @@ from kvtier.runtime.operations import ClearStorage
 from kvtier.runtime.store import lanes
 from support.cluster import eventually, prompt
 from support.engine import SPEC, assert_idle, config, forget, forward, serve, tiers_of
-from support.faulty_store import Faults
+from support.faulty_store import Faults, FaultyStore
 
 A, B, FLOOD = prompt(33), prompt(33, seed=1), prompt(64, seed=2)
 
@@ -53,6 +53,20 @@ def reason(cache, tokens):
 def test_a_page_that_loses_a_part_between_exists_and_get(cache, faults):
     faults.set({"call": "get", "page": 2, "action": "miss"})
     assert serve(cache, A) == (0, 0, 8)
+
+
+@pytest.mark.parametrize("page", range(8))
+def test_a_gap_that_a_sampling_probe_passes_over_heals(cache, faults, monkeypatch, page):
+    monkeypatch.setattr(FaultyStore, "asks_key_by_key", True)
+    monkeypatch.setattr(FaultyStore, "batch_keys", 2 * SPEC.heads)
+    cache.set_storage(hicache_storage_backend="none")
+    cache.set_storage(**faults.settings)
+    serve(cache, A)
+    forget(cache)
+    faults.lose(page)
+    assert serve(cache, A) == (0, 0, 4 * page)
+    forget(cache)
+    assert serve(cache, A) == (0, 0, 32)
 
 
 @pytest.mark.usefixtures("stored")

@@ -34,8 +34,8 @@ class Faults:
     def set(self, *rules):
         """A rule has a `call` and an `action`, and may narrow them to a `rank`, a `page` or the `nth` call.
 
-        `hold` lasts until the rule is gone. `jitter` sleeps a little. `fail` raises. `miss` denies a
-        page's last record. `flip` changes a byte of what was read.
+        `hold` lasts until the rule is gone. `jitter` sleeps a little, and `slow` for 1.5 s. `fail` raises.
+        `miss` denies a page's last record. `flip` changes a byte of what was read.
         """
         (self.folder / "held").unlink(missing_ok=True)
         (self.folder / "rules.new").write_text(json.dumps(rules))
@@ -80,6 +80,8 @@ class FaultyStore(FileStore):
                 raise OSError(28, "No space left on device")
             if rule["action"] == "jitter":
                 time.sleep(random.uniform(0, 0.01))
+            if rule["action"] == "slow":
+                time.sleep(1.5)
             if rule["action"] == "hold":
                 (self._home / "held").touch()
                 while rule in self._rules():

@@ -1,8 +1,13 @@
 """SGLang's server, with the ops in site/sglang_cpu.py."""
 
+import json
 import secrets
 
-from support.engines.driver import Engine
+from support.cluster import eventually
+from support.engines.driver import ROOT, Engine
+
+TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+"""The environment for two ranks: SGLang wants a NUMA node for each, or this."""
 
 
 class SGLang(Engine):
@@ -11,9 +16,15 @@ class SGLang(Engine):
     def launch_line(self):
         return super().launch_line().replace("-m sglang.launch_server", "-m sglang_cpu")
 
-    def configure(self, example, **settings):
-        store = {"path": str(self.store), "capacity": "256MiB"}
-        return example | {"prefetch_threshold": self.page, "store_options": store} | settings
+    def configure(self, example, faults=None, **settings):
+        """`faults` are those of support.faulty_store, on this engine's folder."""
+        store = {"store_options": {"path": str(self.store), "capacity": "64MiB"}}
+        if faults:
+            store = {
+                "store": "dynamic",
+                "store_options": faults.settings["hicache_storage_backend_extra_config"],
+            }
+        return example | {"prefetch_threshold": self.page} | store | settings
 
     def flags(self):
         key = secrets.token_hex(16)  # for the routes that update weights, attach and detach
@@ -22,8 +33,8 @@ class SGLang(Engine):
             "--device", "cpu", "--dtype", "float32", "--skip-tokenizer-init", "--skip-server-warmup",
             "--attention-backend", "torch_native", "--sampling-backend", "pytorch",
             "--grammar-backend", "none", "--admin-api-key", key,
-            "--max-total-tokens", 4096, "--context-length", 1024,
-            "--hicache-ratio", 2, "--hicache-io-backend", "direct",
+            "--max-total-tokens", 1024, "--context-length", 1024,
+            "--hicache-ratio", 4, "--hicache-io-backend", "direct",
             "--hicache-mem-layout", "page_first_direct", "--hicache-storage-prefetch-policy", "wait_complete",
         ]  # fmt: skip
 
@@ -37,6 +48,41 @@ class SGLang(Engine):
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.temp}/ranks",
         }
 
-    def generate(self, ids, new=6):
-        params = {"max_new_tokens": new, "temperature": 0, "ignore_eos": True}
-        return self.call("/generate", {"input_ids": ids, "sampling_params": params, "return_logprob": True})
+    def generate(self, ids, new=6, **fields):
+        params = {"max_new_tokens": new, "temperature": 0}
+        body = {"input_ids": ids, "sampling_params": params, "return_logprob": True}
+        self.last = reply = self.call("/generate", body | fields)
+        return reply
+
+    def tiers(self, ids, new=6, **options):
+        """Compares with transformers. Returns the cached tokens of the device, the host and the store."""
+        self.check(ids, new, **options)
+        details = self.last["meta_info"]["cached_tokens_details"] or {}
+        return tuple(details.get(tier, 0) for tier in ("device", "host", "storage"))
+
+    def flush(self):
+        """Empties SGLang's own tiers, which it does only once no page is held and all writes have ended."""
+        self.call("/flush_cache?timeout=120", method="POST")
+
+    def detach(self):
+        self.call("/hicache/storage-backend", method="DELETE")
+
+    def attach(self, **settings):
+        """The reply, whatever its status."""
+        config = self.configure(json.loads((ROOT / "examples" / self.example).read_text()), **settings)
+        body = {
+            "hicache_storage_backend": "dynamic",
+            "hicache_storage_backend_extra_config_json": json.dumps(config),
+        }
+        return self.http.put("/hicache/storage-backend", json=body)
+
+    def reattach(self, **settings):
+        self.flush()
+        self.detach()
+        assert (reply := self.attach(**settings)).is_success, reply.text
+
+    def update(self, model, **fields):
+        self.call("/update_weights_from_disk", {"model_path": str(model), **fields})
+
+    def wait_for(self, metric, check, **labels):
+        eventually(lambda: check(self.metric(metric, **labels)))

@@ -1,9 +1,9 @@
 # ruff: noqa: E402
-"""The storage backend, through SGLang's own factory and host pools."""
+"""What a server on a CPU cannot show: other host pools, their layouts, and what touches their bytes."""
 
 import contextlib
-import hashlib
 import json
+import shutil
 import threading
 from pathlib import Path
 
@@ -16,93 +16,39 @@ need("sglang")
 
 import msgspec
 from sglang.srt.disaggregation.kv_events import KVEventBatch
-from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, KVBuffers, MHABufferInfo, MLABufferInfo
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, HiCacheStorageExtraInfo, PoolName
+from sglang.srt.mem_cache.device_pool_info import KVScaleBuffers, KVScaleLayout
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorageExtraInfo, PoolName
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
-from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
-from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
-from sglang.srt.mem_cache.storage import StorageBackendFactory
+from sglang.srt.mem_cache.pool_host import mha_mxfp8
+from sglang.srt.mem_cache.pool_host.mha import AsymmetricMHATokenToKVPoolHost
 
 from kvtier.actors.cli import store as store_command
-from kvtier.actors.engines import sglang as plugin
+from kvtier.actors.engines.sglang import transfers
+from support.engines import sglang_pools
+from support.engines.sglang_pools import LAYERS, LAYOUTS, PAGE, PAGES, host_pool, keys, rows
 from support.events import check_copies
-
-EXAMPLE = Path(__file__).parents[4] / "examples" / "sglang_storage.json"
-PAGE, LAYERS, PAGES = 16, 3, 12
-
-
-def host_pool(kind="mha", layout="page_first", dtype=torch.bfloat16):
-    """Filled with noise."""
-    layers = tuple(
-        torch.zeros(PAGE, *((2, 8) if kind == "mha" else (1, 24)), dtype=dtype) for _ in range(LAYERS)
-    )
-    pointers = torch.tensor([layer.data_ptr() for layer in layers], dtype=torch.uint64)
-    common = {"page_size": PAGE, "dtype": dtype, "device": torch.device("cpu")}
-    options = {"pin_memory": False, "io_backend": "direct", "device_capacity_tokens": PAGE}
-    options |= {"start_layer": 0, "end_layer": LAYERS}
-    if kind == "mha":
-        buffers = KVBuffers(
-            k=layers, v=layers, k_data_ptrs=pointers, v_data_ptrs=pointers, layout=KVBufferLayout.NHD
-        )
-        info = MHABufferInfo(buffers=buffers, head_num=2, head_dim=8, v_head_dim=8, **common)
-        pool = MHATokenToKVPoolHost(info, PAGES, 0, PAGE, layout, **options)
-    else:
-        common |= {"layer_indices": tuple(range(LAYERS)), "device_layer_num": LAYERS, "kv_cache_dim": 24}
-        info = MLABufferInfo(
-            buffers=layers, data_ptrs=pointers, kv_lora_rank=16, qk_rope_head_dim=8, **common
-        )
-        pool = MLATokenToKVPoolHost(info, PAGES, 0, PAGE, layout, target_layer_num=LAYERS, **options)
-    pool.kv_buffer.normal_()
-    return pool
 
 
 @pytest.fixture
 def attach(tmp_path):
-    """As SGLang's controller does it, from the example's config. An option of None is left out."""
-
-    def make(pool=None, tp=(0, 1), capacity="16MiB", **changes):
-        pool = host_pool() if pool is None else pool
-        given = json.loads(EXAMPLE.read_text()) | {
-            "store_options": {"path": str(tmp_path), "capacity": capacity}
-        }
-        extra = {name: value for name, value in (given | changes).items() if value is not None}
-        del extra["hicache_storage_pass_prefix_keys"]  # SGLang takes its own keys out
-        is_mla = isinstance(pool, MLATokenToKVPoolHost)
-        config = HiCacheStorageConfig(*tp, 0, 1, 0, 1, is_mla, False, True, "model", extra_config=extra)
-        backend = StorageBackendFactory.create_backend("dynamic", config, pool)
+    def make(pool=None, model_id="tiny", **changes):
+        backend = sglang_pools.attach(tmp_path, pool, model_id=model_id, **changes)
         stack.callback(backend.close)
-        backend.register_mem_pool_host(pool)
-        backend.register_mem_host_pool_v2(pool, PoolName.KV)
-        backend.on_host_pools_registered()
         return backend
 
     with contextlib.ExitStack() as stack:
         yield make
 
 
-def keys(count, chain=0):
-    return [hashlib.sha256(f"{chain}/{page}".encode()).hexdigest() for page in range(count)]
-
-
-def rows(pages):
-    return torch.cat([torch.arange(page * PAGE, (page + 1) * PAGE) for page in pages])
-
-
 def content(backend):
     return [backend.mem_pool_host.get_data_page(page * PAGE).tolist() for page in range(PAGES)]
 
 
-@pytest.mark.parametrize(
-    ("kind", "layout"),
-    [
-        (kind, layout)
-        for kind in ("mha", "mla")
-        for layout in ("layer_first", "page_first", "page_first_direct")
-    ]
-    + [("mha", "page_head")],
-)
+@pytest.mark.parametrize(("kind", "layout"), LAYOUTS)
 def test_pages_reach_another_instance_bit_for_bit(attach, kind, layout, monkeypatch):
-    monkeypatch.setattr(plugin, "STORAGE_BATCH_SIZE", 2)  # so that a call takes several turns of the buffer
+    monkeypatch.setattr(
+        transfers, "STORAGE_BATCH_SIZE", 2
+    )  # so that a call takes several turns of the buffer
     writer, reader = (attach(host_pool(kind, layout)) for _ in range(2))
     sources, targets, expected = [7, 0, 3, 4, 11], [2, 9, 1, 10, 5], content(reader)
     assert reader.batch_exists(keys(6)) == 0
@@ -114,7 +60,46 @@ def test_pages_reach_another_instance_bit_for_bit(attach, kind, layout, monkeypa
     assert content(reader) == expected
 
 
-def test_a_damaged_page_is_a_miss_and_is_written_anew(attach, tmp_path):
+@pytest.mark.parametrize("kind", ["mxfp8", "asymmetric"])
+def test_a_pool_of_several_tensors_moves_them_all(attach, kind, monkeypatch):
+    """The MXFP8 pool would refuse a CPU, for lack of a kernel that storage does not use."""
+    monkeypatch.setattr(mha_mxfp8, "can_use_write_back_jit_kernel", lambda **_: True)
+    for name, value in {"can_use_write_back_jit": True, "staging_page_capacity": 1}.items():
+        fixed = property(lambda _, value=value: value, lambda *_: None)
+        monkeypatch.setattr(mha_mxfp8.MHATokenToKVPoolMXFP8Host, name, fixed, raising=False)
+
+    def make():
+        """A backend, and its pool's tensors with a row for each page."""
+        if kind == "asymmetric":
+            pool = host_pool(v_dim=4, cls=AsymmetricMHATokenToKVPoolHost)
+            tensors = pool.kv_buffer
+        else:
+            blocks = (torch.zeros(1, 2 * PAGE, dtype=torch.uint8),) * LAYERS
+            scales = KVScaleBuffers(k=blocks, v=blocks, layout=KVScaleLayout.MXFP8_INTERLEAVED)
+            pool = host_pool(dtype=torch.uint8, cls=mha_mxfp8.MHATokenToKVPoolMXFP8Host, scales=scales)
+            tensors = [*pool.kv_buffer, pool.k_scale_host.random_(), pool.v_scale_host.random_()]
+        return attach(pool), [tensor.view(pool.page_num, -1) for tensor in tensors]
+
+    (writer, sources), (reader, targets) = make(), make()
+    expected = [target.clone() for target in targets]
+    assert (
+        writer.batch_set_v1(keys(2), rows([5, 1])) == reader.batch_get_v1(keys(2), rows([0, 7])) == [True] * 2
+    )
+    for source, target, whole in zip(sources, targets, expected, strict=True):
+        whole[[0, 7]] = source[[5, 1]]
+        assert torch.equal(target, whole)
+
+
+@pytest.mark.parametrize(("kind", "tp"), [("mha", (1, 2)), ("mla", (0, 1))])
+def test_pages_that_the_released_plug_in_stored_still_hit(attach, tmp_path, kind, tp):
+    shutil.copytree(Path(__file__).parents[3] / "fixtures" / "sglang-v1", tmp_path, dirs_exist_ok=True)
+    backend = attach(host_pool(kind), tp=tp, model_id="fixture")
+    assert backend.batch_get_v1(keys(2), rows([3, 4])) == [True, False]
+    page = content(backend)[3]
+    assert page == [number % 251 for number in range(len(page))]
+
+
+def test_a_damaged_page_never_reaches_the_host_pool_and_is_written_anew(attach, tmp_path):
     backend = attach()
     backend.batch_set_v1(keys(3), rows([0, 1, 2]))
     marker = backend.mem_pool_host.get_data_page(PAGE)[:16].view(torch.uint8).numpy().tobytes()
@@ -166,26 +151,17 @@ def test_all_ranks_read_what_one_wrote_of_mla(attach):
     assert attach(host_pool("mla"), tp=(3, 4)).batch_get_v1(keys(1), rows([0])) == [True]
 
 
-def test_a_store_that_fails_gives_misses(attach):
-    backend = attach()
-    backend.batch_set_v1(keys(1), rows([0]))
-    backend._storage.backend.close()
-    assert backend.batch_exists(keys(1)) == 0
-    assert backend.batch_get_v1(keys(1), rows([1])) == backend.batch_set_v1(keys(1), rows([0])) == [False]
-
-
 def test_a_hung_read_is_given_up_and_never_reaches_the_host_pool(attach, monkeypatch):
     backend, thaw = attach(), threading.Event()
     backend.batch_set_v1(keys(1), rows([0]))
-    before, read = content(backend), backend._storage._read
+    before, read = content(backend), backend._transfers.store._read
     with monkeypatch.context() as frozen:
-        frozen.setattr(plugin, "_DEADLINE_S", 0.2)
-        frozen.setattr(backend._storage, "_read", lambda *arguments: thaw.wait() and read(*arguments))
+        frozen.setattr(transfers, "_DEADLINE_S", 0.2)
+        frozen.setattr(backend._transfers.store, "_read", lambda *arguments: thaw.wait() and read(*arguments))
         assert backend.batch_get_v1(keys(1), rows([1])) == [False]
     assert backend.batch_get_v1(keys(1), rows([2])) == [False], "the hung read still owns the buffer"
     thaw.set()
-    [overdue] = backend._overdue.values()
-    overdue.result(30)
+    backend._transfers._reads.last.result(30)
     assert content(backend) == before
     assert backend.batch_get_v1(keys(1), rows([1])) == [True]
 
@@ -209,6 +185,8 @@ def test_a_bad_config_is_refused_by_name(attach, changes, message):
 def test_other_pools_are_refused_by_name(attach):
     with pytest.raises(ValueError, match="LogicalHostPool"):
         attach(LogicalHostPool(PAGE, PAGE))
+    with pytest.raises(ValueError, match="NPUModelSlimMXFP8"):  # it lists a page's bytes without the scales
+        attach(object.__new__(mha_mxfp8.NPUModelSlimMXFP8KDynamicVPerChannelHost))
     with pytest.raises(ValueError, match="a mamba pool"):
         attach().register_mem_host_pool_v2(host_pool(), PoolName.MAMBA)
 

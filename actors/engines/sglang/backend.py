@@ -1,0 +1,153 @@
+"""SGLang's interface to a store."""
+
+from __future__ import annotations
+
+import logging
+import time
+from array import array
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
+
+from pydantic import Field
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName
+from torch import Tensor
+
+from kvtier.actors.engines.sglang import tree
+from kvtier.actors.engines.sglang.identity import ByContent, ById, Identity, Unidentified
+from kvtier.actors.engines.sglang.metrics import Metrics
+from kvtier.actors.engines.sglang.transfers import Transfers
+from kvtier.actors.engines.sglang.weights import Unknown, Weights, in_server, watch
+from kvtier.backends.base import BackendError
+from kvtier.backends.options import Options
+from kvtier.backends.sizes import format_size
+
+log = logging.getLogger(__name__)
+
+
+class _Options(Options):
+    """What is left of the extra config once SGLang has taken its own keys."""
+
+    backend_name: str
+    module_path: str
+    class_name: str
+    interface_v1: Literal[1, True]
+    model_id: str | None = Field(default=None, min_length=1)
+    store: str = "file"
+    store_options: dict[str, Any] = Field(default={}, repr=False)
+
+
+class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
+    """Made by SGLang's factory. While it has no identity, it finds nothing and stores nothing."""
+
+    def __init__(self, config: Any, arguments: object = None) -> None:
+        try:
+            self._options = _Options.parse(config.extra_config)
+        except BackendError as error:
+            raise ValueError(f"kvtier: {error}") from None
+        self._config = config
+        self._identity: Identity | None = None
+        self._weights = watch() if in_server() else Weights(Unknown("this process is not a server"))
+
+    def register_mem_pool_host(self, pool: Any) -> None:
+        super().register_mem_pool_host(pool)
+        options, config, weights = self._options, self._config, self._weights
+        try:
+            self._scheme = (
+                ById(options.model_id, weights, pool, config)
+                if options.model_id
+                else ByContent(weights, pool, config)
+            )
+            self._last = self._scheme.identify()
+            self._transfers = Transfers(options.store, options.store_options, self._scheme.layout, config)
+        except (BackendError, Unidentified) as error:
+            raise ValueError(f"kvtier: {error}") from None
+        self._metrics = Metrics(self._transfers.store, self._transfers.counts)
+        if in_server():
+            tree.listen()
+        weights.listeners.append(self._follow)
+        self._follow(self._last)
+
+    def register_mem_host_pool_v2(self, pool: Any, name: str) -> None:
+        if name != PoolName.KV:
+            raise ValueError(f"kvtier: this model has a {name} pool beside its KV, which is not supported")
+
+    def _follow(self, known: Identity | None = None) -> None:
+        """Called when the weights change, and again when SGLang has dropped the old ones' KV."""
+        self._identity = None
+        if self._weights.stale:
+            return self._say(
+                logging.WARNING, "the weights have changed, so the store is paused until a flush"
+            )
+        try:
+            self._identity = self._last = known or self._scheme.identify()
+        except Unidentified as error:
+            return self._say(
+                logging.WARNING, f"the store is paused until it is detached and attached: {error}"
+            )
+        pool, info = self.mem_pool_host, self._transfers.store.info
+        place = f" at {info['location']}" if info.get("location") else ""
+        size = f" of {format_size(info['capacity_bytes'])}" if info.get("capacity_bytes") else ""
+        return self._say(
+            logging.INFO,
+            f"{self._options.store} store{size}{place}, behind SGLang's {pool.device_capacity_tokens:,} "
+            f"tokens on the device and {pool.size:,} on the host; pages of {pool.page_size} tokens, "
+            f"{self._last.about}",
+        )
+
+    def _say(self, level: int, message: str) -> None:
+        if level > logging.INFO or self._config.tp_rank == self._config.pp_rank == 0:
+            log.log(level, "kvtier: %s", message)
+
+    def saw(self, *runs: array[int]) -> None:
+        if identity := self._identity:
+            identity.names.learn(*runs)
+
+    def hit(self, keys: Sequence[str]) -> None:
+        if (identity := self._identity) and self._config.is_storage_writer:
+            self._transfers.touch(identity, keys)
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
+        identity = self._identity
+        return self._transfers.probe(identity, keys) if identity and keys else 0
+
+    def batch_get_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
+        return self._move("prefetch", [], keys, host_indices)
+
+    def batch_set_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
+        return self._move("backup", (extra_info and extra_info.prefix_keys) or [], keys, host_indices)
+
+    def _move(self, queue: str, ancestors: Sequence[str], keys: Sequence[str], indices: Tensor) -> list[bool]:
+        """Stops at the first page that fails."""
+        size, done, began_s = self.mem_pool_host.page_size, 0, time.perf_counter()
+        if len(indices) != len(keys) * size:
+            raise ValueError(f"kvtier: {len(keys)} pages of {size} tokens came with {len(indices)} indices")
+        if identity := self._identity:
+            move = self._transfers.read if queue == "prefetch" else self._transfers.write
+            done = move(identity, [*ancestors, *keys], indices.reshape(-1, size))
+            self._metrics.moved(
+                queue, done, done * self._scheme.layout.page_bytes, time.perf_counter() - began_s
+            )
+        return [page < done for page in range(len(keys))]
+
+    def get_stats(self) -> Any:
+        return self._metrics.poll(paused=self._identity is None)
+
+    def clear(self) -> None:
+        """While the store is paused, these are the pages of the weights that were last known."""
+        if self._follow in self._weights.listeners:
+            self._transfers.store.clear(self._last.model)
+
+    def close(self) -> None:
+        if self._follow in self._weights.listeners:
+            self._weights.listeners.remove(self._follow)
+            self._identity = None
+            self._metrics.close()
+            self._transfers.close()
+
+    def _unused(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise NotImplementedError("with interface_v1, SGLang calls batch_get_v1 and batch_set_v1")
+
+    get = set = batch_get = batch_set = _unused

@@ -18,7 +18,6 @@ import torch.distributed as dist
 
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.core.jobs import TRANSFERS, Cancel, Order, Report
-from kvtier.runtime.core.keys import Model, Namespace
 from kvtier.runtime.core.machine import Asked, Core, Event, Instruction, Joined, Left, Record, Restate, Tick
 from kvtier.runtime.core.messages import Command, Done, Ended, Reply
 from kvtier.runtime.core.tasks import Describe, Tell
@@ -26,6 +25,7 @@ from kvtier.runtime.core.tiers import Change
 from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.faults import Fault
+from kvtier.runtime.keys import Model, Namespace
 from kvtier.runtime.observe.trace import TraceWriter
 from kvtier.runtime.operations import Drain, Operation, Sync
 from kvtier.runtime.ranks.build import build

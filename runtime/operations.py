@@ -11,9 +11,8 @@ from typing import Any
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
-from kvtier.runtime.core.keys import Namespace as Namespace
-from kvtier.runtime.core.keys import Span
-from kvtier.runtime.core.leases import LeaseOptions as LeaseOptions
+from kvtier.runtime.keys import Namespace as Namespace
+from kvtier.runtime.keys import Span
 
 _QUIET = ConfigDict(hide_input_in_errors=True)
 
@@ -24,6 +23,14 @@ class Prompt:
     """Packed int32."""
     namespace: Namespace = dataclasses.field(default_factory=Namespace)
     spans: list[Span] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class LeaseOptions:
+    priority: int = 0
+    store: bool = True
+    resumed: bool = False
+    """It carries on a request that was retracted, so what it finds is not reuse."""
 
 
 @dataclass(kw_only=True, config=_QUIET)

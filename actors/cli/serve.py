@@ -24,7 +24,7 @@ from kvtier.actors.wire.link import Role, StartError
 from kvtier.backends.sizes import format_size
 
 MODULES: dict[Role, str] = {
-    "reader": "kvtier.actors.model.reader",
+    "reader": "kvtier.actors.tokenizer.reader",
     "tokenizer": "kvtier.actors.tokenizer.actor",
     "scheduler": "kvtier.actors.scheduler.actor",
     "controller": "kvtier.actors.controller.actor",

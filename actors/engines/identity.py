@@ -21,7 +21,7 @@ from kvtier.actors.model.config import ModelConfig, ModelError, Rope
 from kvtier.actors.model.llama.weights import file_digest, fingerprint
 from kvtier.actors.model.placement import Placement
 from kvtier.backends.slots.folder import default_path
-from kvtier.runtime.core.keys import digest
+from kvtier.runtime.keys import digest
 from kvtier.runtime.spec import dtype_name
 
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")

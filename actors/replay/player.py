@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from kvtier.actors.replay.trace import Trace
 from kvtier.runtime.core.jobs import Report
-from kvtier.runtime.core.keys import TOKEN_BYTES, Key
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import State
+from kvtier.runtime.keys import TOKEN_BYTES, Key
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 from kvtier.actors.wire.messages import Finish, Generate, Reuse
 from kvtier.runtime.core.hits import Hits
-from kvtier.runtime.core.keys import TOKEN_BYTES
+from kvtier.runtime.keys import TOKEN_BYTES
 from kvtier.runtime.observe.trace import TraceWriter
 
 _TTFT_BOUNDS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0)

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from kvtier.actors.model.batch import Chunk, Outcome, Scored
 from kvtier.actors.wire.messages import Finish, Generate, Output, Reuse
 from kvtier.runtime.core.allocator import page_ids
-from kvtier.runtime.core.keys import TOKEN_BYTES
+from kvtier.runtime.keys import TOKEN_BYTES
 
 _DECODE_AHEAD_TOKENS = 32
 

@@ -14,10 +14,10 @@ from kvtier.runtime.api.connection import Connection
 from kvtier.runtime.api.lease import Ints, Lease, pack
 from kvtier.runtime.api.pending import Pending, WaitSet
 from kvtier.runtime.config import StorageConfig
-from kvtier.runtime.core.keys import TOKEN_BYTES, Namespace, Span
-from kvtier.runtime.core.leases import LeaseOptions
 from kvtier.runtime.core.messages import Open
 from kvtier.runtime.errors import Misuse
+from kvtier.runtime.keys import TOKEN_BYTES, Namespace, Span
+from kvtier.runtime.operations import LeaseOptions
 
 if TYPE_CHECKING:
     import torch

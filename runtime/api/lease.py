@@ -15,8 +15,8 @@ from kvtier.runtime.api.fence import Backlog, Fence, check_event
 from kvtier.runtime.api.pending import Pending, Transfer
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
-from kvtier.runtime.core.keys import TOKEN_BYTES
 from kvtier.runtime.errors import Misuse, PoolFull
+from kvtier.runtime.keys import TOKEN_BYTES
 
 Ints = Sequence[int] | Any
 """A list, an array or a one-dimensional tensor of integers."""

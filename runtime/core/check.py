@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 
 from kvtier.runtime.core.jobs import Kind
-from kvtier.runtime.core.keys import HASH_BYTES
 from kvtier.runtime.core.leases import Purpose
 from kvtier.runtime.core.state import State
 from kvtier.runtime.core.tree import Node, path
 from kvtier.runtime.core.turn import NEVER
+from kvtier.runtime.keys import HASH_BYTES
 
 
 def _require(holds: object, invariant: str) -> None:

@@ -7,8 +7,9 @@ from enum import Enum, auto
 
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.core.jobs import Job
-from kvtier.runtime.core.keys import Key
 from kvtier.runtime.core.tree import Node
+from kvtier.runtime.keys import Key
+from kvtier.runtime.operations import LeaseOptions
 
 
 class Purpose(Enum):
@@ -16,14 +17,6 @@ class Purpose(Enum):
     HOLD = auto()  # a request of an engine that owns the device pages, which gets its hit on the host
     WARM = auto()  # a prefetch or a pin: it brings a prefix into memory, in no hurry, and is no use of it
     LOOK = auto()  # a lookup: it learns what a request would get, and moves nothing
-
-
-@dataclass(frozen=True)
-class LeaseOptions:
-    priority: int = 0
-    store: bool = True
-    resumed: bool = False
-    """It carries on a request that was retracted, so what it finds is not reuse."""
 
 
 @dataclass(slots=True, eq=False)

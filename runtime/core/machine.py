@@ -13,7 +13,6 @@ from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.attachment import Attachment
 from kvtier.runtime.core.jobs import Cancel, Job, Kind, Order, Report
-from kvtier.runtime.core.keys import TOKEN_BYTES, Key, Model
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.operations import Operations
 from kvtier.runtime.core.options import Options
@@ -22,6 +21,7 @@ from kvtier.runtime.core.tasks import Describe, Task, Tell
 from kvtier.runtime.core.tiers import Change
 from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.errors import Misuse
+from kvtier.runtime.keys import TOKEN_BYTES, Key, Model
 
 log = logging.getLogger(__name__)
 

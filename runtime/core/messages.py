@@ -8,8 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kvtier.runtime.core.leases import LeaseOptions
-from kvtier.runtime.operations import Operation, Prompt
+from kvtier.runtime.operations import LeaseOptions, Operation, Prompt
 
 
 @dataclass

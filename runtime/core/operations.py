@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from kvtier.runtime.core.attachment import Attachment
 from kvtier.runtime.core.hits import Hits
 from kvtier.runtime.core.jobs import Job, Kind, Report
-from kvtier.runtime.core.keys import TOKEN_BYTES, Key, digest
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.state import State
 from kvtier.runtime.core.tasks import Describe, Task
 from kvtier.runtime.errors import Misuse
+from kvtier.runtime.keys import TOKEN_BYTES, Key, digest
 from kvtier.runtime.operations import Lookup, Pin
 
 

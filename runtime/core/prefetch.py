@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.jobs import Job, Kind
-from kvtier.runtime.core.keys import HASH_BYTES, chain
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.patience import LONGEST_WAIT_S, Patience
 from kvtier.runtime.core.saving import Saving
 from kvtier.runtime.core.transfers import Transfers
 from kvtier.runtime.core.tree import Node
 from kvtier.runtime.faults import Fault
+from kvtier.runtime.keys import HASH_BYTES, chain
 
 _MISS_REASONS = {Fault.CORRUPT: "corrupt", Fault.FAILED: "store_down"}
 

@@ -6,9 +6,9 @@ from collections.abc import Container
 
 from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.jobs import Kind
-from kvtier.runtime.core.keys import HASH_BYTES
 from kvtier.runtime.core.transfers import STALL_S, Transfers
 from kvtier.runtime.core.tree import Node, path
+from kvtier.runtime.keys import HASH_BYTES
 
 _MOST_BACKUPS = 64
 

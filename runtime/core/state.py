@@ -10,8 +10,7 @@ from kvtier.runtime.core.demotion import Demotion
 from kvtier.runtime.core.eviction.adaptive import Adaptive
 from kvtier.runtime.core.eviction.policy import RANKS, Policy
 from kvtier.runtime.core.jobs import TRANSFERS, Job, Kind, Report
-from kvtier.runtime.core.keys import TOKEN_BYTES, Key
-from kvtier.runtime.core.leases import Lease, LeaseOptions, Purpose
+from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.pins import Pins
 from kvtier.runtime.core.prefetch import Prefetch
@@ -23,6 +22,8 @@ from kvtier.runtime.core.tree import path
 from kvtier.runtime.core.turn import Turn
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.faults import HUNG_S, Fault
+from kvtier.runtime.keys import TOKEN_BYTES, Key
+from kvtier.runtime.operations import LeaseOptions
 
 _PLAIN = LeaseOptions()
 

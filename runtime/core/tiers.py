@@ -9,10 +9,10 @@ from typing import Literal
 from kvtier.runtime.core.allocator import Allocator, Pages, page_ids
 from kvtier.runtime.core.backlog import Backlog
 from kvtier.runtime.core.eviction.policy import Policy
-from kvtier.runtime.core.keys import Key
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.tree import Node, Tree, path
+from kvtier.runtime.keys import Key
 
 _REMEMBERED_EVICTIONS = 8192
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.core.jobs import Job
-from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
+from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
 
 
 class Node:

@@ -21,9 +21,9 @@ import msgpack
 import zmq
 
 from kvtier.runtime.config import EventsConfig
-from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES
 from kvtier.runtime.core.tiers import Change
 from kvtier.runtime.errors import CacheError
+from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES
 
 _MEDIA = {"device": "GPU", "host": "CPU"}
 _END_OF_REPLAY = (-1).to_bytes(8, signed=True)

@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from kvtier.runtime.core.keys import TOKEN_BYTES, digest
+from kvtier.runtime.keys import TOKEN_BYTES, digest
 
 BLOCK_SIZE = 512
 """The tokens that each of Mooncake's `hash_ids` stands for."""

@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from kvtier.backends.base import BackendError
 from kvtier.runtime.config import CacheConfig
-from kvtier.runtime.core.keys import Model, digest
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.errors import CacheError
+from kvtier.runtime.keys import Model, digest
 from kvtier.runtime.pools import devices, sizing
 from kvtier.runtime.pools.host import usable_cores
 from kvtier.runtime.pools.pool import Pool

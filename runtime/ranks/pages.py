@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 
 from kvtier.runtime.core.jobs import Kind, Order
-from kvtier.runtime.core.keys import HASH_BYTES
 from kvtier.runtime.faults import Fault
+from kvtier.runtime.keys import HASH_BYTES
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.store.records import record_key
 from kvtier.runtime.store.task import Task

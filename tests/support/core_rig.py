@@ -13,13 +13,13 @@ from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.check import check
 from kvtier.runtime.core.jobs import Job, Kind, Order, Report
-from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES, Key, Model, chain
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.machine import Asked, Core, Joined, Publish, Restate, Tick
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.tasks import Describe, Tell
 from kvtier.runtime.core.tree import locate
 from kvtier.runtime.faults import Fault
+from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, Model, chain
 
 CLIENT = 1
 POISON = "poison"

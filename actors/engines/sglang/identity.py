@@ -17,7 +17,7 @@ from kvtier.actors.engines.identity import digests, identify
 from kvtier.actors.engines.sglang.layouts import ByHead, Layout, Whole
 from kvtier.actors.engines.sglang.names import Names
 from kvtier.actors.engines.sglang.weights import Checkpoint, Unknown, Weights
-from kvtier.runtime.core.keys import Model, Namespace, digest
+from kvtier.runtime.keys import Model, Namespace, digest
 
 # The flags about the model that leave KV as the weights, the config and the dtypes make it. Any other counts.
 _HARMLESS = (

@@ -9,7 +9,7 @@ from hashlib import sha256
 import numpy as np
 from sglang.srt.mem_cache.utils import get_hash_str
 
-from kvtier.runtime.core.keys import HASH_BYTES, TOKEN_BYTES, chain
+from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, chain
 
 
 class Names:

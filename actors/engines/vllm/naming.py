@@ -16,7 +16,7 @@ from vllm.transformers_utils.config import iter_rope_parameters
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from kvtier.actors.engines.identity import FAMILY, Identity, digests, identify
-from kvtier.runtime.core.keys import digest
+from kvtier.runtime.keys import digest
 
 _FORMATS_OF_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt")
 _MEDIA_SETTINGS = (

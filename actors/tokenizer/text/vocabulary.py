@@ -1,6 +1,6 @@
 """Text to token ids and back: the model's own tokenizer, or one that the settings name.
 
-transformers is imported on use, since it brings torch unless `model/reader.py` has imported it first.
+transformers is imported on use, since it brings torch unless `reader.py` has imported it first.
 """
 
 from __future__ import annotations

@@ -14,9 +14,9 @@ import numpy as np
 
 from kvtier.runtime.core.eviction.hazard import BIN_OF_AGE, HALF_LIFE, HORIZON, Hazard
 from kvtier.runtime.core.eviction.policy import Leaves, Policy
-from kvtier.runtime.core.keys import TOKEN_BYTES, Key
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.tree import Node, Tree, path
+from kvtier.runtime.keys import TOKEN_BYTES, Key
 
 # The kinds of span: before a busy fork, otherwise seen before, new prompt, output, and passed by.
 _SHARED, _KNOWN, _NEW, _OUTPUT, _LEFT = range(5)

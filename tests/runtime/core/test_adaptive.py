@@ -8,10 +8,10 @@ from kvtier.actors.replay.player import serve
 from kvtier.runtime.core import demotion
 from kvtier.runtime.core.check import check
 from kvtier.runtime.core.eviction import adaptive, hazard
-from kvtier.runtime.core.keys import Key
-from kvtier.runtime.core.leases import LeaseOptions
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import State
+from kvtier.runtime.keys import Key
+from kvtier.runtime.operations import LeaseOptions
 from support.core_rig import in_memory
 
 PAGE = 4

@@ -24,7 +24,7 @@ from kvtier.actors.engines.sglang import backend, hooks, identity, tree, weights
 from kvtier.actors.engines.sglang.names import Names
 from kvtier.actors.model.config import ModelConfig
 from kvtier.actors.model.llama.rope import Rotary, rotate
-from kvtier.runtime.core.keys import chain
+from kvtier.runtime.keys import chain
 from support.engines import sglang_pools
 from support.engines.sglang_pools import LAYERS, LAYOUTS, PAGE, host_pool, keys, rows
 from support.models import tiny_model

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvtier.runtime.core.keys import digest
+from kvtier.runtime.keys import digest
 from support.core_rig import Rig
 
 TOKENS = list(range(16))

@@ -77,7 +77,11 @@ class Kvtier:
         pages = array("i", range(CHAIN_PAGES))
         order = Order(0, kind, "benchmark", 0, CHAIN_PAGES, host=pages, hashes=b"".join(hashes))
         prefix = self.storage.prefix(order.model)
-        job(task_of(order, self.pool, prefix, lambda _, good, over, fault: ended.put(good) if over else None))
+        job(
+            task_of(
+                order, self.pool, 0, prefix, lambda _, good, over, fault: ended.put(good) if over else None
+            )
+        )
         return ended.get(timeout=60) == CHAIN_PAGES
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kvtier.runtime.config import CacheConfig
     from kvtier.runtime.errors import CacheError, Misuse, PoolFull
     from kvtier.runtime.observe.metrics import Metrics
-    from kvtier.runtime.spec import KVSpec
+    from kvtier.runtime.spec import KVSpec, StateSpec
 
 __all__ = [
     "Cache",
@@ -23,6 +23,7 @@ __all__ = [
     "Metrics",
     "Misuse",
     "PoolFull",
+    "StateSpec",
     "Transfer",
     "WaitSet",
 ]
@@ -36,6 +37,7 @@ _MODULES = {
     "Metrics": "observe.metrics",
     "Misuse": "errors",
     "PoolFull": "errors",
+    "StateSpec": "spec",
     "Transfer": "api.pending",
     "WaitSet": "api.pending",
 }

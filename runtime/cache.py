@@ -53,13 +53,13 @@ class Cache(Client):
         self._controller: Controller | None = controller
         pool, size = controller.shard.device, controller.config.page_size
         assert pool is not None
-        connection = Connection(spec, size, controller.options.device_pages * size, pool.pages)
+        connection = Connection(spec, size, controller.options.lease_pages * size, pool.pages)
         connection.copies = controller.shard.copies
         client = controller.join(connection.receive, copies=group is None or group.size() == 1)
         connection.transmit = partial(controller.send, client)
         if controller.rank:
             connection.end(Misuse(NOT_RANK_0))
-        super().__init__(connection, pool.layers)
+        super().__init__(connection, pool)
 
     def close(self) -> None:
         """Drain the writes, then let go of the pools. Other ranks wait here for rank 0."""
@@ -69,6 +69,6 @@ class Cache(Client):
         deadline_s = time.monotonic() + DRAIN_S
         if not self._connection.pass_fences(DRAIN_S):
             log.warning("closing before every event given to commit or close has come")
-        self.layers = []
+        self._view(None)
         controller.close(max(1.0, deadline_s - time.monotonic()))
         self._connection.close()

@@ -25,7 +25,7 @@ from kvtier.runtime.core.tiers import Change
 from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.faults import Fault
-from kvtier.runtime.keys import Model, Namespace
+from kvtier.runtime.keys import Namespace
 from kvtier.runtime.observe.trace import TraceWriter
 from kvtier.runtime.operations import Drain, Operation, Sync
 from kvtier.runtime.ranks.build import build
@@ -63,11 +63,10 @@ class Controller:
         self.spec, self.config = spec, config
         self.failure: Future[str] = Future()
         """Why the cache has ended, if anything but `close` ends it."""
-        model = Model(model_id, spec.parts, config.page_size, spec.bigram)
         self.rank = group.rank() if group else 0
         with ExitStack() as undo:
-            self.shard, ranks, self.options = build(
-                spec, config, model, tensors, device_tier, group, shared, needs_store
+            self.shard, ranks, self.options, model = build(
+                spec, config, model_id, tensors, device_tier, group, shared, needs_store
             )
             undo.callback(self.shard.close)
             self._trace = publisher = None

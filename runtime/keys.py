@@ -10,6 +10,8 @@ from hashlib import sha256
 
 TOKEN_BYTES = 4
 HASH_BYTES = 32
+CHECKPOINT_MARK = sha256(b"checkpoint").digest()
+_NO_PAGES = range(0)
 
 Span = tuple[int, int, bytes]
 """Positions `start` up to `end` stand for the content with this digest, such as an image."""
@@ -28,11 +30,13 @@ class Model:
     parts: tuple[object, ...] = ()
     page_size: int = 1
     bigram: bool = False
+    shards: str = ""
+    """A digest of every rank's spec, if the model's records can be read only by those very ranks."""
 
     @property
     def name(self) -> str:
         """Stored pages are found by these very bytes."""
-        return json.dumps([self.id, self.parts, self.page_size, self.bigram])
+        return json.dumps([self.id, self.parts, self.page_size, self.bigram, *filter(None, [self.shards])])
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Key:
     equal tokens without it. Page 0 is marked with the namespace.
     """
 
-    __slots__ = ("data", "marks", "namespace")
+    __slots__ = ("checkpoint", "data", "marks", "namespace")
 
     def __init__(
         self,
@@ -70,7 +74,7 @@ class Key:
         spans: Iterable[Span] = (),
         bigram: bool = False,
     ) -> None:
-        self.namespace = namespace
+        self.namespace, self.checkpoint = namespace, _NO_PAGES
         # With bigrams a position depends on the next token too: shift by one, and mark the first.
         self.data: bytes | bytearray = tokens[TOKEN_BYTES:] if bigram else tokens
         self.marks = {0: digest(namespace, tokens[:TOKEN_BYTES]) if bigram else namespace}
@@ -82,6 +86,13 @@ class Key:
         if isinstance(self.data, bytes):  # from now on it grows in place
             self.data = bytearray(self.data)
         self.data += tokens
+
+    def branch(self, page: int, mark: bytes, count: int, page_bytes: int) -> Key:
+        """Its first pages, and then a checkpoint: `count` pages that stand for no tokens."""
+        key = Key(bytes(self.data[: page * page_bytes]) + bytes(count * page_bytes), self.namespace, 1)
+        key.marks = {marked: each for marked, each in self.marks.items() if marked < page} | {page: mark}
+        key.checkpoint = range(page, page + count)
+        return key
 
     def next_mark(self, page: int, limit: int) -> int:
         """The first marked page after `page`, or `limit` if that comes first."""

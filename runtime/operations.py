@@ -31,6 +31,8 @@ class LeaseOptions:
     store: bool = True
     resumed: bool = False
     """It carries on a request that was retracted, so what it finds is not reuse."""
+    checkpoints: tuple[int, ...] = ()
+    """Positions at or before which a checkpoint should be taken, if the model has any."""
 
 
 @dataclass(kw_only=True, config=_QUIET)

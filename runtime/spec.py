@@ -1,7 +1,9 @@
-"""What a page of KV holds. Pools, copies and records all work from this description."""
+"""What a page of KV holds, and what a checkpoint does. Pools, copies and records all work from this."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,15 +13,18 @@ if TYPE_CHECKING:
     Dtype = str | torch.dtype
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1, "uint8": 1}
+_STATE_ITEM_BYTES = ITEM_BYTES | {"float64": 8, "int64": 8, "int32": 4, "bool": 1}
+STATE_ALIGNMENT = 16
+_UNPAGED_TOKENS = 1024
 _ALIASES = {"bf16": "bfloat16", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
-def dtype_name(dtype: Dtype) -> str:
+def dtype_name(dtype: Dtype, known: dict[str, int] = ITEM_BYTES) -> str:
     """torch's name for a dtype that KV can have."""
     name = str(dtype).removeprefix("torch.")
     name = _ALIASES.get(name, name)
-    if name not in ITEM_BYTES:
-        raise ValueError(f"KV cannot have dtype {name!r}; use one of {', '.join(ITEM_BYTES)}")
+    if name not in known:
+        raise ValueError(f"KV cannot have dtype {name!r}; use one of {', '.join(known)}")
     return name
 
 
@@ -35,6 +40,24 @@ class Part(NamedTuple):
         return self.dim * ITEM_BYTES[self.dtype]
 
 
+class StateSpec(NamedTuple):
+    """A tensor that a checkpoint holds. Its first axis is the one that tensor parallelism divides.
+
+    With a `window`, it has another axis before its last, for up to so many of the latest tokens.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    window: int = 0
+
+    def shape_at(self, position: int) -> tuple[int, ...]:
+        return (*self.shape[:-1], min(position, self.window), self.shape[-1]) if self.window else self.shape
+
+    def padded_bytes(self, position: int) -> int:
+        return _aligned(math.prod(self.shape_at(position)) * _STATE_ITEM_BYTES[self.dtype])
+
+
 @dataclass(frozen=True)
 class KVSpec:
     """The KV of a range of layers by a range of KV heads: a whole model, or one rank's shard."""
@@ -48,6 +71,12 @@ class KVSpec:
     """Counts the ranks that hold this same shard. Only replica 0 writes it to a shared store."""
     bigram: bool = False
     """A position's KV depends on the next token too, as in an EAGLE draft model."""
+    states: tuple[StateSpec, ...] = ()
+    """What the model needs beside its pages to resume at a page boundary."""
+    shapes: tuple[tuple[int, tuple[Part, ...]], ...] = ()
+    """Each layer's heads and parts, if they differ. The first fields then list a page as a single head."""
+    paged: bool = True
+    """If not, pages hold only checkpoints."""
 
     def __post_init__(self) -> None:
         parts = tuple(Part(name, dim, dtype_name(dtype)) for name, dim, dtype in self.parts)
@@ -56,6 +85,16 @@ class KVSpec:
             raise ValueError(f"a KVSpec needs at least one layer, head, part and dimension: {self}")
         if min(self.first_layer, self.first_head, self.replica) < 0:
             raise ValueError(f"first_layer, first_head and replica cannot be negative: {self}")
+        states = tuple(
+            StateSpec(name, tuple(shape), dtype_name(dtype, _STATE_ITEM_BYTES), window)
+            for name, shape, dtype, window in self.states
+        )
+        object.__setattr__(self, "states", states)
+        for state in states:
+            if min(state.shape, default=0) < 1 or state.window < 0:
+                raise ValueError(f"a state needs a shape with no empty axis, and no negative window: {state}")
+        if not (self.paged or states):
+            raise ValueError("a KVSpec needs paged layers or states")
 
     @classmethod
     def mha(
@@ -96,6 +135,26 @@ class KVSpec:
         index = Part("index", index_dim, dtype_name(index_dtype or dtype))
         return cls(layers, 1, (latent, index), first_layer, bigram=bigram)
 
+    @classmethod
+    def hybrid(cls, paged: Iterable[KVSpec], states: Iterable[StateSpec] = ()) -> KVSpec:
+        """The layers of several specs in turn, which may differ in shape, and what checkpoints hold.
+
+        Without paged layers, a page is sized so that a checkpoint counts as its window, or 1,024 tokens.
+        """
+        specs = list(paged)
+        if any(not spec.is_plain or spec.bigram != specs[0].bigram for spec in specs):
+            raise ValueError("a hybrid is made of plain specs that agree in `bigram`")
+        if not specs:
+            spec = cls(1, 1, (Part("state", 1, "uint8"),), states=tuple(states), paged=False)
+            tokens = max(_UNPAGED_TOKENS, spec.window)
+            dim = _aligned(-(-sum(state.padded_bytes(tokens) for state in spec.states) // tokens))
+            return replace(spec, parts=(Part("state", dim, "uint8"),))
+        shapes = tuple((spec.heads, spec.parts) for spec in specs for _ in range(spec.layers))
+        if len(set(shapes)) == 1:
+            return replace(specs[0], layers=len(shapes), states=tuple(states))
+        parts = tuple(part for heads, each in shapes for part in each for _ in range(heads))
+        return replace(specs[0], layers=1, heads=1, parts=parts, states=tuple(states), shapes=shapes)
+
     def shard(self, rank: int, tp_size: int = 1, pp_size: int = 1) -> KVSpec:
         """The share of `rank`, which is `pp_rank * tp_size + tp_rank`.
 
@@ -103,8 +162,20 @@ class KVSpec:
         """
         if not 0 <= rank < tp_size * pp_size:
             raise ValueError(f"rank {rank} is outside tp_size {tp_size} by pp_size {pp_size}")
-        if self.heads % tp_size and tp_size % self.heads:
-            raise ValueError(f"tp_size {tp_size} must divide {self.heads} KV heads or be a multiple of them")
+        if not self.is_plain and pp_size > 1:
+            raise ValueError("a hybrid cannot be divided into pipeline stages; give each stage its own spec")
+        states = tuple(
+            state._replace(
+                shape=(_share(state.shape[0], tp_size, f"rows of {state.name!r}"), *state.shape[1:])
+            )
+            for state in self.states
+        )
+        if self.shapes or not self.paged:
+            layers = [
+                KVSpec(1, _share(heads, tp_size), parts, bigram=self.bigram) for heads, parts in self.shapes
+            ]
+            return replace(KVSpec.hybrid(layers, states), first_head=rank)
+        heads = _share(self.heads, tp_size)
         if pp_size > self.layers:
             raise ValueError(f"pp_size {pp_size} exceeds the {self.layers} layers")
         pp_rank, tp_rank = divmod(rank, tp_size)
@@ -113,7 +184,8 @@ class KVSpec:
             self,
             layers=last - first,
             first_layer=self.first_layer + first,
-            heads=max(1, self.heads // tp_size),
+            heads=heads,
+            states=states,
             first_head=self.first_head + tp_rank * self.heads // tp_size,
             replica=tp_rank % max(1, tp_size // self.heads),
         )
@@ -122,3 +194,29 @@ class KVSpec:
     def token_bytes(self) -> int:
         """The size of one token's KV over all of these layers and heads."""
         return self.layers * self.heads * sum(part.token_bytes for part in self.parts)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a record of it means the same at any TP size."""
+        return not (self.states or self.shapes)
+
+    @property
+    def window(self) -> int:
+        """From so many tokens on, a checkpoint grows no more."""
+        return max((state.window for state in self.states), default=0)
+
+    def checkpoint_pages(self, position: int, page_size: int) -> int:
+        """The pages that the checkpoint after so many tokens takes."""
+        return -(
+            -sum(state.padded_bytes(position) for state in self.states) // (self.token_bytes * page_size)
+        )
+
+
+def _aligned(size_bytes: int) -> int:
+    return -(-size_bytes // STATE_ALIGNMENT) * STATE_ALIGNMENT
+
+
+def _share(count: int, tp_size: int, what: str = "KV heads") -> int:
+    if count % tp_size and tp_size % count:
+        raise ValueError(f"tp_size {tp_size} must divide {count} {what} or be a multiple of them")
+    return max(1, count // tp_size)

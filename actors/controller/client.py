@@ -98,7 +98,7 @@ class _RemoteCache(Client):
             welcome.spec, welcome.page_size, welcome.capacity_tokens, welcome.engine_pages
         )
         connection.transmit = self._transmit
-        super().__init__(connection, [])
+        super().__init__(connection, None)
         self._line, self._incarnation = line, welcome.incarnation
         self._pool: Pool | None = None
         try:
@@ -110,7 +110,7 @@ class _RemoteCache(Client):
         if welcome.pool:
             near = own.device if own else None
             self._pool = Pool.attach(self.spec, self.page_size, welcome.pool, fds, near=near)
-            self.layers = (own or self._pool).layers
+            self._view(own or self._pool)
         if own and self._pool:
             threads = min(8, memory.usable_cores())
             connection.copies = CopyQueues(own, self._pool, welcome.io_backend, threads, self._fail)
@@ -184,6 +184,6 @@ class _RemoteCache(Client):
         with self._line:
             self._line.shutdown(socket.SHUT_RDWR)
             self._reader.join()
-        self.layers = []
+        self._view(None)
         if self._pool:
             self._pool.close()

@@ -99,7 +99,7 @@ class Server:
             refusal = Unwelcome(str(error) or repr(error), isinstance(error, ValueError))
             return protocol.send_greeting(line, refusal)
         shard, config = controller.shard, controller.config
-        capacity_tokens = controller.options.device_pages * config.page_size
+        capacity_tokens = controller.options.lease_pages * config.page_size
         pool = shard.host if hello.has_tensors else shard.device if capacity_tokens else None
         handle, fds = pool.export() if pool else ({}, [])
         facts = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -22,7 +22,10 @@ from kvtier.runtime.operations import LeaseOptions
 if TYPE_CHECKING:
     import torch
 
+    from kvtier.runtime.pools.pool import Pool
+
 MAX_LABEL_BYTES = 4096
+MAX_CHECKPOINTS = 1024
 _GRACE_S = 30.0  # beyond an operation's own deadline, after which the controller itself must be stuck
 _PUBLIC, _PLAIN = Namespace(), LeaseOptions()
 
@@ -30,12 +33,16 @@ _PUBLIC, _PLAIN = Namespace(), LeaseOptions()
 class Client(ABC):
     """`open`, `prefetch` and `submit` never block. The other methods wait, within a deadline."""
 
-    def __init__(self, connection: Connection, layers: list[tuple[torch.Tensor, ...]]) -> None:
+    def __init__(self, connection: Connection, pool: Pool | None) -> None:
         self._connection = connection
         self.spec, self.page_size = connection.spec, connection.page_size
         self.capacity_tokens = connection.capacity_tokens
-        """Of the device pool; 0 without a device tier."""
-        self.layers = layers
+        """The most that a lease can have of the device pool; 0 without a device tier."""
+        self._view(pool)
+
+    def _view(self, pool: Pool | None) -> None:
+        self._device_pool = pool
+        self.layers = pool.model_layers if pool else []
         """For each of this rank's layers, a view of each part: [pages, heads, page_size, dim]."""
 
     @property
@@ -67,17 +74,20 @@ class Client(ABC):
         priority: int = 0,
         store: bool = True,
         resumed: bool = False,
+        checkpoints: Iterable[int] = (),
     ) -> Lease:
         """Begin a request, and start to fetch its prefix from storage. Holds no device page.
 
         Requests share pages only if their `salt` and `adapter` agree. A span `(start, end, digest)` says
         what placeholder tokens stand for. At most `limit` tokens are reused: by default all but the last.
         `store=False` keeps its pages out of storage. `resumed` says that it carries on a retracted
-        request, whose own pages are no sign of reuse.
+        request, whose own pages are no sign of reuse. `checkpoints` are positions that later requests
+        will want to resume from, such as the end of a system prompt.
         """
         options = _PLAIN
-        if priority != 0 or resumed or not store:
-            options = LeaseOptions(operator.index(priority), bool(store), bool(resumed))
+        if priority != 0 or resumed or not store or checkpoints != ():
+            positions = tuple(map(operator.index, checkpoints))
+            options = LeaseOptions(operator.index(priority), bool(store), bool(resumed), positions)
         return self.open_prompt(_prompt(tokens, salt, adapter, spans), options, limit)
 
     def open_prompt(
@@ -86,12 +96,29 @@ class Client(ABC):
         """`open`, for an engine that carries these values from where it first reads a request."""
         connection = self._connection
         connection.check_usable()
-        if options is not _PLAIN and abs(operator.index(options.priority)) >= 1 << 63:
-            raise Misuse("priority must fit 64 bits")
+        if options is not _PLAIN:
+            _check_options(options, prompt)
         command = Open(next(connection.numbers), _check(prompt), _limit(limit, prompt), options)
         lease = connection.leases[command.lease] = Lease(connection, command.lease, prompt.tokens)
         connection.send(command)
         return lease
+
+    def read_state(self, pages: Sequence[int], position: int) -> list[torch.Tensor]:
+        """A copy of each of the spec's states after `position` tokens, from this rank's share of `pages`."""
+        from kvtier.runtime.pools import states  # only now, as it loads torch
+
+        return states.read(self._mapped_pool(), pages, position)
+
+    def write_state(self, pages: Sequence[int], position: int, tensors: Sequence[torch.Tensor]) -> None:
+        """The reverse of `read_state`."""
+        from kvtier.runtime.pools import states
+
+        states.write(self._mapped_pool(), pages, position, tensors)
+
+    def _mapped_pool(self) -> Pool:
+        if self._device_pool is None:
+            raise Misuse("the cache is closed")
+        return self._device_pool
 
     def wait_set(self) -> WaitSet[Any]:
         """An empty set, with which to wait for whichever of its members is ready next."""
@@ -195,6 +222,16 @@ def _check(prompt: ops.Prompt) -> ops.Prompt:
         if not isinstance(content, bytes) or not 0 < len(content) <= MAX_LABEL_BYTES:
             raise Misuse(f"a span's digest must be from 1 to {MAX_LABEL_BYTES} bytes")
     return prompt
+
+
+def _check_options(options: LeaseOptions, prompt: ops.Prompt) -> None:
+    if abs(operator.index(options.priority)) >= 1 << 63:
+        raise Misuse("priority must fit 64 bits")
+    if len(options.checkpoints) > MAX_CHECKPOINTS:
+        raise Misuse(f"a request can ask for at most {MAX_CHECKPOINTS} checkpoints")
+    for position in options.checkpoints:
+        if not 0 <= position * TOKEN_BYTES <= len(prompt.tokens):
+            raise Misuse(f"a checkpoint at {position} is not within the prompt")
 
 
 def _limit(limit: int | None, prompt: ops.Prompt) -> int | None:

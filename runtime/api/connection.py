@@ -106,7 +106,7 @@ class Connection:
             self.transmit(batch)
 
     def _drop(self, command: Command) -> None:
-        if isinstance(command, messages.SaveFrom | messages.LoadInto):
+        if isinstance(command, messages.Transferring):
             self.receive(messages.Done(command.id, 0))
 
     def pass_fences(self, timeout_s: float) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -45,6 +45,11 @@ class Lease(Pending[None]):
 
     `ready` turns true when the last `admit` or `reserve` is answered, with pages or with a refusal.
     """
+
+    # Only a model with checkpoints changes these.
+    _resumed = messages.Resumed(0, b"", [], b"", 0)
+    _sets_committed = 0
+    _renews = False
 
     def __init__(self, connection: Connection, number: int, tokens: bytes) -> None:
         super().__init__(connection)
@@ -87,6 +92,24 @@ class Lease(Pending[None]):
         """Why no more tokens were reused. None if all were that could be."""
         return self._granted().miss_reason
 
+    @property
+    def checkpoint_pages(self) -> array[int]:
+        """They hold the state after `cached_tokens`, until the lease's first commit. Do not write to them."""
+        self._granted()
+        return page_ids(self._resumed.checkpoint)
+
+    @property
+    def checkpoint_positions(self) -> list[int]:
+        """Where in the prompt a checkpoint should be taken, in order."""
+        self._granted()
+        return list(self._resumed.positions)
+
+    @property
+    def state_pages(self) -> array[int]:
+        """The lease's own, for its state. Once they are committed there are none until the next `reserve`."""
+        self._granted()
+        return page_ids(self._resumed.state if self._resumed.sets > self._sets_committed else b"")
+
     def admit(self, tokens: int = 0, *, more: int = 0) -> None:
         """Ask for the cached prefix and fresh pages: for `tokens` in all, or for the hit and `more` tokens.
 
@@ -108,6 +131,9 @@ class Lease(Pending[None]):
             self._asked_tokens, self._ready, self._error = tokens + more, False, None
             if self._set is not None:
                 self._set._forget(self)
+        if self._renews:
+            self._renews = False
+            connection.send(messages.Renew(self._number))
         connection.send(messages.Admit(self._number, self._ask, tokens, more))
 
     def reserve(self, tokens: int) -> None:
@@ -133,6 +159,31 @@ class Lease(Pending[None]):
         if more:
             self._extend(more)
 
+    def commit_checkpoint(self, position: int, *, after: Any = None) -> None:
+        """Publish `state_pages` as the state after `position` tokens, a page boundary among the committed."""
+        self._check_mode(device_tier=True)
+        self._check_boundary(position)
+        check_event(after)
+        if not self.state_pages:
+            raise Misuse("the lease has no pages for its state; call reserve, then wait")
+        self._send_after(messages.CommitCheckpoint(self._number, position), after)
+        self._sets_committed, self._renews = self._sets_committed + 1, True
+
+    def load_checkpoint(self, pages: Ints, *, after: Any = None) -> Transfer:
+        """Copy the state after `cached_tokens` into the engine's `pages`. The result is that count, or 0."""
+        self._check_mode(device_tier=False)
+        self._granted()
+        return self._transfer(messages.LoadCheckpoint, after, self._engine_pages(pages))
+
+    def save_checkpoint(self, pages: Ints, position: int, *, after: Any = None) -> Transfer:
+        """Copy the state after `position` tokens, a page boundary among those given to `save_from`.
+
+        The result is `position` if it was copied, or else 0.
+        """
+        self._check_mode(device_tier=False)
+        self._check_boundary(position)
+        return self._transfer(messages.SaveCheckpoint, after, position, self._engine_pages(pages))
+
     def load_into(self, pages: Ints, *, start: int = 0, after: Any = None) -> Transfer:
         """Copy cached tokens from position `start` into the engine's `pages`, one for each page to load.
 
@@ -143,10 +194,7 @@ class Lease(Pending[None]):
         end = start + len(ids) // 4 * size
         if start < 0 or start % size or end > self.cached_tokens:
             raise Misuse(f"tokens {start} to {end} are not whole pages of the {self.cached_tokens} cached")
-        check_event(after)
-        request, transfer = self._connection.expect(Transfer(self._connection))
-        self._send_after(messages.LoadInto(request, self._number, start, ids), after)
-        return transfer
+        return self._transfer(messages.LoadInto, after, start, ids)
 
     def save_from(self, pages: Ints, tokens: Ints | None = None, *, after: Any = None) -> Transfer:
         """Copy the whole pages of `tokens` (the prompt's, by default) that the cache lacks.
@@ -158,9 +206,8 @@ class Lease(Pending[None]):
         ids = self._engine_pages(pages)
         tokens = page_ids(bytes(self._tokens)) if tokens is None else tokens
         count, more = self._extension(tokens, len(ids) // 4)
-        check_event(after)
-        request, transfer = self._connection.expect(Transfer(self._connection))
-        self._send_after(messages.SaveFrom(request, self._number, count, more, ids), after)
+        transfer = self._transfer(messages.SaveFrom, after, count, more, ids)
+        self._committed = max(self._committed, count)
         self._extend(more)
         return transfer
 
@@ -182,6 +229,18 @@ class Lease(Pending[None]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _transfer(self, kind: Callable[..., messages.Transferring], after: Any, *fields: Any) -> Transfer:
+        check_event(after)
+        request, transfer = self._connection.expect(Transfer(self._connection))
+        self._send_after(kind(request, self._number, *fields), after)
+        return transfer
+
+    def _check_boundary(self, position: int) -> None:
+        if not self._connection.spec.states:
+            raise Misuse("the spec has no states, so there are no checkpoints")
+        if operator.index(position) % self._connection.page_size or not 0 < position <= self._committed:
+            raise Misuse(f"{position} is no page boundary among the {self._committed} tokens given")
 
     def _send_after(self, command: messages.Command, event: Any) -> None:
         """Hold a command back until `event` has come, and behind the lease's others that are held back."""
@@ -228,7 +287,8 @@ class Lease(Pending[None]):
         if start and not data:
             return self._extension(tokens, pages)
         count = max(0, start + len(data) // TOKEN_BYTES - self._connection.spec.bigram)
-        if count > pages * size and (self._connection.capacity_tokens or count // size > pages):
+        lacks_pages = count > pages * size and (self._connection.capacity_tokens or count // size > pages)
+        if lacks_pages and self._connection.spec.paged:
             raise Misuse(f"{count} tokens exceed the {pages * size} that the lease has pages for")
         known = len(self._tokens) - at
         if not self._tokens.startswith(data[:known], at):
@@ -240,12 +300,17 @@ class Lease(Pending[None]):
             self._tokens = bytearray(self._tokens)
         self._tokens += more
 
-    def _receive(self, reply: messages.Opened | messages.Granted | messages.Refused) -> None:
+    def _receive(
+        self, reply: messages.Opened | messages.Resumed | messages.Granted | messages.Refused
+    ) -> None:
         error: Exception | None = None
         if isinstance(reply, messages.Opened):
             self.matched_tokens = reply.matched
         elif isinstance(reply, messages.Granted):
             self._pages, self._grant = page_ids(reply.pages), reply
+        elif isinstance(reply, messages.Resumed):
+            self._resumed = reply
+            return
         elif reply.misuse:
             error = Misuse(reply.misuse)
         else:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from kvtier.runtime.core.checkpoints import Checkpoints
 from kvtier.runtime.core.demotion import Demotion
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.patience import LONGEST_WAIT_S
 from kvtier.runtime.core.prefetch import Prefetch
+from kvtier.runtime.core.resuming import Resuming
 from kvtier.runtime.core.tiers import device_pages
 from kvtier.runtime.core.transfers import STALL_S, Transfers
 from kvtier.runtime.core.tree import Node, locate, path
@@ -14,12 +16,16 @@ from kvtier.runtime.faults import Fault
 
 LONGEST_PENDING_S = 1.5 * LONGEST_WAIT_S
 _RUN, _LOOK = Purpose.RUN, Purpose.LOOK
+_QUESTIONS = (Kind.PROBE, Kind.SEARCH)
 
 
 class Admission:
     """`advance` works out a lease's next step from the tree alone, so it may be called at any time."""
 
-    def __init__(self, transfers: Transfers, demotion: Demotion, prefetch: Prefetch) -> None:
+    def __init__(
+        self, transfers: Transfers, demotion: Demotion, prefetch: Prefetch, checkpoints: Checkpoints
+    ) -> None:
+        self.resuming, self._checkpoints = Resuming(transfers, prefetch), checkpoints
         self._transfers, self._demotion, self._prefetch = transfers, demotion, prefetch
         self._tiers, self._options, self._turn = transfers.tiers, transfers.options, transfers.turn
         self.promised = 0
@@ -61,9 +67,16 @@ class Admission:
         tiers, transfers, now_s = self._tiers, self._transfers, self._turn.now_s
         self.short.pop(lease, None)
         if lease.admitted:
-            if self._promise(lease, max(lease.wanted, lease.cached + lease.beyond) - len(lease.pages)):
+            if self._promise(lease, self._wanted(lease, lease.cached) - len(lease.pages)):
                 self._grant(lease)
             return
+        if lease.resume:
+            route = lease.key
+            if not self.resuming.aim(lease, lease.resume):
+                return self._set_promise(lease, 0)
+            if lease.key is not route:
+                self._set_promise(lease, 0)
+                self.survey(lease)
         if lease.purpose is _LOOK:
             return self._look(lease)
         tail, run, hole = self.match(lease)
@@ -86,13 +99,17 @@ class Admission:
         else:
             transfers.wait(lease, writing)
             if lease.pending and not writing:
+                if lease.resume and reach.end < lease.limit:
+                    return self._fall_back(lease, reach.end)
                 tiers.pin_for(lease, tail)
                 self._find_out(lease, reach.end)
                 return self._answer(lease)
-        if lease.tail is None:
-            tiers.hold_for(lease, None)  # until it begins to load, a waiting lease holds nothing
-        else:
+        if lease.tail is not None:
             tiers.pin_for(lease, tail)
+        # Until it begins to load, a waiting lease holds nothing. But of those that will not load, the first
+        # keeps what it has read, or they could evict each other's pages for ever.
+        elif lease.purpose is _RUN or next(iter(self.pending), None) is not lease:
+            tiers.hold_for(lease, None)
 
     def _admit(self, lease: Lease, tail: Node, run: list[Node], more: bool) -> None:
         tiers, transfers, demotion = self._tiers, self._transfers, self._demotion
@@ -104,7 +121,9 @@ class Admission:
         tiers.pin_for(lease, tail)
         if run and not (load or more) and not self._worth_loading(lease, run[-1].end - tail.end):
             run = []
-        wanted = max(lease.wanted, (run[-1] if run else tail).end + lease.beyond) - tail.end
+        if lease.resume and not run and tail.end < lease.limit:
+            return self._fall_back(lease, tail.end)
+        wanted = self._wanted(lease, (run[-1] if run else tail).end) - tail.end
         if load:
             loading = sum(node.end - node.start for node in run if node.job is load)
             self._set_promise(lease, min(lease.promised, wanted - loading))
@@ -124,9 +143,20 @@ class Admission:
             transfers.wait(lease, transfers.load(run, tiers.device.take(count)))
             demotion.make_room(self.promised - max(0, lease.promised - step))
 
+    def _wanted(self, lease: Lease, reach: int) -> int:
+        if lease.resume:
+            return self._checkpoints.wanted(lease, lease.resume, reach)
+        return max(lease.wanted, reach + lease.beyond)
+
+    def _fall_back(self, lease: Lease, reached: int) -> None:
+        assert lease.resume is not None
+        self.resuming.fall_back(lease, lease.resume, reached)
+        self._set_promise(lease, 0)
+        self.advance(lease)
+
     def _worth_loading(self, lease: Lease, pages: int) -> bool:
-        options = self._options
-        if lease.fetched_from is None and 0 < pages * options.page_size < options.load_back_threshold:
+        is_few = 0 < pages * self._options.page_size < self._options.load_back_threshold
+        if is_few and lease.fetched_from is None and not lease.resume:
             lease.may_fetch, lease.miss_reason = False, "below_threshold"
             return False
         return True
@@ -149,6 +179,8 @@ class Admission:
             cached = min(cached, self._options.host_pages)
         elif not self._worth_loading(lease, cached - lease.device_at_open):
             cached = lease.device_at_open
+        if lease.resume and cached < lease.limit:
+            return self._fall_back(lease, cached)
         self._find_out(lease, cached)
         self._answer(lease)
 
@@ -157,15 +189,20 @@ class Admission:
             return
         if not lease.admitted:
             assert lease.tail is not None
-            lease.pages = device_pages(path(lease.tail))
             self._find_out(lease, lease.tail.end)
+            lease.pages = device_pages(path(lease.tail))
         lease.pages += self._tiers.device.take(lease.promised)
+        if lease.resume:
+            self._checkpoints.granted(lease, lease.resume)
         self._answer(lease)
         self._demotion.demote_ahead(self.promised)
 
     def _find_out(self, lease: Lease, cached: int) -> None:
         options = self._options
         lease.admitted = True
+        if lease.resume:
+            cached = lease.cached = self.resuming.arrive(lease, lease.resume)
+            self._checkpoints.admitted(lease, lease.resume)
         lease.cached = cached
         lease.admitted_at = self._tiers.policy.clock
         lease.committed_tokens = cached * options.page_size
@@ -255,5 +292,5 @@ class Admission:
                 elif job.kind is Kind.LOAD and job.good < job.count:
                     lease.limit = min(lease.limit, end)
         for lease in waiters + (list(self.short) if ended else []):
-            if lease.pending or (job.kind is Kind.PROBE and not lease.admitted):
+            if lease.pending or (job.kind in _QUESTIONS and not lease.admitted):
                 self.advance(lease)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 Pages: TypeAlias = "array[int]"
 
 
-def page_ids(ids: Iterable[int] | bytes = ()) -> Pages:
-    return array("i", ids)
+page_ids: Callable[..., Pages] = partial(array, "i")
+"""From nothing, from numbers, or from packed int32."""
 
 
 class Allocator:

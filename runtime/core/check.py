@@ -34,6 +34,7 @@ def _roots(state: State) -> list[Node]:
     tails = list[Node | None](state.transfers.tails.values())
     for lease in state.leases:
         tails += (lease.tail, lease.held[0] if lease.held else None)
+        tails += [lease.resume.held[0]] if lease.resume and lease.resume.held else []
     flushed = (path(tail)[0].parent if tail.end else tail for tail in tails if tail and not tail.alive)
     return list(dict.fromkeys((state.tiers.tree.root, *flushed)))
 
@@ -50,6 +51,13 @@ def _check_tree(state: State, nodes: list[Node]) -> None:
             not node.hashes or (len(node.hashes) == count * HASH_BYTES and parent.hashes),
             "hashes are whole, and known from the root on",
         )
+        if node.checkpoint or parent.checkpoint:
+            _require(node.end <= node.checkpoint and not any(node.data), "a checkpoint has no tokens")
+            is_marked = len(node.edge) > size
+            _require(is_marked == (not parent.checkpoint), "a checkpoint is marked at its head alone")
+            _require(is_marked or parent.checkpoint == node.checkpoint, "a checkpoint is a leaf")
+        else:
+            _require(state.options.paged, "only paged layers give tokens pages")
         on_device = sum(child.device is not None for child in node.children.values())
         _require(node.device_children == on_device, "children on the device are counted")
         for pages in (node.device, node.host):
@@ -71,7 +79,8 @@ def _check_pages(state: State, nodes: list[Node]) -> None:
         host += node.host or ()
     for lease in state.leases:
         device += lease.pages[lease.tail.end :] if lease.tail else lease.pages
-        device += lease.duplicates or ()
+        device += lease.duplicates
+        device += lease.resume.spare if lease.resume else ()
     for job in state.transfers.jobs.values():
         device += job.leaving
         if job.kind is Kind.LOAD and not job.external:
@@ -87,14 +96,23 @@ def _check_pages(state: State, nodes: list[Node]) -> None:
 
 
 def _check_pins(state: State, roots: list[Node], nodes: list[Node]) -> None:
-    pinned = [tail for tail, _ in state.pins.entries.values()]
+    pinned = [tail for tail, _, _ in state.pins.entries.values()]
     _require(state.pins.pages == sum(tail.end for tail in pinned), "pinned pages are counted")
     _require(
-        all(until_s >= state.turn.wake_s for _, until_s in state.pins.entries.values()), "pins expire on time"
+        all(until_s >= state.turn.wake_s for _, until_s, _ in state.pins.entries.values()),
+        "pins expire on time",
     )
     pins = Counter(roots + [node.parent for node in nodes if node.pins])
     pins.update(lease.tail for lease in state.leases if lease.tail)
     held = [lease.held for lease in state.leases if lease.held]
+    for lease in state.leases:
+        if lease.resume and lease.resume.held:
+            tail = lease.resume.held[0]
+            _require(tail.end == tail.checkpoint, "a lease resumes from a whole checkpoint")
+            if lease.purpose is Purpose.RUN:
+                pins[tail] += 1
+            else:
+                held.append(lease.resume.held)
     if state.pins.on_host:
         held += [(tail, 0) for tail in pinned]
     else:
@@ -189,5 +207,6 @@ def _check_leases(state: State) -> None:
         if not lease.admitted:
             _require(not (lease.tail or lease.held or lease.pages), "a queued lease holds nothing")
         elif lease.purpose is Purpose.RUN:
-            _require(lease.tail and lease.cached <= lease.tail.end <= len(lease.pages), "a hit stays pinned")
+            cached = lease.cached if state.options.paged else 0
+            _require(lease.tail and cached <= lease.tail.end <= len(lease.pages), "a hit stays pinned")
             _require(min(lease.tiers()) >= 0, "the tiers' shares make up a hit")

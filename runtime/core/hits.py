@@ -9,6 +9,7 @@ _MISS_REASONS = (
     "never_seen",
     "not_stored",
     "evicted",
+    "no_checkpoint",
     "below_threshold",
     "timed_out",
     "corrupt",

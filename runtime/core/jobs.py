@@ -19,6 +19,7 @@ class Kind(Enum):
     PREFETCH = "prefetch", "storage", "host", True
     PROBE = "probe", "storage", "", True  # how many leading pages storage has
     TOUCH = "touch", "", "storage", True  # the same, and it counts as a use of them
+    SEARCH = "search", "storage", "", True  # how many there are up to the last that storage has
 
     # These concern the store as a whole. Their result is 1 or an error.
     OPEN = "open", "", "", False  # a new store, which stands by

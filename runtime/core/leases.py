@@ -11,12 +11,61 @@ from kvtier.runtime.core.tree import Node
 from kvtier.runtime.keys import Key
 from kvtier.runtime.operations import LeaseOptions
 
+REWRITTEN_TOKENS = 8
+"""A chat template may write the end of a prompt anew, once the turn after it has come."""
+
 
 class Purpose(Enum):
     RUN = auto()  # a request, which gets its hit on the device, and fresh pages
     HOLD = auto()  # a request of an engine that owns the device pages, which gets its hit on the host
     WARM = auto()  # a prefetch or a pin: it brings a prefix into memory, in no hurry, and is no use of it
     LOOK = auto()  # a lookup: it learns what a request would get, and moves nothing
+
+
+@dataclass(slots=True, eq=False)
+class Resume:
+    """What a lease has besides, where the model has checkpoints. One is named by its page boundary."""
+
+    key: Key
+    """The prompt's."""
+    limit: int
+    ceiling: int
+    """The last boundary that it has not given up."""
+
+    # Finding a checkpoint
+    target: int | None = None
+    """That of its route, or 0 for a miss. None while it has no route."""
+    on_device: int = 0
+    in_memory: int = 0
+    """The last that these tiers could serve, when it got its route."""
+    stored: int | None = None
+    """The last that storage may have. None until it has been asked."""
+    matched: int = 0
+    """How far any tier had the prompt's pages."""
+    damaged: int = 0
+    reason: str | None = None
+    """Why it first had to do with less."""
+
+    # Once it is admitted
+    held: tuple[Node, int] | None = None
+    """The tail and the start of the checkpoint that it resumes from, while it pins that."""
+    pages: Pages = field(default_factory=page_ids)
+    """That checkpoint's, on the device."""
+    found: int = 0
+    """How many pages of its route were not read from storage."""
+    places: list[int] = field(default_factory=list)
+    """Where it should take more."""
+    asked: set[int] = field(default_factory=set)
+    """Those of them that a caller has named."""
+    spare: Pages = field(default_factory=page_ids)
+    """Sets of pages for its state, which it owns until it commits them."""
+    sets: int = 0
+    """How many it has had."""
+    blanks: int = 0
+    """The pages of a set that it has asked for."""
+    used: dict[int, Node] = field(default_factory=dict)
+    """The tails of the checkpoints that it resumed from or took."""
+    hashes: bytearray = field(default_factory=bytearray)
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +86,7 @@ class Lease:
     options: LeaseOptions
     insert: bool = True
     opened_s: float = 0.0
+    resume: Resume | None = None
 
     pending: bool = False
     admitted: bool = False
@@ -59,7 +109,7 @@ class Lease:
     """Device pages that are set aside for it and not yet taken."""
     pages: Pages = field(default_factory=page_ids)
     """Its page table. It owns the pages after `tail`."""
-    duplicates: Pages | None = None
+    duplicates: Pages = field(default_factory=page_ids)
     """Committed pages that the tree had already. It owns these too."""
 
     # What it found
@@ -86,6 +136,12 @@ class Lease:
     committed_s: float = 0.0
     failed_writes: int = -1
     """The cache's count of them when it last saved from an engine's pages."""
+
+    def reuse_at_most(self, pages: int) -> None:
+        if resume := self.resume:
+            resume.limit, resume.ceiling = min(resume.limit, pages), min(resume.ceiling, pages)
+        elif pages < self.limit:
+            self.limit = pages
 
     def tiers(self) -> tuple[int, int, int]:
         """Its cached pages by the tier that held them when it was opened: device, host, storage."""

@@ -13,7 +13,7 @@ from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.attachment import Attachment
 from kvtier.runtime.core.jobs import Cancel, Job, Kind, Order, Report
-from kvtier.runtime.core.leases import Lease
+from kvtier.runtime.core.leases import Lease, Resume
 from kvtier.runtime.core.operations import Operations
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import State
@@ -92,7 +92,8 @@ class Core:
         self._turn = self.state.turn
         self._model, self._turn.model = model, model.name
         self._asks: dict[Lease, tuple[int, messages.Admit]] = {}  # the last that is unanswered, and whose
-        self._transfers: dict[int, tuple[int, int]] = {}  # by job: who asked, and the request's id
+        # By job: who asked, the request's id, and for a checkpoint the tokens that it stands for.
+        self._transfers: dict[int, tuple[int, int, int]] = {}
 
     @property
     def wake_s(self) -> float:
@@ -136,6 +137,8 @@ class Core:
             if lease.pending:
                 continue
             if asked := self._asks.pop(lease, None):
+                if lease.resume and not lease.refused:
+                    self._tell(asked[0], self._resumed(lease.resume, asked[1].lease))
                 turn.instructions.append(Tell(asked[0], self._answer(lease, asked[1])))
             elif lease in self.operations.leases:
                 self.operations.answered(lease)
@@ -148,6 +151,12 @@ class Core:
             return messages.Refused(admit.lease, admit.ask)
         return messages.Granted(admit.lease, admit.ask, lease.pages.tobytes(), **self.state.reuse(lease))
 
+    def _resumed(self, resume: Resume, number: int) -> messages.Resumed:
+        options = self.state.options
+        positions = [page * options.page_size for page in resume.places]
+        state = resume.spare[-options.checkpoint_pages[-1] :].tobytes()
+        return messages.Resumed(number, resume.pages.tobytes(), positions, state, resume.sets)
+
     def _tell(self, client: int, reply: messages.Reply) -> None:
         self._turn.instructions.append(Tell(client, reply))
 
@@ -155,7 +164,9 @@ class Core:
         if job := self.state.transfers.jobs.get(report.id):
             self.state.report(report)
             if report.ended and (asker := self._transfers.pop(job.id, None)):
-                self._tell(asker[0], messages.Done(asker[1], job.good * self.state.options.page_size))
+                client, request, position = asker
+                tokens = position * (job.good == job.count) if position else job.good * self._model.page_size
+                self._tell(client, messages.Done(request, tokens))
         elif report.ended:
             self.attachment.report(report)
             self.operations.report(report)
@@ -179,7 +190,7 @@ class Core:
                     self._tell(client.number, messages.Refused(command.lease, 0, str(error)))
                 case messages.Admit():
                     self._tell(client.number, messages.Refused(command.lease, command.ask, str(error)))
-                case messages.LoadInto() | messages.SaveFrom() | ops.Operation():
+                case _ if isinstance(command, messages.Transferring | ops.Operation):
                     self._tell(client.number, messages.Done(command.id, None, str(error), "misuse"))
                 case _:
                     log.warning("ignored a %s: %s", type(command).__name__, error)
@@ -195,7 +206,8 @@ class Core:
                     self._key(command.prompt), command.limit, command.options
                 )
                 lease.opened_s = self._turn.now_s
-                self._tell(client.number, messages.Opened(number, lease.memory_at_open * size))
+                matched = lease.resume.in_memory if lease.resume else lease.memory_at_open
+                self._tell(client.number, messages.Opened(number, matched * size))
             case messages.Admit(number):
                 state.admit(lease := _lease(client, number), command.tokens, command.more)
                 self._asks[lease] = (client.number, command)
@@ -222,6 +234,16 @@ class Core:
                 self._take(Report(job_id, good))
             case ops.Operation():
                 self._operate(Task(self._turn, client.number, command))
+            case messages.Renew(number):
+                state.checkpoints.renew(_lease(client, number))
+            case messages.CommitCheckpoint(number):
+                state.checkpoints.commit(_lease(client, number), command.tokens)
+            case messages.LoadCheckpoint(request, number):
+                job = state.checkpoints.load(lease := _lease(client, number), page_ids(command.pages))
+                self._await(client, request, job, lease.cached * size)
+            case messages.SaveCheckpoint(request, number):
+                job = state.checkpoints.save(_lease(client, number), command.tokens, page_ids(command.pages))
+                self._await(client, request, job, command.tokens)
 
     def _count(self, lease: Lease) -> None:
         self.operations.hits.add(lease.prompt_tokens, self.state.reuse(lease))
@@ -230,10 +252,10 @@ class Core:
             later = data[at : lease.committed_tokens * TOKEN_BYTES]
             self._turn.instructions.append(Record(lease.key.namespace, data[:at], later, lease.opened_s))
 
-    def _await(self, client: _Client, request: int, job: Job | None) -> None:
+    def _await(self, client: _Client, request: int, job: Job | None, position: int = 0) -> None:
         if job is None:
             return self._tell(client.number, messages.Done(request, 0))
-        self._transfers[job.id] = (client.number, request)
+        self._transfers[job.id] = (client.number, request, position)
         if client.copies:  # so the job goes to the client, not to the ranks
             client.jobs.add(job.id)
             instructions = self._turn.instructions

@@ -64,6 +64,34 @@ class SaveFrom:
 
 
 @dataclass
+class Renew:
+    """With its next `Admit`, the lease asks for another set of pages for its state."""
+
+    lease: int
+
+
+@dataclass
+class CommitCheckpoint:
+    lease: int
+    tokens: int
+
+
+@dataclass
+class LoadCheckpoint:
+    id: int
+    lease: int
+    pages: bytes
+
+
+@dataclass
+class SaveCheckpoint:
+    id: int
+    lease: int
+    tokens: int
+    pages: bytes
+
+
+@dataclass
 class Copied:
     """The client has carried out a `Copy`."""
 
@@ -90,6 +118,18 @@ class Granted:
 
 
 @dataclass
+class Resumed:
+    """Comes before each `Granted`, if the model has checkpoints."""
+
+    lease: int
+    checkpoint: bytes
+    positions: list[int]
+    state: bytes
+    sets: int
+    """How many sets of state pages the lease has had. `state` is the last of them."""
+
+
+@dataclass
 class Refused:
     lease: int
     ask: int
@@ -110,7 +150,7 @@ class Copy:
 
 @dataclass
 class Done:
-    """The answer to an operation, a `LoadInto` or a `SaveFrom`."""
+    """The answer to an operation or a `Transferring`."""
 
     id: int
     value: Any = None
@@ -125,6 +165,7 @@ class Ended:
     reason: str
 
 
-LeaseCommand = Open | Admit | Commit | Close | LoadInto | SaveFrom | Copied
+Transferring = LoadInto | SaveFrom | LoadCheckpoint | SaveCheckpoint
+LeaseCommand = Open | Admit | Commit | Close | Renew | CommitCheckpoint | Transferring | Copied
 Command = LeaseCommand | Operation
-Reply = Opened | Granted | Refused | Copy | Done | Ended
+Reply = Opened | Resumed | Granted | Refused | Copy | Done | Ended

@@ -59,8 +59,12 @@ class Operations:
         if isinstance(pin := task.operation, Pin):
             tail = lease.held[0] if lease.held else lease.tail
             assert tail is not None
+            name, until_s = _pin_name(lease.key), self._turn.now_s + pin.ttl_s
             try:
-                pages = state.pins.add(_pin_name(lease.key), tail, self._turn.now_s + pin.ttl_s)
+                if lease.resume:
+                    pages = state.checkpoints.pin(lease, lease.resume, name, until_s)
+                else:
+                    pages = state.pins.add(name, tail, until_s)
             except Misuse as error:
                 task.fail(error, "misuse")
             else:

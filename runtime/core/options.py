@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kvtier.runtime.config import StorageConfig, StorageTuning
+from kvtier.runtime.errors import Misuse
 
 
 @dataclass
@@ -21,6 +22,10 @@ class Options:
     prefetch_fraction: float = 0.8
     pin_fraction: float = 0.25
     tracing: bool = False
+    checkpoint_pages: tuple[int, ...] = ()
+    """The size of a checkpoint at each page boundary from the first. The last holds from there on."""
+    paged: bool = True
+    """If not, the model has checkpoints alone, and its tokens take no pages."""
 
     # These can change while the core runs.
     storage: bool = False
@@ -32,6 +37,16 @@ class Options:
 
     def __post_init__(self) -> None:
         self.host_tier = self.host_pages > 0 and not self.staging
+        self.lease_pages = self.device_pages
+        """The most pages of tokens that a lease can have, beside a checkpoint and its own state."""
+        if self.checkpoint_pages and self.device_pages:
+            least = 2 * self.checkpoint_pages[-1] + self.paged
+            if self.device_pages < least:
+                raise Misuse(
+                    f"a device pool of {self.device_pages * self.page_size} tokens is too small for this "
+                    f"model's checkpoints; max_total_tokens must be at least {least * self.page_size}"
+                )
+            self.lease_pages = self.device_pages - least + 1 if self.paged else 2**31 // self.page_size - 1
         self.piece_pages = max(1, self.host_pages // (8 if self.host_tier else 4))
         """Pages go to storage in pieces, and a slow or hung store can pin no more than two."""
 

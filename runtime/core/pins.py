@@ -8,6 +8,8 @@ from kvtier.runtime.core.transfers import Transfers
 from kvtier.runtime.core.tree import Node, locate, path
 from kvtier.runtime.errors import Misuse
 
+_MOST_AWAITED = 256
+
 
 class Pins:
     """A pin holds host pages, so that it takes no room from running requests.
@@ -23,11 +25,14 @@ class Pins:
         self._budget = int(
             (options.host_pages if self.on_host else options.device_pages) * options.pin_fraction
         )
-        self.entries: dict[Hashable, tuple[Node, float]] = {}
+        self.entries: dict[Hashable, tuple[Node, float, int]] = {}
+        """Each pin's tail, its end in time, and the pages of tokens that it keeps."""
+        self.awaited: dict[Hashable, tuple[int, bytes, float]] = {}
+        """The boundary, the prefix's hash and the end in time of each that waits for a checkpoint."""
         self.pages = 0
 
-    def add(self, name: Hashable, tail: Node, until_s: float) -> int:
-        """Pin the path to `tail`, in place of any pin of that name."""
+    def add(self, name: Hashable, tail: Node, until_s: float, boundary: int = 0) -> int:
+        """Pin the path to `tail`, in place of any pin of that name. A checkpoint comes with its boundary."""
         tiers = self._tiers
         if not self.on_host:
             tail = locate(tail)[0]
@@ -46,24 +51,33 @@ class Pins:
         else:
             tiers.pin(tail)
         self.remove(name)
-        self.entries[name] = (tail, until_s)
+        self.entries[name] = (tail, until_s, boundary or tail.end)
         self.pages += tail.end
         self._turn.wake_at(until_s)
-        return tail.end
+        return boundary or tail.end
+
+    def ask(self, name: Hashable, boundary: int, prefix: bytes, until_s: float) -> None:
+        self.awaited[name] = (boundary, prefix, until_s)
+        if len(self.awaited) > _MOST_AWAITED:
+            del self.awaited[next(iter(self.awaited))]
+        self._turn.wake_at(until_s)
 
     def remove(self, name: Hashable) -> int:
+        self.awaited.pop(name, None)
         if name not in self.entries:
             return 0
-        tail, _ = self.entries.pop(name)
+        tail, _, kept = self.entries.pop(name)
         self.pages -= tail.end
         if self.on_host:
             self._tiers.unpin_host(tail, 0)
         else:
             self._tiers.unpin(tail)
-        return tail.end
+        return kept
 
     def expire(self) -> None:
-        for name, (_, until_s) in list(self.entries.items()):
+        ends = {name: until_s for name, (_, until_s, _) in self.entries.items()}
+        ends |= {name: until_s for name, (_, _, until_s) in self.awaited.items() if name not in ends}
+        for name, until_s in ends.items():
             if until_s <= self._turn.now_s:
                 self.remove(name)
             else:

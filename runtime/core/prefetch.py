@@ -32,14 +32,14 @@ class Prefetch:
         probed = lease.probed_from is not None and lease.probed_from <= reach.end
         if job is None and probed and (reach.end >= lease.stored_to or lease.purpose is Purpose.LOOK):
             return False
-        if job is None and not probed and not self._worth_reading(lease.limit - reach.end):
+        if job is None and not (probed or lease.resume or self.worth_reading(lease.limit - reach.end)):
             if self._tiers.was_evicted(lease.key, reach.end):
                 lease.miss_reason = "below_threshold"
             return False
-        if lease.pending and not self._is_patient(lease, reach.end):
+        if lease.pending and not self.is_patient(lease, reach.end):
             return False
         if job is None and not probed:
-            job = self._probe(lease, reach)
+            job = self.probe(lease, reach)
         elif job is None and (lease.pending or lease.fetched_from is None):
             job = self._read(lease, reach)
         if job is None:
@@ -53,10 +53,10 @@ class Prefetch:
         transfers.wait(lease, job)
         return True
 
-    def _worth_reading(self, pages: int) -> bool:
+    def worth_reading(self, pages: int) -> bool:
         return pages * self._options.page_size >= self._options.prefetch_threshold
 
-    def _is_patient(self, lease: Lease, reach: int) -> bool:
+    def is_patient(self, lease: Lease, reach: int) -> bool:
         size, now_s = self._options.page_size, self._turn.now_s
         if lease.purpose is Purpose.WARM:
             deadline_s = lease.fetch_began_s + LONGEST_WAIT_S
@@ -75,7 +75,7 @@ class Prefetch:
         lease.miss_reason = "store_down" if lease.purpose is Purpose.LOOK else "timed_out"
         return False
 
-    def _probe(self, lease: Lease, reach: Node) -> Job:
+    def probe(self, lease: Lease, reach: Node) -> Job:
         """Ask first, so that a prompt that storage lacks evicts nothing from the host."""
         tree, size = self._tiers.tree, self._tiers.tree.page_bytes
         job = self._transfers.begin(Kind.PROBE, reach.end, lease.limit - reach.end)
@@ -90,7 +90,7 @@ class Prefetch:
         if lease.held and lease.purpose is Purpose.RUN and lease.pending:
             budget -= start - lease.held[1]  # leave a way down for the pages that its load will evict
         host = self._saving.take_host(max(0, min(min(lease.stored_to, lease.limit) - start, budget)))
-        nodes = tiers.holes(lease, reach, start + len(host))
+        nodes = tiers.holes(lease, lease.key, reach, start + len(host))
         count = nodes[-1].end - start if nodes else 0
         tiers.host.give(host[count:])
         if not nodes:
@@ -105,7 +105,10 @@ class Prefetch:
         end = job.start + job.good
         if job.kind is Kind.PROBE:
             lease.probed_from, lease.hashes = job.start, bytes(job.hashes)
-            lease.stored_to = end if self._worth_reading(job.good) else job.start
+            lease.stored_to = end if lease.resume or self.worth_reading(job.good) else job.start
             lease.miss_reason = _MISS_REASONS.get(fault, "below_threshold" if lease.stored_to < end else None)
+        elif lease.resume and job.kind is Kind.SEARCH:
+            lease.resume.stored = end if job.good else 0
+            lease.miss_reason = _MISS_REASONS.get(fault, lease.miss_reason)
         elif job.good < job.count:
             lease.may_fetch, lease.miss_reason = False, _MISS_REASONS.get(fault, "evicted")

@@ -6,6 +6,7 @@ from collections.abc import Container
 
 from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.transfers import STALL_S, Transfers
 from kvtier.runtime.core.tree import Node, path
 from kvtier.runtime.keys import HASH_BYTES
@@ -82,6 +83,12 @@ class Saving:
         if not host:
             self.save()
         return host
+
+    def count_unsaved(self, lease: Lease, pages: int) -> None:
+        """The host had no room for these pages of an engine's."""
+        options = self._options
+        if options.storage and lease.options.store and options.write_policy != "write_through_selective":
+            self._tiers.unsaved.lost_pages += max(0, pages)
 
     def _spared(self) -> Container[Node]:
         """Host pages on their way to storage stay, unless the store has stalled."""

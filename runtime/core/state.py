@@ -6,6 +6,7 @@ from typing import Any
 
 from kvtier.runtime.core.admission import Admission
 from kvtier.runtime.core.allocator import Pages
+from kvtier.runtime.core.checkpoints import Checkpoints
 from kvtier.runtime.core.demotion import Demotion
 from kvtier.runtime.core.eviction.adaptive import Adaptive
 from kvtier.runtime.core.eviction.policy import RANKS, Policy
@@ -41,8 +42,10 @@ class State:
         self.saving = Saving(transfers)
         self.touches = Touches(transfers, self.saving)
         self.prefetch = Prefetch(transfers, self.saving)
-        self.admission = Admission(transfers, Demotion(transfers, self.saving), self.prefetch)
         self.pins = Pins(transfers)
+        self.checkpoints = Checkpoints(transfers, self.saving, self.touches, self.pins)
+        demotion = Demotion(transfers, self.saving)
+        self.admission = Admission(transfers, demotion, self.prefetch, self.checkpoints)
         self.leases: dict[Lease, None] = {}
         self._request = Purpose.RUN if options.device_pages else Purpose.HOLD
 
@@ -63,7 +66,10 @@ class State:
             key, limit, tokens, self.tiers.tree.root, purpose or self._request, asked, options.reuse
         )
         self.leases[lease] = None
-        self.admission.survey(lease)
+        if options.checkpoint_pages:
+            self.admission.resuming.begin(lease)
+        else:
+            self.admission.survey(lease)
         lease.may_fetch = options.host_pages > 0
         if options.storage and purpose is None:
             lease.fetch_began_s = self.turn.now_s
@@ -75,7 +81,7 @@ class State:
 
         Asking again grows the lease. The answer may be a refusal, which takes nothing new.
         """
-        size, capacity = self.options.page_size, self.options.device_pages
+        size, capacity = self.options.page_size, self.options.lease_pages
         if lease.purpose is self._request and capacity:
             pages, beyond = -(-tokens // size), -(-more // size)
             if min(tokens, more) < 0 or max(pages, lease.cached + beyond) > capacity:
@@ -84,14 +90,14 @@ class State:
             if lease.pending:
                 pages, beyond = max(pages, lease.wanted), max(beyond, lease.beyond)
             elif not lease.admitted:
-                lease.limit = min(lease.limit, capacity - beyond if more else tokens // size)
+                lease.reuse_at_most(capacity - beyond if more else tokens // size)
             lease.wanted, lease.beyond = pages, beyond
         self.admission.ask(lease)
 
     def commit(self, lease: Lease, tokens: int, more: bytes) -> None:
         """Publish the whole pages among the first `tokens`. `more` extends the lease's key first."""
         options, tiers, now_s = self.options, self.tiers, self.turn.now_s
-        if not lease.admitted or tokens > len(lease.pages) * options.page_size:
+        if not lease.admitted or (tokens > len(lease.pages) * options.page_size and options.paged):
             raise Misuse(f"{tokens} tokens exceed the {len(lease.pages) * options.page_size} reserved")
         _extend(lease, tokens, more)
         if tokens > lease.committed_tokens:
@@ -100,24 +106,12 @@ class State:
             lease.committed_tokens, lease.committed_s = tokens, now_s
         tail, limit = lease.tail, tokens // options.page_size
         assert tail is not None
-        if not lease.insert or limit <= tail.end:
+        if lease.resume:
+            self.checkpoints.let_go(lease, lease.resume)
+        if not (lease.insert and options.paged) or limit <= tail.end:
             return
-        last = tiers.tree.match(lease.key, limit, tail)
-        nodes = path(last, tail.end)
-        while last.end < limit:
-            last = tiers.tree.grow(lease.key, limit, last)
-            tiers.policy.inserted(last, lease)
-            nodes.append(last)
-        for node in nodes:
-            pages = lease.pages[node.start : node.end]
-            node.storable |= lease.options.store
-            if node.device is None:
-                tiers.set_device(node, pages)
-            elif lease.duplicates:
-                lease.duplicates += pages
-            else:
-                lease.duplicates = pages
-        tiers.pin_for(lease, last)
+        nodes = tiers.publish(lease, lease.key, tail, limit, lease.pages, lease.duplicates)
+        tiers.pin_for(lease, nodes[-1])
         if options.host_pages:
             self.saving.write_through(nodes)
 
@@ -134,8 +128,15 @@ class State:
                 if node.end <= reused:
                     node.hits += 1
             if self.options.storage:
-                self.touches.used(nodes, lease.cached - lease.tiers()[2])
-            tiers.policy.closed(nodes, lease, tiers.tree)
+                found = (
+                    min(lease.cached, lease.resume.found) if lease.resume else lease.cached - lease.tiers()[2]
+                )
+                self.touches.used(nodes, found)
+            if lease.resume:
+                tiers.policy.closed(nodes, lease, tiers.tree, runs := self.checkpoints.runs(lease.resume))
+                self.checkpoints.used(lease, lease.resume, runs)
+            else:
+                tiers.policy.closed(nodes, lease, tiers.tree)
             if self.options.host_pages:
                 if not self.touches.jobs:  # which find their nodes again by way of their parents
                     tiers.mend(path(last))
@@ -144,6 +145,9 @@ class State:
             tiers.device.give(lease.pages[tail.end :])
         if lease.duplicates:
             tiers.device.give(lease.duplicates)
+        if lease.resume:
+            self.checkpoints.let_go(lease, lease.resume)
+            tiers.device.give(lease.resume.spare)
         self.admission.release(lease)
         self.move_on()
 
@@ -178,11 +182,11 @@ class State:
         """Copy what the host lacks of the first `tokens`, as far as it fits. `pages` starts at page 0."""
         options, tiers, transfers = self.options, self.tiers, self.transfers
         limit, told = tokens // options.page_size, lease.committed_tokens // options.page_size
-        if lease.purpose is not Purpose.HOLD or not lease.admitted or limit > len(pages):
+        if lease.purpose is not Purpose.HOLD or not lease.admitted or (limit > len(pages) and options.paged):
             raise Misuse(f"{tokens} tokens do not lie in {len(pages)} pages of an admitted lease")
         _extend(lease, tokens, more)
         lease.committed_tokens = max(tokens, lease.committed_tokens)
-        if not lease.insert:
+        if not (lease.insert and options.paged):
             return None
         # What it holds needs no second look, unless some write has failed since the last.
         held = lease.held[0] if lease.held else tiers.tree.root
@@ -194,7 +198,7 @@ class State:
             reach = node
         tiers.hold_more(lease, reach)
         host = self.saving.take_host(max(0, limit - reach.end))
-        nodes = tiers.holes(lease, reach, reach.end + len(host))
+        nodes = tiers.holes(lease, lease.key, reach, reach.end + len(host))
         last = nodes[-1] if nodes else reach
         count = last.end - reach.end
         tiers.host.give(host[count:])
@@ -209,8 +213,7 @@ class State:
         for node in nodes:
             node.storable |= lease.options.store
         self.saving.write_through(nodes)
-        if options.storage and lease.options.store and options.write_policy != "write_through_selective":
-            tiers.unsaved.lost_pages += max(0, limit - max(last.end, told))
+        self.saving.count_unsaved(lease, limit - max(last.end, told))
         return job
 
     # Without a request
@@ -220,18 +223,20 @@ class State:
 
         With `stale`, the model has changed, so that leases not yet admitted reuse nothing either.
         """
-        for name in list(self.pins.entries):
+        for name in [*self.pins.entries, *self.pins.awaited]:
             self.pins.remove(name)
         for lease in self.leases:
             if stale or lease.admitted:
                 lease.insert = False
             if stale and not lease.admitted:
-                lease.limit = 0
+                lease.reuse_at_most(0)
             if not lease.admitted:
                 lease.device_at_open = lease.memory_at_open = lease.host_to = lease.fetched_to = 0
                 lease.fetched_from = None
+                if lease.resume:
+                    lease.resume.on_device = lease.resume.in_memory = 0
         self.tiers.flush()
-        self._interrupt(Kind.PROBE, Kind.PREFETCH)
+        self._interrupt(Kind.PROBE, Kind.SEARCH, Kind.PREFETCH)
 
     def set_storage(self, attached: bool) -> None:
         """Begin again with another store, an emptied one or none. Backups in flight still have to end."""
@@ -243,7 +248,9 @@ class State:
         self.prefetch.patience.forget_store()
         for lease in self.leases:
             lease.probed_from, lease.stored_to = None, 0
-        self._interrupt(Kind.PROBE, Kind.PREFETCH, Kind.BACKUP)
+            if lease.resume:
+                lease.resume.stored = None
+        self._interrupt(Kind.PROBE, Kind.SEARCH, Kind.PREFETCH, Kind.BACKUP)
 
     def _interrupt(self, *kinds: Kind) -> None:
         self.touches.forget()

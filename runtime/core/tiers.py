@@ -8,7 +8,7 @@ from typing import Literal
 
 from kvtier.runtime.core.allocator import Allocator, Pages, page_ids
 from kvtier.runtime.core.backlog import Backlog
-from kvtier.runtime.core.eviction.policy import Policy
+from kvtier.runtime.core.eviction.policy import Policy, orphans_first
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.tree import Node, Tree, path
@@ -34,6 +34,9 @@ class Tiers:
 
     def __init__(self, options: Options, policy: Policy) -> None:
         self.policy = policy
+        self._has_orphans = bool(options.checkpoint_pages)  # so that a leaf's rank depends on its children
+        if self._has_orphans:
+            policy.rank = orphans_first(policy.rank)
         self.tree = Tree(options.page_size, self._split)
         self.device = Allocator(options.device_pages)
         self.host = Allocator(options.host_pages)
@@ -92,6 +95,9 @@ class Tiers:
         while node.end:
             if not node.alive:
                 self._release_flushed(node)
+            if self._has_orphans:
+                self.device_leaves.members.pop(node, None)
+                self.host_leaves.members.pop(node, None)
             on_device = node.device is not None
             leaves = self.device_leaves
             if on_device and node.alive and not node.pins and not node.device_children:
@@ -132,18 +138,39 @@ class Tiers:
             self.tree.remove(node)
             node = node.parent
 
-    def holes(self, lease: Lease, node: Node, limit: int) -> list[Node]:
+    def holes(self, lease: Lease, key: Key, node: Node, limit: int) -> list[Node]:
         """The run of holes after `node` that no job fills, made as needed. The caller gives them one."""
-        last = self.tree.match(lease.key, limit, node)
+        last = self.tree.match(key, limit, node)
         nodes = path(last, node.end)
         for i, found in enumerate(nodes):
             if found.host is not None or found.device is not None or found.job:
                 return nodes[:i]
         while last.end < limit:
-            parent, last = last, self.tree.grow(lease.key, limit, last)
+            parent, last = last, self.tree.grow(key, limit, last)
             self.policy.inserted(last, lease)
             self.settle(parent)
             nodes.append(last)
+        return nodes
+
+    def publish(
+        self, lease: Lease, key: Key, tail: Node, limit: int, pages: Pages, duplicates: Pages, first: int = 0
+    ) -> list[Node]:
+        """Put the nodes after `tail` on the device. The caller pins the last.
+
+        `pages` begin at page `first` of the key. Those that the tree had already are added to `duplicates`.
+        """
+        last = self.tree.match(key, limit, tail)
+        nodes = path(last, tail.end)
+        while last.end < limit:
+            last = self.tree.grow(key, limit, last)
+            self.policy.inserted(last, lease)
+            nodes.append(last)
+        for node in nodes:
+            node.storable |= lease.options.store
+            if node.device is None:
+                self.set_device(node, pages[node.start - first : node.end - first])
+            else:
+                duplicates += pages[node.start - first : node.end - first]
         return nodes
 
     def _release_flushed(self, node: Node) -> None:
@@ -307,7 +334,7 @@ class Tiers:
                 self._tell("stored", "host", node)
 
     def _tell(self, kind: Literal["stored", "removed"], tier: Literal["device", "host"], node: Node) -> None:
-        if self.changes is not None and node.alive:
+        if self.changes is not None and node.alive and not node.checkpoint:
             self.tree.last_hash(node)
             parent_hash = self.tree.last_hash(node.parent) if node.start else None
             self.changes.append(Change(kind, tier, node.hashes, parent_hash, node.data, node.namespace))

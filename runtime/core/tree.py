@@ -20,9 +20,9 @@ class Node:
     """
 
     __slots__ = (
-        "alive", "children", "data", "device", "device_children", "edge", "end", "hashes", "hits", "host",
-        "host_pins", "job", "lost", "made_at", "namespace", "note", "parent", "pins", "priority", "start",
-        "storable", "stored", "used_at",
+        "alive", "checkpoint", "children", "data", "device", "device_children", "edge", "end", "hashes",
+        "hits", "host", "host_pins", "job", "lost", "made_at", "namespace", "note", "parent", "pins",
+        "priority", "start", "storable", "stored", "used_at",
     )  # fmt: skip
 
     def __init__(self, parent: Node | None, edge: bytes, data: bytes, start: int, end: int, namespace: bytes):
@@ -35,6 +35,7 @@ class Node:
         self.namespace = namespace
         self.alive = True  # False once it is removed or flushed
         self.hashes = b""  # computed when first needed
+        self.checkpoint = 0  # if it is part of a checkpoint, where that ends
 
         self.device: Pages | None = None
         self.host: Pages | None = None
@@ -121,6 +122,8 @@ class Tree:
         data = bytes(key.data[page * size : end * size])
         child = Node(node, key.marks.get(page, b"") + data[:size], data, page, end, key.namespace)
         node.children[child.edge] = child
+        if page in key.checkpoint:
+            child.checkpoint = key.checkpoint.stop
         return child
 
     def cut(self, node: Node, page: int) -> Node:
@@ -148,7 +151,7 @@ class Tree:
             node.stored,
             node.lost,
         )
-        upper.made_at, upper.used_at = node.made_at, node.used_at
+        upper.made_at, upper.used_at, upper.checkpoint = node.made_at, node.used_at, node.checkpoint
         upper.hits, upper.priority, upper.note = node.hits, node.priority, node.note
         self._on_split(upper, node)
         return upper

@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import islice
 from typing import Any
 
 import torch
@@ -104,19 +105,33 @@ class Pool:
     @classmethod
     def adopt(cls, spec: KVSpec, page_size: int, layers: Sequence[Sequence[Tensor]]) -> Pool:
         """An engine's own tensors, shaped like `Pool.layers`, with any strides."""
-        if len(layers) != spec.layers:
-            raise ValueError(f"the spec has {spec.layers} layers, but {len(layers)} were given")
-        for index, views in enumerate(layers):
-            if len(views) != len(spec.parts):
-                names = ", ".join(part.name for part in spec.parts)
+        shapes = spec.shapes or [(spec.heads, spec.parts)] * spec.layers
+        if len(layers) != len(shapes):
+            raise ValueError(f"the spec has {len(shapes)} layers, but {len(layers)} were given")
+        for index, (views, (heads, parts)) in enumerate(zip(layers, shapes, strict=True)):
+            if len(views) != len(parts):
+                names = ", ".join(part.name for part in parts)
                 raise ValueError(f"layer {index} needs one tensor for each of ({names}), not {len(views)}")
-            for part, view in zip(spec.parts, views, strict=True):
-                shape = (spec.heads, page_size, part.dim)
-                if fault := _misfit(view, shape, part.dtype, layers[0][0]):
+            for part, view in zip(parts, views, strict=True):
+                if fault := _misfit(view, (heads, page_size, part.dim), part.dtype, layers[0][0]):
                     raise ValueError(f"layer {index}, part {part.name!r} {fault}")
         pool = cls(spec, page_size, len(layers[0][0]), layers[0][0].device)
         pool.layers = [tuple(view.detach() for view in views) for views in layers]
+        if spec.shapes:
+            pool.layers = [
+                tuple(head for views in pool.layers for view in views for head in view.split(1, 1))
+            ]
         return pool
+
+    @property
+    def model_layers(self) -> list[tuple[Tensor, ...]]:
+        """`layers`, as the model has them. Where those differ in shape, each is some of one layer's parts."""
+        if not self.spec.shapes:
+            return self.layers if self.spec.paged else []
+        heads = iter(self.layers[0])
+        return [
+            tuple(_joined(list(islice(heads, count))) for _ in parts) for count, parts in self.spec.shapes
+        ]
 
     @property
     def size_bytes(self) -> int:
@@ -209,7 +224,17 @@ def split_parts(spec: KVSpec, page_size: int, data: Tensor) -> list[Tensor]:
     ]
 
 
+def _joined(heads: list[Tensor]) -> Tensor:
+    """One view of evenly spaced heads."""
+    first, second = heads[0], heads[min(1, len(heads) - 1)]
+    pages, _, tokens, dim = first.stride()
+    strides = (pages, second.storage_offset() - first.storage_offset(), tokens, dim)
+    return first.as_strided((len(first), len(heads), *first.shape[2:]), strides)
+
+
 def _check_alignment(spec: KVSpec, page_size: int) -> None:
+    if spec.states and spec.token_bytes // spec.heads * page_size % 8:  # or a number could lie in two records
+        raise ValueError(f"at page size {page_size}, states would not be aligned; use a multiple of 8")
     layer_bytes, offset = page_size * sum(part.token_bytes for part in spec.parts), 0
     for part in spec.parts:
         item_bytes = ITEM_BYTES[part.dtype]

@@ -35,8 +35,12 @@ def fit(
     adopted_pages: int | None,
     device_tier: bool,
     local_ranks: int,
+    least_pages: int = 1,
 ) -> Sizes:
-    """This rank's sizes. Raises if they do not fit its share of the machine's memory."""
+    """This rank's sizes. Raises if they do not fit its share of the machine's memory.
+
+    A device pool on a CPU whose size is not given has at least `least_pages`.
+    """
     available = memory.available_bytes() // local_ranks
     on_cpu = device.type == "cpu"
     if config.max_total_tokens is not None:
@@ -50,7 +54,7 @@ def fit(
         budget = min(available // 4, _CPU_BYTES // local_ranks)
         share = max(budget // 4, budget - config.hicache_size)
         share = share if config.hicache_size else int(budget / (1 + config.hicache_ratio))
-        pages = max(1, min(share // page_bytes, _CPU_TOKENS // config.page_size))
+        pages = max(1, least_pages, min(share // page_bytes, _CPU_TOKENS // config.page_size))
     elif device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)

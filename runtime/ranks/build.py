@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import astuple, replace
 from typing import TypeVar
 
 import torch
@@ -31,16 +33,17 @@ T = TypeVar("T")
 def build(
     spec: KVSpec,
     config: CacheConfig,
-    model: Model,
+    model_id: str,
     tensors: Sequence[Sequence[torch.Tensor]] | None,
     device_tier: bool,
     process_group: dist.ProcessGroup | None,
     shared: bool,
     needs_store: bool,
-) -> tuple[Shard, Group | None, Options]:
+) -> tuple[Shard, Group | None, Options, Model]:
     """The arguments are `Controller`'s. There is a group only if it has several ranks."""
     size = config.page_size
     group = Group(process_group) if process_group is not None and process_group.size() > 1 else None
+    model = Model(model_id, spec.parts if spec.is_plain else (), size, spec.bigram)
     rank, ranks = local_rank, local_ranks = (group.rank, group.size) if group else (0, 1)
     if group:
         local_rank, local_ranks = (
@@ -51,12 +54,9 @@ def build(
     def plan() -> tuple[Pool | None, torch.device, sizing.Sizes]:
         adopted = None if tensors is None else Pool.adopt(spec, size, tensors)
         device = adopted.device if adopted else devices.choose(config, local_rank, in_engine=not shared)
-        pages = adopted.pages if adopted else None
-        return (
-            adopted,
-            device,
-            sizing.fit(config, spec.token_bytes * size, device, pages, device_tier, local_ranks),
-        )
+        pages, least = adopted.pages if adopted else None, 4 * max(checkpoint_pages, default=0)
+        page_bytes = spec.token_bytes * size
+        return adopted, device, sizing.fit(config, page_bytes, device, pages, device_tier, local_ranks, least)
 
     def allocate() -> Shard:
         pool, host = adopted, None
@@ -82,12 +82,33 @@ def build(
     with ExitStack() as undo:
         if group:
             undo.callback(group.close)
-            group.check_shards(spec, digest(repr((model, device_tier)).encode()))
+            group.check_shards(spec, digest(repr((model, device_tier, spec.paged)).encode()))
+        checkpoint_pages: tuple[int, ...] = ()
+        if not spec.is_plain:
+            specs = group.gather(spec) if group else [spec]
+            model = replace(
+                model, shards=digest(*(json.dumps(astuple(each)).encode() for each in specs)).hex()
+            )
+            checkpoint_pages = _checkpoint_pages(specs, size)
         adopted, device, sizes = _on_all_ranks(group, plan)
         if group:
             sizes = sizing.Sizes(*group.agree(list(sizes), ""))
-        shard = _on_all_ranks(group, allocate)
         has_store = sizes.host_pages > 0 and config.hicache_storage_backend != "none"
+        options = Options(
+            size,
+            *sizes,
+            staging=sizing.is_staging(config),
+            reuse=not config.disable_radix_cache,
+            eviction_policy=config.radix_eviction_policy,
+            load_back_threshold=config.hicache_load_back_threshold,
+            prefetch_fraction=config.hicache_prefetch_fraction,
+            pin_fraction=config.pin_fraction,
+            tracing=bool(config.record_trace),
+            checkpoint_pages=checkpoint_pages,
+            paged=spec.paged,
+            storage=has_store,
+        )
+        shard = _on_all_ranks(group, allocate)
         try:
             _on_all_ranks(group, open_store if has_store else lambda: None)
             shard.swap()
@@ -97,20 +118,17 @@ def build(
             log.warning("going on without the store, until it can be opened: %s", error)
             shard.discard()
         undo.pop_all()
-    options = Options(
-        size,
-        *sizes,
-        staging=sizing.is_staging(config),
-        reuse=not config.disable_radix_cache,
-        eviction_policy=config.radix_eviction_policy,
-        load_back_threshold=config.hicache_load_back_threshold,
-        prefetch_fraction=config.hicache_prefetch_fraction,
-        pin_fraction=config.pin_fraction,
-        tracing=bool(config.record_trace),
-        storage=has_store,
-    )
     options.tune(config)
-    return shard, group, options
+    return shard, group, options, model
+
+
+def _checkpoint_pages(specs: list[KVSpec], size: int) -> tuple[int, ...]:
+    """At each boundary until the windows are full, the most that any rank needs."""
+    if not any(spec.states for spec in specs):
+        return ()
+    positions = range(size, max(1, *(spec.window for spec in specs)) + size, size)
+    distinct = {replace(spec, first_layer=0, first_head=0, replica=0) for spec in specs}
+    return tuple(max(spec.checkpoint_pages(position, size) for spec in distinct) for position in positions)
 
 
 def _on_all_ranks(group: Group | None, stage: Callable[[], T]) -> T:

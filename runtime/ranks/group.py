@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 import torch
 import torch.distributed as dist
+from pydantic import TypeAdapter
 
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.spec import KVSpec
@@ -53,11 +54,19 @@ class Group:
             for cell in product(
                 range(first_layer, first_layer + layers), range(first_head, first_head + heads)
             ):
-                if not replica and writers.setdefault(cell, rank) != rank:
+                if spec.is_plain and not replica and writers.setdefault(cell, rank) != rank:
                     raise ValueError(
                         f"ranks {writers[cell]} and {rank} both claim layer {cell[0]}, head {cell[1]}; "
                         "give each the whole model's spec.shard(rank, tp_size, pp_size)"
                     )
+
+    def gather(self, spec: KVSpec) -> list[KVSpec]:
+        """Every rank's."""
+        codec = TypeAdapter(KVSpec)
+        data = codec.dump_json(spec)
+        (longest,) = self.reduce([-len(data)], torch.zeros(1))[0]
+        rows = self.reduce([], _words(data, -(longest // 8)))[1]
+        return [codec.validate_json(words.numpy().tobytes().rstrip(b"\0")) for words in rows]
 
     def reduce(self, numbers: list[int], own: torch.Tensor) -> tuple[list[int], torch.Tensor]:
         """The least of each number, and every rank's `own` words as rows."""

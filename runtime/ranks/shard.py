@@ -30,6 +30,7 @@ _STORE_CALLS = {
     Kind.BACKUP: RecordStore.write,
     Kind.PREFETCH: RecordStore.read,
     Kind.PROBE: RecordStore.probe,
+    Kind.SEARCH: RecordStore.search,
     Kind.TOUCH: RecordStore.touch,
 }
 
@@ -59,7 +60,7 @@ class Shard:
             self.copies.submit(kind is Kind.LOAD, order.device, order.host, partial(self._copied, order))
         elif kind in _STORE_CALLS and storage and self.host:
             self._tasks[order.id] = task = task_of(
-                order, self.host, storage.prefix(order.model), self._stored
+                order, self.host, self._place[0], storage.prefix(order.model), self._stored
             )
             _STORE_CALLS[kind](storage, task)
         elif kind is Kind.OPEN and order.settings:
@@ -130,7 +131,7 @@ class Shard:
                 config.hicache_storage_backend_extra_config,
                 Context("", *self._place, host.buffer, (host.record_bytes,) * host.spec.heads),
                 threads=self._threads,
-                replica=host.spec.replica > 0,
+                replica=host.spec.replica > 0 and host.spec.is_plain,
                 counts=self._counts,
                 on_error=self._on_error,
             )

@@ -86,6 +86,22 @@ class RecordStore:
             first, later = 1, len(task.pages)
         self._walk(self._probes, self.backend.exists, Progress(task, 1), task.pages[:first], later)
 
+    def search(self, task: Task) -> None:
+        """Count the pages up to the last one that is all there. They need be no chain.
+
+        The least of the ranks' counts is only a bound: another rank may lack that very page.
+        """
+        self._search(task, task.pages, 1 if self.backend.asks_key_by_key else _FIRST_PROBE_PAGES)
+
+    def survey(self, task: Task, found: set[int]) -> None:
+        """Add each page that is all there to `found`."""
+
+        def step(task: Task, batch: range) -> Result:
+            found.update(self._present(task, batch))
+            return len(batch), Fault.NONE
+
+        self._spread(self._probes, step, task, self._call_pages * self._page_bytes)
+
     def touch(self, task: Task) -> None:
         """Probe, and tell the store that the pages are in use. Only `Fault.MISSING` says that one is gone."""
         if self._only_reads:
@@ -96,8 +112,9 @@ class RecordStore:
     def read(self, task: Task) -> None:
         self._spread(self._reads, self._read, task, self.backend.get_bytes)
 
-    def write(self, task: Task) -> None:
-        if self._only_reads:
+    def write(self, task: Task, is_own: bool = False) -> None:
+        """Even a replica writes pages that are its own."""
+        if self._only_reads and not is_own:
             task.report(len(task.pages), True, Fault.NONE)
         elif self._clearing.locked():  # a clear that is overdue would remove what was reported saved
             task.report(0, True, Fault.FAILED)
@@ -172,6 +189,21 @@ class RecordStore:
 
         self._submit(lane, step, progress, batch, end)
 
+    def _search(self, task: Task, pages: range, size: int) -> None:
+        """Ask for the last few pages, and then for more and more of those before them."""
+        batch = pages[-min(size, self._call_pages) :]
+
+        def step(task: Task, batch: range) -> Result:
+            return max(self._present(task, batch), default=-1) + 1, Fault.NONE
+
+        def end(good: int, fault: Fault, goes_on: bool = False) -> None:
+            task.cancelled |= goes_on
+            if not (good or task.cancelled) and fault is Fault.NONE and len(batch) < len(pages):
+                return self._search(task, pages[: -len(batch)], 8 * size)
+            task.report(good, not goes_on, fault)
+
+        self._submit(self._probes, step, Progress(task, 1), batch, end)
+
     def _submit(
         self, lane: GuardedLane, step: Step, progress: Progress, batch: range, end: Callable[..., None]
     ) -> None:
@@ -239,6 +271,10 @@ class RecordStore:
                 self._suspects.pop(key, None)
         self._count("backup", written_bytes, began_s)
         return good, Fault.NONE if good == len(batch) else Fault.FAILED
+
+    def _present(self, task: Task, batch: range) -> list[int]:
+        found, width = list(_ask(self.backend.exists, task.keys(batch))), self._width
+        return [page for at, page in enumerate(batch) if all(found[at * width : (at + 1) * width])]
 
     def _leading_pages(self, good: list[bool]) -> int:
         return [*good, False].index(False) // self._width

@@ -30,7 +30,7 @@ class Story:
 
 
 class Simulator(Rig):
-    def __init__(self, seed):
+    def __init__(self, seed, more_pages=0, **options):
         self.random = random = Random(seed)
         pick = random.choice
         device_pages = pick([0, 0, 4, 8, 8, 16, 16, 32, 70])
@@ -43,7 +43,7 @@ class Simulator(Rig):
             ranks=random.randint(1, 4),
             bigram=random.random() < 0.2,
             page_size=pick([1, 1, 2, 3]),
-            device_pages=device_pages,
+            device_pages=device_pages and device_pages + more_pages,
             host_pages=host_pages,
             staging=host_pages > 0 and random.random() < 0.2,
             reuse=random.random() < 0.98,
@@ -55,6 +55,7 @@ class Simulator(Rig):
             write_policy=pick(["write_through", *get_args(WritePolicy)]),
             prefetch_policy=pick(["wait_complete", *get_args(PrefetchPolicy)]),
             prefetch_threshold=pick([0, 0, 4]),
+            **options,
         )
         self.subscriber = Subscriber(self) if random.random() < 0.3 else None
         self.longest = min(device_pages or 12, pick([6, 12, 24])) * self.size
@@ -85,7 +86,7 @@ class Simulator(Rig):
             self.ask_for_stats: 0.3,
             self.step_errand: 6,
             self.join_or_leave: upset,
-            self.audit: pick([0, 0, 0.5]),
+            self.audit: pick([0, 0.5, 3]),
         }
 
     def play(self, steps):
@@ -170,14 +171,19 @@ class Simulator(Rig):
             self.admit(request, self.random.randint(story.position + 1, total))
 
     def compute(self, request, limit):
-        story, lease, options = self.stories[request], request.lease, self.options
+        story, lease = self.stories[request], request.lease
         story.position = self.random.choice([limit, self.random.randint(story.position + 1, limit)])
         if self.random.random() < 0.1:
             return self.forward(request, story.position)
-        if options.storage and options.host_pages and options.write_policy == "write_through":
-            if lease.options.store and lease.insert:
-                self.due.update(request.hashes[lease.tail.end : story.position // self.size])
+        if self.is_due(request) and self.options.paged:
+            self.due.update(request.hashes[lease.tail.end : story.position // self.size])
         story.copy = self.commit(request, story.position)
+
+    def is_due(self, request):
+        """Whether what it commits must reach storage, or be counted as lost."""
+        options, lease = self.options, request.lease
+        is_through = options.storage and options.host_pages and options.write_policy == "write_through"
+        return is_through and lease.options.store and lease.insert
 
     def on_grant(self, request):
         first = not request.granted
@@ -186,9 +192,16 @@ class Simulator(Rig):
             return
         story, lease = self.stories[request], request.lease
         story.position = request.computed * self.size
-        device, host, storage = shares = lease.tiers()
+        shares = lease.tiers()
         assert min(shares) >= 0 and sum(shares) == lease.cached
         assert lease.cached * self.size <= max(0, story.arguments["limit"])
+        assert not shares[0] or self.options.device_pages, "a share for an absent device tier is untrue"
+        self.check_shares(request, story)
+        self.hits = [total + share for total, share in zip(self.hits, shares, strict=True)]
+
+    def check_shares(self, request, story):
+        lease = request.lease
+        device, host, storage = lease.tiers()
         known = min(lease.cached, story.device_at_open)
         rest = request.tags[known : lease.cached]
         if story.alone:
@@ -197,8 +210,6 @@ class Simulator(Rig):
             assert storage <= sum(tag in story.read for tag in rest), "storage's share is untrue"
         else:  # others may have brought any of the rest since it arrived
             assert device >= known and (story.read or not storage), "a share is untrue"
-        assert not device or self.options.device_pages, "a share for an absent device tier is untrue"
-        self.hits = [total + share for total, share in zip(self.hits, shares, strict=True)]
 
     def close(self, request):
         del self.stories[request]
@@ -291,27 +302,44 @@ class Simulator(Rig):
         self.run()
         arguments = self.invent_request() | {"output": []}
         tokens, salt, spans = (arguments[name] for name in ("tokens", "salt", "spans"))
-        hashes, options = self.identify(tokens, salt, spans)[1], self.options
+        (tags, hashes), options = self.identify(tokens, salt, spans), self.options
         if self.state.pins.entries or len(tokens) <= self.bigram or not self.store_is_open:
             return
+        self.tamper(arguments, names := self.all_routes(tags, hashes))
+        least = self.least_hit(tags, hashes, arguments["limit"])
         foretold = self.result(
             self.submit(ops.Lookup, prompt=self.prompt(tokens, salt, spans), limit=arguments["limit"])
         )
         request = self.admit(self.arrive(arguments | {"store": True}))
         self.wait(request)
         found = self.state.reuse(request.lease)
-        roomy = options.host_pages >= 2 * len(hashes) and options.prefetch_policy in (
-            "wait_complete",
-            "timeout",
-        )
-        if roomy and not any(store.get(name) == CORRUPT for store in self.stores for name in hashes):
+        needed = len(hashes) + max(options.checkpoint_pages, default=0)
+        roomy = options.host_pages >= 2 * needed and options.prefetch_policy in ("wait_complete", "timeout")
+        assert not roomy or request.lease.cached >= least, "a hit is too short"
+        if roomy and not any(store.get(name) == CORRUPT for store in self.stores for name in names):
             assert found == foretold, "a lookup disagrees with its request"
         self.close(request)
-        told, reused = self.told_lost, hashes[: request.lease.cached]
+        told, reused = self.told_lost, self.route(tags, hashes, request.lease.cached)
         if options.storage and options.write_policy == "write_through" and self.drain() == told:
             assert all(name in store for store in self.stores for name in reused), (
                 "a page in use is not stored"
             )
+
+    def tamper(self, arguments, names):
+        """Before an audit, the store may lose a page that the prompt needs."""
+        if names and self.random.random() < 0.5:
+            lost = self.random.choice(names[: self.random.choice([1, len(names)])])
+            self.random.choice(self.stores).pop(lost, None)
+
+    def route(self, tags, hashes, page):
+        """The hashes of all that a hit of so many pages needs."""
+        return hashes[:page]
+
+    def all_routes(self, tags, hashes):
+        return hashes
+
+    def least_hit(self, tags, hashes, limit):
+        return 0
 
     def damage_store(self):
         if store := self.random.choice(self.stores):
@@ -399,8 +427,8 @@ class Simulator(Rig):
         assert (tiers.device_cached, tiers.host_cached) == (0, 0)
 
 
-def simulate(seed, steps):
-    simulator = Simulator(seed)
+def simulate(seed, steps, kind=Simulator):
+    simulator = kind(seed)
     try:
         simulator.play(steps)
     except Exception as error:

@@ -2,18 +2,20 @@
 
 import argparse
 
-from simulation.simulator import simulate
+from simulation.hybrid import HybridSimulator
+from simulation.simulator import Simulator, simulate
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the first run; each later run adds one")
-    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--runs", type=int, default=500, help="without checkpoints, and as many with them")
     parser.add_argument("--steps", type=int, default=1000, help="in each run")
     arguments = parser.parse_args()
-    hits = [simulate(arguments.seed + run, arguments.steps).hits for run in range(arguments.runs)]
+    seeds, kinds = range(arguments.seed, arguments.seed + arguments.runs), (Simulator, HybridSimulator)
+    hits = [simulate(seed, arguments.steps, kind).hits for seed in seeds for kind in kinds]
     device, host, storage = map(sum, zip(*hits, strict=True))
-    print(f"{arguments.runs * arguments.steps:,} steps without a fault.")
+    print(f"{len(hits) * arguments.steps:,} steps without a fault.")
     print(f"Pages reused: {device:,} from the device, {host:,} from the host, {storage:,} from storage.")
 
 

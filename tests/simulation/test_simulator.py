@@ -1,13 +1,16 @@
 """A short run of the simulator, and proof that it notices faults."""
 
 import pytest
-from simulation.simulator import simulate
+from simulation.hybrid import HybridSimulator
+from simulation.simulator import Simulator, simulate
 
 from kvtier.runtime.core.admission import Admission
 from kvtier.runtime.core.attachment import Attachment
 from kvtier.runtime.core.backlog import Backlog
+from kvtier.runtime.core.checkpoints import Checkpoints
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.leases import Lease
+from kvtier.runtime.core.resuming import Resuming, Routes
 from kvtier.runtime.core.saving import Saving
 from kvtier.runtime.core.state import State
 from kvtier.runtime.core.touches import Touches
@@ -16,8 +19,9 @@ from kvtier.runtime.core.transfers import Transfers
 STEPS = 400
 
 
-def test_no_hit_is_wrong_no_lease_is_stuck_and_nothing_leaks():
-    hits = [simulate(seed, STEPS).hits for seed in range(40)]
+@pytest.mark.parametrize("kind", [Simulator, HybridSimulator])
+def test_no_hit_is_wrong_no_lease_is_stuck_and_nothing_leaks(kind):
+    hits = [simulate(seed, STEPS, kind).hits for seed in range(40)]
     assert all(sum(tier) > 100 for tier in zip(*hits, strict=True))
 
 
@@ -25,6 +29,7 @@ def test_no_hit_is_wrong_no_lease_is_stuck_and_nothing_leaks():
 def test_more_seeds():
     for seed in range(40, 240):
         simulate(seed, STEPS)
+        simulate(seed, STEPS, HybridSimulator)
 
 
 def test_a_seed_replays():
@@ -58,7 +63,7 @@ def ignore_the_tenant(real, self, key, *arguments, **options):
 
 
 def forget_duplicates_at_close(real, self, lease):
-    lease.duplicates = None
+    del lease.duplicates[:]
     real(self, lease)
 
 
@@ -91,6 +96,20 @@ def clear_with_writes_in_flight(real, self):
     real(self)
 
 
+def take_the_state_of_the_boundary_before(real, self, resume, page):
+    return real(self, resume, page if self._options.paged else max(1, page - 1))
+
+
+def give_up_instead_of_falling_back(real, self, lease, resume, reached):
+    real(self, lease, resume, 0)
+
+
+def let_go_of_a_checkpoint_before_it_is_read(real, self, lease, resume):
+    real(self, lease, resume)
+    if self._options.device_pages:
+        self.let_go(lease, resume)
+
+
 @pytest.mark.parametrize(
     "owner, method, fault, complaint",
     [
@@ -101,11 +120,14 @@ def clear_with_writes_in_flight(real, self):
         (State, "close", forget_duplicates_at_close, "device page is in one place"),
         (Admission, "_wait_for_pages", forget_to_wake_leases_that_lack_pages, "will wake"),
         (Lease, "tiers", credit_the_device_with_every_hit, "untrue"),
-        (Saving, "drained", end_a_drain_while_pages_are_queued, "drain ended early"),
+        (Saving, "drained", end_a_drain_while_pages_are_queued, "drain ended early|in use is not stored"),
         (Backlog, "lose", lose_pages_without_counting, "drain ended early"),
         (Touches, "used", tell_storage_of_no_hit, "in use is not stored"),
         (State, "open", look_at_the_last_page_too, "lookup disagrees"),
         (Attachment, "step", clear_with_writes_in_flight, "come back"),
+        (Routes, "hash_at", take_the_state_of_the_boundary_before, "wrong|untrue"),
+        (Resuming, "fall_back", give_up_instead_of_falling_back, "too short"),
+        (Checkpoints, "admitted", let_go_of_a_checkpoint_before_it_is_read, "wrong checkpoint"),
     ],
     ids=lambda value: value.__name__ if callable(value) else "",
 )
@@ -113,5 +135,5 @@ def test_a_planted_fault_is_caught(monkeypatch, owner, method, fault, complaint)
     real = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *arguments, **options: fault(real, *arguments, **options))
     with pytest.raises(AssertionError, match=complaint):
-        for seed in range(100):
-            simulate(seed, STEPS)
+        for seed in range(300):
+            simulate(seed, STEPS, HybridSimulator if owner in (Routes, Resuming, Checkpoints) else Simulator)

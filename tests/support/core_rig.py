@@ -294,8 +294,8 @@ class Rig:
             device[job.device[page]] = tag
         else:
             *earlier, name = split(bytes(job.hashes[: (job.start + page + 1) * HASH_BYTES]))
+            assert self.truth.get(name) == tag, "a wrong page was stored"
             assert all(tag[1].startswith(self.truth[step][1]) for step in earlier), "a wrong chain was stored"
-            assert self.truth[name] == tag, "a wrong page was stored"
             store[name] = tag
         return None
 
@@ -344,7 +344,9 @@ class Rig:
 
     def run(self):
         """End every job that is not hung, and those that follow."""
+        most = len(self.history) + 10_000
         while self.errands or self._next_job():
+            assert len(self.history) < most, "jobs lead to more jobs for ever"
             if self.errands:
                 self.finish_errand(next(iter(self.errands.values())))
             else:
@@ -365,7 +367,7 @@ class Rig:
         self.now_s = until_s
 
     def restarted(self, **changes):
-        return Rig(len(self.ranks), self.stores, self.bigram, **asdict(self.options) | changes)
+        return type(self)(len(self.ranks), self.stores, self.bigram, **asdict(self.options) | changes)
 
     # The controller's part
 
@@ -389,12 +391,17 @@ class Rig:
                     raise ValueError(misuse)
                 case Tell(_, messages.Done() as done) if done.id:
                     self.on_answer(done)
+                case Tell(_, reply):
+                    self.handle_reply(reply)
                 case Describe(_, number, stats):
                     self.on_answer(messages.Done(number, stats))
                 case Publish(changes):
                     self.changes += changes
         if self.checked:
             self.check()
+
+    def handle_reply(self, reply):
+        """One that only a subclass cares for."""
 
     def _start(self, job):
         pool, pages = (self.device, job.device) if job.kind is Kind.WRITE else (self.host, job.host)
@@ -476,7 +483,7 @@ class Subscriber:
                 assert pages.issuperset(names)
                 pages.difference_update(names)
         self._rig.changes.clear()
-        nodes = list(tiers.tree.nodes())
+        nodes = [node for node in tiers.tree.nodes() if not node.checkpoint]
         assert self.pages == {
             "device": {name for node in nodes if node.device for name in split(node.hashes)},
             "host": {name for node in nodes if node.host for name in split(node.hashes)},

@@ -29,7 +29,7 @@ def _follow(path, rank, size, spec, config, pipe):
                 pipe.send(None)
                 continue
             try:
-                pipe.send(forward(cache, *step))
+                pipe.send(step[0](cache, rank, *step[1:]) if callable(step[0]) else forward(cache, *step))
             except AssertionError as error:
                 pipe.send(f"rank {rank}: {error}")
 
@@ -79,6 +79,13 @@ class Ranks:
             assert not any(errors := [pipe.recv() for pipe in self._pipes]), errors
             lease.commit(tokens)
             return tiers_of(lease)
+
+    def everywhere(self, function, *arguments):
+        """Calls it with each rank's cache and number."""
+        for pipe in self._pipes:
+            pipe.send((function, *arguments))
+        function(self.cache, 0, *arguments)
+        assert not any(errors := [pipe.recv() for pipe in self._pipes]), errors
 
     def break_the_last_ranks_copies(self):
         self._pipes[-1].send("break the copies")

@@ -5,18 +5,14 @@ docs/eviction.md explains it.
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from dataclasses import dataclass
-from hashlib import shake_128
-from zlib import crc32
 
-import numpy as np
-
-from kvtier.runtime.core.eviction.hazard import BIN_OF_AGE, HALF_LIFE, HORIZON, Hazard
-from kvtier.runtime.core.eviction.policy import Leaves, Policy
-from kvtier.runtime.core.leases import Lease
-from kvtier.runtime.core.tree import Node, Tree, path
-from kvtier.runtime.keys import TOKEN_BYTES, Key
+from kvtier.runtime.core.eviction.hazard import BIN_OF_AGE, HALF_LIFE, Hazard
+from kvtier.runtime.core.eviction.policy import Leaves, Policy, Runs
+from kvtier.runtime.core.history import HORIZON, History
+from kvtier.runtime.core.leases import REWRITTEN_TOKENS, Lease
+from kvtier.runtime.core.tree import Node, Tree
 
 # The kinds of span: before a busy fork, otherwise seen before, new prompt, output, and passed by.
 _SHARED, _KNOWN, _NEW, _OUTPUT, _LEFT = range(5)
@@ -25,7 +21,7 @@ _USES, _GAP, _FRESH, _REPLY = 7, 9, 9, 12
 
 _FIT_REQUESTS = 128
 _RANKED_PER_REQUEST = 4
-_HISTORY_PAGES = 2**23
+_PASSED_WEIGHT = 1 / 64
 _FADE = 0.5 ** (1 / HALF_LIFE)
 _SLACK_REQUESTS = 4  # a lead of this many requests' pages, by LRU, makes the tilt 1
 
@@ -45,43 +41,16 @@ class _Span:
     rows: tuple[int, ...]
 
 
-class _History:
-    """The prefixes of recent requests, cached or not, as a tree whose tokens are digests of pages."""
+@dataclass(slots=True)
+class _Share:
+    """The `note` of a checkpoint's nodes: the span that it ends in, and its worth beside that span's."""
 
-    def __init__(self, page_size: int) -> None:
-        self.tree = Tree(1, lambda upper, lower: None)
-        self._tails: deque[tuple[int, Node]] = deque()
-        self._pages = 0
-        self._multipliers = np.frombuffer(shake_128().digest(page_size * TOKEN_BYTES), np.uint32) | 1
-        self._multipliers[0] += 1 - page_size % 2  # an odd sum tells apart pages of one repeated token
+    span: _Span
+    weight: float
 
-    def add(self, key: Key, pages: int, now: int) -> tuple[list[Node], int]:
-        """The nodes of the key's first pages, and how many of these pages were there already."""
-        size, tree = len(self._multipliers), self.tree
-        digests = np.einsum(
-            "pt,t", np.frombuffer(key.data, np.uint32, pages * size).reshape(pages, size), self._multipliers
-        )
-        for page, mark in key.marks.items():
-            if page < pages:
-                digests[page] ^= crc32(mark)
-        key = Key(digests.tobytes(), b"", 1)
-        self._forget(now)
-        tail = tree.match(key, pages, tree.root)
-        known = tail.end
-        if known < pages:
-            tail = tree.grow(key, pages, tail)
-            self._pages += pages - known
-        self._tails.append((now, tail))
-        return path(tail), known
-
-    def _forget(self, now: int) -> None:
-        tails = self._tails
-        while tails and (tails[0][0] <= now - HORIZON or self._pages > _HISTORY_PAGES):
-            used_at, node = tails.popleft()
-            while node.end and node.alive and not node.children and node.used_at <= used_at:
-                self._pages -= node.end - node.start
-                self.tree.remove(node)
-                node = node.parent
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return self.span.rows
 
 
 class _Rival:
@@ -127,7 +96,7 @@ class Adaptive(Policy):
     def __init__(self, page_size: int) -> None:
         super().__init__(self._rank_by_worth)
         self._page_size = page_size
-        self._history = _History(page_size)
+        self._history = History(page_size)
         self._hazard = Hazard((_LEFT + 1, _USES + 1, _GAP + 1, _FRESH + 1, _REPLY + 1))
         self._rival = _Rival()
         self._fit_at = _FIT_REQUESTS
@@ -149,29 +118,35 @@ class Adaptive(Policy):
             kind, uses, gap, fresh, reply = node.note.rows
             table = tables[kind]
             worth = table[kind][at] * table[uses][at] * table[gap][at] * table[fresh][at] * table[reply][at]
+            if node.checkpoint:
+                worth *= node.note.weight
         return worth / (age + 1) ** self._rival.tilt, node.used_at
 
     def inserted(self, node: Node, lease: Lease) -> None:
         node.used_at = self.clock
-        self._rival.capacity_pages += node.end - node.start
+        if not node.checkpoint:
+            self._rival.capacity_pages += node.end - node.start
 
     def evicted(self, node: Node) -> None:
-        self._rival.capacity_pages -= node.end - node.start
+        if not node.checkpoint:
+            self._rival.capacity_pages -= node.end - node.start
 
     def flushed(self) -> None:
         """What was learned stays, since the traffic does."""
         self._rival = _Rival()
 
-    def closed(self, nodes: list[Node], lease: Lease, tree: Tree) -> None:
-        if not nodes:
+    def closed(self, nodes: list[Node], lease: Lease, tree: Tree, checkpoints: Runs | None = None) -> None:
+        if not (pages := nodes[-1].end if nodes else max(checkpoints or [0])):
             return
         self.clock = now = self.clock + 1
-        runs, known = self._history.add(lease.key, nodes[-1].end, now)
+        runs, known = self._history.add(lease.key, pages, now)
         self._rival.play(runs, sum([node.end - node.start for node in nodes if node.note is None]), now)
         spans = self._begin_spans(runs, known, lease)
         self._end_spans(runs, lease)
         _stamp(runs, spans, self._history.tree)
         _stamp(nodes, spans, tree)
+        if checkpoints:
+            self._weigh(checkpoints, runs, spans, lease)
         if now >= self._fit_at:
             self._hazard.fit(now)
             self._fit_at = now + min(_FIT_REQUESTS, now // 8)
@@ -179,6 +154,23 @@ class Adaptive(Policy):
             if now >= due:
                 leaves.rank_anew()
                 self._rank_at[leaves] = now + len(leaves.members) // _RANKED_PER_REQUEST
+
+    def _weigh(self, checkpoints: Runs, runs: list[Node], spans: list[_Span], lease: Lease) -> None:
+        """A checkpoint is hit about as often as its span. Its weight is the pages saved for each one kept.
+
+        But one that the request has passed is hit only by another that parts there. So it is worth little,
+        unless one has.
+        """
+        assert lease.resume is not None
+        forks = {run.end for run in runs if len(run.children) > 1} | lease.resume.asked
+        last, before = (lease.prompt_tokens - REWRITTEN_TOKENS) // self._page_size, 0
+        for page, nodes in sorted(checkpoints.items()):
+            kept = nodes[-1].end - min(before, nodes[0].start)
+            weight = (page - before) / kept if page >= last or page in forks else _PASSED_WEIGHT
+            before = page if page in forks else before
+            share = _Share(next(span for span in spans if span.end >= page), weight)
+            for node in nodes:
+                node.used_at, node.note = self.clock, share
 
     def _begin_spans(self, runs: list[Node], known: int, lease: Lease) -> list[_Span]:
         """Divide a request's pages by their kind. Each part inherits from the last use of its end."""

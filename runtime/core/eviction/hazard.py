@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-HORIZON = 16384
-"""Ages are counted in requests. Nothing is learned about greater ones."""
+from kvtier.runtime.core.history import HORIZON
+
 HALF_LIFE = 4096
 """Of all that is learned, in requests."""
 

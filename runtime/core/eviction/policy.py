@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
+from itertools import chain
+from math import inf
 
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.tree import Node, Tree
 
 Rank = Callable[[Node], tuple[float, int]]
+Runs = dict[int, list[Node]]
+"""The nodes of some checkpoints, by their page boundaries."""
 _Entry = tuple[tuple[float, int], int, Node]
 
 
@@ -63,11 +67,11 @@ class Policy:
         node.made_at = node.used_at = self.clock
         node.priority = lease.options.priority
 
-    def closed(self, nodes: list[Node], lease: Lease, tree: Tree) -> None:
+    def closed(self, nodes: list[Node], lease: Lease, tree: Tree, checkpoints: Runs | None = None) -> None:
         """`lease` used these nodes, from the root on. It still pins them. A policy may cut them."""
         self.clock = clock = self.clock + 1
         priority = lease.options.priority
-        for node in nodes:
+        for node in chain(nodes, *checkpoints.values()) if checkpoints else nodes:
             node.used_at = clock
             if priority > node.priority:
                 node.priority = priority
@@ -77,6 +81,11 @@ class Policy:
 
     def flushed(self) -> None:
         """The tree was emptied."""
+
+
+def orphans_first(rank: Rank) -> Rank:
+    """For a model with checkpoints, where pages that lead to no whole checkpoint are worth nothing."""
+    return lambda node: rank(node) if node.children or node.end == node.checkpoint else (-inf, node.used_at)
 
 
 RANKS: dict[str, Rank] = {

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import runpy
 import signal
 import stat
 import subprocess
@@ -150,6 +151,12 @@ def test_example(launcher, example, tmp_path):
     env["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     output = subprocess.check_output([sys.executable, *launcher, script], text=True, cwd=tmp_path, env=env)
     assert "'device': 256" in output and "'storage': 256" in output
+
+
+def test_the_example_for_a_hybrid_model(capsys):
+    runpy.run_path(str(Path(__file__).parents[3] / "examples" / "hybrid_loop.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert "'device': 256" in output and "'storage': 320" in output
 
 
 def test_closing_frees_no_page_that_a_step_still_uses(controller, monkeypatch):

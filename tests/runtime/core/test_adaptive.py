@@ -100,7 +100,7 @@ def test_the_rival_is_an_exact_lru():
 
 
 def test_history_is_bounded(monkeypatch):
-    monkeypatch.setattr(adaptive, "_HISTORY_PAGES", 500)
+    monkeypatch.setattr("kvtier.runtime.core.history._MOST_PAGES", 500)
     monkeypatch.setattr(hazard, "HORIZON", 100)
     core = make("adaptive", 80)
     hits(core, questions(600))
@@ -110,7 +110,7 @@ def test_history_is_bounded(monkeypatch):
 
 
 def test_namespaces_have_separate_histories():
-    history, tokens = adaptive._History(PAGE), pages(Random(0), 3)
+    history, tokens = adaptive.History(PAGE), pages(Random(0), 3)
     known = [history.add(Key(tokens, name, PAGE), 3, now)[1] for now, name in enumerate((b"a", b"b", b"a"))]
     assert known == [0, 0, 3]
 

@@ -1,0 +1,101 @@
+"""The simulator, for a model with checkpoints."""
+
+from random import Random
+
+from simulation.simulator import Simulator
+
+from support.checkpoint_rig import CheckpointRig
+from support.core_rig import CORRUPT
+
+
+class HybridSimulator(Simulator, CheckpointRig):
+    def __init__(self, seed):
+        random = Random(-seed - 1)
+        sizes = random.choice([(1,), (2,), (3,), (1, 2, 3), (1, 1, 2)])
+        super().__init__(seed, 2 * sizes[-1], checkpoint_pages=sizes, paged=random.random() < 0.8)
+        self.weights[self.take_a_checkpoint] = 6
+
+    def invent_request(self):
+        arguments, random = super().invent_request(), self.random
+        tokens, salt, spans = (arguments[name] for name in ("tokens", "salt", "spans"))
+        for page in range(1, (len(tokens) - self.bigram) // self.size + 1):
+            if random.random() < self.shared_rate / 3:  # perhaps without its chain, or on some ranks only
+                ranks = [rank for rank in self.ranks if random.random() < 0.9]
+                names = self.store_checkpoint(tokens, page, salt, spans, ranks)
+                self.saved.update(names if len(ranks) == len(self.ranks) else ())
+        asked = random.choices(range(len(tokens) + 1), k=random.choice([0, 0, 2]))
+        return arguments | {"checkpoints": tuple(asked)}
+
+    def compute(self, request, limit):
+        before, lease = request.lease.committed_tokens, request.lease
+        super().compute(request, limit)
+        for position in self.positions(request):
+            if before < position <= lease.committed_tokens:
+                self.take_a_checkpoint(request, position // self.size)
+
+    def take_a_checkpoint(self, request=None, page=None):
+        if request is None:
+            running = [
+                each for each in self.requests if each.granted and each.lease.committed_tokens >= self.size
+            ]
+            if not running:
+                return
+            request = self.random.choice(running)
+            page = self.random.randint(1, request.lease.committed_tokens // self.size)
+        if not self.options.device_pages:
+            if request.lease.cached and self.random.random() < 0.3:
+                self.load_checkpoint(request)
+            self.take(request, page)
+        elif self.has_state_pages(request):
+            if self.is_due(request):
+                self.due.update(self.checkpoint(request.tags, request.hashes, page)[1])
+            self.take(request, page)
+            if self.random.random() < 0.8:
+                self.renew(request)
+        else:
+            self.renew(request)
+
+    def check_shares(self, request, story):
+        device, _, storage = request.lease.tiers()
+        assert story.read or not storage, "storage's share is untrue"
+        if story.alone and device:
+            assert set(self.route(request.tags, request.hashes, device)) <= story.on_device, (
+                "the device's share is untrue"
+            )
+
+    def arrive(self, arguments=None):
+        on_device = self.held_hashes()[0]
+        if request := super().arrive(arguments):
+            self.stories[request].on_device = on_device
+        return request
+
+    def tamper(self, arguments, names):
+        """Or it has the prompt and two checkpoints, the later of them only in part."""
+        tokens, salt, spans = (arguments[name] for name in ("tokens", "salt", "spans"))
+        pages = range(1, min(arguments["limit"], len(tokens) - self.bigram) // self.size + 1)
+        if len(pages) < 2 or self.random.random() < 0.5:
+            return super().tamper(arguments, names)
+        self.saved.update(self.store(tokens, salt, spans))
+        for page in sorted(self.random.sample(pages, 2)):
+            self.saved.update(last := self.store_checkpoint(tokens, page, salt, spans))
+        return self.random.choice(self.stores).pop(last[-1])
+
+    def route(self, tags, hashes, page):
+        """The hashes of all that a hit of so many pages needs."""
+        return hashes[: page * self.options.paged] + self.checkpoint(tags, hashes, page)[1] if page else []
+
+    def all_routes(self, tags, hashes):
+        return [name for page in range(len(tags)) for name in self.route(tags, hashes, page + 1)]
+
+    def least_hit(self, tags, hashes, limit):
+        """The last checkpoint that memory has whole, or that every rank's store has whole."""
+        options, held = self.options, self.held_hashes()[1]
+        if not options.reuse or options.load_back_threshold:
+            return 0
+        reads = options.storage and not options.prefetch_threshold
+        for page in range(min(limit // self.size, len(tags)), 0, -1):
+            route = self.route(tags, hashes, page)
+            stored = all(store.get(name, CORRUPT) != CORRUPT for store in self.stores for name in route)
+            if held.issuperset(route) or (reads and stored):
+                return page
+        return 0

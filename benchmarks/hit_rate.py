@@ -26,13 +26,19 @@ from kvtier.runtime.core.options import Options
 MILLIONS = (0.5, 1, 2, 4, 8, 16)
 POLICIES = ("lru", "adaptive")
 GAINS = {"conversation": {1: 1.7, 2: 1.7, 4: 1.2}, "coding": {2: 1.7}}
+WITH_CHECKPOINTS = {"conversation": 0.125, "coding": 0.37}  # at 2M tokens
+CHECKPOINT_TOKENS = 3072
 MADE_UP_REQUESTS = 4000
 MADE_UP_POOLS = ((0.1, 512), (0.25, 64), (0.5, 512), (1, 64))  # millions of tokens, and the page size
 
 
-def play(trace: Trace, policy: str, millions: float, page_size: int, host_ratio: int = 0) -> Result:
-    pages = int(millions * 1e6) // page_size
-    return replay(trace, Options(page_size, pages, pages * host_ratio, eviction_policy=policy))
+def play(
+    trace: Trace, policy: str, millions: float, page_size: int, host_ratio: int = 0, hybrid: bool = False
+) -> Result:
+    pages, sizes = int(millions * 1e6) // page_size, (CHECKPOINT_TOKENS // page_size,) if hybrid else ()
+    return replay(
+        trace, Options(page_size, pages, pages * host_ratio, eviction_policy=policy, checkpoint_pages=sizes)
+    )
 
 
 def trace_rows(name: str, path: str | None, plots: Path | None) -> list[Row]:
@@ -59,6 +65,10 @@ def trace_rows(name: str, path: str | None, plots: Path | None) -> list[Row]:
         rows.append(versus(what, result("adaptive", size, 64), result("lru", size, 64), gain, True))
     tiered, single = result("adaptive", 1, 64, 2), result("adaptive", 3, 64)
     rows.append(versus("1M device + 2M host minus one 3M pool", tiered, single, -0.01))
+    for size in (1, 2, 4, 8):
+        ours, lru = (play(trace, policy, size, 512, hybrid=True).hit_rate for policy in ("adaptive", "lru"))
+        target = WITH_CHECKPOINTS[name] if size == 2 else None
+        rows.append(Row(f"{name}: adaptive with checkpoints, {size}M tokens", ours, f"lru {lru:.4f}", target))
     if plots:
         from kvtier.actors.replay.plot import draw
 
@@ -73,12 +83,14 @@ def made_up_rows() -> list[Row]:
     rows = []
     for workload in WORKLOADS:
         trace = make_trace(workload, MADE_UP_REQUESTS)
-        gains = [
-            play(trace, "adaptive", *pool).hit_rate - play(trace, "lru", *pool).hit_rate
-            for pool in MADE_UP_POOLS
-        ]
-        what = f"made-up {workload.__name__}: adaptive minus lru, worst size"
-        rows.append(Row(what, min(gains), " ".join(f"{gain:+.4f}" for gain in gains), at_least=-0.005))
+        for hybrid in (False, True):
+            gains = [
+                play(trace, "adaptive", *pool, hybrid=hybrid).hit_rate
+                - play(trace, "lru", *pool, hybrid=hybrid).hit_rate
+                for pool in MADE_UP_POOLS
+            ]
+            what = f"made-up {workload.__name__}{', checkpoints' * hybrid}: adaptive minus lru, worst size"
+            rows.append(Row(what, min(gains), " ".join(f"{gain:+.4f}" for gain in gains), at_least=-0.005))
     return rows
 
 

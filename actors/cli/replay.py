@@ -22,11 +22,12 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from kvtier.actors.replay.optimum import Optimum
-from kvtier.actors.replay.player import Result, replay
+from kvtier.actors.replay.player import Result, pages_to_hold, replay
 from kvtier.actors.replay.trace import BLOCK_SIZE, Trace, TraceError, read_trace
 from kvtier.actors.settings.reader import read_settings
 from kvtier.runtime.config import CacheConfig, EvictionPolicy, WritePolicy
 from kvtier.runtime.core.options import Options
+from kvtier.runtime.errors import Misuse
 
 _SERVER: dict[str, Any] = CacheConfig.model_fields
 _COUNT = re.compile(r"((?:[1-9][\d_]*|0(?=\.))(?:\.\d+)?(?:e\d\d?)?) ?([kmg]?)", re.IGNORECASE)
@@ -67,6 +68,12 @@ class _Settings(BaseModel):
         min_length=1,
         description=f"One or more of {', '.join(get_args(EvictionPolicy))}, with commas between them.",
     )
+    checkpoint_tokens: int = Field(
+        default=0,
+        ge=0,
+        le=2**24,
+        description="For a hybrid model: a checkpoint is as large as the pages of so many tokens.",
+    )
 
     model_config = CacheConfig.model_config
 
@@ -102,7 +109,8 @@ def main(argv: list[str]) -> int:
         if any(tokens < settings.page_size for tokens in settings.max_total_tokens or ()):
             cause = f"--max-total-tokens must hold at least one page of {settings.page_size} tokens"
             raise argparse.ArgumentError(None, cause)
-    except (TraceError, argparse.ArgumentError) as error:
+        runs = _runs(trace, settings)
+    except (TraceError, Misuse, argparse.ArgumentError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
 
     if trace.joined_sessions:
@@ -111,7 +119,8 @@ def main(argv: list[str]) -> int:
             "Each is joined to the turns and outputs before it, as AIPerf sends it.",
             file=sys.stderr,
         )
-    results = _sweep(trace, settings)
+    with _progress("Replaying", len(runs) * len(trace.requests)) as advance:
+        results = [replay(trace, options, advance) for options in runs]
     for tokens, count in {result.device_tokens: result.oversized_requests for result in results}.items():
         if count:
             print(
@@ -152,21 +161,21 @@ def _check(settings: _Settings, arguments: argparse.Namespace) -> None:
         raise refusal("--plot needs matplotlib: pip install matplotlib")
 
 
-def _sweep(trace: Trace, settings: _Settings) -> list[Result]:
+def _runs(trace: Trace, settings: _Settings) -> list[Options]:
     size, ratio = settings.page_size, settings.hicache_ratio
-    runs = [
+    checkpoint = -(-settings.checkpoint_tokens // size)
+    return [
         Options(
             size,
             tokens // size,
             max(1, int(tokens // size * ratio)) if ratio else 0,
             eviction_policy=policy,
             write_policy=settings.hicache_write_policy,
+            checkpoint_pages=(checkpoint,) if checkpoint else (),
         )
-        for tokens in settings.max_total_tokens or [trace.pages_to_hold(size) * size]
+        for tokens in settings.max_total_tokens or [pages_to_hold(trace, size, checkpoint) * size]
         for policy in settings.radix_eviction_policy
     ]
-    with _progress("Replaying", len(runs) * len(trace.requests)) as advance:
-        return [replay(trace, options, advance) for options in runs]
 
 
 @contextmanager

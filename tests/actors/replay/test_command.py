@@ -147,3 +147,12 @@ def test_a_sweep_gives_a_table_and_a_plot(trace, capsys):
     assert rows[3] == ["1,152", "0", *[f"{(960 + 64) / 3854:.2%}"] * 3]
     assert rows[4] == ["1,000,000,000,000", "0", *[f"{HIT_TOKENS / 3854:.2%}"] * 3]
     assert "offline optimum" in plot.read_text()
+
+
+def test_a_hybrid_model_hits_only_at_checkpoints(trace, capsys):
+    """The second request cannot use the checkpoint of the first. It takes one that the last request hits."""
+    flags = [str(trace), "--json", "--page-size", "512", "--checkpoint-tokens", "1000"]
+    assert main(flags) == 0
+    assert json.loads(capsys.readouterr().out)["hit_tokens"] == 512
+    assert "at least 2560" in refusal(capsys, *flags, "--max-total-tokens", 2048)
+    assert "--checkpoint-tokens" in refusal(capsys, trace, "--checkpoint-tokens", -1)

@@ -9,7 +9,7 @@ PACKAGES := actors backends kernels runtime
 # With this folder on sys.path, transformers would take kernels/ for the PyPI package of that name.
 export PYTHONSAFEPATH := 1
 
-.PHONY: help install run demo test test-slow test-install test-gpu test-backends test-engines lint bench bench-gpu soak soak-cluster settings-doc
+.PHONY: help install run demo test test-slow test-install test-gpu test-backends test-engines lint bench bench-gpu sweep soak soak-cluster settings-doc
 
 help: ## List the targets. ARGS="..." passes arguments to any of them
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-15s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -55,6 +55,9 @@ bench: $(DEV) ## Run the benchmarks
 
 bench-gpu: $(DEV) ## Run the benchmarks that need a CUDA device
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+sweep: $(DEV) ## Try the transformers plug-in on every causal architecture
+	PYTHONPATH=tests $(BIN)/python tests/actors/engines/transformers/sweep.py $(ARGS)
 
 soak: $(DEV) ## Run the fault simulator for a million steps
 	PYTHONPATH=tests $(BIN)/python tests/simulation/soak.py $(ARGS)

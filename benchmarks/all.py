@@ -25,6 +25,8 @@ NAMES = (
     "index",
     "growth",
     "hit_rate",
+    "hybrid",
+    "vllm_plug_in",
 )
 
 

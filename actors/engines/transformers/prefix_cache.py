@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from inspect import signature
-from typing import Any, NamedTuple, Self
+from contextlib import ExitStack
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from kvtier.actors.engines.transformers import model as transformers_model
-from kvtier.runtime import Cache, CacheConfig, CacheError, Lease
+from kvtier.actors.engines.transformers import pages
+from kvtier.actors.engines.transformers.layout import Layout
+from kvtier.actors.engines.transformers.pages import Row
+from kvtier.runtime import Cache, CacheConfig, KVSpec
 from kvtier.runtime.pools import sizing
 
 __all__ = ["PrefixCache"]
 
-log = logging.getLogger(__name__)
-
-_CONTEXTS_IN_MEMORY = 4
+_CONTEXTS_IN_MEMORY, _CHECKPOINTS_IN_MEMORY = 4, 16
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 # Arguments of `generate` that have no bearing on KV. Any other might.
 _HARMLESS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer")
+_MEDIA_MARKS = (
+    "token_type_ids",
+    "mm_token_type_ids",
+)  # a multimodal model's processor gives them for text too
 _UNFIT_OPTIONS = ("cache_implementation", "output_attentions", "output_hidden_states", "token_healing")
 
 
@@ -34,62 +37,113 @@ class _Bypass(Exception):
     """Why a call must run without the cache."""
 
 
-class _Hit(NamedTuple):
-    layers: list[list[Tensor]]  # K and V, each [heads, tokens, dim]
-    tokens: int = 0
-    memory_tokens: int = 0
+class _StateWatch(StoppingCriteria):
+    """Stops nothing. It keeps each row's state at the last page boundary that decoding reaches."""
+
+    def __init__(self, layout: Layout, kv: Any, rows: list[Row], page_size: int, options: Any) -> None:
+        self._layout, self._kv, self._rows, self._page_size = layout, kv, rows, page_size
+        self._copies, self._has_beams = _copies(options), (options.num_beams or 1) > 1
+        ends = options.eos_token_id
+        self._ends = torch.as_tensor([] if ends is None else ends).long().flatten()
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        columns = int(self._kv.get_seq_length())
+        for index, row in enumerate(self._rows):
+            position, at = columns - row.pad, index * self._copies
+            if position % self._page_size or (self._has_beams and position > len(row.prompt)):
+                continue
+            if not torch.isin(input_ids[at, row.pad + len(row.prompt) : columns - 1].cpu(), self._ends).any():
+                row.states = {
+                    place: states for place, states in row.states.items() if place <= len(row.prompt)
+                }
+                row.states[position] = self._layout.states_of(self._kv, at, position)
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
 class PrefixCache:
     """Keeps a model's KV in memory and in a store, from call to call and from process to process.
 
     `settings` are `CacheConfig`'s, but for `device`. A model that cannot be cached raises ValueError.
+    Any other attribute is the model's, so that it can stand in for the model in a pipeline.
     """
 
     def __init__(self, model: Any, **settings: Any) -> None:
         self.cached_tokens = {"memory": 0, "storage": 0}
         """The prompt tokens that the last call reused."""
+        self.miss_reason: str | None = None
+        """Why it reused no more: the reason of its first row that has one."""
         settings.setdefault("hicache_ratio", 0)
+        # `auto` would take the copy into the pool for the prefill, and so wait for no store.
+        settings.setdefault("hicache_storage_prefetch_policy", "timeout")
         config = CacheConfig(device="cpu", **settings)
         self._model, self._lock = model, threading.Lock()
-        spec, self._devices = transformers_model.examine(model)
-        context = getattr(model.config, "max_position_embeddings", None)
-        if config.max_total_tokens is None and context:
-            size = config.page_size
-            fitted = sizing.fit(config, spec.token_bytes * size, torch.device("cpu"), None, True, 1)
-            tokens = min(fitted.device_pages * size, max(size, _CONTEXTS_IN_MEMORY * context))
-            config = config.model_copy(update={"max_total_tokens": tokens})
+        self._layout, self._takes_padding = transformers_model.examine(model)
+        self._generate: Any = model.generate
+        if isinstance(earlier := getattr(self._generate, "__self__", None), PrefixCache):
+            self._generate = earlier._generate
+        spec = self._layout.spec
         self._version = transformers_model.version(model)
-        self._cache = Cache(spec, config, model_id=transformers_model.fingerprint(model))
+        self._cache = Cache(
+            spec, _fitted(config, spec, model), model_id=transformers_model.fingerprint(model)
+        )
         self._close = weakref.finalize(self, self._cache.close)
 
-    def generate(self, inputs: Tensor | None = None, *, cache_salt: str = "", **kwargs: Any) -> Any:
-        """`model.generate`, from the longest cached prefix. Calls share KV only if their salts agree."""
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_model" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._model, name)
+
+    def generate(
+        self,
+        inputs: Tensor | None = None,
+        generation_config: Any = None,
+        *,
+        cache_salt: str = "",
+        **kwargs: Any,
+    ) -> Any:
+        """`model.generate`, from the longest cached prefix. Calls share KV only if their salts agree.
+
+        With `max_new_tokens=0` it only caches the prompt.
+        """
         if not self._close.alive:
             raise ValueError("the cache is closed")
-        self.cached_tokens = {"memory": 0, "storage": 0}
+        self.cached_tokens, self.miss_reason = {"memory": 0, "storage": 0}, "disabled"
+        kwargs["generation_config"] = generation_config
         ids: Any = kwargs.get("input_ids", inputs)
+        only_warms = kwargs.get("max_new_tokens") == 0
         try:
-            options, mask = self._read_call(ids, kwargs)
+            options, mask = self._read_call(ids, kwargs | {"max_new_tokens": 1} if only_warms else kwargs)
         except _Bypass as reason:
+            if only_warms:
+                raise ValueError(f"kvtier cannot cache this call: {reason}") from None
             warnings.warn(f"kvtier does not cache this call: {reason}", stacklevel=2)
-            return self._model.generate(inputs, **kwargs)
+            return self._generate(inputs, **kwargs)
         self._follow_weights()
-        pads = (mask == 0).sum(-1).tolist()
-        with ExitStack() as stack:
-            prompts = [row[pad:] for row, pad in zip(ids.tolist(), pads, strict=True)]
-            leases = [stack.enter_context(self._cache.open(row, salt=cache_salt)) for row in prompts]
-            hits = [self._load(lease, len(row)) for lease, row in zip(leases, prompts, strict=True)]
-        beams = options.num_beams or 1
-        copies = max(beams, options.num_return_sequences or 1)
-        kv = self._assemble(hits, pads, copies)
-        output = self._model.generate(inputs, **kwargs | {"cache": kv, "attention_mask": mask})
-        # What a beam search returns is not what its last beams hold, so only its prompts are kept.
-        sequences = (
-            ids if beams > 1 else (output if isinstance(output, Tensor) else output.sequences)[::copies]
-        )
-        for row, tokens in enumerate(sequences[:, : kv.get_seq_length()].tolist()):
-            self._save(kv, row * copies, pads[row], tokens[pads[row] :], hits[row].tokens, cache_salt)
+        rows = self._load(ids, mask, cache_salt, only_warms)
+        if only_warms:
+            for row in rows:
+                end = len(row.prompt) // self._cache.page_size * self._cache.page_size
+                if end > row.hit.tokens:
+                    self._save(self._prefill(row, end), 0, 0, row, row.prompt[:end])
+            return GenerateDecoderOnlyOutput(ids) if options.return_dict_in_generate else ids
+
+        copies = _copies(options)
+        kv = self._assemble(rows, ids.shape[1], copies)
+        kwargs |= {"cache": kv, "attention_mask": mask}
+        if transformers_model.is_multimodal(self._model) and transformers_model.takes_positions(self._model):
+            kwargs["position_ids"] = transformers_model.positions_of(mask)  # or an earlier image shifts them
+        if self._layout.spec.states:
+            watch = _StateWatch(self._layout, kv, rows, self._cache.page_size, options)
+            kwargs["stopping_criteria"] = StoppingCriteriaList(
+                [*(kwargs.get("stopping_criteria") or ()), watch]
+            )
+        output = self._generate(inputs, **kwargs)
+        sequences = (output if isinstance(output, Tensor) else output.sequences)[::copies]
+        if (options.num_beams or 1) > 1:  # what it returns is not what its last beams hold
+            sequences = ids
+        columns = sequences[:, : int(kv.get_seq_length())].tolist()
+        for index, (row, tokens) in enumerate(zip(rows, columns, strict=True)):
+            self._save(kv, index * copies, row.pad, row, tokens[row.pad :])
         return output
 
     def close(self) -> None:
@@ -110,6 +164,8 @@ class PrefixCache:
             if getattr(options, name):
                 raise _Bypass(f"it has {name}")
         named = {name for name, value in others.items() if value is not None}
+        if transformers_model.is_multimodal(model):
+            named -= {name for name in named.intersection(_MEDIA_MARKS) if not others[name].any()}
         if unknown := sorted(named - {"input_ids", "attention_mask", *_HARMLESS}):
             raise _Bypass(f"it has {', '.join(unknown)}")
         if (mode := options.get_generation_mode().value) not in _MODES or options.use_cache is False:
@@ -127,75 +183,83 @@ class PrefixCache:
         columns = torch.arange(ids.shape[1], device=mask.device)
         if mask.shape != ids.shape or not mask[:, -1].all() or (mask != (columns >= pads[:, None])).any():
             raise _Bypass("its attention_mask is more than padding on the left")
-        if pads.any() and "position_ids" not in signature(model.forward).parameters:
+        if pads.any() and not self._takes_padding:
             raise _Bypass("it has padding, which shifts this model's positions")
         return options, mask
 
     def _follow_weights(self) -> None:
         with self._lock:
             if (version := transformers_model.version(self._model)) != self._version:
-                spec, self._devices = transformers_model.examine(self._model)
-                if spec != self._cache.spec:
+                findings = transformers_model.examine(self._model)
+                if findings.layout.spec != self._cache.spec:
                     raise ValueError("the model's KV has changed shape or dtype; make a new PrefixCache")
                 self._cache.set_model_id(transformers_model.fingerprint(self._model))
+                self._layout, self._takes_padding = findings
                 self._version = version
 
-    def _load(self, lease: Lease, tokens: int) -> _Hit:
-        """Closes the lease, so that a batch need not fit the pool."""
-        with _tolerant("read"), lease:
-            lease.admit(min(tokens, self._cache.capacity_tokens))
-            lease.wait()
-            cached = lease.cached_tokens
-            pages = torch.tensor(lease.pages[: cached // self._cache.page_size], dtype=torch.long)
-            layers = [
-                [part.transpose(0, 1).index_select(1, pages).flatten(1, 2) for part in layer]
-                for layer in self._cache.layers
+    def _load(self, ids: Tensor, mask: Tensor, salt: str, whole: bool) -> list[Row]:
+        cache, pads = self._cache, (mask == 0).sum(-1).tolist()
+        rows = [Row(tokens[pad:], pad, salt) for tokens, pad in zip(ids.tolist(), pads, strict=True)]
+        with ExitStack() as stack:
+            leases = [
+                stack.enter_context(
+                    cache.open(row.prompt, salt=salt, limit=len(row.prompt) if whole else None)
+                )
+                for row in rows
             ]
-            return _Hit(layers, cached, cached - lease.cached_tokens_by_tier["storage"])
-        return _Hit([])
+            for lease, row in zip(leases, rows, strict=True):
+                pages.load(cache, lease, row)
+        stored = sum(row.storage_tokens for row in rows)
+        self.cached_tokens = {"memory": sum(row.hit.tokens for row in rows) - stored, "storage": stored}
+        self.miss_reason = next((row.miss_reason for row in rows if row.miss_reason), None)
+        return rows
 
-    def _assemble(self, hits: list[_Hit], pads: list[int], copies: int) -> DynamicCache:
-        """A batch has one length, so it reuses the columns that every row has cached or padded."""
-        kv = DynamicCache(config=self._model.config)
-        if not all(hit.layers for hit in hits):
-            return kv
-        columns = min(pad + hit.tokens for hit, pad in zip(hits, pads, strict=True))
-        counts = [max(0, columns - pad) for pad in pads]
-        memory = sum(min(count, hit.memory_tokens) for hit, count in zip(hits, counts, strict=True))
-        self.cached_tokens = {"memory": memory, "storage": sum(counts) - memory}
-        for layer, device in enumerate(self._devices if any(counts) else ()):
-            parts = []
-            for rows in zip(*(hit.layers[layer] for hit in hits), strict=True):
-                heads, _, dim = rows[0].shape
-                part = rows[0].new_zeros(len(rows), copies, heads, columns, dim, device=device)
-                for target, row, count in zip(part, rows, counts, strict=True):
-                    target[:, :, columns - count :] = row[:, :count]
-                parts.append(part.flatten(0, 1))
-            kv.update(parts[0], parts[1], layer)
+    def _assemble(self, rows: list[Row], width: int, copies: int) -> Any:
+        """A batch has one length. So each row is first computed alone, as far as any row needs that."""
+        ends = [
+            (row, max([row.hit.tokens, *(at for at in row.positions if at < len(row.prompt))]))
+            for row in rows
+        ]
+        columns = max(row.pad + end if end else 0 for row, end in ends)
+        if self._layout.spec.states and any(row.pad for row in rows):  # padding must not enter a state
+            columns = width - 1
+        if len(rows) == copies == 1 and not rows[0].pad:
+            return self._prefill(rows[0], columns)
+        prefixes = []
+        for row in rows:
+            end = max(0, columns - row.pad)
+            is_there = end == row.hit.tokens
+            prefixes.append(row.hit if is_there else self._layout.prefix_of(self._prefill(row, end), end))
+        return self._layout.build(prefixes, columns if any(each.tokens for each in prefixes) else 0, copies)
+
+    def _prefill(self, row: Row, end: int) -> Any:
+        """A cache of the row's first tokens. It stops for a checkpoint wherever one is wanted."""
+        done = row.hit.tokens
+        kv = self._layout.build([row.hit], done)
+        for stop in sorted({end, *row.positions}):
+            if done < stop <= end:
+                transformers_model.advance(self._model, kv, [row.prompt[:stop]], stop - done)
+                done = stop
+                if stop in row.positions:
+                    row.states[stop] = self._layout.states_of(kv, 0, stop)
         return kv
 
-    def _save(self, kv: Any, row: int, pad: int, tokens: list[int], cached: int, salt: str) -> None:
-        cache, size = self._cache, self._cache.page_size
-        end = min(len(tokens), cache.capacity_tokens) // size * size
-        if end <= cached:
-            return
-        with _tolerant("written"), cache.open(tokens[:end], salt=salt, limit=cached, resumed=True) as lease:
-            lease.admit(end)
-            lease.wait()
-            start = lease.cached_tokens
-            pages = torch.tensor(lease.pages[start // size :], dtype=torch.long)
-            with torch.inference_mode():
-                for targets, layer in zip(cache.layers, kv.layers, strict=True):
-                    for target, part in zip(targets, (layer.keys, layer.values), strict=True):
-                        fresh = part[row, :, pad + start : pad + end].cpu()
-                        target[pages] = fresh.unflatten(1, (-1, size)).transpose(0, 1)
-            lease.commit(tokens[:end])
+    def _save(self, kv: Any, index: int, pad: int, row: Row, tokens: list[int]) -> None:
+        if (paged := self._layout.pages_of(kv, index, pad, len(tokens))) is not None:
+            pages.save(self._cache, row, tokens, paged)
 
 
-@contextmanager
-def _tolerant(verb: str) -> Iterator[None]:
-    """A cache fault costs time, not the call."""
-    try:
-        yield
-    except (CacheError, TimeoutError) as error:
-        log.warning("a prefix could not be %s: %s", verb, error)
+def _copies(options: Any) -> int:
+    """The rows that `generate` makes of each prompt."""
+    return int(max(options.num_beams or 1, options.num_return_sequences or 1))
+
+
+def _fitted(config: CacheConfig, spec: KVSpec, model: Any) -> CacheConfig:
+    context = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    if config.max_total_tokens is not None or not context:
+        return config
+    size = config.page_size
+    checkpoint = spec.checkpoint_pages(spec.window, size)
+    fitted = sizing.fit(config, spec.token_bytes * size, torch.device("cpu"), None, True, 1, 4 * checkpoint)
+    wanted = max(size, _CONTEXTS_IN_MEMORY * context + _CHECKPOINTS_IN_MEMORY * checkpoint * size)
+    return config.model_copy(update={"max_total_tokens": min(fitted.device_pages * size, wanted)})

@@ -6,15 +6,16 @@ import warnings
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 from kvtier.actors.engines.transformers.prefix_cache import PrefixCache
 from support.cluster import prompt
 from support.models import oracle, tiny_model
+from support.prefix_cache import cache_of, check
 
-EXAMPLE = Path(__file__).parents[3] / "examples" / "transformers_generate.py"
-GREEDY = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+EXAMPLE = Path(__file__).parents[4] / "examples" / "transformers_generate.py"
 SMALL = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SMALL |= {"initializer_range": 0.3, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
 LLAMA_LIKE = {"intermediate_size": 32, "num_key_value_heads": 2}
@@ -35,29 +36,11 @@ def cached(tmp_path):
     """Makes caches on one store."""
 
     def make(model, **settings):
-        store = {"path": tmp_path, "capacity": "256MiB", "prefetch_threshold": 0}
-        defaults = {"page_size": 16, "max_total_tokens": 512, "hicache_storage_backend_extra_config": store}
-        return PrefixCache(model, hicache_storage_prefetch_policy="wait_complete", **defaults | settings)
+        return cache_of(model, tmp_path, **{"max_total_tokens": 512} | settings)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "kvtier")
         yield make
-
-
-def check(cache, ids, memory=0, storage=0, cache_salt="", **options):
-    """The output is that of the bare model, these tiers served it, and nothing is held."""
-    ids = torch.atleast_2d(torch.as_tensor(ids))
-    torch.manual_seed(0)
-    output = cache.generate(ids, cache_salt=cache_salt, **GREEDY | options)
-    torch.manual_seed(0)
-    expected = cache._model.generate(ids, **GREEDY | options)
-    assert output.sequences.tolist() == expected.sequences.tolist()
-    torch.testing.assert_close(output.logits, expected.logits, atol=2e-3, rtol=1e-3)
-    assert cache.cached_tokens == {"memory": memory, "storage": storage}
-    assert cache._cache.drain() == 0
-    stats = cache._cache.stats()
-    assert stats["open_leases"] == stats["device"]["held"] == 0
-    return output.sequences[0].tolist()
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom"])
@@ -95,8 +78,56 @@ def test_a_padded_batch_shares_pages_with_single_prompts(llama, cached):
     ids = torch.tensor([prompt(60), [0] * 20 + prompt(40, seed=1)])
     with cached(llama) as cache:
         check(cache, ids, attention_mask=(ids != 0).long())
-        check(cache, ids, memory=48 + 28, pad_token_id=0)
+        check(cache, ids, memory=48 + 32, pad_token_id=0)
         check(cache, prompt(40, seed=1), memory=32)
+
+
+def test_a_new_row_does_not_cut_the_reuse_of_the_others(llama, cached):
+    ids = torch.tensor([prompt(70), prompt(70, seed=1), [0] * 65 + prompt(5, seed=2)])
+    with cached(llama) as cache:
+        check(cache, prompt(70))
+        check(cache, ids, memory=64, pad_token_id=0)
+        check(cache, ids, memory=128, pad_token_id=0, num_beams=2)
+
+
+def test_it_says_why_it_missed(llama, cached):
+    with cached(llama) as cache:
+        reasons = []
+        for memory in (0, 16):
+            check(cache, prompt(20), memory=memory)
+            reasons.append(cache.miss_reason)
+        with pytest.warns(UserWarning):
+            check(cache, prompt(20), use_cache=False)
+        assert [*reasons, cache.miss_reason] == ["never_seen", None, "disabled"]
+
+
+def test_it_can_take_the_place_of_the_models_generate(llama, cached):
+    model, ids = copy.deepcopy(llama), torch.tensor([prompt(20)])
+    for tier in ("memory", "storage"):
+        with cached(model) as cache:
+            model.generate = cache.generate
+            for _ in range(1 + (tier == "memory")):
+                output = model.generate(ids, transformers.GenerationConfig(max_new_tokens=3))
+            assert cache.cached_tokens[tier] == 16
+            assert output.tolist() == llama.generate(ids, max_new_tokens=3).tolist()
+
+
+def test_it_can_take_the_place_of_a_pipelines_model(llama, cached):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(320)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer, text = (
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words),
+        " ".join(map(str, prompt(40))),
+    )
+
+    def run(model):
+        return transformers.pipeline("text-generation", model, tokenizer=tokenizer)(
+            text, max_new_tokens=3, do_sample=False
+        )
+
+    with cached(llama) as cache:
+        assert run(cache) == run(cache) == run(llama)
+        assert cache.cached_tokens["memory"] == 32
 
 
 def test_salts_do_not_share(llama, cached):
@@ -178,9 +209,9 @@ def test_a_failed_call_holds_nothing_and_a_closed_cache_says_so(llama, cached):
 @pytest.mark.parametrize(
     ("kind", "config", "message"),
     [
-        ("mistral", LLAMA_LIKE | {"sliding_window": 8}, "MistralForCausalLM: it has sliding_attention"),
+        ("moshi", {"ffn_dim": 32, "head_dim": 8, "sliding_window": 8}, "its attention mask has none"),
         ("llama", LLAMA_LIKE | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
-        ("mamba", {}, "MambaForCausalLM: it has linear_attention"),
+        ("mamba", {}, "MambaForCausalLM: it computes other results when it goes on"),
         ("bert", {"intermediate_size": 32}, "BertLMHeadModel: it"),
         ("llama", LLAMA_LIKE | {"is_causal": False}, "not causal"),
         ("t5", {"factory": transformers.AutoModelForSeq2SeqLM, "d_ff": 32}, "T5ForConditionalGeneration: it"),

@@ -37,8 +37,8 @@ class Peer:
 
 
 _ENGINES_NEED = (
-    "aiohttp anthropic apache-tvm-ffi==0.1.11 blake3 einops jsonschema loguru msgspec ninja "
-    "partial-json-parser pillow pybase64 python-multipart requests sentencepiece setproctitle tiktoken "
+    "aiohttp anthropic apache-tvm-ffi==0.1.11 blake3 einops fastapi==0.136.* jsonschema loguru msgspec "
+    "ninja partial-json-parser pillow pybase64 python-multipart requests setproctitle tiktoken "
     "watchfiles"
 )
 PEERS = {
@@ -58,7 +58,7 @@ PEERS = {
     ),
     "vllm": Peer(
         "vllm==0.35.0 compressed-tensors==0.20.1 xgrammar==0.2.9",
-        f"{_ENGINES_NEED} transformers==5.25.* fastapi==0.136.* cachetools cbor2 cloudpickle ijson "
+        f"{_ENGINES_NEED} transformers==5.25.* cachetools cbor2 cloudpickle ijson "
         "llguidance==1.7.* mistral_common model-hosting-container-standards orjson oss-harmony "
         "prometheus-fastapi-instrumentator py-cpuinfo python-json-logger",
     ),

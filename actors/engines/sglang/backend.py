@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
 from pydantic import Field
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 from torch import Tensor
 
-from kvtier.actors.engines.sglang import tree
+from kvtier.actors.engines.sglang import states, tree
 from kvtier.actors.engines.sglang.identity import ByContent, ById, Identity, Unidentified
 from kvtier.actors.engines.sglang.metrics import Metrics
 from kvtier.actors.engines.sglang.transfers import Transfers
@@ -46,6 +46,7 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
             raise ValueError(f"kvtier: {error}") from None
         self._config = config
         self._identity: Identity | None = None
+        self._pools: dict[str, states.StatePool] = {}
         self._weights = watch() if in_server() else Weights(Unknown("this process is not a server"))
 
     def register_mem_pool_host(self, pool: Any) -> None:
@@ -68,7 +69,9 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
         self._follow(self._last)
 
     def register_mem_host_pool_v2(self, pool: Any, name: str) -> None:
-        if name != PoolName.KV:
+        if name in states.SUPPORTED:
+            self._pools[str(name)] = states.StatePool(name, pool, self._config, self._transfers)
+        elif name != PoolName.KV:
             raise ValueError(f"kvtier: this model has a {name} pool beside its KV, which is not supported")
 
     def _follow(self, known: Identity | None = None) -> None:
@@ -105,6 +108,9 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
     def hit(self, keys: Sequence[str]) -> None:
         if (identity := self._identity) and self._config.is_storage_writer:
             self._transfers.touch(identity, keys)
+            for pool in self._pools.values():
+                last = reversed(keys[-pool.trailing :])
+                self._transfers.touch(identity, [page for key in last for page in pool.pages_of(key)])
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
@@ -131,6 +137,31 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
                 queue, done, done * self._scheme.layout.page_bytes, time.perf_counter() - began_s
             )
         return [page < done for page in range(len(keys))]
+
+    def batch_exists_v2(self, keys: Sequence[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
+        """Lists every length that all pools can restore, since ranks may have different ones."""
+        identity, count = self._identity, self.batch_exists(keys)
+        hits, lengths = {str(PoolName.KV): count}, set(range(1, count + 1))
+        for transfer in pool_transfers or () if identity and count else ():
+            assert identity is not None
+            pool, trails = self._pools[transfer.name], transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
+            pool.trailing = max(1, len(transfer.keys or ())) if trails else count
+            lengths &= (own := pool.restorable(identity, keys[:count]))
+            hits[transfer.name] = max(own, default=0)
+        return PoolTransferResult(max(lengths, default=0), hits, sorted(lengths))
+
+    def batch_get_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
+        return {transfer.name: self._move_states(False, [], transfer) for transfer in transfers}
+
+    def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
+        ancestors = (extra_info and extra_info.prefix_keys) or []
+        return {transfer.name: self._move_states(True, ancestors, transfer) for transfer in transfers}
+
+    def _move_states(self, writes: bool, ancestors: Sequence[str], transfer: Any) -> list[bool]:
+        pool, keys, indices, done = self._pools[transfer.name], transfer.keys or [], transfer.host_indices, 0
+        if (identity := self._identity) and indices is not None and len(indices) == len(keys) * pool.span:
+            done = pool.move(writes, identity, [*ancestors, *keys], indices)
+        return [entry < done for entry in range(len(keys))]
 
     def get_stats(self) -> Any:
         return self._metrics.poll(paused=self._identity is None)

@@ -134,8 +134,11 @@ class ByContent:
             facts["quantization_param_path"] = self._read(Path(path).parent, Path(path).name)
         if flags.trust_remote_code and getattr(model.hf_config, "auto_map", None):
             facts["trust_remote_code"] = digests(sorted(self._checkpoint().files[0].parent.glob("*.py")))
-        if (getattr(model.hf_config, "rope_parameters", None) or {}).get("attention_factor") is not None:
+        rope = getattr(model.hf_config, "rope_parameters", None) or {}
+        if rope.get("attention_factor") is not None:
             facts["attention_factor"] = "ignored"
+        if 0 in (scales := (rope.get("mscale"), rope.get("mscale_all_dim"))) and None not in scales:
+            facts["mscale"] = "0 is not taken for none"
         return facts
 
     def _read(self, folder: str | Path, pattern: str) -> list[str]:

@@ -12,7 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE
 from torch import Tensor
@@ -32,6 +33,12 @@ _TOUCH_EVERY_S = 10.0
 _TOUCHES_AT_ONCE = 64
 
 
+class Packer(Protocol):
+    def pack(self, indices: Tensor, buffer: memoryview) -> None: ...
+
+    def unpack(self, indices: Tensor, buffer: memoryview) -> None: ...
+
+
 @dataclass
 class _Half:
     """One direction's half of the buffer."""
@@ -47,6 +54,7 @@ class Transfers:
 
     def __init__(self, store: str, options: Mapping[str, Any], layout: Layout, config: Any) -> None:
         self._layout, spec, size = layout, layout.spec, layout.page_bytes
+        self.page_bytes = size
         self._room = max(1, min(STORAGE_BATCH_SIZE, _BUFFER_BYTES // size))
         buffer = memory.map_resident(2 * self._room * size)
         self._reads, self._writes = _Half(buffer[: self._room * size]), _Half(buffer[self._room * size :])
@@ -64,6 +72,12 @@ class Transfers:
     def probe(self, identity: Identity, chain: Sequence[str]) -> int:
         return self._wait(*self._start(self.store.probe, identity, chain, range(len(chain))))
 
+    def survey(self, identity: Identity, keys: Sequence[str]) -> set[int]:
+        """Which of these pages are there. They need be no chain."""
+        found: set[int] = set()
+        self._wait(*self._start(partial(self.store.survey, found=found), identity, keys, range(len(keys))))
+        return found.copy()
+
     def touch(self, identity: Identity, chain: Sequence[str]) -> None:
         """Does not wait. A chain is touched once in a while, however often it is hit."""
         if time.monotonic() - self._touched_since_s > _TOUCH_EVERY_S:
@@ -73,29 +87,33 @@ class Transfers:
             _, ended = self._start(self.store.touch, identity, chain, range(len(chain)))
             ended.add_done_callback(lambda _: self._touch_slots.release())
 
-    def read(self, identity: Identity, chain: Sequence[str], rows: Tensor) -> int:
-        """`rows` are the host pool's indices, a row for each page."""
-        return self._move(self._reads, identity, chain, rows)
+    def read(self, identity: Identity, chain: Sequence[str], rows: Tensor, own: Packer | None = None) -> int:
+        """Reads the chain's last pages. `rows` are the host pool's indices, a row for each.
 
-    def write(self, identity: Identity, chain: Sequence[str], rows: Tensor) -> int:
-        """Writes the chain's last pages, one for each row."""
-        return self._move(self._writes, identity, chain, rows)
+        With `own` they go there instead, and are this rank's alone even if its KV is replicated.
+        """
+        return self._move(self._reads, identity, chain, rows, own)
+
+    def write(self, identity: Identity, chain: Sequence[str], rows: Tensor, own: Packer | None = None) -> int:
+        return self._move(self._writes, identity, chain, rows, own)
 
     def close(self) -> None:
         self.store.close(_DEADLINE_S)
 
-    def _move(self, half: _Half, identity: Identity, chain: Sequence[str], rows: Tensor) -> int:
-        writes, done = half is self._writes, 0
+    def _move(
+        self, half: _Half, identity: Identity, chain: Sequence[str], rows: Tensor, own: Packer | None
+    ) -> int:
+        writes, done, layout = half is self._writes, 0, own or self._layout
         with half.lock:
             while done < len(rows) and (half.last is None or half.last.done()):
                 pages = range(len(chain) - len(rows) + done, len(chain))[: self._room]
                 if writes:
-                    self._layout.pack(rows[done : done + len(pages)].flatten(), half.buffer)
-                action = self.store.write if writes else self.store.read
+                    layout.pack(rows[done : done + len(pages)].flatten(), half.buffer)
+                action = partial(self.store.write, is_own=bool(own)) if writes else self.store.read
                 task, half.last = self._start(action, identity, chain, pages, half.buffer)
                 good = self._wait(task, half.last)
                 if good and not writes:
-                    self._layout.unpack(rows[done : done + good].flatten(), half.buffer)
+                    layout.unpack(rows[done : done + good].flatten(), half.buffer)
                 done += good
                 if good < len(pages):
                     break

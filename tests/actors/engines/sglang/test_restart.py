@@ -49,7 +49,7 @@ def test_dummy_weights_leave_the_real_ones_pages_alone(tmp_path):
             "'model_id' is required, as the weights cannot be known: --load-format dummy"
             in engine.attach().text
         )
-        engine.update(model)
+        engine.update(model, load_format="auto")
         assert engine.attach(model_id="tiny").is_success
         assert engine.tiers(ids) == MISS
         engine.flush()

@@ -187,8 +187,8 @@ def test_other_pools_are_refused_by_name(attach):
         attach(LogicalHostPool(PAGE, PAGE))
     with pytest.raises(ValueError, match="NPUModelSlimMXFP8"):  # it lists a page's bytes without the scales
         attach(object.__new__(mha_mxfp8.NPUModelSlimMXFP8KDynamicVPerChannelHost))
-    with pytest.raises(ValueError, match="a mamba pool"):
-        attach().register_mem_host_pool_v2(host_pool(), PoolName.MAMBA)
+    with pytest.raises(ValueError, match="a draft pool"):
+        attach().register_mem_host_pool_v2(host_pool(), PoolName.DRAFT)
 
 
 def test_kv_events_decode_with_sglangs_types():

@@ -19,12 +19,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorTransferResults,
     KVConnectorWorkerMetadata,
+    SupportsHMA,
 )
 from vllm.logger import init_logger
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvtier.actors.controller.client import connect
 from kvtier.actors.engines.vllm import metrics
+from kvtier.actors.engines.vllm.groups import Groups, Tables
 from kvtier.actors.engines.vllm.scheduler import Requests
 from kvtier.actors.engines.vllm.worker import Rank, read_config
 from kvtier.backends.sizes import format_size
@@ -55,7 +57,7 @@ class _NewWeights(KVConnectorWorkerMetadata):  # type: ignore[misc]
         return self
 
 
-class KVTierConnector(KVConnectorBase_V1):  # type: ignore[misc]
+class KVTierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """Made by vLLM's factory, once in the scheduler and once in each worker."""
 
     _requests: Requests
@@ -87,8 +89,9 @@ class KVTierConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
         self._rank = Rank(self._vllm_config, self._kv_cache_config, kv_caches, self._model_id, self._config)
-        for name in self._kv_cache_config.kv_cache_groups[0].layer_names:
-            self._notice_updates(self._vllm_config.compilation_config.static_forward_context[name])
+        for group in self._kv_cache_config.kv_cache_groups:
+            for name in group.layer_names:
+                self._notice_updates(self._vllm_config.compilation_config.static_forward_context[name])
 
     def _notice_updates(self, attention: Any) -> None:
         """vLLM tells a connector of no weight update, but ends each with this hook of every layer."""
@@ -136,7 +139,8 @@ class KVTierConnector(KVConnectorBase_V1):  # type: ignore[misc]
         # Nothing else will connect, and vLLM may end its processes by SIGKILL.
         shutil.rmtree(Path(handshake.endpoint.removeprefix("ipc://")).parent, ignore_errors=True)
         adapter = "" if self._model_id is None else _ADAPTER_WITH_AN_ID
-        self._requests = Requests(cache, self._kv_cache_manager, adapter)
+        groups = Groups(self._vllm_config, self._kv_cache_config)
+        self._requests = Requests(cache, self._kv_cache_manager, groups, adapter)
         self._watch, self._connected = metrics.Watch(cache, self._requests), True
         log.info("kvtier: %s", _summary(stats, cache.spec.token_bytes, handshake.unshared))
         if stats["storage"]["backend"] != "none" and not self._vllm_config.shutdown_timeout:
@@ -154,7 +158,7 @@ class KVTierConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if num_external_tokens:
-            self._requests.plan_load(request, blocks.get_block_ids()[0], num_external_tokens)
+            self._requests.plan_load(request, blocks.get_block_ids(), num_external_tokens)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
         tiers = self._requests.tiers(request, num_external_tokens)
@@ -182,6 +186,9 @@ class KVTierConnector(KVConnectorBase_V1):  # type: ignore[misc]
         return done
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+        return self.request_finished_all_groups(request, [block_ids])
+
+    def request_finished_all_groups(self, request: Any, block_ids: Tables) -> tuple[bool, None]:
         self._requests.finish(request, block_ids)
         self._watch.request_ended()
         return False, None

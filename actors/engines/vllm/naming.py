@@ -16,6 +16,7 @@ from vllm.transformers_utils.config import iter_rope_parameters
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from kvtier.actors.engines.identity import FAMILY, Identity, digests, identify
+from kvtier.actors.engines.vllm.groups import Groups, is_hybrid
 from kvtier.runtime.keys import digest
 
 _FORMATS_OF_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt")
@@ -74,8 +75,13 @@ def name_pages(vllm_config: Any, kv_config: Any, layers: list[Layer], model_id: 
     if model_id is not None:
         return Identity(_given(vllm_config, kv_config, layers, model_id), "model_id")
     try:
-        facts = _model_facts(vllm_config) | _block_facts(vllm_config, kv_config, layers)
-        kv_dtype = kv_config.kv_cache_groups[0].distinct_specs[0].dtype
+        if is_hybrid(kv_config):
+            blocks = {"windows or recurrent state": _hybrid_facts(vllm_config, kv_config, layers)}
+            kv_dtype = vllm_config.model_config.dtype
+        else:
+            blocks = _block_facts(vllm_config, kv_config, layers)
+            kv_dtype = kv_config.kv_cache_groups[0].distinct_specs[0].dtype
+        facts = _model_facts(vllm_config) | blocks
         if draft := vllm_config.num_hash_lookahead_tokens and vllm_config.speculative_config:
             drafter = _by_content(vllm_config, draft.draft_model_config, loads[1], kv_dtype, {})
             facts["draft model"] = [draft.method, drafter.model_id]
@@ -101,6 +107,8 @@ def _given(vllm_config: Any, kv_config: Any, layers: list[Layer], model_id: str)
     ]
     if draft := vllm_config.num_hash_lookahead_tokens and vllm_config.speculative_config:
         facts.append([draft.method, draft.model, fields(draft.draft_model_config)])
+    if is_hybrid(kv_config):
+        facts.append(_hybrid_facts(vllm_config, kv_config, layers))
     return f"vllm/{digest(json.dumps(facts, sort_keys=True, default=str).encode()).hex()}"
 
 
@@ -151,6 +159,14 @@ def _model_facts(vllm_config: Any) -> dict[str, Any]:
         "non-causal attention": vllm_config.attention_config.use_non_causal or None,
         "media settings": media and [getattr(media, name) for name in _MEDIA_SETTINGS],
     }
+
+
+def _hybrid_facts(vllm_config: Any, kv_config: Any, layers: list[Layer]) -> list[Any]:
+    """Its blocks are kept as raw bytes."""
+    return [
+        [vllm.__version__, [layer.backend for layer in layers], kv_config.kv_cache_layout],
+        [vllm_config.cache_config.cache_dtype, Groups(vllm_config, kv_config).facts()],
+    ]
 
 
 def _block_facts(vllm_config: Any, kv_config: Any, layers: list[Layer]) -> dict[str, Any]:

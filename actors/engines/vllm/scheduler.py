@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 from vllm.logger import init_logger
 
+from kvtier.actors.engines.vllm.checkpoints import Checkpoints
+from kvtier.actors.engines.vllm.groups import Groups, Tables
 from kvtier.runtime import CacheError, Lease, Transfer
 from kvtier.runtime.api.client import Client
 
@@ -45,20 +47,23 @@ class _Turn:
 class Requests:
     """Used from the scheduler's thread alone. A cache fault makes a miss."""
 
-    def __init__(self, cache: Client, blocks: Any, adapter: str) -> None:
+    def __init__(self, cache: Client, blocks: Any, groups: Groups, adapter: str) -> None:
         """`adapter` is that of requests without a LoRA."""
         self._cache, self._blocks, self._adapter = cache, blocks, adapter
         self.hit_tokens = Counter(host=0, storage=0)
         self.failed_loads = 0
-        self._block_size: int = blocks.kv_cache_config.kv_cache_groups[0].block_size
+        self._groups, self._block_size = groups, groups.page_size
+        self._checkpoints = Checkpoints(groups, blocks) if cache.spec.states else None
+        if self._checkpoints:
+            blocks.block_pool.reset_prefix_cache = self._empty_vllms_cache
         self._turns: dict[str, _Turn] = {}
         self._prefilling: set[str] = set()
         self._steps = 0
         self._uncached: set[str] = set()
         self._unanswered: list[Lease] = []
-        self._planned: list[tuple[_Turn, list[int]]] = []
-        self._loads: dict[str, tuple[Transfer | None, _Turn, int]] = {}
-        self._finished: list[tuple[_Turn, int, list[int]]] = []
+        self._planned: list[tuple[_Turn, Tables, int]] = []
+        self._loads: dict[str, tuple[list[tuple[Transfer, int]], _Turn, int]] = {}
+        self._finished: list[tuple[_Turn, int, Tables]] = []
         self._saves: list[tuple[Transfer, list[int]]] = []
         self._patience_s = _ANSWER_S
         self._epoch = secrets.token_hex(16)
@@ -99,7 +104,10 @@ class Requests:
                             return 0
                 if not lease.ready:
                     return None
-                return max(0, lease.cached_tokens // self._block_size * self._block_size - local_tokens)
+                cached = max(local_tokens, lease.cached_tokens // self._block_size * self._block_size)
+                if self._checkpoints:
+                    self._checkpoints.plan(request, lease.checkpoint_positions, cached)
+                return cached - local_tokens
         return 0
 
     def tiers(self, request: Any, tokens: int) -> dict[str, int]:
@@ -109,10 +117,8 @@ class Requests:
             stored = min(tokens, self._turns[request.request_id].lease.cached_tokens_by_tier["storage"])
         return {"host": tokens - stored, "storage": stored}
 
-    def plan_load(self, request: Any, table: list[int], tokens: int) -> None:
-        turn = self._turns[request.request_id]
-        first = turn.local_tokens // self._block_size
-        self._planned.append((turn, table[first : first + tokens // self._block_size]))
+    def plan_load(self, request: Any, tables: Tables, tokens: int) -> None:
+        self._planned.append((self._turns[request.request_id], tables, tokens))
 
     def step(self, output: Any) -> dict[str, bool]:
         """Before a step goes to the workers. Returns the loads that have ended, and whether each is good."""
@@ -125,6 +131,10 @@ class Requests:
         if self._finished or self._prefilling or not self._steps % _STEPS_PER_ROUND:
             with self._cache.batch():
                 self._begin_saves()
+        if self._checkpoints:
+            for request_id in output.preempted_req_ids or ():
+                self._checkpoints.drop(request_id)
+            self._checkpoints.scheduled(output.num_scheduled_tokens)
         if self._saves and (written := self._written_blocks(output)):
             self._finish_saves(written)
         if self._planned:
@@ -136,22 +146,24 @@ class Requests:
                 self._prefilling.add(new.req_id)
         return dict(self._ended_loads()) if self._loads else {}
 
-    def finish(self, request: Any, blocks: list[int]) -> None:
+    def finish(self, request: Any, tables: Tables) -> None:
         """Its blocks are freed at once. A step that is given one of them first waits for the save.
 
         That begins with the next step, since the output that ends a request may also tell of new weights.
         """
         turn = self._turns.get(request.request_id)
         if turn and (done := self._unsaved_end(turn)):
-            self._finished.append((self._turns.pop(request.request_id), done, blocks))
-        self._drop(request.request_id)
+            self._finished.append((self._turns.pop(request.request_id), done, tables))
+            self._prefilling.discard(request.request_id)
+        else:
+            self._drop(request.request_id)
         self._uncached.discard(request.request_id)
 
     def reset(self) -> None:
         """The weights may have changed, so from now on nothing is shared with any earlier page."""
         self._finish_saves(None)
         for turn in (*self._turns.values(), *(turn for turn, _, _ in self._finished)):
-            turn.lease.close()
+            self._end(turn)
         self._turns.clear()
         self._prefilling.clear()
         self._finished.clear()
@@ -188,25 +200,46 @@ class Requests:
     def _drop(self, request_id: str) -> None:
         self._prefilling.discard(request_id)
         if turn := self._turns.pop(request_id, None):
-            turn.lease.close()
+            self._end(turn)
+
+    def _end(self, turn: _Turn) -> None:
+        turn.lease.close()
+        if self._checkpoints:
+            self._checkpoints.drop(turn.request.request_id)
+
+    def _empty_vllms_cache(self) -> bool:
+        """It would refuse while a checkpoint's blocks are held."""
+        assert self._checkpoints is not None
+        self._begin_saves()
+        self._checkpoints.let_go()
+        pool = self._blocks.block_pool
+        return bool(type(pool).reset_prefix_cache(pool))
 
     def _begin_loads(self) -> None:
-        for turn, blocks in self._planned:
-            transfer = None
+        for turn, tables, tokens in self._planned:
+            lease, start, transfers = turn.lease, turn.local_tokens, []
+            blocks = self._paged(tables, start, start + tokens)
+            state = self._groups.checkpoint(tables, start + tokens)
             with self._tolerant(turn.request):
-                transfer = turn.lease.load_into(self._pages(blocks), start=turn.local_tokens)
-            self._loads[turn.request.request_id] = transfer, turn, len(blocks) * self._block_size
+                if state is None or (state and start + tokens != lease.cached_tokens):
+                    raise ValueError("vLLM has taken a part of a hit, for which there is no checkpoint")
+                if blocks:
+                    transfers.append((lease.load_into(self._pages(blocks), start=start), tokens))
+                if state:
+                    transfers.append((lease.load_checkpoint(state), start + tokens))
+            self._loads[turn.request.request_id] = transfers, turn, tokens
         self._planned.clear()
 
     def _ended_loads(self) -> Iterator[tuple[str, bool]]:
         """A load whose turn has ended meanwhile is not good, as a reset may be what ended it."""
-        for request_id, (transfer, turn, tokens) in list(self._loads.items()):
-            if transfer is None or transfer.ready:
+        for request_id, (transfers, turn, tokens) in list(self._loads.items()):
+            if all(transfer.ready for transfer, _ in transfers):
                 del self._loads[request_id]
                 good = False
                 if self._turns.get(request_id) is turn:
                     with suppress(CacheError, ValueError):
-                        good = transfer is not None and transfer.wait(0) == tokens
+                        is_whole = request_id not in self._uncached
+                        good = is_whole and all(transfer.wait(0) == count for transfer, count in transfers)
                     if good:
                         self.hit_tokens.update(self.tiers(turn.request, tokens))
                     else:  # vLLM asks again, and must then hear of no hit
@@ -216,15 +249,15 @@ class Requests:
                 yield request_id, good
 
     def _begin_saves(self) -> None:
-        for turn, done, blocks in self._finished:
-            self._save(turn, done, blocks)
-            turn.lease.close()
+        for turn, done, tables in self._finished:
+            self._save(turn, done, tables, has_ended=True)
+            self._end(turn)
         self._finished.clear()
         for request_id in list(self._prefilling if self._steps % _STEPS_PER_ROUND else self._turns):
             turn, request = self._turns[request_id], self._turns[request_id].request
             if request.num_computed_tokens >= turn.save_at:
                 if (done := self._unsaved_end(turn)) and done >= turn.save_at:
-                    self._save(turn, done, self._blocks.get_block_ids(request_id)[0])
+                    self._save(turn, done, self._blocks.get_block_ids(request_id))
                 if request.num_computed_tokens - request.num_in_flight_tokens >= request.num_prompt_tokens:
                     self._prefilling.discard(request_id)
 
@@ -240,22 +273,32 @@ class Requests:
             return 0
         return done
 
-    def _save(self, turn: _Turn, done: int, table: list[int]) -> None:
-        request, blocks = turn.request, table[: done // self._block_size]
+    def _save(self, turn: _Turn, done: int, tables: Tables, has_ended: bool = False) -> None:
+        request, lease, blocks = turn.request, turn.lease, self._paged(tables, 0, done)
         turn.saved_to = done
         turn.save_at = done + (1 if done < request.num_prompt_tokens else _DECODED_TOKENS_PER_SAVE)
-        end = len(blocks) * self._block_size + self._cache.spec.bigram
+        end = done // self._block_size * self._block_size + self._cache.spec.bigram
         turn.tokens.extend(request.all_token_ids[len(turn.tokens) : end])
         with self._tolerant(request):
-            self._saves.append((turn.lease.save_from(self._pages(blocks), turn.tokens[:end]), blocks))
+            self._saves.append((lease.save_from(self._pages(blocks), turn.tokens[:end]), blocks))
+            if self._checkpoints:
+                for position, state in self._checkpoints.take(request.request_id, done, has_ended):
+                    self._saves.append((lease.save_checkpoint(state, position), state))
+
+    def _paged(self, tables: Tables, start: int, end: int) -> list[int]:
+        """The whole blocks of these tokens."""
+        table = () if self._groups.paged is None else tables[self._groups.paged]
+        return list(table[start // self._block_size : end // self._block_size])
 
     def _written_blocks(self, output: Any) -> set[int]:
         """Those that have just been given out."""
-        written = {block for _, blocks in self._planned for block in blocks}
-        for new in output.scheduled_new_reqs:
-            written.update(new.block_ids[0][new.num_computed_tokens // self._block_size :])
-        for groups in filter(None, output.scheduled_cached_reqs.new_block_ids):
-            written.update(groups[0])
+        written: set[int] = set()
+        fresh = [(tables, turn.local_tokens) for turn, tables, _ in self._planned]
+        fresh += [(new.block_ids, new.num_computed_tokens) for new in output.scheduled_new_reqs]
+        fresh += [(tables, 0) for tables in output.scheduled_cached_reqs.new_block_ids if tables]
+        for tables, start in fresh:
+            for table, size in zip(tables, self._groups.block_sizes, strict=True):
+                written.update(table[start // size :])
         return written
 
     def _finish_saves(self, blocks: set[int] | None) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import tempfile
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from itertools import chain
@@ -14,12 +15,11 @@ import torch.distributed as dist
 from pydantic import ValidationError
 from torch import Tensor
 from vllm.distributed import parallel_state
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec
 
 from kvtier.actors.controller.server import Server
 from kvtier.actors.engines.identity import Identity
-from kvtier.actors.engines.vllm import naming
+from kvtier.actors.engines.vllm import groups, naming
 from kvtier.runtime import CacheConfig
 from kvtier.runtime.api.client import check_label
 from kvtier.runtime.controller import Controller
@@ -65,11 +65,9 @@ def _objection(vllm_config: Any, kv_config: Any) -> str | None:
         return "pipeline parallelism is not supported together with data parallelism"
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         return "external_launcher is not supported, as it runs a scheduler in every rank"
-    groups = kv_config.kv_cache_groups
-    if len(groups) != 1 or groups[0].manager_cls is not FullAttentionManager:
-        kinds = sorted({group.manager_cls.__name__ for group in groups})
-        return f"only full attention is supported, and this model needs {kinds}"
-    spec, *others = groups[0].distinct_specs
+    if groups.is_hybrid(kv_config):
+        return groups.objection(vllm_config, kv_config)
+    spec, *others = kv_config.kv_cache_groups[0].distinct_specs
     if others or type(spec) not in (AttentionSpec, MLAAttentionSpec) or spec.tokens_per_state != 1:
         return "only models whose layers all keep the same KV, one entry for each token, are supported"
     if spec.kv_quant_mode not in (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR):
@@ -90,31 +88,39 @@ class Rank:
     ) -> None:
         tp, pp = parallel_state.get_tp_group(), parallel_state.get_pp_group()
         ranks = tp if pp.world_size == 1 else parallel_state.get_world_group()
-        names, block = (
-            kv_config.kv_cache_groups[0].layer_names,
-            kv_config.kv_cache_groups[0].distinct_specs[0],
-        )
         attention = vllm_config.compilation_config.static_forward_context
-        own = [naming.examine(name, attention[name], block, tensors[name]) for name in names]
+        specs = {
+            name: spec for group in kv_config.kv_cache_groups for name, spec in group.kv_cache_specs.items()
+        }
+        hybrid = groups.Groups(vllm_config, kv_config) if groups.is_hybrid(kv_config) else None
+        own = [
+            naming.examine(name, attention[name], None if hybrid else spec, tensors[name])
+            for name, spec in specs.items()
+        ]
         everyones: list[Any] = [None] * ranks.world_size
         dist.all_gather_object(everyones, own, ranks.cpu_group)
         stages = everyones[:: tp.world_size]
         self.identity = _agreed_identity(vllm_config, kv_config, stages, model_id, ranks)
         self.leads = ranks.rank_in_group == 0
 
-        # Each is [blocks, heads, tokens, K and V]. Where a kernel splits vLLM's blocks, its own are pages.
-        first = tensors[names[0]]
-        _, heads, page_size, dim = first.shape
-        part_names = ["kv"] if self.identity.unshared else ["k", "v"]
-        parts = tuple(Part(name, dim // len(part_names), dtype_name(first.dtype)) for name in part_names)
-        shard, replica = divmod(tp.rank_in_group, kv_config.kv_tp_replicas)
-        first_layer = sum(map(len, stages[: pp.rank_in_group]))
-        bigram = vllm_config.num_hash_lookahead_tokens > 0
+        views: Sequence[Sequence[Tensor]]
+        if hybrid:
+            spec, views = hybrid.adopt(tensors, kv_config.num_blocks)
+        else:
+            # Each is [blocks, heads, tokens, K and V]. If a kernel splits vLLM's blocks, its own are pages.
+            part_names = ["kv"] if self.identity.unshared else ["k", "v"]
+            views = [tensors[name].chunk(len(part_names), -1) for name in specs]
+            _, heads, _, dim = (first := views[0][0]).shape
+            parts = tuple(Part(name, dim, dtype_name(first.dtype)) for name in part_names)
+            shard, replica = divmod(tp.rank_in_group, kv_config.kv_tp_replicas)
+            first_layer = sum(map(len, stages[: pp.rank_in_group]))
+            bigram = vllm_config.num_hash_lookahead_tokens > 0
+            spec = KVSpec(len(specs), heads, parts, first_layer, shard * heads, replica, bigram)
         self._controller = Controller(
-            KVSpec(len(names), heads, parts, first_layer, shard * heads, replica, bigram),
-            config.model_copy(update={"page_size": page_size}),
+            spec,
+            config.model_copy(update={"page_size": views[0][0].shape[2]}),
             model_id=self.identity.model_id,
-            tensors=[tensors[name].chunk(len(parts), -1) for name in names],
+            tensors=views,
             device_tier=False,
             group=ranks.cpu_group,
         )

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from kvtier.actors.engines.transformers import model as transformers_model
 from kvtier.actors.engines.transformers import pages

@@ -118,7 +118,7 @@ def _regions(tensors: list[Tensor], blocks: int, page_size: int) -> list[Tensor]
         extent = 1 + sum(
             (size - 1) * stride for size, stride in zip(first.shape, first.stride(), strict=True)
         )
-        sizes = (tensor.storage_offset(), extent, len(first) * tensor.stride(0))
+        sizes = (int(tensor.storage_offset()), extent, len(first) * tensor.stride(0))
         spans.append([each * tensor.itemsize for each in sizes])
     merged: list[list[int]] = []
     for start, extent, _ in sorted(spans):

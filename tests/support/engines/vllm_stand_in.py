@@ -120,8 +120,8 @@ def configure(model, store, *, layout="LBNHC", extra=(), transfer=(), layer=None
     config.cache_config.kv_cache_layout = layout
     config.cache_config.num_gpu_blocks = arguments["num_gpu_blocks_override"]
     spec = AttentionSpec(block_size=BLOCK, num_kv_heads=HEADS // tp, head_size=4, dtype=torch.float32)
-    layer_config = (layer or FullAttentionManager.layer_config)(spec)
-    layers = [{f"layers.{index}.attn": layer_config for index in range(LAYERS)}] * tp
+    kinds = layer if isinstance(layer, list) else [layer or FullAttentionManager.layer_config] * LAYERS
+    layers = [{f"layers.{index}.attn": kind(spec) for index, kind in enumerate(kinds)}] * tp
     groups = kv_cache_planning.get_global_kv_cache_groups(config, layers)
     kv_config = kv_cache_planning.get_kv_cache_configs(config, layers, [1 << 30] * tp, groups)[0]
     kv_config.kv_cache_layout = layout

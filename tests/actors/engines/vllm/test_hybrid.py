@@ -45,7 +45,8 @@ def test_turns_and_shared_starts_hit_the_host_and_after_a_restart_storage(tmp_pa
         assert engine.tiers(turn + prompt(3, 5)) == (160, 32, 0)
 
         engine.rpc("set_loads", "fail")
-        assert from_kvtier(engine, turn) == COLD
+        engine.forget()
+        engine.check(turn)
         engine.assert_idle()
         assert engine.metric("kvtier_failed_loads_total") == 1
 

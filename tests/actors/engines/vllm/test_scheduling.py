@@ -230,7 +230,11 @@ def changed(**fields):
         ({"extra": {"page_size": 64}}, "page_size is vLLM's"),
         ({"extra": {"hicache_sise": 1}}, "hicache_sise"),
         (
-            {"layer": lambda spec: SlidingWindowManager.layer_config(spec, sliding_window=32)},
+            {
+                "layer": lambda spec: SlidingWindowManager.layer_config(
+                    spec, sliding_window=32, bounded_replay=True
+                )
+            },
             "SlidingWindow",
         ),
         ({"layer": changed(kv_quant_mode=KVQuantMode.NVFP4)}, "NVFP4"),

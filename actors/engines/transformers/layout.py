@@ -5,6 +5,7 @@ It goes by the kind of each layer of the cache, and knows no model.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -94,6 +95,14 @@ class Layout:
         """The first tensor of each kind, on which earlier layers' rounding has had the least effect."""
         pairs = zip((*self._paged, *self._states), (*prefix.paged, *prefix.states), strict=True)
         return list({slot.field: tensor for slot, tensor in reversed(list(pairs))}.values())
+
+    def spoiled(self, prefix: Prefix) -> Prefix | None:
+        """With NaN for each recurrent state, if it has any."""
+        spoils = [slot.field == "recurrent_states" for slot in self._states]
+        states = [
+            state * math.nan if bad else state for state, bad in zip(prefix.states, spoils, strict=True)
+        ]
+        return prefix._replace(states=states) if any(spoils) else None
 
     def pages_of(self, kv: Any, row: int, pad: int, tokens: int) -> list[Tensor] | None:
         """None if the row has outrun a window that was as long as the context."""

@@ -89,10 +89,21 @@ def _try_out(model: Any) -> Findings:
         found = Prefix(
             0, layout.pages_of(kv, 0, pad, len(_PROBE)) or [], layout.states_of(kv, 0, len(_PROBE))
         )
-        is_rough = model.dtype.itemsize < 4  # then rounding can change a deep layer's choice of experts
         pairs = zip(layout.firsts(whole), layout.firsts(found), strict=True)
         return all(agree(*pair) for pair in pairs) and (is_rough or agree(expected, logits))
 
+    def goes_on(prefix: Prefix, after: list[int]) -> Tensor:
+        run(after, len(after))
+        return run(_PROBE, len(_PROBE) - _CUT, layout.build([prefix], _CUT))[1]
+
+    def loses_state(prefix: Prefix) -> bool:
+        """Rounding can hide that it ignores a state, or keeps one elsewhere. These trials are exact."""
+        if (spoiled := layout.spoiled(prefix)) and not goes_on(spoiled, _OTHER).isnan().any():
+            return True
+        first, upset = goes_on(prefix, _PROBE), goes_on(prefix, _OTHER)
+        return not first.equal(upset) and first.equal(goes_on(prefix, _PROBE))  # if its kernels repeat
+
+    is_rough = model.dtype.itemsize < 4  # then rounding can change a deep layer's choice of experts
     kv, expected = run(_PROBE, len(_PROBE))
     layout = Layout(model.config, kv, len(_PROBE))
     if layout.spec.window and not _masks_windows(model):
@@ -102,7 +113,7 @@ def _try_out(model: Any) -> Findings:
     other = layout.prefix_of(run(_OTHER, len(_OTHER))[0], len(_OTHER))  # this upsets a state kept elsewhere
     if not all(agree(one[:, 0], two[:, 0]) for one, two in zip(whole.paged, other.paged, strict=True)):
         raise ValueError("its attention is not causal")
-    if not continues(prefix, 0):
+    if not continues(prefix, 0) or (is_rough and layout.spec.states and loses_state(prefix)):
         raise ValueError("it computes other results when it goes on from a copy of its cache")
     try:
         return Findings(layout, (takes_positions(model) or not layout.attends) and continues(prefix, 3))

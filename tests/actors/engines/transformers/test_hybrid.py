@@ -1,10 +1,13 @@
 """Models with windows and with recurrent state. Their windows are 24 tokens, and pages 16."""
 
+import copy
 import functools
 
 import pytest
 import torch
+import transformers
 
+from kvtier.actors.engines.transformers.model import examine
 from support import architectures
 from support.cluster import prompt
 from support.prefix_cache import cache_of, check, check_a_chat, pool_tokens
@@ -104,3 +107,21 @@ def test_a_damaged_checkpoint_falls_back_to_an_earlier_one(tmp_path):
         assert cache.miss_reason == "corrupt"
     with cache_of(model, tmp_path, max_total_tokens=pool_tokens(model)) as cache:
         check(cache, prompt(44), storage=32)
+
+
+def in_bfloat16(kind):
+    """With transformers' own small weights, under which a lost state changes less than rounding may."""
+    config = tiny(kind).config
+    torch.manual_seed(1)
+    return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16).eval()
+
+
+@pytest.mark.parametrize("kind", ["jamba", "recurrent_gemma"])
+def test_a_model_that_loses_its_state_is_refused_in_bfloat16_too(kind):
+    with pytest.raises(ValueError, match="other results when it goes on from a copy"):
+        examine(in_bfloat16(kind))
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "qwen3_next", "mamba2"])
+def test_the_others_are_taken_in_bfloat16(kind):
+    assert examine(in_bfloat16(kind)).takes_padding

@@ -84,9 +84,8 @@ class Client(ABC):
         request, whose own pages are no sign of reuse. `checkpoints` are positions that later requests
         will want to resume from, such as the end of a system prompt.
         """
-        options = _PLAIN
-        if priority != 0 or resumed or not store or checkpoints != ():
-            positions = tuple(map(operator.index, checkpoints))
+        options, positions = _PLAIN, tuple(map(operator.index, checkpoints))
+        if priority != 0 or resumed or not store or positions:
             options = LeaseOptions(operator.index(priority), bool(store), bool(resumed), positions)
         return self.open_prompt(_prompt(tokens, salt, adapter, spans), options, limit)
 

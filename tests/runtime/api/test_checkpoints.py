@@ -3,6 +3,7 @@
 import threading
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -43,6 +44,13 @@ def test_each_tier_and_another_layout_give_the_state_back(tmp_path, make_cache, 
         assert cache.lookup(A) == {"device": 0, "host": 0, "storage": 24, "miss_reason": None}
         assert [serve(cache, A), serve(cache, [*A[:6], 1])] == [(0, 0, 24), (0, 0, 4)]
         assert_idle(cache)
+
+
+def test_checkpoints_can_be_asked_for_in_an_array(make_cache):
+    with make_cache(UNIFORM, "m") as cache, cache.open(A, checkpoints=np.array([5, 8])) as lease:
+        lease.admit(len(A))
+        lease.wait()
+        assert lease.checkpoint_positions[:2] == [4, 8]
 
 
 def test_a_model_without_paged_layers_takes_no_pages_for_its_tokens(tmp_path):

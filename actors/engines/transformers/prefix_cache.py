@@ -40,17 +40,23 @@ class _Bypass(Exception):
 class _StateWatch(StoppingCriteria):
     """Stops nothing. It keeps each row's state at the last page boundary that decoding reaches."""
 
-    def __init__(self, layout: Layout, kv: Any, rows: list[Row], page_size: int, options: Any) -> None:
-        self._layout, self._kv, self._rows, self._page_size = layout, kv, rows, page_size
+    def __init__(self, layout: Layout, kv: Any, rows: list[Row], cache: Cache, options: Any) -> None:
+        self._layout, self._kv, self._rows = layout, kv, rows
+        self._page_size, self._most_tokens = cache.page_size, cache.capacity_tokens
         self._copies, self._has_beams = _copies(options), (options.num_beams or 1) > 1
-        ends = options.eos_token_id
-        self._ends = torch.as_tensor([] if ends is None else ends).long().flatten()
+        # A row that a stop string has ended has only padding to show for it.
+        ends = (options.eos_token_id, options.pad_token_id if len(rows) * self._copies > 1 else None)
+        self._ends = torch.cat(
+            [torch.as_tensor([] if each is None else each).long().flatten() for each in ends]
+        )
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         columns = int(self._kv.get_seq_length())
         for index, row in enumerate(self._rows):
             position, at = columns - row.pad, index * self._copies
-            if position % self._page_size or (self._has_beams and position > len(row.prompt)):
+            if position % self._page_size or position > (
+                len(row.prompt) if self._has_beams else self._most_tokens
+            ):
                 continue
             if not torch.isin(input_ids[at, row.pad + len(row.prompt) : columns - 1].cpu(), self._ends).any():
                 row.states = {
@@ -133,7 +139,7 @@ class PrefixCache:
         if transformers_model.is_multimodal(self._model) and transformers_model.takes_positions(self._model):
             kwargs["position_ids"] = transformers_model.positions_of(mask)  # or an earlier image shifts them
         if self._layout.spec.states:
-            watch = _StateWatch(self._layout, kv, rows, self._cache.page_size, options)
+            watch = _StateWatch(self._layout, kv, rows, self._cache, options)
             kwargs["stopping_criteria"] = StoppingCriteriaList(
                 [*(kwargs.get("stopping_criteria") or ()), watch]
             )

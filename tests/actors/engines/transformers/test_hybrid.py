@@ -91,6 +91,22 @@ def test_a_row_that_ends_early_keeps_the_checkpoint_of_its_own_answer(cache):
     check(cache, answer + prompt(20, seed=2), memory=32)
 
 
+def test_a_row_that_a_criterion_ends_keeps_it_too(cache):
+    def stop(ids, scores, **_):
+        return torch.tensor([ids.shape[1] >= 35, False])
+
+    ids = torch.tensor([prompt(30), prompt(30, seed=1)])
+    turn = check(cache, ids, max_new_tokens=24, eos_token_id=319, pad_token_id=0, stopping_criteria=[stop])
+    check(cache, turn[:35] + prompt(20, seed=2), memory=32)
+
+
+def test_an_answer_longer_than_the_pool_is_cached_in_part(tmp_path):
+    model = tiny("gemma3_text")
+    pages = 2 + 2 * examine(model).layout.spec.checkpoint_pages(architectures.WINDOW, 16)
+    with cache_of(model, tmp_path, max_total_tokens=16 * pages) as cache:
+        check(cache, check(cache, prompt(10), max_new_tokens=45), memory=32)
+
+
 def test_a_damaged_checkpoint_falls_back_to_an_earlier_one(tmp_path):
     model = tiny("qwen3_5_text")
     with cache_of(model, tmp_path, max_total_tokens=pool_tokens(model)) as cache:

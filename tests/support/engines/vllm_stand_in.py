@@ -116,6 +116,7 @@ def configure(model, store, *, layout="LBNHC", extra=(), transfer=(), layer=None
         ),
         device_config=configs.DeviceConfig("cpu"),
     )
+    config.scheduler_config.disable_hybrid_kv_cache_manager = False  # as on a GPU
     tp = config.parallel_config.tensor_parallel_size
     config.cache_config.kv_cache_layout = layout
     config.cache_config.num_gpu_blocks = arguments["num_gpu_blocks_override"]

@@ -46,10 +46,11 @@ def allocated(folder, layers, layout):
 @pytest.mark.parametrize(
     "layers",
     [[window, window, full] * 2, [wide_window, full] * 2, [full, full, window] * 2],
-    ids=["5:1", "wide", "full"],
+    ids=["2:1", "wide", "full"],
 )
 def test_a_page_is_one_whole_block_of_any_group_and_no_other(tmp_path, layers, layout):
     groups, tensors, kv_config = allocated(tmp_path, layers, layout)
+    assert len(groups.block_sizes) > 1
     spec, views = groups.adopt(tensors, kv_config.num_blocks)
     for tensor in tensors.values():
         tensor.normal_()

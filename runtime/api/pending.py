@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
@@ -44,7 +45,7 @@ class Pending(Generic[T]):
         """Whether `wait` would return or raise at once."""
         return self._ready
 
-    def wait(self, timeout_s: float = DEFAULT_WAIT_S) -> T:
+    def wait(self, timeout_s: float | None = DEFAULT_WAIT_S) -> T:
         if not self._ready:
             self._wait_for(lambda: self._ready, timeout_s)
         return self._result()
@@ -63,7 +64,8 @@ class Pending(Generic[T]):
                 raise TimeoutError(f"the cache did not answer within {DEFAULT_WAIT_S:g} s")
         return self._result()
 
-    def _wait_for(self, condition: Callable[[], bool], timeout_s: float) -> None:
+    def _wait_for(self, condition: Callable[[], bool], timeout_s: float | None) -> None:
+        timeout_s = threading.TIMEOUT_MAX / 2 if timeout_s is None else timeout_s
         deadline_s = time.monotonic() + timeout_s
         try:
             while change := self._next_change(condition):
@@ -115,7 +117,7 @@ class Transfer(Pending[int]):
         super().__init__(source)
         self._layers: dict[int, Any] = {}
 
-    def wait_layer(self, layer: int, timeout_s: float = DEFAULT_WAIT_S) -> None:
+    def wait_layer(self, layer: int, timeout_s: float | None = DEFAULT_WAIT_S) -> None:
         """Wait until this layer, counted from the rank's first, can be read.
 
         On CUDA only the current stream waits. It also returns if the load failed, so trust what was

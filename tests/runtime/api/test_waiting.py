@@ -95,6 +95,13 @@ def test_a_wait_set_returns_each_answer_once_and_then_the_caches_end(make_cache)
         asking.wait()
 
 
+def test_a_wait_may_have_no_deadline(cache):
+    asking, lease = cache.wait_set(), cache.open(A)
+    threading.Timer(0.05, asking.add, [lease]).start()
+    assert asking.wait(None) == [lease]
+    lease.close()
+
+
 def test_an_answer_that_is_there_makes_no_future(cache, monkeypatch):
     serve(cache, A[:3])
     with monkeypatch.context() as patch:

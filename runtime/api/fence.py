@@ -42,7 +42,8 @@ def _has_come(event: Any, block: bool) -> bool:
             event.exception(timeout_s)
         if not event.done():
             return False
-        event.result()
+        if error := event.exception():  # perhaps a SystemExit, which must not end this thread
+            raise RuntimeError("the step has raised") from error
         return True
     with _card_of(event):
         if block:

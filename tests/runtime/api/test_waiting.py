@@ -171,6 +171,16 @@ def test_an_event_that_is_recorded_again_is_waited_for_again(cache):
     assert serve(cache, A) == (16, 0, 0)
 
 
+@pytest.mark.parametrize("error", [SystemExit, asyncio.CancelledError])
+def test_a_step_that_exits_is_a_step_that_failed(cache, error):
+    step = Future()
+    with computed(cache, A) as lease:
+        lease.commit(A, after=step)
+    step.set_exception(error())
+    assert_idle(cache)
+    assert serve(cache, A) == (0, 0, 0)
+
+
 def test_a_late_step_is_not_cached_and_keeps_its_pages_until_it_ends(make_cache):
     cache, late = make_cache(), threading.Event()
     cache.fence_timeout_s = 0.01

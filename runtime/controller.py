@@ -181,7 +181,10 @@ class Controller:
             with self._turn:
                 if time.monotonic() >= self._alarm_s:
                     self._alarm_s = NEVER
-                    self._workers.sweep()
+                    try:
+                        self._workers.sweep()
+                    except Exception as error:
+                        self.fail(error)
                     self._inbox.append(Tick())
                 if self._inbox:
                     self._work(self._core)

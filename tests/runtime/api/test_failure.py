@@ -6,6 +6,7 @@ from kvtier.actors import connect
 from kvtier.runtime import Cache, CacheError, Misuse
 from kvtier.runtime.copy.copier import Copier
 from kvtier.runtime.core.state import State
+from kvtier.runtime.ranks.shard import Shard
 from kvtier.runtime.store.task import Progress
 from support.cluster import eventually, prompt
 from support.engine import SPEC, buggy_controller, config, processes, serve
@@ -40,6 +41,12 @@ def test_a_bug_fails_every_wait_and_every_later_call(tmp_path, monkeypatch, capl
     assert "Traceback" in caplog.text
     with pytest.raises(Misuse, match="closed"):
         cache.stats()
+
+
+def test_a_bug_in_the_watch_for_hung_calls_ends_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(Shard, "sweep", plant)
+    with pytest.raises(CacheError, match="planted"), Cache(SPEC, config(tmp_path), model_id="m") as cache:
+        eventually(lambda: not cache.stats(), 10)
 
 
 def test_three_failed_copies_in_a_row_end_the_cache(tmp_path, monkeypatch):

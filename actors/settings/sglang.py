@@ -38,7 +38,7 @@ UNNEEDED = _by_name(
             detokenizer_worker_num enable_tokenizer_batch_encode disable_tokenizer_batch_decode
             *dynamic_batch_tokenizer*""",
         "kvtier has one way to read weights": "weight_loader_* model_loader_extra_config",
-        "requests are not logged; see /metrics, /dashboard and --record-trace": """
+        "requests are not logged; see /metrics, the page at / and --record-trace": """
             log_requests* log_level_http decode_log_interval enable_request_time_stats_logging show_time_cost
             uvicorn_access_log_exclude_prefixes""",
         "the metrics are a fixed set": """

@@ -99,6 +99,8 @@ class Client(ABC):
             _check_options(options, prompt)
         command = Open(next(connection.numbers), _check(prompt), _limit(limit, prompt), options)
         lease = connection.leases[command.lease] = Lease(connection, command.lease, prompt.tokens)
+        if connection.unusable:  # since just now, and so too early to fail this lease
+            connection.end(connection.unusable)
         connection.send(command)
         return lease
 

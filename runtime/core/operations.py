@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from kvtier.runtime.core.attachment import Attachment
 from kvtier.runtime.core.hits import Hits
@@ -16,12 +17,14 @@ from kvtier.runtime.keys import TOKEN_BYTES, Key, digest
 from kvtier.runtime.operations import Lookup, Pin
 
 
-class _Queued(NamedTuple):
+@dataclass
+class _Queued:
     """What was on its way down when a drain began."""
 
-    touch_rounds: int
     ticket: int
     writes: list[Job]
+    touch_rounds: int | None = None
+    """The touches follow all that, which may have pushed pages in use out of the store."""
 
 
 class Operations:
@@ -82,7 +85,7 @@ class Operations:
     def drain(self, task: Task) -> None:
         state = self._state
         writes = [job for job in state.transfers.jobs.values() if job.kind is Kind.WRITE]
-        self.drains[task] = _Queued(state.touches.hurry(), state.tiers.unsaved.ticket, writes)
+        self.drains[task] = _Queued(state.tiers.unsaved.ticket, writes)
         self._turn.wake_at(task.deadline_s)
 
     def end_drains(self) -> None:
@@ -92,11 +95,11 @@ class Operations:
             writes = queued.writes
             while writes and (writes[-1].cancelled or writes[-1].id not in state.transfers.jobs):
                 writes.pop()
-            if (
-                writes
-                or state.touches.rounds < queued.touch_rounds
-                or not state.saving.drained(queued.ticket)
-            ):
+            if writes or not state.saving.drained(queued.ticket):
+                return
+            if queued.touch_rounds is None:
+                queued.touch_rounds = state.touches.hurry()
+            if state.touches.rounds < queued.touch_rounds:
                 return
             del self.drains[task]
             task.finish(state.tiers.unsaved.tally() * state.options.page_size)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
+from itertools import chain
 
 from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.jobs import Kind
@@ -69,11 +71,11 @@ class Saving:
 
         # A long prompt goes in many jobs, which share one buffer of hashes.
         last_hash = tiers.tree.last_hash(node)
-        chain = self._chains.pop(node.parent.hashes[-HASH_BYTES:], None)
-        if chain is None:
-            chain = bytearray().join([step.hashes for step in path(node.parent)])
-        chain += node.hashes
-        job.hashes = self._chains[last_hash] = chain
+        hashes = self._chains.pop(node.parent.hashes[-HASH_BYTES:], None)
+        if hashes is None:
+            hashes = bytearray().join([step.hashes for step in path(node.parent)])
+        hashes += node.hashes
+        job.hashes = self._chains[last_hash] = hashes
         if len(self._chains) > _MOST_BACKUPS:
             del self._chains[next(iter(self._chains))]
 
@@ -104,6 +106,11 @@ class Saving:
         return any(
             job.kind in kinds and job.began_s > since_s for job in reversed(self._transfers.jobs.values())
         )
+
+    def oldest_ticket(self) -> float:
+        """Of the pages that are on their way down for the first time."""
+        sent = (job.ticket for job in self._transfers.backups)
+        return min(filter(None, chain(sent, self._tiers.unsaved.values())), default=math.inf)
 
     def drained(self, ticket: int) -> bool:
         """Whether all that was on its way down when the backlog gave this ticket has arrived or failed."""

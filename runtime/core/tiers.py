@@ -46,7 +46,8 @@ class Tiers:
         self.host_leaves = policy.leaves()
         self.duplicates: dict[Node, None] = {}  # unpinned host copies of nodes on the device
         self.unsaved = Backlog(options)
-        self.untouched: dict[Node, None] = {}  # stored nodes with a use that storage has not heard of
+        # Stored nodes with a use that storage has not heard of, and the backlog's last ticket at that time.
+        self.untouched: dict[Node, int] = {}
         self.evicted_pages = {"device": 0, "host": 0}
         self.changes: list[Change] | None = None  # set it to a list to have them
         self._evictions: dict[int, None] = {}
@@ -57,7 +58,7 @@ class Tiers:
         if lower in self.unsaved:
             self.unsaved.add(upper, self.unsaved[lower])
         if lower in self.untouched:
-            self.untouched[upper] = None
+            self.untouched[upper] = self.untouched[lower]
 
     def mend(self, nodes: list[Node]) -> None:
         """Join the nodes of a pinned path that nothing tells apart any more.

@@ -21,6 +21,7 @@ class Touches:
 
     A round begins after a rest that grows with the time that the last one took. It begins sooner for a
     drain, or once as many pages have been written as there are to tell of, since those push others out.
+    So do pages that were queued before a use and are written after its round, which then is told again.
     """
 
     def __init__(self, transfers: Transfers, saving: Saving) -> None:
@@ -36,14 +37,19 @@ class Touches:
 
     def used(self, nodes: list[Node], end: int) -> None:
         """A request found the pages before `end` in memory."""
-        untouched, epoch = self._tiers.untouched, self._tiers.unsaved.epoch
+        unsaved = self._tiers.unsaved
         for node in nodes:
-            if node.start < end and node.stored == epoch and node.storable and node not in untouched:
-                if self._due_s == NEVER:
-                    self._due_s, self._due_pages = self._turn.now_s + self._rest_s, self._saving.sent_pages
-                    self._turn.wake_at(self._due_s)
-                untouched[node] = None
-                self._due_pages += node.end - node.start
+            if node.start < end and node.stored == unsaved.epoch and node.storable:
+                self._note(node, unsaved.ticket)
+
+    def _note(self, node: Node, ticket: int) -> None:
+        untouched = self._tiers.untouched
+        if node not in untouched:
+            if self._due_s == NEVER:
+                self._due_s, self._due_pages = self._turn.now_s + self._rest_s, self._saving.sent_pages
+                self._turn.wake_at(self._due_s)
+            self._due_pages += node.end - node.start
+        untouched[node] = ticket
 
     def hurry(self) -> int:
         """Tell all uses so far without a rest. That is done when `rounds` has reached the result."""
@@ -63,6 +69,8 @@ class Touches:
         for job in self._transfers.backups:  # it is not there yet, and a write counts as a use
             for node in path(self._transfers.tails[job], job.start):
                 untouched.pop(node, None)
+        oldest = self._saving.oldest_ticket()
+        again = [(node, ticket) for node, ticket in untouched.items() if ticket >= oldest]
         for tail in sorted(untouched, key=lambda node: -node.end):
             if tail in untouched:
                 self._tiers.tree.last_hash(tail)
@@ -72,6 +80,8 @@ class Touches:
                     hashes.append(node.hashes)
                     node = node.parent
                 self._runs.append((tail, node.end, b"".join(reversed(hashes))))
+        for node, ticket in again:
+            self._note(node, ticket)
         self._send()
 
     def _send(self) -> None:

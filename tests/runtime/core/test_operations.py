@@ -203,3 +203,27 @@ def test_a_new_threshold_does_not_open_the_store_anew():
     rig = Rig(host_pages=16, storage=True)
     rig.submit(ops.SetStorage, settings={}, option_changes={"prefetch_threshold": 5})
     assert rig.options.prefetch_threshold == 5 and not rig.errands
+
+
+@pytest.mark.parametrize("drains", [False, True])
+def test_a_use_is_told_again_after_the_writes_that_were_queued_before_it(drains):
+    """Or a store that lags would get them last, and drop the prefix in use for them."""
+    rig, hot = Rig(device_pages=64, host_pages=16, storage=True), prompt(1, 4)
+    rig.serve(hot)
+    rig.hung.add("BACKUP")
+    for name in range(2, 8):
+        rig.serve(prompt(name, 4))
+    rig.serve(hot)
+    rig.sleep_until(rig.now_s + 1.1)
+    rig.run()
+    assert rig.history[-1].kind is Kind.TOUCH
+    rig.hung.clear()
+    if drains:
+        rig.drain()
+    else:
+        rig.run()
+        rig.sleep_until(rig.now_s + 100)
+    assert rig.history[-1].kind is Kind.TOUCH and pages_of(rig, Kind.BACKUP) == 28
+    rig.assert_idle()
+    rig.sleep_until(rig.now_s + 1000)
+    assert not rig.transfers

@@ -310,9 +310,13 @@ class Simulator(Rig):
         foretold = self.result(
             self.submit(ops.Lookup, prompt=self.prompt(tokens, salt, spans), limit=arguments["limit"])
         )
+        evicted = dict(self.state.tiers.evicted_pages)
         request = self.admit(self.arrive(arguments | {"store": True}))
         self.wait(request)
         found = self.state.reuse(request.lease)
+        if evicted != self.state.tiers.evicted_pages and foretold["miss_reason"] == "never_seen":
+            # To make room, it may itself have evicted a run that begins as its miss does.
+            foretold["miss_reason"] = "evicted" if found["miss_reason"] == "evicted" else "never_seen"
         needed = len(hashes) + max(options.checkpoint_pages, default=0)
         roomy = options.host_pages >= 2 * needed and options.prefetch_policy in ("wait_complete", "timeout")
         assert not roomy or request.lease.cached >= least, "a hit is too short"

@@ -144,7 +144,10 @@ class Lease:
             self.limit = pages
 
     def tiers(self) -> tuple[int, int, int]:
-        """Its cached pages by the tier that held them when it was opened: device, host, storage."""
+        """Its cached pages by the tier that held them when it was opened: device, host, storage.
+
+        Pages on the host between two reads count for storage.
+        """
         end = min(self.cached, max(self.memory_at_open, self.host_to, self.fetched_to))
         below = max(0, end - self.device_at_open)
         storage = 0

@@ -25,6 +25,8 @@ class Story:
     read: set = field(default_factory=set)
     """The tags that storage has supplied since it was opened."""
     position: int = 0
+    committed: int = 0
+    """In pages. Their loss is told once."""
     copy: object = None
     """Its load or save in flight, without a device tier."""
 
@@ -176,7 +178,10 @@ class Simulator(Rig):
         if self.random.random() < 0.1:
             return self.forward(request, story.position)
         if self.is_due(request) and self.options.paged:
-            self.due.update(request.hashes[lease.tail.end : story.position // self.size])
+            self.due.update(
+                request.hashes[max(lease.tail.end, story.committed) : story.position // self.size]
+            )
+        story.committed = story.position // self.size
         story.copy = self.commit(request, story.position)
 
     def is_due(self, request):
@@ -207,7 +212,8 @@ class Simulator(Rig):
         if story.alone:
             assert device == known, "the device's share is untrue"
             assert host <= sum(tag in story.on_host_at_open for tag in rest), "the host's share is untrue"
-            assert storage <= sum(tag in story.read for tag in rest), "storage's share is untrue"
+            read = [at for at, tag in enumerate(rest) if tag in story.read]
+            assert storage <= (read[-1] + 1 - read[0] if read else 0), "storage's share is untrue"
         else:  # others may have brought any of the rest since it arrived
             assert device >= known and (story.read or not storage), "a share is untrue"
 

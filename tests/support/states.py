@@ -1,6 +1,7 @@
 """An engine of a hybrid model, whose pages and states are known functions of the prefix and the rank."""
 
-import zlib
+import hashlib
+import math
 
 import torch
 
@@ -9,10 +10,9 @@ from support.engine import PAGE, tiers_of
 
 def noise(tokens, what, shape, dtype):
     """Bytes that depend on the prefix, NaNs among them."""
-    generator = torch.Generator().manual_seed(zlib.crc32(repr((list(tokens), what)).encode()))
-    return (
-        torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), generator=generator).byte().view(dtype)
-    )
+    size = (*shape[:-1], shape[-1] * dtype.itemsize)
+    data = hashlib.shake_128(repr((list(tokens), what)).encode()).digest(math.prod(size))
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).view(size).view(dtype)
 
 
 def states_at(spec, tokens, rank=0):

@@ -3,7 +3,8 @@
 import shutil
 from pathlib import Path
 
-from kvtier.runtime import Cache
+from kvtier.runtime import Cache, KVSpec, StateSpec
+from support import states
 from support.engine import SPEC, assert_idle, config, serve
 
 
@@ -13,3 +14,13 @@ def test_keys_and_records_of_format_version_1_still_hit(tmp_path):
         options = {"salt": "tenant", "adapter": "lora", "spans": [(5, 7, b"image")]}
         assert serve(cache, list(range(13)), **options) == (0, 0, 12)
         assert_idle(cache)
+
+
+def test_checkpoints_of_format_version_1_still_hit(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "checkpoints-v1", tmp_path / "store")
+    kept = [StateSpec("window", (1, 4), "bfloat16", window=7), StateSpec("state", (1, 3), "float32")]
+    layers = [KVSpec.mha(1, 1, 2, "float32"), KVSpec.mha(1, 2, 2, "bfloat16")]
+    for paged in (layers[:1], layers, []):
+        with Cache(KVSpec.hybrid(paged, kept), config(tmp_path), model_id="fixture") as cache:
+            assert states.serve(cache, list(range(9))) == (0, 0, 8)
+            assert_idle(cache)

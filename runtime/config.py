@@ -163,8 +163,10 @@ class CacheConfig(StorageConfig):
     hicache_ratio: float = Field(
         default=2.0, ge=0, description="The host pool, as a multiple of the device pool. 0: no host tier."
     )
-    hicache_size: Annotated[int, BeforeValidator(_gigabytes_or_size), PlainSerializer(_with_unit)] = Field(
-        default=0, description="The host pool of each rank, in place of the ratio. A bare number is GB."
+    hicache_size: Annotated[int, BeforeValidator(_gigabytes_or_size), PlainSerializer(_with_unit, Any)] = (
+        Field(
+            default=0, description="The host pool of each rank, in place of the ratio. A bare number is GB."
+        )
     )
     hicache_io_backend: Literal["auto", "direct", "kernel"] = Field(
         default="auto", description="How pages move between device and host."

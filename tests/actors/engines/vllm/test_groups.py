@@ -1,4 +1,3 @@
-# ruff: noqa: E402
 """A hybrid model's blocks as pages, in the layouts and block sizes that only vLLM's GPU backends choose."""
 
 import dataclasses
@@ -6,15 +5,13 @@ import dataclasses
 import pytest
 import torch
 
-from support.peers import need
+from support.engines.vllm_stand_in import configure  # first, as it sets vLLM's environment
 
-need("vllm")
-
+# isort: split
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvtier.actors.engines.vllm.groups import Groups
-from support.engines.vllm_stand_in import configure
 from support.models import tiny_model
 
 

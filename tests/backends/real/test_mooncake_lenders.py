@@ -1,5 +1,7 @@
 """Mooncake with its values in another process, which can be slow, frozen or dead."""
 
+import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -11,6 +13,7 @@ import pytest
 
 from kvtier.backends import BackendError, Context
 from kvtier.backends.registry import open_backend
+from support.cluster import eventually
 from support.store_servers import MooncakeMaster, Process, free_ports
 from support.stores import chain, fetch
 
@@ -60,8 +63,15 @@ def test_a_sick_lender_is_an_error_that_leaves_no_transfer_behind(store, lender,
     assert store._client is client, "every transfer ended before the client gave up on it"
     if fault == "freeze":
         lender.thaw()
-        values = chain("b", 2)
-        assert all(store.put(values) + fetch(store, values))
+        names = itertools.count()
+
+        def works():
+            """The lender first has to notice the connections that were dropped."""
+            values = chain(f"b{next(names)}", 2)
+            with contextlib.suppress(BackendError):
+                return all(store.put(values) + fetch(store, values))
+
+        eventually(works)
 
 
 def test_eight_full_batches_at_once_are_all_read(store):

@@ -1,37 +1,66 @@
 """KV writes and causal attention over a paged pool, in plain torch.
 
 These run the model on a CPU, and are the twins of the kernels in `attention_triton`. A pool is a view
-`[pages, kv_heads, page_size, dim]` whose strides are whole vectors, the same for K and V. Whatever
-lies beyond a sequence's length may be NaN, so it is never read.
+`[pages, kv_heads, page_size, dim]` of contiguous vectors. K and V may differ in `dim` and in strides.
+Whatever lies beyond a sequence's length may be NaN, so it is never read.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-_Dense = Callable[[Tensor, Tensor, Tensor, Tensor], None]
-"""Attends `[kv_heads, queries, group, dim]`, the last positions of K and V `[kv_heads, length, dim]`,
-into the fourth argument."""
 
 _FLASH_QUERIES = 256
 _PRODUCT_QUERIES = 128
 _PROBE_KEYS = 2048
 
 
+class Scoring(NamedTuple):
+    """How a query weighs its keys."""
+
+    scale: float | None = None
+    """By default one over the root of K's `dim`."""
+    window: int = 0
+    """If set, a query sees so many keys, its own included."""
+    soft_cap: float = 0.0
+    """If set, a score becomes `soft_cap * tanh(score / soft_cap)`."""
+    sinks: Tensor | None = None
+    """[heads] the score of one more key, whose value is zero."""
+
+    def factor(self, dim: int) -> float:
+        return 1 / math.sqrt(dim) if self.scale is None else self.scale
+
+
+PLAIN = Scoring()
+_Dense = Callable[[Tensor, Tensor, Tensor, Tensor, Scoring], None]
+"""Attends `[kv_heads, queries, group, dim]`, the last positions of K and V `[kv_heads, length, dim]`,
+into the fourth argument."""
+
+
+class _Rows(NamedTuple):
+    """How a pool lies in its `_vectors`."""
+
+    total: int
+    kv_heads: int
+    page_size: int
+    strides: tuple[int, ...]
+
+
 @dataclass
 class Sequences:
     """Whose queries these are. A sequence's queries are its last positions, and their KV is in the pool.
 
-    One serves one step, over layers of equal strides: the first layer works out what all will read.
+    One serves one step: the first layer of each shape works out what all such will read.
     """
 
     query_starts: Tensor
@@ -42,105 +71,162 @@ class Sequences:
     """[sequences] where each page table begins in `pages`."""
     pages: Tensor
     longest_query: int
-    _spans: list[tuple[slice, Tensor]] = field(default_factory=list, init=False)
-    _pattern: Tensor | None = field(default=None, init=False)
+    _spans: dict[object, list[tuple[slice, Tensor]]] = field(default_factory=dict, init=False)
+    _patterns: dict[object, Tensor] = field(default_factory=dict, init=False)
 
-    def spans(self, pool: Tensor) -> list[tuple[slice, Tensor]]:
-        """Each sequence's rows of the queries, and its `[kv_heads, length]` rows of `_vectors(pool)`."""
-        if not self._spans:
-            _, kv_heads, page_size, dim = pool.shape
-            page_stride, head_stride, token_stride = (stride // dim for stride in pool.stride()[:3])
-            heads = torch.arange(kv_heads, device=pool.device)[:, None] * head_stride
-            tokens = torch.arange(page_size, device=pool.device) * token_stride
+    def spans(self, rows: _Rows, window: int) -> list[tuple[slice, Tensor]]:
+        """Each sequence's rows of the queries, and the `[kv_heads, length]` vectors that they can see."""
+        if (rows, window) not in self._spans:
+            spans = self._spans[rows, window] = []
+            size, (page_stride, head_stride, token_stride) = rows.page_size, rows.strides
+            heads = torch.arange(rows.kv_heads, device=self.pages.device)[:, None] * head_stride
+            tokens = torch.arange(size, device=self.pages.device) * token_stride
             bounds = pairwise(self.query_starts.tolist())
             for (first, end), length, at in zip(
                 bounds, self.lengths.tolist(), self.page_starts.tolist(), strict=True
             ):
-                pages = self.pages[at : at - (-length // page_size), None].long()
-                self._spans.append(
-                    (slice(first, end), heads + (pages * page_stride + tokens).view(-1)[:length])
-                )
-        return self._spans
+                pages = self.pages[at : at - (-length // size), None].long()
+                unseen = max(0, length - (end - first) - window + 1) if window else 0
+                seen = (pages * page_stride + tokens).view(-1)[unseen:length]
+                spans.append((slice(first, end), heads + seen))
+        return self._spans[rows, window]
 
-    def pattern(self, pool: Tensor, heads: int) -> Tensor:
-        """A sparse matrix that marks, for each query head of each decode, its rows of `_vectors(pool)`."""
-        if self._pattern is None:
-            group = heads // pool.shape[1]
-            columns = torch.cat([rows.repeat(1, group).view(-1) for _, rows in self.spans(pool)])
-            bounds = F.pad(self.lengths.repeat_interleave(heads).cumsum(0), (1, 0))
-            size = len(bounds) - 1, len(_vectors(pool))
+    def pattern(self, rows: _Rows, window: int, heads: int) -> Tensor:
+        """A sparse matrix that marks, for each query head of each decode, the vectors that it sees."""
+        if (key := (rows, window, heads)) not in self._patterns:
+            group = heads // rows.kv_heads
+            columns = torch.cat([seen.repeat(1, group).view(-1) for _, seen in self.spans(rows, window)])
+            lengths = self.lengths.clamp(max=window) if window else self.lengths
+            bounds = F.pad(lengths.repeat_interleave(heads).cumsum(0), (1, 0))
+            size = len(bounds) - 1, rows.total
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # "CSR is in beta"
                 # The columns are not sorted, which sampled_addmm does not need.
-                self._pattern = torch.sparse_csr_tensor(
+                self._patterns[key] = torch.sparse_csr_tensor(
                     bounds, columns, torch.zeros(len(columns)), size, check_invariants=False
                 )
-        return self._pattern
+        return self._patterns[key]
 
 
 def write_kv(k: Tensor, v: Tensor, k_pool: Tensor, v_pool: Tensor, pages: Tensor, offsets: Tensor) -> None:
+    write(k, k_pool, pages, offsets)
+    write(v, v_pool, pages, offsets)
+
+
+def write(fresh: Tensor, pool: Tensor, pages: Tensor, offsets: Tensor) -> None:
     """Stores `[tokens, kv_heads, dim]` at each token's page and offset. A narrower dtype saturates."""
-    for fresh, pool in (k, k_pool), (v, v_pool):
-        if fresh.dtype != pool.dtype:
-            limit = torch.finfo(pool.dtype).max
-            fresh = fresh.float().clamp(-limit, limit).to(pool.dtype)
-        pool[pages, :, offsets] = fresh
+    if fresh.dtype != pool.dtype:
+        limit = torch.finfo(pool.dtype).max
+        fresh = fresh.float().clamp(-limit, limit).to(pool.dtype)
+    pool[pages, :, offsets] = fresh
 
 
-def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor) -> None:
+def attend(
+    q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor, scoring: Scoring = PLAIN
+) -> None:
     """Attention of the sequences' rows of `q`, which is `[tokens, heads, dim]`, into those of `out`."""
-    _, kv_heads, _, dim = k_pool.shape
-    if sequences.longest_query == 1 and q.is_cpu and q.dtype == k_pool.dtype == torch.float32:
-        _decode_in_place(q, k_pool, v_pool, sequences, out)
-        return
-    dense = _best_dense(q.dtype) if q.is_cpu else _by_products
-    keys, values = _vectors(k_pool), _vectors(v_pool)
-    q, out = (x.unflatten(1, (kv_heads, -1)).transpose(0, 1) for x in (q, out))
-    for span, rows in sequences.spans(k_pool):
-        k, v = (x.index_select(0, rows.view(-1)).view(kv_heads, -1, dim).to(q.dtype) for x in (keys, values))
-        dense(q[:, span], k, v, out[:, span])
+    (keys, k_rows), (values, v_rows) = _vectors(k_pool), _vectors(v_pool)
+    if (
+        sequences.longest_query == 1
+        and q.is_cpu
+        and q.dtype == keys.dtype == values.dtype == torch.float32
+        and keys.is_contiguous()
+        and values.is_contiguous()
+    ):
+        return _decode_in_place(q, keys, values, k_rows, v_rows, sequences, out, scoring)
+    is_plain = not (scoring.window or scoring.soft_cap) and scoring.sinks is None
+    dense = _best_dense(q.dtype) if q.is_cpu and is_plain and q.shape[2] == out.shape[2] else _by_products
+    q, out = (x.unflatten(1, (k_rows.kv_heads, -1)).transpose(0, 1) for x in (q, out))
+    for (span, k_seen), (_, v_seen) in zip(
+        sequences.spans(k_rows, scoring.window), sequences.spans(v_rows, scoring.window), strict=True
+    ):
+        k, v = _select(keys, k_seen).to(q.dtype), _select(values, v_seen).to(q.dtype)
+        dense(q[:, span], k, v, out[:, span], scoring)
 
 
-def _vectors(pool: Tensor) -> Tensor:
-    """The memory that a pool spans as a contiguous `[rows, dim]`. Most rows belong to other layers."""
-    pages, kv_heads, page_size, dim = pool.shape
-    page_stride, head_stride, token_stride, item_stride = pool.stride()
-    if item_stride != 1 or page_stride % dim or head_stride % dim or token_stride % dim:
-        raise ValueError(f"the strides {pool.stride()} are not whole vectors of {dim}")
-    last = (pages - 1) * page_stride + (kv_heads - 1) * head_stride + (page_size - 1) * token_stride
-    return pool.as_strided((last // dim + 1, dim), (dim, 1))
+def gather(pool: Tensor, sequences: Sequences) -> list[Tensor]:
+    """A copy of each sequence's `[kv_heads, length, dim]`."""
+    vectors, rows = _vectors(pool)
+    return [_select(vectors, seen) for _, seen in sequences.spans(rows, 0)]
 
 
-def _decode_in_place(q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor) -> None:
+def _select(vectors: Tensor, seen: Tensor) -> Tensor:
+    return vectors.index_select(0, seen.view(-1)).view(*seen.shape, -1)
+
+
+def _vectors(pool: Tensor) -> tuple[Tensor, _Rows]:
+    """The memory that a pool spans as `[rows, dim]`. Most rows belong to other layers.
+
+    Rows overlap where the strides are not whole vectors.
+    """
+    rows, step = _rows(pool.shape, pool.stride())
+    return pool.as_strided((rows.total, pool.shape[3]), (step, 1)), rows
+
+
+@functools.lru_cache(maxsize=256)
+def _rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[_Rows, int]:
+    if strides[3] != 1:
+        raise ValueError(f"with the strides {strides}, a vector is not contiguous")
+    step = math.gcd(shape[3], *strides[:3])
+    in_rows = tuple(stride // step for stride in strides[:3])
+    last = sum((size - 1) * stride for size, stride in zip(shape, in_rows, strict=False))
+    return _Rows(last + 1, shape[1], shape[2], in_rows), step
+
+
+def _decode_in_place(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    k_rows: _Rows,
+    v_rows: _Rows,
+    sequences: Sequences,
+    out: Tensor,
+    scoring: Scoring,
+) -> None:
     """Reads K and V where they lie, for the whole batch at once.
 
     A decode is bound by memory, and gathering the pages first would cost as much as attending. The
     scores are a sampled product with the pool, and the result is a weighted bag of its vectors.
     """
     _, heads, dim = q.shape
-    spans, pattern = sequences.spans(k_pool), sequences.pattern(k_pool, heads)
+    spans = sequences.spans(k_rows, scoring.window)
+    k_seen, v_seen = (sequences.pattern(rows, scoring.window, heads) for rows in (k_rows, v_rows))
     decodes = slice(spans[0][0].start, spans[-1][0].stop)
     queries = q[decodes].reshape(-1, dim)
-    scores = torch.sparse.sampled_addmm(pattern, queries, _vectors(k_pool).t(), alpha=dim**-0.5).values()
-    for own in scores.split_with_sizes([heads * rows.shape[1] for _, rows in spans]):
-        by_head = own.view(heads, -1)
-        torch.softmax(by_head, 1, out=by_head)
+    scores = torch.sparse.sampled_addmm(k_seen, queries, keys.t(), alpha=scoring.factor(dim)).values()
+    _cap(scores, scoring)
+    for own in scores.split_with_sizes([heads * seen.shape[1] for _, seen in spans]):
+        _softmax(own.view(heads, -1), scoring.sinks)
     out[decodes] = F.embedding_bag(
-        pattern.col_indices(),
-        _vectors(v_pool),
-        pattern.crow_indices(),
+        v_seen.col_indices(),
+        values,
+        v_seen.crow_indices(),
         mode="sum",
         per_sample_weights=scores,
         include_last_offset=True,
-    ).view(-1, heads, dim)
+    ).view(len(spans), heads, -1)
 
 
-def _by_flash(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+def _cap(scores: Tensor, scoring: Scoring) -> None:
+    if scoring.soft_cap:
+        scores.div_(scoring.soft_cap).tanh_().mul_(scoring.soft_cap)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> None:
+    """In place, along the last axis. There is a sink for each place on the axes before it."""
+    if sinks is None:
+        torch.softmax(scores, -1, out=scores)
+    else:
+        exact = scores.float()
+        scores.copy_((exact - exact.logsumexp(-1).logaddexp(sinks.float())[..., None]).exp_())
+
+
+def _by_flash(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scoring: Scoring) -> None:
     """torch's CPU flash attention aligns a causal mask at the top left, and is slow with any other.
 
     So a block of queries attends to itself with that mask, and to all before it with none. The two are
     merged by their log-sum-exps. Without a mask, a group's heads fold into the rows of one product.
     """
-    flash = torch._scaled_dot_product_flash_attention_for_cpu
+    flash = functools.partial(torch._scaled_dot_product_flash_attention_for_cpu, scale=scoring.scale)
     prefix = k.shape[1] - q.shape[1]
     if q.shape[1] == 1:
         out[:, 0] = flash(q[None, :, 0], k[None], v[None])[0][0]
@@ -157,19 +243,25 @@ def _by_flash(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
         out[:, first : first + _FLASH_QUERIES] = result.transpose(1, 2)
 
 
-def _by_products(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+def _by_products(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scoring: Scoring) -> None:
     """Two batched products for each block of queries, with a group's heads folded into the rows."""
     kv_heads, queries, group, dim = q.shape
-    size = min(queries, _PRODUCT_QUERIES)
+    size, window = min(queries, _PRODUCT_QUERIES), scoring.window
     future = torch.ones(size, size, dtype=torch.bool, device=q.device).triu_(1)[:, None]
+    sinks = None if scoring.sinks is None else scoring.sinks.view(kv_heads, 1, group)
     for first in range(0, queries, size):
         count = min(size, queries - first)
         end = k.shape[1] - queries + first + count
-        block = (q[:, first : first + count] * dim**-0.5).reshape(kv_heads, -1, dim)
-        scores = torch.bmm(block, k[:, :end].mT)
-        own = scores.view(kv_heads, count, group, end)[..., end - count :]
-        own.masked_fill_(future[:count, :, :count], -torch.inf)
-        out[:, first : first + count] = torch.bmm(scores.softmax(-1), v[:, :end]).unflatten(1, (count, group))
+        start = max(0, end - count - window + 1) if window else 0
+        block = (q[:, first : first + count] * scoring.factor(dim)).reshape(kv_heads, -1, dim)
+        scores = torch.bmm(block, k[:, start:end].mT)
+        _cap(scores, scoring)
+        by_query = scores.view(kv_heads, count, group, -1)
+        by_query[..., -count:].masked_fill_(future[:count, :, :count], -torch.inf)
+        if window and (passed := end - window - start) > 0:  # the keys that the last query cannot see
+            by_query[..., :passed].masked_fill_(~future[:count, :, count - passed : count], -torch.inf)
+        _softmax(by_query, sinks)
+        out[:, first : first + count] = torch.bmm(scores, v[:, start:end]).unflatten(1, (count, group))
 
 
 @functools.cache
@@ -181,7 +273,7 @@ def _best_dense(dtype: torch.dtype) -> _Dense:
 
     def seconds(dense: _Dense) -> float:
         started = time.perf_counter()
-        dense(q, kv, kv, torch.empty_like(q))
+        dense(q, kv, kv, torch.empty_like(q), PLAIN)
         return time.perf_counter() - started
 
     return min((_by_flash, _by_products), key=lambda dense: min(seconds(dense) for _ in range(4)))

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtier.kernels.attention import Sequences
+from kvtier.kernels.attention import PLAIN, Scoring, Sequences
 
 _MAX_SPLITS = 64
 _SHORTEST_SPLIT = 256  # tokens
@@ -27,7 +27,9 @@ _SHORT_QUERY_ROWS = 16  # the least that `tl.dot` takes
 
 def write_kv(k: Tensor, v: Tensor, k_pool: Tensor, v_pool: Tensor, pages: Tensor, offsets: Tensor) -> None:
     tokens, kv_heads, dim = k.shape
-    _check_layout(k_pool, v_pool, k, v)
+    _check_vectors(k_pool, k, v)
+    if (k_pool.shape, k_pool.stride()) != (v_pool.shape, v_pool.stride()):
+        raise ValueError("one launch writes K and V only if they have the same shape and strides")
     limit = torch.finfo(k_pool.dtype).max
     if k_pool.dtype == torch.float8_e4m3fn:
         k_pool, v_pool = k_pool.view(torch.uint8), v_pool.view(torch.uint8)
@@ -41,21 +43,23 @@ def write_kv(k: Tensor, v: Tensor, k_pool: Tensor, v_pool: Tensor, pages: Tensor
     )
 
 
-def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor) -> None:
+def attend(
+    q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor, scoring: Scoring = PLAIN
+) -> None:
     """One kernel serves prefill and decode. A row of its tile is one query head of one token, so the
     heads that share a KV head read it once. When the tiles are too few to fill the card, as for a
     decode or a short question about a long cached prefix, the context is split among programs.
     """
-    _check_layout(k_pool, v_pool, q, out)
-    _, heads, dim = q.shape
+    _check_vectors(k_pool, v_pool, q, out)
+    (_, heads, dim), v_dim = q.shape, out.shape[2]
     _, kv_heads, page_size, _ = k_pool.shape
     count, longest = len(sequences.lengths), sequences.longest_query
     _, has_fp8 = _card(q.device)
     if k_pool.dtype == torch.float8_e4m3fn and not has_fp8:
         k_pool, v_pool = k_pool.view(torch.uint8), v_pool.view(torch.uint8)
-    block_dim = max(16, triton.next_power_of_2(dim))
+    block_dim, block_v_dim = (max(16, triton.next_power_of_2(each)) for each in (dim, v_dim))
     # Tiles fit the 99 KB of shared memory that the smaller cards have. float32 is multiplied in registers.
-    wide = block_dim > 128 or max(q.itemsize, k_pool.itemsize) > 2
+    wide = max(block_dim, block_v_dim) > 128 or max(q.itemsize, k_pool.itemsize) > 2
     block_rows = _SHORT_QUERY_ROWS if longest == 1 else 32 if wide else 128
     tiles = triton.cdiv(longest * heads // kv_heads, block_rows)
     splits = min(_MAX_SPLITS, programs_to_fill(q.device) // (tiles * kv_heads * count))
@@ -63,30 +67,37 @@ def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out:
         splits = max(splits, 4)  # one long request among many short ones must not hold up the step
     split = splits > 1
     slots = count * longest * heads * splits if split else 1
-    parts = torch.empty((slots, dim), dtype=torch.float32, device=q.device)
+    parts = torch.empty((slots, v_dim), dtype=torch.float32, device=q.device)
     weights = torch.empty(slots, dtype=torch.float32, device=q.device)
     _attend[(tiles * count, kv_heads, max(1, splits))](
-        *(q, k_pool, v_pool, out, parts, weights),
+        *(q, k_pool, v_pool, out, parts, weights, weights if scoring.sinks is None else scoring.sinks),
         *(sequences.query_starts, sequences.lengths, sequences.page_starts, sequences.pages),
-        *(*q.stride()[:2], *out.stride()[:2], *k_pool.stride()[:3], tiles, longest),
-        SCALE=math.log2(math.e) / math.sqrt(dim),
+        *(*q.stride()[:2], *out.stride()[:2], *k_pool.stride()[:3], *v_pool.stride()[:3], tiles, longest),
+        LOG2_E=math.log2(math.e),
+        SCALE=scoring.factor(dim),
+        WINDOW=scoring.window,
+        SOFT_CAP=scoring.soft_cap,
+        SINKS=scoring.sinks is not None,
+        ALIKE=k_pool.stride() == v_pool.stride(),
         GROUP=heads // kv_heads,
         DIM=dim,
+        V_DIM=v_dim,
         PAGE_SIZE=page_size,
         SPLIT=split,
         SHORTEST_SPLIT=_SHORTEST_SPLIT,
         BLOCK_ROWS=block_rows,
         BLOCK_KEYS=32 if wide else 64,
         BLOCK_DIM=block_dim,
+        BLOCK_V_DIM=block_v_dim,
         num_warps=4 if longest == 1 else 8,
         num_stages=2,
     )
     if split:
         _merge[(count * longest, heads)](
             *(out, parts, weights, sequences.query_starts, *out.stride()[:2], longest, splits),
-            DIM=dim,
+            DIM=v_dim,
             BLOCK_SPLITS=_MAX_SPLITS,
-            BLOCK_DIM=block_dim,
+            BLOCK_DIM=block_v_dim,
         )
 
 
@@ -101,9 +112,9 @@ def _card(device: torch.device) -> tuple[int, bool]:
     return card.multi_processor_count, (card.major, card.minor) >= (8, 9)
 
 
-def _check_layout(k_pool: Tensor, v_pool: Tensor, *others: Tensor) -> None:
-    if k_pool.stride() != v_pool.stride() or any(tensor.stride(-1) != 1 for tensor in (k_pool, *others)):
-        raise ValueError("K and V need equal strides, and every vector must be contiguous")
+def _check_vectors(*tensors: Tensor) -> None:
+    if any(tensor.stride(-1) != 1 for tensor in tensors):
+        raise ValueError("every vector must be contiguous")
 
 
 @triton.jit
@@ -159,12 +170,14 @@ def _write_kv(
 
 @triton.jit(do_not_specialize=["tiles", "longest"])
 def _attend(
-    q, k_pool, v_pool, out, parts, weights, query_starts, lengths, page_starts, pages,
+    q, k_pool, v_pool, out, parts, weights, sinks, query_starts, lengths, page_starts, pages,
     q_token_stride, q_head_stride, out_token_stride, out_head_stride, page_stride, head_stride, token_stride,
-    tiles, longest,
-    SCALE: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    v_page_stride, v_head_stride, v_token_stride, tiles, longest,
+    LOG2_E: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr,
+    SINKS: tl.constexpr, ALIKE: tl.constexpr,
+    GROUP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
     SPLIT: tl.constexpr, SHORTEST_SPLIT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_V_DIM: tl.constexpr,
 ):  # fmt: skip
     sequence, kv_head = tl.program_id(0) // tiles, tl.program_id(1)
     first_row = (tiles - 1 - tl.program_id(0) % tiles) * BLOCK_ROWS  # the longest tiles start first
@@ -174,7 +187,11 @@ def _attend(
         return
     prefix = tl.load(lengths + sequence) - queries
     table = pages + tl.load(page_starts + sequence)
-    rows, dims = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_DIM)
+    rows, dims, v_dims = (
+        first_row + tl.arange(0, BLOCK_ROWS),
+        tl.arange(0, BLOCK_DIM),
+        tl.arange(0, BLOCK_V_DIM),
+    )
     query, head = rows // GROUP, kv_head * GROUP + rows % GROUP
     token = (query_start + query).to(tl.int64)
     row_mask = (query < queries)[:, None] & (dims < DIM)[None, :]
@@ -184,33 +201,49 @@ def _attend(
 
     first = 0
     end = prefix + tl.minimum(queries, (first_row + BLOCK_ROWS - 1) // GROUP + 1)
+    if WINDOW:
+        first = tl.maximum(0, prefix + first_row // GROUP - WINDOW + 1)
     if SPLIT:
-        share = tl.cdiv(tl.maximum(tl.cdiv(end, tl.num_programs(2)), SHORTEST_SPLIT), BLOCK_KEYS) * BLOCK_KEYS
-        first = tl.program_id(2) * share
+        share = tl.maximum(tl.cdiv(end - first, tl.num_programs(2)), SHORTEST_SPLIT)
+        share = tl.cdiv(share, BLOCK_KEYS) * BLOCK_KEYS
+        first += tl.program_id(2) * share
         end = tl.minimum(end, first + share)
 
     # The peak starts finite, so that a row which sees no key of a split gives 0 and not NaN.
     peak = tl.full([BLOCK_ROWS], -1e30, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
-    result = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
+    if SINKS:  # the first split counts them
+        peak = tl.where(tl.program_id(2) == 0, tl.load(sinks + head).to(tl.float32) * LOG2_E, peak)
+        total += tl.where(tl.program_id(2) == 0, 1.0, 0.0)
+    result = tl.zeros([BLOCK_ROWS, BLOCK_V_DIM], tl.float32)
     for start in range(first, end, BLOCK_KEYS):
         keys = start + tl.arange(0, BLOCK_KEYS)
         page = tl.load(table + keys // PAGE_SIZE, keys < end, other=0).to(tl.int64)
         vectors = page * page_stride + kv_head.to(tl.int64) * head_stride + (keys % PAGE_SIZE) * token_stride
-        source = vectors[:, None] + dims[None, :]
         key_mask = (keys < end)[:, None] & (dims < DIM)[None, :]  # what lies beyond may be NaN
-        k_tile = _load(k_pool + source, key_mask, q_tile.dtype)
-        scores = tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee") * SCALE  # not TF32
+        k_tile = _load(k_pool + vectors[:, None] + dims[None, :], key_mask, q_tile.dtype)
+        scores = tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee")  # not TF32
+        if SOFT_CAP:
+            scores = (1 - 2 / (1 + tl.exp(scores * (2 * SCALE / SOFT_CAP)))) * (SOFT_CAP * LOG2_E)  # tanh
+        else:
+            scores *= SCALE * LOG2_E
         seen = (keys < end)[None, :] & (keys[None, :] <= (prefix + query)[:, None])
+        if WINDOW:
+            seen &= keys[None, :] > (prefix + query - WINDOW)[:, None]
         scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         fade, shares = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-        v_tile = _load(v_pool + source, key_mask, q_tile.dtype)
+        if not ALIKE:
+            vectors = page * v_page_stride + kv_head.to(tl.int64) * v_head_stride
+            vectors += (keys % PAGE_SIZE) * v_token_stride
+        value_mask = (keys < end)[:, None] & (v_dims < V_DIM)[None, :]
+        v_tile = _load(v_pool + vectors[:, None] + v_dims[None, :], value_mask, q_tile.dtype)
         result = tl.dot(shares.to(q_tile.dtype), v_tile, result * fade[:, None], input_precision="ieee")
         total = total * fade + tl.sum(shares, 1)
         peak = new_peak
 
     found = total > 0
+    row_mask = (query < queries)[:, None] & (v_dims < V_DIM)[None, :]
     total = tl.where(found, total, 1.0)
     result = result / total[:, None]
     if SPLIT:
@@ -219,9 +252,9 @@ def _attend(
             2
         ) + tl.program_id(2)
         tl.store(weights + slot, tl.where(found, peak + tl.log2(total), float("-inf")), query < queries)
-        tl.store(parts + slot[:, None] * DIM + dims[None, :], result, row_mask & found[:, None])
+        tl.store(parts + slot[:, None] * V_DIM + v_dims[None, :], result, row_mask & found[:, None])
     else:
-        target = out + (token * out_token_stride + head * out_head_stride)[:, None] + dims[None, :]
+        target = out + (token * out_token_stride + head * out_head_stride)[:, None] + v_dims[None, :]
         tl.store(target, result.to(out.dtype.element_ty), row_mask)
 
 

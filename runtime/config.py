@@ -43,6 +43,9 @@ def _with_unit(size: int, info: SerializationInfo) -> Any:
     return f"{size}B" if info.mode_is_json() else ByteSize(size)
 
 
+Size = Annotated[int, BeforeValidator(_gigabytes_or_size), PlainSerializer(_with_unit, Any)]
+
+
 def _json_object(value: object) -> object:
     """Read JSON, or the file behind `@FILE`. Errors never quote the text, which may hold a secret."""
     if not isinstance(value, str):
@@ -163,10 +166,8 @@ class CacheConfig(StorageConfig):
     hicache_ratio: float = Field(
         default=2.0, ge=0, description="The host pool, as a multiple of the device pool. 0: no host tier."
     )
-    hicache_size: Annotated[int, BeforeValidator(_gigabytes_or_size), PlainSerializer(_with_unit, Any)] = (
-        Field(
-            default=0, description="The host pool of each rank, in place of the ratio. A bare number is GB."
-        )
+    hicache_size: Size = Field(
+        default=0, description="The host pool of each rank, in place of the ratio. A bare number is GB."
     )
     hicache_io_backend: Literal["auto", "direct", "kernel"] = Field(
         default="auto", description="How pages move between device and host."

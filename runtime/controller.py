@@ -20,17 +20,18 @@ from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.core.jobs import TRANSFERS, Cancel, Order, Report
 from kvtier.runtime.core.machine import Asked, Core, Event, Instruction, Joined, Left, Record, Restate, Tick
 from kvtier.runtime.core.messages import Command, Done, Ended, Reply
-from kvtier.runtime.core.tasks import Describe, Tell
+from kvtier.runtime.core.tasks import Carry, Describe, Tell
 from kvtier.runtime.core.tiers import Change
 from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import Namespace
 from kvtier.runtime.observe.trace import TraceWriter
-from kvtier.runtime.operations import Drain, Operation, Sync
+from kvtier.runtime.operations import Drain, GetBlob, Operation, PutBlob, Sync
 from kvtier.runtime.ranks.build import build
 from kvtier.runtime.ranks.ticker import Ticker
 from kvtier.runtime.spec import KVSpec
+from kvtier.runtime.store.blobs import Blob
 
 log = logging.getLogger(__name__)
 
@@ -245,6 +246,8 @@ class Controller:
             self._carry_out(
                 core, Tell(instruction.client, Done(instruction.id, self._with_counts(instruction.stats)))
             )
+        elif isinstance(instruction, Carry):
+            self._carry_blob(core, *instruction)
         elif isinstance(instruction, Record):
             assert self._trace is not None
             self._trace.append(*instruction[:3], time.time() - time.monotonic() + instruction.opened_s)
@@ -258,6 +261,19 @@ class Controller:
                 or (change.namespace == public and (change.tier == "device" or self.options.host_tier))
             ]:
                 self._listener(changes)
+
+    def _carry_blob(self, core: Core, client: int, operation: GetBlob, model: str) -> None:
+        def done(value: object) -> None:
+            self._carry_out(core, Tell(client, Done(operation.id, value)))
+
+        if not (self.shard.storage and (host := self.shard.host)):
+            return done(None)
+        name = operation.namespace.mark(model) + operation.name
+        blob = Blob(self.shard.storage, model, name, host.record_bytes, host.spec.heads)
+        if isinstance(operation, PutBlob):
+            blob.put(operation.data, done)
+        else:
+            blob.get(done)
 
     def _with_counts(self, stats: dict[str, Any]) -> dict[str, Any]:
         counts, store, by_clients = self._workers.counts(), self.shard.storage, stats["transfers"]

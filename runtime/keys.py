@@ -46,10 +46,12 @@ class Namespace:
     salt: str = ""
     label: str = ""
     """The caller's own name for whatever else shapes its KV: `adapter` in Python, `extra_key` over HTTP."""
+    adapter: str = ""
+    """A digest of the adapter's weights, where the server runs one."""
 
     def mark(self, model_name: str) -> bytes:
         """Stored pages are found by this, so a new field may enter only where it is used."""
-        return _cached_digest(model_name, self.salt, self.label)
+        return _cached_digest(model_name, self.salt, self.label, *filter(None, [self.adapter]))
 
 
 @lru_cache(maxsize=1024)

@@ -14,6 +14,7 @@ from pydantic.dataclasses import dataclass
 from kvtier.runtime.keys import Namespace as Namespace
 from kvtier.runtime.keys import Span
 
+MAX_BLOB_BYTES = 250 << 20
 _QUIET = ConfigDict(hide_input_in_errors=True)
 
 
@@ -110,4 +111,25 @@ class Unpin(OnPrompt):
     pass
 
 
-ALL = (Sync, Stats, Drain, Flush, SetModelId, ClearStorage, SetStorage, Lookup, Prefetch, Pin, Unpin)
+@dataclass(kw_only=True)
+class GetBlob(Operation):
+    """Gives what `PutBlob` stored for this model, or None. Neither passes through a pool, or has a method."""
+
+    namespace: Namespace
+    name: bytes
+    timeout_s: float = 5.0
+    """The caller's to keep."""
+
+
+@dataclass(kw_only=True)
+class PutBlob(GetBlob):
+    """Gives whether the store took it."""
+
+    data: bytes = Field(max_length=MAX_BLOB_BYTES, repr=False)
+    timeout_s: float = 30.0
+
+
+ALL = (
+    *(Sync, Stats, Drain, Flush, SetModelId, ClearStorage, SetStorage),
+    *(Lookup, Prefetch, Pin, Unpin, GetBlob, PutBlob),
+)

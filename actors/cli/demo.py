@@ -16,13 +16,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch
 from kvtier.actors.settings.reader import read_settings
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.supervisor.server_process import ServerError, ServerProcess
 from kvtier.actors.tokenizer.text.vocabulary import Tokenizer, load_tokenizer
-from kvtier.actors.wire.link import StartError
+from kvtier.actors.wire.link import StartError, facts_of
 
 _SETTINGS = (
     "model_path",
@@ -74,7 +74,7 @@ def _ask_each_tier(settings: Settings, length: int, store: str) -> Iterator[tupl
     folder = fetch(settings.model_path, weights=False, progress=_say, revision=settings.revision, code=trusts)
     tokenizer = load_tokenizer(settings.tokenizer, folder, trusts)
     question = tokenizer.encode(_QUESTION, False)
-    room = ModelConfig.load(folder).context_length - len(question) - _ANSWER_TOKENS
+    room = facts_of(folder, settings).context_length - len(question) - _ANSWER_TOKENS
     if length > room:
         raise ModelError(f"--tokens {length} does not fit this model's context; it can take {room}")
     document, other = (_logbook(tokenizer, ship, length) for ship in ("Northern Star", "Blue Heron"))

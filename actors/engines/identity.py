@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 import torch
 
 from kvtier.actors.model.config import ModelConfig, ModelError, Rope
-from kvtier.actors.model.llama.weights import file_digest, fingerprint
+from kvtier.actors.model.digests import file_digest
+from kvtier.actors.model.llama.weights import fingerprint
 from kvtier.actors.model.placement import Placement
 from kvtier.backends.slots.folder import default_path
 from kvtier.runtime.keys import digest

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,58 @@ class Sampling:
     top_k: int = -1
     """Below 1 there is no limit."""
     seed: int = 0
+
+
+class State(NamedTuple):
+    """Where a hybrid model has a request's windows and recurrent state."""
+
+    slot: int
+    """The request's own, among the model's `slots`."""
+    resume_from: Sequence[int] = ()
+    """The pages of a checkpoint at the chunk's start, to copy into the slot first."""
+    keep_in: Sequence[int] = ()
+    """Pages to copy the slot to afterwards."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a prompt needs to know of an image."""
+
+    digest: bytes
+    """Of its content, and of how the model reads images."""
+    text: str
+    """What takes the place of its marker."""
+    tokens: int
+    """How many in that text are the model's image token."""
+    shapes: dict[str, Any]
+    """Its grid or size, by the processor's names."""
+    is_whole: bool
+    """Whether attention within it runs both ways, so that neither a chunk nor a hit may end inside it."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image in a prompt, from its first image token to after its last."""
+
+    start: int
+    end: int
+    data: bytes = field(repr=False)
+    content: bytes
+    """A digest of `data`."""
+    outline: Outline
+
+
+class Sight(Protocol):
+    """A prompt's images, as the model has encoded them."""
+
+    def covers(self, position: int) -> bool:
+        """Whether it lies in an image."""
+
+    def shift(self, position: int) -> int:
+        """What the model adds to the position of text, for the images before it."""
+
+    def inputs(self, start: int, end: int) -> dict[str, Any]:
+        """The model's arguments for these tokens of an image."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +89,15 @@ class Chunk:
     targets: Sequence[int] = ()
     """Prompt tokens to score. They follow the chunk's last `len(targets)` positions, not counting
     the very last if `sample` is set."""
+    adapter: str = ""
+    """The digest of a loaded one."""
+    state: State | None = None
+    sight: Sight | None = None
+    """A chunk lies wholly within one image, or outside all."""
+
+    @property
+    def wanted_rows(self) -> int:
+        return len(self.targets) + (self.sample is not None)
 
 
 @dataclass(frozen=True)
@@ -55,3 +117,5 @@ class Outcome:
     scored: Scored | None = None
     inputs: list[Scored] = field(default_factory=list)
     """One for each of the chunk's `targets`."""
+    embedding: bytes = b""
+    """A model that embeds gives this in place of a token: float32, of length 1."""

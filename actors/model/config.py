@@ -1,4 +1,4 @@
-"""What transformers reads in a model's config, and whether kvtier can serve that.
+"""What transformers reads in a config of the Llama family, and whether kvtier's own code runs that.
 
 transformers is imported on first use, since that takes seconds and schedulers do without it.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,6 @@ _ARCHITECTURES = {
 }
 # Other types change with the length of the sequence, so a prefix's KV would depend on what follows it.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-_LEFT_AS = "model.json"
 
 
 class ModelError(Exception):
@@ -52,7 +51,6 @@ class ModelConfig:
     architecture: str
     vocab_size: PositiveInt
     context_length: PositiveInt
-    eos_token_ids: tuple[int, ...]
     layers: PositiveInt
     heads: PositiveInt
     kv_heads: PositiveInt
@@ -69,35 +67,15 @@ class ModelConfig:
     qk_norm: bool
 
     @classmethod
-    def load(cls, folder: Path) -> ModelConfig:
-        from transformers import GenerationConfig, PreTrainedConfig
-
-        with _naming(folder / "config.json"):
-            config = cls.of(PreTrainedConfig.get_config_dict(folder)[0])
-        if not (file := folder / "generation_config.json").exists():
-            return config
-        with _naming(file):
-            more = _ids(GenerationConfig.from_pretrained(folder).eos_token_id)
-        return replace(config, eos_token_ids=tuple(sorted({*config.eos_token_ids, *more})))
-
-    @classmethod
     def of(cls, saved: dict[str, Any]) -> ModelConfig:
         """From the fields of a config.json."""
-        with _naming("config.json"):
+        with naming("config.json"):
             config = _CHECKED.validate_python(_fields(saved))
         if config.heads % config.kv_heads:
             raise ModelError(f"{config.heads} attention heads cannot share {config.kv_heads} KV heads evenly")
         if config.head_dim % 2:
             raise ModelError(f"RoPE needs an even head_dim, not {config.head_dim}")
         return config
-
-    @classmethod
-    def left_in(cls, run_folder: Path) -> ModelConfig:
-        return _CHECKED.validate_json((run_folder / _LEFT_AS).read_bytes())
-
-    def leave_in(self, run_folder: Path) -> None:
-        """For processes that do not import transformers."""
-        (run_folder / _LEFT_AS).write_bytes(_CHECKED.dump_json(self))
 
     def kv_spec(self, kv_dtype: str) -> KVSpec:
         """The KV of the whole model."""
@@ -124,7 +102,7 @@ _CHECKED = TypeAdapter(ModelConfig)
 
 
 @contextmanager
-def _naming(file: Path | str) -> Iterator[None]:
+def naming(file: Path | str) -> Iterator[None]:
     try:
         yield
     except ModelError:
@@ -134,10 +112,6 @@ def _naming(file: Path | str) -> Iterator[None]:
         raise ModelError(f"{file}: {first['loc'][0]}: {first['msg']}, not {first['input']!r}") from None
     except Exception as error:  # transformers refuses a config with errors of many kinds
         raise ModelError(f"cannot read {file}: {' '.join(str(error).split())}") from error
-
-
-def _ids(given: int | list[int] | None) -> list[int]:
-    return sorted({int(token) for token in ([given] if isinstance(given, int) else given or [])})
 
 
 def _fields(saved: dict[str, Any]) -> dict[str, Any]:
@@ -154,7 +128,6 @@ def _fields(saved: dict[str, Any]) -> dict[str, Any]:
         "architecture": architecture,
         "vocab_size": config.vocab_size,
         "context_length": max(config.max_position_embeddings, int(stretched)),
-        "eos_token_ids": _ids(saved.get("eos_token_id")),  # `generate` ignores the class's default too
         "layers": config.num_hidden_layers,
         "heads": config.num_attention_heads,
         "kv_heads": config.num_key_value_heads,
@@ -180,11 +153,11 @@ def _architecture(saved: dict[str, Any]) -> str:
     if not served or not any(name.lower().endswith(served.lower()) for name in classes):
         raise ModelError(
             f"the architecture {classes} (model_type {model_type!r}) is not supported; "
-            f"kvtier serves {', '.join(_ARCHITECTURES.values())}"
+            f"the native code runs {', '.join(_ARCHITECTURES.values())}"
         )
     if quantization := saved.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise ModelError(f"quantized weights ({method!r}) are not supported; use the unquantized model")
+        raise ModelError(f"quantized weights ({method!r}) are not supported")
     if saved.get("per_layer_config"):
         raise ModelError("layers that differ (per_layer_config) are not supported")
     return model_type
@@ -207,7 +180,9 @@ def _rope(config: Any) -> Rope:
     if any(isinstance(value, dict) for value in given.values()):
         raise ModelError("rope_parameters that differ by layer type are not supported")
     if (kind := given["rope_type"]) not in _ROPE_TYPES:
-        raise ModelError(f"RoPE scaling {kind!r} is not supported; kvtier serves {', '.join(_ROPE_TYPES)}")
+        raise ModelError(
+            f"RoPE scaling {kind!r} is not supported; the native code has {', '.join(_ROPE_TYPES)}"
+        )
     if given.get("partial_rotary_factor", 1) != 1:
         raise ModelError("RoPE with a partial_rotary_factor is not supported")
     trained = given.setdefault("original_max_position_embeddings", config.max_position_embeddings)

@@ -13,7 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.actors.model.config import ModelError
+from kvtier.actors.model.facts import ModelFacts
 
 _SMALL_FILES = [
     "generation_config.json",
@@ -22,7 +23,11 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "*processor_config.json",
+    "modules.json",
+    "1_Pooling/config.json",
 ]
 _OTHER_VOCABULARIES = ["tokenizer.model*", "vocab.json", "merges.txt", "tekken.json", "*.tiktoken"]
 # In transformers' order of preference.
@@ -47,14 +52,15 @@ def fetch(
     """The folder that holds a model's config, its tokenizer and, if asked for, its weights and its code."""
     folder = Path(os.path.expanduser(model_path))  # os.path, unlike Path, takes any text without raising
     if not (model_path and os.path.isdir(folder)):
-        if not _HUB_NAME.fullmatch(model_path) or folder.exists() or _is_inside_a_folder(folder):
+        if not _is_hub_name(model_path):
             raise ModelError(f"the model {model_path!r} is not a folder")
         download = partial(_download, model_path, revision, progress)
         folder = download(*_SMALL_FILES, *(["*.py"] if code else []))
         if code or not (folder / "tokenizer.json").exists():
             download(*_OTHER_VOCABULARIES)
         if weights:
-            ModelConfig.load(folder)  # refuses a model before its gigabytes are downloaded
+            # This refuses a model before its gigabytes are downloaded.
+            ModelFacts.read(folder, needs_head=False, trust_remote_code=code)
             for name in _checkpoints(folder):
                 if not _weight_names(folder):
                     download(name)
@@ -64,6 +70,16 @@ def fetch(
         raise ModelError(f"the model folder {folder} has no config.json")
     if weights:
         weight_files(folder)
+    return folder.absolute()
+
+
+def fetch_adapter(path: str) -> Path:
+    """The folder that holds a PEFT adapter. `path` is one, or a name on the hub."""
+    folder = Path(os.path.expanduser(path))
+    if not (path and os.path.isdir(folder)):
+        if not _is_hub_name(path):
+            raise ModelError(f"the adapter {path!r} is not a folder")
+        folder = _download(path, None, lambda text: None, "adapter_model.*", first="adapter_config.json")
     return folder.absolute()
 
 
@@ -100,12 +116,19 @@ def _field(file: Path, name: str) -> object:
         raise ModelError(f"cannot read {file}: {error}") from None
 
 
-def _is_inside_a_folder(path: Path) -> bool:
+def _is_hub_name(name: str) -> bool:
     """Tells a mistyped `models/llama` from the hub's `owner/name`."""
-    return len(path.parts) > 1 and path.parent.is_dir()
+    path = Path(name)
+    return bool(_HUB_NAME.fullmatch(name)) and not (path.exists() or ("/" in name and path.parent.is_dir()))
 
 
-def _download(name: str, revision: str | None, progress: Callable[[str], None], *patterns: str) -> Path:
+def _download(
+    name: str,
+    revision: str | None,
+    progress: Callable[[str], None],
+    *patterns: str,
+    first: str = "config.json",
+) -> Path:
     """Completes the cached commit rather than take a newer one, whose weights would miss every stored page.
 
     The hub is not asked once the cache has the commit's list of files, and those that match.
@@ -114,12 +137,12 @@ def _download(name: str, revision: str | None, progress: Callable[[str], None], 
 
     cached = None
     try:
-        if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
+        if isinstance(config := try_to_load_from_cache(name, first, revision=revision), str):
             cached = Path(config).parent
         folder = snapshot_download(
             name,
             revision=cached.name if cached else revision,
-            allow_patterns=["config.json", *patterns],
+            allow_patterns=[first, *patterns],
             tqdm_class=_reporter(name, progress),
         )
     except Exception as error:  # the hub's client lets the errors of its HTTP library through

@@ -63,7 +63,7 @@ class DecodeGraphs:
         def work(indices: Indices, size: int) -> None:
             self._output[:size] = forward(indices, self._input[:size] if takes_hidden else None)
 
-        nothing = Step.unpack(np.zeros(1, np.int64))
+        nothing = Step(*np.zeros((6, 0), np.int64))
         # The largest goes first, so that the others fit in its memory.
         self._replays = {
             size: capture(partial(work, self._upload(nothing, size), size)) for size in reversed(self._sizes)

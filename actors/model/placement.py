@@ -6,12 +6,19 @@ namespace follows from it.
 
 from __future__ import annotations
 
+import functools
+import logging
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 
-from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.actors.model.config import ModelError
+from kvtier.actors.model.facts import ModelFacts
+from kvtier.kernels import attention
 from kvtier.kernels.attention import cpu_has_bfloat16
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _ALIASES = {"bf16": "bfloat16", "fp8_e4m3": "float8_e4m3fn"}
@@ -23,8 +30,38 @@ class Placement:
     dtype: torch.dtype
     kv_dtype: str
 
+    @property
+    def has_triton(self) -> bool:
+        return uses_triton(self.device)
 
-def resolve(config: ModelConfig, device: str, dtype: str, kv_cache_dtype: str, gpu_index: int) -> Placement:
+    @property
+    def kernels(self) -> ModuleType:
+        """With `write_kv` and `attend`."""
+        if not self.has_triton:
+            return attention
+        from kvtier.kernels import attention_triton
+
+        return attention_triton
+
+
+@functools.cache
+def uses_triton(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # builds Triton's C module
+    except Exception as error:  # its build lets errors of many kinds through
+        log.warning(
+            "the model runs much slower without Triton, which needs a C compiler and Python's headers: %s",
+            error,
+        )
+        return False
+    return True
+
+
+def resolve(config: ModelFacts, device: str, dtype: str, kv_cache_dtype: str, gpu_index: int) -> Placement:
     """Creates no CUDA context."""
     place = _device(device, gpu_index)
     dtype = _ALIASES.get(dtype, dtype)

@@ -23,9 +23,9 @@ class Ranks:
     def __init__(self, rank: int, tp_size: int, pp_size: int, device: torch.device) -> None:
         self.rank, self.tp_size, self.pp_size = rank, tp_size, pp_size
         self.stage, self.tp_rank = divmod(rank, tp_size)
-        self._size = tp_size * pp_size
+        self.size = tp_size * pp_size
         self._device = device
-        if self._size == 1:
+        if self.size == 1:
             return
         backend = "nccl" if device.type == "cuda" else "gloo"
 
@@ -39,16 +39,16 @@ class Ranks:
         # ends with an error if rank 0 dies.
         self._wake = dist.new_group(timeout=_IDLE if rank else _DEADLINE, backend="gloo")
         if tp_size > 1:
-            self._tensor = own_group([range(r, r + tp_size) for r in range(0, self._size, tp_size)])
+            self._tensor = own_group([range(r, r + tp_size) for r in range(0, self.size, tp_size)])
         if pp_size > 1:
-            self._pipeline = own_group([range(r, self._size, tp_size) for r in range(tp_size)])
+            self._pipeline = own_group([range(r, self.size, tp_size) for r in range(tp_size)])
 
     def share(self, total: int) -> slice:
         """This rank's part of a dimension that tensor parallelism splits, evenly or not."""
         return slice(total * self.tp_rank // self.tp_size, total * (self.tp_rank + 1) // self.tp_size)
 
     def command(self, kind: int, body: Ints) -> None:
-        if self._size > 1:
+        if self.size > 1:
             dist.broadcast(torch.tensor([kind, len(body)]), 0, self._wake)
             if len(body):
                 dist.broadcast(torch.from_numpy(body), 0, self._control)
@@ -66,16 +66,16 @@ class Ranks:
         """Returns once all the work that any rank has begun has ended."""
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
-        if self._size > 1:
+        if self.size > 1:
             dist.barrier(self._control)
 
     def reports(self, text: str) -> list[str]:
         """Every rank's line of text, on every rank."""
-        if self._size == 1:
+        if self.size == 1:
             return [text]
         encoded = text.encode(errors="replace")[:_REPORT_BYTES].ljust(_REPORT_BYTES, b"\0")
         own = torch.tensor(list(encoded))
-        parts = [torch.empty_like(own) for _ in range(self._size)]
+        parts = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(parts, own, self._control)
         return [bytes(part.tolist()).rstrip(b"\0").decode(errors="replace") for part in parts]
 
@@ -97,8 +97,8 @@ class Ranks:
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def send(self, hidden: Tensor) -> None:
-        dist.send(hidden.contiguous(), (self.rank + self.tp_size) % self._size, self._pipeline)
+        dist.send(hidden.contiguous(), (self.rank + self.tp_size) % self.size, self._pipeline)
 
     def receive(self, hidden: Tensor) -> Tensor:
-        dist.recv(hidden, (self.rank - self.tp_size) % self._size, self._pipeline)
+        dist.recv(hidden, (self.rank - self.tp_size) % self.size, self._pipeline)
         return hidden

@@ -1,4 +1,4 @@
-"""From logits to tokens and log-probs."""
+"""From a model's last rows to tokens and log-probs, or to embeddings."""
 
 from __future__ import annotations
 
@@ -50,6 +50,12 @@ def outcomes(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]
             else:
                 inputs[index].append(scores[row])
     return [Outcome(*draw, scored) for draw, scored in zip(drawn, inputs, strict=True)]
+
+
+def embeddings(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]:
+    """`blocks` hold the last hidden state of each chunk that ends its prompt."""
+    rows = iter([row for block in blocks for row in torch.nn.functional.normalize(block).cpu().numpy()])
+    return [Outcome(embedding=next(rows).tobytes() if chunk.sample else b"") for chunk in chunks]
 
 
 def _draw(logits: Tensor, draws: list[tuple[Sampling, int]]) -> Tensor:

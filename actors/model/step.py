@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+import msgpack
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvtier.actors.model.batch import Chunk
+from kvtier.actors.model.batch import Chunk, Sight, State
 from kvtier.kernels.attention import Sequences
 
 Ints = NDArray[np.int64]
@@ -29,37 +30,58 @@ class Step:
     page_starts: Ints
     tokens: Ints
     pages: Ints
+    adapters: Sequence[str] = ()
+    """For each chunk, if any has one. So are the next two."""
+    states: Sequence[State] = ()
+    sights: Sequence[Sight | None] = ()
+    """These stay on rank 0."""
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk], page_size: int) -> Self:
         tables = []
         for chunk in chunks:
             needed = -(-(chunk.start + len(chunk.tokens)) // page_size)
-            if len(chunk.pages) < needed or len(chunk.tokens) < max(1, _wanted_rows(chunk)):
+            if len(chunk.pages) < needed or len(chunk.tokens) < max(1, chunk.wanted_rows):
                 raise ValueError(
                     f"a chunk of {len(chunk.tokens)} tokens at {chunk.start} cannot have "
-                    f"{len(chunk.pages)} pages and {_wanted_rows(chunk)} positions to score"
+                    f"{len(chunk.pages)} pages and {chunk.wanted_rows} positions to score"
                 )
             tables.append(np.asarray(chunk.pages[:needed], np.int64))
-        counts, starts, wanted = np.array([(len(c.tokens), c.start, _wanted_rows(c)) for c in chunks]).T
-        page_starts = _bounds(np.array([len(table) for table in tables]))[:-1]
+        counts, starts, wanted = np.array([(len(c.tokens), c.start, c.wanted_rows) for c in chunks]).T
+        page_starts = bounds_of(np.array([len(table) for table in tables]))[:-1]
         tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
-        return cls(counts, starts, wanted, page_starts, tokens, np.concatenate(tables))
+        step = cls(counts, starts, wanted, page_starts, tokens, np.concatenate(tables))
+        if not any(chunk.adapter or chunk.state or chunk.sight for chunk in chunks):
+            return step
+        return replace(
+            step,
+            adapters=[chunk.adapter for chunk in chunks] if any(chunk.adapter for chunk in chunks) else (),
+            states=[chunk.state for chunk in chunks if chunk.state],
+            sights=[chunk.sight for chunk in chunks] if any(chunk.sight for chunk in chunks) else (),
+        )
 
     def pack(self) -> Ints:
         columns = (self.counts, self.starts, self.wanted, self.page_starts, self.tokens, self.pages)
-        return np.concatenate([[len(self.counts)], *columns])
+        rest = msgpack.packb([self.adapters, self.states], default=list)
+        return np.concatenate([[len(self.counts), len(rest)], np.frombuffer(rest, np.uint8), *columns])
 
     @classmethod
     def unpack(cls, packed: Ints) -> Self:
-        end = 1 + 4 * packed[0]
-        counts, starts, wanted, page_starts = packed[1:end].reshape(4, -1)
-        tokens, pages = np.split(packed[end:], [counts.sum()])
-        return cls(counts, starts, wanted, page_starts, tokens, pages)
+        rest, columns, listed = np.split(packed[2:], [packed[1], packed[1] + 4 * packed[0]])
+        adapters, states = msgpack.unpackb(rest.astype(np.uint8))
+        counts, starts, wanted, page_starts = columns.reshape(4, -1)
+        tokens, pages = np.split(listed, [counts.sum()])
+        return cls(counts, starts, wanted, page_starts, tokens, pages, adapters, [State(*s) for s in states])
 
     @property
     def only_decodes(self) -> bool:
         return len(self.tokens) == len(self.counts) and bool(self.wanted.all())
+
+    @property
+    def sight_of_image(self) -> Sight | None:
+        """If its chunk, which is then its only one, lies in an image."""
+        sight = self.sights[0] if self.sights else None
+        return sight if sight and sight.covers(int(self.starts[0])) else None
 
     def padded(self, size: int, null_page: int) -> Step:
         """These decodes, followed by others that touch only the null page."""
@@ -97,7 +119,7 @@ class Indices:
     @classmethod
     def of(cls, step: Step, page_size: int, device: torch.device, buffer: Tensor | None = None) -> Self:
         """Makes one copy to the device. In a `buffer`, decode steps of one size get the same addresses."""
-        positions = _ranges(step.starts, step.counts)
+        positions = ranges(step.starts, step.counts)
         lengths = step.starts + step.counts
         kept = step.wanted > 0
         arrays = [
@@ -105,12 +127,12 @@ class Indices:
             positions,
             step.pages[np.repeat(step.page_starts, step.counts) + positions // page_size],
             positions % page_size,
-            _ranges(np.cumsum(step.counts) - step.wanted, step.wanted),
+            ranges(np.cumsum(step.counts) - step.wanted, step.wanted),
         ]
         groups = _groups(step.counts, lengths, step.page_starts)
         wanted_groups = _groups(step.wanted[kept], lengths[kept], step.page_starts[kept])
         arrays += [array for group in groups + wanted_groups for array in group]
-        *views, table = _upload([*arrays, step.pages], device, buffer)
+        *views, table = upload([*arrays, step.pages], device, buffer)
         sequences = [
             Sequences(views[i], views[i + 1], views[i + 2], table, int(np.diff(arrays[i]).max()))
             for i in range(5, len(views), 3)
@@ -126,30 +148,28 @@ class Indices:
         return 11 * (decodes + _ALIGNMENT) + decodes * pages_each + 1
 
 
-def _wanted_rows(chunk: Chunk) -> int:
-    return len(chunk.targets) + (chunk.sample is not None)
-
-
-def _bounds(counts: Ints) -> Ints:
+def bounds_of(counts: Ints) -> Ints:
     return np.concatenate([[0], np.cumsum(counts)])
 
 
-def _ranges(starts: Ints, counts: Ints) -> Ints:
+def ranges(starts: Ints, counts: Ints) -> Ints:
     """`range(start, start + count)` of each pair, joined."""
-    return np.arange(counts.sum()) + np.repeat(starts - _bounds(counts)[:-1], counts)
+    return np.arange(counts.sum()) + np.repeat(starts - bounds_of(counts)[:-1], counts)
 
 
 def _groups(queries: Ints, lengths: Ints, page_starts: Ints) -> list[tuple[Ints, Ints, Ints]]:
     """Parts the leading sequences of one query from the rest."""
-    bounds = _bounds(queries)
+    bounds = bounds_of(queries)
     cut = int(np.cumprod(queries == 1).sum())
     spans = [(first, end) for first, end in ((0, cut), (cut, len(queries))) if first < end]
     return [(bounds[first : end + 1], lengths[first:end], page_starts[first:end]) for first, end in spans]
 
 
-def _upload(arrays: list[Ints], device: torch.device, buffer: Tensor | None) -> list[Tensor]:
+def upload(arrays: list[Ints], device: torch.device, buffer: Tensor | None = None) -> list[Tensor]:
     """The last view runs to the end of the buffer."""
-    starts = _bounds(np.array([-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays[:-1]])).tolist()
+    starts = bounds_of(
+        np.array([-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays[:-1]])
+    ).tolist()
     host = np.zeros(starts[-1] + len(arrays[-1]), np.int32)
     for start, array in zip(starts, arrays, strict=True):
         host[start : start + len(array)] = array

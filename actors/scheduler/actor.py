@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import faulthandler
+import logging
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from kvtier.actors.controller.client import connect
 from kvtier.actors.model.batch import Chunk, Outcome
-from kvtier.actors.model.config import ModelConfig
+from kvtier.actors.model.facts import ModelFacts
+from kvtier.actors.model.interface import Options
 from kvtier.actors.model.placement import Placement, resolve
 from kvtier.actors.model.runner import Runner
+from kvtier.actors.scheduler.adapters import Registry
 from kvtier.actors.scheduler.batching import Batcher
 from kvtier.actors.scheduler.calls import Calls
 from kvtier.actors.scheduler.ledger import Ledger
@@ -24,47 +29,84 @@ from kvtier.actors.wire.link import Failed, Link, StartError
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError
 
+if TYPE_CHECKING:
+    from kvtier.actors.scheduler.images import Images
+
+log = logging.getLogger(__name__)
+
 _CONTROLLER_WAIT_S = (
     1800.0  # it listens once all ranks' controllers have met; its death is the supervisor's care
 )
 
 
-def _start(
-    link: Link, config: ModelConfig, placement: Placement, context_length: int
-) -> tuple[Runner, Client]:
+def _start(link: Link, facts: ModelFacts, placement: Placement, context_length: int) -> tuple[Runner, Client]:
     settings = link.settings
     torch.set_num_threads(link.threads)
     link.join_group()
+    options = Options(
+        settings.page_size,
+        settings.max_running_requests,
+        settings.load_format,
+        embeds=settings.is_embedding,
+        graphs=not settings.disable_cuda_graph,
+        trust_remote_code=settings.trust_remote_code,
+    )
     runner = Runner(
         link.model_folder,
-        config,
+        facts,
         placement,
-        page_size=settings.page_size,
-        load_format=settings.load_format,
+        options,
         rank=link.rank,
         tp_size=settings.tp_size,
         pp_size=settings.pp_size,
         progress=link.progress,
     )
     link.progress("allocating the pools")  # only now, so that they are fitted to what the weights leave
-    spec = config.kv_spec(placement.kv_dtype).shard(link.rank, settings.tp_size, settings.pp_size)
     try:
         cache = connect(
-            link.controller_endpoint, spec, model_id=runner.fingerprint, timeout_s=_CONTROLLER_WAIT_S
+            link.controller_endpoint,
+            runner.model.spec,
+            model_id=runner.fingerprint,
+            timeout_s=_CONTROLLER_WAIT_S,
         )
     except (CacheError, ValueError) as error:
         raise StartError(str(error)) from None
-    longest = min(context_length, cache.capacity_tokens)
-    runner.bind(cache.layers, settings.max_running_requests, longest, graphs=not settings.disable_cuda_graph)
+    runner.bind(cache.layers, min(context_length, cache.capacity_tokens), cache)
     return runner, cache
+
+
+def _images(
+    link: Link,
+    facts: ModelFacts,
+    runner: Runner,
+    cache: Client,
+    on_model_thread: Callable[..., Awaitable[Any]],
+) -> tuple[Images | None, dict[str, str]]:
+    """With what the tokenizers are told: the text that marks an image, or why there are none."""
+    settings = link.settings
+    if facts.image_token_id is None:
+        return None, {"no_images": "this model takes only text"}
+    from kvtier.actors.model.transformers.vision import Vision
+    from kvtier.actors.scheduler.images import Images
+
+    try:
+        if settings.tp_size > 1:
+            raise ValueError("they are not served with --tp-size")
+        vision = Vision(runner.model, link.model_folder, facts.image_token_id, settings.trust_remote_code)  # type: ignore[arg-type]
+    except ValueError as error:
+        log.warning("serving text, but no images: %s", error)
+        return None, {"no_images": str(error)}
+    return Images(vision, cache, settings.encoder_cache_size, on_model_thread), {
+        "image_marker": vision.marker
+    }
 
 
 async def run(link: Link) -> None:
     settings = link.settings
-    config = ModelConfig.left_in(link.run_folder)
+    facts = ModelFacts.left_in(link.run_folder)
     gpu = settings.base_gpu_id + link.local_rank
-    placement = resolve(config, settings.device, settings.dtype, settings.kv_cache_dtype, gpu)
-    context_length = settings.context_length or config.context_length
+    placement = resolve(facts, settings.device, settings.dtype, settings.kv_cache_dtype, gpu)
+    context_length = settings.context_length or facts.context_length
     try:
         ledger = Ledger(settings.page_size, None if link.rank else settings.record_trace)
     except OSError as error:
@@ -73,7 +115,7 @@ async def run(link: Link) -> None:
     on_model_thread = partial(
         asyncio.get_running_loop().run_in_executor, ThreadPoolExecutor(1, "kvtier-model")
     )
-    runner, cache = await on_model_thread(_start, link, config, placement, context_length)
+    runner, cache = await on_model_thread(_start, link, facts, placement, context_length)
     if link.rank:
         link.ready()
         await on_model_thread(runner.follow)
@@ -96,13 +138,21 @@ async def run(link: Link) -> None:
     batcher = Batcher(
         settings.page_size,
         settings.chunked_prefill_size or (512 if placement.device.type == "cpu" else 8192),
-        settings.max_running_requests,
+        runner.model.slots,
         lpm=settings.schedule_policy == "lpm",
         reuse=not settings.disable_radix_cache,
+        max_adapters=settings.max_loras_per_batch,
     )
     scheduler = Scheduler(link, cache, batcher, ledger, step)
-    scheduler.answer = Calls(link, cache, scheduler, load_weights).answer
+    adapters = Registry(link, runner, scheduler, on_model_thread)
+    images, image_facts = await on_model_thread(_images, link, facts, runner, cache, on_model_thread)
+    if images:
+        scheduler.see = images.see
+    scheduler.answer = Calls(link, cache, scheduler, load_weights, adapters, images).answer
+    await adapters.start()
     link.ready(
+        **image_facts,
+        model_impl="native" if facts.native else "transformers",
         context_length=context_length,
         pool_tokens=cache.capacity_tokens,
         device=str(placement.device),
@@ -112,5 +162,7 @@ async def run(link: Link) -> None:
     )
     await scheduler.run()
     ledger.close()
+    if images:
+        await images.drain()
     await asyncio.to_thread(cache.close)
     await on_model_thread(runner.stop)

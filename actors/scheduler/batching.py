@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from operator import attrgetter
 
 from kvtier.actors.model.batch import Chunk, Outcome
+from kvtier.actors.scheduler.checkpoints import Held
 from kvtier.actors.scheduler.request import Request
 from kvtier.actors.scheduler.waiting import Waiting
 from kvtier.actors.wire.messages import Finish, Reuse
@@ -41,11 +43,17 @@ class Commit:
 
 
 @dataclass(slots=True)
+class CommitCheckpoint:
+    request: Request
+    position: int
+
+
+@dataclass(slots=True)
 class Close:
     request: Request
 
 
-Decision = Open | Ask | Commit | Close
+Decision = Open | Ask | Commit | CommitCheckpoint | Close
 
 
 class Batcher:
@@ -55,9 +63,19 @@ class Batcher:
     from them. No event looks at the waiting requests that it does not move.
     """
 
-    def __init__(self, page_size: int, chunk_tokens: int, max_running: int, lpm: bool, reuse: bool) -> None:
+    def __init__(
+        self,
+        page_size: int,
+        chunk_tokens: int,
+        max_running: int,
+        lpm: bool,
+        reuse: bool,
+        max_adapters: int = 1,
+    ) -> None:
         self._page_size, self._chunk_tokens, self._max_running = page_size, chunk_tokens, max_running
-        self._reuse = reuse
+        self._reuse, self._max_adapters = reuse, max_adapters
+        self._free_slots = list(range(max_running))  # for a hybrid model's state; the lowest go first
+        self._blind: list[Request] = []
         self._waiting = Waiting(lpm)
         self._asking: dict[Request, bool] = {}  # whether no other request held pages, or asked for any
         self._running: list[Request] = []  # by `order`
@@ -84,6 +102,14 @@ class Batcher:
         """The requests that have had something to say since the last call."""
         news, self._news = self._news, {}
         return list(news)
+
+    def blind(self) -> list[Request]:
+        """The requests that have begun to wait for their `sight` since the last call."""
+        blind, self._blind = self._blind, []
+        return blind
+
+    def is_stepping(self, request: Request) -> bool:
+        return request in self._stepping
 
     def counts(self) -> dict[str, int]:
         queued = len(self._waiting) + len(self._asking)
@@ -132,11 +158,20 @@ class Batcher:
             request.matched = matched
             self._waiting.line_up(request)
 
-    def granted(self, request: Request, pages: Pages, reuse: Reuse) -> None:
+    def granted(self, request: Request, pages: Pages, reuse: Reuse, held: Held | None = None) -> None:
+        if request in self._asking and (limit := request.unbroken(reuse.tokens)) < reuse.tokens:
+            self._release(request)  # the pages of its hit are not its own to write
+            request.start_over(limit)
+            return self.arrived(request)
         request.pages, request.reserved = pages, len(pages) * self._page_size
         self._growing.discard(request)
+        if request.checkpoints and held:
+            request.checkpoints.answered(held.state_pages)
         if self._asking.pop(request, None) is not None:
-            request.start(reuse)
+            request.start(reuse, held, self._page_size)
+            if request.generate.pictures:
+                request.sight = None  # that of an earlier lease may lack what this one's hit does
+                self._blind.append(request)
             request.order = (not request.output_tokens, self._waiting.place(request))
             insort(self._running, request, key=_order)
             self._retracted.discard(request)
@@ -147,6 +182,8 @@ class Batcher:
     def refused(self, request: Request, now_s: float) -> None:
         if request in self._growing:
             self._growing.remove(request)
+            if request.checkpoints:
+                request.checkpoints.answered(None)
             return self._short.add(request)
         if self._asking.pop(request) and request.stuck_s is None:
             request.stuck_s = now_s
@@ -193,17 +230,33 @@ class Batcher:
                 self._short.discard(request)
                 self._growing.add(request)
                 self._decisions.append(Ask(request, request.wanted))
-        batch, budget = [], self._chunk_tokens
-        for request in running[: self._max_running]:
-            if request.reserved < len(request.tokens):
+        batch, budget, adapters = [], self._chunk_tokens, set[str]()
+        # With states, slots bound the batch. Those that have one go on even if others have passed them.
+        for request in running if running and running[0].checkpoints else running[: self._max_running]:
+            decodes = request.decoding
+            if request.reserved < len(request.tokens) or not (decodes or budget > 0):
                 continue
-            if request.decoding:
-                batch.append((request, request.chunk(1)))
-            elif budget:
-                batch.append((request, request.chunk(budget)))
-                budget -= len(batch[-1][1].tokens)
+            if chunk := self._chunk(request, budget, adapters):
+                batch.append((request, chunk))
+                budget -= 0 if decodes else len(chunk.tokens)
         self._stepping = {request for request, _ in batch}
         return batch
+
+    def _chunk(self, request: Request, budget: int, adapters: set[str]) -> Chunk | None:
+        """None while it waits for its images, a place for its adapter, a slot, or pages for its state."""
+        generate, checkpoints = request.generate, request.checkpoints
+        if generate.pictures and not request.sight:
+            return None
+        if (adapter := generate.namespace.adapter) and len(adapters | {adapter}) > self._max_adapters:
+            return None
+        if checkpoints and checkpoints.slot is None:
+            if not self._free_slots:
+                return None
+            checkpoints.slot = heappop(self._free_slots)
+        chunk = request.chunk(budget)
+        if adapter:
+            adapters.add(adapter)
+        return None if checkpoints and checkpoints.waits(chunk.start + len(chunk.tokens)) else chunk
 
     def stepped(self, batch: Batch, outcomes: list[Outcome]) -> None:
         self._stepping = set()
@@ -213,7 +266,7 @@ class Batcher:
             if request.finish:
                 self._release(request)
             elif not decoded:
-                self._decisions.append(Commit(request, request.computed))
+                self._commit(request)
                 self._advanced(request)
             if not ended and (request.finish or (outcome.token is not None and request.generate.stream)):
                 self._news[request] = None
@@ -226,6 +279,7 @@ class Batcher:
                 shared = request.shared_tokens(other, size)
                 request.matched = max(request.matched, min(shared, other.computed // size * size))
                 if shared > request.matched:
+                    other.wish_for_checkpoint(shared, size)
                     self._waiting.follow(request, other, shared)
                     return True
         return False
@@ -244,9 +298,16 @@ class Batcher:
         running = self._running
         del running[running.index(request, bisect_left(running, request.order, key=_order))]
 
+    def _commit(self, request: Request) -> None:
+        self._decisions.append(Commit(request, request.computed))
+        if request.checkpoints and request.checkpoints.kept:
+            self._decisions.append(CommitCheckpoint(request, request.checkpoints.give_up_kept()))
+
     def _release(self, request: Request) -> None:
         if request.computed:
-            self._decisions.append(Commit(request, request.computed))
+            self._commit(request)
+        if request.checkpoints and request.checkpoints.slot is not None:
+            heappush(self._free_slots, request.checkpoints.slot)
         self._decisions.append(Close(request))
         if request.reserved:
             self._stop_running(request)

@@ -4,30 +4,52 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch
+from kvtier.actors.scheduler.adapters import Registry
 from kvtier.actors.scheduler.scheduler import Scheduler
+from kvtier.actors.scheduler.sessions import Sessions
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import AbortRequests, Activity, Result, UpdateWeights
+from kvtier.actors.wire.messages import (
+    AbortRequests,
+    Activity,
+    LoadAdapter,
+    OutlineImage,
+    Result,
+    SessionCall,
+    UnloadAdapter,
+    UpdateWeights,
+)
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError
-from kvtier.runtime.operations import Drain, Flush, Operation, SetModelId, Stats
+from kvtier.runtime.operations import ClearStorage, Drain, Flush, Operation, SetModelId, Stats
+
+if TYPE_CHECKING:
+    from kvtier.actors.scheduler.images import Images
 
 _FLUSH_DRAIN_S = 10.0
 _QUIET_S = 300.0
 
 
+@dataclass
 class Calls:
-    def __init__(
-        self, link: Link, cache: Client, scheduler: Scheduler, load_weights: Callable[[Path], Awaitable[str]]
-    ) -> None:
-        """`load_weights` returns their fingerprint."""
-        self._link, self._cache, self._scheduler, self._load_weights = link, cache, scheduler, load_weights
+    link: Link
+    cache: Client
+    scheduler: Scheduler
+    load_weights: Callable[[Path], Awaitable[str]]
+    """Returns their fingerprint."""
+    adapters: Registry
+    images: Images | None
+
+    def __post_init__(self) -> None:
         self._updating = asyncio.Lock()
+        self._sessions = Sessions()
 
     async def answer(self, call: Operation) -> Result:
         try:
@@ -38,25 +60,43 @@ class Calls:
             return Result(call.id, None, str(error) or "the call timed out", 503)
 
     async def _value(self, call: Operation) -> Any:
-        scheduler, cache = self._scheduler, self._cache
+        scheduler, cache, images = self.scheduler, self.cache, self.images
         match call:
             case AbortRequests():
                 return scheduler.abort(call.rid)
             case Activity():
-                stats = await cache.submit(Stats())
+                stats = await self._value(Stats())
                 return {"cache": stats, **scheduler.batcher.counts(), "requests": scheduler.ledger.report()}
+            case SessionCall():
+                return self._sessions.answer(call, time.monotonic())
             case UpdateWeights():
                 async with self._updating:
                     return await self._update_weights(call.model_path)
+            case LoadAdapter():
+                return await self.adapters.load(call.name, call.path)
+            case UnloadAdapter():
+                return await self.adapters.unload(call.name)
+            case OutlineImage() if images:
+                return await images.outline(call.namespace, call.content, call.data)
+            case Stats() if images:
+                return await cache.submit(call) | {"encoder": images.stats()}
+            case Drain() | ClearStorage() if images:
+                await images.drain()
             case Flush():
                 with contextlib.suppress(TimeoutError):  # a sick store must not prevent it
-                    await cache.submit(Drain(timeout_s=_FLUSH_DRAIN_S))
+                    await asyncio.wait_for(self._value(Drain(timeout_s=_FLUSH_DRAIN_S)), _FLUSH_DRAIN_S)
+                if images:
+                    images.forget()
         return await cache.submit(call)
 
     async def _update_weights(self, model_path: str) -> None:
         """Requests that have begun end on the old weights. The others wait, and then use the new."""
-        folder = await asyncio.to_thread(fetch, model_path, weights=True, progress=lambda text: None)
-        async with self._scheduler.paused(_QUIET_S):
-            fingerprint = await self._load_weights(folder)
-            self._link.weights_updated(model_path, folder)
-            await self._cache.submit(SetModelId(model_id=fingerprint))
+        trusts = self.link.settings.trust_remote_code
+        folder = await asyncio.to_thread(
+            fetch, model_path, weights=True, progress=lambda text: None, code=trusts
+        )
+        images = self.images.changing_weights() if self.images else contextlib.nullcontext()
+        async with self.scheduler.paused(_QUIET_S), images:
+            fingerprint = await self.load_weights(folder)
+            self.link.weights_updated(model_path, folder)
+            await self.cache.submit(SetModelId(model_id=fingerprint))

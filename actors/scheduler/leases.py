@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvtier.actors.scheduler.batching import Ask, Batcher, Close, Commit, Decision, Open
+from kvtier.actors.scheduler.batching import Ask, Batcher, Close, Commit, CommitCheckpoint, Decision, Open
+from kvtier.actors.scheduler.checkpoints import Held
 from kvtier.actors.scheduler.request import Request
 from kvtier.actors.wire.messages import Finish, Reuse
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.api.lease import Lease
+from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.operations import Prompt
 
 
@@ -19,7 +21,7 @@ class Leases:
         self._cache, self._batcher = cache, batcher
         self._leases: dict[Request, Lease] = {}
         self._requests: dict[Lease, Request] = {}
-        self._asked: set[Lease] = set()
+        self._asked: dict[Lease, int] = {}
         self.answers = cache.wait_set()
         """Give what it returns to `hear`."""
 
@@ -43,7 +45,9 @@ class Leases:
         lease = self._leases.get(request)
         match decision:
             case Open():
-                prompt = Prompt(request.tokens.tobytes(), request.generate.namespace)
+                prompt = Prompt(
+                    request.tokens.tobytes(), request.generate.namespace, request.spans(request.prompt_tokens)
+                )
                 options = request.generate.options
                 if request.reuse is not None:
                     options = replace(options, resumed=True)
@@ -52,13 +56,15 @@ class Leases:
                 self.answers.add(lease)
             case Ask(_, tokens) if lease:
                 lease.admit(tokens)
-                self._asked.add(lease)
+                self._asked[lease] = tokens
                 self.answers.add(lease)
             case Commit(_, tokens) if lease:
                 lease.commit(np.frombuffer(request.tokens, np.int32, tokens))
+            case CommitCheckpoint(_, position) if lease:
+                lease.commit_checkpoint(position)
             case Close() if lease:
                 del self._leases[request], self._requests[lease]
-                self._asked.discard(lease)
+                self._asked.pop(lease, None)
                 self.answers.discard(lease)
                 lease.close()
 
@@ -78,7 +84,15 @@ class Leases:
                 batcher.end(request, Finish("error", str(error), 503))
                 continue
             if lease in self._asked:
-                reuse = Reuse(**lease.cached_tokens_by_tier, miss_reason=lease.miss_reason)
-                batcher.granted(request, lease.pages, reuse)
+                self._granted(request, lease)
             else:
                 batcher.opened(request, lease.matched_tokens)
+
+    def _granted(self, request: Request, lease: Lease) -> None:
+        spec, pages, held = self._cache.spec, lease.pages, None
+        if spec.states:
+            held = Held(lease.checkpoint_pages, lease.checkpoint_positions, lease.state_pages)
+        if not spec.paged:  # its tokens take no pages, so nothing reads this table
+            pages = page_ids(bytes(-(-self._asked[lease] // self._cache.page_size) * pages.itemsize))
+        reuse = Reuse(**lease.cached_tokens_by_tier, miss_reason=lease.miss_reason)
+        self._batcher.granted(request, pages, reuse, held)

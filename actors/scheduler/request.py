@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from bisect import bisect_left
 
-from kvtier.actors.model.batch import Chunk, Outcome, Scored
+from kvtier.actors.model.batch import Chunk, Outcome, Picture, Scored, Sight
+from kvtier.actors.scheduler.checkpoints import Checkpoints, Held
 from kvtier.actors.wire.messages import Finish, Generate, Output, Reuse
 from kvtier.runtime.core.allocator import page_ids
-from kvtier.runtime.keys import TOKEN_BYTES
+from kvtier.runtime.keys import TOKEN_BYTES, Span
 
 _DECODE_AHEAD_TOKENS = 32
+_SCORED_AT_ONCE = 512  # a model may make all their logits at once
 
 
 class Request:
@@ -24,15 +26,19 @@ class Request:
         self._inputs: list[Scored] = []
         self._scored: list[Scored] = []
         self._sent = 0
+        self._embedding = b""
+        self.sight: Sight | None = None
         self.start_over()
 
-    def start_over(self) -> None:
-        """As with a new lease, at first and after a retraction."""
+    def start_over(self, limit: int | None = None) -> None:
+        """As with a new lease, at first and after a retraction. Its hit is to be at most `limit`."""
         self.pages = page_ids()
         self.reserved = 0  # the tokens that those have room for
         self.computed = 0  # the leading tokens whose KV is in them
         self.matched = 0  # the leading tokens that are thought to be cached
-        self.limit = min(len(self.tokens), self._next_target) - 1
+        self.limit = min(len(self.tokens), self._next_target) - 1 if limit is None else limit
+        self.checkpoints: Checkpoints | None = None
+        self.wished: set[int] = set()  # where others that wait for it would resume
 
     @property
     def _next_target(self) -> int:
@@ -62,11 +68,34 @@ class Request:
 
     @property
     def runs_low(self) -> bool:
+        if self.checkpoints and not self.checkpoints.pages:
+            return True
         return self.reserved < min(self.wanted, len(self.tokens) + _DECODE_AHEAD_TOKENS // 2)
 
-    def start(self, reuse: Reuse) -> None:
+    def unbroken(self, position: int) -> int:
+        """The position, or the start of the image that may not be cut there."""
+        picture = self._picture_after(position)
+        return min(position, picture.start) if picture and picture.outline.is_whole else position
+
+    def _picture_after(self, position: int) -> Picture | None:
+        return next((picture for picture in self.generate.pictures if picture.end > position), None)
+
+    def wish_for_checkpoint(self, position: int, page_size: int) -> None:
+        while (earlier := self.unbroken(position)) < position:
+            position = earlier // page_size * page_size
+        self.wished.add(position)
+        if self.checkpoints:
+            self.checkpoints.stops = sorted(self.wished)
+
+    def start(self, reuse: Reuse, held: Held | None, page_size: int) -> None:
         """Its lease has been admitted."""
-        self.computed = self.matched = reuse.device + reuse.host + reuse.storage
+        self.computed = self.matched = reuse.tokens
+        if held:
+            for position in held.checkpoint_positions:
+                self.wish_for_checkpoint(position, page_size)
+            self.checkpoints = Checkpoints(
+                page_size, held.checkpoint_pages, sorted(self.wished), held.state_pages
+            )
         self.stuck_s = None
         self.reuse = self.reuse or reuse
 
@@ -77,7 +106,16 @@ class Request:
             tokens <= min(self.limit, self.prompt_tokens)
             and mine.namespace == theirs.namespace
             and theirs.tokens.startswith(memoryview(mine.tokens)[: tokens * TOKEN_BYTES])
+            and (not (mine.pictures or theirs.pictures) or self.spans(tokens) == other.spans(tokens))
         )
+
+    def spans(self, tokens: int) -> list[Span]:
+        """Of the images that begin within so many."""
+        return [
+            (each.start, each.end, each.outline.digest)
+            for each in self.generate.pictures
+            if each.start < tokens
+        ]
 
     def shared_tokens(self, other: Request, page_size: int) -> int:
         """The most that it `shares`, in whole pages."""
@@ -86,8 +124,9 @@ class Request:
 
     def chunk(self, budget: int) -> Chunk:
         generate, start = self.generate, self.computed
-        end = min(len(self.tokens), start + budget)
-        samples = end == len(self.tokens) and generate.max_new_tokens > 0
+        decodes, checkpoints = self.decoding, self.checkpoints
+        end = start + 1 if decodes else self._end(budget)
+        samples = end == len(self.tokens) and (generate.max_new_tokens > 0 or generate.embeds)
         targets = self.tokens[self._next_target : min(end + 1, self.prompt_tokens)]
         if targets and end == len(self.tokens) and not samples:
             # Targets follow a chunk's last positions, and nothing follows this one: leave it for a step.
@@ -101,13 +140,33 @@ class Request:
             generate.top_logprobs,
             generate.logprob_ids,
             targets,
+            generate.namespace.adapter,
+            checkpoints.state(end, decodes) if checkpoints else None,
+            self.sight,
         )
+
+    def _end(self, budget: int) -> int:
+        """A chunk of the prompt ends at a checkpoint, and at either end of an image."""
+        start = self.computed
+        if self._next_target < self.prompt_tokens:
+            budget = min(budget, max(0, self._next_target - start) + _SCORED_AT_ONCE)
+        end = min(len(self.tokens), start + budget)
+        if self.checkpoints:
+            end = self.checkpoints.next_stop(start, end)
+        if picture := self._picture_after(start):
+            if start < picture.start:
+                return min(end, picture.start)
+            return picture.end if picture.outline.is_whole else min(end, picture.end)
+        return end
 
     def advance(self, chunk: Chunk, outcome: Outcome) -> None:
         """Take in a step that has ended."""
         generate = self.generate
         self.computed += len(chunk.tokens)
         self._inputs += outcome.inputs
+        self._embedding = outcome.embedding
+        if self.checkpoints and chunk.state:
+            self.checkpoints.stepped(chunk.state, self.computed)
         if self.finish:
             return
         if outcome.token is not None:
@@ -126,4 +185,6 @@ class Request:
         scored, self._scored = self._scored, []
         tokens = self.tokens[self.prompt_tokens + sent :].tolist()
         inputs = [] if sent else self._inputs
-        return Output(self.generate.id, tokens, self.reuse or Reuse(), scored, inputs, self.finish)
+        return Output(
+            self.generate.id, tokens, self.reuse or Reuse(), scored, inputs, self.finish, self._embedding
+        )

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from kvtier.actors.model.batch import Chunk, Outcome
+from kvtier.actors.model.batch import Chunk, Outcome, Sight
 from kvtier.actors.scheduler.batching import Batch, Batcher
 from kvtier.actors.scheduler.leases import Leases
 from kvtier.actors.scheduler.ledger import Ledger
@@ -35,6 +35,11 @@ class Scheduler:
         self.batcher, self.ledger = batcher, ledger
         self._requests: dict[tuple[bytes, int], Request] = {}
         self.answer: Callable[[Operation], Awaitable[Result]]
+        self.see: Callable[[Generate, int], Awaitable[Sight]]
+        """Encodes a request's images that end after so many tokens."""
+        self.adapters: set[str] = set()
+        """The digests that a new request may have."""
+        self._seeing: dict[Request, asyncio.Task[None]] = {}
         self._link, self._leases, self._step = link, Leases(cache, batcher), step
         self._most_requests = link.settings.max_running_requests + link.settings.max_queued_requests
         self._loop = asyncio.get_running_loop()
@@ -68,6 +73,8 @@ class Scheduler:
             if stopping.done():
                 for request in self._requests.values():
                     batcher.end(request, Finish("error", "the server is shutting down", 503))
+            for request in batcher.blind():
+                self._begin_to_see(request)
             batcher.admit(time.monotonic())
             if step is None:
                 batch = batcher.plan()
@@ -92,6 +99,11 @@ class Scheduler:
         self._leases.carry_out()
         return len(requests)
 
+    def using(self, adapter: str) -> list[Request]:
+        return [
+            request for request in self._requests.values() if request.generate.namespace.adapter == adapter
+        ]
+
     @asynccontextmanager
     async def paused(self, timeout_s: float) -> AsyncIterator[None]:
         """Enters once the requests that have begun have ended. The others take new leases afterwards."""
@@ -114,6 +126,26 @@ class Scheduler:
             with suppress(TimeoutError):
                 self._leases.hear(await self._leases.answers, time.monotonic())
                 self._wake()
+
+    def _begin_to_see(self, request: Request) -> None:
+        async def see(computed: int) -> None:
+            try:
+                sight = await self.see(request.generate, computed)
+                request.sight = sight if request.computed >= computed else None
+            except Exception as error:  # an encoder may raise anything, and must end only this request
+                status = 400 if isinstance(error, ValueError) else 500
+                self.batcher.end(
+                    request, Finish("error", f"an image cannot be encoded: {error!s:.300}", status)
+                )
+            self._wake()
+
+        self._stop_seeing(request)
+        if not request.finish:
+            self._seeing[request] = self._loop.create_task(see(request.computed))
+
+    def _stop_seeing(self, request: Request) -> None:
+        if seeing := self._seeing.pop(request, None):
+            seeing.cancel()
 
     def _try_again(self) -> None:
         self._retry = None
@@ -140,10 +172,13 @@ class Scheduler:
         self._wake()
 
     def _accept(self, peer: bytes, generate: Generate) -> None:
-        if len(self._requests) < self._most_requests:
+        if (adapter := generate.namespace.adapter) and adapter not in self.adapters:
+            finish = Finish("error", "the request's adapter has been unloaded", 400)
+        elif len(self._requests) >= self._most_requests:
+            finish = Finish("error", f"the queue is full, with {len(self._requests)} requests", 503)
+        else:
             request = self._requests[peer, generate.id] = Request(peer, generate)
             return self.batcher.arrived(request)
-        finish = Finish("error", f"the queue is full, with {len(self._requests)} requests", 503)
         self.ledger.finished(generate, Reuse(), 0, finish, time.monotonic())
         self._router.send(peer, Output(generate.id, [], Reuse(), finish=finish))
 
@@ -161,6 +196,7 @@ class Scheduler:
                 outputs[request.peer].append(output)
             if output.finish:
                 del self._requests[request.peer, request.generate.id]
+                self._stop_seeing(request)
                 later = request.tokens[request.prompt_tokens : request.computed].tobytes()
                 tokens, now_s = request.output_tokens, time.monotonic()
                 self.ledger.finished(request.generate, output.reuse, tokens, output.finish, now_s, later)

@@ -92,7 +92,9 @@ def allowed_values(name: str, field: FieldInfo) -> str:
         return ", ".join(get_args(field.annotation))
     if name == "hicache_storage_backend":
         return ", ".join(dict.fromkeys(["file", "none", *backend_names()]))
-    if name == "hicache_size":
+    if field.annotation == list[str]:
+        return "a list"
+    if name in ("hicache_size", "encoder_cache_size"):
         return "a size, such as 512mb or 4GiB"
     if get_origin(field.annotation) is dict:
         return "a JSON object, or @FILE"
@@ -162,8 +164,12 @@ def _from_flags(
         shape: dict[str, Any] = {"action": "store_true"}
         if name not in switches:
             shape = {"metavar": "VALUE"}
+            if field.annotation == list[str]:
+                shape |= {"nargs": "+", "action": "extend"}
             default = (
-                "" if field.default in (None, {}) or field.is_required() else f"; default: {field.default}"
+                ""
+                if field.default in (None, {}, []) or field.is_required()
+                else f"; default: {field.default}"
             )
             text += f" [{allowed_values(name, field)}{default}]"
         group.add_argument(*flags_of(name), default=argparse.SUPPRESS, help=text.replace("%", "%%"), **shape)
@@ -243,8 +249,8 @@ def _validate(kind: type[Model], given: Given) -> Model:
             value = str(value).strip().lower()
         elif isinstance(value, bool) and annotation is not bool:  # pydantic would take it for 0 or 1
             raise invalid(name, "it is not a switch")
-        elif isinstance(value, str) and re.search("[\ud800-\udfff]", value):  # no message could carry it
-            raise invalid(name, "expected UTF-8 text")
+        elif re.search("[\ud800-\udfff]", " ".join(map(str, value if isinstance(value, list) else [value]))):
+            raise invalid(name, "expected UTF-8 text")  # no message could carry it
         values[name] = value
     try:
         return kind.model_validate(values)

@@ -2,11 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from kvtier.runtime.config import CacheConfig
+from kvtier.runtime.config import CacheConfig, Size
+
+
+def _words(value: object) -> object:
+    """A variable has them in one text, and a file may have a table of names."""
+    if isinstance(value, dict):
+        return [f"{name}={each}" for name, each in value.items()]
+    return value.split() if isinstance(value, str) else value
+
+
+def _by_name(entries: list[str]) -> dict[str, str]:
+    """A path alone is its own name."""
+    return {entry.partition("=")[0]: entry.split("=", 1)[-1] for entry in entries}
+
+
+def _named_once(entries: list[str]) -> list[str]:
+    if len(named := _by_name(entries)) < len(entries) or not all([*named, *named.values()]):
+        raise ValueError("expected NAME=PATH, with each name once")
+    return entries
+
+
+Words = Annotated[list[str], BeforeValidator(_words)]
 
 
 class Settings(CacheConfig):
@@ -19,6 +40,23 @@ class Settings(CacheConfig):
     )
     trust_remote_code: bool = Field(
         default=False, description="Let transformers run the Python code that the model's folder holds."
+    )
+    model_impl: Literal["auto", "native", "transformers"] = Field(
+        default="auto", description="Whose code runs the model. `auto` takes kvtier's own where it can."
+    )
+    is_embedding: bool = Field(default=False, description="Serve the last token's hidden state, not text.")
+    lora_paths: Annotated[Words, AfterValidator(_named_once)] = Field(
+        default=[], description="PEFT adapters to serve, each as `NAME=PATH`."
+    )
+    max_loras_per_batch: int = Field(default=8, ge=1, description="Different adapters in one step.")
+    encoder_cache_size: Size = Field(
+        default="512MiB",
+        validate_default=True,
+        description="The memory for encoded images. A bare number is GB.",
+    )
+    allowed_media_domains: Words = Field(default=[], description="Hosts from which image URLs are fetched.")
+    allowed_local_media_path: str | None = Field(
+        default=None, min_length=1, description="A folder whose images a request may name by their paths."
     )
     download_dir: str | None = Field(
         default=None, min_length=1, description="Where models from the hub are kept. By default in its cache."
@@ -82,3 +120,7 @@ class Settings(CacheConfig):
     admin_api_key: str | None = Field(
         default=None, min_length=1, repr=False, description="The bearer key of admin routes."
     )
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        return _by_name(self.lora_paths)

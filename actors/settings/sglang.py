@@ -50,6 +50,8 @@ UNNEEDED = _by_name(
         "the log tells of a crash or a hung step": "soft_watchdog_timeout crash_dump_folder",
         "POST /freeze_gc shortens garbage collections": "gc_threshold gc_freeze_on_idle_secs",
         "a read from storage is not polled": "hicache_storage_prefetch_retry_*",
+        "adapters of any rank can always be loaded": "enable_lora max_lora_rank lora_target_modules",
+        "a model that can take images does": "enable_multimodal",
         "one layout serves every tier": "hicache_mem_layout",
     }
 )
@@ -72,8 +74,8 @@ LACKING = _by_name(
         "give these in each request": """
             preferred_sampling_params default_chat_template_kwargs stream_response_default_include_usage""",
         "it does not parse a model's output this way": "tool_call_parser reasoning_parser tool_server",
-        "it serves no adapters; merge one into the model": "*lora*",
-        "it serves only text generation": "is_embedding *multimodal mm_* *_mm_* *media_* dllm_*",
+        "adapters stay in the model's memory until they are unloaded": "*lora*",
+        "it takes text, and images as their processor reads them": "*multimodal mm_* *_mm_* *media_* dllm_*",
         "it serves plain HTTP/1.1 at /; put a proxy in front": "*ssl_* *http2* grpc_* fastapi_root_path",
         "its results may differ in their last bits between batches": "enable_deterministic_inference",
         "it returns only tokens and log-probs": "enable_return_* return_* enable_custom_logit_processor",
@@ -104,6 +106,7 @@ NEUTRAL = _by_name(
 
 SPELLINGS = {
     "dtype": {"half": "float16", "float": "float32"},
+    "model_impl": {"sglang": "native"},
     "load_format": {"safetensors": "auto"},
     "log_level": {"warn": "warning", "critical": "error"},
     "chunked_prefill_size": {"-1": str(2**31)},

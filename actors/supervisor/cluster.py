@@ -15,7 +15,16 @@ from kvtier.actors.settings.server import Settings
 from kvtier.actors.supervisor.children import Actor, ForkServer
 from kvtier.actors.supervisor.machine import Machine
 from kvtier.actors.supervisor.watchdog import TICK_S
-from kvtier.actors.wire.link import ClusterState, Process, Progress, Role, Signal, Start, WeightsUpdated
+from kvtier.actors.wire.link import (
+    Adapters,
+    ClusterState,
+    Process,
+    Progress,
+    Role,
+    Signal,
+    Start,
+    WeightsUpdated,
+)
 
 STOP_DEADLINES_S: dict[Role, float] = {"tokenizer": 5, "scheduler": 5, "controller": 35}
 """In the order of stopping. A controller drains its writes for up to 30 s."""
@@ -53,6 +62,7 @@ class Supervisor:
         self._scheduler_incarnation = 0
         self._model_folders = dict.fromkeys(modules, "")
         self._state = ClusterState(model_path=settings.model_path)
+        self._adapters = Adapters()
         self._launched = self._stop_in_order = self._stopping = False
         self._change = asyncio.Event()
         self._pulse = asyncio.create_task(self._check_pulses())
@@ -173,6 +183,7 @@ class Supervisor:
             scheduler_incarnation=self._scheduler_incarnation,
             model_path=self._settings.model_path,
             facts=(first and first.facts) or self._state.facts,
+            adapters=self._adapters,
         )
         if state != self._state:
             self._state = state
@@ -181,7 +192,8 @@ class Supervisor:
         self._change.clear()
 
     def _broadcast(self, message: object) -> None:
-        for actor in self._actors.values():
+        """To the tokenizers first, so that what a scheduler has heard, they have too."""
+        for actor in reversed(self._actors.values()):
             actor.send(message)
 
     def _receive(self, actor: Actor, message: object) -> None:
@@ -193,6 +205,9 @@ class Supervisor:
                 kept = {"model_path": model_path, "load_format": "auto", "dtype": self._state.facts["dtype"]}
                 self._settings = self._settings.model_copy(update=kept)
                 self._model_folders["scheduler"] = folder
+                self._publish()
+            case Adapters():
+                self._adapters = message
                 self._publish()
             case Signal("freeze_gc"):
                 self._broadcast(message)

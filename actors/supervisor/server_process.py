@@ -66,9 +66,10 @@ class ServerProcess:
     def spawn(self) -> None:
         """Start the server, and do not wait for it."""
         flags = [
-            f"--{name.replace('_', '-')}={_as_text(value)}"
+            f"--{name.replace('_', '-')}={_as_text(each)}"
             for name, value in self.settings.items()
-            if value is not None
+            for each in (value if isinstance(value, list) else [value])
+            if each is not None
         ]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("KVTIER_", "SGLANG_HICACHE_"))}
         self._output.truncate(0)

@@ -14,7 +14,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from kvtier.actors.tokenizer import limits
-from kvtier.actors.tokenizer.http import control_routes, generate_route, monitoring_routes, openai_routes
+from kvtier.actors.tokenizer.http import (
+    control_routes,
+    embedding_routes,
+    generate_route,
+    monitoring_routes,
+    openai_routes,
+    session_routes,
+)
 from kvtier.actors.tokenizer.http.connection import Connection, in_turn
 from kvtier.actors.tokenizer.http.gate import BodyBudget, Gate
 from kvtier.actors.tokenizer.http.replies import error_response
@@ -22,7 +29,8 @@ from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.link import Link
 
-ROUTES = [*generate_route.ROUTES, *openai_routes.ROUTES, *control_routes.ROUTES, *monitoring_routes.ROUTES]
+_TABLES = generate_route, openai_routes, embedding_routes, session_routes, control_routes, monitoring_routes
+ROUTES = [route for table in _TABLES for route in table.ROUTES]
 
 _SHUTDOWN_S = 1
 

@@ -86,6 +86,8 @@ class Body(BaseModel):
 class Namespaced(Body):
     cache_salt: Name = ""
     extra_key: Name = ""
+    lora_path: Name = ""
+    """The name of a loaded adapter."""
 
 
 class Prompted(Namespaced):
@@ -99,6 +101,13 @@ class Prompted(Namespaced):
         if self.input_ids is not None and self.text is None:
             return self.input_ids
         raise Refusal("give exactly one of text and input_ids")
+
+
+Images = Annotated[
+    list[str],
+    Field(max_length=limits.IMAGES, fail_fast=True),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
 
 
 class RequestFields(Namespaced):

@@ -5,20 +5,20 @@ from __future__ import annotations
 import asyncio
 import random
 from array import array
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from kvtier.actors.model.batch import Sampling
+from kvtier.actors.model.batch import Picture, Sampling
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import RequestFields, SamplingFields
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.detokenizer import Detokenizer
 from kvtier.actors.wire.messages import Abort, Generate, Output, Reuse, Scores
-from kvtier.runtime.operations import LeaseOptions, Namespace
+from kvtier.runtime.operations import LeaseOptions
 
 _GREEDY_BELOW = 1e-5
 """Dividing logits by a smaller temperature could overflow."""
@@ -44,6 +44,10 @@ class Ask:
     top_logprobs: int = 0
     logprob_ids: Sequence[int] = ()
     logprob_texts: bool = False
+    embeds: bool = False
+    pictures: Sequence[Picture] = ()
+    on_finish: Callable[[Generation], Awaitable[None]] | None = None
+    """Awaited before the client hears of the finish."""
 
     @property
     def logprobs_per_token(self) -> int:
@@ -70,10 +74,11 @@ class Generation:
         self.inputs = Scores()
         self._stop_token_ids = request.stop_token_ids
         self.reuse = Reuse()
+        self.embedding = b""
         self.finish_reason: dict[str, Any] | None = None
         self.before = prompt[-_PROMPT_TOKENS_OF_CONTEXT:].tolist() if ask.continues_prompt else []
         self._detokenizer: Detokenizer | None = None
-        if service.has_tokenizer or ask.sampling.stop:
+        if (service.has_tokenizer or ask.sampling.stop) and not ask.embeds:
             skip = ask.sampling.skip_special_tokens
             decode = partial(service.require_tokenizer().decode, skip_special_tokens=skip)
             self._detokenizer = Detokenizer(decode, ask.sampling.stop, self.before)
@@ -91,7 +96,7 @@ class Generation:
         finish, detokenizer = output.finish, self._detokenizer
         if finish and finish.type == "error":
             raise Refusal(finish.message, finish.status if finish.status >= 400 else 500)
-        self.reuse = output.reuse
+        self.reuse, self.embedding = output.reuse, output.embedding
         assert isinstance(output.inputs, Scores) and isinstance(output.scored, Scores)
         self.inputs.packed += output.inputs.packed
         matched: int | str | None = None
@@ -125,7 +130,7 @@ class Batch:
         self.generations: list[Generation] = []
         self._service = service
         self._unsent: list[Generate] = []
-        self._tokens = self._logprobs = 0
+        self._tokens = self._logprobs = self._image_bytes = 0
 
     def add(self, prompt: array[int], ask: Ask, samples: int = 1) -> None:
         service = self._service
@@ -137,7 +142,9 @@ class Batch:
             self._count(request, len(prompt))
             self._unsent.append(request)
             self.generations.append(
-                Generation(service, ask, prompt, request, len(self.generations), truncated)
+                Generation(
+                    service, replace(ask, pictures=()), prompt, request, len(self.generations), truncated
+                )
             )
 
     def _count(self, request: Generate, prompt_tokens: int) -> None:
@@ -145,6 +152,11 @@ class Batch:
         if request.logprobs:
             positions = request.max_new_tokens + prompt_tokens - (request.logprob_start or prompt_tokens)
             self._logprobs += positions * (1 + request.top_logprobs + len(request.logprob_ids))
+        self._image_bytes += sum(len(picture.data) for picture in request.pictures)
+        if self._image_bytes > limits.BATCH_IMAGE_BYTES:
+            raise Refusal(
+                f"the images of all generations exceed the limit of {limits.BATCH_IMAGE_BYTES} bytes"
+            )
         if self._tokens > limits.BATCH_TOKENS:
             raise Refusal(f"the prompts together exceed the limit of {limits.BATCH_TOKENS} tokens")
         if self._logprobs > limits.BATCH_LOGPROBS:
@@ -169,6 +181,8 @@ class Batch:
                     if generation.finish_reason:
                         del running[output.id]
                         scheduler.abort(Abort(output.id, stopped=True))  # if only its text has ended
+                        if generation.ask.on_finish:
+                            await generation.ask.on_finish(generation)
 
     async def finished(self) -> list[Generation]:
         async with aclosing(self.updates()) as updates:
@@ -178,13 +192,12 @@ class Batch:
 
 
 def reuse_fields(prompt_tokens: int, reuse: Reuse) -> dict[str, Any]:
-    cached_tokens = reuse.device + reuse.host + reuse.storage
     return {
         "prompt_tokens": prompt_tokens,
-        "cached_tokens": cached_tokens,
+        "cached_tokens": reuse.tokens,
         "cached_tokens_details": {"device": reuse.device, "host": reuse.host, "storage": reuse.storage},
         "miss_reason": reuse.miss_reason,
-        "miss_position": cached_tokens if reuse.miss_reason else None,
+        "miss_position": reuse.tokens if reuse.miss_reason else None,
     }
 
 
@@ -196,7 +209,7 @@ def _fit(service: Service, prompt: array[int], ask: Ask) -> tuple[array[int], in
     needed = 1 if ask.max_new_tokens is None else wanted
     if length + needed <= limit:
         return prompt, min(wanted, limit - length), False
-    if not service.settings.allow_auto_truncate:
+    if not service.settings.allow_auto_truncate or ask.pictures or ask.on_finish:
         raise TooLong(length, needed, limit, limiter)
     kept = min(length, max(limit - wanted, (limit + 1) // 2))
     return prompt[:kept], min(wanted, limit - kept), True
@@ -225,10 +238,12 @@ def _request(service: Service, ask: Ask, prompt: array[int], max_new_tokens: int
             *(() if sampling.ignore_eos else service.end_ids),
         ],
         stream=fields.stream or bool(sampling.stop),
-        namespace=Namespace(fields.cache_salt, fields.extra_key),
+        namespace=service.namespace(fields),
         options=LeaseOptions(fields.priority, fields.store),
         logprobs=ask.logprobs,
         logprob_start=logprob_start if logprob_start < len(prompt) else None,
         top_logprobs=min(ask.top_logprobs, service.model.vocab_size),
         logprob_ids=list(ask.logprob_ids),
+        pictures=list(ask.pictures),
+        embeds=ask.embeds,
     )

@@ -11,9 +11,9 @@ import os
 import sys
 from functools import partial
 
-from kvtier.actors.model.config import ModelConfig
+from kvtier.actors.model.facts import check_pooling
 from kvtier.actors.model.files import fetch
-from kvtier.actors.wire.link import Link
+from kvtier.actors.wire.link import Link, facts_of
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing, for one
 # Where it finds torch, transformers imports much of it for any config, which triples its time and memory.
@@ -34,10 +34,13 @@ async def run(link: Link) -> None:
         code=settings.trust_remote_code,
     )
     folder = await asyncio.to_thread(find, weights=False)
-    config = ModelConfig.load(folder)
-    config.check_sizes(settings.tp_size, settings.pp_size)  # before gigabytes are downloaded in vain
+    facts = facts_of(folder, settings)
+    # Before gigabytes are downloaded in vain.
+    facts.check_sizes(settings.tp_size, settings.pp_size, settings.context_length)
+    if settings.is_embedding:
+        check_pooling(folder)
     if settings.load_format != "dummy":
         await asyncio.to_thread(find, weights=True)
-    config.leave_in(link.run_folder)
+    facts.leave_in(link.run_folder)
     link.ready(folder=str(folder))
     await link.stopping.wait()

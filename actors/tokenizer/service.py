@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import TypeVar
 
-from kvtier.actors.model.config import ModelConfig
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.scheduler_client import SchedulerClient
 from kvtier.actors.tokenizer.text.chat_template import ChatTemplate
 from kvtier.actors.tokenizer.text.spelling import Speller
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer, Tokenizer, load_tokenizer
-from kvtier.actors.wire.link import Link
+from kvtier.actors.wire.link import Link, facts_of
+from kvtier.runtime.keys import Namespace
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Service:
         self.link = link
         self.settings = link.settings
         self.started_unix_s = int(time.time())
-        self.model = ModelConfig.load(link.model_folder)
+        self.model = facts_of(link.model_folder, self.settings)
         self.end_ids = set(self.model.eos_token_ids)
         self.has_tokenizer = not self.settings.skip_tokenizer_init
         if self.has_tokenizer:
@@ -51,6 +51,30 @@ class Service:
     @property
     def model_name(self) -> str:
         return self.settings.served_model_name or self.link.cluster.model_path or self.settings.model_path
+
+    def namespace(self, owner: Namespaced) -> Namespace:
+        adapter = self.link.cluster.adapters.loaded.get(owner.lora_path)
+        if owner.lora_path and not adapter:
+            self.scheduler.require_ready()
+            raise Refusal(f"no adapter named {owner.lora_path!r:.100} is loaded")
+        return Namespace(owner.cache_salt, owner.extra_key, adapter.digest if adapter else "")
+
+    def adapter_in(self, model: str) -> str:
+        """The adapter that OpenAI's `model` names, alone or after a colon. Any other name is the base's."""
+        adapters = self.link.cluster.adapters
+        if model == self.model_name:
+            return ""
+        for name in model, model.partition(":")[2]:
+            if name in adapters.loaded or name in adapters.unloaded:
+                return name
+        has_any = adapters.loaded or adapters.unloaded
+        return model.removeprefix(stem) if model.startswith(stem := f"{self.model_name}:") and has_any else ""
+
+    def require_task(self, embeds: bool) -> None:
+        if embeds and not self.settings.is_embedding:
+            raise Refusal("this server generates text; embeddings need --is-embedding")
+        if self.settings.is_embedding and not embeds:
+            raise Refusal("this server runs with --is-embedding: it serves /encode and /v1/embeddings")
 
     @cached_property
     def speller(self) -> Speller:

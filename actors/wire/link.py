@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import msgpack
 
+from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.wire.transport import Codec
 
@@ -33,6 +34,21 @@ class Process:
 
 
 @dataclass(frozen=True)
+class NamedAdapter:
+    folder: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """The scheduler sends this after each change."""
+
+    loaded: dict[str, NamedAdapter] = field(default_factory=dict)
+    unloaded: list[str] = field(default_factory=list)
+    """Names that a client may still send as its `model`, and must not get the base model for."""
+
+
+@dataclass(frozen=True)
 class ClusterState:
     """What the supervisor knows. Every actor is sent each change."""
 
@@ -42,7 +58,8 @@ class ClusterState:
     model_path: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
     """From the ready scheduler of rank 0: `context_length`, `pool_tokens`, `device`, `dtype`,
-    `kv_cache_dtype`, and `stats`, which is `Cache.stats()` at that time."""
+    `kv_cache_dtype`, `model_impl`, `image_marker` or else `no_images`, and `Cache.stats()` as `stats`."""
+    adapters: Adapters = field(default_factory=Adapters)
 
 
 @dataclass(frozen=True)
@@ -92,8 +109,17 @@ class Failed:
     traceback: str = ""
 
 
-_CODEC = Codec(Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, Failed)
+_CODEC = Codec(Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, Adapters, Failed)
 READ_BYTES = 1 << 16
+
+
+def facts_of(folder: Path, settings: Settings) -> ModelFacts:
+    return ModelFacts.read(
+        folder,
+        settings.model_impl,
+        needs_head=not settings.is_embedding,
+        trust_remote_code=settings.trust_remote_code,
+    )
 
 
 def pack(message: object) -> bytes:

@@ -10,7 +10,7 @@ import msgpack
 from pydantic import PlainValidator
 from pydantic.dataclasses import dataclass as operation
 
-from kvtier.actors.model.batch import Sampling, Scored
+from kvtier.actors.model.batch import Picture, Sampling, Scored
 from kvtier.actors.wire.transport import Codec
 from kvtier.runtime import operations
 from kvtier.runtime.operations import LeaseOptions, Namespace, Operation
@@ -40,6 +40,9 @@ class Generate:
     """Score the prompt's tokens from this position, which is at least 1."""
     top_logprobs: int = 0
     logprob_ids: list[int] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+    """In the order of the prompt."""
+    embeds: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,10 @@ class Reuse:
     host: int = 0
     storage: int = 0
     miss_reason: str | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.device + self.host + self.storage
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,7 @@ class Output:
     inputs: Annotated[Sequence[Scored], PlainValidator(Scores)] = field(default_factory=list)
     """The prompt's log-probs from `logprob_start` on, whole, in the first output."""
     finish: Finish | None = None
+    embedding: bytes = b""
 
 
 # An operation has one `Result`, and is ordered after the commits of all finished requests. These are the
@@ -127,6 +135,76 @@ class UpdateWeights(Operation):
     timeout_s: float = 600.0
 
 
+@operation(kw_only=True)
+class LoadAdapter(Operation):
+    name: str
+    path: str
+    timeout_s: float = 600.0
+
+
+@operation(kw_only=True)
+class UnloadAdapter(Operation):
+    name: str
+    timeout_s: float = 600.0
+
+
+@operation(kw_only=True)
+class OutlineImage(Operation):
+    """Gives its `Outline`."""
+
+    namespace: Namespace
+    content: bytes
+    data: bytes = field(repr=False)
+    timeout_s: float = 300.0
+
+
+@operation(kw_only=True)
+class SessionCall(Operation):
+    salt: str
+    session: str
+
+
+@operation(kw_only=True)
+class OpenSession(SessionCall):
+    """Gives its id, which is made up if `session` is empty."""
+
+    ttl_s: float
+
+
+@operation(kw_only=True)
+class CloseSession(SessionCall):
+    pass
+
+
+@operation(kw_only=True)
+class Recall(SessionCall):
+    """Gives the `History` that a request goes on from. The fields are SGLang's `session_params`."""
+
+    rid: str
+    offset: int
+    replaces: bool
+    drops_output: bool
+
+
+@dataclass(frozen=True)
+class History:
+    parent: int
+    tokens: bytes
+    pictures: list[Picture]
+
+
+@operation(kw_only=True)
+class Remember(SessionCall):
+    """A finished request: the `kept` tokens of its history, then `tokens`, which end with its output."""
+
+    rid: str
+    parent: int
+    kept: int
+    tokens: bytes
+    prompt_tokens: int
+    pictures: list[Picture]
+
+
 @dataclass(frozen=True)
 class Result:
     id: int
@@ -136,5 +214,7 @@ class Result:
 
 
 CODEC = Codec(
-    Generate, Abort, Output, Result, AbortRequests, Activity, UpdateWeights, *operations.ALL, plain=_plain
+    *(Generate, Abort, Output, Result, AbortRequests, Activity, UpdateWeights, LoadAdapter, UnloadAdapter),
+    *(OutlineImage, OpenSession, CloseSession, Recall, Remember, *operations.ALL),
+    plain=_plain,
 )

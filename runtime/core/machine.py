@@ -17,7 +17,7 @@ from kvtier.runtime.core.leases import Lease, Resume
 from kvtier.runtime.core.operations import Operations
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import State
-from kvtier.runtime.core.tasks import Describe, Task, Tell
+from kvtier.runtime.core.tasks import Carry, Describe, Task, Tell
 from kvtier.runtime.core.tiers import Change
 from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.errors import Misuse
@@ -69,7 +69,7 @@ class Record(NamedTuple):
 
 
 Event = Asked | Report | Joined | Left | Tick | Restate
-Instruction = Tell | Order | Cancel | Describe | Publish | Record
+Instruction = Tell | Order | Cancel | Describe | Carry | Publish | Record
 
 
 @dataclass(eq=False)
@@ -288,7 +288,9 @@ class Core:
             case ops.SetModelId():
                 self._set_model_id(task.client, operation.model_id)
                 task.finish()
-            case ops.Sync():
+            case ops.GetBlob() if self.state.options.storage:
+                self._turn.instructions.append(Carry(task.client, operation, self._turn.model))
+            case ops.Sync() | ops.GetBlob():
                 task.finish()
             case _:
                 raise Misuse(f"a cache has no operation {type(operation).__name__}")

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from kvtier.runtime.core.messages import Done, Reply
 from kvtier.runtime.core.turn import Turn
-from kvtier.runtime.operations import Operation
+from kvtier.runtime.operations import GetBlob, Operation
 
 NOBODY = 0
 """The client of what the core does of its own accord."""
@@ -24,6 +24,14 @@ class Describe(NamedTuple):
     client: int
     id: int
     stats: dict[str, Any]
+
+
+class Carry(NamedTuple):
+    """Pass a blob between a client and rank 0's store, and answer."""
+
+    client: int
+    operation: GetBlob
+    model: str
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 import pytest
 
 from kvtier.actors.model.files import fetch
+from support.architectures import saved
 from support.cluster import Cluster, prompt, tiers
 from support.models import reference, tiny_model
 
@@ -55,6 +56,31 @@ def test_every_tier_equals_transformers(tmp_path, architecture):
 def test_every_tier_on_several_ranks(tmp_path, sizes):
     with Cluster(tmp_path, **SMALL, **sizes) as cluster:
         through_every_tier(cluster)
+
+
+@slow
+@pytest.mark.parametrize(("kind", "tp_size"), [("gpt2", 1), ("llama", 2), ("qwen3_moe", 2)])
+def test_every_tier_with_transformers_modules(tmp_path, kind, tp_size):
+    saved(tmp_path / "model", kind)
+    with Cluster(tmp_path, **SMALL, model_impl="transformers", tp_size=tp_size) as cluster:
+        through_every_tier(cluster)
+
+
+@slow
+@pytest.mark.parametrize(("kind", "tp_size"), [("qwen3_5_text", 1), ("gemma3_text", 2), ("deepseek_v3", 2)])
+def test_checkpoints_and_latent_pages_outlive_a_restart(tmp_path, kind, tp_size):
+    expected = reference(saved(tmp_path / "model", kind), prompt(100), 8)
+    with Cluster(tmp_path, chunked_prefill_size=40, tp_size=tp_size) as cluster:
+        check(cluster, prompt(100), expected, (0, 0, 0))
+        check(cluster, prompt(100), expected, (96, 0, 0))
+        cluster.restart()
+        check(cluster, prompt(100), expected, (0, 0, 96))
+
+
+@slow
+def test_a_model_without_a_tensor_parallel_plan_is_refused(tmp_path):
+    saved(tmp_path / "model", "gpt2")
+    assert "plan" in Cluster(tmp_path, tp_size=2).fail_to_start()
 
 
 @slow

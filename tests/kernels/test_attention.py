@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvtier.kernels import attention
-from support.attention import FP8, Case
+from support.attention import FP8, VARIANTS, Case
 from support.runners import nan_pool
 
 DECODES = [(1, 1), (1, 131), (1, 8)]
@@ -56,8 +56,15 @@ def test_a_write_saturates_and_touches_nothing_else(kv, limit):
     assert sum(int((~pool.float().isnan()).sum()) for pool in (*other, *pools)) == 4
 
 
+@BOTH
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_scales_windows_caps_sinks_and_widths(shapes, variant, dtype):
+    Case(shapes, page_size=3, dtype=dtype, **variant).check(attention.attend)
+
+
 def test_a_pool_of_broken_vectors_is_refused():
     case = Case(DECODES)
-    case.pools = [torch.zeros(40, 2, 4, 17)[..., :16]] * 2
-    with pytest.raises(ValueError, match="whole vectors"):
+    case.pools = [torch.zeros(40, 2, 4, 32)[..., ::2]] * 2
+    with pytest.raises(ValueError, match="not contiguous"):
         case.run(attention.attend)

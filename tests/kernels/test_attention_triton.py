@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvtier.kernels import attention as twins
-from support.attention import FP8, Case
+from support.attention import FP8, VARIANTS, Case
 from support.mutants import plant
 from support.runners import interpreted_attention, nan_pool
 
@@ -34,6 +34,16 @@ def check(case):
 @ALL
 def test_attention_over_uneven_pages_groups_and_dimensions(shapes, device):
     check(Case(shapes, page_size=3, heads=(6, 2), dim=24, device=device))
+
+
+@ALL
+@pytest.mark.parametrize(
+    "variant",
+    [*(pytest.param(each, marks=pytest.mark.slow) for each in VARIANTS[:-1]), VARIANTS[-1]],
+    ids=str,
+)
+def test_scales_windows_caps_sinks_and_widths(shapes, variant, device):
+    check(Case(shapes, page_size=3, heads=(2, 1), device=device, **variant))
 
 
 @pytest.mark.parametrize(
@@ -92,8 +102,8 @@ def test_the_warm_up_check_passes_and_leaves_the_pool_alone(dtype, kv, page_size
         ("attend", "[(count * longest, heads)]", "[(count, heads)]", "attends wrongly in a split prefill"),
         (
             "attend",
-            "SCALE=math.log2(math.e)",
-            "SCALE=(math.log2(math.e) if split else 1)",
+            "LOG2_E=math.log2(math.e)",
+            "LOG2_E=(math.log2(math.e) if split else 1)",
             "attends wrongly in a prefill",
         ),
     ],
@@ -153,6 +163,8 @@ def test_all_kernels_compile(architecture, dtype, kv, monkeypatch, tmp_path):
     assert {kernel.hash for kernel in compiled[served:]} == {kernel.hash for kernel in compiled[:served]}
     # The five that the warm-up compiles: the write, the merge, and attention for decodes, split and not.
     assert len({kernel.hash for kernel in compiled}) == 5
+    for shapes in DECODE, PREFILL:
+        Case(shapes, 64, (8, 2), 192, dtype, kv, **VARIANTS[-1] | {"v_dim": 128}).run(kernels.attend)
     for kernel in compiled:
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY_BYTES

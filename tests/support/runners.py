@@ -9,17 +9,20 @@ import pytest
 import torch
 
 from kvtier.actors.model.batch import Chunk, Sampling
-from kvtier.actors.model.config import ModelConfig
+from kvtier.actors.model.facts import ModelFacts
+from kvtier.actors.model.interface import Options
 from kvtier.actors.model.placement import resolve
 from kvtier.actors.model.runner import Runner
 
 GREEDY = Sampling()
 
 
-def nan_pool(pages, heads, layers, page_size, dim, dtype, device="cpu"):
+def nan_pool(pages, heads, layers, page_size, dim, dtype, device="cpu", v_dim=None):
     """K and V of each layer, laid out as the cache lays them out."""
-    pool = torch.full((pages, heads, layers, 2, page_size, dim), torch.nan, device=device).to(dtype)
-    return [(pool[:, :, layer, 0], pool[:, :, layer, 1]) for layer in range(layers)]
+    sizes = [page_size * dim, page_size * (v_dim or dim)]
+    pool = torch.full((pages, heads, layers, sum(sizes)), torch.nan, device=device).to(dtype)
+    parts = [part.unflatten(-1, (page_size, -1)) for part in pool.split(sizes, -1)]
+    return [tuple(part[:, :, layer] for part in parts) for layer in range(layers)]
 
 
 @contextlib.contextmanager
@@ -48,18 +51,19 @@ class Rig:
     def __init__(
         self, folder, *, page_size=4, tokens=2048, device="cpu", dtype="float32", kv="auto", **options
     ):
-        rank, tp_size, pp_size = options.get("rank", 0), options.get("tp_size", 1), options.get("pp_size", 1)
-        config = ModelConfig.load(folder)
-        placement = resolve(config, device, dtype, kv, rank)
-        spec = config.kv_spec(placement.kv_dtype).shard(rank, tp_size, pp_size)
+        facts = ModelFacts.read(folder, "native")
+        placement = resolve(facts, device, dtype, kv, options.get("rank", 0))
         pages = tokens // page_size
         self.page_size = page_size
-        self.runner = Runner(folder, config, placement, page_size=page_size, **options)
+        self.runner = Runner(
+            folder, facts, placement, Options(page_size, 6, options.pop("load_format", "auto")), **options
+        )
+        spec = self.runner.model.spec
         kv_dtype = getattr(torch, placement.kv_dtype)
         self.layers = nan_pool(
-            pages + 1, spec.heads, spec.layers, page_size, config.head_dim, kv_dtype, placement.device
+            pages + 1, spec.heads, spec.layers, page_size, facts.native.head_dim, kv_dtype, placement.device
         )
-        self.runner.bind(self.layers, 6, config.context_length)
+        self.runner.bind(self.layers, facts.context_length)
         self.free = random.Random(0).sample(range(pages), pages)
 
     def pages(self, tokens):

@@ -39,7 +39,11 @@ class Scripted:
     def __init__(self, folder, context_length=4096, pool_tokens=8192, **settings):
         self.settings = Settings(**{"tokenizer": "support.fake_tokenizer:FakeTokenizer"} | settings)
         self.model_folder = Path(folder)
-        facts = {"context_length": context_length, "pool_tokens": pool_tokens}
+        facts = {
+            "context_length": context_length,
+            "pool_tokens": pool_tokens,
+            "no_images": "it takes only text",
+        }
         self.cluster = ClusterState(True, [], 1, "tiny", facts)
         self.reset()
 

@@ -14,7 +14,9 @@ PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 def setting_rows(kind, names, spellings):
     for name in names:
         field = kind.model_fields[name]
-        default = "" if field.default in (None, {}, "") or field.default is False else f"`{field.default}`"
+        default = (
+            "" if field.default in (None, {}, [], "") or field.default is False else f"`{field.default}`"
+        )
         # The stores on offer depend on the plug-ins that are installed.
         values = "[a store](storage.md)" if name == "hicache_storage_backend" else allowed_values(name, field)
         yield quoted(spellings(name)), default, values, field.description

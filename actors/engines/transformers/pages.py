@@ -11,7 +11,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from kvtier.actors.engines.transformers.layout import Prefix
+from kvtier.actors.model.transformers.layout import Prefix
 from kvtier.runtime import Cache, CacheError, Lease
 
 log = logging.getLogger(__name__)
@@ -39,9 +39,7 @@ def load(cache: Cache, lease: Lease, row: Row) -> None:
         lease.wait()
         if cached := lease.cached_tokens:
             pages = torch.tensor(lease.pages[: cached // cache.page_size], dtype=torch.long)
-            paged = [
-                part.transpose(0, 1).index_select(1, pages).flatten(1, 2) for part in chain(*cache.layers)
-            ]
+            paged = [part[pages].transpose(0, 1).flatten(1, 2) for part in chain(*cache.layers)]
             states = cache.read_state(lease.checkpoint_pages, cached) if cache.spec.states else []
             row.hit, row.storage_tokens = (
                 Prefix(cached, paged, states),

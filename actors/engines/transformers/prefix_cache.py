@@ -15,8 +15,9 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from kvtier.actors.engines.transformers import model as transformers_model
 from kvtier.actors.engines.transformers import pages
-from kvtier.actors.engines.transformers.layout import Layout
 from kvtier.actors.engines.transformers.pages import Row
+from kvtier.actors.model.transformers import trial
+from kvtier.actors.model.transformers.layout import Layout
 from kvtier.runtime import Cache, CacheConfig, KVSpec
 from kvtier.runtime.pools import sizing
 
@@ -136,8 +137,8 @@ class PrefixCache:
         copies = _copies(options)
         kv = self._assemble(rows, ids.shape[1], copies)
         kwargs |= {"cache": kv, "attention_mask": mask}
-        if transformers_model.is_multimodal(self._model) and transformers_model.takes_positions(self._model):
-            kwargs["position_ids"] = transformers_model.positions_of(mask)  # or an earlier image shifts them
+        if trial.is_multimodal(self._model) and trial.takes_positions(self._model):
+            kwargs["position_ids"] = trial.positions_of(mask)  # or an earlier image shifts them
         if self._layout.spec.states:
             watch = _StateWatch(self._layout, kv, rows, self._cache, options)
             kwargs["stopping_criteria"] = StoppingCriteriaList(
@@ -170,7 +171,7 @@ class PrefixCache:
             if getattr(options, name):
                 raise _Bypass(f"it has {name}")
         named = {name for name, value in others.items() if value is not None}
-        if transformers_model.is_multimodal(model):
+        if trial.is_multimodal(model):
             named -= {name for name in named.intersection(_MEDIA_MARKS) if not others[name].any()}
         if unknown := sorted(named - {"input_ids", "attention_mask", *_HARMLESS}):
             raise _Bypass(f"it has {', '.join(unknown)}")
@@ -244,7 +245,7 @@ class PrefixCache:
         kv = self._layout.build([row.hit], done)
         for stop in sorted({end, *row.positions}):
             if done < stop <= end:
-                transformers_model.advance(self._model, kv, [row.prompt[:stop]], stop - done)
+                trial.advance(self._model, kv, [row.prompt[:stop]], stop - done)
                 done = stop
                 if stop in row.positions:
                     row.states[stop] = self._layout.states_of(kv, 0, stop)

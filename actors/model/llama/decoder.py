@@ -2,47 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-import logging
+import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvtier.actors.model.adapters import Mix
 from kvtier.actors.model.config import ModelConfig
-from kvtier.actors.model.llama.linear import Linear, linear
+from kvtier.actors.model.interface import Pools
+from kvtier.actors.model.linear import COPY_UP_TO_BYTES, Linear, linear
 from kvtier.actors.model.llama.rope import Rotary, rotate
 from kvtier.actors.model.llama.weights import Weights
 from kvtier.actors.model.placement import Placement
 from kvtier.actors.model.ranks import Ranks
 from kvtier.actors.model.step import Indices
-from kvtier.kernels import attention
 
-log = logging.getLogger(__name__)
-
-Pools = Sequence[Sequence[Tensor]]
-"""K and V of each of this rank's layers, `[pages, kv_heads, page_size, dim]`."""
-
-_COPY_UP_TO_BYTES = 4 << 30  # of a rank's weights; beyond it a second copy costs too much memory and time
-
-
-@functools.cache
-def uses_triton(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    try:
-        from triton.runtime import driver
-
-        driver.active.get_current_target()  # builds Triton's C module
-    except Exception as error:  # its build lets errors of many kinds through
-        log.warning(
-            "the model runs much slower without Triton, which needs a C compiler and Python's headers: %s",
-            error,
-        )
-        return False
-    return True
+_PRODUCTS = ("qkv", "output", "gate_up", "down")
 
 
 def _rms_norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
@@ -67,30 +45,41 @@ class _Layer:
         self.attention_norm = _rms_norm(weights[f"{index}.attention_norm"], eps)
         self.mlp_norm = _rms_norm(weights[f"{index}.mlp_norm"], eps)
         self.qk_norm = _rms_norm(weights[f"{index}.qk_norm"], eps) if f"{index}.qk_norm" in weights else None
-        self.qkv, self.output, self.gate_up, self.down = map(take, ("qkv", "output", "gate_up", "down"))
+        self.qkv, self.output, self.gate_up, self.down = map(take, _PRODUCTS)
+        self._index = index
+
+    def adapted(self, mix: Mix) -> _Layer:
+        def adapt(name: str) -> Linear:
+            product = getattr(self, name)
+            return lambda x: mix.add(f"{self._index}.{name}", x, product(x))
+
+        layer = copy.copy(self)
+        layer.qkv, layer.output, layer.gate_up, layer.down = map(adapt, _PRODUCTS)
+        return layer
 
 
 class Decoder:
     """The first stage holds both the embedding and the head, so that tied ones are held once."""
 
-    def __init__(self, config: ModelConfig, placement: Placement, ranks: Ranks, weights: Weights) -> None:
+    def __init__(
+        self, config: ModelConfig, placement: Placement, ranks: Ranks, weights: Weights, has_head: bool
+    ) -> None:
         """Takes the matrices out of `weights` one by one, so that repacking never doubles the memory."""
         spec = config.kv_spec(placement.kv_dtype).shard(ranks.rank, ranks.tp_size, ranks.pp_size)
         self._config, self._ranks = config, ranks
         self._heads, self._kv_heads = config.heads // ranks.tp_size, spec.heads
         self._rotary = Rotary(config.rope, config.head_dim, placement.device, placement.dtype)
-        may_copy = sum(weight.nbytes for weight in weights.values()) <= _COPY_UP_TO_BYTES
+        may_copy = sum(weight.nbytes for weight in weights.values()) <= COPY_UP_TO_BYTES
         self._layers = [_Layer(weights, index, config.norm_eps, may_copy) for index in range(spec.layers)]
         if ranks.stage == 0:
             self._embedding, self._norm = weights["embedding"], _rms_norm(weights["norm"], config.norm_eps)
-            self._head = linear(weights.pop("head", self._embedding), None, may_copy=may_copy)
-        self._write_kv, self._attend = attention.write_kv, attention.attend
-        if uses_triton(placement.device):
-            from kvtier.kernels import attention_triton
+        if ranks.stage == 0 and has_head:
+            self.head = linear(weights.pop("head", self._embedding), None, may_copy=may_copy)
+        self._write_kv, self._attend = placement.kernels.write_kv, placement.kernels.attend
 
-            self._write_kv, self._attend = attention_triton.write_kv, attention_triton.attend
-
-    def forward(self, indices: Indices, pools: Pools, hidden: Tensor | None) -> Tensor:
+    def forward(
+        self, indices: Indices, pools: Pools, hidden: Tensor | None, mix: Mix | None = None
+    ) -> Tensor:
         """Runs this stage on the last stage's output, or on the tokens if it is the first.
 
         The last stage returns only the rows that yield logits.
@@ -98,9 +87,10 @@ class Decoder:
         x = self._embed(indices.tokens) if hidden is None else hidden  # [tokens, hidden]
         heads, kv_heads, dim = self._heads, self._kv_heads, self._config.head_dim
         cos, sin = self._rotary.at(indices.positions)
-        final = self._layers[-1] if self._ranks.stage == self._ranks.pp_size - 1 else None
+        layers = self._layers if mix is None else [layer.adapted(mix) for layer in self._layers]
+        final = layers[-1] if self._ranks.stage == self._ranks.pp_size - 1 else None
         groups = indices.groups
-        for layer, (k_pool, v_pool) in zip(self._layers, pools, strict=True):
+        for layer, (k_pool, v_pool) in zip(layers, pools, strict=True):
             qkv = layer.qkv(layer.attention_norm(x)).view(-1, heads + 2 * kv_heads, dim)
             qk, v = qkv.split_with_sizes([heads + kv_heads, kv_heads], 1)
             if layer.qk_norm is not None:
@@ -112,6 +102,8 @@ class Decoder:
                 x, q, groups = x[indices.wanted], q[indices.wanted], indices.wanted_groups
                 if not groups:
                     break
+                if mix is not None:
+                    mix.keep(indices.wanted)
             attended = q.new_empty(q.shape)
             for sequences in groups:
                 self._attend(q, k_pool, v_pool, sequences, attended)
@@ -120,9 +112,13 @@ class Decoder:
             x = self._ranks.add_up(layer.down(F.silu(gate).mul_(up))).add_(x)
         return x
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, mix: Mix | None = None) -> Tensor:
         """`[rows, vocabulary]` in float32, on the first stage."""
-        return self._ranks.join(self._head(self._norm(hidden)), self._config.vocab_size).float()
+        share = self.head(x := self._norm(hidden))
+        return self._ranks.join(mix.add("head", x, share) if mix else share, self._config.vocab_size).float()
+
+    def normed(self, hidden: Tensor) -> Tensor:
+        return self._norm(hidden).float()
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self._ranks.tp_size == 1:

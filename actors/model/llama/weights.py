@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import pickle
 import time
 import zipfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain, product
 from pathlib import Path
 
 import numpy as np
 import torch
 import xxhash
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from kvtier.actors.model.adapters import Adapter, Factors
 from kvtier.actors.model.config import ModelConfig, ModelError
-from kvtier.actors.model.files import weight_files
+from kvtier.actors.model.digests import reading
 from kvtier.actors.model.placement import Placement
 from kvtier.actors.model.ranks import Ranks
 
@@ -39,35 +38,23 @@ def load(
     folder: Path, config: ModelConfig, placement: Placement, ranks: Ranks, progress: Callable[[str], None]
 ) -> tuple[Weights, str]:
     """The shard, in memory of its own, and the model's fingerprint."""
-    files = weight_files(folder)
-    try:
-        before = _versions(files)
-        with ThreadPoolExecutor(4) as hashers:
-            digests = hashers.map(file_digest, files)
-            saved = {name: tensor for file in files for name, tensor in _mapped(file).items()}
-            if config.tied_embeddings and _HEAD in saved:
-                # As in transformers, either stands for both, and two that differ are not tied.
-                embedding = saved.setdefault(_EMBEDDING, saved[_HEAD])
-                config = replace(config, tied_embeddings=torch.equal(embedding, saved[_HEAD]))
+    with reading(folder) as (files, digests):
+        saved = {name: tensor for file in files for name, tensor in _mapped(file).items()}
+        if config.tied_embeddings and _HEAD in saved:
+            # As in transformers, either stands for both, and two that differ are not tied.
+            embedding = saved.setdefault(_EMBEDDING, saved[_HEAD])
+            config = replace(config, tied_embeddings=torch.equal(embedding, saved[_HEAD]))
 
-            def read(name: str, shape: tuple[int, ...]) -> Tensor:
-                if (tensor := saved.get(name, saved.get(name.removeprefix("model.")))) is None:
-                    raise ModelError(f"the weights in {folder} lack {name}")
-                if tensor.shape != shape:
-                    raise ModelError(f"{name} in {folder} has the shape {tuple(tensor.shape)}, not {shape}")
-                if not tensor.is_floating_point() or tensor.itemsize < 2:
-                    raise ModelError(
-                        f"{name} in {folder} is quantized ({tensor.dtype}), which is not supported"
-                    )
-                return tensor
+        def read(name: str, shape: tuple[int, ...]) -> Tensor:
+            if (tensor := saved.get(name, saved.get(name.removeprefix("model.")))) is None:
+                raise ModelError(f"the weights in {folder} lack {name}")
+            if tensor.shape != shape:
+                raise ModelError(f"{name} in {folder} has the shape {tuple(tensor.shape)}, not {shape}")
+            if not tensor.is_floating_point() or tensor.itemsize < 2:
+                raise ModelError(f"{name} in {folder} is quantized ({tensor.dtype}), which is not supported")
+            return tensor
 
-            weights = _shard(read, config, placement, ranks, progress)
-            content = list(digests)
-        if _versions(files) != before:
-            raise ModelError(f"the weights in {folder} changed while they were read")
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"cannot read the weights in {folder}: {error}") from error
-    return weights, fingerprint(content, config, placement)
+        return _shard(read, config, placement, ranks, progress), fingerprint(list(digests), config, placement)
 
 
 def dummy(
@@ -151,6 +138,47 @@ def _shard(
     return weights
 
 
+def adapter_shard(adapter: Adapter, config: ModelConfig, placement: Placement, ranks: Ranks) -> Factors:
+    """Its factors for this rank's matrices. Where those are joined, the up factors lie on a diagonal."""
+    spec = config.kv_spec(placement.kv_dtype).shard(ranks.rank, ranks.tp_size, ranks.pp_size)
+    hidden, dim, mlp = config.hidden_size, config.head_dim, config.mlp_size
+    q_size, kv_size, whole = config.heads * dim, config.kv_heads * dim, slice(None)
+    kv_share = slice(spec.first_head * dim, (spec.first_head + spec.heads) * dim)
+    # For each matrix, its parts: a name, the outputs and the inputs, and this rank's share of each.
+    matrices = {
+        "qkv": [
+            ("self_attn.q_proj", q_size, hidden, ranks.share(q_size), whole),
+            *((f"self_attn.{name}_proj", kv_size, hidden, kv_share, whole) for name in "kv"),
+        ],
+        "output": [("self_attn.o_proj", hidden, q_size, whole, ranks.share(q_size))],
+        "gate_up": [(f"mlp.{name}_proj", mlp, hidden, ranks.share(mlp), whole) for name in ("gate", "up")],
+        "down": [("mlp.down_proj", hidden, mlp, whole, ranks.share(mlp))],
+    }
+    shapes = {
+        f"{stem}layers.{layer}.{name}": (f"{layer}.{name}", outputs, inputs)
+        for stem in ("model.", "")
+        for layer in range(config.layers)
+        for name, outputs, inputs, *_ in chain(*matrices.values())
+    }
+    given, shard = adapter.fitted(shapes | {"lm_head": ("head", config.vocab_size, hidden)}), {}
+    if "head" in given and ranks.stage == 0:
+        down, up = given["head"]
+        shard["head"] = down.to(placement.device), up[ranks.share(config.vocab_size)].to(placement.device)
+    for index, (matrix, parts) in product(range(spec.layers), matrices.items()):
+        downs, ups = [], []
+        for name, outputs, inputs, rows, columns in parts:
+            none = torch.zeros(0, inputs), torch.zeros(outputs, 0)
+            down, up = given.get(f"{spec.first_layer + index}.{name}", none)
+            downs.append(down[:, columns])
+            ups.append(up[rows])
+        if len(down := torch.cat(downs)):
+            shard[f"{index}.{matrix}"] = (
+                down.to(placement.device),
+                torch.block_diag(*ups).to(placement.device),
+            )
+    return shard
+
+
 def _mapped(file: Path) -> Weights:
     if file.suffix == ".safetensors":
         return load_file(file)
@@ -160,15 +188,6 @@ def _mapped(file: Path) -> Weights:
         raise ModelError(
             f"cannot read the weights in {file}: it is damaged, or holds more than tensors"
         ) from error
-
-
-def _versions(files: list[Path]) -> list[tuple[int, int, int]]:
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
-
-
-def file_digest(file: Path) -> str:
-    with file.open("rb", buffering=0) as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def fingerprint(content: list[str], config: ModelConfig, placement: Placement) -> str:

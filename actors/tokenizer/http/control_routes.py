@@ -34,7 +34,7 @@ from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.http.store_options import read_options
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
-from kvtier.actors.wire.messages import AbortRequests, Reuse, UpdateWeights
+from kvtier.actors.wire.messages import AbortRequests, LoadAdapter, Reuse, UnloadAdapter, UpdateWeights
 from kvtier.runtime import operations as ops
 from kvtier.runtime.config import StorageConfig
 
@@ -69,6 +69,16 @@ class _Weights(Body):
     model_path: Rid
     weight_version: Name = ""
     """A label that changes nothing: weights are known by their content."""
+
+
+class _Unload(Body):
+    lora_name: Rid
+
+
+class _Load(_Unload):
+    lora_path: Rid
+    pinned: bool = False
+    """SGLang evicts adapters that are not. Here all stay."""
 
 
 class _Attach(Body):
@@ -145,7 +155,8 @@ async def model_info(service: Service, _: Incoming) -> Json:
         "model_type": service.model.architecture,
         "vocab_size": service.model.vocab_size,
         "context_length": service.link.cluster.facts["context_length"],
-        "is_generation": True,
+        "is_generation": not service.settings.is_embedding,
+        "has_image_understanding": "image_marker" in service.link.cluster.facts,
     }
 
 
@@ -169,7 +180,7 @@ def _prompt_route(
         if len(tokens) > limit and not service.settings.allow_auto_truncate:
             raise TooLong(len(tokens), 0, limit, limiter)
         del tokens[limit:]
-        prompt = ops.Prompt(tokens.tobytes(), ops.Namespace(body.cache_salt, body.extra_key))
+        prompt = ops.Prompt(tokens.tobytes(), service.namespace(body))
         return call(service, len(tokens), kind(prompt=prompt, **body.model_dump(include={"ttl_s"})))
 
     return Route("POST", f"/cache/{kind.__name__.lower()}", handle, takes_prompts=True)
@@ -213,6 +224,26 @@ async def update_weights(service: Service, incoming: Incoming) -> Json:
     what = f"loading the weights {without_secrets(path)!r}"
     await _destroy(service, incoming, what, UpdateWeights(model_path=path))
     return {"success": True}
+
+
+async def load_adapter(service: Service, incoming: Incoming) -> Json:
+    body = _read(_Load, incoming)
+    if body.lora_name == service.model_name:
+        raise Refusal("lora_name is the name of the base model")
+    what = f"loading the adapter {body.lora_name!r} from {without_secrets(body.lora_path)!r}"
+    await _destroy(service, incoming, what, LoadAdapter(name=body.lora_name, path=body.lora_path))
+    return _adapters(service)
+
+
+async def unload_adapter(service: Service, incoming: Incoming) -> Json:
+    name = _read(_Unload, incoming).lora_name
+    await _destroy(service, incoming, f"unloading the adapter {name!r}", UnloadAdapter(name=name))
+    return _adapters(service)
+
+
+def _adapters(service: Service) -> Json:
+    loaded = service.link.cluster.adapters.loaded
+    return {"success": True, "loaded_adapters": {name: adapter.folder for name, adapter in loaded.items()}}
 
 
 async def freeze_gc(service: Service, incoming: Incoming) -> Json:
@@ -286,6 +317,8 @@ ROUTES = [
     Route("GET POST", "/flush_cache", flush, "admin"),
     Route("POST", f"{_STORAGE}/clear", clear_storage, "admin"),
     Route("POST", "/update_weights_from_disk", update_weights, "admin"),
+    Route("POST", "/load_lora_adapter", load_adapter, "admin"),
+    Route("POST", "/unload_lora_adapter", unload_adapter, "admin"),
     Route("POST", "/freeze_gc", freeze_gc, "admin"),
     Route("GET", _STORAGE, show_storage, "admin_key"),
     Route("PUT", _STORAGE, change_storage, "admin_key"),

@@ -81,6 +81,8 @@ class Gate:
     async def _read_body(self, incoming: Incoming, receive: Receive, take: Callable[[int], None]) -> bool:
         """False if the client hung up."""
         limit = limits.PROMPT_BODY_BYTES if self._route.takes_prompts else limits.BODY_BYTES
+        if self._route.takes_prompts and self._service.model.image_token_id is not None:
+            limit = limits.IMAGE_BODY_BYTES
         declared = int(incoming.headers.get("content-length", 0))
         try:
             async with asyncio.timeout(limits.BODY_TIMEOUT_S):

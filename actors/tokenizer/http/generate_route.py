@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 from itertools import chain
@@ -14,7 +14,9 @@ from pydantic import Field
 from kvtier.actors.model.batch import Scored
 from kvtier.actors.tokenizer.bodies import (
     Count,
+    Images,
     ListedTokenIds,
+    Model,
     Prompted,
     RequestFields,
     SamplingFields,
@@ -25,8 +27,10 @@ from kvtier.actors.tokenizer.bodies import (
 from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, reuse_fields
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
+from kvtier.actors.tokenizer.pictures import pictured
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.tokenizer.sessions import SessionParams, Turn
 
 _DEFAULT_NEW_TOKENS = 128
 
@@ -61,20 +65,32 @@ class _Item(Prompted, RequestFields):
     logprob_start_len: int = Field(default=-1, ge=-1)
     top_logprobs_num: TopLogprobs = 0
     token_ids_logprob: ListedTokenIds = Field(default_factory=list)
+    image_data: Images = Field(default_factory=list)
+    session_params: SessionParams | None = None
 
 
 async def generate(service: Service, incoming: Incoming) -> Answer:
-    fields = read_object(incoming.body)
+    service.require_task(embeds=False)
+    batch, is_batched = await batch_of(
+        service, fields := read_object(incoming.body), _Item, partial(_add, incoming.arrived_s)
+    )
+    return (_events if fields.get("stream") else _whole)(service, batch, is_batched)
+
+
+async def batch_of(
+    service: Service, fields: Json, kind: type[Model], add: Callable[[Service, Batch, Model], Awaitable[None]]
+) -> tuple[Batch, bool]:
+    """A body's one prompt or its several, each `add`ed as a `kind`, and whether they came as a list."""
     size = next((len(fields[name]) for name in ("text", "input_ids") if _is_batched(fields, name)), None)
     batch = Batch(service, 1 if size is None else size)
     if size is None:
-        await _add(service, batch, fields, incoming.arrived_s)
+        await add(service, batch, validate(kind, fields))
     for index in range(size or 0):
         try:
-            await _add(service, batch, _item_fields(fields, index, size or 0), incoming.arrived_s)
+            await add(service, batch, validate(kind, _item_fields(fields, kind, index, size or 0)))
         except Refusal as refusal:
             raise Refusal(f"prompt {index} of the batch: {refusal}", refusal.status) from None
-    return (_events if fields.get("stream") else _whole)(service, batch, is_batched=size is not None)
+    return batch, size is not None
 
 
 def _is_batched(fields: Json, name: str) -> bool:
@@ -87,9 +103,9 @@ def _is_batched(fields: Json, name: str) -> bool:
     )
 
 
-def _item_fields(fields: Json, index: int, size: int) -> Json:
+def _item_fields(fields: Json, kind: type[Model], index: int, size: int) -> Json:
     item = dict(fields)
-    for name in _Item.model_fields:
+    for name in kind.model_fields:
         if _is_batched(fields, name):
             if len(fields[name]) != size:
                 raise Refusal(f"{name} has {len(fields[name])} values for {size} prompts")
@@ -97,9 +113,13 @@ def _item_fields(fields: Json, index: int, size: int) -> Json:
     return item
 
 
-async def _add(service: Service, batch: Batch, fields: Json, arrived_s: float) -> None:
-    item = validate(_Item, fields)
-    prompt = await service.tokens(item.prompt, item)
+async def _add(arrived_s: float, service: Service, batch: Batch, item: _Item) -> None:
+    turn = await Turn.after(service, item, item.session_params) if item.session_params else None
+    prompt, pictures = await pictured(
+        service, item.prompt, item, item.image_data, add_special_tokens=not (turn and turn.history.tokens)
+    )
+    if turn:
+        prompt, pictures = turn.joined(prompt, pictures)
     if item.logprob_start_len > len(prompt):
         raise Refusal(f"logprob_start_len is beyond the prompt's {len(prompt)} tokens")
     scores = item.return_logprob
@@ -118,6 +138,8 @@ async def _add(service: Service, batch: Batch, fields: Json, arrived_s: float) -
         top_logprobs=item.top_logprobs_num if scores else 0,
         logprob_ids=item.token_ids_logprob if scores else (),
         logprob_texts=item.return_text_in_logprobs,
+        pictures=pictures,
+        on_finish=turn.remember if turn else None,
     )
     batch.add(prompt, ask)
 

@@ -48,8 +48,9 @@ class OpenAIBody(RequestFields, SamplingFields):
     max_tokens: Count | None = None
     n: int = Field(default=1, ge=1, le=limits.BATCH)
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    # These are labels that change no reply. A server has one model, and serves it under any name.
     model: str = ""
+    """An adapter's name. The base model is served under any other."""
+    # These are labels that change no reply.
     user: str = ""
     safety_identifier: str = ""
     service_tier: str = ""
@@ -66,32 +67,46 @@ def _as_batch(prompt: object) -> object:
     return prompt if is_batch else [prompt]
 
 
+Prompts = Annotated[list[str | TokenIds], Field(fail_fast=True), BeforeValidator(_as_batch)]
+
+
 class CompletionBody(OpenAIBody):
-    prompt: Annotated[list[str | TokenIds], Field(fail_fast=True), BeforeValidator(_as_batch)]
+    prompt: Prompts
     logprobs: TopLogprobs | None = None
     echo: bool = False
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
-    """A message as chat templates expect it: its content a string, and its calls' arguments an object."""
+    """A message as chat templates expect it: its calls' arguments an object, and its content a string.
+
+    Content with images stays a list, whose `image` parts have their sources.
+    """
     if message.get("role") not in _ROLES:
         raise ValueError(f"the role must be one of {', '.join(_ROLES)}")
     plain = {name: value for name, value in message.items() if value is not None}
     plain["role"] = "system" if message["role"] == "developer" else message["role"]
     content = plain.get("content", "" if message["role"] == "assistant" else None)
     if not isinstance(content, str | list):
-        raise ValueError("the content must be a string or a list of text parts")
-    plain["content"] = content if isinstance(content, str) else "\n".join(map(_text_part, content))
+        raise ValueError("the content must be a string or a list of parts")
+    parts = [] if isinstance(content, str) else [_part(part) for part in content]
+    if any(part["type"] == "image" for part in parts):
+        plain["content"] = parts
+    else:
+        plain["content"] = content if isinstance(content, str) else "\n".join(part["text"] for part in parts)
     calls = plain.pop("tool_calls", [])
     if not isinstance(calls, list):
         raise ValueError("tool_calls must be a list")
     return plain | ({"tool_calls": [_past_call(call) for call in calls]} if calls else {})
 
 
-def _text_part(part: object) -> str:
+def _part(part: object) -> dict[str, str]:
     match part:
         case {"type": "text", "text": str(text)}:
-            return text
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": {"url": str(source)} | str(source)}:
+            return {"type": "image", "image": source}
+        case {"type": "image_url"}:
+            raise ValueError("a part of the type 'image_url' must have an image_url with a url")
         case {"type": str(kind)} if kind != "text":
             raise ValueError(f"content of the type {kind!r:.40} is not supported")
     raise ValueError("a content part must have the type 'text' and a text")
@@ -135,6 +150,11 @@ class ChatBody(OpenAIBody):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def take_images(self) -> list[str]:
+        """Their sources, which leave the messages so that no template writes one out."""
+        contents = (message["content"] for message in self.messages if isinstance(message["content"], list))
+        return [part.pop("image") for content in contents for part in content if part["type"] == "image"]
 
     @property
     def may_call(self) -> bool:

@@ -16,6 +16,7 @@ from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, reuse_fie
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.openai_bodies import ChatBody, CompletionBody, OpenAIBody, StreamOptions
 from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
+from kvtier.actors.tokenizer.pictures import pictured, require_images
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.spelling import Place, Spelling, Transcript
@@ -136,6 +137,7 @@ def _entry(logprob: float, spelling: Spelling) -> Json:
 
 
 async def completions(service: Service, incoming: Incoming) -> Answer:
+    service.require_task(embeds=False)
     body = parse(CompletionBody, incoming.body)
     rid = body.rid or f"cmpl-{uuid.uuid4().hex}"
     batch = Batch(service, len(body.prompt) * body.n)
@@ -152,22 +154,27 @@ async def completions(service: Service, incoming: Incoming) -> Answer:
             logprob_start=0 if body.echo and body.logprobs is not None else None,
             top_logprobs=body.logprobs or 0,
         )
-        with _openai_words("prompt"):
+        with openai_words("prompt"):
             batch.add(await service.tokens(prompt, body), ask, body.n)
     choices = [_TextChoice(generation, service) for generation in batch.generations]
     return _answer(service, body, batch, choices, "text_completion")
 
 
 async def chat_completions(service: Service, incoming: Incoming) -> Answer:
+    service.require_task(embeds=False)
     body = parse(ChatBody, incoming.body)
     service.require_tokenizer()
     if body.top_logprobs and not body.logprobs:
         raise Refusal("top_logprobs needs logprobs to be true")
     batch = Batch(service, body.n)
+    fields = _fields(service, body)
+    if images := body.take_images():
+        require_images(service)
     text = await service.off_loop(len(incoming.body), partial(_render, service, body))
-    prompt = await service.tokens(text, body, add_special_tokens=False)  # the template has written them
+    with openai_words("messages"):  # the template has written the special tokens
+        prompt, pictures = await pictured(service, text, fields, images, add_special_tokens=False)
     ask = Ask(
-        fields=_fields(service, body),
+        fields=fields,
         sampling=body,
         rid=body.rid or f"chatcmpl-{uuid.uuid4().hex}",
         arrived_s=incoming.arrived_s,
@@ -176,8 +183,9 @@ async def chat_completions(service: Service, incoming: Incoming) -> Answer:
         continues_prompt=False,
         logprobs=body.logprobs,
         top_logprobs=body.top_logprobs,
+        pictures=pictures,
     )
-    with _openai_words("messages"):
+    with openai_words("messages"):
         batch.add(prompt, ask, body.n)
     choices = [_ChatChoice(generation, service, body.may_call) for generation in batch.generations]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -195,11 +203,10 @@ def _render(service: Service, body: ChatBody) -> str:
 
 
 def _fields(service: Service, body: OpenAIBody) -> RequestFields:
-    if body.store:
-        return body
-    if service.settings.ignore_openai_store:
-        return body.model_copy(update={"store": True})
-    _log_once_that_nothing_is_stored()
+    body.lora_path = body.lora_path or service.adapter_in(body.model)
+    body.store |= service.settings.ignore_openai_store
+    if not body.store:
+        _log_once_that_nothing_is_stored()
     return body
 
 
@@ -212,7 +219,7 @@ def _log_once_that_nothing_is_stored() -> None:
 
 
 @contextmanager
-def _openai_words(part: str) -> Iterator[None]:
+def openai_words(part: str) -> Iterator[None]:
     try:
         yield
     except TooLong as refusal:
@@ -226,7 +233,7 @@ def _answer(
         "id": batch.generations[0].ask.rid,
         "object": kind,
         "created": int(time.time()),
-        "model": service.model_name,
+        "model": body.lora_path or service.model_name,
     }
     if any(generation.truncated for generation in batch.generations):
         head["truncated"] = True
@@ -237,7 +244,7 @@ def _answer(
 
 async def _whole(head: Json, batch: Batch, choices: Sequence[_Choice], samples: int) -> bytes:
     await batch.finished()
-    return await _news(head, choices, _usage(batch, samples))
+    return await _news(head, choices, usage(batch, samples))
 
 
 async def _chunks(
@@ -245,20 +252,20 @@ async def _chunks(
 ) -> Events:
     async with aclosing(batch.updates()) as updates:
         async for generation in updates:
-            usage = _usage(batch, samples) if options.continuous_usage_stats else None
-            yield await _news(head, [choices[generation.index]], usage)
+            used = usage(batch, samples) if options.continuous_usage_stats else None
+            yield await _news(head, [choices[generation.index]], used)
     if options.include_usage:
-        yield await _news(head, [], _usage(batch, samples))
+        yield await _news(head, [], usage(batch, samples))
 
 
-async def _news(head: Json, choices: Sequence[_Choice], usage: Json | None) -> bytes:
+async def _news(head: Json, choices: Sequence[_Choice], used: Json | None) -> bytes:
     logprobs = sum(choice.unread_logprobs for choice in choices)
     return await encoded(
-        lambda: head | {"choices": [choice.news() for choice in choices], "usage": usage}, logprobs
+        lambda: head | {"choices": [choice.news() for choice in choices], "usage": used}, logprobs
     )
 
 
-def _usage(batch: Batch, samples: int) -> Json:
+def usage(batch: Batch, samples: int) -> Json:
     """A prompt counts once, however many samples were drawn from it."""
     prompts = [reuse_fields(first.prompt_tokens, first.reuse) for first in batch.generations[::samples]]
     prompt_tokens = sum(prompt["prompt_tokens"] for prompt in prompts)
@@ -275,20 +282,24 @@ def _usage(batch: Batch, samples: int) -> Json:
 
 
 async def models(service: Service, _: Incoming) -> Json:
-    return {"object": "list", "data": [_model(service)]}
+    return {"object": "list", "data": [_model(service, name) for name in _names(service)]}
 
 
 async def model(service: Service, incoming: Incoming) -> Json:
     name = incoming.scope["path_params"]["name"]
-    if name != service.model_name:
+    if name not in _names(service):
         message = f"the model {name!r:.100} does not exist; this server has {service.model_name!r}"
         raise Refusal(message, 404, "model_not_found")
-    return _model(service)
+    return _model(service, name)
 
 
-def _model(service: Service) -> Json:
-    return {
-        "id": service.model_name,
+def _names(service: Service) -> list[str]:
+    return [service.model_name, *service.link.cluster.adapters.loaded]
+
+
+def _model(service: Service, name: str) -> Json:
+    return ({} if name == service.model_name else {"parent": service.model_name}) | {
+        "id": name,
         "object": "model",
         "created": service.started_unix_s,
         "owned_by": "kvtier",

@@ -51,6 +51,10 @@ class ModelTokenizer:
             raise ValueError("it has no vocabulary")
         self.special_tokens: dict[str, str] = loaded.special_tokens_map
         templates = loaded.chat_template or {}
+        if (folder / "chat_template.json").exists():  # a processor's, which knows of images
+            from transformers.processing_utils import ProcessorMixin
+
+            templates = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") or templates
         self.chat_templates = {"default": templates} if isinstance(templates, str) else templates
         self.end_ids: list[int] = [] if loaded.eos_token_id is None else [loaded.eos_token_id]
         self._loaded = loaded

@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.actors.model.config import ModelError
+from kvtier.actors.model.facts import ModelFacts
 from support.folders import write
 from support.models import oracle, reference, tiny_model
 from support.runners import Rig, assert_same, prompt
@@ -72,8 +73,8 @@ def test_a_model_saved_again_by_transformers_is_the_same_model(tmp_path, archite
     )
     oracle(old).save_pretrained(new := tmp_path / "5", max_shard_size="100KB")
     assert "rope_parameters" in json.loads((new / "config.json").read_text())
-    ModelConfig.load(new).leave_in(tmp_path)
-    assert ModelConfig.load(old) == ModelConfig.left_in(tmp_path)
+    ModelFacts.read(new).leave_in(tmp_path)
+    assert ModelFacts.read(old) == ModelFacts.left_in(tmp_path)
     assert_same(Rig(new).generate([prompt(9)], 4), [reference(old, prompt(9), 4)])
 
 

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from kvtier.actors.model import placement
-from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.actors.model.config import ModelError
+from kvtier.actors.model.facts import ModelFacts, check_pooling
 from kvtier.runtime.spec import KVSpec
 
+LONGROPE = {"type": "longrope", "short_factor": [1.0] * 32, "long_factor": [2.0] * 32}
 SMOLLM2 = {
     "model_type": "llama",
     "vocab_size": 49152,
@@ -23,9 +25,9 @@ SMOLLM2 = {
 
 @pytest.fixture
 def load(tmp_path):
-    def load(**fields):
+    def load(impl="native", **fields):
         (tmp_path / "config.json").write_text(json.dumps(SMOLLM2 | fields))
-        return ModelConfig.load(tmp_path)
+        return ModelFacts.read(tmp_path, impl)
 
     return load
 
@@ -34,8 +36,8 @@ def test_both_spellings_mean_the_same(load):
     old = load(torch_dtype="bfloat16", rope_theta=5e5, rope_scaling={"type": "linear", "factor": 2})
     new = load(dtype="bfloat16", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 5e5})
     assert old == new
-    assert (new.dtype, new.rope.rope_theta, new.context_length) == ("bfloat16", 5e5, 8192)
-    assert new.kv_spec("bf16") == KVSpec.mha(30, 3, 64, "bfloat16")
+    assert (new.dtype, new.native.rope.rope_theta, new.context_length) == ("bfloat16", 5e5, 8192)
+    assert new.native.kv_spec("bf16") == KVSpec.mha(30, 3, 64, "bfloat16")
 
 
 def test_yarn_stretches_the_context(load):
@@ -87,11 +89,71 @@ def test_what_cannot_be_served_is_refused_by_name(load, fields, named):
     assert "\n" not in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("fields", "context_length"),
+    [
+        ({"model_type": "gpt2", "n_positions": 8192}, 8192),
+        ({"model_type": "mistral"}, 8192),
+        ({"quantization_config": {"quant_method": "awq"}}, 8192),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 8192),
+        ({"model_type": "qwen3_moe", "rope_scaling": {"type": "yarn", "factor": 4}}, 4 * 8192),
+        ({"model_type": "phi3", "original_max_position_embeddings": 99, "rope_scaling": LONGROPE}, 99),
+    ],
+    ids=str,
+)
+def test_transformers_gets_the_rest_for_as_long_as_kv_does_not_depend_on_the_length(
+    load, fields, context_length
+):
+    assert load("auto").native
+    facts = load("auto", **fields)
+    assert (facts.native, facts.context_length) == (None, context_length)
+    facts.check_sizes(2, 1, context_length)
+    with pytest.raises(ModelError, match=f"exceeds the {context_length} tokens"):
+        facts.check_sizes(1, 1, context_length + 1)
+    with pytest.raises(ModelError, match="--pp-size needs the native"):
+        facts.check_sizes(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaModel"]}, "LlamaModel"),
+        ({"model_type": "t5"}, "not a causal language model"),
+        ({"model_type": "mine", "auto_map": {"AutoModelForCausalLM": "mine.Mine"}}, "--trust-remote-code"),
+        ({"is_causal": False}, "is_causal"),
+    ],
+    ids=str,
+)
+def test_what_neither_implementation_runs_is_refused(load, fields, named):
+    with pytest.raises(ModelError, match=named):
+        load("auto", **fields)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "named"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode_mean_tokens": True, "include_prompt": True}, "mean_tokens"),
+        ("1_Pooling/config.json", {"pooling_mode": "cls"}, "cls"),
+        ("modules.json", [{"type": "sentence_transformers.models.Dense"}], "Dense"),
+    ],
+)
+def test_another_pooling_is_refused(tmp_path, name, content, named):
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text(
+        '{"pooling_mode_lasttoken": true, "include_prompt": true}'
+    )
+    check_pooling(tmp_path)
+    (tmp_path / name).write_text(json.dumps(content))
+    with pytest.raises(ModelError, match=named):
+        check_pooling(tmp_path)
+
+
 @pytest.mark.parametrize("content", [b"{", b"[]", b"\xff\xfe\xfd"])
 def test_a_broken_file_is_named(tmp_path, content):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(ModelError, match=r"config\.json"):
-        ModelConfig.load(tmp_path)
+        ModelFacts.read(tmp_path)
 
 
 def test_a_refused_size_comes_with_those_that_fit(load):
@@ -127,7 +189,7 @@ def test_a_missing_gpu_is_refused(load):
 
 
 def test_the_light_modules_import_no_torch():
-    modules = ", ".join(f"kvtier.actors.model.{name}" for name in ("batch", "config", "files"))
+    modules = ", ".join(f"kvtier.actors.model.{name}" for name in ("batch", "config", "facts", "files"))
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True
     )

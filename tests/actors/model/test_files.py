@@ -145,8 +145,8 @@ def test_without_the_hub_the_cache_serves_if_it_can(hub, monkeypatch, is_offline
 
 
 def test_an_unsupported_model_is_refused_before_its_weights(hub):
-    (hub.remote / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(ModelError, match="gpt2"):
+    (hub.remote / "config.json").write_text('{"model_type": "t5"}')
+    with pytest.raises(ModelError, match="t5"):
         fetch(NAME)
     assert not [path for path in hub.asked if "safetensors" in path]
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from kvtier.actors.model import runner
+from kvtier.actors.model import placement
 from kvtier.actors.model.batch import Chunk
 from kvtier.actors.model.graphs import DecodeGraphs
-from kvtier.actors.model.llama import decoder
+from kvtier.actors.model.llama import model
 from kvtier.actors.model.step import Indices, Step
 from support.models import tiny_model
 from support.runners import GREEDY, Rig, assert_same, interpreted_attention, prompt
@@ -22,10 +22,9 @@ def test_padded_replays_equal_eager_decodes(tmp_path, monkeypatch):
     def capture(work):
         return lambda: replays.append(work.args[1]) or work()
 
-    monkeypatch.setattr(decoder, "uses_triton", lambda device: True)
-    monkeypatch.setattr(runner, "uses_triton", lambda device: True)
-    monkeypatch.setattr(runner, "cuda_capture", lambda: capture)
-    monkeypatch.setattr(runner, "_CROWD", 1)
+    monkeypatch.setattr(placement, "uses_triton", lambda device: True)
+    monkeypatch.setattr(model, "cuda_capture", lambda: capture)
+    monkeypatch.setattr(model, "_CROWD", 1)
     with interpreted_attention(monkeypatch):
         rig = Rig(folder, tokens=64)
         assert_same(rig.generate(prompts, 3, chunk_size=5), expected)

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvtier.actors.model.llama import linear as layouts
-from kvtier.actors.model.llama.linear import linear
+from kvtier.actors.model import linear as layouts
+from kvtier.actors.model.linear import linear
 
 
 @pytest.mark.parametrize("rows", [1, 8, 9, 70])

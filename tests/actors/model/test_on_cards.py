@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from kvtier.actors.model import graphs, runner
+from kvtier.actors.model import graphs, placement
 from kvtier.actors.model.batch import Chunk
 from kvtier.actors.model.config import ModelError
-from kvtier.actors.model.llama import decoder
+from kvtier.actors.model.llama import model
 from support.cards import stand_in_cards
 from support.models import tiny_model
 from support.mutants import plant
@@ -27,9 +27,8 @@ def cards(folder, monkeypatch):
         from kvtier.kernels import attention_triton
 
         cards.launch_lazily(monkeypatch, attention_triton, "_write_kv", "_attend", "_merge")
-        for module in decoder, runner:
-            monkeypatch.setattr(module, "uses_triton", lambda device: device.type == "cuda")
-        monkeypatch.setattr(runner, "_CROWD", 1)
+        monkeypatch.setattr(placement, "uses_triton", lambda device: device.type == "cuda")
+        monkeypatch.setattr(model, "_CROWD", 1)
         yield cards
 
 
@@ -54,7 +53,7 @@ def test_a_miscompiled_kernel_ends_the_start(folder, cards, monkeypatch):
 
 def test_a_pool_on_another_device_is_refused(folder, cards):
     with pytest.raises(ModelError, match="the pool is on cuda:1, but the model is on cpu"):
-        Rig(folder).runner.bind(nan_pool(2, 1, 1, 4, 8, torch.float32, "cuda:1"), 1, 4)
+        Rig(folder).runner.bind(nan_pool(2, 1, 1, 4, 8, torch.float32, "cuda:1"), 4)
 
 
 def test_exclusive_process_mode_is_named(folder, cards):

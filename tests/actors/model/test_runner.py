@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvtier.actors.model import runner
+from kvtier.actors.model import digests, linear, placement
 from kvtier.actors.model.batch import Chunk, Outcome
 from kvtier.actors.model.config import ModelError
-from kvtier.actors.model.llama import decoder, linear
+from kvtier.actors.model.llama import model
 from support.models import tiny_model
 from support.runners import GREEDY, Rig, assert_same, prompt
 
@@ -59,7 +59,7 @@ def test_a_triton_that_cannot_build_is_done_without(monkeypatch, caplog):
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(driver, "_active", SimpleNamespace(get_current_target=build))
-    assert not decoder.uses_triton.__wrapped__(torch.device("cuda", 0))
+    assert not placement.uses_triton.__wrapped__(torch.device("cuda", 0))
     assert "Failed to find C compiler" in caplog.text
 
 
@@ -112,9 +112,9 @@ def test_narrow_dtypes_stay_close(folder, rig, dtype, kv, tolerance):
 def test_logits_are_made_a_few_rows_at_a_time(rig, monkeypatch):
     text = prompt(12)
     chunks = [Chunk(text, 0, rig.pages(12), GREEDY, targets=text[1:]) for _ in range(2)]
-    whole, rows, logits = rig.runner.step(chunks), [], rig.runner._decoder.logits
-    monkeypatch.setattr(runner, "_LOGITS_AT_ONCE", 5 * 320)
-    monkeypatch.setattr(rig.runner._decoder, "logits", lambda x: rows.append(len(x)) or logits(x))
+    whole, rows, logits = rig.runner.step(chunks), [], rig.runner.model._decoder.logits
+    monkeypatch.setattr(model, "_LOGITS_AT_ONCE", 5 * 320)
+    monkeypatch.setattr(rig.runner.model._decoder, "logits", lambda x: rows.append(len(x)) or logits(x))
     for outcome, other in zip(rig.runner.step(chunks), whole, strict=True):
         assert outcome.token == other.token
         assert [s.logprob for s in outcome.inputs] == pytest.approx(
@@ -222,6 +222,6 @@ def test_weights_that_change_while_they_are_read_are_refused(rig, tmp_path, monk
         shutil.move(tiny_model(tmp_path / "next", seed=2) / file.name, file)
         return "the digest of either"
 
-    monkeypatch.setattr(runner.weights, "file_digest", digest)
+    monkeypatch.setattr(digests, "file_digest", digest)
     with pytest.raises(ModelError, match="changed while"):
         rig.runner.update_weights(tiny_model(tmp_path))

@@ -15,6 +15,7 @@ from support.scripted import STORAGE, Scripted
 BACKEND = "/hicache/storage-backend"
 OPEN = {"/", "/health", "/health_generate", "/metrics"}
 ADMIN = {"/cache/drain", "/flush_cache", f"{BACKEND}/clear", "/update_weights_from_disk", "/freeze_gc"}
+ADMIN |= {"/load_lora_adapter", "/unload_lora_adapter"}
 USER = {route.path for route in ROUTES} - OPEN - ADMIN - {BACKEND}
 ALL = OPEN | USER | ADMIN | {BACKEND}
 SECRET = "hunter2-secret"

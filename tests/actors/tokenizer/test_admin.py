@@ -15,6 +15,8 @@ BACKEND = "/hicache/storage-backend"
 OPTIONS = "hicache_storage_backend_extra_config_json"
 BODIES = {
     ("POST", "/update_weights_from_disk"): {"model_path": "new"},
+    ("POST", "/load_lora_adapter"): {"lora_name": "new", "lora_path": "new"},
+    ("POST", "/unload_lora_adapter"): {"lora_name": "old"},
     ("PUT", BACKEND): {"hicache_write_policy": "write_back"},
     ("POST", "/abort_request"): {"abort_all": True},
 }

@@ -73,7 +73,12 @@ BAD_CHAT = [
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "robot", "content": "hi"}]}, "messages.0: the role must be"),
     ({"messages": [{"role": "user"}]}, "messages.0: the content must be"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url' is not supported"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "must have an image_url"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": ""}]}]}, "only text"),
+    (
+        {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
+        "'input_audio' is not supported",
+    ),
     ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "a function with a name"),
     (CHAT | {"tools": [{"type": "custom"}]}, "tools.0: tools of the type 'custom'"),
     (CHAT | {"tools": [{"function": {"name": "f", "strict": True}}]}, "'strict' is not supported"),
@@ -156,7 +161,7 @@ def test_no_body_is_a_server_error(server, path, data):
 
 
 def test_unknown_routes_and_methods(server):
-    missing, wrong = server.http.get("/v1/embeddings"), server.http.get("/generate")
+    missing, wrong = server.http.get("/v1/files"), server.http.get("/generate")
     assert (missing.status_code, wrong.status_code, wrong.headers["allow"]) == (404, 405, "POST")
     assert "/v1/embeddings" in missing.json()["error"]["message"]
 

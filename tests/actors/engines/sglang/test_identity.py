@@ -22,7 +22,7 @@ from sglang.srt.model_loader import loader
 
 from kvtier.actors.engines.sglang import backend, hooks, identity, tree, weights
 from kvtier.actors.engines.sglang.names import Names
-from kvtier.actors.model.config import ModelConfig
+from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.llama.rope import Rotary, rotate
 from kvtier.runtime.keys import chain
 from support.engines import sglang_pools
@@ -254,5 +254,5 @@ def test_pages_are_shared_just_where_sglang_rotates_keys_as_the_server_does(
         theirs = get_rope(8, 8, 4096, 10000, rope_scaling=rope | trained).forward_native(positions, key, key)[
             1
         ]
-    ours = rotate(key, *Rotary(ModelConfig.load(model).rope, 8, key.device, key.dtype).at(positions))
+    ours = rotate(key, *Rotary(ModelFacts.read(model).native.rope, 8, key.device, key.dtype).at(positions))
     assert ("not shared" not in start(model=model)._identity.about) == torch.allclose(ours, theirs, atol=1e-3)

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 Linear = Callable[[Tensor], Tensor]
 
+COPY_UP_TO_BYTES = 4 << 30
+"""Of a rank's weights. Beyond it a second copy costs too much memory and time."""
 _TYPICAL_ROWS = 32
 _FEW_ROWS = 8
 

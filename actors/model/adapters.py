@@ -1,0 +1,188 @@
+"""LoRA adapters: reading one as peft does, and adding several to the rows of one batch."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvtier.actors.model.config import ModelError, naming
+
+Factors = dict[str, tuple[Tensor, Tensor]]
+"""For some of a model's matrices, a down factor `[rank, inputs]` and an up factor `[outputs, rank]`."""
+
+MAX_BYTES = 8 << 30
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_HEAD = "base_model.model.lm_head.base_layer.weight"
+# The fields of a config that are heeded here, and those that have no bearing on a saved adapter's output.
+_KNOWN = {
+    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
+    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "loftq_config", "runtime_config"),
+}
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base weights
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    factors: Factors
+    """By the name of the module, in float32, with the scale in the up factor."""
+    digest: str
+    head: Tensor | None
+    """peft saves the output head's own weight with an adapter that changes the head."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Adapter:
+        peft = import_peft()
+        files = [folder / f"adapter_model.{kind}" for kind in ("safetensors", "bin")]
+        if not (folder / "adapter_config.json").is_file() or not any(map(Path.is_file, files)):
+            raise ModelError(f"{folder} lacks adapter_config.json or adapter_model.safetensors")
+        with naming(folder / "adapter_config.json"):
+            config = _config(peft, folder)
+        with naming(f"the adapter's weights in {folder}"):
+            if next(filter(Path.is_file, files)).stat().st_size > MAX_BYTES:
+                raise ModelError(f"the adapter in {folder} exceeds the limit of {MAX_BYTES >> 30} GiB")
+            tensors = peft.load_peft_weights(str(folder), "cpu")
+            head = tensors.pop(_HEAD, None)
+            factors = _factors(peft, config, tensors)
+        digest = xxhash.xxh3_128()
+        for name, pair in sorted(factors.items()):
+            for factor in pair:
+                digest.update(f"{name} {list(factor.shape)}".encode())
+                digest.update(factor.numpy().data)
+        return cls(folder, factors, digest.hexdigest(), head)
+
+    def check_head(
+        self, product: Callable[[Tensor], Tensor], like: Tensor, rows: slice = slice(None)
+    ) -> None:
+        """`product` is these rows of the model's head, and takes tensors `like` this one."""
+        if self.head is None:
+            return
+        probe = torch.randn(2, self.head.shape[1], generator=torch.Generator().manual_seed(0)).to(like)
+        expected = probe.cpu().float() @ self.head[rows].float().T
+        rounding = max(1e-4, *(torch.finfo(each.dtype).eps for each in (like, self.head)))
+        if not torch.dist(product(probe).cpu().float(), expected) <= rounding * expected.norm():
+            raise ModelError("the adapter comes with other weights for lm_head than this model has")
+
+    def fitted(self, matrices: Mapping[str, tuple[str, int, int]]) -> Factors:
+        """`matrices` has, by each name that an adapter may use, the model's name, outputs and inputs."""
+        fitted = {}
+        for name, (down, up) in self.factors.items():
+            if name not in matrices:
+                raise ModelError(
+                    f"the adapter changes {name}, which is no linear layer that can be adapted here"
+                )
+            own, *shape = matrices[name]
+            if shape != [len(up), down.shape[1]]:
+                raise ModelError(
+                    f"the adapter is for another model: its {name} is {[len(up), down.shape[1]]}, not {shape}"
+                )
+            fitted[own] = down, up
+        return fitted
+
+
+def import_peft() -> ModuleType:
+    try:
+        import peft
+    except ImportError as error:
+        raise ModelError(f"adapters need peft, which `pip install peft` gets: {error}") from None
+    return peft
+
+
+def _config(peft: Any, folder: Path) -> Any:
+    saved = peft.PeftConfig.from_json_file(folder / "adapter_config.json")
+    if saved.get("peft_type") != "LORA":
+        raise ModelError(f"the adapter is of the type {saved.get('peft_type')!r}; only LORA is supported")
+    for name, value in saved.items():
+        if name not in _KNOWN and value not in (None, False, "none", [], {}):
+            raise ModelError(f"the adapter has {name}, which is not supported")
+    if (start := saved.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        raise ModelError(f"an adapter begun by {start!r} changes the base weights; convert it to plain LoRA")
+    return peft.LoraConfig(**{name: value for name, value in saved.items() if name in _KNOWN})
+
+
+def _factors(peft: Any, config: Any, tensors: dict[str, Tensor]) -> Factors:
+    halves: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        if not (found := _FACTOR.fullmatch(key)) or tensor.ndim != 2:
+            raise ModelError(f"the adapter holds {key}; only the factors of linear layers are supported")
+        if not tensor.isfinite().all():
+            raise ModelError(f"the adapter's {key} is not finite")
+        halves.setdefault(found[1], {})[found[2]] = tensor.to(torch.float32, copy=True)
+    if not halves:
+        raise ModelError("the adapter holds no weights")
+    factors = {}
+    for name, pair in halves.items():
+        rank, alpha = (
+            patterns.get(peft.utils.other.get_pattern_key(patterns, name), default)
+            for patterns, default in (
+                (config.rank_pattern, config.r),
+                (config.alpha_pattern, config.lora_alpha),
+            )
+        )
+        if len(pair) < 2 or not len(pair["A"]) == pair["B"].shape[1] == rank:
+            raise ModelError(f"the adapter's {name} is not two factors of rank {rank}, as its config says")
+        scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
+        factors[name] = pair["A"].contiguous(), (pair["B"] * scale).contiguous()
+    return factors
+
+
+class Mix:
+    """The adapters of one step, each with its rows."""
+
+    def __init__(
+        self,
+        digests: Sequence[str],
+        counts: NDArray[np.int64] | int,
+        loaded: Mapping[str, Factors],
+        device: torch.device,
+    ) -> None:
+        """Each chunk has so many rows, and the adapter with this digest, or none."""
+        self._digests = list(dict.fromkeys(digests))
+        self._loaded, self._device = loaded, device
+        self._owners = np.repeat([self._digests.index(digest) for digest in digests], counts)
+        self._find_rows()
+
+    @property
+    def names(self) -> set[str]:
+        return {name for factors, _ in self._rows for name in factors}
+
+    def keep(self, rows: Tensor) -> None:
+        """From now on the batch is only these."""
+        self._owners = self._owners[rows.cpu().numpy()]
+        self._find_rows()
+
+    def add(self, name: str, inputs: Tensor, outputs: Tensor) -> Tensor:
+        """Adds to a matrix's outputs, in place. If all rows have one adapter, they need be no tokens."""
+        for factors, rows in self._rows:
+            if name in factors:
+                down, up = factors[name]
+                x = inputs if rows is None else inputs.flatten(0, -2)[rows]
+                change = x.float() @ down.T @ up.T
+                if rows is None:
+                    outputs += change
+                else:
+                    outputs.view(-1, len(up)).index_add_(0, rows, change.to(outputs.dtype))
+        return outputs
+
+    def _find_rows(self) -> None:
+        def rows(owner: int) -> Tensor:
+            return torch.from_numpy(np.flatnonzero(self._owners == owner)).to(self._device)
+
+        self._rows = [
+            (self._loaded[digest], rows(owner) if len(self._digests) > 1 else None)
+            for owner, digest in enumerate(self._digests)
+            if digest
+        ]

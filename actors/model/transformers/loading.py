@@ -1,0 +1,121 @@
+"""Has transformers load a model, and fingerprints it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+from transformers.utils.import_utils import is_accelerate_available
+
+from kvtier.actors.model.config import ModelError
+from kvtier.actors.model.digests import file_digest, reading
+from kvtier.actors.model.interface import Setup
+from kvtier.actors.model.linear import COPY_UP_TO_BYTES, linear
+
+_DUMMY_SEED = 0
+_LABELS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "eos_token_id", "use_cache")
+
+
+def load(folder: Path, setup: Setup, is_dummy: bool) -> tuple[Any, str]:
+    transformers.logging.disable_progress_bar()
+    try:
+        if is_dummy:
+            model = _made_up(folder, setup)
+            content = ["dummy", torch.__version__, setup.placement.device.type]
+        else:
+            with reading(folder) as (_, digests):
+                model = _read(folder, setup)
+                content = list(digests)
+        saved = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+        if setup.options.trust_remote_code:
+            content += map(file_digest, sorted(folder.glob("*.py")))
+    except ModelError:
+        raise
+    except Exception as error:  # transformers and its quantizers refuse with errors of many kinds
+        reason = " ".join(str(error).split())
+        raise ModelError(f"transformers cannot load {folder}: {reason:.600}") from error
+    model.eval().requires_grad_(False)
+    if setup.placement.device.type == "cpu" and setup.ranks.size == 1:
+        _prepack(model)
+    # Another release of transformers may lay the same model's keys out otherwise.
+    facts = [
+        [type(model).__name__, transformers.__version__, content, setup.ranks.tp_size],
+        [str(setup.placement.dtype), setup.placement.kv_dtype],
+        {name: value for name, value in saved.items() if name not in (*_LABELS, "_commit_hash")},
+        setup.placement.device.type if "quantization_config" in saved else "",  # a CPU may dequantize
+    ]
+    return model, xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+
+def _auto_class(setup: Setup) -> Any:
+    sees = setup.facts.image_token_id is not None
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+def _made_up(folder: Path, setup: Setup) -> Any:
+    if setup.ranks.size > 1:
+        raise ModelError("--load-format dummy with --tp-size needs the native implementation")
+    trust = {"trust_remote_code": setup.options.trust_remote_code}
+    config = transformers.AutoConfig.from_pretrained(folder, **trust)
+    torch.manual_seed(_DUMMY_SEED)
+    with setup.placement.device:
+        return _auto_class(setup).from_config(config, dtype=setup.placement.dtype, **trust)
+
+
+def _read(folder: Path, setup: Setup) -> Any:
+    device, tp_size = setup.placement.device, setup.ranks.tp_size
+    where: dict[str, Any] = {}
+    if tp_size > 1:
+        os.environ["LOCAL_RANK"] = str(device.index or 0)  # the card that transformers takes
+        where["distributed_config"] = transformers.DistributedConfig(tp_size=tp_size)
+    elif device.type == "cuda" and is_accelerate_available():
+        where["device_map"] = device  # or the weights pass through host memory
+    model, report = _auto_class(setup).from_pretrained(
+        folder,
+        dtype=setup.placement.dtype,
+        trust_remote_code=setup.options.trust_remote_code,
+        output_loading_info=True,
+        **where,
+    )
+    head = model.get_output_embeddings() if setup.options.embeds else None
+    unused = tuple(f"{name}." for name, module in model.named_modules() if module is head)
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
+        raise ModelError(f"the weights in {folder} lack {missing[0]}")
+    if tp_size > 1 and not model.supports_tp_plan:
+        raise ModelError(f"transformers has no tensor-parallel plan for {type(model).__name__}")
+    if tp_size > 1 and model.device != device:
+        raise ModelError(f"transformers splits this model over {model.device.type}, not {device.type}")
+    if device.type == "cpu":
+        for tensor in (*model.parameters(), *model.buffers()):
+            if type(tensor.data) is Tensor and not tensor.untyped_storage().resizable():
+                tensor.data = tensor.data.clone()  # it maps the file, which may be overwritten
+    return model if where else model.to(device)
+
+
+def _prepack(model: Any) -> None:
+    """A model's code may read a layer's weight itself, so the packed one is a copy."""
+    if sum(weight.nbytes for weight in model.parameters()) > COPY_UP_TO_BYTES:
+        return
+    for module in model.modules():
+        if type(module) in (nn.Linear, Conv1D) and type(module.weight.data) is Tensor:
+            weight = module.weight.data if type(module) is nn.Linear else module.weight.data.T.contiguous()
+            module.forward = _of_any_rank(linear(weight, module.bias, may_copy=True), *weight.shape)
+
+
+def _of_any_rank(
+    product: Callable[[Tensor], Tensor], outputs: int, inputs: int
+) -> Callable[[Tensor], Tensor]:
+    def forward(x: Tensor) -> Tensor:
+        if not x.numel():  # as for an expert that no token chose
+            return x.new_empty(*x.shape[:-1], outputs)
+        return product(x.reshape(-1, inputs)).view(*x.shape[:-1], outputs)
+
+    return forward

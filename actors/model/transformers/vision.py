@@ -1,0 +1,191 @@
+"""Images, through the model's own processor and encoder. Each is handled alone, so that it can be cached.
+
+The model is given a chunk's features as transformers' own chunked prefill gives them.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from transformers.image_utils import load_image
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from kvtier.actors.model.batch import Outline, Picture
+from kvtier.actors.model.transformers.model import Transformers
+from kvtier.runtime.keys import digest
+
+_TYPES = ("token_type_ids", "mm_token_type_ids")
+_OF_TEXT = ("input_ids", "attention_mask", "text_replacement_offsets", *_TYPES)
+_MOST_NUMBERS = 16  # an input of integers that is this small describes the image's shape
+
+
+@dataclass(frozen=True)
+class Features:
+    rows: Tensor
+    """`[streams, tokens, hidden]`, on the CPU. Streams after the first enter deeper layers."""
+    is_stacked: bool
+    """Whether the model takes one tensor, and not a list."""
+
+
+class Vision:
+    """Raises ValueError, here and for an image, if it cannot be served."""
+
+    def __init__(self, model: Transformers, folder: Path, token_id: int, trust_remote_code: bool) -> None:
+        self._model, self._token_id = model, token_id
+        module = model.module
+        taken = signature(module.forward).parameters
+        if (
+            token_id < 0
+            or "mm_encoder_outputs" not in taken
+            or not hasattr(module.base_model, "get_image_features")
+        ):
+            raise ValueError("this model cannot be given images that were encoded apart from its text")
+        self._types = [name for name in _TYPES if name in taken]
+        self._encoder_takes = signature(module.base_model.get_image_features).parameters
+        self._processor = load_processor(folder, trust_remote_code)
+        self.marker = str(self._processor.image_token)
+        """What stands for an image in a prompt's text."""
+        pixels = self._processor.image_processor
+        files = [file.read_bytes() for file in sorted(folder.glob("*processor_config.json"))]
+        self.identity = digest(type(pixels).__name__.encode(), *files)
+        """Of how images become pixels."""
+        self._both_ways = self._looks_ahead([5, token_id, token_id], [5, token_id, 6])
+        if self._looks_ahead([5, 6, 7], [5, 6, 8]):
+            raise ValueError("beside an image, this model's text attends both ways")
+
+    def preprocess(self, data: bytes, content: bytes) -> tuple[Outline, dict[str, Any]]:
+        """The image's outline, and what `encode` takes. Any thread may call it, one at a time."""
+        from PIL import Image
+
+        try:
+            made = self._processor(
+                text=[self.marker],
+                images=[[load_image(Image.open(io.BytesIO(data)))]],
+                add_special_tokens=False,
+                return_text_replacement_offsets=True,
+                return_tensors="pt",
+            )
+            text = made["text_replacement_offsets"][0][0]["replacement"]
+        except Exception as error:  # decoders and processors raise errors of many kinds
+            raise ValueError(f"the image cannot be read: {error!s:.200}") from error
+        is_image = made["input_ids"] == self._token_id
+        inputs = {name: value for name, value in made.items() if name not in _OF_TEXT}
+        odd = [name for name in inputs if name not in self._encoder_takes]
+        odd += [name for name in self._types if name in made and not made[name].equal(is_image.long())]
+        if odd or not is_image.any():
+            raise ValueError(f"this model's images need {[*odd, 'no tokens'][0]}, which is not supported")
+        shapes = {
+            name: value.tolist()
+            for name, value in inputs.items()
+            if isinstance(value, Tensor) and value.numel() <= _MOST_NUMBERS and not value.is_floating_point()
+        }
+        identity = digest(content, self.identity)
+        return Outline(identity, text, int(is_image.sum()), shapes, self._both_ways), inputs
+
+    @torch.inference_mode()
+    def encode(self, inputs: dict[str, Any], tokens: int, adapter: str) -> Features:
+        module = self._model.module
+        given = transformers.BatchFeature(inputs).to(module.device, dtype=module.dtype)
+        with self._model.adapted([adapter], 1):
+            output = module.base_model.get_image_features(**given, return_dict=True)
+        streams = [output.pooler_output, *(output.get("deepstack_features") or ())]
+        rows = torch.stack(
+            [torch.cat([part.reshape(-1, part.shape[-1]) for part in each]) for each in streams]
+        )
+        if rows.shape[1] != tokens:
+            raise ValueError(f"the encoder gave {rows.shape[1]} vectors for the image's {tokens} tokens")
+        return Features(rows.cpu(), isinstance(output.pooler_output, Tensor))
+
+    @torch.inference_mode()
+    def sight(self, tokens: bytes, pictures: Sequence[Picture], features: dict[int, Features]) -> Sight:
+        """`features` are by the place in `pictures`, for those that are still to be computed."""
+        module = self._model.module
+        ids = torch.tensor(np.frombuffer(tokens, np.int32), dtype=torch.long)[None]
+        types = torch.zeros_like(ids)
+        for picture in pictures:
+            types[:, picture.start : picture.end] = ids[:, picture.start : picture.end] == self._token_id
+        given = dict.fromkeys(self._types, types) | {"attention_mask": torch.ones_like(ids)}
+        for name in pictures[0].outline.shapes:
+            given[name] = torch.cat([torch.tensor(picture.outline.shapes[name]) for picture in pictures])
+        positions = module._prepare_position_ids_for_generation(ids, given)
+        return Sight(pictures, features, types, self._types, positions, module.device)
+
+    @torch.inference_mode()
+    def _looks_ahead(self, *texts: list[int]) -> bool:
+        """Whether the second of three tokens sees the third."""
+        module, rows = self._model.module, []
+        for text in texts:
+            ids = torch.tensor([text], device=module.device)
+            types = dict.fromkeys(self._types, (ids == self._token_id).long())
+            rows.append(
+                module.base_model(input_ids=ids, use_cache=False, **types).last_hidden_state[0, 1].float()
+            )
+        return not torch.allclose(rows[0], rows[1], 1e-4, 1e-4 * float(rows[0].abs().max()))
+
+
+@dataclass(frozen=True)
+class Sight:
+    pictures: Sequence[Picture]
+    features: dict[int, Features]
+    types: Tensor
+    type_names: list[str]
+    positions: Tensor
+    """`[1, prompt]`, or with a first axis for a RoPE of several dimensions."""
+    device: torch.device
+
+    def covers(self, position: int) -> bool:
+        return any(picture.start <= position < picture.end for picture in self.pictures)
+
+    def shift(self, position: int) -> int:
+        place = min(position, self.types.shape[1] - 1)
+        return int(self.positions.flatten(0, -2)[-1, place]) - place
+
+    def inputs(self, start: int, end: int) -> dict[str, Any]:
+        index, picture = next(
+            each for each in enumerate(self.pictures) if each[1].start <= start < each[1].end
+        )
+        first, last = (int(self.types[0, picture.start : at].sum()) for at in (start, end))
+        inputs: dict[str, Any] = {name: self.types[:, :end].to(self.device) for name in self.type_names}
+        inputs |= {"position_ids": self.positions[..., start:end].to(self.device), "is_first_iteration": True}
+        if first < last:  # or it holds only the text between an image's tiles
+            features = self.features[index]
+            own, *deeper = features.rows[:, first:last].to(self.device)
+            output = BaseModelOutputWithPooling(pooler_output=own[None] if features.is_stacked else [own])  # type: ignore[arg-type]
+            if deeper:
+                output["deepstack_features"] = [[stream] for stream in deeper]
+            inputs["mm_encoder_outputs"] = {"image": output}
+        return inputs
+
+
+def load_processor(folder: Path, trust_remote_code: bool) -> Any:
+    """Without its part for videos, which would need torchvision."""
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        whole: Any = PROCESSOR_MAPPING[type(config)]
+
+        def check(self: Any, name: str, part: object) -> object:
+            return name == "video_processor" or whole.check_argument_for_proper_class(self, name, part)
+
+        kind: Any = type(whole.__name__, (whole,), {"check_argument_for_proper_class": check})
+        return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, video_processor=_NoVideos())
+    except Exception as error:  # transformers refuses with errors of many kinds
+        raise ValueError(f"its processor does not load: {' '.join(str(error).split()):.300}") from error
+
+
+class _NoVideos:
+    valid_kwargs = transformers.processing_utils.VideosKwargs
+    model_input_names: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {}

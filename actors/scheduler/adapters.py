@@ -1,0 +1,94 @@
+"""The adapters that requests may name. The supervisor keeps the list, for tokenizers and restarts."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from kvtier.actors.model.adapters import import_peft
+from kvtier.actors.model.config import ModelError
+from kvtier.actors.model.files import fetch_adapter
+from kvtier.actors.model.runner import Runner
+from kvtier.actors.scheduler.scheduler import Scheduler
+from kvtier.actors.wire.link import Adapters, Link, NamedAdapter
+
+log = logging.getLogger(__name__)
+
+_MOST_LOADED = _MOST_UNLOADED = 1024
+_POLL_S = 0.005
+
+
+class Registry:
+    def __init__(
+        self, link: Link, runner: Runner, scheduler: Scheduler, on_model_thread: Callable[..., Awaitable[Any]]
+    ) -> None:
+        self._link, self._runner, self._scheduler = link, runner, scheduler
+        self._on_model_thread = on_model_thread
+        self._named: dict[str, NamedAdapter] = {}
+        self._unloaded = dict.fromkeys(link.cluster.adapters.unloaded)
+        self._in_model: set[str] = set()
+        self._changing = asyncio.Lock()
+
+    async def start(self) -> None:
+        """A scheduler that replaces another takes up its adapters, unless their files have changed."""
+        if not self._link.cluster.facts:
+            for name, path in self._link.settings.adapters.items():
+                await self.load(name, path)
+        for name, before in self._link.cluster.adapters.loaded.items() if self._link.cluster.facts else ():
+            try:
+                self._named[name] = await self._read(before.folder)
+                if self._named[name] != before:
+                    raise ModelError("its files have changed")
+            except ModelError as error:
+                log.warning("the adapter %r is no longer served: %s", name, error)
+                self._forget(name)
+        await self._publish()
+
+    async def load(self, name: str, path: str) -> None:
+        async with self._changing:
+            if name in self._named:
+                raise ValueError(f"an adapter named {name!r} is loaded already; unload it first")
+            if len(self._named) >= _MOST_LOADED:
+                raise ValueError(f"{_MOST_LOADED} adapters are loaded, which is the limit")
+            self._named[name] = await self._read(path)
+            self._unloaded.pop(name, None)
+            await self._publish()
+
+    async def unload(self, name: str) -> None:
+        """Returns once its requests have ended."""
+        async with self._changing:
+            if name not in self._named:
+                raise ValueError(f"no adapter named {name!r} is loaded")
+            digest = self._named[name].digest
+            self._forget(name)
+            await self._publish()
+        for request in self._scheduler.using(digest):
+            while request.finish is None or self._scheduler.batcher.is_stepping(request):
+                await asyncio.sleep(10 * _POLL_S)
+        async with self._changing:
+            # Under another name it may have newer requests, and then that name's unload drops it.
+            if digest in self._in_model - self._scheduler.adapters and not self._scheduler.using(digest):
+                self._in_model.remove(digest)
+                await self._on_model_thread(self._runner.drop_adapter, digest)
+
+    async def _read(self, path: str) -> NamedAdapter:
+        await asyncio.to_thread(import_peft)  # which takes seconds, while steps go on
+        folder = await asyncio.to_thread(fetch_adapter, path)
+        digest = await self._on_model_thread(self._runner.load_adapter, folder)
+        self._in_model.add(digest)
+        return NamedAdapter(str(folder), digest)
+
+    def _forget(self, name: str) -> None:
+        self._named.pop(name, None)
+        self._unloaded = dict.fromkeys([*self._unloaded, name][-_MOST_UNLOADED:])
+
+    async def _publish(self) -> None:
+        """The supervisor tells the tokenizers first, so once it is back, every worker has it."""
+        self._scheduler.adapters = {adapter.digest for adapter in self._named.values()}
+        adapters = Adapters(dict(self._named), list(self._unloaded))
+        if self._link.cluster.adapters != adapters:
+            self._link.send(adapters)
+        while self._link.cluster.adapters != adapters:
+            await asyncio.sleep(_POLL_S)

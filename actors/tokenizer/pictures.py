@@ -1,0 +1,89 @@
+"""A prompt with images: each marker in it gives way to the tokens that the model's processor has for one."""
+
+from __future__ import annotations
+
+import asyncio
+from array import array
+from collections.abc import Sequence
+from itertools import chain
+
+from kvtier.actors.model.batch import Outline, Picture
+from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.bodies import Namespaced
+from kvtier.actors.tokenizer.image_sources import read_image
+from kvtier.actors.tokenizer.refusal import Refusal, TooLong
+from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.wire.messages import OutlineImage
+
+
+def require_images(service: Service) -> str:
+    """The text that marks one."""
+    service.scheduler.require_ready()
+    if not (marker := service.link.cluster.facts.get("image_marker")):
+        raise Refusal(f"images are not supported: {service.link.cluster.facts['no_images']}")
+    return str(marker)
+
+
+async def pictured(
+    service: Service,
+    prompt: str | list[int],
+    owner: Namespaced,
+    sources: Sequence[str],
+    add_special_tokens: bool = True,
+) -> tuple[array[int], list[Picture]]:
+    if not sources:
+        return await service.tokens(prompt, owner, add_special_tokens), []
+    marker, tokenizer = require_images(service), service.require_tokenizer()
+    if isinstance(prompt, str):
+        markers = prompt.count(marker)
+    else:
+        markers = prompt.count(marker_id := tokenizer.encode(marker, False)[-1])
+    if markers != len(sources):
+        raise Refusal(f"the prompt has {marker} {markers} times, but there are {len(sources)} images")
+    images = await _outlined(service, owner, sources)
+    texts = [outline.text for *_, outline in images]
+    if isinstance(prompt, str):
+        prompt = "".join(chain(*zip(prompt.split(marker), [*texts, ""], strict=True)))
+    else:
+        pieces = (tokenizer.encode(text, False) for text in texts)
+        prompt = [each for token in prompt for each in (next(pieces) if token == marker_id else [token])]
+    ids = await service.tokens(prompt, owner, add_special_tokens)
+    _check_length(service, len(ids))
+    places = [place for place, token in enumerate(ids) if token == service.model.image_token_id]
+    if len(places) != sum(outline.tokens for *_, outline in images):
+        raise Refusal("the prompt has the model's image token outside its images")
+    pictures, first = [], 0
+    for data, content, outline in images:
+        pictures.append(
+            Picture(places[first], places[first + outline.tokens - 1] + 1, data, content, outline)
+        )
+        first += outline.tokens
+    if pictures[-1].end == len(ids):
+        raise Refusal("the prompt ends with an image; add the text that follows it")
+    return ids, pictures
+
+
+async def _outlined(
+    service: Service, owner: Namespaced, sources: Sequence[str]
+) -> list[tuple[bytes, bytes, Outline]]:
+    if len(sources) > limits.IMAGES:
+        raise Refusal(f"a prompt can have at most {limits.IMAGES} images")
+    namespace, images, size_bytes, tokens = service.namespace(owner), [], 0, 0
+    for index, source in enumerate(sources):
+        try:
+            data, content = await asyncio.to_thread(read_image, source, service.settings)
+            if (size_bytes := size_bytes + len(data)) > limits.BATCH_IMAGE_BYTES:
+                raise Refusal(f"the images together exceed the limit of {limits.BATCH_IMAGE_BYTES} bytes")
+            call = OutlineImage(namespace=namespace, content=content, data=data)
+            outline = Outline(**await service.scheduler.call(call))
+        except Refusal as refusal:
+            raise Refusal(f"image {index}: {refusal}", refusal.status) from None
+        images.append((data, content, outline))
+        _check_length(service, tokens := tokens + outline.tokens)
+    return images
+
+
+def _check_length(service: Service, tokens: int) -> None:
+    limit, limiter = service.token_limit()
+    if tokens > limit:
+        raise TooLong(tokens, 0, limit, limiter)

@@ -1,0 +1,93 @@
+"""Bytes that are no KV, such as an encoded image, as a chain of records of the size that the store knows.
+
+The first page begins with their length and checksum. That checksum is in the keys of the other pages, so
+two writers' pages never mix.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xxhash import xxh3_128_digest
+
+from kvtier.runtime.faults import Fault
+from kvtier.runtime.keys import digest
+from kvtier.runtime.store.records import record_key
+from kvtier.runtime.store.store import RecordStore
+from kvtier.runtime.store.task import Task
+
+_HEAD = struct.Struct("<Q16s")
+
+
+@dataclass(frozen=True)
+class Blob:
+    """No call blocks. `done` is called once, on any thread."""
+
+    store: RecordStore
+    model: str
+    name: bytes
+    record_bytes: int
+    heads: int
+
+    def put(self, data: bytes, done: Callable[[bool], None]) -> None:
+        checksum = xxh3_128_digest(data)
+        pages = self._pages(len(data))
+        pages[: _HEAD.size + len(data)] = _HEAD.pack(len(data), checksum) + data
+        self.store.write(self._task(pages, 0, checksum, done), is_own=True)
+
+    def get(self, done: Callable[[bytes | None], None]) -> None:
+        first = self._pages(0)
+
+        def read_rest(is_there: bool) -> None:
+            if not is_there:
+                return done(None)
+            length, checksum = _HEAD.unpack_from(first)
+            pages = self._pages(length)
+            pages[: len(first)] = first
+
+            def finish(is_whole: bool) -> None:
+                done(bytes(pages[_HEAD.size : _HEAD.size + length]) if is_whole else None)
+
+            if len(pages) == len(first):
+                return finish(True)
+            self.store.read(self._task(pages, len(first) // self._page_bytes, checksum, finish))
+
+        self.store.read(self._task(first, 0, b"", read_rest))
+
+    @property
+    def _page_bytes(self) -> int:
+        return self.record_bytes * self.heads
+
+    def _pages(self, length: int) -> memoryview:
+        return memoryview(bytearray(-(-(_HEAD.size + length) // self._page_bytes) * self._page_bytes))
+
+    def _task(self, buffer: memoryview, first: int, checksum: bytes, done: Callable[[bool], None]) -> Task:
+        prefix, size, pages = (
+            self.store.prefix(self.model),
+            self.record_bytes,
+            len(buffer) // self._page_bytes,
+        )
+
+        def page_hash(page: int) -> bytes:
+            return digest(
+                b"blob", self.name, checksum * (page * self._page_bytes >= _HEAD.size), b"%d" % page
+            )
+
+        def keys(batch: range) -> list[str]:
+            return [
+                record_key(prefix, page_hash(page), 0, 1, head)
+                for page in batch
+                for head in range(self.heads)
+            ]
+
+        def payloads(batch: range) -> list[memoryview]:
+            records = range(batch.start * self.heads, batch.stop * self.heads)
+            return [buffer[record * size : (record + 1) * size] for record in records]
+
+        def report(good: int, ended: bool, fault: Fault) -> None:
+            if ended:
+                done(good == pages - first)
+
+        return Task(range(first, pages), keys, payloads, report)

@@ -1,0 +1,103 @@
+"""Adapters on a running server: their names, their identity, and loading them under traffic."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from support.adapters import adapted, tiny_adapter
+from support.cluster import Cluster, eventually, prompt, tiers
+from support.models import oracle, tiny_model
+
+TOKENS = prompt(40)
+
+
+def check(cluster, reference, name, served_by):
+    reply = cluster.generate(TOKENS, 6, lora_path=name)
+    with torch.no_grad():
+        logits = reference(torch.tensor([TOKENS + reply["output_ids"][:-1]])).logits[0, -6:]
+    logprobs, tokens = logits.log_softmax(-1).max(-1)
+    assert reply["output_ids"] == tokens.tolist()
+    found = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+    assert found == pytest.approx(logprobs.tolist(), abs=2e-3)
+    assert tiers(reply) == served_by
+    cluster.assert_idle()
+    return reply
+
+
+def load(cluster, name, folder):
+    return cluster.post("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+
+def unload(cluster, name):
+    return cluster.post("/unload_lora_adapter", {"lora_name": name})
+
+
+@pytest.fixture
+def adapters(tmp_path):
+    model = tiny_model(tmp_path / "model")
+    folders = [
+        tiny_adapter(model, tmp_path / "first"),
+        tiny_adapter(model, tmp_path / "second", 1, target_modules=["k_proj", "lm_head"]),
+    ]
+    return [(folder, adapted(model, folder)) for folder in folders]
+
+
+def test_an_adapter_hits_by_its_content_and_not_its_name(tmp_path, adapters):
+    (first, of_first), (second, of_second) = adapters
+    with Cluster(
+        tmp_path, lora_paths=[f"a={first}"], tokenizer_worker_num=2, served_model_name="base"
+    ) as cluster:
+        check(cluster, oracle(cluster.model), None, (0, 0, 0))
+        reply = check(cluster, of_first, "a", (0, 0, 0))
+        assert [model["id"] for model in cluster.call("GET", "/v1/models")["data"]] == ["base", "a"]
+        for name in "a", "base:a":
+            body = {"model": name, "prompt": TOKENS, "temperature": 0, "max_tokens": 6}
+            completion = cluster.call("POST", "/v1/completions", body)
+            assert (completion["model"], completion["choices"][0]["text"]) == ("a", reply["text"])
+        assert (
+            cluster.call("POST", "/cache/lookup", {"input_ids": TOKENS, "lora_path": "a"})["cached_tokens"]
+            == 32
+        )
+
+        for refusal, cause in [
+            (load(cluster, "a", second), "loaded already"),
+            (load(cluster, "b", tmp_path), "lacks adapter_config.json"),
+            (load(cluster, "b", tmp_path / "nowhere"), "nowhere"),
+            (unload(cluster, "b"), "no adapter named 'b'"),
+            (cluster.post("/generate", {"input_ids": TOKENS, "lora_path": "b"}), "no adapter named 'b'"),
+        ]:
+            assert refusal.status_code == 400 and cause in refusal.text, refusal.text
+
+        with ThreadPoolExecutor(1) as threads:
+            long = threads.submit(cluster.generate, prompt(5, 1), 300, lora_path="a")
+            eventually(lambda: cluster.stats()["open_leases"])
+            assert unload(cluster, "a").json() == {"success": True, "loaded_adapters": {}}
+            assert cluster.call("GET", "/dashboard.json")["running"] == 0
+            assert len(long.result()["output_ids"]) == 300
+        assert cluster.post("/v1/completions", body).status_code == 400
+
+        assert load(cluster, "a", second).json()["loaded_adapters"] == {"a": str(second)}
+        check(cluster, of_second, "a", (0, 0, 0))
+        assert load(cluster, "b", first).status_code == 200
+        check(cluster, of_first, "b", (32, 0, 0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [{}, {"tp_size": 2}, {"pp_size": 2}], ids=str)
+def test_adapters_outlive_a_scheduler_and_hit_after_a_restart(tmp_path, adapters, sizes):
+    (first, of_first), (second, of_second) = adapters
+    with Cluster(tmp_path, lora_paths=[f"a={first}"], **sizes) as cluster:
+        assert load(cluster, "b", second).status_code == 200
+        check(cluster, of_first, "a", (0, 0, 0))
+        check(cluster, of_second, "b", (0, 0, 0))
+        assert unload(cluster, "a").status_code == 200
+        cluster.drain()
+        os.kill(pid := cluster.pids("scheduler")[0], signal.SIGKILL)
+        cluster.wait_replaced("scheduler", pid)
+        check(cluster, of_second, "b", (32, 0, 0))
+        assert cluster.post("/generate", {"input_ids": TOKENS, "lora_path": "a"}).status_code == 400
+        cluster.restart(lora_paths=[f"b={first}"])
+        check(cluster, of_first, "b", (0, 0, 32))

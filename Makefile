@@ -56,7 +56,8 @@ bench: $(DEV) ## Run the benchmarks
 bench-gpu: $(DEV) ## Run the benchmarks that need a CUDA device
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
-sweep: $(DEV) ## Try the transformers plug-in on every causal architecture
+sweep: $(DEV) ## Try the server and the transformers plug-in on every causal architecture
+	PYTHONPATH=tests $(BIN)/python tests/actors/model/sweep.py $(ARGS)
 	PYTHONPATH=tests $(BIN)/python tests/actors/engines/transformers/sweep.py $(ARGS)
 
 soak: $(DEV) ## Run the fault simulator for a million steps

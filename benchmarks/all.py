@@ -26,6 +26,7 @@ NAMES = (
     "growth",
     "hit_rate",
     "hybrid",
+    "models",
     "vllm_plug_in",
 )
 

@@ -64,11 +64,12 @@ def test_images_are_reused_from_every_cache(tmp_path, kind):
                 check(cluster, seer, f"{'x' * lead}{image}?", [FIRST], 2)
         texts = [(f"{number} {image} what?", [picture(number)]) for number in range(4)] + [("Only text.", [])]
         expected = [seer.reference(*each, 12)[1] for each in texts]
+
+        def ask(text, pictures):
+            return cluster.generate(text, 12, {"ignore_eos": True}, image_data=list(map(data_url, pictures)))
+
         with ThreadPoolExecutor(5) as threads:
-            replies = threads.map(
-                lambda each: cluster.generate(each[0], 12, image_data=list(map(data_url, each[1]))), texts
-            )
-            assert [reply["output_ids"] for reply in replies] == expected
+            assert [reply["output_ids"] for reply in threads.map(ask, *zip(*texts, strict=True))] == expected
 
         cluster.restart()
         assert tiers(check(cluster, seer, text, [FIRST, SECOND])) == (0, 0, whole)

@@ -183,9 +183,8 @@ def load_processor(folder: Path, trust_remote_code: bool) -> Any:
         raise ValueError(f"its processor does not load: {' '.join(str(error).split()):.300}") from error
 
 
-class _NoVideos:
+class _NoVideos(dict[str, Any]):
+    """A processor writes its parts out as JSON."""
+
     valid_kwargs = transformers.processing_utils.VideosKwargs
     model_input_names: tuple[str, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        return {}

@@ -16,7 +16,7 @@ from kvtier.runtime.core.jobs import Job, Kind, Order, Report
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.machine import Asked, Core, Joined, Publish, Restate, Tick
 from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.tasks import Describe, Tell
+from kvtier.runtime.core.tasks import Carry, Describe, Tell
 from kvtier.runtime.core.tree import locate
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, Model, chain
@@ -395,6 +395,10 @@ class Rig:
                     self.handle_reply(reply)
                 case Describe(_, number, stats):
                     self.on_answer(messages.Done(number, stats))
+                case Carry(_, operation, model):
+                    assert self.core.state.options.storage
+                    assert model == Model(str(self.model), (), self.size, self.bigram).name
+                    self.on_answer(messages.Done(operation.id, None))
                 case Publish(changes):
                     self.changes += changes
         if self.checked:

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from kvtier.runtime import Cache, KVSpec, StateSpec
+from kvtier.runtime.operations import GetBlob, Namespace
 from support import states
 from support.engine import SPEC, assert_idle, config, serve
 
@@ -24,3 +25,10 @@ def test_checkpoints_of_format_version_1_still_hit(tmp_path):
         with Cache(KVSpec.hybrid(paged, kept), config(tmp_path), model_id="fixture") as cache:
             assert states.serve(cache, list(range(9))) == (0, 0, 8)
             assert_idle(cache)
+
+
+def test_blobs_of_format_version_1_still_hit(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "blobs-v1", tmp_path / "store")
+    with Cache(SPEC, config(tmp_path), model_id="fixture") as cache:
+        read = GetBlob(namespace=Namespace("tenant", adapter="digest"), name=b"image")
+        assert cache.submit(read).wait(30) == bytes(range(200)) * 3

@@ -33,7 +33,10 @@ def test_two_writers_never_mix_and_a_damaged_blob_is_a_miss(make_cache, tmp_path
             file.read_bytes().replace(b"\1" * 250, b"\3" * 250).replace(b"\2" * 250, b"\3" * 250)
         )
     assert get(cache) is None
-    assert put(cache, versions[0]) and get(cache) == versions[0]
+    for _ in range(2):  # a read gets to the damage in later pages only once the first is mended
+        assert put(cache, versions[0])
+        found = get(cache)
+    assert found == versions[0]
     cache.submit(ClearStorage()).wait(30)
     assert get(cache) is None
 

@@ -8,7 +8,7 @@ import transformers
 WINDOW = 24
 _MOST_PARAMETERS = 60_000_000
 _SIZES = {
-    320: "vocab_size vocab_size_per_layer_input",
+    320: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
     64: """hidden_size d_model n_embd embed_dim emb_dim attention_hidden_size embedding_size
         word_embed_proj_dim lru_width""",
     32: """intermediate_size ffn_dim n_inner d_inner dff moe_intermediate_size expert_ffn_hidden_size
@@ -38,7 +38,7 @@ _VARIANTS = (
     {"num_heads": 4, "attention_types": [[["global", "local"], 3]]},
     {"pad_token_id": 0, "bos_token_id": 1, "num_key_value_heads": 4},
     {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1, "num_key_value_heads": 4},
-    {"num_experts_per_tok": 1, "default_language": "en_XX"},
+    {"num_experts_per_tok": 1, "default_language": "en_XX", "pad_token_id": 0},
     {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16, "num_key_value_heads": 4},
 )
 # By default these have layers of only one kind.
@@ -79,6 +79,7 @@ def _build(kind, changes):
                 weight.normal_(std=min(weight.shape[-1], 64) ** -0.5)
     model.generation_config = transformers.GenerationConfig()
     ids = torch.tensor([[5, 6, 7], [0, 8, 9]])
+    model(ids)
     model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=2)
     return model
 

@@ -5,6 +5,7 @@ It runs one chunk, or several decodes, which are padded on the left.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from kvtier.kernels import attention
 
 
 class Copied:
-    def __init__(self, call: Caller) -> None:
+    def __init__(self, call: Caller, one_by_one: bool) -> None:
+        """Some models carry their state only into a chunk of one token."""
+        self._one_by_one = one_by_one
         self._call, self._takes_positions = call, takes_positions(call.model)
 
     def run(self, step: Step, indices: Indices, homes: Homes) -> Tensor:
@@ -31,7 +34,10 @@ class Copied:
             layer = kv.layers[slot.layer] if slot.layer < len(kv.layers) else None
             if isinstance(layer, DynamicSlidingWindowLayer) and count >= layer.sliding_window:
                 layer.activate_past_recording()
-        rows = self._call(self._inputs(step, indices, kv), indices.wanted)
+        if self._one_by_one and columns and count > 1:
+            rows = self._token_by_token(step, indices, kv)
+        else:
+            rows = self._call(self._inputs(step, indices, kv), indices.wanted)
         fresh = zip(
             *(layout.fresh_of(kv, row, start, count) for row, start in enumerate(starts)), strict=True
         )
@@ -41,6 +47,16 @@ class Copied:
             end = starts[row] + count
             homes.slots.write(state.slot, end, layout.states_of(kv, row, end))
         return rows
+
+    def _token_by_token(self, step: Step, indices: Indices, kv: Any) -> Tensor:
+        rows, count = [], len(step.tokens)
+        for at in range(count):
+            one = replace(step, counts=step.counts // count, starts=step.starts + at)
+            own = replace(
+                indices, tokens=indices.tokens[at : at + 1], positions=indices.positions[at : at + 1]
+            )
+            rows.append(self._call(self._inputs(one, own, kv))[: int(at >= count - step.wanted[0])].clone())
+        return torch.cat(rows)
 
     def _prefixes(self, step: Step, indices: Indices, homes: Homes) -> list[Prefix]:
         if not step.starts.any():

@@ -37,9 +37,12 @@ class Engine:
 
     def __init__(self, model: Any, setup: Setup) -> None:
         self._setup, self._page_size = setup, setup.options.page_size
-        self.layout, self._pads = trial.examine(model)
+        try:
+            (self.layout, self._pads), self._one_by_one = trial.examine(model), False
+        except ValueError:
+            (self.layout, self._pads), self._one_by_one = trial.examine(model, one_by_one=True), True
         self.call = Caller(model, setup.facts.vocab_size, setup.options.embeds)
-        self._copied = Copied(self.call)
+        self._copied = Copied(self.call, self._one_by_one)
         self._paged: Paged | None = None
         self._is_recurrent = any(not state.window for state in self.layout.spec.states)
         self.slowness = self._choose()
@@ -83,10 +86,13 @@ class Engine:
     def _choose(self) -> str:
         model, vocabulary = self.call.model, self._setup.facts.vocab_size
         texts = [[(7 + 13 * at + 41 * length) % vocabulary for at in range(length)] for length in _LENGTHS]
-        whole = [
-            self.call({"input_ids": torch.tensor([text], device=model.device), "use_cache": False})
-            for text in texts
-        ]
+        try:
+            whole = [
+                self.call({"input_ids": torch.tensor([text], device=model.device), "use_cache": False})
+                for text in texts
+            ]
+        except (TypeError, LookupError) as error:
+            raise ValueError(f"it fails without a cache ({error!r:.200})") from error
         expected = torch.cat([whole[text][start:end] for text, start, end in chain(*_SCRIPT)])
         fault, first_kv = self._fault(texts, expected, None)
         if fault and self._pads:
@@ -94,6 +100,8 @@ class Engine:
             fault, first_kv = self._fault(texts, expected, None)
         if fault:
             raise ValueError(fault)
+        if self._one_by_one:
+            return "it goes on from its cache only a token at a time"
         if not trial.takes_positions(model) and self.layout.attends:
             return "it takes no positions"
         context_length, attend = self._setup.facts.context_length, self._setup.placement.kernels.attend

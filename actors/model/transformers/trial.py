@@ -25,14 +25,14 @@ class Findings(NamedTuple):
     """Whether a row that is padded on the left gives what it does alone."""
 
 
-def examine(model: Any) -> Findings:
-    """Raises ValueError unless the model can resume from a copy of its cache."""
+def examine(model: Any, one_by_one: bool = False) -> Findings:
+    """Raises ValueError unless the model can resume from a copy of its cache, if need be a token at a time."""
     if model.config.is_encoder_decoder or not model.can_generate():
         raise ValueError("it is not a decoder that generates text")
     if not model._supports_default_dynamic_cache():
         raise ValueError("it keeps its state in a cache of its own")
     with _evaluating(model):
-        return _try_out(model)
+        return _try_out(model, one_by_one)
 
 
 @torch.no_grad()
@@ -62,12 +62,16 @@ def is_multimodal(model: Any) -> bool:
     return model.config.get_text_config(decoder=True) is not model.config
 
 
-def _try_out(model: Any) -> Findings:
+def _try_out(model: Any, one_by_one: bool) -> Findings:
     """What it computes after a copy of a prefix's cache must be what it computes in one go."""
 
     def run(tokens: list[int], count: int, kv: Any = None, pad: int = 0) -> tuple[Any, Tensor]:
         kv = DynamicCache(config=model.config) if kv is None else kv
         try:
+            if one_by_one and count < len(tokens):
+                for end in range(len(tokens) - count + 1, len(tokens)):
+                    advance(model, kv, [tokens[:end]], 1, pad)
+                count = 1
             return kv, advance(model, kv, [tokens], count, pad)
         except (MemoryError, torch.OutOfMemoryError):
             raise

@@ -26,7 +26,9 @@ def test_a_model_reads_its_pages_in_place_and_gives_its_own_output(tmp_path, kin
         check_serving(served, oracle(tmp_path / "model"))
 
 
-@pytest.mark.parametrize("kind", ["bloom", pytest.param("llama4_text", marks=slow)])
+@pytest.mark.parametrize(
+    "kind", ["bloom", pytest.param("jamba", marks=slow), pytest.param("llama4_text", marks=slow)]
+)
 def test_a_model_with_an_attention_of_its_own_runs_on_copies(tmp_path, kind):
     with Served(saved(tmp_path / "model", kind), tmp_path / "store") as served:
         assert served.model.slowness

@@ -112,6 +112,13 @@ class Unpin(OnPrompt):
 
 
 @dataclass(kw_only=True)
+class ListPins(Operation):
+    """Gives the pins of one salt. It has no method."""
+
+    salt: str
+
+
+@dataclass(kw_only=True)
 class GetBlob(Operation):
     """Gives what `PutBlob` stored for this model, or None. Neither passes through a pool, or has a method."""
 
@@ -131,5 +138,5 @@ class PutBlob(GetBlob):
 
 ALL = (
     *(Sync, Stats, Drain, Flush, SetModelId, ClearStorage, SetStorage),
-    *(Lookup, Prefetch, Pin, Unpin, GetBlob, PutBlob),
+    *(Lookup, Prefetch, Pin, Unpin, ListPins, GetBlob, PutBlob),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +17,18 @@ class Sampling:
     top_k: int = -1
     """Below 1 there is no limit."""
     seed: int = 0
+    min_p: float = 0.0
+
+
+@dataclass(frozen=True)
+class Penalties:
+    presence: float = 0.0
+    frequency: float = 0.0
+    """Both count the output's tokens."""
+    repetition: float = 1.0
+    """It counts the prompt's too."""
+    bias: Sequence[tuple[int, float]] = ()
+    min_new_tokens: int = 0
 
 
 class State(NamedTuple):
@@ -94,6 +106,8 @@ class Chunk:
     state: State | None = None
     sight: Sight | None = None
     """A chunk lies wholly within one image, or outside all."""
+    steer: Callable[[Any], None] | None = None
+    """Changes the logits of its draw, in place."""
 
     @property
     def wanted_rows(self) -> int:
@@ -102,7 +116,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Scored:
-    """Log-probs at one position, of the model's own distribution (before temperature, top-p and top-k)."""
+    """Log-probs at one position, of the model's own distribution: before penalties and the temperature."""
 
     token: int
     logprob: float

@@ -24,14 +24,21 @@ def outcomes(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]
     drawn: list[tuple[int | None, Scored | None]] = [(None, None)] * len(chunks)
     for logits in blocks:
         block, rows = rows[: len(logits)], rows[len(logits) :]
-        tokens = logits.argmax(-1)
+        steers = {
+            row: chunks[index].steer for row, (index, how) in enumerate(block) if isinstance(how, Sampling)
+        }
+        steered = logits.clone() if any(steers.values()) else logits
+        for row, steer in steers.items():
+            if steer:
+                steer(steered[row])
+        tokens = steered.argmax(-1)
         random = {
             row: (how, chunks[index].start + len(chunks[index].tokens))
             for row, (index, how) in enumerate(block)
             if isinstance(how, Sampling) and how.temperature >= _GREEDY_BELOW and how.top_k != 1
         }
         if random:
-            tokens[list(random)] = _draw(logits[list(random)], list(random.values()))
+            tokens[list(random)] = _draw(steered[list(random)], list(random.values()))
         picks = [
             token if isinstance(how, Sampling) else how
             for token, (_, how) in zip(tokens.tolist(), block, strict=True)
@@ -76,6 +83,9 @@ def _draw(logits: Tensor, draws: list[tuple[Sampling, int]]) -> Tensor:
     settings = [(min(how.temperature, 1e30), how.top_p if how.top_p < 1 else 2.0) for how, _ in draws]
     temperature, top_p = torch.tensor(settings, dtype=torch.float32, device=device).split(1, dim=1)
     logits = logits / temperature
+    if any(how.min_p for how, _ in draws):  # in the noise, so that top-p still counts these tokens
+        floors = logits.new_tensor([how.min_p for how, _ in draws]).log_()[:, None]
+        noise.masked_fill_(logits < logits.amax(-1, keepdim=True) + floors, -torch.inf)
     if min(top_ks) == vocabulary and all(how.top_p >= 1 for how, _ in draws):
         return logits.add_(noise).argmax(-1)
     logits, tokens = logits.sort(descending=True, stable=True)

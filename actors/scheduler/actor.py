@@ -93,7 +93,7 @@ def _images(
         if settings.tp_size > 1:
             raise ValueError("they are not served with --tp-size")
         vision = Vision(runner.model, link.model_folder, facts.image_token_id, settings.trust_remote_code)  # type: ignore[arg-type]
-    except ValueError as error:
+    except Exception as error:  # a model or its processor may raise anything
         log.warning("serving text, but no images: %s", error)
         return None, {"no_images": str(error)}
     return Images(vision, cache, settings.encoder_cache_size, on_model_thread), {
@@ -155,6 +155,7 @@ async def run(link: Link) -> None:
         model_impl="native" if facts.native else "transformers",
         context_length=context_length,
         pool_tokens=cache.capacity_tokens,
+        page_size=cache.page_size,
         device=str(placement.device),
         dtype=str(placement.dtype).removeprefix("torch."),
         kv_cache_dtype=placement.kv_dtype,

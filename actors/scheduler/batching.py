@@ -243,9 +243,9 @@ class Batcher:
         return batch
 
     def _chunk(self, request: Request, budget: int, adapters: set[str]) -> Chunk | None:
-        """None while it waits for its images, a place for its adapter, a slot, or pages for its state."""
+        """None while it waits: for images, a grammar, its adapter's turn, a slot, or pages for its state."""
         generate, checkpoints = request.generate, request.checkpoints
-        if generate.pictures and not request.sight:
+        if (generate.pictures and not request.sight) or (request.guide and not request.guide.is_ready):
             return None
         if (adapter := generate.namespace.adapter) and len(adapters | {adapter}) > self._max_adapters:
             return None

@@ -13,14 +13,18 @@ from typing import TYPE_CHECKING, Any
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch
 from kvtier.actors.scheduler.adapters import Registry
+from kvtier.actors.scheduler.responses import Responses
 from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.scheduler.sessions import Sessions
 from kvtier.actors.wire.link import Link
 from kvtier.actors.wire.messages import (
     AbortRequests,
     Activity,
+    CompareChat,
+    KeepResponse,
     LoadAdapter,
     OutlineImage,
+    RecallResponse,
     Result,
     SessionCall,
     UnloadAdapter,
@@ -49,7 +53,7 @@ class Calls:
 
     def __post_init__(self) -> None:
         self._updating = asyncio.Lock()
-        self._sessions = Sessions()
+        self._sessions, self._responses = Sessions(), Responses()
 
     async def answer(self, call: Operation) -> Result:
         try:
@@ -69,6 +73,12 @@ class Calls:
                 return {"cache": stats, **scheduler.batcher.counts(), "requests": scheduler.ledger.report()}
             case SessionCall():
                 return self._sessions.answer(call, time.monotonic())
+            case KeepResponse():
+                return self._responses.keep(call)
+            case RecallResponse():
+                return self._responses.recall(call.salt, call.name)
+            case CompareChat():
+                return scheduler.chats.compare(call.namespace, call.sketch)
             case UpdateWeights():
                 async with self._updating:
                     return await self._update_weights(call.model_path)

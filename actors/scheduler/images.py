@@ -6,54 +6,29 @@ A prompt needs only an image's outline. Its features are sought once the hit is 
 from __future__ import annotations
 
 import asyncio
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import astuple
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgpack
 import safetensors.torch
 
 from kvtier.actors.model.batch import Outline, Picture, Sight
 from kvtier.actors.model.transformers.vision import Features, Vision
+from kvtier.actors.scheduler.recent import Recent
 from kvtier.actors.wire.messages import Generate
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.keys import Namespace, digest
 from kvtier.runtime.operations import MAX_BLOB_BYTES, GetBlob, PutBlob
 
-T = TypeVar("T")
 _Key = tuple[Namespace, bytes]
 
 _OUTLINES_BYTES = 64 << 20
 _PIXELS_BYTES = 512 << 20  # of images between their outline and their turn
-
-
-class _Recent(Generic[T]):
-    def __init__(self, capacity_bytes: int) -> None:
-        self.capacity_bytes, self.used_bytes = capacity_bytes, 0
-        self._entries: OrderedDict[_Key, tuple[T, int]] = OrderedDict()
-
-    def get(self, key: _Key) -> T | None:
-        if key not in self._entries:
-            return None
-        self._entries.move_to_end(key)
-        return self._entries[key][0]
-
-    def put(self, key: _Key, value: T, size_bytes: int) -> None:
-        self.pop(key)
-        if size_bytes <= self.capacity_bytes:
-            self._entries[key] = value, size_bytes
-            self.used_bytes += size_bytes
-        while self.used_bytes > self.capacity_bytes:
-            self.pop(next(iter(self._entries)))
-
-    def pop(self, key: _Key) -> T | None:
-        value, size_bytes = self._entries.pop(key, (None, 0))
-        self.used_bytes -= size_bytes
-        return value
 
 
 class Images:
@@ -68,7 +43,7 @@ class Images:
     ) -> None:
         self._vision, self._cache, self._on_model_thread = vision, cache, on_model_thread
         self._capacity_bytes = capacity_bytes
-        self._pixels = _Recent[dict[str, Any]](_PIXELS_BYTES)
+        self._pixels = Recent[_Key, dict[str, Any]](_PIXELS_BYTES)
         self._thread = ThreadPoolExecutor(1, "kvtier-images")
         # One image at a time, so that steps get their turns, and an image that many send is handled once.
         self._preprocessing, self._encoding = asyncio.Lock(), asyncio.Lock()
@@ -78,8 +53,8 @@ class Images:
 
     def forget(self) -> None:
         """Empties its memory. Reads that are under way fill the old one."""
-        self._outlines = _Recent[Outline](_OUTLINES_BYTES)
-        self._features = _Recent[Features](self._capacity_bytes)
+        self._outlines = Recent[_Key, Outline](_OUTLINES_BYTES)
+        self._features = Recent[_Key, Features](self._capacity_bytes)
 
     def stats(self) -> dict[str, int]:
         return {

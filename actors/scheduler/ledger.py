@@ -11,13 +11,28 @@ import time
 from collections import Counter, deque
 from typing import Any
 
+from kvtier.actors.scheduler.batching import Batch
 from kvtier.actors.wire.messages import Finish, Generate, Reuse
 from kvtier.runtime.core.hits import Hits
 from kvtier.runtime.keys import TOKEN_BYTES
 from kvtier.runtime.observe.trace import TraceWriter
 
 _TTFT_BOUNDS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0)
+_TOKEN_BOUNDS_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.06, 0.08, 0.1, 0.2, 0.4, 1.0, 2.0, 4.0, 8.0)
+_REQUEST_BOUNDS_S = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0, 300.0, 600.0, 1800.0)
 _RECENT_REQUESTS = 40
+
+
+class _Histogram:
+    def __init__(self, bounds_s: tuple[float, ...]) -> None:
+        self._bounds_s, self._counts, self._sum_s = bounds_s, [0] * (len(bounds_s) + 1), 0.0
+
+    def add(self, seconds: float) -> None:
+        self._counts[bisect.bisect_left(self._bounds_s, seconds)] += 1
+        self._sum_s += seconds
+
+    def report(self) -> dict[str, Any]:
+        return {"bounds_s": list(self._bounds_s), "counts": list(self._counts), "sum_s": self._sum_s}
 
 
 class Ledger:
@@ -28,19 +43,31 @@ class Ledger:
         self._finished = Counter(dict.fromkeys(("length", "stop", "abort", "error"), 0))
         self._output_tokens = 0
         self._hits = Hits(page_size)
-        self._ttft_counts = [0] * (len(_TTFT_BOUNDS_S) + 1)
-        self._ttft_sum_s = 0.0
+        self._ttft, self._queue = _Histogram(_TTFT_BOUNDS_S), _Histogram(_TTFT_BOUNDS_S)
+        self._between_tokens, self._whole = _Histogram(_TOKEN_BOUNDS_S), _Histogram(_REQUEST_BOUNDS_S)
         # Keyed by arrival too, as ids repeat across tokenizers. `finished` removes each entry.
         self._ttft_s: dict[tuple[int, float], float] = {}
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_REQUESTS)
+
+    def stepped(self, batch: Batch, began_s: float, now_s: float) -> None:
+        for request, chunk in batch:
+            generate, last_s = request.generate, request.stepped_s
+            if last_s is None and generate.rid:
+                self._queue.add(began_s - generate.arrived_s)
+            drew = chunk.start + len(chunk.tokens) == len(request.tokens) - 1 and chunk.sample
+            if drew and request.output_tokens == 1:
+                self.first_token(generate, now_s)
+            elif drew and last_s is not None:
+                self._between_tokens.add(now_s - last_s)
+            if drew or last_s is None:
+                request.stepped_s = now_s
 
     def first_token(self, request: Generate, now_s: float) -> None:
         """Only a request's first call counts, so it may be repeated after a retraction."""
         key = (request.id, request.arrived_s)
         if request.rid and key not in self._ttft_s:
             ttft_s = self._ttft_s[key] = now_s - request.arrived_s
-            self._ttft_counts[bisect.bisect_left(_TTFT_BOUNDS_S, ttft_s)] += 1
-            self._ttft_sum_s += ttft_s
+            self._ttft.add(ttft_s)
 
     def finished(
         self,
@@ -61,6 +88,7 @@ class Ledger:
         prompt_tokens = len(request.tokens) // TOKEN_BYTES
         hits = {"device": reuse.device, "host": reuse.host, "storage": reuse.storage}
         self._output_tokens += output_tokens
+        self._whole.add(now_s - request.arrived_s)
         self._hits.add(prompt_tokens, vars(reuse))
         arrived_unix_s = time.time() - (now_s - request.arrived_s)
         self._recent.append(
@@ -82,11 +110,10 @@ class Ledger:
             "finished": dict(self._finished),
             "output_tokens": self._output_tokens,
             **self._hits.report(),
-            "ttft": {
-                "bounds_s": list(_TTFT_BOUNDS_S),
-                "counts": list(self._ttft_counts),
-                "sum_s": self._ttft_sum_s,
-            },
+            "ttft": self._ttft.report(),
+            "queue": self._queue.report(),
+            "between_tokens": self._between_tokens.report(),
+            "whole": self._whole.report(),
             "recent": list(self._recent),
         }
 

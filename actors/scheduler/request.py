@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from typing import TYPE_CHECKING
 
-from kvtier.actors.model.batch import Chunk, Outcome, Picture, Scored, Sight
+from kvtier.actors.model.batch import Chunk, Outcome, Penalties, Picture, Scored, Sight
+from kvtier.actors.model.steering import Steering
 from kvtier.actors.scheduler.checkpoints import Checkpoints, Held
-from kvtier.actors.wire.messages import Finish, Generate, Output, Reuse
+from kvtier.actors.wire.messages import Change, Finish, Generate, Output, Reuse
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.keys import TOKEN_BYTES, Span
+
+if TYPE_CHECKING:
+    from kvtier.actors.scheduler.grammars import Guide
 
 _DECODE_AHEAD_TOKENS = 32
 _SCORED_AT_ONCE = 512  # a model may make all their logits at once
 
 
 class Request:
-    def __init__(self, peer: bytes, generate: Generate) -> None:
-        self.peer, self.generate = peer, generate
+    def __init__(self, peer: bytes, generate: Generate, guide: Guide | None = None) -> None:
+        self.peer, self.generate, self.guide = peer, generate, guide
         self.tokens = page_ids(generate.tokens)  # the prompt, then the output
         self.prompt_tokens = len(self.tokens)
         self.reuse: Reuse | None = None  # as of its first admission
@@ -28,6 +33,16 @@ class Request:
         self._sent = 0
         self._embedding = b""
         self.sight: Sight | None = None
+        self.change: Change | None = None
+        self.stepped_s: float | None = None  # the end of its first step, or of the last that drew a token
+        self._steering: Steering | None = None
+        if generate.penalties or guide:
+            self._steering = Steering(
+                generate.penalties or Penalties(),
+                self.tokens,
+                generate.stop_token_ids,
+                guide.allowed if guide else None,
+            )
         self.start_over()
 
     def start_over(self, limit: int | None = None) -> None:
@@ -143,6 +158,7 @@ class Request:
             generate.namespace.adapter,
             checkpoints.state(end, decodes) if checkpoints else None,
             self.sight,
+            self._steering,
         )
 
     def _end(self, budget: int) -> int:
@@ -167,6 +183,8 @@ class Request:
         self._embedding = outcome.embedding
         if self.checkpoints and chunk.state:
             self.checkpoints.stepped(chunk.state, self.computed)
+        if self.guide and outcome.token is not None:
+            self.finish = self.finish or self.guide.finish
         if self.finish:
             return
         if outcome.token is not None:
@@ -176,6 +194,8 @@ class Request:
                 self.finish = Finish("stop")
             elif self.output_tokens >= generate.max_new_tokens:
                 self.finish = Finish("length")
+            elif self.guide:
+                self.guide.advance(outcome.token)
         elif self.computed == len(self.tokens):
             self.finish = Finish("length")
 
@@ -185,6 +205,7 @@ class Request:
         scored, self._scored = self._scored, []
         tokens = self.tokens[self.prompt_tokens + sent :].tolist()
         inputs = [] if sent else self._inputs
+        reuse = self.reuse or Reuse()
         return Output(
-            self.generate.id, tokens, self.reuse or Reuse(), scored, inputs, self.finish, self._embedding
+            self.generate.id, tokens, reuse, scored, inputs, self.finish, self._embedding, self.change
         )

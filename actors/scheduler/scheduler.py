@@ -7,18 +7,25 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from kvtier.actors.model.batch import Chunk, Outcome, Sight
+from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.scheduler.batching import Batch, Batcher
+from kvtier.actors.scheduler.chats import Chats
 from kvtier.actors.scheduler.leases import Leases
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.request import Request
+from kvtier.actors.scheduler.retention import Retention
 from kvtier.actors.wire.link import Link
 from kvtier.actors.wire.messages import CODEC, Abort, Finish, Generate, Output, Result, Reuse
 from kvtier.actors.wire.transport import Router
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.operations import Operation
+
+if TYPE_CHECKING:
+    from kvtier.actors.scheduler.grammars import Grammars, Guide
 
 _RETRY_S = 0.1
 
@@ -39,6 +46,7 @@ class Scheduler:
         """Encodes a request's images that end after so many tokens."""
         self.adapters: set[str] = set()
         """The digests that a new request may have."""
+        self.chats, self._retention = Chats(), Retention(cache)
         self._seeing: dict[Request, asyncio.Task[None]] = {}
         self._link, self._leases, self._step = link, Leases(cache, batcher), step
         self._most_requests = link.settings.max_running_requests + link.settings.max_queued_requests
@@ -61,6 +69,7 @@ class Scheduler:
         batcher = self.batcher
         batch: Batch = []
         step: asyncio.Future[list[Outcome]] | None = None
+        began_s = 0.0
         while step or not stopping.done():
             await self._news.wait()
             self._news.clear()
@@ -69,7 +78,7 @@ class Scheduler:
             if step and step.done():
                 batcher.stepped(batch, step.result())
                 step = None
-                self._note_first_tokens(batch)
+                self.ledger.stepped(batch, began_s, time.monotonic())
             if stopping.done():
                 for request in self._requests.values():
                     batcher.end(request, Finish("error", "the server is shutting down", 503))
@@ -82,7 +91,7 @@ class Scheduler:
                 self._wake()  # another may take its turn
             self._send_outputs()  # after the commits, so that a client's next request finds them
             if step is None and batch:
-                step = self._step([chunk for _, chunk in batch])
+                step, began_s = self._step([chunk for _, chunk in batch]), time.monotonic()
                 step.add_done_callback(self._wake)
             if batcher.is_blocked and self._retry is None:
                 self._retry = self._loop.call_later(_RETRY_S, self._try_again)
@@ -152,11 +161,6 @@ class Scheduler:
         self.batcher.try_again()
         self._wake()
 
-    def _note_first_tokens(self, batch: Batch) -> None:
-        for request, chunk in batch:
-            if request.output_tokens == 1 and chunk.start + len(chunk.tokens) == request.prompt_tokens:
-                self.ledger.first_token(request.generate, time.monotonic())
-
     def _receive(self, peer: bytes, messages: list[Any]) -> None:
         for message in messages:
             match message:
@@ -177,10 +181,33 @@ class Scheduler:
         elif len(self._requests) >= self._most_requests:
             finish = Finish("error", f"the queue is full, with {len(self._requests)} requests", 503)
         else:
-            request = self._requests[peer, generate.id] = Request(peer, generate)
+            guide = self._guide(peer, generate) if generate.grammar else None
+            request = self._requests[peer, generate.id] = Request(peer, generate, guide)
+            if generate.sketch:
+                request.change = self.chats.compare(generate.namespace, generate.sketch)
+                self.chats.remember(generate.namespace, generate.sketch)
             return self.batcher.arrived(request)
         self.ledger.finished(generate, Reuse(), 0, finish, time.monotonic())
         self._router.send(peer, Output(generate.id, [], Reuse(), finish=finish))
+
+    def _guide(self, peer: bytes, generate: Generate) -> Guide:
+        from kvtier.actors.scheduler.grammars import Guide
+
+        def go_on() -> None:
+            """A bad grammar is refused without waiting for its request's turn."""
+            request = self._requests.get((peer, generate.id))
+            if request and guide.finish and guide.finish.type == "error":
+                self.batcher.end(request, guide.finish)
+            self._wake()
+
+        guide = Guide(self._grammars, generate, lambda _: self._loop.call_soon_threadsafe(go_on))
+        return guide
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        from kvtier.actors.scheduler.grammars import Grammars
+
+        return Grammars(self._link.run_folder, ModelFacts.left_in(self._link.run_folder).vocab_size)
 
     async def _call(self, peer: bytes, call: Operation) -> None:
         self._router.send(peer, await self.answer(call))
@@ -197,6 +224,10 @@ class Scheduler:
             if output.finish:
                 del self._requests[request.peer, request.generate.id]
                 self._stop_seeing(request)
+                if request.guide:
+                    request.guide.cancel()
+                if request.generate.retained and request.computed >= request.prompt_tokens:
+                    self._retention.retain(request, time.monotonic())
                 later = request.tokens[request.prompt_tokens : request.computed].tobytes()
                 tokens, now_s = request.output_tokens, time.monotonic()
                 self.ledger.finished(request.generate, output.reuse, tokens, output.finish, now_s, later)

@@ -108,6 +108,16 @@ class Settings(CacheConfig):
         le=1e6,
         description="The seconds after which a forward pass counts as hung, and the schedulers are replaced.",
     )
+    sampling_defaults: Literal["model", "openai"] = Field(
+        default="model",
+        description="A chat's unset sampling fields: the model's generation config, or OpenAI's.",
+    )
+    tool_call_parser: Literal["auto", "hermes", "qwen3_coder", "llama3", "mistral", "gemma4", "gpt-oss"] = (
+        Field(default="auto", description="How the model writes tool calls. `auto` goes by its templates.")
+    )
+    reasoning_parser: Literal["auto", "none", "qwen3", "mistral", "gemma4", "gpt-oss"] = Field(
+        default="auto", description="How the model marks its reasoning. `qwen3` is `<think>`."
+    )
     ignore_openai_store: bool = Field(
         default=False, description="On `/v1/*`, `store: false` does not keep pages out of storage."
     )

@@ -73,7 +73,7 @@ LACKING = _by_name(
         "it reads the model's config.json as it is": "json_model_override_args",
         "give these in each request": """
             preferred_sampling_params default_chat_template_kwargs stream_response_default_include_usage""",
-        "it does not parse a model's output this way": "tool_call_parser reasoning_parser tool_server",
+        "it runs no tools itself": "tool_server",
         "adapters stay in the model's memory until they are unloaded": "*lora*",
         "it takes text, and images as their processor reads them": "*multimodal mm_* *_mm_* *media_* dllm_*",
         "it serves plain HTTP/1.1 at /; put a proxy in front": "*ssl_* *http2* grpc_* fastapi_root_path",
@@ -82,7 +82,7 @@ LACKING = _by_name(
         "a request's priority only guides eviction": "*priority*",
         "weights stay on their device": "cpu_offload_gb offload_* enable_memory_saver *_cpu_backup",
         "it computes in --dtype": "enable_fp32_lm_head enable_tf32_matmul",
-        "it does not mark or constrain its output": "*watermark* constrained_json_* enable_strict_thinking",
+        "it does not shape its output this way": "*watermark* constrained_json_* enable_strict_thinking",
         "--max-running-requests is fixed, and needs no cap": "max_running_requests_cap",
         "choose GPUs with CUDA_VISIBLE_DEVICES": "gpu_id_step",
         "name the store with --hicache-storage-backend": "enable_lmcache lmcache_config_file *flexkv*",
@@ -107,6 +107,8 @@ NEUTRAL = _by_name(
 SPELLINGS = {
     "dtype": {"half": "float16", "float": "float32"},
     "model_impl": {"sglang": "native"},
+    "tool_call_parser": {"qwen": "hermes", "qwen25": "hermes"},
+    "reasoning_parser": {"deepseek-r1": "qwen3", "qwen3-thinking": "qwen3"},
     "load_format": {"safetensors": "auto"},
     "log_level": {"warn": "warning", "critical": "error"},
     "chunked_prefill_size": {"-1": str(2**31)},

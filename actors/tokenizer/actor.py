@@ -15,21 +15,27 @@ from starlette.responses import Response
 
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.http import (
+    anthropic_routes,
     control_routes,
     embedding_routes,
     generate_route,
     monitoring_routes,
     openai_routes,
+    prompt_routes,
+    responses_routes,
     session_routes,
 )
 from kvtier.actors.tokenizer.http.connection import Connection, in_turn
 from kvtier.actors.tokenizer.http.gate import BodyBudget, Gate
-from kvtier.actors.tokenizer.http.replies import error_response
+from kvtier.actors.tokenizer.http.replies import Dialect, error_response
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.link import Link
 
-_TABLES = generate_route, openai_routes, embedding_routes, session_routes, control_routes, monitoring_routes
+_TABLES = (
+    *(generate_route, openai_routes, anthropic_routes, responses_routes, embedding_routes),
+    *(session_routes, prompt_routes, control_routes, monitoring_routes),
+)
 ROUTES = [route for table in _TABLES for route in table.ROUTES]
 
 _SHUTDOWN_S = 1
@@ -58,11 +64,13 @@ def _app(service: Service) -> Starlette:
 
 async def _no_route(request: Request, _: Exception) -> Response:
     path = request.scope["path"]
-    known = (route for route in ROUTES if routing.compile_path(route.path)[0].match(path))
+    known = [route for route in ROUTES if routing.compile_path(route.path)[0].match(path)]
     methods = ", ".join(method for route in known for method in route.methods.split())
     if not methods:
-        return error_response(Refusal(f"there is no route {path!r:.100}", 404))
-    response = error_response(Refusal(f"{path:.100} takes {methods}, not {request.method}", 405))
+        return error_response(Refusal(f"there is no route {path!r:.100}", 404), Dialect())
+    response = error_response(
+        Refusal(f"{path:.100} takes {methods}, not {request.method}", 405), known[0].dialect
+    )
     response.headers["Allow"] = methods
     return response
 

@@ -117,20 +117,42 @@ class RequestFields(Namespaced):
     store: bool = True
 
 
+def _schema(given: object) -> object:
+    """SGLang takes it as text."""
+    return from_json(given) if isinstance(given, str) else given
+
+
+def _bias(given: object) -> object:
+    """JSON's keys are strings."""
+    if not isinstance(given, dict):
+        return given
+    return {int(key) if key.isdecimal() and len(key) < 12 else key: bias for key, bias in given.items()}
+
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[
+    dict[int, Annotated[float, Field(ge=-1e4, le=1e4)]],
+    Field(max_length=limits.LISTED_TOKEN_IDS),
+    BeforeValidator(_bias),
+]
+
+
 class SamplingFields(Body):
-    neutral: ClassVar[dict[str, Any]] = {
-        "frequency_penalty": 0,
-        "presence_penalty": 0,
-        "repetition_penalty": 1,
-        "min_p": 0,
-        "logit_bias": {},
-        "no_stop_trim": False,
-        "spaces_between_special_tokens": True,
-    }
+    neutral: ClassVar[dict[str, Any]] = {"no_stop_trim": False, "spaces_between_special_tokens": True}
 
     temperature: float = Field(default=1.0, ge=0, le=1000)
     top_p: float = Field(default=1.0, ge=0, le=1)
     top_k: int = Field(default=-1, ge=-1, lt=2**31)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    logit_bias: Bias = Field(default_factory=dict)
+    min_new_tokens: Count = 0
+    min_tokens: Count = 0
+    """Its name on OpenAI's routes."""
+    json_schema: Annotated[dict[str, Any], BeforeValidator(_schema)] | None = None
+    regex: str | None = None
     seed: int | None = None
     sampling_seed: int | None = None
     """SGLang's name for `seed`."""
@@ -138,3 +160,9 @@ class SamplingFields(Body):
     stop_token_ids: ListedTokenIds = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+
+    def follow_schema(self, schema: dict[str, Any] | None) -> None:
+        """One that a dialect has its own field for."""
+        if schema is not None and self.json_schema is not None:
+            raise ValueError("give at most one of json_schema and a format")
+        self.json_schema = self.json_schema if schema is None else schema

@@ -11,19 +11,29 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from kvtier.actors.model.batch import Picture, Sampling
+from pydantic_core import from_json
+
+from kvtier.actors.model.batch import Penalties, Picture, Sampling
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import RequestFields, SamplingFields
+from kvtier.actors.tokenizer.chat.reply import Reply
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.detokenizer import Detokenizer
-from kvtier.actors.wire.messages import Abort, Generate, Output, Reuse, Scores
+from kvtier.actors.tokenizer.text.lark import Lark
+from kvtier.actors.wire.messages import Abort, Change, Generate, Output, Reuse, Scores
 from kvtier.runtime.operations import LeaseOptions
 
 _GREEDY_BELOW = 1e-5
 """Dividing logits by a smaller temperature could overflow."""
 _PROMPT_TOKENS_OF_CONTEXT = 4
 _TOKENS_PER_TURN = 256
+_CHANGES = {
+    "changed": "{} differs from that of the cached chat",
+    "moved": "{} has another place than in the cached chat",
+    "added": "{} is not in the cached chat",
+    "removed": "what the cached chat has before {} is missing",
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,12 @@ class Ask:
     logprob_texts: bool = False
     embeds: bool = False
     pictures: Sequence[Picture] = ()
+    grammar: str | None = None
+    """In place of that of `sampling`. This and the next two are as in `Generate`."""
+    sketch: bytes = b""
+    retained: Sequence[tuple[int, float]] = ()
+    row_names: bytes = b""
+    """What the client calls the rows of the sketch."""
     on_finish: Callable[[Generation], Awaitable[None]] | None = None
     """Awaited before the client hears of the finish."""
 
@@ -61,9 +77,18 @@ class Generation:
     """
 
     def __init__(
-        self, service: Service, ask: Ask, prompt: array[int], request: Generate, index: int, truncated: bool
+        self,
+        service: Service,
+        ask: Ask,
+        prompt: array[int],
+        request: Generate,
+        index: int,
+        truncated: bool,
+        reply: Reply | None,
     ) -> None:
-        self.ask = ask
+        self.ask, self.reply = ask, reply
+        self.reasoning_tokens = self._fed_chars = 0
+        self.change: Change | None = None
         self.id = request.id
         self.index = index
         self.truncated = truncated
@@ -76,11 +101,14 @@ class Generation:
         self.reuse = Reuse()
         self.embedding = b""
         self.finish_reason: dict[str, Any] | None = None
+        self._service = service
         self.before = prompt[-_PROMPT_TOKENS_OF_CONTEXT:].tolist() if ask.continues_prompt else []
         self._detokenizer: Detokenizer | None = None
         if (service.has_tokenizer or ask.sampling.stop) and not ask.embeds:
             skip = ask.sampling.skip_special_tokens
             decode = partial(service.require_tokenizer().decode, skip_special_tokens=skip)
+            if reply and skip:
+                decode = partial(service.decode_keeping, reply.markers)
             self._detokenizer = Detokenizer(decode, ask.sampling.stop, self.before)
 
     @property
@@ -96,7 +124,7 @@ class Generation:
         finish, detokenizer = output.finish, self._detokenizer
         if finish and finish.type == "error":
             raise Refusal(finish.message, finish.status if finish.status >= 400 else 500)
-        self.reuse, self.embedding = output.reuse, output.embedding
+        self.reuse, self.embedding, self.change = output.reuse, output.embedding, output.change
         assert isinstance(output.inputs, Scores) and isinstance(output.scored, Scores)
         self.inputs.packed += output.inputs.packed
         matched: int | str | None = None
@@ -108,16 +136,48 @@ class Generation:
             elif detokenizer:
                 detokenizer.add(token)
                 matched = detokenizer.matched
-            if matched is not None:
+            if self.reply:
+                self._feed(self.reply)
+                self.reasoning_tokens += self.reply.is_reasoning
+            if matched is not None or (self.reply and self.reply.is_done):
                 break
             if count % _TOKENS_PER_TURN == 0:
                 await asyncio.sleep(0)
         if matched is not None:
             self.finish_reason = {"type": "stop", "matched": matched}
+        elif self.reply and self.reply.is_done:
+            self.finish_reason = {"type": "stop"}
         elif finish:
             self.finish_reason = {"type": finish.type}
         if self.finish_reason and detokenizer:
             detokenizer.finish()
+            if self.reply:
+                self.reply.feed(
+                    self.text[self._fed_chars :] + self._closer(self.reply, matched), is_last=True
+                )
+
+    @property
+    def reuse_fields(self) -> dict[str, Any]:
+        return reuse_fields(self.prompt_tokens, self.reuse) | miss_detail(
+            self.reuse, self.change, self.ask.row_names
+        )
+
+    @property
+    def newly_cached_tokens(self) -> int:
+        """How many more the same prompt would now reuse."""
+        if self._service.settings.disable_radix_cache:
+            return 0
+        page_size = self._service.link.cluster.facts["page_size"]
+        return max(0, int((self.prompt_tokens - 1) // page_size * page_size) - self.reuse.tokens)
+
+    def _feed(self, reply: Reply) -> None:
+        reply.feed(self.text[self._fed_chars :])
+        self._fed_chars = len(self.text)
+
+    def _closer(self, reply: Reply, matched: int | str | None) -> str:
+        """A model's own response template may end a part with the token that ends the reply."""
+        name = self._service.speller.spell(matched).text if isinstance(matched, int) else ""
+        return name if name in reply.closers else ""
 
 
 class Batch:
@@ -132,19 +192,24 @@ class Batch:
         self._unsent: list[Generate] = []
         self._tokens = self._logprobs = self._image_bytes = 0
 
-    def add(self, prompt: array[int], ask: Ask, samples: int = 1) -> None:
+    def add(
+        self, prompt: array[int], ask: Ask, samples: int = 1, new_reply: Callable[[], Reply] | None = None
+    ) -> None:
         service = self._service
         prompt, max_new_tokens, truncated = _fit(service, prompt, ask)
+        if ask.grammar is None and (answer := answer_grammar(lark := Lark(), ask.sampling)):
+            service.require_tokenizer()
+            ask = replace(ask, grammar=lark.whole(answer))
         # A route's own body also has the prompt, as objects that take many times its size.
         ask = replace(ask, fields=ask.fields.only(RequestFields), sampling=ask.sampling.only(SamplingFields))
+        kept = replace(ask, pictures=(), grammar=None, sketch=b"")
         for sample in range(samples):
-            request = _request(service, ask, prompt, max_new_tokens, sample)
+            reply = new_reply() if new_reply else None
+            request = _request(service, ask, prompt, max_new_tokens, sample, reply)
             self._count(request, len(prompt))
             self._unsent.append(request)
             self.generations.append(
-                Generation(
-                    service, replace(ask, pictures=()), prompt, request, len(self.generations), truncated
-                )
+                Generation(service, kept, prompt, request, len(self.generations), truncated, reply)
             )
 
     def _count(self, request: Generate, prompt_tokens: int) -> None:
@@ -152,11 +217,11 @@ class Batch:
         if request.logprobs:
             positions = request.max_new_tokens + prompt_tokens - (request.logprob_start or prompt_tokens)
             self._logprobs += positions * (1 + request.top_logprobs + len(request.logprob_ids))
-        self._image_bytes += sum(len(picture.data) for picture in request.pictures)
+        self._image_bytes += sum(len(picture.data) for picture in request.pictures) + len(
+            request.grammar.encode()
+        )
         if self._image_bytes > limits.BATCH_IMAGE_BYTES:
-            raise Refusal(
-                f"the images of all generations exceed the limit of {limits.BATCH_IMAGE_BYTES} bytes"
-            )
+            raise Refusal(f"all images and grammars exceed the limit of {limits.BATCH_IMAGE_BYTES} bytes")
         if self._tokens > limits.BATCH_TOKENS:
             raise Refusal(f"the prompts together exceed the limit of {limits.BATCH_TOKENS} tokens")
         if self._logprobs > limits.BATCH_LOGPROBS:
@@ -167,6 +232,8 @@ class Batch:
         scheduler = self._service.scheduler
         running = {generation.id: generation for generation in self.generations}
         changed: dict[int, Generation] = {}
+        if any(request.grammar for request in self._unsent):
+            await self._service.leave_vocabulary()
         with scheduler.submit(self._unsent) as inbox:
             while running or changed:
                 if changed and (inbox.empty() or not running):
@@ -201,6 +268,35 @@ def reuse_fields(prompt_tokens: int, reuse: Reuse) -> dict[str, Any]:
     }
 
 
+def miss_detail(reuse: Reuse, change: Change | None, row_names: bytes) -> dict[str, str]:
+    return (
+        {"miss_detail": _CHANGES[change.kind].format(from_json(row_names)[change.row])}
+        if change and reuse.miss_reason
+        else {}
+    )
+
+
+def answer_grammar(lark: Lark, sampling: SamplingFields) -> str:
+    """Empty if any answer will do."""
+    if sampling.json_schema is not None and sampling.regex is not None:
+        raise Refusal("give at most one of a JSON schema and a regex")
+    if sampling.json_schema is not None:
+        return lark.json(sampling.json_schema)
+    return lark.regex(sampling.regex) if sampling.regex else ""
+
+
+def _penalties(service: Service, sampling: SamplingFields) -> Penalties | None:
+    service.check_vocabulary(list(sampling.logit_bias), "logit_bias")
+    penalties = Penalties(
+        sampling.presence_penalty,
+        sampling.frequency_penalty,
+        sampling.repetition_penalty,
+        tuple(sampling.logit_bias.items()),
+        max(sampling.min_new_tokens, sampling.min_tokens),
+    )
+    return None if penalties == Penalties() else penalties
+
+
 def _fit(service: Service, prompt: array[int], ask: Ask) -> tuple[array[int], int, bool]:
     """The prompt, the most tokens to generate, and whether either is less than was asked for."""
     limit, limiter = service.token_limit()
@@ -215,7 +311,9 @@ def _fit(service: Service, prompt: array[int], ask: Ask) -> tuple[array[int], in
     return prompt[:kept], min(wanted, limit - kept), True
 
 
-def _request(service: Service, ask: Ask, prompt: array[int], max_new_tokens: int, sample: int) -> Generate:
+def _request(
+    service: Service, ask: Ask, prompt: array[int], max_new_tokens: int, sample: int, reply: Reply | None
+) -> Generate:
     fields, sampling = ask.fields, ask.sampling
     service.check_vocabulary(sampling.stop_token_ids, "stop_token_ids")
     service.check_vocabulary(ask.logprob_ids, "token_ids_logprob")
@@ -224,6 +322,7 @@ def _request(service: Service, ask: Ask, prompt: array[int], max_new_tokens: int
     seed = random.getrandbits(63) if seed is None else (seed + sample) % 2**63
     # Nothing predicts the first token, so it has no log-prob.
     logprob_start = len(prompt) if ask.logprob_start is None else max(1, ask.logprob_start)
+    retained = [(min(tokens, len(prompt) - 1), ttl_s) for tokens, ttl_s in ask.retained]
     return Generate(
         id=next(service.scheduler.ids),
         rid=ask.rid,
@@ -231,19 +330,31 @@ def _request(service: Service, ask: Ask, prompt: array[int], max_new_tokens: int
         max_new_tokens=max_new_tokens,
         sampling=Sampling()
         if is_greedy
-        else Sampling(sampling.temperature, sampling.top_p, sampling.top_k, seed),
+        else Sampling(sampling.temperature, sampling.top_p, sampling.top_k, seed, sampling.min_p),
         arrived_s=ask.arrived_s,
         stop_token_ids=[
             *sampling.stop_token_ids,
-            *(() if sampling.ignore_eos else service.end_ids),
+            *(
+                ()
+                if sampling.ignore_eos
+                else service.chat_end_ids
+                if reply or ask.grammar
+                else service.end_ids
+            ),
         ],
-        stream=fields.stream or bool(sampling.stop),
+        stream=fields.stream or bool(sampling.stop or (reply and reply.is_single)),
         namespace=service.namespace(fields),
-        options=LeaseOptions(fields.priority, fields.store),
+        options=LeaseOptions(
+            fields.priority, fields.store, checkpoints=tuple(tokens for tokens, _ in retained)
+        ),
         logprobs=ask.logprobs,
         logprob_start=logprob_start if logprob_start < len(prompt) else None,
         top_logprobs=min(ask.top_logprobs, service.model.vocab_size),
         logprob_ids=list(ask.logprob_ids),
         pictures=list(ask.pictures),
         embeds=ask.embeds,
+        penalties=_penalties(service, sampling),
+        grammar=ask.grammar or "",
+        sketch=b"" if sample else ask.sketch,
+        retained=retained,
     )

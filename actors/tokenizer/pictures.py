@@ -30,9 +30,10 @@ async def pictured(
     owner: Namespaced,
     sources: Sequence[str],
     add_special_tokens: bool = True,
+    most: int = 0,
 ) -> tuple[array[int], list[Picture]]:
     if not sources:
-        return await service.tokens(prompt, owner, add_special_tokens), []
+        return await service.tokens(prompt, owner, add_special_tokens, most), []
     marker, tokenizer = require_images(service), service.require_tokenizer()
     if isinstance(prompt, str):
         markers = prompt.count(marker)
@@ -40,15 +41,15 @@ async def pictured(
         markers = prompt.count(marker_id := tokenizer.encode(marker, False)[-1])
     if markers != len(sources):
         raise Refusal(f"the prompt has {marker} {markers} times, but there are {len(sources)} images")
-    images = await _outlined(service, owner, sources)
-    texts = [outline.text for *_, outline in images]
+    images = await _outlined(service, owner, sources, most)
+    outlines = [outline for *_, outline in images]
     if isinstance(prompt, str):
-        prompt = "".join(chain(*zip(prompt.split(marker), [*texts, ""], strict=True)))
+        prompt = expanded(service, prompt, outlines)
     else:
-        pieces = (tokenizer.encode(text, False) for text in texts)
+        pieces = (tokenizer.encode(outline.text, False) for outline in outlines)
         prompt = [each for token in prompt for each in (next(pieces) if token == marker_id else [token])]
-    ids = await service.tokens(prompt, owner, add_special_tokens)
-    _check_length(service, len(ids))
+    ids = await service.tokens(prompt, owner, add_special_tokens, most)
+    _check_length(service, len(ids), most)
     places = [place for place, token in enumerate(ids) if token == service.model.image_token_id]
     if len(places) != sum(outline.tokens for *_, outline in images):
         raise Refusal("the prompt has the model's image token outside its images")
@@ -63,8 +64,14 @@ async def pictured(
     return ids, pictures
 
 
+def expanded(service: Service, text: str, outlines: Sequence[Outline]) -> str:
+    """With each marker replaced, as far as the text goes."""
+    first, *later = text.split(require_images(service)) if outlines else [text]
+    return "".join([first, *chain(*zip((outline.text for outline in outlines), later, strict=False))])
+
+
 async def _outlined(
-    service: Service, owner: Namespaced, sources: Sequence[str]
+    service: Service, owner: Namespaced, sources: Sequence[str], most: int
 ) -> list[tuple[bytes, bytes, Outline]]:
     if len(sources) > limits.IMAGES:
         raise Refusal(f"a prompt can have at most {limits.IMAGES} images")
@@ -79,11 +86,11 @@ async def _outlined(
         except Refusal as refusal:
             raise Refusal(f"image {index}: {refusal}", refusal.status) from None
         images.append((data, content, outline))
-        _check_length(service, tokens := tokens + outline.tokens)
+        _check_length(service, tokens := tokens + outline.tokens, most)
     return images
 
 
-def _check_length(service: Service, tokens: int) -> None:
-    limit, limiter = service.token_limit()
+def _check_length(service: Service, tokens: int, most: int) -> None:
+    limit, limiter = (most, "the limit") if most else service.token_limit()
     if tokens > limit:
         raise TooLong(tokens, 0, limit, limiter)

@@ -31,6 +31,10 @@ class TooLong(Refusal):
         )
         self._facts = prompt_tokens, new_tokens, limit, limiter
 
+    def in_anthropic_words(self) -> str:
+        prompt_tokens, new_tokens, limit, limiter = self._facts
+        return f"prompt is too long: {prompt_tokens} tokens > {limit - new_tokens} maximum, by {limiter}"
+
     def in_openai_words(self, part: str) -> Refusal:
         """Agents match on these words to compact their history. `part` is `messages` or `prompt`."""
         prompt_tokens, new_tokens, limit, limiter = self._facts

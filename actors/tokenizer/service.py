@@ -7,16 +7,19 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TypeVar
 
+from kvtier.actors.settings.server import Settings
 from kvtier.actors.tokenizer.bodies import Namespaced
+from kvtier.actors.tokenizer.chat.defaults import sampling_defaults
+from kvtier.actors.tokenizer.chat.formats import Formats
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.scheduler_client import SchedulerClient
 from kvtier.actors.tokenizer.text.chat_template import ChatTemplate
-from kvtier.actors.tokenizer.text.spelling import Speller
+from kvtier.actors.tokenizer.text.spelling import Speller, vocabulary_of
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer, Tokenizer, load_tokenizer
-from kvtier.actors.wire.link import Link, facts_of
+from kvtier.actors.wire.link import Link, StartError, facts_of
 from kvtier.runtime.keys import Namespace
 
 T = TypeVar("T")
@@ -42,6 +45,10 @@ class Service:
             self.chat_template = ChatTemplate(self._tokenizer.chat_templates, self._tokenizer.special_tokens)
             if isinstance(self._tokenizer, ModelTokenizer):
                 self.end_ids.update(self._tokenizer.end_ids)  # a fine-tune's config often names its base's
+            self._formats = _formats(self._tokenizer, self.settings)
+            self._skipped_name = cache(self._name_if_special)
+        self.sampling_defaults = sampling_defaults(link.model_folder, self.settings)
+        self._vocabulary_left: asyncio.Future[None] | None = None
         self.scheduler = SchedulerClient(link)
         self._threads = ThreadPoolExecutor(2, "tokenize")
 
@@ -80,6 +87,44 @@ class Service:
     def speller(self) -> Speller:
         return Speller(self.require_tokenizer())
 
+    @property
+    def formats(self) -> Formats:
+        self.require_tokenizer()
+        return self._formats
+
+    @cached_property
+    def chat_end_ids(self) -> set[int]:
+        """With the token by which the model hands over to a tool, which not every config lists."""
+        calls = self.formats.calls
+        token = self.token_of(calls.end) if calls and calls.end else None
+        return self.end_ids | ({token} if token is not None and token < self.model.vocab_size else set())
+
+    def token_of(self, marker: str) -> int | None:
+        """If it is an added or a special one."""
+        if isinstance(self._tokenizer, ModelTokenizer):
+            return self._tokenizer.added_ids.get(marker)
+        ids = self._tokenizer.encode(marker, False)
+        return ids[0] if len(ids) == 1 and self._skipped_name(ids[0]) else None
+
+    def decode_keeping(self, markers: str, ids: Sequence[int]) -> str:
+        """Without the special tokens, but for those that occur in `markers`."""
+        return self._tokenizer.decode([token for token in ids if self._skipped_name(token) in markers], False)
+
+    def _name_if_special(self, token: int) -> str:
+        return "" if self._tokenizer.decode([token], True) else self._tokenizer.decode([token], False).strip()
+
+    async def leave_vocabulary(self) -> None:
+        """For the scheduler's grammars."""
+
+        def leave() -> None:
+            vocabulary_of(self.speller, self.model.vocab_size, self.chat_end_ids).leave_in(
+                self.link.run_folder
+            )
+
+        if not self._vocabulary_left or (self._vocabulary_left.done() and self._vocabulary_left.exception()):
+            self._vocabulary_left = asyncio.get_running_loop().run_in_executor(self._threads, leave)
+        await asyncio.shield(self._vocabulary_left)
+
     def require_tokenizer(self) -> Tokenizer:
         if not self.has_tokenizer:
             raise Refusal("this server runs with --skip-tokenizer-init: it takes token ids, and no text")
@@ -100,10 +145,12 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def tokens(
-        self, prompt: str | list[int], owner: Namespaced, add_special_tokens: bool = True
+        self, prompt: str | list[int], owner: Namespaced, add_special_tokens: bool = True, most: int = 0
     ) -> array[int]:
-        """A prompt's ids. Of a text that is far beyond `token_limit`, only the first, which exceed it too."""
-        ids = await self._encode(prompt, owner, add_special_tokens) if isinstance(prompt, str) else prompt
+        """A prompt's ids. Of a text far beyond `most` or `token_limit`, only enough to exceed that."""
+        ids = (
+            await self._encode(prompt, owner, add_special_tokens, most) if isinstance(prompt, str) else prompt
+        )
         if not prompt or not ids:
             raise Refusal("the prompt is empty")
         self.check_vocabulary(ids, "the prompt")
@@ -117,16 +164,28 @@ class Service:
                     f"which is outside the vocabulary (0 to {self.model.vocab_size - 1})"
                 )
 
-    async def _encode(self, text: str, owner: Namespaced, add_special_tokens: bool) -> list[int]:
+    async def _encode(self, text: str, owner: Namespaced, add_special_tokens: bool, most: int) -> list[int]:
         """Reads no more than it must, because megabytes of text cost seconds and gigabytes."""
         tokenizer = self.require_tokenizer()
         encode: Callable[[str, bool], list[int]] = tokenizer.encode
         if isinstance(tokenizer, ModelTokenizer) and tokenizer.pieces:
             encode = partial(tokenizer.pieces.encode, (owner.cache_salt, owner.extra_key))
-        enough = self.token_limit()[0] + _UNSETTLED_TOKENS
+        enough = (most or self.token_limit()[0]) + _UNSETTLED_TOKENS
         head = text[: enough * _USUAL_CHARS_PER_TOKEN]
         while True:
             ids = await self.off_loop(len(head), partial(encode, head, add_special_tokens))
             if len(head) == len(text) or len(ids) > enough:
                 return ids
             head = text[: 2 * len(head)]
+
+
+def _formats(tokenizer: Tokenizer, settings: Settings) -> Formats:
+    from transformers.utils.chat_parsing import ResponseParser
+
+    own, source = getattr(tokenizer, "response_template", None), "".join(tokenizer.chat_templates.values())
+    try:
+        if own is not None:
+            ResponseParser(own, prefix="")
+    except ValueError as error:
+        raise StartError(f"the model's response_template cannot be used: {error}") from None
+    return Formats(source, own, settings.tool_call_parser, settings.reasoning_parser)

@@ -57,7 +57,7 @@ class ClusterState:
     scheduler_incarnation: int = 0
     model_path: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
-    """From the ready scheduler of rank 0: `context_length`, `pool_tokens`, `device`, `dtype`,
+    """From the ready scheduler of rank 0: `context_length`, `pool_tokens`, `page_size`, `device`, `dtype`,
     `kv_cache_dtype`, `model_impl`, `image_marker` or else `no_images`, and `Cache.stats()` as `stats`."""
     adapters: Adapters = field(default_factory=Adapters)
 

@@ -10,7 +10,7 @@ import msgpack
 from pydantic import PlainValidator
 from pydantic.dataclasses import dataclass as operation
 
-from kvtier.actors.model.batch import Picture, Sampling, Scored
+from kvtier.actors.model.batch import Penalties, Picture, Sampling, Scored
 from kvtier.actors.wire.transport import Codec
 from kvtier.runtime import operations
 from kvtier.runtime.operations import LeaseOptions, Namespace, Operation
@@ -43,6 +43,21 @@ class Generate:
     pictures: list[Picture] = field(default_factory=list)
     """In the order of the prompt."""
     embeds: bool = False
+    penalties: Penalties | None = None
+    grammar: str = ""
+    """In llguidance's Lark."""
+    sketch: bytes = b""
+    """Of a chat's tools and messages, as `scheduler/chats.py` takes it."""
+    retained: list[tuple[int, float]] = field(default_factory=list)
+    """Prefixes to pin: the tokens and the seconds of each."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """Where a chat's sketch parts from an earlier one."""
+
+    row: int
+    kind: Literal["changed", "moved", "added", "removed"]
 
 
 @dataclass(frozen=True)
@@ -111,6 +126,7 @@ class Output:
     """The prompt's log-probs from `logprob_start` on, whole, in the first output."""
     finish: Finish | None = None
     embedding: bytes = b""
+    change: Change | None = None
 
 
 # An operation has one `Result`, and is ordered after the commits of all finished requests. These are the
@@ -205,6 +221,28 @@ class Remember(SessionCall):
     pictures: list[Picture]
 
 
+@operation(kw_only=True)
+class CompareChat(Operation):
+    """Gives its `Change`, if any."""
+
+    namespace: Namespace
+    sketch: bytes
+
+
+@operation(kw_only=True)
+class RecallResponse(Operation):
+    """Gives the `items` of each response up to this one, or None."""
+
+    salt: str
+    name: str
+
+
+@operation(kw_only=True)
+class KeepResponse(RecallResponse):
+    previous: str
+    items: bytes = field(repr=False)
+
+
 @dataclass(frozen=True)
 class Result:
     id: int
@@ -215,6 +253,7 @@ class Result:
 
 CODEC = Codec(
     *(Generate, Abort, Output, Result, AbortRequests, Activity, UpdateWeights, LoadAdapter, UnloadAdapter),
-    *(OutlineImage, OpenSession, CloseSession, Recall, Remember, *operations.ALL),
+    *(OutlineImage, OpenSession, CloseSession, Recall, Remember, CompareChat, RecallResponse, KeepResponse),
+    *operations.ALL,
     plain=_plain,
 )

@@ -280,6 +280,8 @@ class Core:
                 operations.warm(task, self._key(operation.prompt))
             case ops.Unpin():
                 operations.unpin(task, self._key(operation.prompt))
+            case ops.ListPins():
+                operations.list_pins(task, operation.salt)
             case ops.ClearStorage() | ops.SetStorage():
                 self.attachment.request(task)
             case ops.Flush():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from kvtier.runtime.core.state import State
 from kvtier.runtime.core.tasks import Describe, Task
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.keys import TOKEN_BYTES, Key, digest
-from kvtier.runtime.operations import Lookup, Pin
+from kvtier.runtime.operations import Lookup, Namespace, Pin
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Operations:
         self._state, self._attachment, self._turn = state, attachment, state.turn
         self.leases: dict[Lease, Task] = {}
         self.drains: dict[Task, _Queued] = {}
+        self._pinners: dict[Hashable, tuple[Namespace, int]] = {}  # of pins, some ended, with their lengths
         self._stats: list[Task] = []
         self._refresh = 0  # the job that they wait for
         self.hits = Hits(state.options.page_size)
@@ -71,6 +73,7 @@ class Operations:
             except Misuse as error:
                 task.fail(error, "misuse")
             else:
+                self._note_pinner(name, pin)
                 task.finish(pages * state.options.page_size)
         else:
             task.finish(state.reuse(lease))
@@ -79,6 +82,23 @@ class Operations:
     def unpin(self, task: Task, key: Key) -> None:
         task.finish(self._state.pins.remove(_pin_name(key)) * self._state.options.page_size)
         self._state.move_on()
+
+    def list_pins(self, task: Task, salt: str) -> None:
+        listed = []
+        for name, (_, until_s, pages) in self._state.pins.entries.items():
+            namespace, tokens = self._pinners.get(name, (None, 0))
+            if namespace and namespace.salt == salt:
+                sizes = {"prompt_tokens": tokens, "pinned_tokens": pages * self._state.options.page_size}
+                listed.append(sizes | {"extra_key": namespace.label, "ttl_s": until_s - self._turn.now_s})
+        task.finish(listed)
+
+    def _note_pinner(self, name: Hashable, pin: Pin) -> None:
+        pins, pinners = self._state.pins, self._pinners
+        pinners[name] = pin.prompt.namespace, len(pin.prompt.tokens) // TOKEN_BYTES
+        if len(pinners) > 2 * (len(pins.entries) + len(pins.awaited)):
+            self._pinners = {
+                name: pinners[name] for name in (*pins.entries, *pins.awaited) if name in pinners
+            }
 
     # Drains
 

@@ -255,6 +255,7 @@ class Simulator(Rig):
 
     def ask_for_stats(self):
         self.submit(ops.Stats)
+        self.submit(ops.ListPins, salt="")
         self.submit(ops.GetBlob, namespace=ops.Namespace(), name=b"image")
 
     def flush_or_change_model(self):

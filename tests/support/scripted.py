@@ -42,6 +42,7 @@ class Scripted:
         facts = {
             "context_length": context_length,
             "pool_tokens": pool_tokens,
+            "page_size": 16,
             "no_images": "it takes only text",
         }
         self.cluster = ClusterState(True, [], 1, "tiny", facts)
@@ -108,6 +109,7 @@ class Scripted:
     async def _run(self):
         self._loop, self.stopping = asyncio.get_running_loop(), asyncio.Event()
         with tempfile.TemporaryDirectory() as self._sockets:
+            self.run_folder = Path(self._sockets)
             self._bind()
             try:
                 await actor.run(self)

@@ -60,8 +60,10 @@ class Linears:
 
         ids = torch.arange(5, 5 + _PAST + _TOKENS, device=model.device)[None]
         kv = model(input_ids=ids[:, :_PAST], use_cache=True).cache
+        # A head may have several layers, which see only the tokens whose logits are wanted.
+        last = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
         with self._hooked({name: partial(note, name) for name in seen}):
-            model(input_ids=ids[:, _PAST:], cache=kv, use_cache=True)
+            model(input_ids=ids[:, _PAST:], cache=kv, use_cache=True, **last)
         for name, shapes in seen.items():
             if None in shapes:
                 del self._modules[name]

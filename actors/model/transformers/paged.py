@@ -29,7 +29,7 @@ _NO_LENGTH = 1 << 16
 """Chunks have no common length. A model that goes by this one gives wrong results in its trial."""
 _LONGEST_MASK = 1 << 20
 _HEEDED = ("scaling", "softcap", "s_aux")
-_HARMLESS = ("dropout", "sliding_window", "position_ids")  # the mask says what the window is
+_HARMLESS = ("dropout", "sliding_window", "position_ids", "logits_to_keep")  # the mask gives the window
 
 _current: ContextVar[_Pass] = ContextVar("pass")
 

@@ -6,6 +6,7 @@ The model is given a chunk's features as transformers' own chunked prefill gives
 from __future__ import annotations
 
 import io
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from inspect import signature
@@ -26,6 +27,9 @@ from kvtier.runtime.keys import digest
 _TYPES = ("token_type_ids", "mm_token_type_ids")
 _OF_TEXT = ("input_ids", "attention_mask", "text_replacement_offsets", *_TYPES)
 _MOST_NUMBERS = 16  # an input of integers that is this small describes the image's shape
+_PROBE_SIZES = ((84, 56), (56, 140))
+# Those that may name the processor's class, in the order in which AutoProcessor reads them.
+_NAMING_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json", "config.json")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Features:
 
 
 class Vision:
-    """Raises ValueError, here and for an image, if it cannot be served."""
+    """Raises ValueError, here and for an image, if it cannot be served. The model may raise anything."""
 
     def __init__(self, model: Transformers, folder: Path, token_id: int, trust_remote_code: bool) -> None:
         self._model, self._token_id = model, token_id
@@ -61,6 +65,7 @@ class Vision:
         self._both_ways = self._looks_ahead([5, token_id, token_id], [5, token_id, 6])
         if self._looks_ahead([5, 6, 7], [5, 6, 8]):
             raise ValueError("beside an image, this model's text attends both ways")
+        self._takes_several = self._try_processor()
 
     def preprocess(self, data: bytes, content: bytes) -> tuple[Outline, dict[str, Any]]:
         """The image's outline, and what `encode` takes. Any thread may call it, one at a time."""
@@ -74,9 +79,11 @@ class Vision:
                 return_text_replacement_offsets=True,
                 return_tensors="pt",
             )
-            text = made["text_replacement_offsets"][0][0]["replacement"]
         except Exception as error:  # decoders and processors raise errors of many kinds
             raise ValueError(f"the image cannot be read: {error!s:.200}") from error
+        if "text_replacement_offsets" not in made:
+            raise ValueError("its processor does not say what takes an image's place in the text")
+        text = made["text_replacement_offsets"][0][0]["replacement"]
         is_image = made["input_ids"] == self._token_id
         inputs = {name: value for name, value in made.items() if name not in _OF_TEXT}
         odd = [name for name in inputs if name not in self._encoder_takes]
@@ -108,6 +115,10 @@ class Vision:
     @torch.inference_mode()
     def sight(self, tokens: bytes, pictures: Sequence[Picture], features: dict[int, Features]) -> Sight:
         """`features` are by the place in `pictures`, for those that are still to be computed."""
+        if len(pictures) > 1 and not self._takes_several:
+            raise ValueError(
+                "a prompt may have only one, as this model reads an image otherwise beside others"
+            )
         module = self._model.module
         ids = torch.tensor(np.frombuffer(tokens, np.int32), dtype=torch.long)[None]
         types = torch.zeros_like(ids)
@@ -116,8 +127,35 @@ class Vision:
         given = dict.fromkeys(self._types, types) | {"attention_mask": torch.ones_like(ids)}
         for name in pictures[0].outline.shapes:
             given[name] = torch.cat([torch.tensor(picture.outline.shapes[name]) for picture in pictures])
-        positions = module._prepare_position_ids_for_generation(ids, given)
+        try:
+            positions = module._prepare_position_ids_for_generation(ids, given)
+        except (RuntimeError, LookupError, StopIteration) as error:  # as if no token parts two images
+            raise ValueError(f"the prompt does not mark it as the model expects ({error!s:.100})") from error
         return Sight(pictures, features, types, self._types, positions, module.device)
+
+    def _try_processor(self) -> bool:
+        """Whether it makes the same of images together as of each alone. With one it must."""
+        from PIL import Image
+
+        images, texts = [Image.new("RGB", size) for size in _PROBE_SIZES], []
+        for image in images:
+            image.save(file := io.BytesIO(), "PNG")
+            texts.append(self.preprocess(file.getvalue(), b"")[0].text)
+
+        def agrees(count: int) -> bool:
+            text = "a".join(["", *[self.marker] * count, ""])
+            made = self._processor(text=[text], images=[images[:count]], add_special_tokens=False)
+            joined = "a".join(["", *texts[:count], ""])
+            return list(made["input_ids"][0]) == self._processor.tokenizer.encode(
+                joined, add_special_tokens=False
+            )
+
+        if not agrees(1):
+            raise ValueError("its processor also changes the text around an image")
+        try:
+            return agrees(2)
+        except Exception:  # some take only one
+            return False
 
     @torch.inference_mode()
     def _looks_ahead(self, *texts: list[int]) -> bool:
@@ -126,9 +164,7 @@ class Vision:
         for text in texts:
             ids = torch.tensor([text], device=module.device)
             types = dict.fromkeys(self._types, (ids == self._token_id).long())
-            rows.append(
-                module.base_model(input_ids=ids, use_cache=False, **types).last_hidden_state[0, 1].float()
-            )
+            rows.append(module.base_model(input_ids=ids, use_cache=False, **types)[0][0, 1].float())
         return not torch.allclose(rows[0], rows[1], 1e-4, 1e-4 * float(rows[0].abs().max()))
 
 
@@ -168,11 +204,15 @@ class Sight:
 
 def load_processor(folder: Path, trust_remote_code: bool) -> Any:
     """Without its part for videos, which would need torchvision."""
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING, processor_class_from_name
 
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        whole: Any = PROCESSOR_MAPPING[type(config)]
+        saved = (json.loads(file.read_bytes()) for name in _NAMING_FILES if (file := folder / name).exists())
+        named = next(filter(None, (each.get("processor_class") for each in saved)), None)
+        whole: Any = processor_class_from_name(named) if named else PROCESSOR_MAPPING[type(config)]
+        if whole is None:
+            raise ValueError(f"transformers has no {named}")
 
         def check(self: Any, name: str, part: object) -> object:
             return name == "video_processor" or whole.check_argument_for_proper_class(self, name, part)

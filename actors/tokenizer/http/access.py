@@ -46,10 +46,13 @@ def denial(settings: Settings, headers: Headers, level: Level) -> Refusal | None
 def _bears(headers: Headers, key: str | None) -> bool:
     if not key:
         return False
-    scheme, _, given = headers.get("authorization", "").partition(" ")
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    # Anthropic's clients send either or both.
+    given = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
     # Digests have one length, so the time taken does not tell the key's.
-    digests = (hashlib.sha256(text).digest() for text in (given.strip().encode("latin-1"), key.encode()))
-    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
+    wanted = hashlib.sha256(key.encode()).digest()
+    digests = (hashlib.sha256(text.strip().encode("latin-1")).digest() for text in given)
+    return any(hmac.compare_digest(digest, wanted) for digest in digests)
 
 
 def _is_loopback(host: str) -> bool:

@@ -6,35 +6,27 @@ import asyncio
 import logging
 import re
 from array import array
-from collections.abc import Callable
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, ClassVar
 
-from pydantic import Field
-from starlette.datastructures import QueryParams
-
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import (
     Body,
-    Model,
     Name,
-    Prompted,
     RequestFields,
     Rid,
     SamplingFields,
-    parse,
     validate,
 )
-from kvtier.actors.tokenizer.generation import Ask, Batch, reuse_fields
+from kvtier.actors.tokenizer.generation import Ask, Batch
 from kvtier.actors.tokenizer.http.access import denial
-from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
+from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.http.store_options import read_options
-from kvtier.actors.tokenizer.refusal import Refusal, TooLong
+from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
-from kvtier.actors.wire.messages import AbortRequests, LoadAdapter, Reuse, UnloadAdapter, UpdateWeights
+from kvtier.actors.wire.messages import AbortRequests, LoadAdapter, UnloadAdapter, UpdateWeights
 from kvtier.runtime import operations as ops
 from kvtier.runtime.config import StorageConfig
 
@@ -43,10 +35,6 @@ _URL_SECRETS = re.compile(r"(?<=://)\S*@|(?<=\S)\?\S+=\S*")
 _STORAGE = "/hicache/storage-backend"
 
 log = logging.getLogger(__name__)
-
-
-class _Pin(Prompted):
-    ttl_s: float = Field(default=300.0, gt=0, le=limits.PIN_TTL_S)
 
 
 class _Abort(Body):
@@ -86,14 +74,6 @@ class _Attach(Body):
     hicache_storage_backend_extra_config_json: str = ""
     hicache_storage_prefetch_policy: str | None = None
     hicache_write_policy: str | None = None
-
-
-def _read(model: type[Model], incoming: Incoming, ignored_parameter: str | None = None) -> Model:
-    """Anything else is refused: whoever sent it expects it to narrow what the route does."""
-    for name in QueryParams(incoming.scope["query_string"]):
-        if name != ignored_parameter:
-            raise Refusal(f"the query parameter {name!r:.60} is not supported")
-    return parse(model, incoming.body if incoming.body.strip() else b"{}")
 
 
 async def _destroy(service: Service, incoming: Incoming, what: str, operation: ops.Operation) -> Any:
@@ -165,33 +145,8 @@ async def stats(service: Service, _: Incoming) -> Json:
     return shown
 
 
-def _prompt_route(
-    kind: type[ops.OnPrompt], model: type[Prompted], reply: Callable[[int, Any], Json]
-) -> Route:
-    """`reply` is given the prompt's length and the call's value."""
-
-    async def call(service: Service, length: int, operation: ops.Operation) -> Json:
-        return reply(length, await service.scheduler.call(operation))
-
-    async def handle(service: Service, incoming: Incoming) -> Answer:
-        body = _read(model, incoming)
-        tokens = await service.tokens(body.prompt, body)
-        limit, limiter = service.token_limit()
-        if len(tokens) > limit and not service.settings.allow_auto_truncate:
-            raise TooLong(len(tokens), 0, limit, limiter)
-        del tokens[limit:]
-        prompt = ops.Prompt(tokens.tobytes(), service.namespace(body))
-        return call(service, len(tokens), kind(prompt=prompt, **body.model_dump(include={"ttl_s"})))
-
-    return Route("POST", f"/cache/{kind.__name__.lower()}", handle, takes_prompts=True)
-
-
-def _reuse(prompt_tokens: int, reuse: Json) -> Json:
-    return reuse_fields(prompt_tokens, Reuse(**reuse))
-
-
 async def abort(service: Service, incoming: Incoming) -> Json:
-    body = _read(_Abort, incoming)
+    body = incoming.read(_Abort)
     if bool(body.rid) == body.abort_all:
         raise Refusal("give exactly one of rid and abort_all")
     if body.rid:
@@ -202,32 +157,32 @@ async def abort(service: Service, incoming: Incoming) -> Json:
 
 
 async def flush(service: Service, incoming: Incoming) -> Json:
-    _read(_Flush, incoming, ignored_parameter="timeout")
+    incoming.read(_Flush, ignored_parameter="timeout")
     await _destroy(service, incoming, "emptying the device and the host", ops.Flush())
     return {"success": True}
 
 
 async def clear_storage(service: Service, incoming: Incoming) -> Json:
-    _read(Body, incoming)
+    incoming.read(Body)
     await _destroy(service, incoming, "removing this model's records, of every salt", ops.ClearStorage())
     return {"success": True}
 
 
 async def drain(service: Service, incoming: Incoming) -> Json:
-    _read(Body, incoming)
+    incoming.read(Body)
     lost_tokens = await service.scheduler.call(ops.Drain())
     return {"success": not lost_tokens, "lost_tokens": lost_tokens}
 
 
 async def update_weights(service: Service, incoming: Incoming) -> Json:
-    path = _read(_Weights, incoming).model_path
+    path = incoming.read(_Weights).model_path
     what = f"loading the weights {without_secrets(path)!r}"
     await _destroy(service, incoming, what, UpdateWeights(model_path=path))
     return {"success": True}
 
 
 async def load_adapter(service: Service, incoming: Incoming) -> Json:
-    body = _read(_Load, incoming)
+    body = incoming.read(_Load)
     if body.lora_name == service.model_name:
         raise Refusal("lora_name is the name of the base model")
     what = f"loading the adapter {body.lora_name!r} from {without_secrets(body.lora_path)!r}"
@@ -236,7 +191,7 @@ async def load_adapter(service: Service, incoming: Incoming) -> Json:
 
 
 async def unload_adapter(service: Service, incoming: Incoming) -> Json:
-    name = _read(_Unload, incoming).lora_name
+    name = incoming.read(_Unload).lora_name
     await _destroy(service, incoming, f"unloading the adapter {name!r}", UnloadAdapter(name=name))
     return _adapters(service)
 
@@ -247,14 +202,14 @@ def _adapters(service: Service) -> Json:
 
 
 async def freeze_gc(service: Service, incoming: Incoming) -> Json:
-    _read(Body, incoming)
+    incoming.read(Body)
     service.scheduler.require_ready()
     service.link.freeze_gc()
     return {"success": True}
 
 
 async def show_storage(service: Service, incoming: Incoming) -> Json:
-    _read(Body, incoming)
+    incoming.read(Body)
     return await _storage(service, incoming)
 
 
@@ -270,7 +225,7 @@ async def _storage(service: Service, incoming: Incoming) -> Json:
 
 async def change_storage(service: Service, incoming: Incoming) -> Json:
     """Only what is given is sent on. The cache has the rest, secrets included, and keeps it."""
-    given = _read(_Attach, incoming).model_dump(exclude_none=True)
+    given = incoming.read(_Attach).model_dump(exclude_none=True)
     options: Json = {}
     text = given.pop("hicache_storage_backend_extra_config_json")
     if text and "hicache_storage_backend" not in given:
@@ -293,7 +248,7 @@ async def change_storage(service: Service, incoming: Incoming) -> Json:
 
 
 async def detach_storage(service: Service, incoming: Incoming) -> Json:
-    _read(Body, incoming)
+    incoming.read(Body)
     await _destroy(
         service, incoming, "detaching the store", ops.SetStorage(settings={"hicache_storage_backend": "none"})
     )
@@ -308,10 +263,6 @@ ROUTES = [
     Route("GET", "/model_info", model_info),
     Route("GET", "/get_model_info", model_info),
     Route("GET", "/cache/stats", stats),
-    _prompt_route(ops.Lookup, Prompted, _reuse),
-    _prompt_route(ops.Prefetch, Prompted, _reuse),
-    _prompt_route(ops.Pin, _Pin, lambda _, tokens: {"pinned_tokens": tokens}),
-    _prompt_route(ops.Unpin, Prompted, lambda _, tokens: {"unpinned_tokens": tokens}),
     Route("POST", "/abort_request", abort),
     Route("POST", "/cache/drain", drain, "admin"),
     Route("GET POST", "/flush_cache", flush, "admin"),

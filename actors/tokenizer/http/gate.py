@@ -6,14 +6,15 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
 from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.bodies import Model, parse
 from kvtier.actors.tokenizer.http.access import Level, denial
-from kvtier.actors.tokenizer.http.replies import Reply, error_response, send_reply
+from kvtier.actors.tokenizer.http.replies import Dialect, Reply, error_response, send_reply
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 
@@ -28,6 +29,13 @@ class Incoming:
     body: bytearray
     arrived_s: float
 
+    def read(self, model: type[Model], ignored_parameter: str | None = None) -> Model:
+        """Anything else is refused: whoever sent it expects it to narrow what the route does."""
+        for name in QueryParams(self.scope["query_string"]):
+            if name != ignored_parameter:
+                raise Refusal(f"the query parameter {name!r:.60} is not supported")
+        return parse(model, self.body if self.body.strip() else b"{}")
+
 
 @dataclass(frozen=True)
 class Route:
@@ -37,6 +45,7 @@ class Route:
     level: Level = "user"
     takes_prompts: bool = False
     """Such a route may have a large body, and is refused under overload."""
+    dialect: Dialect = field(default_factory=Dialect)
 
 
 class BodyBudget:
@@ -74,7 +83,7 @@ class Gate:
             if await self._read_body(incoming, receive, take):
                 await _until_hang_up(self._answer(incoming, receive, send), receive)
         except Exception as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, self._route.dialect)(scope, receive, send)
         finally:
             self._budget.free_bytes += taken_bytes
 
@@ -104,7 +113,7 @@ class Gate:
             answer = await self._route.handle(self._service, incoming)
         incoming.body.clear()
         reply = await answer if isinstance(answer, Awaitable) else answer
-        await send_reply(reply, incoming.scope, receive, send)
+        await send_reply(reply, self._route.dialect, incoming.scope, receive, send)
 
 
 async def _until_hang_up(work: Awaitable[None], receive: Receive) -> None:

@@ -36,11 +36,7 @@ _DEFAULT_NEW_TOKENS = 128
 
 
 class _SamplingParams(SamplingFields):
-    neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {
-        "n": 1,
-        "min_new_tokens": 0,
-        "stream_interval": 1,
-    }
+    neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {"n": 1, "stream_interval": 1}
 
     max_new_tokens: Count | None = None
 

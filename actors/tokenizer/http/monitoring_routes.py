@@ -23,6 +23,12 @@ from kvtier.actors.wire.messages import Activity
 from kvtier.runtime.observe.metrics import cache_metrics, hit_metrics, metric
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_LATENCIES = {
+    "queue": ("queue_time", "From a request's arrival to its first step."),
+    "ttft": ("time_to_first_token", "From a request's arrival to its first token."),
+    "between_tokens": ("inter_token_latency", "From one token of a request to its next."),
+    "whole": ("e2e_request_latency", "From a request's arrival to its last token."),
+}
 
 
 class _Report(Collector):
@@ -42,14 +48,10 @@ def _request_metrics(report: Json) -> Iterator[Metric]:
     yield metric("queued_requests", "Requests that wait.", report["queued"])
     yield metric("retractions_total", "Requests put back for lack of pages.", report["retractions"])
     yield metric("output_tokens_total", "Tokens generated.", ledger["output_tokens"])
-    ttft = ledger["ttft"]
-    bounds = [*map(str, ttft["bounds_s"]), "+Inf"]
-    yield HistogramMetricFamily(
-        "kvtier_time_to_first_token_seconds",
-        "From a request's arrival to its first token.",
-        buckets=list(zip(bounds, itertools.accumulate(ttft["counts"]), strict=True)),
-        sum_value=ttft["sum_s"],
-    )
+    for key, (name, text) in _LATENCIES.items():
+        bounds, counts = [*map(str, ledger[key]["bounds_s"]), "+Inf"], ledger[key]["counts"]
+        buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
+        yield HistogramMetricFamily(f"kvtier_{name}_seconds", text, buckets, ledger[key]["sum_s"])
 
 
 async def metrics(service: Service, _: Incoming) -> Response:

@@ -1,22 +1,25 @@
-"""The bodies of OpenAI's routes."""
+"""The bodies of OpenAI's completion routes."""
 
 from __future__ import annotations
 
-import contextlib
+from functools import cache
+from logging import getLogger
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
-from pydantic_core import from_json
 
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import (
     Body,
     Count,
+    Name,
     RequestFields,
     SamplingFields,
     TokenIds,
     TopLogprobs,
 )
+from kvtier.actors.tokenizer.chat.request import Chat, Choice, Message, effort_options, message, past_call
+from kvtier.actors.tokenizer.service import Service
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -28,25 +31,9 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class OpenAIBody(RequestFields, SamplingFields):
-    neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {
-        "best_of": 1,
-        "suffix": "",
-        "response_format": {"type": "text"},
-        "parallel_tool_calls": True,
-        "modalities": ["text"],
-        "verbosity": "medium",
-        "min_tokens": 0,
-        "add_generation_prompt": True,
-        "continue_final_message": False,
-        # sglang-router adds these to every body.
-        "separate_reasoning": True,
-        "stream_reasoning": True,
-        "return_hidden_states": False,
-    }
+class OpenAIFields(RequestFields, SamplingFields):
+    """Those of `/v1/responses` too."""
 
-    max_tokens: Count | None = None
-    n: int = Field(default=1, ge=1, le=limits.BATCH)
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     model: str = ""
     """An adapter's name. The base model is served under any other."""
@@ -58,6 +45,63 @@ class OpenAIBody(RequestFields, SamplingFields):
     prompt_cache_retention: str = ""
     prompt_cache_options: dict[str, Any] | None = None
     metadata: dict[str, Any] | None = None
+
+    def settle(self, service: Service) -> None:
+        """Gives `model` and `store` their meanings."""
+        self.lora_path = self.lora_path or service.adapter_in(self.model)
+        self.store |= service.settings.ignore_openai_store
+        if not self.store:
+            _log_once_that_nothing_is_stored()
+
+
+@cache
+def _log_once_that_nothing_is_stored() -> None:
+    getLogger(__name__).warning(
+        "a client of /v1 sends store: false, so its prompts never reach storage. "
+        "Coding agents always send it; to store their prompts, pass --ignore-openai-store"
+    )
+
+
+def answer_schema(form: object) -> dict[str, Any] | None:
+    """Of a `response_format`, or of the flat ones of `/v1/responses` and `/v1/messages`."""
+    match form:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+        case {"type": "json_schema", "schema": dict(schema)}:
+            return schema
+        case {"type": "json_object"}:
+            return {"type": "object"}
+    raise ValueError("the type must be 'text', 'json_object', or 'json_schema' with a schema")
+
+
+AnswerSchema = Annotated[dict[str, Any] | None, BeforeValidator(answer_schema)]
+
+
+class OpenAIBody(OpenAIFields):
+    neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {
+        "best_of": 1,
+        "suffix": "",
+        "parallel_tool_calls": True,
+        "modalities": ["text"],
+        "verbosity": "medium",
+        "add_generation_prompt": True,
+        "continue_final_message": False,
+        # sglang-router adds these to every body.
+        "separate_reasoning": True,
+        "stream_reasoning": True,
+        "return_hidden_states": False,
+    }
+
+    max_tokens: Count | None = None
+    n: int = Field(default=1, ge=1, le=limits.BATCH)
+    response_format: AnswerSchema = None
+
+    @model_validator(mode="after")
+    def _one_schema(self) -> Self:
+        self.follow_schema(self.response_format)
+        return self
 
 
 def _as_batch(prompt: object) -> object:
@@ -76,32 +120,25 @@ class CompletionBody(OpenAIBody):
     echo: bool = False
 
 
-def _message(message: dict[str, Any]) -> dict[str, Any]:
-    """A message as chat templates expect it: its calls' arguments an object, and its content a string.
-
-    Content with images stays a list, whose `image` parts have their sources.
-    """
-    if message.get("role") not in _ROLES:
+def _message(given: dict[str, Any]) -> Message:
+    more = {name: value for name, value in given.items() if value is not None}
+    if (role := more.pop("role", None)) not in _ROLES:
         raise ValueError(f"the role must be one of {', '.join(_ROLES)}")
-    plain = {name: value for name, value in message.items() if value is not None}
-    plain["role"] = "system" if message["role"] == "developer" else message["role"]
-    content = plain.get("content", "" if message["role"] == "assistant" else None)
+    content = more.pop("content", "" if role == "assistant" else None)
     if not isinstance(content, str | list):
         raise ValueError("the content must be a string or a list of parts")
-    parts = [] if isinstance(content, str) else [_part(part) for part in content]
-    if any(part["type"] == "image" for part in parts):
-        plain["content"] = parts
-    else:
-        plain["content"] = content if isinstance(content, str) else "\n".join(part["text"] for part in parts)
-    calls = plain.pop("tool_calls", [])
-    if not isinstance(calls, list):
+    reasoning = more.pop("reasoning", ""), more.pop("reasoning_content", "")
+    if not all(isinstance(each, str) for each in reasoning):
+        raise ValueError("reasoning_content must be a string")
+    if not isinstance(calls := more.pop("tool_calls", []), list):
         raise ValueError("tool_calls must be a list")
-    return plain | ({"tool_calls": [_past_call(call) for call in calls]} if calls else {})
+    parts = content if isinstance(content, str) else [_part(part) for part in content]
+    return message(role, parts, reasoning[1] or reasoning[0], **more, tool_calls=[*map(_past_call, calls)])
 
 
 def _part(part: object) -> dict[str, str]:
     match part:
-        case {"type": "text", "text": str(text)}:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return {"type": "text", "text": text}
         case {"type": "image_url", "image_url": {"url": str(source)} | str(source)}:
             return {"type": "image", "image": source}
@@ -114,15 +151,12 @@ def _part(part: object) -> dict[str, str]:
 
 def _past_call(call: Any) -> dict[str, Any]:
     function = _function(call)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        with contextlib.suppress(ValueError):  # a model may have written bad JSON, which stays as it was
-            arguments = from_json(arguments)
-    return {**call, "function": function | {"arguments": arguments}}
+    return past_call(call.get("id", ""), function["name"], function.get("arguments") or {})
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
-    _function(tool)
+    if not isinstance(_function(tool).get("parameters") or {}, dict):
+        raise ValueError("a function's parameters must be a JSON schema")
     return tool
 
 
@@ -135,38 +169,67 @@ def _function(tool: object) -> dict[str, Any]:
     raise ValueError("a tool and a tool call must have a function with a name")
 
 
-def _tool_choice(choice: object) -> object:
-    if choice not in ("auto", "none"):
-        raise ValueError("only 'auto' and 'none' are supported, as decoding is not constrained")
-    return choice
+def _choice(given: Any) -> Choice:
+    """In the form of either chats or responses."""
+    match given:
+        case "auto" | "none" | "required":
+            return Choice(given)
+        case {"type": "allowed_tools", "allowed_tools": dict(inner)} if "allowed_tools" not in inner:
+            return _choice(inner | {"type": "allowed_tools"})
+        case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
+            return Choice(mode, [*map(_chosen_name, tools)])
+    return Choice("required", [_chosen_name(given)], is_single=True)
 
 
-class ChatBody(OpenAIBody):
-    messages: list[Annotated[dict[str, Any], AfterValidator(_message)]] = Field(min_length=1, fail_fast=True)
-    tools: list[Annotated[dict[str, Any], AfterValidator(_tool)]] = Field(default=[], fail_fast=True)
-    tool_choice: Annotated[str, BeforeValidator(_tool_choice)] = "auto"
+def _chosen_name(given: object) -> str:
+    match given:
+        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            return name
+    raise ValueError("it must be 'auto', 'none', 'required', a function with a name, or allowed_tools")
+
+
+class ToolRules(Body):
+    tool_choice: Annotated[Any, AfterValidator(_choice)] = Choice()
     parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def choice(self) -> Choice:
+        choice: Choice = self.tool_choice
+        return choice if self.parallel_tool_calls else choice._replace(is_single=True)
+
+
+class ChatFields(ToolRules):
+    """All that shapes a chat's prompt."""
+
+    messages: list[Annotated[dict[str, Any], AfterValidator(_message)]] = Field(
+        default=[], min_length=1, fail_fast=True
+    )
+    tools: list[Annotated[dict[str, Any], AfterValidator(_tool)]] = Field(default=[], fail_fast=True)
+    reasoning_effort: Name = ""
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def chat(self) -> Chat:
+        options = effort_options(self.reasoning_effort)
+        # SGLang goes on from the last message only if it is the assistant's.
+        if self.continue_final_message and self.messages[-1]["role"] == "assistant":
+            options["continue_final_message"] = True
+        elif not self.add_generation_prompt:
+            options["add_generation_prompt"] = False
+        places = [f"messages[{at}]" for at in range(len(self.messages))]
+        return Chat(self.messages, places, self.tools, self.choice, options | self.chat_template_kwargs)
+
+
+class ChatBody(OpenAIBody, ChatFields):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-
-    def take_images(self) -> list[str]:
-        """Their sources, which leave the messages so that no template writes one out."""
-        contents = (message["content"] for message in self.messages if isinstance(message["content"], list))
-        return [part.pop("image") for content in contents for part in content if part["type"] == "image"]
-
-    @property
-    def may_call(self) -> bool:
-        return bool(self.tools) and self.tool_choice == "auto"
 
     @model_validator(mode="after")
-    def _unconstrained(self) -> Self:
-        """Clients leave these on when they forbid calls, and then they ask for nothing."""
-        if self.may_call and any(tool["function"].get("strict") for tool in self.tools):
-            raise ValueError("tools: 'strict' is not supported, as decoding is not constrained")
-        if self.may_call and not self.parallel_tool_calls:
-            raise ValueError(
-                "'parallel_tool_calls' is not supported as false, as decoding is not constrained"
-            )
+    def _is_whole(self) -> Self:
+        if not self.messages:
+            raise ValueError("messages: Field required")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
         return self

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import logging
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager
-from functools import cache, partial
 from itertools import chain
 
 from kvtier.actors.model.batch import Scored
-from kvtier.actors.tokenizer.bodies import RequestFields, parse
-from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, reuse_fields
+from kvtier.actors.tokenizer import chatting
+from kvtier.actors.tokenizer.bodies import parse
+from kvtier.actors.tokenizer.generation import Ask, Batch, Generation
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.openai_bodies import ChatBody, CompletionBody, OpenAIBody, StreamOptions
 from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
-from kvtier.actors.tokenizer.pictures import pictured, require_images
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.spelling import Place, Spelling, Transcript
-from kvtier.actors.tokenizer.text.tool_calls import ToolCallParser
 
 _DEFAULT_COMPLETION_TOKENS = 16
-
-log = logging.getLogger(__name__)
 
 
 class _Choice:
@@ -98,25 +93,29 @@ class _TextChoice(_Choice):
 
 
 class _ChatChoice(_Choice):
-    def __init__(self, generation: Generation, service: Service, finds_calls: bool) -> None:
-        super().__init__(generation, service)
-        self._parser = ToolCallParser() if finds_calls else None
+    _calls = 0
 
     def _content(self, text: str, scored: Sequence[Scored]) -> Json:
-        generation = self._generation
+        generation, reply = self._generation, chatting.reply_of(self._generation)
         is_stream, finish_reason = generation.ask.fields.stream, generation.finish_reason
-        message: Json = {"role": "assistant", "content": text} if self._is_first else {"content": text}
+        message: Json = {"role": "assistant", "content": ""} if self._is_first else {"content": ""}
         choice: Json = {"delta" if is_stream else "message": message}
-        if self._parser:
-            known = len(self._parser.calls)
-            message["content"] = self._parser.feed(text, is_last=finish_reason is not None)
-            if calls := list(enumerate(self._parser.calls))[known:]:
-                message["content"] = message["content"] or None
-                message["tool_calls"] = [
-                    call | {"index": index} if is_stream else call for index, call in calls
-                ]
-            if self._parser.calls and finish_reason and finish_reason["type"] == "stop":
-                choice["finish_reason"] = "tool_calls"
+        for _, part, is_new, more in reply.news():
+            if part.kind != "call":
+                name = "content" if part.kind == "text" else "reasoning_content"
+                message[name] = message.get(name, "") + more
+                continue
+            self._calls += is_new
+            call: Json = {"function": {"arguments": more}}
+            if is_new:
+                call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": more}}
+            message.setdefault("tool_calls", []).append(
+                call | {"index": self._calls - 1} if is_stream else call
+            )
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
+        if self._calls and finish_reason and finish_reason["type"] == "stop":
+            choice["finish_reason"] = "tool_calls"
         if generation.ask.logprobs:
             content = (
                 _entry(at.logprob, place.spelling)
@@ -139,11 +138,12 @@ def _entry(logprob: float, spelling: Spelling) -> Json:
 async def completions(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=False)
     body = parse(CompletionBody, incoming.body)
+    body.settle(service)
     rid = body.rid or f"cmpl-{uuid.uuid4().hex}"
     batch = Batch(service, len(body.prompt) * body.n)
     for prompt in body.prompt:
         ask = Ask(
-            fields=_fields(service, body),
+            fields=body,
             sampling=body,
             rid=rid,
             arrived_s=incoming.arrived_s,
@@ -163,59 +163,22 @@ async def completions(service: Service, incoming: Incoming) -> Answer:
 async def chat_completions(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=False)
     body = parse(ChatBody, incoming.body)
-    service.require_tokenizer()
-    if body.top_logprobs and not body.logprobs:
-        raise Refusal("top_logprobs needs logprobs to be true")
-    batch = Batch(service, body.n)
-    fields = _fields(service, body)
-    if images := body.take_images():
-        require_images(service)
-    text = await service.off_loop(len(incoming.body), partial(_render, service, body))
-    with openai_words("messages"):  # the template has written the special tokens
-        prompt, pictures = await pictured(service, text, fields, images, add_special_tokens=False)
+    body.settle(service)
     ask = Ask(
-        fields=fields,
+        fields=body,
         sampling=body,
         rid=body.rid or f"chatcmpl-{uuid.uuid4().hex}",
         arrived_s=incoming.arrived_s,
         max_new_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         default_new_tokens=service.token_limit()[0],
-        continues_prompt=False,
         logprobs=body.logprobs,
         top_logprobs=body.top_logprobs,
-        pictures=pictures,
     )
     with openai_words("messages"):
-        batch.add(prompt, ask, body.n)
-    choices = [_ChatChoice(generation, service, body.may_call) for generation in batch.generations]
+        batch = await chatting.generate(service, body.chat(), ask, len(incoming.body), body.n)
+    choices = [_ChatChoice(generation, service) for generation in batch.generations]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     return _answer(service, body, batch, choices, kind)
-
-
-def _render(service: Service, body: ChatBody) -> str:
-    """Tools that may not be called stay in the prompt if they can, so that it keeps its prefix."""
-    try:
-        return service.chat_template.render(body.messages, body.tools, body.chat_template_kwargs)
-    except Refusal:
-        if body.may_call or not body.tools:
-            raise
-    return service.chat_template.render(body.messages, [], body.chat_template_kwargs)
-
-
-def _fields(service: Service, body: OpenAIBody) -> RequestFields:
-    body.lora_path = body.lora_path or service.adapter_in(body.model)
-    body.store |= service.settings.ignore_openai_store
-    if not body.store:
-        _log_once_that_nothing_is_stored()
-    return body
-
-
-@cache
-def _log_once_that_nothing_is_stored() -> None:
-    log.warning(
-        "a client of /v1 sends store: false, so its prompts never reach storage. "
-        "Coding agents always send it; to store their prompts, pass --ignore-openai-store"
-    )
 
 
 @contextmanager
@@ -267,18 +230,19 @@ async def _news(head: Json, choices: Sequence[_Choice], used: Json | None) -> by
 
 def usage(batch: Batch, samples: int) -> Json:
     """A prompt counts once, however many samples were drawn from it."""
-    prompts = [reuse_fields(first.prompt_tokens, first.reuse) for first in batch.generations[::samples]]
+    prompts = [first.reuse_fields for first in batch.generations[::samples]]
     prompt_tokens = sum(prompt["prompt_tokens"] for prompt in prompts)
     completion_tokens = sum(len(generation.tokens) for generation in batch.generations)
     details = {"cached_tokens": sum(prompt["cached_tokens"] for prompt in prompts)}
     if len(prompts) == 1:
         details |= {name: value for name, value in prompts[0].items() if name != "prompt_tokens"}
+    reasoning_tokens = sum(generation.reasoning_tokens for generation in batch.generations)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": details,
-    }
+    } | ({"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}} if reasoning_tokens else {})
 
 
 async def models(service: Service, _: Incoming) -> Json:

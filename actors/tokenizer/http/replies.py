@@ -7,7 +7,7 @@ import logging
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -17,9 +17,16 @@ from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.refusal import Refusal
 
 Json = dict[str, Any]
-Events = AsyncGenerator[bytes, None]
+Events = AsyncGenerator[bytes | Json, None]
 Reply = Json | bytes | Events | Response
-"""Bytes, here and as an event, are `encoded` JSON."""
+"""Bytes, here and as an event, are `encoded` JSON. An event that is `Json` is named by its `type`."""
+
+
+class Dialect(NamedTuple):
+    error: Callable[[Refusal], Json] = Refusal.body
+    error_event: Callable[[Refusal], bytes | Json] = lambda refusal: _json(refusal.body())
+    stream_end: bytes = b"data: [DONE]\n\n"
+
 
 _INLINE_LOGPROBS = 2048
 _PIECE_BYTES = 1 << 20
@@ -45,20 +52,20 @@ async def encoded(make: Callable[[], object], logprobs: int) -> bytes:
     return await asyncio.get_running_loop().run_in_executor(_ENCODERS, lambda: _json(make()))
 
 
-async def send_reply(reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+async def send_reply(reply: Reply, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
     if isinstance(reply, dict | bytes):
         reply = Response(_json(reply) if isinstance(reply, dict) else reply, media_type="application/json")
     if isinstance(reply, Response):
         await reply(scope, receive, send)
     else:
         async with aclosing(reply):
-            await _Stream(send).run(reply)
+            await _Stream(send).run(reply, dialect)
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, dialect: Dialect) -> Response:
     refusal = _as_refusal(error)
     headers = _ERROR_HEADERS.get(refusal.status)
-    return Response(_json(refusal.body()), refusal.status, headers, "application/json")
+    return Response(_json(dialect.error(refusal)), refusal.status, headers, "application/json")
 
 
 class _Stream:
@@ -70,18 +77,18 @@ class _Stream:
         self._has_begun = False
         self._is_silent = True
 
-    async def run(self, events: Events) -> None:
+    async def run(self, events: Events, dialect: Dialect) -> None:
         beats = asyncio.create_task(self._beat())
         try:
             async for event in events:
-                await self._emit(b"data: %b\n\n" % event)
+                await self._emit(_framed(event))
         except Exception as error:
             if not self._has_begun:
                 raise
-            await self._emit(b"data: %b\n\n" % _json(_as_refusal(error).body()))
+            await self._emit(_framed(dialect.error_event(_as_refusal(error))))
         finally:
             beats.cancel()
-        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await self._send({"type": "http.response.body", "body": dialect.stream_end})
 
     async def _beat(self) -> None:
         """Proxies cut a silent stream, such as one that waits in the queue."""
@@ -100,6 +107,12 @@ class _Stream:
             for start in range(0, len(data), _PIECE_BYTES):
                 piece = data[start : start + _PIECE_BYTES]
                 await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+
+
+def _framed(event: bytes | Json) -> bytes:
+    if isinstance(event, bytes):
+        return b"data: %b\n\n" % event
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _json(event))
 
 
 def _as_refusal(error: Exception) -> Refusal:

@@ -45,10 +45,11 @@ class ChatTemplate:
             messages = [_in_parts(message) for message in messages]
         # These come last, so that no request can bring a template of its own.
         fixed = {**self._special_tokens, "chat_template": source, "tools": tools or None, "tokenize": False}
+        prompts = not options.get("continue_final_message")
         try:
             if tools and not _names_tools(source):
                 raise Refusal("tools: not supported, as this model's chat template has no place for them")
-            text: str = self._apply(messages, **{"add_generation_prompt": True, **options, **fixed})
+            text: str = self._apply(messages, **{"add_generation_prompt": prompts, **options, **fixed})
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
             raise Refusal(f"the model's chat template refused the messages: {error!s:.300}") from None
         return text

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from kvtier.actors.tokenizer.text.detokenizer import BROKEN, Detokenizer
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer, Tokenizer
+from kvtier.actors.wire.vocabulary import Vocabulary
+
+# Between them, these have every byte that UTF-8 has.
+_LETTERS = [*range(0x80, 0x800), 0x800, *range(0x1000, 0x10000, 0x1000), *range(0x10000, 0x110000, 0x30000)]
 
 
 class Spelling(NamedTuple):
@@ -43,6 +47,20 @@ class Speller:
         if BROKEN not in text:
             return Spelling(text, text.encode())
         return Spelling(text, tokenizer.raw_bytes(token) if isinstance(tokenizer, ModelTokenizer) else None)
+
+
+def vocabulary_of(speller: Speller, size: int, end_ids: Collection[int]) -> Vocabulary:
+    tokenizer = speller.tokenizer
+    ends = sorted(token for token in end_ids if token < size and tokenizer.decode([token], False))
+    if isinstance(tokenizer, ModelTokenizer) and (definition := tokenizer.definition):
+        return Vocabulary(ends, definition, [], [])
+    spellings = [speller.spell(token).encoded or b"" for token in range(size)]
+    for letter in map(chr, _LETTERS):  # a token for one byte of a character shows only so
+        for token, byte in zip(ids := tokenizer.encode(letter, False), letter.encode(), strict=False):
+            if len(ids) == len(letter.encode()) and token < size:
+                spellings[token] = bytes([byte])
+    special_ids = [token for token in range(size) if spellings[token] and not tokenizer.decode([token], True)]
+    return Vocabulary(ends, "", spellings, special_ids)
 
 
 class Transcript:

@@ -57,6 +57,8 @@ class ModelTokenizer:
             templates = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") or templates
         self.chat_templates = {"default": templates} if isinstance(templates, str) else templates
         self.end_ids: list[int] = [] if loaded.eos_token_id is None else [loaded.eos_token_id]
+        self.added_ids: dict[str, int] = loaded.get_added_vocab()
+        self.response_template: dict[str, Any] | None = loaded.response_template
         self._loaded = loaded
         # Calling it directly is faster, and safe for threads. A model's own code may do more, or lack it.
         is_stock = type(loaded).__module__.startswith("transformers.")
@@ -81,6 +83,11 @@ class ModelTokenizer:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         text: str = (self._backend or self._loaded).decode(list(ids), skip_special_tokens=skip_special_tokens)
         return text
+
+    @property
+    def definition(self) -> str:
+        """As in `tokenizer.json`, if `tokenizers` runs it."""
+        return str(self._backend.to_str()) if self._backend else ""
 
     def raw_bytes(self, token: int) -> bytes | None:
         """Of a token that is no whole text, if the vocabulary tells them."""

@@ -85,6 +85,8 @@ def test_each_destructive_call_is_logged_with_its_caller(server, caplog):
         f"PUT {BACKEND}",
         f"DELETE {BACKEND}",
         "POST /update_weights_from_disk",
+        "POST /load_lora_adapter",
+        "POST /unload_lora_adapter",
         "POST /abort_request",
     }
 

@@ -53,8 +53,12 @@ BAD_GENERATE = [
     (sampled(top_k=2**64), "sampling_params.top_k"),
     (sampled(stop=[""]), "sampling_params.stop.0"),
     (sampled(stop_token_ids=[999]), "stop_token_ids has the token id 999"),
-    (sampled(frequency_penalty=0.5), "'frequency_penalty' is not supported"),
-    (sampled(json_schema="{}"), "'json_schema' is not supported"),
+    (sampled(frequency_penalty=2.5), "sampling_params.frequency_penalty"),
+    (sampled(repetition_penalty=0), "sampling_params.repetition_penalty"),
+    (sampled(json_schema="{"), "sampling_params.json_schema"),
+    (sampled(json_schema="{}", regex="a"), "at most one of a JSON schema and a regex"),
+    (sampled(regex="a" * (limits.GRAMMAR_CHARS + 1)), "the regex exceed the limit"),
+    (sampled(ebnf="root ::= 'a'"), "'ebnf' is not supported"),
     ({"text": "hi", "cache_sallt": "a"}, "'cache_sallt' is not supported"),
     ({"text": "hi", "cache_salt": "s" * 1025}, "cache_salt: String should have at most 1024"),
     ({"text": "hi", "rid": ""}, "rid"),
@@ -81,14 +85,45 @@ BAD_CHAT = [
     ),
     ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "a function with a name"),
     (CHAT | {"tools": [{"type": "custom"}]}, "tools.0: tools of the type 'custom'"),
-    (CHAT | {"tools": [{"function": {"name": "f", "strict": True}}]}, "'strict' is not supported"),
-    (CHAT | {"tools": [TOOL], "tool_choice": "required"}, "tool_choice: only"),
-    (CHAT | {"tools": [TOOL], "tool_choice": TOOL}, "tool_choice: only"),
-    (CHAT | {"response_format": {"type": "json_object"}}, "'response_format' is not supported"),
-    (CHAT | {"logit_bias": {"5": 1}}, "'logit_bias' is not supported"),
+    (CHAT | {"tools": [{"function": {"name": "f", "parameters": [1]}}]}, "must be a JSON schema"),
+    (CHAT | {"tool_choice": "required"}, "there are no tools"),
+    (CHAT | {"tool_choice": TOOL}, "no tool named 'f'"),
+    (CHAT | {"tool_choice": "always"}, "tool_choice: it must be"),
+    (CHAT | {"response_format": {"type": "json_schema"}}, "response_format: the type must be"),
+    (CHAT | {"logit_bias": {"320": 1}}, "logit_bias has the token id 320"),
+    (CHAT | {"logit_bias": {"a": 1}}, "logit_bias.a"),
     (CHAT | {"top_logprobs": 2}, "needs logprobs"),
 ]
+ASK = CHAT | {"max_tokens": 5}
+MARKED = {"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}
+BAD_MESSAGES = [
+    (CHAT, "max_tokens: Field required"),
+    (ASK | {"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
+    (ASK | {"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "messages[0]: blocks of the"),
+    (ASK | {"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}, "lacks a field"),
+    (ASK | {"system": [MARKED | {"cache_control": {"type": "ephemeral", "ttl": "2h"}}]}, "5m or 1h"),
+    (ASK | {"system": [MARKED] * 17}, "at most 16 blocks"),
+    (ASK | {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0]: tools of the type"),
+    (ASK | {"tools": [{"name": "w"}]}, "a name and an input_schema"),
+    (ASK | {"thinking": True}, "thinking: the type must be"),
+    (ASK | {"system": "a" * 5000}, "prompt is too long: 5029 tokens > 4095 maximum"),
+]
+BAD_RESPONSES = [
+    ({}, "input: Field required"),
+    ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0: items of the type 'item_reference'"),
+    ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "a content part must have"),
+    ({"input": [{"type": "function_call"}]}, "must have a call_id"),
+    ({"input": "a", "tools": [{"type": "web_search"}]}, "tools.0: tools of the type 'web_search'"),
+    ({"input": "a", "background": True}, "'background' is not supported"),
+    ({"input": "a" * 5000}, "maximum context length is 4096 tokens"),
+]
 BAD = [
+    *(("/v1/messages", *case) for case in BAD_MESSAGES),
+    *(("/v1/responses", *case) for case in BAD_RESPONSES),
+    ("/cache/lookup", CHAT | {"text": "a"}, "exactly one of text, input_ids and messages"),
+    ("/cache/pin", {"text": "a", "tools": [TOOL]}, "tools needs messages"),
+    ("/tokenize", {}, "exactly one of prompt and messages"),
+    ("/detokenize", {"tokens": [320]}, "tokens has the token id 320"),
     *(("/generate", *case) for case in BAD_GENERATE),
     *(("/v1/chat/completions", *case) for case in BAD_CHAT),
     ("/v1/completions", {"prompt": 5}, "prompt: Input should be a string, a list of token ids"),
@@ -148,6 +183,13 @@ FIELDS = {
     ),
     "/v1/completions": ({"prompt": "hi"}, "prompt n stop seed logprobs echo max_tokens stream_options"),
     "/v1/chat/completions": (CHAT, "messages tools tool_choice chat_template_kwargs temperature top_k"),
+    "/v1/messages": (
+        ASK,
+        "messages system tools tool_choice thinking cache_control output_config max_tokens",
+    ),
+    "/v1/responses": ({"input": "hi"}, "input instructions tools tool_choice text reasoning include"),
+    "/tokenize": ({}, "prompt messages tools"),
+    "/detokenize": ({}, "tokens skip_special_tokens"),
 }
 
 
@@ -163,7 +205,7 @@ def test_no_body_is_a_server_error(server, path, data):
 def test_unknown_routes_and_methods(server):
     missing, wrong = server.http.get("/v1/files"), server.http.get("/generate")
     assert (missing.status_code, wrong.status_code, wrong.headers["allow"]) == (404, 405, "POST")
-    assert "/v1/embeddings" in missing.json()["error"]["message"]
+    assert "/v1/files" in missing.json()["error"]["message"]
 
 
 def test_a_large_body_is_refused_unread(server):

@@ -6,7 +6,7 @@ from functools import partial
 import openai
 import pytest
 
-from kvtier.actors.tokenizer.http import openai_routes
+from kvtier.actors.tokenizer.http import openai_bodies
 from kvtier.actors.wire.messages import Generate
 from support.fake_tokenizer import FakeTokenizer
 from support.scripted import Scripted, prompt_of
@@ -46,23 +46,12 @@ def test_streamed_text_equals_whole_text_across_characters(server, client):
 def test_an_agents_round_trip(server, client, streams):
     server.script = f"Let me look.\n{CALL % '東京'}\n{CALL % 'Oslo'}<|end|>"
     if streams:
-        deltas = [
-            chunk.choices[0]
-            for chunk in client.chat.completions.create(model="m", messages=ASK, tools=TOOLS, stream=True)
-        ]
-        content = "".join(each.delta.content or "" for each in deltas)
-        calls = [call for each in deltas for call in each.delta.tool_calls or []]
-        message = {
-            "role": "assistant",
-            "content": content,
-            "tool_calls": [call.model_dump() for call in calls],
-        }
-        finish_reason = deltas[-1].finish_reason
-        assert [call.index for call in calls] == [0, 1]
+        with client.chat.completions.stream(model="m", messages=ASK, tools=TOOLS) as stream:
+            choice = stream.get_final_completion().choices[0]
     else:
         choice = client.chat.completions.create(model="m", messages=ASK, tools=TOOLS).choices[0]
-        message, finish_reason = choice.message, choice.finish_reason
-        content, calls = message.content, message.tool_calls
+    message, finish_reason = choice.message, choice.finish_reason
+    content, calls = message.content, message.tool_calls
     assert (content, finish_reason) == ("Let me look.", "tool_calls")
     assert [json.loads(call.function.arguments) for call in calls] == [{"city": "東京"}, {"city": "Oslo"}]
     assert len({call.id for call in calls}) == 2
@@ -84,8 +73,8 @@ def test_calls_that_were_not_asked_for_stay_text(server, client, options):
 
 
 def test_the_client_raises_with_the_name_of_what_is_unsupported(client):
-    with pytest.raises(openai.BadRequestError, match="presence_penalty"):
-        client.chat.completions.create(model="m", messages=ASK, presence_penalty=1, stream=True)
+    with pytest.raises(openai.BadRequestError, match="modalities"):
+        client.chat.completions.create(model="m", messages=ASK, modalities=["audio"], stream=True)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -117,7 +106,7 @@ def test_too_long_a_chat_is_refused_in_openais_words(folder, limits, limiter, st
 
 @pytest.mark.parametrize("ignores", [False, True])
 def test_store_false_is_honoured_aloud_or_ignored(folder, caplog, ignores):
-    openai_routes._log_once_that_nothing_is_stored.cache_clear()
+    openai_bodies._log_once_that_nothing_is_stored.cache_clear()
     with Scripted(folder, ignore_openai_store=ignores) as server:
         client = client_of(server)
         client.chat.completions.create(model="m", messages=ASK)
@@ -154,21 +143,6 @@ def test_tools_that_may_not_be_called_suit_any_template(server, client, folder, 
         assert chat(tool_choice="none").choices[0].message.content == "ok"
         with pytest.raises(openai.BadRequestError, match="no place for them"):
             chat(tool_choice="auto")
-
-
-@pytest.mark.parametrize(
-    ("options", "name"),
-    [
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
-        ({"tools": TOOLS, "parallel_tool_calls": False}, "parallel_tool_calls"),
-    ],
-)
-def test_rules_for_calls_are_refused_only_if_a_call_may_be_made(client, options, name):
-    chat = partial(client.chat.completions.create, model="m", messages=ASK, verbosity="medium", **options)
-    for no_calls in ({"tool_choice": "none"}, {"tools": []}):
-        assert chat(**no_calls).choices[0].message.content == "ok"
-    with pytest.raises(openai.BadRequestError, match=f"'{name}' is not supported"):
-        chat()
 
 
 @pytest.mark.parametrize("name", ["tiny", "org/tiny 2", "/models/tiny"])

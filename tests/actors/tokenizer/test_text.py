@@ -1,6 +1,5 @@
 """Detokenizing, tool calls and chat templates."""
 
-import json
 import random
 
 import pytest
@@ -12,7 +11,6 @@ from kvtier.actors.settings.server import Settings
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.text.chat_template import ChatTemplate
 from kvtier.actors.tokenizer.text.detokenizer import Detokenizer
-from kvtier.actors.tokenizer.text.tool_calls import ToolCallParser
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer
 from support.fake_tokenizer import FakeTokenizer
 
@@ -75,32 +73,6 @@ def test_sentencepiece_spaces_survive():
     )
     assert detokenize(tokenizer.decode, [0, 2, 1, 3, 4, 5, 3, 4, 5, 1]) == "Hello world東東 world"
     assert detokenize(tokenizer.decode, [1], before=[0]) == " world"
-
-
-def call(name, arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-
-
-@pytest.mark.parametrize(
-    ("text", "content", "calls"),
-    [
-        ("a < b <tool> c \n", "a < b <tool> c \n", []),
-        (call("f", {"x": "é"}), "", [("f", {"x": "é"})]),
-        (f"Look.\n{call('f', {})}\n{call('g', {'y': [1]})}\n", "Look.", [("f", {}), ("g", {"y": [1]})]),
-        (f"{call('f', {})}\nThen more ", "Then more ", [("f", {})]),
-        (call("f", {"x": "</tool_call>"}), "", [("f", {"x": "</tool_call>"})]),
-        (f"<tool_call>{{bad</tool_call> {call('f', {})}", "<tool_call>{bad</tool_call>", [("f", {})]),
-        ("<tool_call>[1]</tool_call>", "<tool_call>[1]</tool_call>", []),
-        ('So <tool_call>{"name": "f", "argu', 'So <tool_call>{"name": "f", "argu', []),
-    ],
-)
-def test_tool_calls_are_found_however_the_text_is_cut(text, content, calls):
-    for size in (1, 2, 7, len(text)):
-        parser = ToolCallParser()
-        pieces = [parser.feed(text[start : start + size], False) for start in range(0, len(text), size)]
-        assert "".join(pieces) + parser.feed("", True) == content
-        found = [each["function"] for each in parser.calls]
-        assert [(each["name"], json.loads(each["arguments"])) for each in found] == calls
 
 
 def test_templates_have_the_dialect_of_transformers():

@@ -1,0 +1,35 @@
+"""What `previous_response_id` names. It is here because all tokenizer workers share the scheduler."""
+
+from __future__ import annotations
+
+from kvtier.actors.scheduler.recent import Recent
+from kvtier.actors.wire.messages import KeepResponse
+
+CAPACITY_BYTES = 512 << 20
+CHAIN_BYTES = 64 << 20
+_ENTRY_BYTES = 2048
+
+
+class Responses:
+    """Each keeps only its own items. A chain is used backwards, so that its end is forgotten first."""
+
+    def __init__(self) -> None:
+        self._kept = Recent[tuple[str, str], tuple[str, bytes]](CAPACITY_BYTES)
+
+    def keep(self, call: KeepResponse) -> None:
+        earlier = self.recall(call.salt, call.previous)
+        if earlier is not None and sum(map(len, earlier)) + len(call.items) <= CHAIN_BYTES:
+            self._kept.put(
+                (call.salt, call.name), (call.previous, call.items), _ENTRY_BYTES + len(call.items)
+            )
+            self.recall(call.salt, call.name)
+
+    def recall(self, salt: str, name: str) -> list[bytes] | None:
+        """The items of each response up to this one. Another salt's is as good as none."""
+        chain = []
+        while name:
+            if not (entry := self._kept.get((salt, name))):
+                return None
+            name = entry[0]
+            chain.append(entry[1])
+        return chain[::-1]

@@ -1,0 +1,1 @@
+"""One chat request and one reply, whichever dialect they are spoken in."""

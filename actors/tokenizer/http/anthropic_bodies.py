@@ -1,0 +1,206 @@
+"""The body of Anthropic's `/v1/messages`, and the chat that it holds."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.bodies import Body, Count, Name, RequestFields, SamplingFields, Stops
+from kvtier.actors.tokenizer.chat.request import (
+    Breakpoints,
+    Chat,
+    Choice,
+    Message,
+    function_tool,
+    message,
+    past_call,
+)
+from kvtier.actors.tokenizer.http.openai_bodies import AnswerSchema
+from kvtier.actors.tokenizer.refusal import Refusal
+
+_TTLS_S = {"5m": 300.0, "1h": 3600.0}
+# Claude Code opens its system prompt with this block, which differs between requests and is no instruction.
+_BILLING = "x-anthropic-billing-header:"
+
+Blocks = Annotated[
+    list[dict[str, Any]],
+    Field(fail_fast=True),
+    BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value),
+]
+
+
+class _Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks
+
+
+class _Output(Body):
+    effort: Name = ""
+    format: AnswerSchema = None
+
+
+def _choice(given: object) -> Choice:
+    is_single = isinstance(given, dict) and bool(given.get("disable_parallel_tool_use"))
+    match given:
+        case {"type": "auto" | "none" as mode}:
+            return Choice(mode, None, is_single)
+        case {"type": "any"}:
+            return Choice("required", None, is_single)
+        case {"type": "tool", "name": str(name)}:
+            return Choice("required", [name], is_single=True)
+    raise ValueError("the type must be 'auto', 'none', 'any', or 'tool' with a name")
+
+
+def _thinks(given: object) -> bool:
+    match given:
+        case {"type": "enabled" | "adaptive" | "disabled" as kind}:
+            return bool(kind != "disabled")
+    raise ValueError("the type must be 'enabled', 'adaptive' or 'disabled'")
+
+
+class CountBody(RequestFields, SamplingFields):
+    neutral: ClassVar[dict[str, Any]] = {"mcp_servers": []}
+
+    model: str = ""
+    messages: list[_Turn] = Field(min_length=1, fail_fast=True)
+    system: Blocks = Field(default_factory=list)
+    tools: list[dict[str, Any]] = Field(default=[], fail_fast=True)
+    tool_choice: Annotated[Any, AfterValidator(_choice)] = Choice()
+    thinking: Annotated[bool | None, BeforeValidator(_thinks)] = None
+    output_config: _Output = Field(default_factory=_Output)
+    output_format: AnswerSchema = None
+    cache_control: dict[str, Any] | None = None
+    max_tokens: Count = 0
+    stop_sequences: Stops = Field(default_factory=list)
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    # These change no reply.
+    metadata: dict[str, Any] | None = None
+    service_tier: str = ""
+    context_management: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _in_our_names(self) -> Self:
+        self.stop = self.stop_sequences or self.stop
+        self.follow_schema(self.output_config.format or self.output_format)
+        return self
+
+    def chat(self) -> Chat:
+        signed = _Reader(self, breakpoints := Breakpoints()).chat()
+        if not breakpoints.ttls_s:
+            return signed
+        if len(breakpoints.ttls_s) > limits.BREAKPOINTS:
+            raise Refusal(f"at most {limits.BREAKPOINTS} blocks may have cache_control")
+        chat = _Reader(self, None).chat()
+        chat.breakpoints, breakpoints.twin = breakpoints, signed
+        return chat
+
+
+class MessagesBody(CountBody):
+    max_tokens: Count
+
+
+class _Reader:
+    """With `breakpoints`, it writes a sign for each `cache_control` before the next text."""
+
+    def __init__(self, body: CountBody, breakpoints: Breakpoints | None) -> None:
+        self._body, self._breakpoints = body, breakpoints
+        self._messages: list[Message] = []
+        self._places: list[str] = []
+        self._names: dict[str, str] = {}
+        self._signs = self._place = ""
+
+    def chat(self) -> Chat:
+        body = self._body
+        tools = [self._tool(at, tool) for at, tool in enumerate(body.tools)]
+        if system := [block for block in body.system if not str(block.get("text")).startswith(_BILLING)]:
+            self._turn("system", "system", system)
+        for at, turn in enumerate(body.messages):
+            self._turn(f"messages[{at}]", turn.role, turn.content)
+        self._place = "the body"
+        self._sign({"cache_control": body.cache_control})
+        options: dict[str, Any] = {} if body.thinking is None else {"enable_thinking": body.thinking}
+        if body.output_config.effort:
+            options["reasoning_effort"] = body.output_config.effort
+        last = self._messages[-1]
+        if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
+            options["continue_final_message"] = True
+        return Chat(
+            self._messages, self._places, tools, body.tool_choice, options | body.chat_template_kwargs
+        )
+
+    def _tool(self, at: int, tool: dict[str, Any]) -> dict[str, Any]:
+        self._place = f"tools[{at}]"
+        match tool:
+            case {"type": str(kind)} if kind != "custom":
+                raise Refusal(f"{self._place}: tools of the type {kind!r:.40} are not supported")
+            case {"name": str(name), "input_schema": dict(schema)}:
+                description = f"{tool.get('description') or ''}{self._sign(tool)}"
+                return function_tool(name, description, schema, tool.get("strict"))
+        raise Refusal(f"{self._place}: a tool must have a name and an input_schema")
+
+    def _turn(self, place: str, role: str, blocks: list[dict[str, Any]]) -> None:
+        """Each result of a tool is a message of its own."""
+        self._place, known = place, len(self._messages)
+        parts: list[dict[str, str]] = []
+        thoughts, calls = [], []
+        for block in blocks:
+            match block, role:
+                case {"type": "thinking", "thinking": str(thought)}, "assistant":
+                    thoughts.append(thought)
+                case {"type": "redacted_thinking"}, "assistant":
+                    pass
+                case {
+                    "type": "tool_use",
+                    "id": str(call),
+                    "name": str(name),
+                    "input": dict(given),
+                }, "assistant":
+                    self._names[call] = name
+                    calls.append(past_call(call, name, given))
+                case {"type": "tool_result", "tool_use_id": str(call)}, "user":
+                    result = self._result(block.get("content") or "")
+                    self._messages.append(
+                        message("tool", result, tool_call_id=call, name=self._names.get(call))
+                    )
+                case _:
+                    parts += self._parts(block)
+            self._signs += self._sign(block)
+        if parts or len(self._messages) == known:
+            self._messages.append(message(role, parts, "\n".join(thoughts), tool_calls=calls))
+        self._places += [place] * (len(self._messages) - known)
+
+    def _result(self, content: object) -> list[dict[str, str]]:
+        parts = []
+        for block in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+            parts += self._parts(block)
+            self._signs += self._sign(block)
+        return parts
+
+    def _parts(self, block: object) -> list[dict[str, str]]:
+        signs, self._signs = self._signs, ""
+        match block:
+            case {"type": "text", "text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
+                return [{"type": "text", "text": signs + text}]
+            case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+                source = f"data:image;base64,{data}"
+            case {"type": "image", "source": {"type": "url", "url": str(source)}}:
+                pass
+            case {"type": "text" | "image" | "thinking" | "tool_use" | "tool_result" as kind}:
+                raise Refusal(f"{self._place}: a {kind} block lacks a field, or is in another role's message")
+            case {"type": str(kind)}:
+                raise Refusal(f"{self._place}: blocks of the type {kind!r:.40} are not supported")
+            case _:
+                raise Refusal(f"{self._place}: a block must have a type")
+        return [{"type": "text", "text": signs}] * bool(signs) + [{"type": "image", "image": source}]
+
+    def _sign(self, block: dict[str, Any]) -> str:
+        if (control := block.get("cache_control")) is None or not self._breakpoints:
+            return ""
+        is_valid = isinstance(control, dict) and control.get("type") == "ephemeral"
+        if not is_valid or not (ttl_s := _TTLS_S.get(str(control.get("ttl") or "5m"))):
+            raise Refusal(
+                f"{self._place}: cache_control must have the type 'ephemeral', and a ttl of 5m or 1h"
+            )
+        return self._breakpoints.sign(ttl_s)

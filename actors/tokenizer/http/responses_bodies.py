@@ -1,0 +1,146 @@
+"""The body of OpenAI's `/v1/responses`, and the chat that its items make."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from kvtier.actors.tokenizer.bodies import Body, Count, Name, SamplingFields
+from kvtier.actors.tokenizer.chat.request import (
+    Chat,
+    Message,
+    effort_options,
+    function_tool,
+    message,
+    past_call,
+)
+from kvtier.actors.tokenizer.http.openai_bodies import AnswerSchema, OpenAIFields, ToolRules
+
+_ROLES = ("system", "developer", "user", "assistant")
+
+
+def as_message(item: dict[str, Any]) -> Message:
+    """Several of the assistant's make one turn."""
+    match {"type": "message"} | item:
+        case {"type": "message", "role": str(role), "content": content} if role in _ROLES:
+            return message(role, _content(content))
+        case {"type": "function_call", "call_id": str(call), "name": str(name), "arguments": str(given)}:
+            return message("assistant", "", tool_calls=[past_call(call, name, given)])
+        case {"type": "function_call_output", "call_id": str(call), "output": output}:
+            return message("tool", _content(output), tool_call_id=call)
+        case {"type": "reasoning"}:
+            thought = message("assistant", _content(item.get("content") or item.get("summary") or ""))
+            return message("assistant", "", str(thought["content"]))
+        case {"type": "message"}:
+            raise ValueError(f"a message must have content, and a role among {', '.join(_ROLES)}")
+        case {"type": "function_call" | "function_call_output" as kind}:
+            raise ValueError(f"a {kind} must have a call_id, and a name and arguments or an output")
+    raise ValueError(f"items of the type {item['type']!r:.40} are not supported")
+
+
+def _content(content: object) -> str | list[dict[str, str]]:
+    if not isinstance(content, str | list):
+        raise ValueError("the content must be a string or a list of parts")
+    return content if isinstance(content, str) else [_part(part) for part in content]
+
+
+def _part(part: object) -> dict[str, str]:
+    match part:
+        case {"type": "input_image", "image_url": str(source)}:
+            return {"type": "image", "image": source}
+        case {"text": str(text)} | {"refusal": str(text)}:
+            return {"type": "text", "text": text}
+    raise ValueError("a content part must have a text, or be an input_image with an image_url")
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    match tool:
+        case {"type": "function", "name": str()} if isinstance(tool.get("parameters") or {}, dict):
+            return tool
+        case {"type": str(kind)} if kind != "function":
+            raise ValueError(f"tools of the type {kind!r:.40} are not supported")
+    raise ValueError("a tool must have the type 'function', a name, and a JSON schema as its parameters")
+
+
+class _Text(Body):
+    format: AnswerSchema = None
+    verbosity: str = ""
+
+
+class _Reasoning(Body):
+    effort: Name = ""
+    summary: str = ""
+    """The reasoning itself is returned, and never a summary."""
+
+
+class ResponsesBody(OpenAIFields, ToolRules):
+    neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {
+        "background": False,
+        "top_logprobs": 0,
+        "truncation": "disabled",
+    }
+
+    input: Annotated[
+        list[Annotated[dict[str, Any], AfterValidator(as_message)]],
+        BeforeValidator(
+            lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value
+        ),
+    ] = Field(default=[], fail_fast=True)
+    instructions: str = ""
+    previous_response_id: Name = ""
+    tools: list[Annotated[dict[str, Any], AfterValidator(_tool)]] = Field(default=[], fail_fast=True)
+    max_output_tokens: Count | None = None
+    text: _Text = Field(default_factory=_Text)
+    reasoning: _Reasoning = Field(default_factory=_Reasoning)
+    # These change no reply.
+    include: list[str] = Field(default=[], fail_fast=True)
+    client_metadata: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if not (self.input or self.previous_response_id):
+            raise ValueError("input: Field required")
+        if "message.output_text.logprobs" in self.include:
+            raise ValueError("include: log-probs are not supported here; /v1/chat/completions has them")
+        self.follow_schema(self.text.format)
+        return self
+
+    def chat(self, earlier: list[Message]) -> Chat:
+        items = [("instructions", message("system", self.instructions))] * bool(self.instructions)
+        items += [(f"item {at} of the earlier responses", each) for at, each in enumerate(earlier)]
+        items += [(f"input[{at}]", each) for at, each in enumerate(self.input)]
+        runs: list[list[Message]] = []
+        places, names = [], {}
+        for place, each in items:
+            names |= {call["id"]: call["function"]["name"] for call in each.get("tool_calls", ())}
+            name = {"name": names[each["tool_call_id"]]} if each.get("tool_call_id") in names else {}
+            if runs and _goes_on(runs[-1][-1], each, is_first=len(runs) == 1):
+                runs[-1].append(each)
+            else:
+                runs.append([each | name])
+                places.append(place)
+        tools = [
+            function_tool(tool["name"], tool.get("description"), tool.get("parameters"), tool.get("strict"))
+            for tool in self.tools
+        ]
+        options = effort_options(self.reasoning.effort) | self.chat_template_kwargs
+        return Chat([*map(_joined, runs)], places, tools, self.choice, options)
+
+
+def _goes_on(last: Message, each: Message, is_first: bool) -> bool:
+    """Many templates take one system message, and only at the start."""
+    is_text = isinstance(last["content"], str) and isinstance(each["content"], str)
+    role = each["role"]
+    return bool(is_text and role == last["role"] and (role == "assistant" or (role == "system" and is_first)))
+
+
+def _joined(run: list[Message]) -> Message:
+    if len(run) == 1:
+        return run[0]
+    content, reasoning = (
+        "\n\n".join(filter(None, (each.get(name) for each in run)))
+        for name in ("content", "reasoning_content")
+    )
+    calls = [call for each in run for call in each.get("tool_calls", ())]
+    return message(run[0]["role"], content, reasoning, tool_calls=calls)

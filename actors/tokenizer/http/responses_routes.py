@@ -1,0 +1,183 @@
+"""OpenAI's `/v1/responses`."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+
+from pydantic_core import from_json, to_json
+
+from kvtier.actors.tokenizer import chatting
+from kvtier.actors.tokenizer.bodies import read_object, validate
+from kvtier.actors.tokenizer.chat.reply import Part
+from kvtier.actors.tokenizer.chat.request import Message
+from kvtier.actors.tokenizer.generation import Ask, Batch
+from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
+from kvtier.actors.tokenizer.http.openai_routes import openai_words
+from kvtier.actors.tokenizer.http.replies import Dialect, Events, Json
+from kvtier.actors.tokenizer.http.responses_bodies import ResponsesBody, as_message
+from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.wire.messages import KeepResponse, RecallResponse
+
+_ECHOED: Json = {
+    **dict.fromkeys(["instructions", "max_output_tokens", "previous_response_id", "reasoning"]),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "store": True,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+}
+_STEMS = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_GROWS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+
+
+async def responses(service: Service, incoming: Incoming) -> Answer:
+    body = validate(ResponsesBody, fields := read_object(incoming.body))
+    is_kept = body.store
+    body.settle(service)
+    name, (earlier, size) = f"resp_{uuid.uuid4().hex}", await _earlier(service, body)
+    most = service.token_limit()[0]
+    ask = Ask(body, body, body.rid or name, incoming.arrived_s, body.max_output_tokens, most)
+    with openai_words("messages"):
+        batch = await chatting.generate(service, body.chat(earlier), ask, len(incoming.body) + size)
+    echo = {name: default if fields.get(name) is None else fields[name] for name, default in _ECHOED.items()}
+    response = _Response(service, batch, name, echo, to_json(body.input) if is_kept else None)
+    return response.events() if body.stream else response.whole()
+
+
+async def _earlier(service: Service, body: ResponsesBody) -> tuple[list[Message], int]:
+    """The items of the responses that this one follows, and about their characters."""
+    if not (name := body.previous_response_id):
+        return [], 0
+    chain = await service.scheduler.call(RecallResponse(salt=body.cache_salt, name=name))
+    if chain is None:
+        why = "it may have had store: false or another cache_salt, or have been forgotten"
+        words = f"previous_response_id: {name!r:.100} is not known; {why}. Send the whole input"
+        raise Refusal(words, 404, "previous_response_not_found")
+    return [item for kept in chain for items in from_json(kept) for item in items], sum(map(len, chain))
+
+
+class _Response:
+    def __init__(self, service: Service, batch: Batch, name: str, echo: Json, given: bytes | None) -> None:
+        """`given` is its input, if it is to be kept."""
+        self._service, self._batch, self._name, self._given = service, batch, name, given
+        [self._generation] = batch.generations
+        ask = self._generation.ask
+        self._head = echo | {
+            "id": name,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": ask.fields.lora_path or service.model_name,
+            "temperature": ask.sampling.temperature,
+            "top_p": ask.sampling.top_p,
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(["error", "incomplete_details", "usage"]),
+            **({"truncated": True} if self._generation.truncated else {}),
+        }
+
+    async def whole(self) -> Json:
+        await self._batch.finished()
+        return await self._finished()
+
+    async def events(self) -> Events:
+        numbers = itertools.count()
+        async with aclosing(self._events()) as events:
+            async for kind, fields in events:
+                yield {"type": f"response.{kind}", "sequence_number": next(numbers)} | fields
+
+    async def _events(self) -> AsyncGenerator[tuple[str, Json], None]:
+        """The first waits for the first token, so that a refusal still has its own status."""
+        async with aclosing(chatting.steps(self._batch)) as steps:
+            async for step in steps:
+                if step.kind == "open" and not step.at:
+                    yield "created", {"response": self._head}
+                    yield "in_progress", {"response": self._head}
+                for kind, fields in self._of_step(step):
+                    yield kind, fields | {"output_index": step.at}
+        response = await self._finished()
+        yield response["status"], {"response": response}
+
+    def _of_step(self, step: chatting.Step) -> Iterator[tuple[str, Json]]:
+        _, index, part, text = step
+        is_call = part.kind == "call"
+        place: Json = {"item_id": self._id(index, part)} | ({} if is_call else {"content_index": 0})
+        more: Json = {"logprobs": []} if part.kind == "text" else {}
+        if step.kind == "open":
+            yield "output_item.added", {"item": self._item(index, part, is_done=False)}
+            if not is_call:
+                yield "content_part.added", place | {"part": _content(part, "")}
+        elif step.kind == "grow":
+            yield f"{_GROWS[part.kind]}.delta", place | more | {"delta": text}
+        else:
+            whole = {"name": part.name, "arguments": part.text} if is_call else {"text": part.text}
+            yield f"{_GROWS[part.kind]}.done", place | more | whole
+            if not is_call:
+                yield "content_part.done", place | {"part": _content(part, part.text)}
+            yield "output_item.done", {"item": self._item(index, part, is_done=True)}
+
+    def _id(self, index: int, part: Part) -> str:
+        return f"{self._name.replace('resp', _STEMS[part.kind])}_{index}"
+
+    @property
+    def _is_cut(self) -> bool:
+        return bool((finish := self._generation.finish_reason) and finish["type"] != "stop")
+
+    def _item(self, index: int, part: Part, is_done: bool) -> Json:
+        is_cut = self._is_cut and part is chatting.reply_of(self._generation).parts[-1]
+        status = ("incomplete" if is_cut else "completed") if is_done else "in_progress"
+        item: Json = {"id": self._id(index, part), "status": status}
+        if part.kind == "call":
+            given = part.text if is_done else ""
+            return item | {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": given}
+        item["content"] = [_content(part, part.text)] if is_done else []
+        if part.kind == "text":
+            return item | {"type": "message", "role": "assistant"}
+        return item | {"type": "reasoning", "summary": []}
+
+    async def _finished(self) -> Json:
+        generation = self._generation
+        parts = chatting.reply_of(generation).parts
+        output = [self._item(index, part, is_done=True) for index, part in enumerate(parts)]
+        if self._given is not None:
+            items = b"[%b,%b]" % (self._given, to_json([*map(as_message, output)]))
+            salt, previous = generation.ask.fields.cache_salt, self._head["previous_response_id"] or ""
+            await self._service.scheduler.call(
+                KeepResponse(salt=salt, name=self._name, previous=previous, items=items)
+            )
+        reuse = generation.reuse_fields
+        prompt_tokens = reuse.pop("prompt_tokens")
+        usage = {
+            "input_tokens": prompt_tokens,
+            "input_tokens_details": reuse | {"cache_write_tokens": generation.newly_cached_tokens},
+            "output_tokens": len(generation.tokens),
+            "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
+            "total_tokens": prompt_tokens + len(generation.tokens),
+        }
+        response = self._head | {"status": "completed", "output": output, "usage": usage}
+        if self._is_cut:
+            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return response
+
+
+def _content(part: Part, text: str) -> Json:
+    return {"type": _GROWS[part.kind], "text": text} | ({"annotations": []} if part.kind == "text" else {})
+
+
+def _error_event(refusal: Refusal) -> Json:
+    """The protocol has its fields at the top, and the SDK raises on those under `error`."""
+    return {
+        "type": "error",
+        "code": str(refusal.code),
+        "message": str(refusal),
+        "param": None,
+    } | refusal.body()
+
+
+_DIALECT = Dialect(Refusal.body, _error_event, b"")
+ROUTES = [Route("POST", "/v1/responses", responses, takes_prompts=True, dialect=_DIALECT)]

@@ -1,0 +1,130 @@
+"""Reasoning and calls, in every format and wherever the text is cut."""
+
+import json
+import random
+
+import pytest
+
+from kvtier.actors.tokenizer.chat.formats import Formats
+from kvtier.actors.tokenizer.chat.reply import Reply
+from support.call_formats import ARGUMENTS, FORMATS, TOOLS
+
+HERMES = Formats("<tool_call>", None, "auto", "auto")
+
+
+def read(formats, text, tools=TOOLS, prompt="", is_single=False):
+    """Its parts, which must be the same for any cuts, and add up from the news."""
+    generator, results = random.Random(0), []
+    for sizes in ([1], [len(text) or 1], *[[1, 2, 3, 7, 20]] * 6):
+        reply, rest, told = Reply(formats, tools, is_single, formats.lead(prompt, None)), text, {}
+        while True:
+            size = generator.choice(sizes)
+            piece, rest = rest[:size], rest[size:]
+            reply.feed(piece, is_last=not piece)
+            for growth in reply.news():
+                told[growth.at] = told.get(growth.at, "") + growth.text
+            if not piece:
+                break
+        assert list(told.values()) == [part.text for part in reply.parts]
+        results.append([(part.name or part.kind, part.text) for part in reply.parts])
+    assert all(each == results[0] for each in results), text
+    return results[0]
+
+
+def parsed(parts):
+    return [(name, text if name in ("text", "reasoning") else json.loads(text)) for name, text in parts]
+
+
+def call(name, arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_is_found_and_one_that_is_only_weighed_up_is_not(name):
+    signs, thinking, text = FORMATS[name]
+    formats = Formats(signs, None, "auto", "auto")
+    assert parsed(read(formats, text)) == [("weather", ARGUMENTS)]
+    assert parsed(read(formats, thinking % f"Say\n{text}" + text)) == [
+        ("reasoning", f"Say\n{text}"),
+        ("weather", ARGUMENTS),
+    ]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_arguments_come_before_their_call_has_ended(name):
+    signs, _, text = FORMATS[name]
+    reply = Reply(Formats(signs, None, "auto", "auto"), TOOLS, False, "")
+    reply.feed(text[: text.index("京")])
+    assert [(part.name, part.text) for part in reply.parts] == [("weather", '{"city": "Os\\"lo\\n東')]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_damaged_reply_reads_the_same_however_it_is_cut(name):
+    signs, thinking, text = FORMATS[name]
+    generator, formats = random.Random(name), Formats(signs, None, "auto", "auto")
+    for _ in range(40):
+        whole = thinking % "hm" + generator.choice(["", "So:\n"]) + text + "\n" + text
+        start = generator.randrange(len(whole))
+        damaged = whole[:start] + whole[start + generator.choice([0, 1, 5, 30, 999]) :]
+        assert read(formats, damaged, is_single=generator.random() < 0.3)
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("", [("text", "")]),
+        ("a < b <tool> c \n", [("text", "a < b <tool> c \n")]),
+        (
+            f"Look.\n{call('f', {})}\n{call('g', {'y': [1]})}\n",
+            [("text", "Look."), ("f", {}), ("g", {"y": [1]})],
+        ),
+        (f"{call('f', {})}\nThen more ", [("f", {}), ("text", "Then more ")]),
+        (call("f", {"x": "</tool_call>"}), [("f", {"x": "</tool_call>"})]),
+        ('<tool_call>{"arguments": "{}", "name": "f"}</tool_call>', [("f", {})]),
+        (
+            f"<tool_call>{{bad</tool_call> {call('f', {})}",
+            [("text", "<tool_call>{bad</tool_call>"), ("f", {})],
+        ),
+        ("<tool_call>[1]</tool_call>", [("text", "<tool_call>[1]</tool_call>")]),
+        ('So <tool_call>{"name": "f", "argu', [("text", 'So <tool_call>{"name": "f", "argu')]),
+        (f"<think>{call('f', {})}", [("reasoning", call("f", {}))]),
+        ("<think>\n\n</think>\n\nHi", [("text", "Hi")]),
+        ("Write <think> first", [("text", "Write <think> first")]),
+    ],
+)
+def test_text_around_calls(text, parts):
+    assert parsed(read(HERMES, text)) == parts
+
+
+def test_a_prompt_may_have_opened_the_reasoning():
+    parts = read(HERMES, f"{call('f', {})}</think>No.", prompt="assistant\n<think>\n")
+    assert parts == [("reasoning", call("f", {})), ("text", "No.")]
+
+
+def test_bare_json_is_a_call_only_with_a_known_name():
+    formats, text = Formats("", None, "llama3", "auto"), '{"name": "Ann", "parameters": {"age": 3}}'
+    assert read(formats, text) == [("text", text)]
+
+
+def test_a_single_call_ends_the_reply():
+    assert read(HERMES, call("f", {}) + call("g", {}), is_single=True) == [("f", "{}")]
+
+
+def test_the_flags_come_before_the_template():
+    text = "<think>a</think>b"
+    assert read(Formats("<think>", None, "auto", "none"), text) == [("text", text)]
+    assert parsed(read(Formats("[TOOL_CALLS]", None, "hermes", "auto"), call("f", {}))) == [("f", {})]
+
+
+def test_a_models_own_response_template_reads_a_format_that_is_not_known():
+    calls = {"open": "<do>", "close": "</do>", "content": "json", "repeats": True}
+    own = {
+        "start_anchor": "bot:",
+        "fields": {"thinking": {"open": "<hm>", "close": "</hm>"}, "tool_calls": calls, "content": {}},
+    }
+    text = '<hm><do>{"name": "g"}</do></hm>So<do>{"name": "f", "arguments": {"x": 1}}</do>'
+    assert parsed(read(Formats("", own, "auto", "auto"), text, prompt="bot:")) == [
+        ("reasoning", '<do>{"name": "g"}</do>'),
+        ("text", "So"),
+        ("f", {"x": 1}),
+    ]

@@ -27,6 +27,7 @@ NAMES = (
     "hit_rate",
     "hybrid",
     "models",
+    "grammars",
     "vllm_plug_in",
 )
 

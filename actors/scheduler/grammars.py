@@ -52,6 +52,7 @@ class Guide:
         self._waits = True
         self._finish: Finish | None = None
         self._mask: Future[bytes] = grammars.compiling.submit(self._begin, generate)
+        self._compiled = self._mask
         self._mask.add_done_callback(wake)
 
     @property
@@ -74,7 +75,8 @@ class Guide:
             self._mask.add_done_callback(self._wake)
 
     def cancel(self) -> None:
-        self._mask.cancel()
+        """Not a later mask, for which a step may be waiting."""
+        self._compiled.cancel()
 
     def _begin(self, generate: Generate) -> bytes:
         try:

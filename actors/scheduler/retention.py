@@ -36,14 +36,16 @@ class Retention:
         kept, passed = [], []
         for pinned in (each for each in self._pinned if each.until_s > now_s):
             tokens = len(pinned.prompt.tokens) // TOKEN_BYTES
-            is_prefix = (
+            # Its last page may have the start of a reply, which a template writes otherwise once it is past.
+            is_followed = (
                 pinned.prompt.namespace == generate.namespace
-                and generate.tokens.startswith(pinned.prompt.tokens)
+                and generate.tokens.startswith(pinned.prompt.tokens[: -size * TOKEN_BYTES])
                 and pinned.prompt.spans == request.spans(tokens)
+                and (tokens > size or generate.tokens.startswith(pinned.prompt.tokens))
             )
-            if is_prefix and tokens in ends:
+            if is_followed and tokens in ends and generate.tokens.startswith(pinned.prompt.tokens):
                 ends[tokens] = max(ends[tokens], pinned.until_s)
-            elif is_prefix and any(end > tokens and ends[end] >= pinned.until_s for end in ends):
+            elif is_followed and any(end > tokens and ends[end] >= pinned.until_s for end in ends):
                 passed.append(pinned)
             else:
                 kept.append(pinned)

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from itertools import pairwise
 
 import anthropic
 import openai
@@ -98,9 +99,7 @@ def play(cluster, framework, dialect, streams, between=lambda: None):
     )
     assert (cities, answer) == (["Oslo", "Lima", "Kobe"], "Rain everywhere.")
     assert (len(turns), turns[0][1]) == (4, 0)
-    assert all(cached > before - PAGE for (before, _), (_, cached) in zip(turns, turns[1:], strict=False)), (
-        turns
-    )
+    assert all(cached > before - PAGE for (before, _), (_, cached) in pairwise(turns)), turns
     return turns
 
 
@@ -127,4 +126,4 @@ def test_each_turn_hits_the_one_before(cluster, framework, dialect, streams):
 def test_a_turn_after_a_restart_hits_in_storage(cluster, framework, dialect):
     port = int(cluster.url.rpartition(":")[2])
     turns = play(cluster, framework, dialect, True, between=lambda: cluster.restart(port=port))
-    assert cluster.stats()["hits"]["storage"] == turns[2][1]
+    assert cluster.stats()["hit_tokens"]["storage"] == turns[2][1]

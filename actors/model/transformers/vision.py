@@ -146,9 +146,8 @@ class Vision:
             text = "a".join(["", *[self.marker] * count, ""])
             made = self._processor(text=[text], images=[images[:count]], add_special_tokens=False)
             joined = "a".join(["", *texts[:count], ""])
-            return list(made["input_ids"][0]) == self._processor.tokenizer.encode(
-                joined, add_special_tokens=False
-            )
+            expected: list[int] = self._processor.tokenizer.encode(joined, add_special_tokens=False)
+            return list(made["input_ids"][0]) == expected
 
         if not agrees(1):
             raise ValueError("its processor also changes the text around an image")

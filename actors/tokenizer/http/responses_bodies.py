@@ -111,7 +111,7 @@ class ResponsesBody(OpenAIFields, ToolRules):
         items += [(f"item {at} of the earlier responses", each) for at, each in enumerate(earlier)]
         items += [(f"input[{at}]", each) for at, each in enumerate(self.input)]
         runs: list[list[Message]] = []
-        places, names = [], {}
+        places, names = [], dict[str, str]()
         for place, each in items:
             names |= {call["id"]: call["function"]["name"] for call in each.get("tool_calls", ())}
             name = {"name": names[each["tool_call_id"]]} if each.get("tool_call_id") in names else {}

@@ -68,7 +68,7 @@ class _Response:
         self._service, self._batch, self._name, self._given = service, batch, name, given
         [self._generation] = batch.generations
         ask = self._generation.ask
-        self._head = echo | {
+        self._head: Json = echo | {
             "id": name,
             "object": "response",
             "created_at": int(time.time()),

@@ -22,7 +22,8 @@ def test_a_chat_is_looked_up_pinned_and_listed(cluster, http):
     cluster.drain()
     cluster.flush()
     assert http.post("/cache/lookup", json=chat).json()["cached_tokens_details"]["storage"] == cached
-    assert http.post("/cache/prefetch", json=chat).json()["cached_tokens_details"]["storage"] == 0
+    assert http.post("/cache/prefetch", json=chat).json()["cached_tokens"] == cached
+    assert http.post("/cache/lookup", json=chat).json()["cached_tokens_details"]["storage"] == 0
     pinned = http.post("/cache/pin", json=chat | {"ttl_s": 50}).json()["pinned_tokens"]
     [pin] = http.get("/cache/pins", params={"cache_salt": "pinning"}).json()["pins"]
     assert pin["pinned_tokens"] == pinned >= cached

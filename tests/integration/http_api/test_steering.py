@@ -36,7 +36,7 @@ def greedy(cluster, ids, count, change):
 def test_penalties_are_those_of_openai_and_transformers(cluster):
     from transformers import RepetitionPenaltyLogitsProcessor
 
-    ids, bias = prompt(40, 71), {5: 6.0, 6: 5.0}
+    ids, bias = prompt(40, 71), {5: 12.0, 6: 11.0}
 
     def change(logits, made):
         logits = RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([ids + made]), logits[None])[0]

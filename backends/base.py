@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Buffers = Sequence[memoryview]
 """One value, scattered: its bytes are these buffers' bytes in order."""
@@ -39,6 +39,17 @@ class Put:
     """Its page's place in the chain. A store that evicts should drop later positions first."""
     replace: bool = False
     """Overwrite a value that is there. Otherwise that value stays, and the put succeeds."""
+    credit_s: float = 0.0
+    """A store that evicts by use should count this one as so much later than it is. It is never positive."""
+
+
+class Stored(NamedTuple):
+    """A value in a store."""
+
+    key: str
+    size_bytes: int
+    used_s: float | None
+    """The Unix time of its last use, if that is known."""
 
 
 class Backend(ABC):
@@ -61,6 +72,13 @@ class Backend(ABC):
     """Whether `put` is given the keys of the earlier pages of its chain."""
     is_shared = True
     """Whether other processes see its values. If not, each rank stores the heads that ranks replicate."""
+    retention_s: float | None = None
+    """Set it while puts evict: how long after its last use, credit included, a value goes.
+
+    The cache then gives credits, and skips the writes that would not pay.
+    """
+    evicted_values = 0
+    """A count, for the metrics."""
 
     @property
     def get_bytes(self) -> int:
@@ -77,6 +95,10 @@ class Backend(ABC):
     def touch(self, keys: Sequence[str]) -> list[bool]:
         """`exists`, for values that are in use. A store that evicts should count it like a read."""
         return self.exists(keys)
+
+    def touch_with_credit(self, keys: Sequence[str], credit_s: float) -> list[bool]:
+        """`touch`, with a credit as in `Put`. It takes the place of any earlier use."""
+        return self.touch(keys)
 
     @abstractmethod
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
@@ -96,6 +118,17 @@ class Backend(ABC):
     def info(self) -> dict[str, Any]:
         """Cheap facts without secrets: `location`, `capacity_bytes` and `used_bytes`, where known."""
         return {}
+
+    def name_model(self, prefix: str, name: str) -> None:  # noqa: B027
+        """Note a readable name for the model whose keys start with `prefix`."""
+
+    def model_names(self) -> dict[str, str]:
+        """Those names, by prefix."""
+        return {}
+
+    def list_values(self, prefix: str) -> Iterator[Stored] | None:
+        """Every value whose key starts with `prefix`. None if the store cannot tell. It counts as no use."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Release connections and files."""

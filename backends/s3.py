@@ -15,10 +15,11 @@ from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store as Bucket
 from pydantic import AfterValidator, AnyHttpUrl, Field
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored
 from kvtier.backends.buffers import scatter
 from kvtier.backends.options import Options, Seconds, describe
 
+_NAMES = "kvtier/names/"
 _VARIABLES = {
     "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
@@ -128,6 +129,24 @@ class S3Store(Backend):
             for objects in self._bucket.list(prefix.rpartition("/")[0], chunk_size=1000):
                 if keys := [each["path"] for each in objects if each["path"].startswith(prefix)]:
                     self._bucket.delete(keys)
+
+    def name_model(self, prefix: str, name: str) -> None:
+        with self._errors():
+            self._bucket.put(_NAMES + prefix.rstrip("/"), name.encode(), use_multipart=False)
+
+    def model_names(self) -> dict[str, str]:
+        with self._errors():
+            paths = [each["path"] for objects in self._bucket.list(_NAMES.rstrip("/")) for each in objects]
+            names = [bytes(self._bucket.get(path).bytes()).decode(errors="replace") for path in paths]
+        return {f"{path.removeprefix(_NAMES)}/": name for path, name in zip(paths, names, strict=True)}
+
+    def list_values(self, prefix: str) -> Iterator[Stored]:
+        """The only use that an object knows of is its write."""
+        with self._errors():
+            for objects in self._bucket.list(prefix.rpartition("/")[0], chunk_size=1000):
+                for each in objects:
+                    if each["path"].startswith(prefix):
+                        yield Stored(each["path"], each["size"], each["last_modified"].timestamp())
 
     def info(self) -> dict[str, Any]:
         return {"location": self._location}

@@ -26,7 +26,8 @@ class Cache(Client):
     `model_id` must change whenever anything does that shapes the KV and that `spec` does not show: the
     weights, RoPE, fp8 scales. `tensors` are an engine's own, shaped like `layers`, to use in place of a new
     device pool. With `device_tier=False` the engine also chooses their pages. With `group`, each of its
-    ranks makes a `Cache` with its own shard of the spec, and only rank 0 opens leases.
+    ranks makes a `Cache` with its own shard of the spec, and only rank 0 opens leases. `model_name` is what
+    `kvtier store info` shows in place of the `model_id`.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Cache(Client):
         tensors: Sequence[Sequence[torch.Tensor]] | None = None,
         device_tier: bool = True,
         group: dist.ProcessGroup | None = None,
+        model_name: str = "",
     ) -> None:
         check_label("model_id", model_id, required=True)
         if tensors is None and not device_tier:
@@ -49,6 +51,7 @@ class Cache(Client):
             tensors=tensors,
             device_tier=device_tier,
             group=group,
+            model_name=check_label("model_name", model_name),
         )
         self._controller: Controller | None = controller
         pool, size = controller.shard.device, controller.config.page_size

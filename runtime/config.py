@@ -81,6 +81,31 @@ class StorageTuning(BaseModel):
     extra_backend_tag: str = Field(
         default="", description="Gives a deployment keys of its own in a store that others use too."
     )
+    local: dict[str, Any] | None = Field(
+        default=None, description="The `path` and `capacity` of a `file` store in front of this one."
+    )
+    codec: Literal["none", "int8"] = Field(
+        default="none", description="`int8` stores about half the bytes of 16-bit KV, and is lossy."
+    )
+    encryption_key_file: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=4096,
+        pattern=r"^[^\x00]*$",
+        description="Seal the records with the key in this file: 64 hex digits.",
+    )
+
+    @field_validator("local")
+    @classmethod
+    def _valid_local(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        if options is not None and not options.keys() <= {"path", "capacity"}:
+            raise ValueError("it takes only path and capacity")
+        return options
+
+    @field_validator("encryption_key_file", mode="before")
+    @classmethod
+    def _path_as_text(cls, name: object) -> object:
+        return str(name) if isinstance(name, Path) else name
 
 
 class StorageConfig(BaseModel):

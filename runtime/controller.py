@@ -32,6 +32,7 @@ from kvtier.runtime.ranks.build import build
 from kvtier.runtime.ranks.ticker import Ticker
 from kvtier.runtime.spec import KVSpec
 from kvtier.runtime.store.blobs import Blob
+from kvtier.runtime.store.stack import Stack
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ DRAIN_S = 30.0
 NOT_RANK_0 = "leases and operations belong to rank 0, which sends page tables to the others"
 _PROGRESS_S = 0.01  # each report of progress splits a node, so they are passed on no more often
 _SWEEP_S = 1.0
+_FACTS = ("location", "capacity_bytes", "used_bytes")
 
 
 class Controller:
@@ -59,6 +61,7 @@ class Controller:
         group: dist.ProcessGroup | None = None,
         shared: bool = False,
         needs_store: bool = True,
+        model_name: str = "",
     ) -> None:
         """Other processes can map `shared` pools. Unless it `needs_store`, it waits for one that is down."""
         self.spec, self.config = spec, config
@@ -70,6 +73,7 @@ class Controller:
                 spec, config, model_id, tensors, device_tier, group, shared, needs_store
             )
             undo.callback(self.shard.close)
+            self.shard.model_name = model_name
             self._trace = publisher = None
             if self.rank == 0 and config.record_trace:
                 self._trace = undo.enter_context(closing(TraceWriter(config.record_trace, config.page_size)))
@@ -278,14 +282,18 @@ class Controller:
     def _with_counts(self, stats: dict[str, Any]) -> dict[str, Any]:
         counts, store, by_clients = self._workers.counts(), self.shard.storage, stats["transfers"]
         stats["storage"] |= {
-            **{
-                name: store.info.get(name) if store else None
-                for name in ("location", "capacity_bytes", "used_bytes")
-            },
+            **{name: store.info.get(name) if store else None for name in _FACTS},
+            "evictions": counts["evictions"],
             "corrupt": counts["corrupt"],
             "errors": counts["errors"],
             "healthy": stats["storage"]["healthy"] and not counts["sick"],
         }
+        if isinstance(store, Stack):
+            stats["storage"]["local"] = {
+                **{name: store.local.info[name] for name in _FACTS},
+                "evictions": counts["local_evictions"],
+                "healthy": not counts["local_sick"],
+            }
         stats["transfers"] = {}
         for kind in TRANSFERS:
             pages, seconds = by_clients.get(kind, (0, 0.0))

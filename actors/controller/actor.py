@@ -24,6 +24,7 @@ async def serve(
     listening: Callable[[], None],
     events: Publisher | None,
     needs_store: bool = True,
+    model_name: str = "",
 ) -> None:
     """Run until `stopping`, then drain. The pools are made when the first client says what they hold."""
 
@@ -38,6 +39,7 @@ async def serve(
             group=dist.group.WORLD if dist.is_initialized() else None,
             shared=True,
             needs_store=needs_store,
+            model_name=model_name,
         )
         if events:
             events.follow(controller.listen)
@@ -64,5 +66,6 @@ async def run(link: Link) -> None:
     # A store that cannot be opened is a mistake at the launch, but only a fault to outlast after it.
     first_start = not link.cluster.facts and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
     config = link.settings.model_copy(update={"record_trace": None})  # the scheduler knows requests better
+    name = config.served_model_name or config.model_path
     with publishing(config.events if link.rank == 0 else None, link.run_folder / "events-sent") as events:
-        await serve(link.controller_endpoint, config, link.stopping, link.ready, events, first_start)
+        await serve(link.controller_endpoint, config, link.stopping, link.ready, events, first_start, name)

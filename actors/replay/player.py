@@ -1,4 +1,4 @@
-"""Running a trace through the core, one request at a time, with no KV bytes and no storage."""
+"""Running a trace through the core, one request at a time, with no KV bytes."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from kvtier.actors.replay.store import Store
 from kvtier.actors.replay.trace import Trace
-from kvtier.runtime.core.jobs import Report
+from kvtier.runtime.core.jobs import Job, Report
 from kvtier.runtime.core.leases import Lease, Resume
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import State
+from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.keys import TOKEN_BYTES, Key
 
 
@@ -22,21 +24,27 @@ class Result:
     page_size: int
     device_tokens: int
     host_tokens: int
+    storage_tokens: int
     requests: int
     oversized_requests: int
     """Longer than the device pool. Only the part that fits was replayed, and the rest is a miss."""
     prompt_tokens: int
     hit_tokens: int
     host_hit_tokens: int
+    storage_hit_tokens: int
+    stored_tokens: int
+    """All that was written to storage."""
     hit_rate: float
     us_per_request: float
 
     @property
     def tokens(self) -> int:
-        return self.device_tokens + self.host_tokens
+        return self.device_tokens + self.host_tokens + self.storage_tokens
 
 
-def serve(state: State, prompt: bytes, output_tokens: int, later: bytes = b"") -> Lease:
+def serve(
+    state: State, prompt: bytes, output_tokens: int, later: bytes = b"", store: Store | None = None
+) -> Lease:
     """Take one request through its lease's life. Every job ends as soon as it has started.
 
     `later` is the part of the output that is committed.
@@ -45,20 +53,22 @@ def serve(state: State, prompt: bytes, output_tokens: int, later: bytes = b"") -
     lease = state.open(Key(prompt, b"", state.options.page_size), None)
     state.admit(lease, count + more)
     if state.turn.instructions:
-        _end_jobs(state)
+        _end_jobs(state, store)
     if lease.resume:
-        _take_checkpoints(state, lease, lease.resume, count + more, later)
+        _take_checkpoints(state, lease, lease.resume, count + more, later, store)
     else:
         state.commit(lease, count + more, later)
     lease.committed_tokens += output_tokens - more  # `adaptive` learns from the output's whole length
     state.close(lease)
     if state.turn.instructions:
-        _end_jobs(state)
+        _end_jobs(state, store)
     state.turn.answered.clear()
     return lease
 
 
-def _take_checkpoints(state: State, lease: Lease, resume: Resume, tokens: int, later: bytes) -> None:
+def _take_checkpoints(
+    state: State, lease: Lease, resume: Resume, tokens: int, later: bytes, store: Store | None
+) -> None:
     """Where the lease names them, and at the output's last boundary."""
     size = state.options.page_size
     state.commit(lease, tokens, later)
@@ -66,14 +76,27 @@ def _take_checkpoints(state: State, lease: Lease, resume: Resume, tokens: int, l
         if not resume.spare:
             state.checkpoints.renew(lease)
             state.admit(lease, tokens)
-            _end_jobs(state)
+            _end_jobs(state, store)
         state.checkpoints.commit(lease, page * size)
 
 
-def _end_jobs(state: State) -> None:
+def _end_jobs(state: State, store: Store | None) -> None:
     for job in state.turn.instructions:  # which grows meanwhile
-        state.report(Report(job.id, job.count))
+        if store is None or (isinstance(job, Job) and "device" in (job.kind.source, job.kind.target)):
+            state.report(Report(job.id, job.count))
+        elif isinstance(job, Job):
+            state.report(store.carry_out(job, state.turn.now_s))
     state.turn.instructions.clear()
+
+
+def _wait(state: State, store: Store, until_s: float) -> None:
+    """Touches go in rounds, at times of their own."""
+    turn = state.turn
+    while turn.wake_s <= until_s:
+        turn.now_s, turn.wake_s = turn.wake_s, NEVER
+        state.expire()
+        _end_jobs(state, store)
+    turn.now_s = until_s
 
 
 def pages_to_hold(trace: Trace, page_size: int, checkpoint_pages: int) -> int:
@@ -82,40 +105,53 @@ def pages_to_hold(trace: Trace, page_size: int, checkpoint_pages: int) -> int:
     return pages + (pages + (5 * len(trace.requests) + 2) * checkpoint_pages if checkpoint_pages else 0)
 
 
-def replay(trace: Trace, options: Options, advance: Callable[[], None] = lambda: None) -> Result:
+def replay(
+    trace: Trace, options: Options, advance: Callable[[], None] = lambda: None, storage_pages: int = 0
+) -> Result:
     """`advance` is called after each request."""
     size = options.page_size
     # Pages that the trace could never fill change nothing, but listing them would take memory.
     most = 2 * pages_to_hold(trace, size, max(options.checkpoint_pages, default=0))
     state = State(
         replace(
-            options, device_pages=min(options.device_pages, most), host_pages=min(options.host_pages, most)
+            options,
+            device_pages=min(options.device_pages, most),
+            host_pages=min(options.host_pages, most),
+            storage=storage_pages > 0,
         )
     )
     longest = options.lease_pages * size
-    hit_pages = host_pages = 0
+    store = Store(storage_pages) if storage_pages else None
+    hit_tokens = host_tokens = storage_tokens = 0
     spent_s = 0.0
-    for request in trace.requests:
+    for request, arrival_s in zip(trace.requests, trace.arrivals_s(), strict=True):
         tokens = trace.tokens(request)[: longest * TOKEN_BYTES]
         end = request.prompt_tokens * TOKEN_BYTES
         prompt, later = tokens[:end], tokens[end:]
         began_s = time.perf_counter()
-        lease = serve(state, prompt, request.output_tokens, later)
+        if store:
+            _wait(state, store, arrival_s)
+        lease = serve(state, prompt, request.output_tokens, later, store)
         spent_s += time.perf_counter() - began_s
-        hit_pages += lease.cached
-        host_pages += lease.tiers()[1]
+        reuse = state.reuse(lease)
+        hit_tokens += lease.cached * size
+        host_tokens += reuse["host"]
+        storage_tokens += reuse["storage"]
         advance()
     prompt_tokens = sum(request.prompt_tokens for request in trace.requests)
     return Result(
         radix_eviction_policy=options.eviction_policy,
         page_size=size,
         device_tokens=options.device_pages * size,
-        host_tokens=options.host_pages * size,
+        host_tokens=options.host_pages * size * options.host_tier,
+        storage_tokens=storage_pages * size,
         requests=len(trace.requests),
         oversized_requests=sum(request.prompt_tokens > longest for request in trace.requests),
         prompt_tokens=prompt_tokens,
-        hit_tokens=hit_pages * size,
-        host_hit_tokens=host_pages * size,
-        hit_rate=hit_pages * size / max(1, prompt_tokens),
+        hit_tokens=hit_tokens,
+        host_hit_tokens=host_tokens,
+        storage_hit_tokens=storage_tokens,
+        stored_tokens=store.written_pages * size if store else 0,
+        hit_rate=hit_tokens / max(1, prompt_tokens),
         us_per_request=round(spent_s * 1e6 / len(trace.requests), 1),
     )

@@ -22,6 +22,7 @@ from kvtier.runtime.observe.trace import BLOCK_SIZE as BLOCK_SIZE
 from kvtier.runtime.observe.trace import PAGE_HASH_CHARS
 
 _LONGEST_TOKENS = 2**27
+_LONGEST_S = 1e9
 
 
 class TraceError(ValueError):
@@ -63,9 +64,8 @@ class Trace:
         self.joined_sessions = 0
         self._numbers: dict[tuple[int, object], int] = {}
         self._blocks_by_size = Counter[int]()
-        # For `join_sessions`: each request's arrival, and the rows that have a `session_id`.
         self._arrivals_ms: list[float] = []
-        self._sessions: dict[str, list[tuple[int, _Row]]] = {}
+        self._sessions: dict[str, list[tuple[int, _Row]]] = {}  # the rows that have a `session_id`
 
     @property
     def blocks(self) -> int:
@@ -74,6 +74,17 @@ class Trace:
     def pages_to_hold(self, page_size: int) -> int:
         """A pool of this size evicts nothing."""
         return sum(count * -(-size // page_size) for size, count in self._blocks_by_size.items()) + 1
+
+    def arrivals_s(self) -> list[float]:
+        """Rising, from 0. Requests with one timestamp share the time up to the next, or take 1 s each."""
+        times_ms, firsts = np.unique(np.maximum.accumulate(self._arrivals_ms), return_index=True)
+        count = len(self.requests)
+        if len(firsts) == 1:
+            return list(map(float, range(count)))
+        times_s = ((times_ms - times_ms[0]) / 1000).clip(max=_LONGEST_S)
+        end_s = times_s[-1] * count / firsts[-1]
+        spread: list[float] = np.interp(np.arange(count), [*firsts, count], [*times_s, end_s]).tolist()
+        return spread
 
     def tokens(self, request: Request) -> bytes:
         """What stands for the request's named tokens: each is the number of its block."""
@@ -114,6 +125,7 @@ class Trace:
             self.joined_sessions = len(sessions)
             order = sorted(range(len(self.requests)), key=self._arrivals_ms.__getitem__)
             self.requests = [self.requests[at] for at in order]
+            self._arrivals_ms.sort()
         self._sessions.clear()
 
     def _join(self, turns: list[tuple[int, _Row]]) -> None:
@@ -189,7 +201,7 @@ def _field(record: dict[str, Any], name: str) -> Any:
 
 
 def _time(record: dict[str, Any], name: str) -> float | None:
-    """Only sessions need times, so one that is no number is passed over."""
+    """Times are optional, so one that is no number is passed over."""
     with suppress(TypeError, ValueError):
         if math.isfinite(time_ms := float(record.get(name, "nan"))):
             return time_ms

@@ -94,5 +94,5 @@ class Leases:
             held = Held(lease.checkpoint_pages, lease.checkpoint_positions, lease.state_pages)
         if not spec.paged:  # its tokens take no pages, so nothing reads this table
             pages = page_ids(bytes(-(-self._asked[lease] // self._cache.page_size) * pages.itemsize))
-        reuse = Reuse(**lease.cached_tokens_by_tier, miss_reason=lease.miss_reason)
+        reuse = Reuse(**lease.cached_tokens_by_tier, miss_reason=lease.miss_reason, local=lease.local_tokens)
         self._batcher.granted(request, pages, reuse, held)

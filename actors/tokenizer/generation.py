@@ -198,6 +198,7 @@ def reuse_fields(prompt_tokens: int, reuse: Reuse) -> dict[str, Any]:
         "cached_tokens_details": {"device": reuse.device, "host": reuse.host, "storage": reuse.storage},
         "miss_reason": reuse.miss_reason,
         "miss_position": reuse.tokens if reuse.miss_reason else None,
+        **({} if reuse.local is None else {"local_cached_tokens": reuse.local}),
     }
 
 

@@ -61,6 +61,8 @@ class Reuse:
     host: int = 0
     storage: int = 0
     miss_reason: str | None = None
+    local: int | None = None
+    """The part of `storage` that a local store supplied, if there is one."""
 
     @property
     def tokens(self) -> int:

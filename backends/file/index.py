@@ -99,6 +99,21 @@ class Index:
             last = rows[-1][0]
             yield from _written(rows).items()
 
+    def uses(self) -> Iterator[tuple[Records, int]]:
+        """Each page's slots, and its last use in nanoseconds. No transaction stays open in between."""
+        credited = "(SELECT at FROM uses WHERE id = pages.id)" if self._has("uses") else "NULL"
+        query = f"SELECT id, records, max(used, coalesce({credited}, 0)) FROM pages WHERE id > ? ORDER BY id"
+        last = -1
+        while rows := self._read(f"{query} LIMIT 1024", [last]):
+            last = rows[-1][0]
+            yield from ((unpack(blob), used) for _, blob, used in rows)
+
+    def names(self) -> dict[str, str]:
+        return dict(self._read("SELECT prefix, name FROM names")) if self._has("names") else {}
+
+    def _has(self, table: str) -> bool:
+        return bool(self._read("SELECT 1 FROM sqlite_master WHERE name = ?", [table]))
+
     def totals(self) -> tuple[int, int, int]:
         """The capacity, the bytes used of it, and the number of values."""
         free = f"SELECT count(*) {FREE_SLOTS} AND length = lengths.length"

@@ -41,6 +41,12 @@ CREATE TRIGGER page_removed AFTER DELETE ON pages BEGIN
 END;
 COMMIT;
 """
+# Side tables, which the first release does not know. Each is made by the transaction that first needs it.
+CREDITS = (  # A page's `used` includes its credit. So one that had any has its true last use here.
+    "CREATE TABLE IF NOT EXISTS uses (id INTEGER PRIMARY KEY, at INTEGER)",
+    "CREATE TRIGGER IF NOT EXISTS use_removed AFTER DELETE ON pages BEGIN DELETE FROM uses WHERE id = old.id; END",
+)
+NAMES = "CREATE TABLE IF NOT EXISTS names (prefix TEXT, name TEXT)"
 FREE_SLOTS = "FROM slots INDEXED BY free WHERE page IS NULL"
 _ROW_BYTES = 512  # What a slot costs in the index, generously.
 _IDS_PER_QUERY = 500

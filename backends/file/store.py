@@ -13,7 +13,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored
 from kvtier.backends.buffers import length_of
 from kvtier.backends.file.connections import LOCK_TIMEOUT_S, DiskFull, error_code
 from kvtier.backends.file.index import INDEX_NAME, Index
@@ -24,13 +24,14 @@ from kvtier.backends.options import Bytes, Folder, Options, check_capacity
 from kvtier.backends.slots.files import SlotFiles
 from kvtier.backends.slots.folder import claim_folder, default_path
 from kvtier.backends.slots.pages import Chain
-from kvtier.backends.slots.uses import RecentUses
+from kvtier.backends.slots.uses import RecentUses, Use
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MAX_DEFAULT_CAPACITY = 10 << 30
 _WAIT_FOR_WRITER_S = 2.0
+_FULL = 0.9  # Evicting for values of another length leaves some slack.
 # These errors come from the index's surroundings. Any other means that its content is damaged.
 _PASSING_ERRORS = {
     sqlite3.SQLITE_BUSY,
@@ -84,8 +85,11 @@ class FileStore(Backend):
         return [key in found for key in keys]
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
+        return self.touch_with_credit(keys, 0.0)
+
+    def touch_with_credit(self, keys: Sequence[str], credit_s: float) -> list[bool]:
         if any(found := self.exists(keys)):
-            self._uses.add(page_ids(compress(keys, found)))
+            self._uses.add(page_ids(compress(keys, found)), credit_s)
         return found
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
@@ -110,6 +114,7 @@ class FileStore(Backend):
 
     def clear(self, prefix: str) -> None:
         self._run(Index.maintain, lambda transaction: transaction.clear(prefix))
+        self.retention_s = None
 
     def info(self) -> dict[str, Any]:
         capacity, used, records = self._run(Index.totals)
@@ -119,6 +124,21 @@ class FileStore(Backend):
             "used_bytes": used,
             "records": records,
         }
+
+    def name_model(self, prefix: str, name: str) -> None:
+        self._run(Index.change, lambda transaction: transaction.name_model(prefix, name))
+
+    def model_names(self) -> dict[str, str]:
+        return self._run(Index.names)
+
+    def list_values(self, prefix: str) -> Iterator[Stored]:
+        try:
+            for records, used_ns in self._run(Index.uses):
+                for key, slot in records.items():
+                    if key.startswith(prefix):
+                        yield Stored(key, slot_cost(slot[0]), used_ns / 1e9)
+        except _INDEX_ERRORS as error:
+            raise BackendError(self._failure(error)) from None
 
     def close(self) -> None:
         self._uses.close()
@@ -137,7 +157,7 @@ class FileStore(Backend):
     def _slot_files(self, folder: Path) -> SlotFiles:
         return SlotFiles(folder)
 
-    def _note_uses(self, uses: Mapping[int, int]) -> None:
+    def _note_uses(self, uses: Mapping[int, Use]) -> None:
         self._run(Index.change, lambda transaction: transaction.note_uses(uses))
 
     def _put(self, index: Index, values: Sequence[Put], ancestors: Sequence[str]) -> set[str]:
@@ -151,7 +171,13 @@ class FileStore(Backend):
             transaction.note_uses(self._uses.take())
             # Slots under this put's number are left from an earlier one.
             transaction.release_abandoned(lambda other: other != writer and is_writing(index.folder, other))
-            return transaction.reserve(chain, writer)
+            reservation, space = transaction.reserve(chain, writer), transaction.space
+            if transaction.evicted_values:
+                self.evicted_values += transaction.evicted_values
+                self.retention_s = max(0, time.time_ns() - transaction.evicted_use_ns) / 1e9
+            elif self.retention_s is not None and space.filled_bytes() < _FULL * space.budget_bytes:
+                self.retention_s = None
+            return reservation
 
         # If a write fails, giving up the number frees the reserved slots.
         with writer_number(index.folder) as writer:
@@ -253,6 +279,7 @@ def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[i
 def _erase(index: Index) -> None:
     def erase(transaction: Transaction) -> None:
         transaction.clear("")
+        transaction.forget_names()
         index.files.trim({})  # Also below slots that are being written. Their writers erase those.
 
     index.maintain(erase)

@@ -11,11 +11,13 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from kvtier.backends.buffers import length_of
-from kvtier.backends.file.rows import Records, cost_of, id_lists, pack, page_id, slot_cost, unpack
+from kvtier.backends.file.rows import CREDITS, NAMES, Records, cost_of, id_lists, pack, page_id, slot_cost, unpack
 from kvtier.backends.file.space import Space
 from kvtier.backends.slots.files import Slot, SlotFiles, new_stamp
 from kvtier.backends.slots.pages import Chain, Page, page_of
+from kvtier.backends.slots.uses import Use
 
+_MOST_NAMES = 256
 _SHRINK_STEP_BYTES = 64 << 20
 _SAVE_PAGE = """
 INSERT INTO pages
@@ -25,12 +27,12 @@ _LEAVES = "SELECT id, used FROM pages INDEXED BY leaves WHERE leaf ORDER BY used
 # A leaf, and then each parent that would be a leaf without it, if that was last used no later than ?2.
 _TAIL = """
 WITH RECURSIVE tail AS (
-    SELECT id, parent, position, records FROM pages WHERE id = ?1
+    SELECT id, parent, position, used, records FROM pages WHERE id = ?1
     UNION ALL
-    SELECT up.id, up.parent, up.position, up.records FROM tail JOIN pages AS up ON up.id = tail.parent
+    SELECT up.id, up.parent, up.position, up.used, up.records FROM tail JOIN pages AS up ON up.id = tail.parent
     WHERE up.position < tail.position AND up.used <= ?2 AND NOT EXISTS (
         SELECT 1 FROM pages WHERE parent = up.id AND position > up.position AND id != tail.id))
-SELECT id, position, records FROM tail"""
+SELECT id, position, used, records FROM tail"""
 
 Spared = Callable[[int, int], bool]
 """Whether the page with this id and position must stay."""
@@ -55,10 +57,30 @@ class Transaction:
         self.space = Space(db, files)
         self._writers: dict[int, int] = dict(db.execute("SELECT stamp, writer FROM puts"))
         self._pages: dict[int, Records] = {}
+        self.evicted_values = 0
+        self.evicted_use_ns = 0
+        """The latest use, with its credit, of a page that it has evicted."""
 
-    def note_uses(self, uses: Mapping[int, int]) -> None:
-        """Record when each of these pages was last read, in nanoseconds."""
-        self._db.executemany("UPDATE pages SET used = ?2 WHERE id = ?1 AND used < ?2", uses.items())
+    def note_uses(self, uses: Mapping[int, Use]) -> None:
+        update = "UPDATE pages SET used = ?2 + ?3 WHERE id = ?1 AND used < ?2"
+        self._db.executemany(update, [(page, *use) for page, use in uses.items()])
+        self._note_credited([(page, use.at_ns) for page, use in uses.items() if use.credit_ns])
+
+    def _note_credited(self, uses: Sequence[tuple[int, int]]) -> None:
+        if uses:
+            for statement in CREDITS:
+                self._db.execute(statement)
+            self._db.executemany("REPLACE INTO uses SELECT id, ?2 FROM pages WHERE id = ?1", uses)
+
+    def name_model(self, prefix: str, name: str) -> None:
+        self._db.execute(NAMES)
+        self._db.execute("DELETE FROM names WHERE prefix = ?", [prefix])
+        self._db.execute("INSERT INTO names VALUES (?, ?)", [prefix, name])
+        newest = f"SELECT rowid FROM names ORDER BY 1 DESC LIMIT {_MOST_NAMES}"
+        self._db.execute(f"DELETE FROM names WHERE rowid NOT IN ({newest})")
+
+    def forget_names(self) -> None:
+        self._db.execute("DROP TABLE IF EXISTS names")
 
     def release_abandoned(self, is_writing: Callable[[int], bool]) -> None:
         """Free the slots of puts that failed or died."""
@@ -97,7 +119,9 @@ class Transaction:
                     reservation.settled.update(key for later in pages[index:] for key in later.values)
                 break
         # Children first, so that their parents never enter the index of leaves.
-        self._db.executemany(_SAVE_PAGE, [(*row, now, pack(self._pages[row[0]])) for row in reversed(rows)])
+        used = now + int(chain.credit_s * 1e9)
+        self._db.executemany(_SAVE_PAGE, [(*row, used, pack(self._pages[row[0]])) for row in reversed(rows)])
+        self._note_credited([(row[0], now) for row in rows if used != now])
         if reservation.slots:
             put = [reservation.stamp, writer, pack(reservation.slots)]
             self._db.execute("INSERT INTO puts VALUES (?, ?, 0, ?)", put)
@@ -220,12 +244,14 @@ class Transaction:
         with closing(self._db.execute(_LEAVES)) as leaves:
             for (leaf, _), (_, next_used) in itertools.pairwise(itertools.chain(leaves, [(None, math.inf)])):
                 with closing(self._db.execute(_TAIL, [leaf, next_used])) as tail:
-                    for page, position, blob in tail:
+                    for page, position, used, blob in tail:
                         slots = unpack(blob).values()
                         if spared(page, position) or any(slot[2] in self._writers for slot in slots):
                             break
                         gone.append((page,))
                         self._pages[page] = {}
+                        self.evicted_values += len(slots)
+                        self.evicted_use_ns = max(self.evicted_use_ns, used)
                         for length, number, _ in slots:
                             self.space.release(length, number)
                             freed += slot_cost(length)

@@ -4,12 +4,14 @@
 --   counts         length -> slots made
 --   free:LENGTH    numbers of free slots
 --   pages:LENGTH   name -> {parent, children, time of last use, {end of key -> {slot number, stamp}}}
+--                  That time includes a credit. If a page had any, its true last use is a fifth field.
 --   leaves:LENGTH  pages that have records and no children, by time of last use
 --   reserved       stamp of a put -> {length, slot numbers, prefixes cleared meanwhile}
 --   deadlines      those stamps, by the second at which their writers count as dead
+--   names          prefix of keys -> a readable name of that model
 -- A page without records stays only to count its children.
 
-local PARENT, CHILDREN, USED, RECORDS = 1, 2, 3, 4
+local PARENT, CHILDREN, USED, RECORDS, TRULY_USED = 1, 2, 3, 4, 5
 local root, request = KEYS[1], cmsgpack.unpack(ARGV[2])
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
@@ -55,6 +57,11 @@ local function change(name)
   return page_of(name)
 end
 
+local function use(page, credit)
+  page[USED] = now + credit
+  if credit ~= 0 then page[TRULY_USED] = now end
+end
+
 local function save()
   local rows, gone, leaves, inner = {}, {}, {}, {}
   for name in pairs(changed) do
@@ -90,6 +97,8 @@ local function drop(name, endings)
   end
 end
 
+local evicted, evicted_use = 0, 0
+
 -- Evict the oldest leaves until `count` slots are freed, and hand those over.
 local function evict(count, spared, numbers)
   local rank = 0
@@ -103,6 +112,8 @@ local function evict(count, spared, numbers)
     while name and not spared[name] and #numbers + #freed < count do
       local page = page_of(name)
       local parent = page[PARENT]
+      for _ in pairs(page[RECORDS]) do evicted = evicted + 1 end
+      evicted_use = math.max(evicted_use, page[USED])
       drop(name, page[RECORDS])
       name = parent and is_leaf(pages[parent]) and pages[parent][USED] <= next_used and parent
     end
@@ -138,16 +149,20 @@ function operations.peek(names)
   return rows
 end
 
-function operations.use(names)
+function operations.use(names, credits)
   for _, each in ipairs(lengths()) do
     select_length(each)
     for i, row in ipairs(rows_of(names)) do
-      if row then remember(names[i], row)[USED], changed[names[i]] = now, true end
+      if row then
+        use(remember(names[i], row), credits[i])
+        changed[names[i]] = true
+      end
     end
     save()
   end
 end
 
+-- Returns the slots, how many values were evicted, and how long ago the latest of those was used.
 function operations.reserve(stamp, seconds, wanted_length, limit, count, parent, names)
   for _, dead in ipairs(redis.call('ZRANGEBYSCORE', root .. 'deadlines', 0, time[1])) do abandon(dead) end
   select_length(wanted_length)
@@ -165,7 +180,7 @@ function operations.reserve(stamp, seconds, wanted_length, limit, count, parent,
   evict(count, spared, numbers)
   redis.call('HSET', root .. 'reserved', stamp, cmsgpack.pack({length, numbers, {}}))
   redis.call('ZADD', root .. 'deadlines', time[1] + seconds, stamp)
-  return numbers
+  return {numbers, evicted, now - evicted_use}
 end
 
 local function is_cleared(key, prefixes)
@@ -175,7 +190,7 @@ local function is_cleared(key, prefixes)
 end
 
 -- The keys take the put's slots in order. Returns a digit for each that got one: 0 if it was cleared since.
-function operations.confirm(stamp, names, parents, endings)
+function operations.confirm(stamp, names, parents, endings, credit)
   local numbers, cleared = end_put(stamp)
   if not numbers then return '' end
   local stored = {}
@@ -194,7 +209,7 @@ function operations.confirm(stamp, names, parents, endings)
       end
       stored[#stored + 1] = is_kept and '1' or '0'
     end
-    page[USED] = now
+    use(page, credit)
     if was_empty and next(records) and parents[i] then
       local parent = change(parents[i])
       parent[CHILDREN], page[PARENT] = parent[CHILDREN] + 1, parents[i]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import compress
 from pathlib import Path
@@ -16,21 +16,22 @@ from typing import Any
 import msgpack
 from valkey.exceptions import NoScriptError
 
-from kvtier.backends.base import BackendError
+from kvtier.backends.base import BackendError, Stored
 from kvtier.backends.slots.files import new_stamp, slot_bytes
 from kvtier.backends.slots.pages import Page, page_of
-from kvtier.backends.slots.uses import RecentUses
+from kvtier.backends.slots.uses import RecentUses, Use
 from kvtier.backends.valkey.connection import Server
 
 _RESERVATION_S = 120  # After this a writer counts as dead, and its slots are taken back.
 _PAGES_PER_RUN = 256
+_FULL = 0.9  # Whole pages are evicted, which leaves some slots free.
 _SCRIPT = Path(__file__).with_suffix(".lua").read_bytes()
 _SCRIPT_SHA1 = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
 
 class SharedIndex:
     def __init__(self, server: Server, name: str, capacity_bytes: int) -> None:
-        memory = server.memory()
+        memory = server.facts("memory")
         if memory.get("maxmemory") and (policy := memory["maxmemory_policy"]).startswith("allkeys"):
             raise BackendError(
                 f"{server.location} may evict parts of the index, which loses their slots for good: "
@@ -40,15 +41,17 @@ class SharedIndex:
         self._root = f"kvtier:hf3fs:v1:{name}:"
         self._capacity_bytes = capacity_bytes
         self._uses = RecentUses[str](self._note_uses)
+        self.evicted_values = 0
+        self.retention_s: float | None = None
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         names = list(set(map(page_of, keys)))
         found = {key for rows in self._run("peek", names) for key in _records(zip(names, rows, strict=True))}
         return [key in found for key in keys]
 
-    def touch(self, keys: Sequence[str]) -> list[bool]:
+    def touch(self, keys: Sequence[str], credit_s: float) -> list[bool]:
         found = self.exists(keys)
-        self._uses.add(map(page_of, compress(keys, found)))
+        self._uses.add(map(page_of, compress(keys, found)), credit_s)
         return found
 
     def ends_of(self, chain: Sequence[str], recent: int) -> list[str]:
@@ -78,13 +81,21 @@ class SharedIndex:
         spared = {name for page in pages for name in (page.name, page.parent) if name}
         spared.update(map(page_of, kept))
         parent = pages[0].parent or False
-        return stamp, self._run("reserve", stamp, _RESERVATION_S, length, limit, count, parent, list(spared))
+        numbers, evicted, age_us = self._run(
+            "reserve", stamp, _RESERVATION_S, length, limit, count, parent, list(spared)
+        )
+        self.evicted_values += evicted
+        if evicted:
+            self.retention_s = max(0, age_us) / 1e6
+        elif self.retention_s is not None and self._filled().get(length, 0) < _FULL * limit:
+            self.retention_s = None
+        return stamp, numbers
 
-    def confirm(self, stamp: int, pages: Sequence[Page]) -> set[str]:
+    def confirm(self, stamp: int, pages: Sequence[Page], credit_s: float = 0.0) -> set[str]:
         """Publish a put's slots. Returns its keys, less those that were cleared or given up meanwhile."""
         names, parents = [page.name for page in pages], [page.parent or False for page in pages]
         endings = [[key[len(page.name) :] for key in page.values] for page in pages]
-        digits = self._run("confirm", stamp, names, parents, endings).decode()
+        digits = self._run("confirm", stamp, names, parents, endings, int(credit_s * 1e6)).decode()
         keys = [key for page in pages for key in page.values]
         return {key for key, digit in zip(keys, digits, strict=False) if digit == "1"}
 
@@ -101,6 +112,25 @@ class SharedIndex:
 
     def clear(self, prefix: str) -> None:
         self._run("cancel", prefix)
+        for _, rows in self._scan():
+            self.drop(key for key in _records(rows) if key.startswith(prefix))
+
+    def list_values(self, prefix: str) -> Iterator[Stored]:
+        for length, rows in self._scan():
+            for name, row in rows:
+                _, _, used_us, endings, *truly_used_us = msgpack.unpackb(row)
+                for key in (name + ending for ending in endings):
+                    if key.startswith(prefix):
+                        yield Stored(key, slot_bytes(length), max([used_us, *truly_used_us]) / 1e6)
+
+    def name_model(self, prefix: str, name: str) -> None:
+        self._server.set_name(f"{self._root}names", prefix, name)
+
+    def model_names(self) -> dict[str, str]:
+        return self._server.names(f"{self._root}names")
+
+    def _scan(self) -> Iterator[tuple[int, list[tuple[str, bytes]]]]:
+        """Every page's name and row, a few of one length at a time."""
         for length in self._filled():
             cursor = None
             while cursor != 0:
@@ -108,8 +138,7 @@ class SharedIndex:
                     cursor, rows = self._server.client.hscan(
                         f"{self._root}pages:{length}", cursor or 0, count=_PAGES_PER_RUN
                     )
-                records = _records((name.decode(), row) for name, row in rows.items())
-                self.drop(key for key in records if key.startswith(prefix))
+                yield length, [(name.decode(), row) for name, row in rows.items()]
 
     def used_bytes(self) -> int:
         return sum(slot_bytes(length) * count for length, count in self._filled().items())
@@ -117,11 +146,12 @@ class SharedIndex:
     def close(self) -> None:
         self._uses.close()
 
-    def _note_uses(self, uses: Iterable[str]) -> None:
+    def _note_uses(self, uses: Mapping[str, Use]) -> None:
         """A few at a time, as a script holds up the server."""
         names = list(uses)
         for start in range(0, len(names), _PAGES_PER_RUN):
-            self._run("use", names[start : start + _PAGES_PER_RUN])
+            some = names[start : start + _PAGES_PER_RUN]
+            self._run("use", some, [uses[name].credit_ns // 1000 for name in some])
 
     def _filled(self) -> dict[int, int]:
         counts = [int(number) for number in self._run("filled")]

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored
 from kvtier.backends.buffers import by_length
 from kvtier.backends.hf3fs.index import SharedIndex
 from kvtier.backends.options import Bytes, Folder, Options, Seconds, check_capacity
@@ -54,7 +54,10 @@ class Hf3fsStore(Backend):
         return self._index.exists(keys) if keys else []
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
-        return self._index.touch(keys) if keys else []
+        return self.touch_with_credit(keys, 0.0)
+
+    def touch_with_credit(self, keys: Sequence[str], credit_s: float) -> list[bool]:
+        return self._index.touch(keys, credit_s) if keys else []
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         return list(self.get_each(keys, targets))
@@ -74,6 +77,7 @@ class Hf3fsStore(Backend):
         stored: set[str] = set()
         for length, places in by_length([value.buffers for value in values]).items():
             stored |= self._put([values[place] for place in places], ancestors, length)
+        self.evicted_values, self.retention_s = self._index.evicted_values, self._index.retention_s
         return [value.key in stored for value in values]
 
     def clear(self, prefix: str) -> None:
@@ -86,6 +90,15 @@ class Hf3fsStore(Backend):
             "used_bytes": self._index.used_bytes(),
         }
 
+    def name_model(self, prefix: str, name: str) -> None:
+        self._index.name_model(prefix, name)
+
+    def model_names(self) -> dict[str, str]:
+        return self._index.model_names()
+
+    def list_values(self, prefix: str) -> Iterator[Stored]:
+        return self._index.list_values(prefix)
+
     def close(self) -> None:
         self._index.close()
         self._server.close()
@@ -94,20 +107,20 @@ class Hf3fsStore(Backend):
 
     def _put(self, values: Sequence[Put], ancestors: Sequence[str], length: int) -> set[str]:
         """A key that is there already keeps its slot, and the one written here is freed again."""
-        pages = Chain(values, ancestors).pages
+        chain = Chain(values, ancestors)
         # Only a chain that nearly fills the store would evict its own pages.
         is_long = 2 * self._ranks * len(ancestors) * length > self._options.capacity
         kept = self._index.ends_of(ancestors, _BATCHES_IN_FLIGHT * len(values)) if is_long else []
-        stamp, numbers = self._index.reserve(pages, length, kept)
+        stamp, numbers = self._index.reserve(chain.pages, length, kept)
         slots = [(length, number, stamp) for number in numbers]
-        buffers = [value.buffers for page in pages for value in page.values.values()]
+        buffers = [value.buffers for page in chain.pages for value in page.values.values()]
         with self._errors(), closing(self._open_files(os.O_RDWR)) as files:
             try:
                 files.write(list(zip(slots, buffers, strict=False)))
             except OSError:  # Not after a time-out: 3FS may still write to the slots, so they stay reserved.
                 self._index.abandon(stamp)
                 raise
-        return self._index.confirm(stamp, pages)
+        return self._index.confirm(stamp, chain.pages, chain.credit_s)
 
     def _open_files(self, access: int) -> SlotFiles:
         """For one call. A network mount shows a machine's writes to those who open after it has closed.

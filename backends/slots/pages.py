@@ -26,6 +26,7 @@ class Chain:
 
     def __init__(self, values: Sequence[Put], ancestors: Sequence[str]) -> None:
         self._ancestors, self._start = ancestors, values[0].position if values and ancestors else 0
+        self.credit_s = max((value.credit_s for value in values), default=0.0)
         pages: dict[str, Page] = {}
         previous, previous_position = page_of(ancestors[-1]) if ancestors else None, 0
         for value in values:

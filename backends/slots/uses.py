@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from kvtier.backends.base import BackendError
 
@@ -16,21 +16,26 @@ T = TypeVar("T")
 _NOTE_AFTER_S = 1.0
 
 
-class RecentUses(Generic[T]):
-    """When each page was last read, in nanoseconds. Whatever no one takes in time is given to `note`."""
+class Use(NamedTuple):
+    at_ns: int
+    credit_ns: int
 
-    def __init__(self, note: Callable[[dict[T, int]], None]) -> None:
+
+class RecentUses(Generic[T]):
+    """Each page's last use. Whatever no one takes in time is given to `note`."""
+
+    def __init__(self, note: Callable[[dict[T, Use]], None]) -> None:
         self._note = note
         self._lock = threading.Lock()
-        self._uses: dict[T, int] = {}
+        self._uses: dict[T, Use] = {}
         self._timer: threading.Timer | None = None
 
-    def add(self, pages: Iterable[T]) -> None:
+    def add(self, pages: Iterable[T], credit_s: float = 0.0) -> None:
         with self._lock:
-            self._uses.update(dict.fromkeys(pages, time.time_ns()))
+            self._uses.update(dict.fromkeys(pages, Use(time.time_ns(), int(credit_s * 1e9))))
             self._flush_soon()
 
-    def take(self) -> dict[T, int]:
+    def take(self) -> dict[T, Use]:
         with self._lock:
             uses, self._uses = self._uses, {}
         return uses

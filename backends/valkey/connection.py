@@ -60,11 +60,20 @@ class Server:
             finally:
                 pool.release(connection)
 
-    def memory(self) -> dict[str, Any]:
-        """The server's facts about its memory. None of them if this user may not ask."""
+    def facts(self, section: str) -> dict[str, Any]:
+        """A section of the server's INFO. Empty if this user may not ask."""
         with self.errors(), suppress(valkey.ResponseError):
-            return dict(self.client.info("memory"))
+            return dict(self.client.info(section))
         return {}
+
+    def set_name(self, table: str, prefix: str, name: str) -> None:
+        with self.errors():
+            self.client.hset(table, prefix, name)
+
+    def names(self, table: str) -> dict[str, str]:
+        with self.errors():
+            rows = self.client.hgetall(table)
+        return {prefix.decode(errors="replace"): name.decode(errors="replace") for prefix, name in rows.items()}
 
     def close(self) -> None:
         self.client.connection_pool.disconnect()

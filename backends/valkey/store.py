@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import valkey
 
-from kvtier.backends.base import Backend, Buffers, Context, Put
+from kvtier.backends.base import Backend, Buffers, Context, Put, Stored
 from kvtier.backends.buffers import length_of, scatter
 from kvtier.backends.options import Options, Seconds
 from kvtier.backends.valkey.connection import Server, glob_of
+
+_NAMES = "kvtier:names"
+_LOOK_EVERY_S = 1.0
+_SAMPLED_KEYS = 40
+_FULL = 0.9
 
 
 class ValkeyOptions(Options):
@@ -25,6 +32,9 @@ class ValkeyStore(Backend):
         parsed = ValkeyOptions.parse(options)
         self._server = Server(parsed.url, parsed.timeout_s)
         self._client = self._server.client
+        self._looks = context.rank == 0  # The server counts its evictions for all ranks.
+        self._look_s = 0.0
+        self._evicted_before: int | None = None
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         with self._server.errors():
@@ -45,21 +55,37 @@ class ValkeyStore(Backend):
             return map(scatter, self._client.mget(keys) if keys else [], targets)
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
+        if self._looks and time.monotonic() >= self._look_s:
+            self._look_s = time.monotonic() + _LOOK_EVERY_S
+            self._look_at_evictions()
         with self._server.connection() as connection:
             connection.send_packed_command([piece for value in values for piece in _set_command(value)])
             return [_was_stored(connection) for _ in values]
 
     def clear(self, prefix: str) -> None:
         with self._server.errors():
-            cursor = None
-            while cursor != 0:
-                cursor, keys = self._client.scan(cursor or 0, match=glob_of(prefix), count=1000)
-                if keys:
-                    self._client.unlink(*keys)
+            for keys in self._scan(prefix):
+                self._client.unlink(*keys)
+        self.retention_s = None
+
+    def name_model(self, prefix: str, name: str) -> None:
+        self._server.set_name(_NAMES, prefix, name)
+
+    def model_names(self) -> dict[str, str]:
+        return self._server.names(_NAMES)
+
+    def list_values(self, prefix: str) -> Iterator[Stored]:
+        with self._server.errors():
+            for keys in self._scan(prefix):
+                # STRLEN would count as a use.
+                sizes, idle_s = self._ask_each(keys, "MEMORY USAGE"), self._ask_each(keys, "OBJECT", "IDLETIME")
+                for key, size, idle in zip(keys, sizes, idle_s, strict=True):
+                    used_s = None if idle is None else time.time() - idle
+                    yield Stored(key.decode(errors="replace"), size or 0, used_s)
 
     def info(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"location": self._server.location}
-        if not (memory := self._server.memory()):
+        if not (memory := self._server.facts("memory")):
             return facts
         if memory.get("maxmemory"):
             facts["capacity_bytes"] = memory["maxmemory"]
@@ -67,6 +93,38 @@ class ValkeyStore(Backend):
 
     def close(self) -> None:
         self._server.close()
+
+    def _look_at_evictions(self) -> None:
+        """Under LRU, keys lie idle for any time up to the retention, and a few stragglers for longer."""
+        if (evicted := self._server.facts("stats").get("evicted_keys")) is None:
+            return
+        before, self._evicted_before = self._evicted_before, evicted
+        if before is not None and evicted > before:
+            self.evicted_values += evicted - before
+            with self._server.errors():
+                pipeline = self._client.pipeline(transaction=False)
+                for _ in range(_SAMPLED_KEYS):
+                    pipeline.randomkey()
+                keys = [key for key in pipeline.execute(raise_on_error=False) if isinstance(key, bytes)]
+                idle_s = sorted(filter(None, self._ask_each(keys, "OBJECT", "IDLETIME")))
+            self.retention_s = idle_s[len(idle_s) * 4 // 5] * 5 / 4 if idle_s else None
+        elif self.retention_s is not None:
+            facts = self.info()
+            if facts.get("used_bytes", 0) < _FULL * facts.get("capacity_bytes", float("inf")):
+                self.retention_s = None
+
+    def _scan(self, prefix: str) -> Iterator[list[bytes]]:
+        cursor = None
+        while cursor != 0:
+            cursor, keys = self._client.scan(cursor or 0, match=glob_of(prefix), count=1000)
+            if keys:
+                yield keys
+
+    def _ask_each(self, keys: Sequence[bytes], *command: str) -> list[int | None]:
+        """None for a key that is gone, and where the server's policy or this user's rights do not allow it."""
+        with self._server.connection() as connection:
+            connection.send_packed_command(connection.pack_commands([(*command, key) for key in keys]))
+            return [_number(connection) for _ in keys]
 
     def _for_each(self, command: str, keys: Sequence[str]) -> list[bool]:
         pipeline = self._client.pipeline(transaction=False)
@@ -81,6 +139,13 @@ def _set_command(value: Put) -> list[bytes | memoryview]:
     words, end = (3, b"\r\n") if value.replace else (4, b"\r\n$2\r\nNX\r\n")
     start = b"*%d\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n" % (words, len(key), key, length_of(value.buffers))
     return [start, *value.buffers, end]
+
+
+def _number(connection: Any) -> int | None:
+    with suppress(valkey.ResponseError):
+        number: int | None = connection.read_response()
+        return number
+    return None
 
 
 def _was_stored(connection: Any) -> bool:

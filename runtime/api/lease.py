@@ -88,6 +88,11 @@ class Lease(Pending[None]):
         return {"device": grant.device, "host": grant.host, "storage": grant.storage}
 
     @property
+    def local_tokens(self) -> int | None:
+        """Those of storage's tokens that its `local` store supplied. None if it has none."""
+        return self._granted().local
+
+    @property
     def miss_reason(self) -> str | None:
         """Why no more tokens were reused. None if all were that could be."""
         return self._granted().miss_reason

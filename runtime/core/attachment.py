@@ -12,10 +12,10 @@ from kvtier.runtime.core.jobs import Kind, Report
 from kvtier.runtime.core.state import State
 from kvtier.runtime.core.tasks import NOBODY, Task
 from kvtier.runtime.operations import SetStorage
-from kvtier.runtime.store.changes import changed_options
+from kvtier.runtime.store.changes import KEY_FILE, changed_options
 
 _BACKEND, _OPTIONS = "hicache_storage_backend", "hicache_storage_backend_extra_config"
-_CORES_OWN = StorageTuning.model_fields.keys() - {"extra_backend_tag"}
+_CORES_OWN = {name for name in StorageTuning.model_fields if name.startswith("prefetch_")}
 _RETRY_S = 2.0
 
 
@@ -34,6 +34,9 @@ class Attachment:
         self._job = 0
         self._swapped_at = 0  # jobs before this one may still be with an earlier store
         self._last_options = {config.hicache_storage_backend: config.hicache_storage_backend_extra_config}
+        self._has_lossy_pages = _is_lossy(config)
+        """Memory may hold pages that came through a codec, or were computed after such pages."""
+        self._key_file = config.hicache_storage_backend_extra_config.get(KEY_FILE)
         self._retry_s = 0.0
         if missing:
             self._turn.wake_at(self._retry_s)
@@ -67,7 +70,9 @@ class Attachment:
     def _begin_change(self, change: SetStorage) -> None:
         old = {name: getattr(self.config, name) for name in StorageConfig.model_fields}
         backend = str(change.settings.get(_BACKEND, old[_BACKEND]))
-        options = changed_options(self._last_options.get(backend, {}), change.option_changes)
+        # A key follows to another backend, or a change of store would write in the clear.
+        sealed = {KEY_FILE: self._key_file} if self._key_file else {}
+        options = changed_options(self._last_options.get(backend, {}) | sealed, change.option_changes)
         try:
             self._new = StorageConfig.model_validate(old | {_OPTIONS: options} | change.settings)
         except ValidationError as error:
@@ -77,6 +82,8 @@ class Attachment:
             self._end().finish()
         elif backend != "none" and not self._state.options.host_pages:
             self._end().fail("storage cannot be attached while the radix cache is disabled", "misuse")
+        elif self._ends_lossiness() and not self._state.options.device_pages:
+            self._end().fail("an engine may hold pages that came through the codec; restart it instead", "misuse")
         else:
             self._step, self._job = Kind.OPEN, self._turn.order(Kind.OPEN, self._new.model_dump(mode="json"))
 
@@ -114,6 +121,9 @@ class Attachment:
         if step is Kind.OPEN:
             self._turn.order(Kind.DISCARD)
         elif step is Kind.SWAP:  # every rank gets to it, even if late
+            if self._ends_lossiness():
+                self._state.flush(stale=True)
+                self._has_lossy_pages = False
             self._apply()
             self.missing = False
         if step in (Kind.SWAP, Kind.CLEAR):
@@ -127,6 +137,17 @@ class Attachment:
         self.config = config = self._new
         self._last_options[config.hicache_storage_backend] = config.hicache_storage_backend_extra_config
         self._state.options.tune(config)
+        self._has_lossy_pages |= _is_lossy(config)
+        if config.hicache_storage_backend != "none":
+            self._key_file = config.hicache_storage_backend_extra_config.get(KEY_FILE)
+
+    def _ends_lossiness(self) -> bool:
+        return self._has_lossy_pages and self._new.hicache_storage_backend != "none" and not _is_lossy(self._new)
+
+
+def _is_lossy(config: StorageConfig) -> bool:
+    codec = config.hicache_storage_backend_extra_config.get("codec", "none")
+    return config.hicache_storage_backend != "none" and codec != "none"
 
 
 def _store(config: StorageConfig) -> tuple[str, dict[str, Any]]:

@@ -17,6 +17,8 @@ class Backlog(OrderedDict[Node, int]):
         self.epoch = 1
         """It changes whenever nothing is known any more of what storage holds."""
         self.ticket = 0
+        self.is_choosy = False
+        """The store is full, so it gets a node only once the policy has found that worth keeping."""
         # Those that can move on now. The rest wait for the job that fills their host pages.
         self.on_host: OrderedDict[Node, None] = OrderedDict()
         self.on_device: OrderedDict[Node, None] = OrderedDict()
@@ -27,6 +29,8 @@ class Backlog(OrderedDict[Node, int]):
         """Whether storage should get `node` once the host has it."""
         options = self._options
         if not (options.storage and node.storable and node.alive and node.stored != self.epoch):
+            return False
+        if self.is_choosy and (node.note is None or not node.keep):
             return False
         return node.hits > 0 or options.write_policy != "write_through_selective"
 
@@ -67,5 +71,6 @@ class Backlog(OrderedDict[Node, int]):
 
     def forget_storage(self) -> None:
         self.epoch += 1
+        self.is_choosy = False
         for queue in (self, self.on_host, self.on_device):
             queue.clear()

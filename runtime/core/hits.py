@@ -23,6 +23,7 @@ class Hits:
         self._page_size = page_size
         self._prompt_tokens = 0
         self._hit_tokens = {"device": 0, "host": 0, "storage": 0}
+        self._local_hit_tokens = 0
         self._misses = dict.fromkeys(_MISS_REASONS, 0)
         self._miss_tokens = dict.fromkeys(_MISS_REASONS, 0)
 
@@ -33,6 +34,7 @@ class Hits:
         for tier in self._hit_tokens:
             self._hit_tokens[tier] += reuse[tier]
             missed -= reuse[tier]
+        self._local_hit_tokens += reuse.get("local") or 0
         if reason := reuse["miss_reason"]:
             self._misses[reason] += 1
             self._miss_tokens[reason] += max(0, missed)
@@ -41,6 +43,7 @@ class Hits:
         return {
             "prompt_tokens": self._prompt_tokens,
             "hit_tokens": dict(self._hit_tokens),
+            "local_hit_tokens": self._local_hit_tokens,
             "misses": dict(self._misses),
             "miss_tokens": dict(self._miss_tokens),
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -52,6 +53,12 @@ class Order:
     """Of its pages. A backup has its whole chain's, in a buffer that later backups may lengthen."""
     settings: dict[str, Any] | None = None
     """The fields of a `StorageConfig`, for `OPEN`."""
+    credit_s: float = 0.0
+    """A backup or a touch counts as a use so much later than it is. It is never positive."""
+    exact_from: int = sys.maxsize
+    """The place in the chain at which a checkpoint begins, which no codec may touch."""
+    earlier: bytes = b""
+    """The hashes of the pages before a prefetch's own, if a local store needs them to chain those."""
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +70,8 @@ class Job(Order):
     """Its device pages are an engine's own."""
     good: int = 0
     cancelled: bool = False
+    local: int = 0
+    """How many of a prefetch's good pages came from the local store."""
     ticket: int | None = None
     """A backup's place in the order that drains wait for."""
     leaving: Pages = field(default_factory=page_ids)
@@ -85,3 +94,7 @@ class Report(NamedTuple):
     """Before the end, it says that no more pages will be good."""
     error: str = ""
     """Why a job on the store as a whole failed."""
+    local: int = 0
+    """How many of the good pages the local store supplied."""
+    retention_s: float | None = None
+    """How long after its last use the store evicts a page without credit. None while it has room."""

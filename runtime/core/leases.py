@@ -131,6 +131,9 @@ class Lease:
     stored_to: int = 0
     fetched_from: int | None = None
     fetched_to: int = 0
+    read: int = 0
+    read_locally: int = 0
+    """The pages that storage has supplied while it waited, and those of them from the local store."""
 
     committed_tokens: int = 0
     committed_s: float = 0.0

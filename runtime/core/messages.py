@@ -115,6 +115,7 @@ class Granted:
     host: int
     storage: int
     miss_reason: str | None
+    local: int | None = None
 
 
 @dataclass

@@ -130,6 +130,7 @@ class Operations:
             "healthy": not self._attachment.missing,
             "prefetch_policy": config.hicache_storage_prefetch_policy,
             "write_policy": config.hicache_write_policy,
+            "skipped_tokens": self._state.keeping.skipped_pages * self._state.options.page_size,
         }
         stats["requests"] = self.hits.report()
         stats["transfers"] = {kind: tuple(copied) for kind, copied in self.copied.items()}

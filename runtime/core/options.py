@@ -29,6 +29,8 @@ class Options:
 
     # These can change while the core runs.
     storage: bool = False
+    local: bool = False
+    """The store has a local one in front of it."""
     write_policy: str = "write_through"
     prefetch_policy: str = "wait_complete"
     prefetch_threshold: int = 256
@@ -52,6 +54,7 @@ class Options:
 
     def tune(self, config: StorageConfig) -> None:
         tuning = StorageTuning.model_validate(config.hicache_storage_backend_extra_config)
+        self.local = tuning.local is not None
         self.write_policy = config.hicache_write_policy
         self.prefetch_policy = config.hicache_storage_prefetch_policy
         self.prefetch_threshold = tuning.prefetch_threshold

@@ -8,7 +8,7 @@ from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.patience import LONGEST_WAIT_S, Patience
 from kvtier.runtime.core.saving import Saving
 from kvtier.runtime.core.transfers import Transfers
-from kvtier.runtime.core.tree import Node
+from kvtier.runtime.core.tree import Node, path
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES, chain
 
@@ -98,6 +98,11 @@ class Prefetch:
         job = self._transfers.fill(Kind.PREFETCH, nodes, page_ids(), host[:count])
         at = (start - (lease.probed_from or 0)) * HASH_BYTES
         job.hashes = lease.hashes[at : at + count * HASH_BYTES]
+        if lease.key.checkpoint:
+            job.exact_from = lease.key.checkpoint.start
+        if options.local:
+            tiers.tree.last_hash(nodes[0].parent)
+            job.earlier = b"".join([node.hashes for node in path(nodes[0].parent)])
         return job
 
     def learn(self, lease: Lease, job: Job, fault: Fault) -> None:

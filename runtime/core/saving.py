@@ -8,6 +8,7 @@ from itertools import chain
 
 from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.core.keeping import Keeping
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.transfers import STALL_S, Transfers
 from kvtier.runtime.core.tree import Node, path
@@ -17,7 +18,8 @@ _MOST_BACKUPS = 64
 
 
 class Saving:
-    def __init__(self, transfers: Transfers) -> None:
+    def __init__(self, transfers: Transfers, keeping: Keeping) -> None:
+        self._keeping = keeping
         self._transfers, self._tiers, self._options = transfers, transfers.tiers, transfers.options
         self.sent_pages = 0
         self._chains: dict[bytes, bytearray] = {}  # the hashes of the latest backups' chains, by their last
@@ -66,6 +68,9 @@ class Saving:
         self._transfers.backups[job] = None
         self.sent_pages += job.count
         job.ticket, job.host = tiers.unsaved.remove(node), node.host[:]
+        job.credit_s = self._keeping.credit_s(node)
+        if node.checkpoint:
+            job.exact_from = node.start
         node.stored = tiers.unsaved.epoch
         tiers.pin_host(node, node.start)
 

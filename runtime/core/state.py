@@ -11,6 +11,7 @@ from kvtier.runtime.core.demotion import Demotion
 from kvtier.runtime.core.eviction.adaptive import Adaptive
 from kvtier.runtime.core.eviction.policy import RANKS, Policy
 from kvtier.runtime.core.jobs import TRANSFERS, Job, Kind, Report
+from kvtier.runtime.core.keeping import Keeping
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.pins import Pins
@@ -39,8 +40,9 @@ class State:
             options, Adaptive(options.page_size) if name == "adaptive" else Policy(RANKS[name])
         )
         self.transfers = transfers = Transfers(self.tiers, options, self.turn)
-        self.saving = Saving(transfers)
-        self.touches = Touches(transfers, self.saving)
+        self.keeping = Keeping(self.tiers, self.turn)
+        self.saving = Saving(transfers, self.keeping)
+        self.touches = Touches(transfers, self.saving, self.keeping)
         self.prefetch = Prefetch(transfers, self.saving)
         self.pins = Pins(transfers)
         self.checkpoints = Checkpoints(transfers, self.saving, self.touches, self.pins)
@@ -131,12 +133,14 @@ class State:
                 found = (
                     min(lease.cached, lease.resume.found) if lease.resume else lease.cached - lease.tiers()[2]
                 )
-                self.touches.used(nodes, found)
+                self.touches.used(nodes, lease.cached if self._touches_reads() else found)
             if lease.resume:
                 tiers.policy.closed(nodes, lease, tiers.tree, runs := self.checkpoints.runs(lease.resume))
                 self.checkpoints.used(lease, lease.resume, runs)
             else:
                 tiers.policy.closed(nodes, lease, tiers.tree)
+            if self.options.storage:
+                self.keeping.closed(path(last), lease)
             if self.options.host_pages:
                 if not self.touches.jobs:  # which find their nodes again by way of their parents
                     tiers.mend(path(last))
@@ -150,6 +154,10 @@ class State:
             tiers.device.give(lease.resume.spare)
         self.admission.release(lease)
         self.move_on()
+
+    def _touches_reads(self) -> bool:
+        """A read is a use, but it carries no credit, and a local one does not reach the shared store."""
+        return self.options.local or self.tiers.unsaved.is_choosy
 
     def move_on(self) -> None:
         """Pages may have become free."""
@@ -263,15 +271,31 @@ class State:
 
     def report(self, report: Report) -> None:
         job, ended, fault = self.transfers.jobs[report.id], report.ended, report.fault
+        if job.kind is Kind.BACKUP and ended and not job.cancelled:
+            self.keeping.heard(report.retention_s)
+        before = job.good
         self.transfers.report(job, report.good, ended)
         over = ended or fault is not Fault.NONE  # nobody waits for I/O that will bring no more
+        if self.options.local:
+            self._follow_levels(job, report, job.good - before)
         if job.kind is Kind.TOUCH and over:
             self.touches.report(job, fault if ended else Fault.FAILED)
         if ended or job.kind.source == "storage":
             self.admission.report(job, over, fault)
-        if ended:
+        if over:
             self.saving.save()
         self.touches.step()
+
+    def _follow_levels(self, job: Job, report: Report, more: int) -> None:
+        """`more` of the job's pages are good, with a local store in front of the shared one."""
+        if job.kind is Kind.BACKUP and not report.ended and report.fault is not Fault.NONE:
+            self.transfers.give_up(job, report.good)
+        local = max(0, min(more, report.local - job.local))
+        job.local += local
+        for lease in self.transfers.waiters.get(job, ()):
+            if job.kind is (Kind.PROBE if lease.purpose is Purpose.LOOK else Kind.PREFETCH):
+                lease.read += more
+                lease.read_locally += local
 
     def expire(self) -> None:
         self.pins.expire()
@@ -284,12 +308,15 @@ class State:
         (device, host, storage), size = lease.tiers(), self.options.page_size
         if not self.options.host_tier:  # what lies in a mere buffer counts for storage
             host, storage = 0, host + storage
-        return {
+        reuse = {
             "device": device * size,
             "host": host * size,
             "storage": storage * size,
             "miss_reason": lease.miss_reason,
         }
+        if self.options.local:  # by their shares, since a checkpoint's pages stand for other tokens
+            reuse["local"] = storage * lease.read_locally // max(1, lease.read) * size
+        return reuse
 
     def stats(self) -> dict[str, Any]:
         """Sizes are in tokens."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from kvtier.runtime.core.jobs import Job, Kind
+from kvtier.runtime.core.keeping import Keeping
 from kvtier.runtime.core.saving import Saving
 from kvtier.runtime.core.transfers import Transfers
 from kvtier.runtime.core.tree import Node, path
@@ -24,8 +25,8 @@ class Touches:
     So do pages that were queued before a use and are written after its round, which then is told again.
     """
 
-    def __init__(self, transfers: Transfers, saving: Saving) -> None:
-        self._transfers, self._saving = transfers, saving
+    def __init__(self, transfers: Transfers, saving: Saving, keeping: Keeping) -> None:
+        self._transfers, self._saving, self._keeping = transfers, saving, keeping
         self._tiers, self._turn = transfers.tiers, transfers.turn
         self.rounds = 0
         """Those that have ended."""
@@ -75,7 +76,7 @@ class Touches:
             if tail in untouched:
                 self._tiers.tree.last_hash(tail)
                 hashes, node = [], tail
-                while node in untouched:
+                while node in untouched and node.keep == tail.keep:
                     del untouched[node]
                     hashes.append(node.hashes)
                     node = node.parent
@@ -90,7 +91,7 @@ class Touches:
                 self._runs.pop()
             )  # the longest chains last, since they hold the shared heads
             job = self._transfers.begin(Kind.TOUCH, start, tail.end - start)
-            job.hashes, self.jobs[job] = hashes, tail
+            job.hashes, job.credit_s, self.jobs[job] = hashes, self._keeping.credit_s(tail), tail
         if not self.jobs:
             self.rounds += 1
             rest_s = _REST_PER_WORK * (self._turn.now_s - self._began_s)
@@ -113,7 +114,8 @@ class Touches:
                         tiers.tree.cut(node, missing)
                     node.stored = 0
                     tiers.untouched.pop(node, None)
-                    tiers.unsaved.add(node, ticket=0)  # which every drain waits for
+                    if node.keep or not tiers.unsaved.is_choosy:
+                        tiers.unsaved.add(node, ticket=0)  # which every drain waits for
         self._send()
 
     def forget(self) -> None:

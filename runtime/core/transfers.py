@@ -87,10 +87,20 @@ class Transfers:
         if job.kind.target == "host":
             self._leave_nodes(job)
         elif job.kind is Kind.BACKUP:
-            del self.backups[job]
-            self.pages_in_flight[job.kind] -= job.count
+            self._pass_over(job)
         for lease in self.waiters.pop(job, ()):
             lease.job = None
+
+    def give_up(self, job: Job, good: int) -> None:
+        """One level of a stack hangs on this backup, and must not keep later pages from the other."""
+        if not job.cancelled:
+            self._lose(job, good)
+            job.cancelled = True
+            self._pass_over(job)
+
+    def _pass_over(self, backup: Job) -> None:
+        del self.backups[backup]
+        self.pages_in_flight[backup.kind] -= backup.count
 
     def stalled(self) -> Iterator[Job]:
         return takewhile(lambda job: self.turn.now_s >= job.began_s + STALL_S, self.jobs.values())
@@ -180,15 +190,17 @@ class Transfers:
         tiers.unpin_host(tail, job.start)
 
     def _end_backup(self, job: Job, good: int) -> None:
-        tiers = self.tiers
-        if good < job.count:
-            self._nodes(job, good)  # for its cut
-            job.good = good
-            for node in self._nodes(job, job.count):
-                if not job.cancelled:
-                    node.stored = 0  # its next use saves it
-                    tiers.untouched.pop(node, None)
-                    tiers.unsaved.lose(node)
+        if not job.cancelled:
+            self._lose(job, good)
         job.good = good
         self.backups.pop(job, None)
-        tiers.unpin_host(self.tails.pop(job), job.start)
+        self.tiers.unpin_host(self.tails.pop(job), job.start)
+
+    def _lose(self, backup: Job, good: int) -> None:
+        """Storage lacks the pages after its good ones."""
+        if good < backup.count:
+            self._nodes(backup, good)  # for its cut
+            for node in path(self.tails[backup], backup.start + good):
+                node.stored = 0  # its next use saves it
+                self.tiers.untouched.pop(node, None)
+                self.tiers.unsaved.lose(node)

@@ -9,26 +9,24 @@ from kvtier.runtime.core.jobs import Kind, Order
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES
 from kvtier.runtime.pools.pool import Pool
-from kvtier.runtime.store.records import record_key
+from kvtier.runtime.store.format import Format
 from kvtier.runtime.store.task import Task
 
 
 def task_of(
-    order: Order, pool: Pool, rank: int, prefix: str, report: Callable[[int, int, bool, Fault], None]
+    order: Order, pool: Pool, rank: int, form: Format, report: Callable[[int, int, bool, Fault], None]
 ) -> Task:
     """A backup's hashes begin at its chain's head. Those before its own are neither read nor copied."""
-    start = order.start if order.kind is Kind.BACKUP else 0
-    spec, hashes, host = pool.spec, order.hashes, order.host
+    start = order.start if order.kind is Kind.BACKUP or order.earlier else 0
+    hashes = order.earlier + order.hashes if order.earlier else order.hashes
+    spec, host, prefix = pool.spec, order.host, form.prefix(order.model)
     buffer, page_bytes, size = pool.buffer, pool.page_bytes, pool.record_bytes
     # Ranks that hold the same heads still differ in their states.
     layers = (spec.first_layer, spec.layers) if spec.is_plain else (rank, 1)
 
     def keys(pages: range) -> list[str]:
-        return [
-            record_key(prefix, hashes[at : at + HASH_BYTES], *layers, head)
-            for at in range(pages.start * HASH_BYTES, pages.stop * HASH_BYTES, HASH_BYTES)
-            for head in range(spec.first_head, spec.first_head + spec.heads)
-        ]
+        names = (hashes[page * HASH_BYTES : (page + 1) * HASH_BYTES] for page in pages)
+        return form.keys(prefix, names, *layers, range(spec.first_head, spec.first_head + spec.heads))
 
     def payloads(pages: range) -> list[memoryview]:
         return [
@@ -37,4 +35,11 @@ def task_of(
             for at in range(page * page_bytes, (page + 1) * page_bytes, size)
         ]
 
-    return Task(range(start, start + order.count), keys, payloads, partial(report, order.id))
+    return Task(
+        range(start, start + order.count),
+        keys,
+        payloads,
+        partial(report, order.id),
+        exact_from=order.exact_from - order.start + start,
+        credit_s=order.credit_s,
+    )

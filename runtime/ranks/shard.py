@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -15,23 +16,24 @@ from kvtier.runtime.core.jobs import TRANSFERS, Kind, Order, Report
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.ranks.pages import task_of
+from kvtier.runtime.store.format import Shape
 from kvtier.runtime.store.lanes import OnError, log_error
-from kvtier.runtime.store.store import RecordStore
+from kvtier.runtime.store.stack import Stack, Store, open_store
 from kvtier.runtime.store.task import Task
 
 COUNTS = (
     "corrupt",
     "errors",
-    "sick",
+    *("sick", "evictions", "local_sick", "local_evictions"),
     *(f"{kind.label}_{unit}" for kind in TRANSFERS for unit in ("bytes", "us")),
 )
 _CLOSE_S, _RETIRE_S = 3.0, 30.0
 _STORE_CALLS = {
-    Kind.BACKUP: RecordStore.write,
-    Kind.PREFETCH: RecordStore.read,
-    Kind.PROBE: RecordStore.probe,
-    Kind.SEARCH: RecordStore.search,
-    Kind.TOUCH: RecordStore.touch,
+    Kind.BACKUP: "write",
+    Kind.PREFETCH: "read",
+    Kind.PROBE: "probe",
+    Kind.SEARCH: "search",
+    Kind.TOUCH: "touch",
 }
 
 
@@ -42,8 +44,10 @@ class Shard:
         self.device, self.host = device, host
         self.report: Callable[[Report], None] = lambda report: None
         self.on_error: OnError = log_error
-        self.storage: RecordStore | None = None
-        self._standby: RecordStore | None = None
+        self.model_name = ""
+        """What the store calls the model, if not by its id."""
+        self.storage: Store | None = None
+        self._standby: Store | None = None
         self._place, self._threads = (rank, ranks), threads
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
         self._tasks: dict[int, Task] = {}
@@ -60,9 +64,11 @@ class Shard:
             self.copies.submit(kind is Kind.LOAD, order.device, order.host, partial(self._copied, order))
         elif kind in _STORE_CALLS and storage and self.host:
             self._tasks[order.id] = task = task_of(
-                order, self.host, self._place[0], storage.prefix(order.model), self._stored
+                order, self.host, self._place[0], storage.format, partial(self._stored, storage)
             )
-            _STORE_CALLS[kind](storage, task)
+            if kind in (Kind.BACKUP, Kind.PREFETCH):
+                task.model_name = self.model_name or json.loads(order.model)[0]
+            getattr(storage, _STORE_CALLS[kind])(task)
         elif kind is Kind.OPEN and order.settings:
             self._attempt = order.id
             self._call(
@@ -88,10 +94,9 @@ class Shard:
         self._counts[f"{order.kind.label}_us"] += int(seconds * 1e6)
         self.report(Report(order.id, good))
 
-    def _stored(self, job: int, good: int, ended: bool, fault: Fault) -> None:
-        if ended:
-            del self._tasks[job]
-        self.report(Report(job, good, ended, fault))
+    def _stored(self, storage: Store, job: int, good: int, ended: bool, fault: Fault) -> None:
+        if task := self._tasks.pop(job) if ended else self._tasks.get(job):
+            self.report(Report(job, good, ended, fault, "", task.local, storage.retention_s))
 
     def _on_error(self, error: Exception) -> None:
         self.on_error(error)
@@ -102,10 +107,10 @@ class Shard:
             storage.sweep()
 
     def counts(self) -> dict[str, int]:
-        counts = dict(self._counts)
+        counts = self._counts.copy()
         if storage := self.storage:
-            counts["errors"] += storage.errors
-            counts["sick"] = int(not storage.healthy)
+            counts.update(_totals(storage), sick=int(not storage.healthy))
+            counts["local_sick"] = int(isinstance(storage, Stack) and not storage.local.healthy)
         return counts
 
     def _call(self, order: Order, operation: Callable[[], None]) -> None:
@@ -126,10 +131,11 @@ class Shard:
         if config.hicache_storage_backend != "none":
             host = self.host
             assert host is not None
-            storage = RecordStore(
+            storage = open_store(
                 config.hicache_storage_backend,
                 config.hicache_storage_backend_extra_config,
                 Context("", *self._place, host.buffer, (host.record_bytes,) * host.spec.heads),
+                shape=Shape(host.page_size, [part[1:] for part in host.spec.parts] * host.spec.layers),
                 threads=self._threads,
                 replica=host.spec.replica > 0 and host.spec.is_plain,
                 counts=self._counts,
@@ -151,8 +157,8 @@ class Shard:
         if old:
             self._retire(old)
 
-    def _retire(self, storage: RecordStore) -> None:
-        self._counts["errors"] += storage.errors
+    def _retire(self, storage: Store) -> None:
+        self._counts.update(_totals(storage))
         threading.Thread(target=storage.close, args=(_RETIRE_S,), name="kvtier-detach", daemon=True).start()
 
     def close(self) -> None:
@@ -165,3 +171,9 @@ class Shard:
         for pool in (self.device, self.host):
             if pool:
                 pool.close()
+
+
+def _totals(storage: Store) -> dict[str, int]:
+    """The counts that a store keeps by itself."""
+    local = storage.local.evictions if isinstance(storage, Stack) else 0
+    return {"errors": storage.errors, "evictions": storage.evictions, "local_evictions": local}

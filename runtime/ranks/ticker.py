@@ -39,12 +39,13 @@ def _pack(order: Order) -> list[Any]:
         (order.device.tobytes(), order.host.tobytes()),
         order.hashes[: (order.start + order.count) * HASH_BYTES],
     )
-    return [order.id, order.kind.name, order.model, order.start, order.count, *pages, hashes, order.settings]
+    rest = (order.settings, order.credit_s, order.exact_from, order.earlier)
+    return [order.id, order.kind.name, order.model, order.start, order.count, *pages, hashes, *rest]
 
 
 def _unpack(fields: list[Any]) -> Order:
-    number, kind, model, start, count, device, host, hashes, settings = fields
-    return Order(number, Kind[kind], model, start, count, page_ids(device), page_ids(host), hashes, settings)
+    number, kind, model, start, count, device, host, *rest = fields
+    return Order(number, Kind[kind], model, start, count, page_ids(device), page_ids(host), *rest)
 
 
 class Ticker:
@@ -158,7 +159,7 @@ class Ticker:
         counts = self._shard.counts()
         with self._lock:
             local = list(self._local.values())
-        numbers = [n for report in local for n in (_result(report), report.ended)]
+        numbers = [n for report in local for n in (_result(report), report.ended, report.local)]
         own = torch.tensor([counts[name] for name in COUNTS])
         (*least, all_well), rows = self._group.reduce([*numbers, not self._failure], own)
         if not all_well:
@@ -166,7 +167,7 @@ class Ticker:
         self._counts = dict(zip(COUNTS, rows.sum(0).tolist(), strict=True))
 
         changed = False
-        for mine, result, ended in zip(local, least[::2], least[1::2], strict=True):
+        for mine, result, ended, from_local in zip(local, least[::3], least[1::3], least[2::3], strict=True):
             job, (good, fault), error = mine.id, divmod(result, len(Fault)), ""
             if ended:
                 if job in self._controls and not good:
@@ -181,5 +182,5 @@ class Ticker:
                 continue
             changed = True
             if self._group.rank == 0:
-                self._report(Report(job, good, bool(ended), Fault(fault), error))
+                self._report(Report(job, good, bool(ended), Fault(fault), error, from_local, mine.retention_s))
         return changed

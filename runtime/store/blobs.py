@@ -14,8 +14,7 @@ from xxhash import xxh3_128_digest
 
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import digest
-from kvtier.runtime.store.records import record_key
-from kvtier.runtime.store.store import RecordStore
+from kvtier.runtime.store.stack import Store
 from kvtier.runtime.store.task import Task
 
 _HEAD = struct.Struct("<Q16s")
@@ -25,7 +24,7 @@ _HEAD = struct.Struct("<Q16s")
 class Blob:
     """No call blocks. `done` is called once, on any thread."""
 
-    store: RecordStore
+    store: Store
     model: str
     name: bytes
     record_bytes: int
@@ -65,7 +64,7 @@ class Blob:
 
     def _task(self, buffer: memoryview, first: int, checksum: bytes, done: Callable[[bool], None]) -> Task:
         prefix, size, pages = (
-            self.store.prefix(self.model),
+            self.store.format.prefix(self.model),
             self.record_bytes,
             len(buffer) // self._page_bytes,
         )
@@ -76,11 +75,7 @@ class Blob:
             )
 
         def keys(batch: range) -> list[str]:
-            return [
-                record_key(prefix, page_hash(page), 0, 1, head)
-                for page in batch
-                for head in range(self.heads)
-            ]
+            return self.store.format.keys(prefix, map(page_hash, batch), 0, 1, range(self.heads))
 
         def payloads(batch: range) -> list[memoryview]:
             records = range(batch.start * self.heads, batch.stop * self.heads)
@@ -90,4 +85,4 @@ class Blob:
             if ended:
                 done(good == pages - first)
 
-        return Task(range(first, pages), keys, payloads, report)
+        return Task(range(first, pages), keys, payloads, report, exact_from=0)

@@ -8,9 +8,10 @@ from typing import Any
 from kvtier.runtime.config import StorageTuning
 
 _ADDRESSES = {"url", "endpoint", "master_server_address", "metadata_server", "remote_url"}
+KEY_FILE = "encryption_key_file"
 # A list of what is safe, so that a new option, or that of somebody else's backend, counts as a secret.
 PORTABLE = {
-    *StorageTuning.model_fields,
+    *(StorageTuning.model_fields.keys() - {KEY_FILE, "local"}),
     *_ADDRESSES,
     *("path", "capacity", "timeout_s", "use_uring", "usrbio", "eviction_policy"),
     *("bucket", "region", "connections"),
@@ -25,7 +26,7 @@ def changed_options(options: Mapping[str, Any], changes: Mapping[str, Any]) -> d
     """A change to None unsets an option. Credentials do not follow a store to another address."""
     old, new = _by_name(options), _by_name(changes)
     moves = any(new[name][1] != old.get(name, (name, None))[1] for name in new.keys() & _ADDRESSES)
-    kept = {name: entry for name, entry in old.items() if name in PORTABLE or not moves}
+    kept = {name: entry for name, entry in old.items() if name in {*PORTABLE, KEY_FILE, "local"} or not moves}
     return {spelled: value for spelled, value in (kept | new).values() if value is not None}
 
 

@@ -17,10 +17,14 @@ _HEADER = struct.Struct("<4sIQQ16s24x")
 HEADER_BYTES = _HEADER.size
 
 
-def model_prefix(model_id: str, tag: str) -> str:
+def model_prefix(model_id: str, tag: str, *traits: str) -> str:
     """What all keys of one model start with. Hashing keeps users' text out of paths."""
-    digest = hashlib.sha256(json.dumps([model_id, tag]).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([model_id, tag, *traits]).encode()).hexdigest()
     return f"{KEY_ROOT}{digest[:24]}/"
+
+
+def prefix_of(key: str) -> str:
+    return key[: key.find("/", len(KEY_ROOT)) + 1]
 
 
 def record_key(prefix: str, page_hash: bytes | bytearray, first_layer: int, layers: int, head: int) -> str:
@@ -36,3 +40,9 @@ def make_header(key: str, payload: memoryview) -> bytes:
 def is_intact(key: str, header: bytes | bytearray | memoryview, payload: memoryview) -> bool:
     """Whether these are the bytes that this format stored under this key."""
     return bytes(header) == make_header(key, payload)
+
+
+def is_framed(key: str, header: memoryview, payload_bytes: int) -> bool:
+    """`is_intact`, but for the checksum."""
+    checksum = _HEADER.unpack(header)[3]
+    return header == _HEADER.pack(_MAGIC, FORMAT_VERSION, payload_bytes, checksum, xxh3_128_digest(key.encode()))

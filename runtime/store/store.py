@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,9 +15,11 @@ from typing import Any
 from kvtier.backends.base import BackendError, Context, Put
 from kvtier.backends.options import describe
 from kvtier.backends.registry import open_backend
+from kvtier.backends.spares import Spares
 from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.store import records
+from kvtier.runtime.store.format import Format, Scratch, Shape
 from kvtier.runtime.store.lanes import GuardedLane, OnError, log_error
 from kvtier.runtime.store.task import Ancestors, Progress, Task
 
@@ -24,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_PROBE_PAGES = 8  # most prompts that miss do so at once
 _REMEMBERED_SUSPECTS = 1 << 16
+_NAME_AGAIN_S = 60.0  # a store may lose a model's name as it does its records
+_LONGEST_NAME = 200
 
 Result = tuple[int, Fault]
 """A batch's leading good pages, and what stopped it if it has more."""
@@ -40,6 +45,8 @@ class RecordStore:
         options: Mapping[str, Any],
         context: Context,
         *,
+        shape: Shape | None = None,
+        front_of: RecordStore | None = None,
         threads: int = 2,
         replica: bool = False,
         counts: Counter[str] | None = None,
@@ -47,16 +54,18 @@ class RecordStore:
     ) -> None:
         """`context` gives a page's payloads in `page_lengths`, and gets its tag from `options`.
 
+        A codec needs the records' `shape`. A store in `front_of` another takes that one's format.
         A `replica` leaves a shared store's writes and touches to the rank with the same records.
         `counts` is added to, and outlives this store. `on_error` hears of faults that are not the backend's.
         """
-        self._tag = StorageTuning.model_validate(options).extra_backend_tag
+        self.format: Format = front_of.format if front_of else Format(StorageTuning.model_validate(options), shape)
+        self._level = "local " if front_of else ""
         self._width, self._page_bytes = len(context.page_lengths), sum(context.page_lengths)
-        lengths = tuple(records.HEADER_BYTES + length for length in context.page_lengths)
+        lengths = tuple(records.HEADER_BYTES + self.format.body_bytes(each, False) for each in context.page_lengths)
         self.backend = open_backend(
             backend,
             {name: value for name, value in options.items() if name not in StorageTuning.model_fields},
-            replace(context, tag=self._tag, page_lengths=lengths),
+            replace(context, tag=self.format.tag, page_lengths=lengths),
         )
         self.info: dict[str, Any] = self.backend.info()
         self._only_reads = replica and self.backend.is_shared
@@ -65,16 +74,14 @@ class RecordStore:
         self._lock, self._clearing, self._refreshing = (threading.Lock() for _ in range(3))
         self._suspects: dict[str, None] = {}  # by first key, the pages whose next write replaces them
         self._last_complaint_s = float("-inf")
+        self._named = "", 0.0  # the prefix whose name the store was last told, and when to tell it again
+        self._scratch = Spares(Scratch)
         # A full store still reads, a long read must not hold up a probe, and nobody waits for a touch.
-        self._probes = GuardedLane("probing", 2, on_error)
-        self._reads = GuardedLane("reading", min(max(2, threads), 8), on_error)
-        self._writes = GuardedLane("writing", 2, on_error)
-        self._touches = GuardedLane("touching", 1, on_error)
+        self._probes = GuardedLane(f"{self._level}probing", 2, on_error)
+        self._reads = GuardedLane(f"{self._level}reading", min(max(2, threads), 8), on_error)
+        self._writes = GuardedLane(f"{self._level}writing", 2, on_error)
+        self._touches = GuardedLane(f"{self._level}touching", 1, on_error)
         self._lanes = (self._probes, self._reads, self._writes, self._touches)
-
-    def prefix(self, model: str) -> str:
-        """What the keys of this model start with."""
-        return records.model_prefix(model, self._tag)
 
     def probe(self, task: Task) -> None:
         """Count the leading pages that are all there.
@@ -107,7 +114,7 @@ class RecordStore:
         if self._only_reads:
             return task.report(len(task.pages), True, Fault.NONE)
         size = self._call_pages
-        self._walk(self._touches, self.backend.touch, Progress(task, 1), task.pages[:size], size)
+        self._walk(self._touches, partial(self._touch, task), Progress(task, 1), task.pages[:size], size)
 
     def read(self, task: Task) -> None:
         self._spread(self._reads, self._read, task, self.backend.get_bytes)
@@ -125,7 +132,7 @@ class RecordStore:
         if not self._clearing.acquire(blocking=False):
             raise BackendError("an earlier clear has not ended")
         try:
-            self.backend.clear(self.prefix(model))
+            self.backend.clear(self.format.prefix(model))
         finally:
             self._clearing.release()
 
@@ -149,6 +156,14 @@ class RecordStore:
     @property
     def errors(self) -> int:
         return sum(lane.errors for lane in self._lanes)
+
+    @property
+    def evictions(self) -> int:
+        return self.backend.evicted_values
+
+    @property
+    def retention_s(self) -> float | None:
+        return self.backend.retention_s
 
     def close(self, timeout_s: float) -> None:
         """A backend with a hung call is left open, as that call still uses it."""
@@ -198,7 +213,7 @@ class RecordStore:
 
         def end(good: int, fault: Fault, goes_on: bool = False) -> None:
             task.cancelled |= goes_on
-            if not (good or task.cancelled) and fault is Fault.NONE and len(batch) < len(pages):
+            if not (good or task.is_called_off) and fault is Fault.NONE and len(batch) < len(pages):
                 return self._search(task, pages[: -len(batch)], 8 * size)
             task.report(good, not goes_on, fault)
 
@@ -211,27 +226,42 @@ class RecordStore:
 
         def work() -> bool | None:
             nonlocal result
-            if progress.task.cancelled or batch.start >= progress.limit:
+            if progress.task.is_called_off or batch.start >= progress.limit:
                 return None
             try:
                 result = step(progress.task, batch)
             except BackendError as error:
-                self._complain("storage failed: %s", error)
+                self._complain("%sstorage failed: %s", self._level, error)
             return result[1] is not Fault.FAILED
 
-        lane.submit(work, lambda: end(*result), partial(end, 0, Fault.FAILED, True))
+        def hang() -> None:
+            progress.task.hung = True
+            end(0, Fault.FAILED, True)
+
+        lane.submit(work, lambda: end(*result), hang)
+
+    def _touch(self, task: Task, keys: Sequence[str]) -> list[bool]:
+        backend = self.backend
+        return backend.touch_with_credit(keys, task.credit_s) if task.credit_s else backend.touch(keys)
+
+    def _exact(self, task: Task, batch: range) -> list[bool]:
+        """For each record."""
+        return [page >= task.exact_from for page in batch for _ in range(self._width)]
 
     def _read(self, task: Task, batch: range) -> Result:
         began_s, keys = time.perf_counter(), task.keys(batch)
-        targets = [(memoryview(bytearray(records.HEADER_BYTES)), payload) for payload in task.payloads(batch)]
+        payloads, exact = task.payloads(batch), self._exact(task, batch)
+        targets = list(map(self.format.target, payloads, exact))
         found, intact = [], []
-        for present, key, target in zip(
-            _ask(self.backend.get_each, keys, targets), keys, targets, strict=True
-        ):
+        for i, present in enumerate(_ask(self.backend.get_each, keys, targets)):
             found.append(present)
-            intact.append(present and records.is_intact(key, *target))
+            intact.append(present and self.format.unpack(keys[i], targets[i], payloads[i], exact[i]))
         good = self._leading_pages(intact)
         self._count("prefetch", good * self._page_bytes, began_s)
+        if self._level:
+            self._count("local", good * self._page_bytes, began_s)
+        if good and task.on_read:
+            task.on_read(batch[:good])
         if good == len(batch):
             return good, Fault.NONE
         # Reading stops here, so later damage would go unseen: have all the rest written anew.
@@ -245,32 +275,48 @@ class RecordStore:
             return good, Fault.MISSING
         with self._lock:
             self._counts["corrupt"] += 1
-        self._complain("a stored record is damaged, and will be written anew: %s", keys[bad])
+        self._complain("a %srecord is damaged, and will be written anew: %s", self._level or "stored ", keys[bad])
         return good, Fault.CORRUPT
 
     def _write(self, task: Task, batch: range) -> Result:
         began_s, width = time.perf_counter(), self._width
-        keys, payloads = task.keys(batch), task.payloads(batch)
-        stored = list(_ask(self.backend.touch, keys))  # a page that need not be written is in use too
+        keys, payloads, exact = task.keys(batch), task.payloads(batch), self._exact(task, batch)
+        stored = list(_ask(partial(self._touch, task), keys))  # a page that need not be written is in use too
         suspect = [key in self._suspects for key in keys[::width]]
-        values = {}
-        for i, (key, payload) in enumerate(zip(keys, payloads, strict=True)):
-            if suspect[i // width] or not stored[i]:
-                header = memoryview(bytearray(records.make_header(key, payload)))
-                values[i] = Put(key, (header, payload), batch[i // width], suspect[i // width])
-        written_bytes = 0
-        if values:
-            puts = list(values.values())
-            earlier = Ancestors(task, puts[0].position if self.backend.wants_ancestors else 0, width)
-            for i, written in zip(values, _ask(self.backend.put, puts, earlier), strict=True):
-                stored[i] = written
-                written_bytes += payloads[i].nbytes if written else 0
+        needed = [i for i in range(len(keys)) if suspect[i // width] or not stored[i]]
+        sizes = [self.format.body_bytes(payloads[i].nbytes, exact[i]) if self.format.traits else 0 for i in needed]
+        written_bytes, fault, puts = 0, Fault.FAILED, []
+        with self._scratch.borrow() as scratch:
+            room = scratch.take(sum(sizes))
+            for i, size in zip(needed, sizes, strict=True):
+                value, room = self.format.pack(keys[i], payloads[i], exact[i], room[:size]), room[size:]
+                if value is None:  # which is no fault of the store's
+                    self._complain("KV that is not finite cannot be stored under the codec")
+                    stored[i], fault = False, Fault.CORRUPT
+                    break
+                puts.append(Put(keys[i], value, batch[i // width], suspect[i // width], task.credit_s))
+            if puts:
+                earlier = Ancestors(task, puts[0].position if self.backend.wants_ancestors else 0, width)
+                for i, written in zip(needed, _ask(self.backend.put, puts, earlier), strict=False):
+                    stored[i] = written
+                    written_bytes += payloads[i].nbytes if written else 0
         good = self._leading_pages(stored)
         with self._lock:
             for key in keys[: good * width : width]:
                 self._suspects.pop(key, None)
-        self._count("backup", written_bytes, began_s)
-        return good, Fault.NONE if good == len(batch) else Fault.FAILED
+        if not self._level:
+            self._count("backup", written_bytes, began_s)
+        if written_bytes and task.model_name:
+            self._name(records.prefix_of(keys[0]), task.model_name)
+        return good, Fault.NONE if good == len(batch) else fault
+
+    def _name(self, prefix: str, name: str) -> None:
+        if prefix != self._named[0] or time.monotonic() > self._named[1]:
+            self._named = prefix, time.monotonic() + _NAME_AGAIN_S
+            traits = self.format.traits + [f"tag {self.format.tag}"] * bool(self.format.tag)
+            text = f"{name[-_LONGEST_NAME:]} ({', '.join(traits)[:_LONGEST_NAME]})".removesuffix(" ()")
+            with suppress(Exception):  # a client may raise anything, and the records matter more
+                self.backend.name_model(prefix, text.encode(errors="replace").decode())
 
     def _present(self, task: Task, batch: range) -> list[int]:
         found, width = list(_ask(self.backend.exists, task.keys(batch))), self._width

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvtier.runtime.faults import Fault
@@ -27,6 +28,28 @@ class Task:
     """Hears how many leading pages are good, whether the task has ended, and why no more will be."""
     cancelled: bool = False
     """Set it to skip the batches that have not begun."""
+    exact_from: int = sys.maxsize
+    """The first page that holds no KV of tokens, and so is none of a codec's business."""
+    credit_s: float = 0.0
+    """As in `Put`, for a write or a touch."""
+    model_name: str = ""
+    """For people who look into the store."""
+    on_read: Callable[[range], None] | None = None
+    """Is given pages that have been read and verified, before they are reported."""
+    whole: Task | None = None
+
+    # The store's to set, before it reports.
+    local: int = 0
+    """How many of the good pages a local store supplied."""
+    hung: bool = False
+
+    def part(self, pages: range, report: Callable[[int, bool, Fault], None]) -> Task:
+        """Some of its pages, for one level of a stack."""
+        return replace(self, pages=pages, report=report, whole=self)
+
+    @property
+    def is_called_off(self) -> bool:
+        return self.cancelled or (self.whole is not None and self.whole.cancelled)
 
 
 class Progress:

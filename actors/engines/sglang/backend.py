@@ -7,8 +7,9 @@ import time
 from array import array
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
+from weakref import WeakSet
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 from torch import Tensor
 
@@ -22,6 +23,8 @@ from kvtier.backends.options import Options
 from kvtier.backends.sizes import format_size
 
 log = logging.getLogger(__name__)
+
+_lossy_pools: WeakSet[Any] = WeakSet()
 
 
 class _Options(Options):
@@ -52,6 +55,9 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
     def register_mem_pool_host(self, pool: Any) -> None:
         super().register_mem_pool_host(pool)
         options, config, weights = self._options, self._config, self._weights
+        is_lossy = options.store_options.get("codec", "none") != "none"
+        if pool in _lossy_pools and not is_lossy:
+            raise ValueError("kvtier: SGLang may hold pages that came through the codec; restart it to drop that")
         try:
             self._scheme = (
                 ById(options.model_id, weights, pool, config)
@@ -60,8 +66,10 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
             )
             self._last = self._scheme.identify()
             self._transfers = Transfers(options.store, options.store_options, self._scheme.layout, config)
-        except (BackendError, Unidentified) as error:
+        except (BackendError, Unidentified, ValidationError) as error:
             raise ValueError(f"kvtier: {error}") from None
+        if is_lossy:
+            _lossy_pools.add(pool)
         self._metrics = Metrics(self._transfers.store, self._transfers.counts)
         if in_server():
             tree.listen()
@@ -120,7 +128,7 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
         return self._transfers.probe(identity, keys) if identity and keys else 0
 
     def batch_get_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
-        return self._move("prefetch", [], keys, host_indices)
+        return self._move("prefetch", (extra_info and extra_info.prefix_keys) or [], keys, host_indices)
 
     def batch_set_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
         return self._move("backup", (extra_info and extra_info.prefix_keys) or [], keys, host_indices)

@@ -12,7 +12,7 @@ from typing import Any
 
 import prometheus_client as prometheus
 
-from kvtier.runtime.store.store import RecordStore
+from kvtier.runtime.store.stack import Stack, Store
 
 _EVERY_S = 1.0
 _QUEUES = ("prefetch", "backup")
@@ -28,6 +28,8 @@ class _Series:
                 1.0,
             ),
             "errors": (prometheus.Counter("kvtier_storage_errors", "Calls to the store that failed."), 1.0),
+            "evictions": (prometheus.Counter("kvtier_storage_evictions", "Records that the store evicted."), 1.0),
+            "local_bytes": (prometheus.Counter("kvtier_local_read_bytes", "Bytes from the local store."), 1.0),
             **{f"{queue}_bytes": (size.labels(queue), 1.0) for queue in _QUEUES},
             **{f"{queue}_us": (took.labels(queue), 1e-6) for queue in _QUEUES},
         }
@@ -47,7 +49,7 @@ _series = functools.cache(_Series)  # a process can declare a series only once, 
 class Metrics:
     """`poll` is called at each of the scheduler's steps, and only with `--enable-metrics`."""
 
-    def __init__(self, store: RecordStore, counts: Mapping[str, int]) -> None:
+    def __init__(self, store: Store, counts: Mapping[str, int]) -> None:
         self._store, self._counts = store, counts
         self._published = Counter[str]()
         self._due_s = 0.0
@@ -84,11 +86,14 @@ class Metrics:
     def _publish(self, paused: bool) -> None:
         series, store = _series(), self._store
         store.sweep()
+        own = {"errors": store.errors, "evictions": store.evictions}
         for name, (counter, unit) in series.counters.items():
-            count = store.errors if name == "errors" else self._counts[name]
+            count = own[name] if name in own else self._counts[name]
             counter.inc((count - self._published[name]) * unit)
             self._published[name] = count
         series.set("healthy", "0 while a failing store is left alone.", store.healthy, worst="livemin")
+        if isinstance(store, Stack):
+            series.set("local_healthy", "The same for the local store.", store.local.healthy, worst="livemin")
         series.set("paused", "1 after a detach, and while the weights are not known.", paused)
         for name in ("used", "capacity"):
             if (size_bytes := store.info.get(f"{name}_bytes")) is not None:

@@ -23,8 +23,8 @@ from kvtier.actors.engines.sglang.layouts import Layout
 from kvtier.backends.base import Context
 from kvtier.runtime.faults import HUNG_S, Fault
 from kvtier.runtime.pools import host as memory
-from kvtier.runtime.store.records import record_key
-from kvtier.runtime.store.store import RecordStore
+from kvtier.runtime.store.format import Shape
+from kvtier.runtime.store.stack import open_store
 from kvtier.runtime.store.task import Task
 
 _BUFFER_BYTES = 64 << 20  # for each direction
@@ -62,8 +62,10 @@ class Transfers:
         context = Context("", rank, ranks, buffer, (size // spec.heads,) * spec.heads)
         self.counts = Counter[str]()
         threads, replica = memory.usable_cores() // ranks, bool(spec.replica)
-        self.store = RecordStore(
-            store, options, context, threads=threads, replica=replica, counts=self.counts
+        shape = Shape(size // spec.token_bytes, [part[1:] for part in spec.parts] * spec.layers)
+        self._model_name = config.model_name or ""
+        self.store = open_store(
+            store, options, context, shape=shape, threads=threads, replica=replica, counts=self.counts
         )
         self._touched: set[str] = set()
         self._touched_since_s = time.monotonic()
@@ -90,7 +92,7 @@ class Transfers:
     def read(self, identity: Identity, chain: Sequence[str], rows: Tensor, own: Packer | None = None) -> int:
         """Reads the chain's last pages. `rows` are the host pool's indices, a row for each.
 
-        With `own` they go there instead, and are this rank's alone even if its KV is replicated.
+        With `own` they go there instead, pass no codec, and are this rank's alone even if its KV is replicated.
         """
         return self._move(self._reads, identity, chain, rows, own)
 
@@ -110,7 +112,7 @@ class Transfers:
                 if writes:
                     layout.pack(rows[done : done + len(pages)].flatten(), half.buffer)
                 action = partial(self.store.write, is_own=bool(own)) if writes else self.store.read
-                task, half.last = self._start(action, identity, chain, pages, half.buffer)
+                task, half.last = self._start(action, identity, chain, pages, half.buffer, bool(own))
                 good = self._wait(task, half.last)
                 if good and not writes:
                     layout.unpack(rows[done : done + good].flatten(), half.buffer)
@@ -126,8 +128,9 @@ class Transfers:
         chain: Sequence[str],
         pages: range,
         buffer: memoryview = memoryview(b""),  # noqa: B008
+        exact: bool = False,
     ) -> tuple[Task, Future[int]]:
-        spec, prefix = self._layout.spec, self.store.prefix(identity.model)
+        spec, prefix = self._layout.spec, self.store.format.prefix(identity.model)
         heads, size = (
             range(spec.first_head, spec.first_head + spec.heads),
             self._layout.page_bytes // spec.heads,
@@ -136,11 +139,7 @@ class Transfers:
 
         def keys(some: range) -> list[str]:
             hashes = (identity.names[chain[page]] for page in some)
-            return [
-                record_key(prefix, each, spec.first_layer, spec.layers, head)
-                for each in hashes
-                for head in heads
-            ]
+            return self.store.format.keys(prefix, hashes, spec.first_layer, spec.layers, heads)
 
         def payloads(some: range) -> list[memoryview]:
             first = (some.start - pages.start) * spec.heads
@@ -150,7 +149,9 @@ class Transfers:
             if has_ended:
                 ended.set_result(good)
 
-        task = Task(pages, keys, payloads, hear)
+        task = Task(pages, keys, payloads, hear, model_name=self._model_name)
+        if exact:
+            task.exact_from = 0
         action(task)
         return task, ended
 

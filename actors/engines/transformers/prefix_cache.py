@@ -91,7 +91,7 @@ class PrefixCache:
         spec = self._layout.spec
         self._version = transformers_model.version(model)
         self._cache = Cache(
-            spec, _fitted(config, spec, model), model_id=transformers_model.fingerprint(model)
+            spec, _fitted(config, spec, model), model_id=transformers_model.fingerprint(model), model_name=_name(model)
         )
         self._close = weakref.finalize(self, self._cache.close)
 
@@ -270,3 +270,7 @@ def _fitted(config: CacheConfig, spec: KVSpec, model: Any) -> CacheConfig:
     fitted = sizing.fit(config, spec.token_bytes * size, torch.device("cpu"), None, True, 1, 4 * checkpoint)
     wanted = max(size, _CONTEXTS_IN_MEMORY * context + _CHECKPOINTS_IN_MEMORY * checkpoint * size)
     return config.model_copy(update={"max_total_tokens": min(fitted.device_pages * size, wanted)})
+
+
+def _name(model: Any) -> str:
+    return str(model.config.name_or_path or type(model).__name__).encode(errors="replace").decode()[-1000:]

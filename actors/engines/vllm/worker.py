@@ -120,6 +120,7 @@ class Rank:
             spec,
             config.model_copy(update={"page_size": views[0][0].shape[2]}),
             model_id=self.identity.model_id,
+            model_name=vllm_config.model_config.model,
             tensors=views,
             device_tier=False,
             group=ranks.cpu_group,

@@ -30,7 +30,7 @@ def read_options(backend: str, text: str, at_start: StorageConfig) -> dict[str, 
         if spelled in trusted and trusted[spelled] == value:
             continue
         name = spelled.replace("-", "_")
-        if name not in ALLOWED:
+        if name not in ALLOWED and (name, value) != ("local", None):
             raise Refusal(f"the option {spelled!r:.60} is unknown, or can be set only at the start")
         if isinstance(value, int) and abs(value) >= 2**63:  # no message can carry it
             raise Refusal(f"the option {name!r} is too large")

@@ -1,0 +1,114 @@
+"""How a payload becomes a stored value under a store's options: coded, then sealed, then framed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from kvtier.backends.base import Buffers
+from kvtier.backends.buffers import gather, length_of
+from kvtier.backends.spares import Spares
+from kvtier.runtime.config import StorageTuning
+from kvtier.runtime.store import records
+
+if TYPE_CHECKING:
+    from kvtier.runtime.store.codec import Int8
+    from kvtier.runtime.store.seal import Seal
+
+
+class Shape(NamedTuple):
+    """What a codec needs to know of a record."""
+
+    tokens: int
+    parts: Sequence[tuple[int, str]]
+    """The dimension and the dtype of each, layer by layer."""
+
+
+class Scratch:
+    """A buffer that grows as needed. A new one for each use would cost more in page faults than the use."""
+
+    def __init__(self) -> None:
+        self._buffer = memoryview(bytearray())
+
+    def take(self, size_bytes: int) -> memoryview:
+        if len(self._buffer) < size_bytes:
+            self._buffer = memoryview(bytearray(size_bytes))
+        return self._buffer[:size_bytes]
+
+
+class Format:
+    """A payload that is `exact` passes the codec by. Without a codec or a key, no payload is ever copied."""
+
+    def __init__(self, tuning: StorageTuning, shape: Shape | None = None) -> None:
+        self.tag = tuning.extra_backend_tag
+        self._codec: Int8 | None = None
+        self._seal: Seal | None = None
+        if tuning.codec == "int8":
+            from kvtier.runtime.store import codec  # only now, as it loads torch
+
+            assert shape is not None
+            self._codec = codec.Int8(*shape)
+        if tuning.encryption_key_file is not None:
+            from kvtier.runtime.store import seal
+
+            self._seal = seal.Seal(tuning.encryption_key_file)
+        self.traits = ["int8"] * bool(self._codec) + ["sealed"] * bool(self._seal)
+        self._scratch = Spares(Scratch)
+
+    def prefix(self, model: str) -> str:
+        """What the keys of this model start with. Each codec and each key has records of its own."""
+        proof = [self._seal.name(model.encode()).hex()] if self._seal else []
+        return records.model_prefix(model, self.tag, *self.traits, *proof)
+
+    def keys(
+        self, prefix: str, hashes: Iterable[bytes | bytearray], first_layer: int, layers: int, heads: range
+    ) -> list[str]:
+        """Of these pages' records, page by page."""
+        names = map(self._seal.name, hashes) if self._seal else hashes
+        return [records.record_key(prefix, name, first_layer, layers, head) for name in names for head in heads]
+
+    def body_bytes(self, payload_bytes: int, exact: bool) -> int:
+        """The length of what follows the header."""
+        size = self._codec.code_bytes if self._codec and not exact else payload_bytes
+        return size + self._seal.added_bytes if self._seal else size
+
+    def pack(self, key: str, payload: memoryview, exact: bool, body: memoryview) -> Buffers | None:
+        """The value, or None if the codec refuses it. With `traits`, it needs a `body` to be written to."""
+        codec = None if exact else self._codec
+        if codec and self._seal:
+            with self._scratch.borrow() as scratch:
+                if not codec.encode(payload, code := scratch.take(codec.code_bytes)):
+                    return None
+                self._seal.close(key, code, body)
+        elif self._seal:
+            self._seal.close(key, payload, body)
+        elif not codec:
+            body = payload
+        elif not codec.encode(payload, body):
+            return None
+        return memoryview(bytearray(records.make_header(key, body))), body
+
+    def target(self, payload: memoryview, exact: bool) -> Buffers:
+        """Where to read a value. It lands in the payload's place, which a backend may have registered."""
+        header = memoryview(bytearray(records.HEADER_BYTES))
+        body = payload[: self._codec.code_bytes] if self._codec and not exact else payload
+        return (header, body, memoryview(bytearray(self._seal.added_bytes))) if self._seal else (header, body)
+
+    def unpack(self, key: str, target: Buffers, payload: memoryview, exact: bool) -> bool:
+        """Turn what was read into the payload. False if it is not what was stored under this key."""
+        codec = None if exact else self._codec
+        if not self._seal and not records.is_intact(key, *target):
+            return False
+        if not (codec or self._seal):
+            return True
+        size = length_of(target[1:])
+        with self._scratch.borrow() as scratch:
+            room = scratch.take(size + (codec.code_bytes if codec else 0))
+            gather(target[1:], body := room[:size])
+            if self._seal:  # whose tag says more than the checksum would
+                sealed, body = body, room[size:] if codec else payload
+                if not (records.is_framed(key, target[0], size) and self._seal.open(key, sealed, body)):
+                    return False
+            if codec:
+                codec.decode(body, payload)
+        return True

@@ -1,0 +1,69 @@
+"""Sealed records: AES-256-GCM under a key of each record's own, and names that only the key's holder knows."""
+
+from __future__ import annotations
+
+import hmac
+import json
+import os
+import re
+import stat
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from kvtier.backends.base import BackendError
+
+_TAG_BYTES, _NONCE_BYTES = 16, 12
+_LONGEST_FILE_BYTES = 4096
+
+
+class Seal:
+    """A sealed payload is the ciphertext, its tag and its nonce.
+
+    Random nonces are safe for 2**32 messages under one key, which a fleet would write in a day. Under a key
+    for each record, the limit counts only the times that this very record is written.
+    """
+
+    added_bytes = _TAG_BYTES + _NONCE_BYTES
+
+    def __init__(self, key_file: str) -> None:
+        key = _read_key(key_file)
+        self._names, self._records = (_mac(key, use) for use in (b"kvtier names", b"kvtier records"))
+
+    def name(self, clear: bytes | bytearray) -> bytes:
+        return _mac(self._names, clear)
+
+    def close(self, key: str, payload: memoryview, sealed: memoryview) -> None:
+        sealed[-_NONCE_BYTES:] = nonce = os.urandom(_NONCE_BYTES)
+        self._cipher(key).encrypt_into(nonce, payload, None, sealed[:-_NONCE_BYTES])
+
+    def open(self, key: str, sealed: memoryview, payload: memoryview) -> bool:
+        """False, and rubbish in `payload`, unless a holder of the key sealed this for this record."""
+        try:
+            self._cipher(key).decrypt_into(sealed[-_NONCE_BYTES:], sealed[:-_NONCE_BYTES], None, payload)
+        except InvalidTag:
+            return False
+        return True
+
+    def _cipher(self, key: str) -> AESGCM:
+        return AESGCM(_mac(self._records, key.encode()))
+
+
+def _mac(key: bytes, message: bytes | bytearray) -> bytes:
+    return hmac.digest(key, message, "sha256")
+
+
+def _read_key(name: str) -> bytes:
+    """No message quotes the file, nor its name, which by mistake may be the key itself."""
+    path, option = os.path.expanduser(name), "option 'encryption_key_file'"
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise BackendError(f"{option}: it must name a regular file")
+        with open(path, "rb") as file:
+            data = file.read(_LONGEST_FILE_BYTES + 1)
+    except OSError as error:
+        raise BackendError(f"{option}: cannot read the file that it names: {error.strerror}") from None
+    digits = data.decode(json.detect_encoding(data), "replace").strip()
+    if len(data) > _LONGEST_FILE_BYTES or not re.fullmatch("[0-9a-fA-F]{64}", digits):
+        raise BackendError(f"{option}: the file must hold 64 hex digits, as `openssl rand -hex 32` writes")
+    return bytes.fromhex(digits)

@@ -11,7 +11,17 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from kvtier.backends.buffers import length_of
-from kvtier.backends.file.rows import CREDITS, NAMES, Records, cost_of, id_lists, pack, page_id, slot_cost, unpack
+from kvtier.backends.file.rows import (
+    CREDITS,
+    NAMES,
+    Records,
+    cost_of,
+    id_lists,
+    pack,
+    page_id,
+    slot_cost,
+    unpack,
+)
 from kvtier.backends.file.space import Space
 from kvtier.backends.slots.files import Slot, SlotFiles, new_stamp
 from kvtier.backends.slots.pages import Chain, Page, page_of

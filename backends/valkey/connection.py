@@ -73,7 +73,9 @@ class Server:
     def names(self, table: str) -> dict[str, str]:
         with self.errors():
             rows = self.client.hgetall(table)
-        return {prefix.decode(errors="replace"): name.decode(errors="replace") for prefix, name in rows.items()}
+        return {
+            prefix.decode(errors="replace"): name.decode(errors="replace") for prefix, name in rows.items()
+        }
 
     def close(self) -> None:
         self.client.connection_pool.disconnect()

@@ -78,7 +78,10 @@ class ValkeyStore(Backend):
         with self._server.errors():
             for keys in self._scan(prefix):
                 # STRLEN would count as a use.
-                sizes, idle_s = self._ask_each(keys, "MEMORY USAGE"), self._ask_each(keys, "OBJECT", "IDLETIME")
+                sizes, idle_s = (
+                    self._ask_each(keys, "MEMORY USAGE"),
+                    self._ask_each(keys, "OBJECT", "IDLETIME"),
+                )
                 for key, size, idle in zip(keys, sizes, idle_s, strict=True):
                     used_s = None if idle is None else time.time() - idle
                     yield Stored(key.decode(errors="replace"), size or 0, used_s)

@@ -83,7 +83,9 @@ class Attachment:
         elif backend != "none" and not self._state.options.host_pages:
             self._end().fail("storage cannot be attached while the radix cache is disabled", "misuse")
         elif self._ends_lossiness() and not self._state.options.device_pages:
-            self._end().fail("an engine may hold pages that came through the codec; restart it instead", "misuse")
+            self._end().fail(
+                "an engine may hold pages that came through the codec; restart it instead", "misuse"
+            )
         else:
             self._step, self._job = Kind.OPEN, self._turn.order(Kind.OPEN, self._new.model_dump(mode="json"))
 
@@ -142,7 +144,9 @@ class Attachment:
             self._key_file = config.hicache_storage_backend_extra_config.get(KEY_FILE)
 
     def _ends_lossiness(self) -> bool:
-        return self._has_lossy_pages and self._new.hicache_storage_backend != "none" and not _is_lossy(self._new)
+        return (
+            self._has_lossy_pages and self._new.hicache_storage_backend != "none" and not _is_lossy(self._new)
+        )
 
 
 def _is_lossy(config: StorageConfig) -> bool:

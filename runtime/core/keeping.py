@@ -12,7 +12,8 @@ from kvtier.runtime.core.tiers import Tiers
 from kvtier.runtime.core.tree import Node
 from kvtier.runtime.core.turn import Turn
 
-E=lambda n,d: float(os.environ.get(n,d))
+E = lambda n, d: float(os.environ.get(n, d))
+
 
 class Keeping:
     def __init__(self, tiers: Tiers, turn: Turn) -> None:

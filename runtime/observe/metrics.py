@@ -54,11 +54,17 @@ def cache_metrics(cache: Mapping[str, Any]) -> Iterator[Metric]:
     yield metric("storage_corrupt_total", "Records that failed their check.", storage["corrupt"])
     yield metric("storage_errors_total", "Calls to the store that failed.", storage["errors"])
     yield metric("storage_evictions_total", "Records that the store evicted.", storage["evictions"])
-    yield metric("storage_skipped_tokens_total", "Tokens not worth a full store's room.", storage["skipped_tokens"])
+    yield metric(
+        "storage_skipped_tokens_total", "Tokens not worth a full store's room.", storage["skipped_tokens"]
+    )
     if local := storage.get("local"):
-        yield metric("storage_local_healthy", "1 while the local store is in use, 0 while it rests.", local["healthy"])
+        yield metric(
+            "storage_local_healthy", "1 while the local store is in use, 0 while it rests.", local["healthy"]
+        )
         yield metric("storage_local_used_bytes", "The local store's used bytes.", local["used_bytes"])
-        yield metric("storage_local_evictions_total", "Records that the local store evicted.", local["evictions"])
+        yield metric(
+            "storage_local_evictions_total", "Records that the local store evicted.", local["evictions"]
+        )
     if storage["backend"] != "none":
         yield metric("storage_healthy", "1 while the store is in use, 0 while it rests.", storage["healthy"])
     for name in ("used", "capacity"):

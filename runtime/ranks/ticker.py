@@ -182,5 +182,7 @@ class Ticker:
                 continue
             changed = True
             if self._group.rank == 0:
-                self._report(Report(job, good, bool(ended), Fault(fault), error, from_local, mine.retention_s))
+                self._report(
+                    Report(job, good, bool(ended), Fault(fault), error, from_local, mine.retention_s)
+                )
         return changed

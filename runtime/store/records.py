@@ -45,4 +45,6 @@ def is_intact(key: str, header: bytes | bytearray | memoryview, payload: memoryv
 def is_framed(key: str, header: memoryview, payload_bytes: int) -> bool:
     """`is_intact`, but for the checksum."""
     checksum = _HEADER.unpack(header)[3]
-    return header == _HEADER.pack(_MAGIC, FORMAT_VERSION, payload_bytes, checksum, xxh3_128_digest(key.encode()))
+    return header == _HEADER.pack(
+        _MAGIC, FORMAT_VERSION, payload_bytes, checksum, xxh3_128_digest(key.encode())
+    )

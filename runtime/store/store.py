@@ -58,10 +58,14 @@ class RecordStore:
         A `replica` leaves a shared store's writes and touches to the rank with the same records.
         `counts` is added to, and outlives this store. `on_error` hears of faults that are not the backend's.
         """
-        self.format: Format = front_of.format if front_of else Format(StorageTuning.model_validate(options), shape)
+        self.format: Format = (
+            front_of.format if front_of else Format(StorageTuning.model_validate(options), shape)
+        )
         self._level = "local " if front_of else ""
         self._width, self._page_bytes = len(context.page_lengths), sum(context.page_lengths)
-        lengths = tuple(records.HEADER_BYTES + self.format.body_bytes(each, False) for each in context.page_lengths)
+        lengths = tuple(
+            records.HEADER_BYTES + self.format.body_bytes(each, False) for each in context.page_lengths
+        )
         self.backend = open_backend(
             backend,
             {name: value for name, value in options.items() if name not in StorageTuning.model_fields},
@@ -275,7 +279,9 @@ class RecordStore:
             return good, Fault.MISSING
         with self._lock:
             self._counts["corrupt"] += 1
-        self._complain("a %srecord is damaged, and will be written anew: %s", self._level or "stored ", keys[bad])
+        self._complain(
+            "a %srecord is damaged, and will be written anew: %s", self._level or "stored ", keys[bad]
+        )
         return good, Fault.CORRUPT
 
     def _write(self, task: Task, batch: range) -> Result:
@@ -284,7 +290,9 @@ class RecordStore:
         stored = list(_ask(partial(self._touch, task), keys))  # a page that need not be written is in use too
         suspect = [key in self._suspects for key in keys[::width]]
         needed = [i for i in range(len(keys)) if suspect[i // width] or not stored[i]]
-        sizes = [self.format.body_bytes(payloads[i].nbytes, exact[i]) if self.format.traits else 0 for i in needed]
+        sizes = [
+            self.format.body_bytes(payloads[i].nbytes, exact[i]) if self.format.traits else 0 for i in needed
+        ]
         written_bytes, fault, puts = 0, Fault.FAILED, []
         with self._scratch.borrow() as scratch:
             room = scratch.take(sum(sizes))

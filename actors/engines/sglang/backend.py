@@ -57,7 +57,9 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
         options, config, weights = self._options, self._config, self._weights
         is_lossy = options.store_options.get("codec", "none") != "none"
         if pool in _lossy_pools and not is_lossy:
-            raise ValueError("kvtier: SGLang may hold pages that came through the codec; restart it to drop that")
+            raise ValueError(
+                "kvtier: SGLang may hold pages that came through the codec; restart it to drop that"
+            )
         try:
             self._scheme = (
                 ById(options.model_id, weights, pool, config)

@@ -28,8 +28,14 @@ class _Series:
                 1.0,
             ),
             "errors": (prometheus.Counter("kvtier_storage_errors", "Calls to the store that failed."), 1.0),
-            "evictions": (prometheus.Counter("kvtier_storage_evictions", "Records that the store evicted."), 1.0),
-            "local_bytes": (prometheus.Counter("kvtier_local_read_bytes", "Bytes from the local store."), 1.0),
+            "evictions": (
+                prometheus.Counter("kvtier_storage_evictions", "Records that the store evicted."),
+                1.0,
+            ),
+            "local_bytes": (
+                prometheus.Counter("kvtier_local_read_bytes", "Bytes from the local store."),
+                1.0,
+            ),
             **{f"{queue}_bytes": (size.labels(queue), 1.0) for queue in _QUEUES},
             **{f"{queue}_us": (took.labels(queue), 1e-6) for queue in _QUEUES},
         }

@@ -91,7 +91,10 @@ class PrefixCache:
         spec = self._layout.spec
         self._version = transformers_model.version(model)
         self._cache = Cache(
-            spec, _fitted(config, spec, model), model_id=transformers_model.fingerprint(model), model_name=_name(model)
+            spec,
+            _fitted(config, spec, model),
+            model_id=transformers_model.fingerprint(model),
+            model_name=_name(model),
         )
         self._close = weakref.finalize(self, self._cache.close)
 

@@ -94,16 +94,23 @@ class Hazard:
 
     def price(self, age):
         import os
-        if age >= HORIZON or not len(self._waited): return 0.0
-        x = float(np.interp(age*float(os.environ.get("K",1)), _MIDDLES, _BINS)); at=min(int(x),len(_BINS)-2); f=x-at
-        a,b=self._price(at),self._price(at+1)
-        return a*(1-f)+b*f
+
+        if age >= HORIZON or not len(self._waited):
+            return 0.0
+        x = float(np.interp(age * float(os.environ.get("K", 1)), _MIDDLES, _BINS))
+        at = min(int(x), len(_BINS) - 2)
+        f = x - at
+        a, b = self._price(at), self._price(at + 1)
+        return a * (1 - f) + b * f
+
     def _price(self, at):
         import os
+
         rows = np.array(self._rows).reshape(len(self._groups), -1)[: len(self._waited)]
         rates = self._effects[:, at][rows].prod(1) / _WIDTHS[at]
         waited = self._waited[:, at]
-        if not waited.any(): return 0.0
+        if not waited.any():
+            return 0.0
         price = 0.0
         for _ in range(int(os.environ.get("RO", 2))):
             weights = waited * (rates >= price * 0.999)
@@ -111,13 +118,15 @@ class Hazard:
         return price
 
     def keep(self, rows, price, age):
-        if not price: return 1.0
+        if not price:
+            return 1.0
         bins = BIN_OF_AGE[age]
         rates = self._effects[list(rows), : bins + 1].prod(0).clip(1e-9, 20).astype(float)
         hits = np.exp(rates - rates.cumsum()) * -np.expm1(-rates)
         gains = (hits * (1 - price * _WIDTHS[: bins + 1] / rates)).cumsum()
         import os
-        gains = gains - hits[:BIN_OF_AGE[int(os.environ.get("MEM",0))]].sum()
+
+        gains = gains - hits[: BIN_OF_AGE[int(os.environ.get("MEM", 0))]].sum()
         best = int(gains.argmax())
         return min(1.0, _EDGES[best + 1] / max(1, age)) if gains[best] > 0 else 0.0
 

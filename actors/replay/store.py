@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 
 from kvtier.runtime.core.jobs import Kind, Order, Report
-from kvtier.runtime.faults import Fault
+from kvtier.runtime.faults import Fault, Retention
 from kvtier.runtime.keys import HASH_BYTES
 
 
@@ -21,7 +21,8 @@ class _Page:
 class Store:
     """The page that was used longest ago goes first, of those that no stored page continues."""
 
-    def __init__(self, capacity_pages: int) -> None:
+    def __init__(self, capacity_pages: int, takes_credit: bool = True) -> None:
+        self._takes_credit = takes_credit
         self.written_pages = 0
         self.pages: dict[bytes, _Page] = {}
         self._capacity_pages = capacity_pages
@@ -42,7 +43,8 @@ class Store:
             self._write(order, names, now_s)
             good = order.count
         fault = Fault.NONE if good == order.count else Fault.MISSING
-        return Report(order.id, good, fault=fault, retention_s=self._retention_s)
+        retention = None if self._retention_s is None else Retention(self._retention_s, self._takes_credit)
+        return Report(order.id, good, fault=fault, retention=retention)
 
     def _use(self, names: list[bytes], now_s: float, credit_s: float) -> None:
         for name in names:

@@ -27,10 +27,15 @@ class Backlog(OrderedDict[Node, int]):
 
     def is_due(self, node: Node) -> bool:
         """Whether storage should get `node` once the host has it."""
+        return self._lacks(node) and not (self.is_choosy and not (node.note and node.note.keep))
+
+    def skips(self, node: Node) -> bool:
+        """Whether it would, were it not full."""
+        return self._lacks(node) and not self.is_due(node) and node not in self
+
+    def _lacks(self, node: Node) -> bool:
         options = self._options
         if not (options.storage and node.storable and node.alive and node.stored != self.epoch):
-            return False
-        if self.is_choosy and (node.note is None or not node.keep):
             return False
         return node.hits > 0 or options.write_policy != "write_through_selective"
 

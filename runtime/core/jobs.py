@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from kvtier.runtime.core.allocator import Pages, page_ids
-from kvtier.runtime.faults import Fault
+from kvtier.runtime.faults import Fault, Retention
 
 
 class Kind(Enum):
@@ -96,5 +96,5 @@ class Report(NamedTuple):
     """Why a job on the store as a whole failed."""
     local: int = 0
     """How many of the good pages the local store supplied."""
-    retention_s: float | None = None
-    """How long after its last use the store evicts a page without credit. None while it has room."""
+    retention: Retention | None = None
+    """None while the store has room."""

@@ -2,57 +2,164 @@
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_left
-from collections import deque
+from heapq import heappop, heappush
+from itertools import count
+from typing import NamedTuple
 
-from kvtier.runtime.core.eviction.adaptive import Adaptive
+from kvtier.runtime.core.eviction.adaptive import Adaptive, Span
+from kvtier.runtime.core.eviction.policy import Runs
+from kvtier.runtime.core.eviction.rival import Rival
 from kvtier.runtime.core.history import HORIZON
+from kvtier.runtime.core.leases import Lease
+from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.tiers import Tiers
 from kvtier.runtime.core.tree import Node
 from kvtier.runtime.core.turn import Turn
+from kvtier.runtime.faults import Retention
 
-E = lambda n, d: float(os.environ.get(n, d))
+_PRICE_REQUESTS = 16
+_REMEMBER_REQUESTS = 1024
+_WORTH_WINNING = 0.1
+_MOST_SPANS = 4 * HORIZON
+_NOT_ASKED = ("below_threshold", "timed_out", "store_down", "corrupt")
+
+
+class Remember(NamedTuple):
+    """Leave what was learned in rank 0's store."""
+
+    model: str
+    learned: bytes
+
+
+class Recall(NamedTuple):
+    """Ask for it. If there is any, a `Recalled` follows."""
+
+    model: str
+
+
+class Recalled(NamedTuple):
+    learned: bytes
 
 
 class Keeping:
-    def __init__(self, tiers: Tiers, turn: Turn) -> None:
-        self._tiers, self._turn = tiers, turn
-        self._policy = tiers.policy if isinstance(tiers.policy, Adaptive) else None
-        self.skipped_pages = 0
-        self._closed_s: deque[float] = deque(maxlen=HORIZON)
-        self._front_s = 0.0
-        self._due = 0
-        self._keeps = {}
-        self.log = []
+    """A store evicts the page with the earliest use. A negative credit makes a use count as earlier.
 
-    def heard(self, retention_s: float | None) -> None:
-        self._tiers.unsaved.is_choosy = retention_s is not None and self._policy is not None
-        if retention_s is not None:
-            self._front_s = self._turn.now_s - retention_s
+    So pages without one stay longest, and writers that give none are never at a loss.
+    """
+
+    def __init__(self, tiers: Tiers, options: Options, turn: Turn) -> None:
+        self._unsaved, self._options, self._turn = tiers.unsaved, options, turn
+        self._policy = tiers.policy if isinstance(tiers.policy, Adaptive) else None
+        if self._policy:
+            self._policy.on_spans = self._judge
+        self.skipped_pages = 0
+        self._closed_s: list[float] = []  # the times of the latest requests
+        self._numbers = count()
+        self._remembered_at = 0
+        self._kept: list[tuple[float, int, Span]] = []  # a heap, by use with credit
+        self.forget_store()
+
+    def forget_store(self) -> None:
+        while self._kept:
+            self._kept.pop()[2].kept_pages = 0
+        self._front_s = 0.0  # the last use, with its credit, of what the store evicts now
+        self._takes_credit = self._has_asked = False
+        self._priced_until, self._price, self._age = 0, 0.0, 0
+        self._keeps: dict[tuple[tuple[int, ...], float], float] = {}
+        self._rival = Rival()  # with as many pages as the store holds of this instance's
+
+    def heard(self, retention: Retention | None) -> None:
+        """A backup has ended."""
+        self._unsaved.is_choosy = retention is not None and self._policy is not None
+        if retention:
+            self._front_s, self._takes_credit = self._turn.now_s - retention.seconds, retention.takes_credit
+
+    def keep(self, node: Node) -> float:
+        return node.note.keep if self._unsaved.is_choosy and node.note else 1.0
 
     def credit_s(self, node: Node) -> float:
-        if not self._tiers.unsaved.is_choosy:
-            return 0.0
-        return (node.keep - 1) * max(0.0, self._turn.now_s - self._front_s)
+        return self._credit_s(self.keep(node))
 
-    def closed(self, nodes: list[Node], lease) -> None:
-        if self._policy is None:
+    def _credit_s(self, keep: float) -> float:
+        return (keep - 1) * max(0.0, self._turn.now_s - self._front_s)
+
+    def closed(self, nodes: list[Node], checkpoints: Runs) -> None:
+        """The policy has stamped these, and the store is full."""
+        for run in checkpoints.values():
+            for node in run:
+                node.note.keep = min(node.note.span.keep, self._keep(node.note.rows, node.note.weight))
+            nodes = nodes + run
+        self.skipped_pages += sum([node.end - node.start for node in nodes if self._unsaved.skips(node)])
+
+    def _judge(self, runs: list[Node], spans: list[Span], lease: Lease) -> None:
+        """Give each span its `keep`, and let LRU play the same request."""
+        if not (self._options.storage and (policy := self._policy)):
             return
-        self._closed_s.append(self._turn.now_s)
-        unsaved, hazard = self._tiers.unsaved, self._policy._hazard
-        if not unsaved.is_choosy:
-            return
-        if self._policy.clock >= self._due:
-            self._due = self._policy.clock + 16
-            self._age = len(self._closed_s) - bisect_left(self._closed_s, self._front_s)
-            self._price, self._keeps = hazard.price(self._age) * E("PM", 1), {}
-            self.log.append((self._age, self._price))
+        now_s, rival, kept, found = self._turn.now_s, self._rival, self._kept, 0
+        self._closed_s.append(now_s)
+        if len(self._closed_s) > 2 * HORIZON:
+            del self._closed_s[:HORIZON]
+        while kept and (len(kept) > _MOST_SPANS or (self._unsaved.is_choosy and kept[0][0] < self._front_s)):
+            span = heappop(kept)[2]
+            rival.capacity_pages -= span.kept_pages
+            span.kept_pages = 0
+        for run in runs:
+            if run.note and run.note.kept_pages:
+                pages, found = min(run.note.kept_pages, run.end - run.start), run.end
+                run.note.kept_pages -= pages
+                rival.capacity_pages -= pages
+        if self._unsaved.is_choosy:
+            self._set_keeps(policy, spans)
+        start = 0
+        for span in spans:
+            if span.keep:
+                span.kept_pages = span.end - start
+                rival.capacity_pages += span.kept_pages
+                heappush(kept, (now_s + self._credit_s(span.keep), next(self._numbers), span))
+            start = span.end
+        if not lease.resume and lease.miss_reason not in _NOT_ASKED:  # its hit says more than the estimate
+            known = runs[-1].end if runs[-1].note else runs[-1].start
+            found = known if lease.cached >= lease.limit else min(known, lease.cached)
+        rival.play(runs, runs[-1].end - found, policy.clock)
+        if not (self._has_asked or policy.hazard.is_fitted):
+            self._has_asked = True
+            self._turn.instructions.append(Recall(self._turn.model))
+        elif policy.clock >= self._remembered_at + _REMEMBER_REQUESTS:
+            self.remember()
+
+    def _set_keeps(self, policy: Adaptive, spans: list[Span]) -> None:
+        if policy.clock >= self._priced_until:
+            self._priced_until, self._age = policy.clock + _PRICE_REQUESTS, self._retention_requests()
+            # It dares less as LRU gets ahead, and where LRU loses little.
+            daring = max(0.0, 1 - self._rival.clear_tilt) * min(1.0, self._rival.lost_share / _WORTH_WINNING)
+            self._price = policy.hazard.price(self._age) * daring**2
+            self._keeps = {}
         keep = 0.0
-        for node in reversed(nodes):
-            rows = node.note.rows
-            if rows not in self._keeps:
-                self._keeps[rows] = hazard.keep(rows, self._price, self._age)
-            node.keep = keep = max(keep, self._keeps[rows])
-            if not keep and node.storable and node.stored != unsaved.epoch:
-                self.skipped_pages += node.end - node.start
+        for span in reversed(spans):  # a page is of no use without those before it
+            span.keep = keep = max(keep, self._keep(span.rows))
+
+    def _keep(self, rows: tuple[int, ...], weight: float = 1.0) -> float:
+        if not (self._price and self._policy):
+            return 1.0
+        if (rows, weight) not in self._keeps:
+            price = self._price / weight if weight else float("inf")
+            self._keeps[rows, weight] = self._policy.hazard.keep(rows, price, self._age, self._takes_credit)
+        return self._keeps[rows, weight]
+
+    def _retention_requests(self) -> int:
+        """The model counts time in requests. Before the first, they are taken to have come at the same rate."""
+        times, now_s = self._closed_s, self._turn.now_s
+        if self._front_s >= times[0]:
+            return len(times) - bisect_left(times, self._front_s)
+        return int(min(HORIZON, (len(times) - 1) * (now_s - self._front_s) / max(1e-6, now_s - times[0]))) or HORIZON
+
+    def remember(self) -> None:
+        policy = self._policy
+        if self._options.storage and policy and policy.hazard.is_fitted and policy.clock > self._remembered_at:
+            self._remembered_at = policy.clock
+            self._turn.instructions.append(Remember(self._turn.model, policy.hazard.dump()))
+
+    def recalled(self, learned: bytes) -> None:
+        if self._policy:
+            self._policy.hazard.load(learned)

@@ -13,6 +13,7 @@ from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.attachment import Attachment
 from kvtier.runtime.core.jobs import Cancel, Job, Kind, Order, Report
+from kvtier.runtime.core.keeping import Recall, Recalled, Remember
 from kvtier.runtime.core.leases import Lease, Resume
 from kvtier.runtime.core.operations import Operations
 from kvtier.runtime.core.options import Options
@@ -68,8 +69,8 @@ class Record(NamedTuple):
     opened_s: float
 
 
-Event = Asked | Report | Joined | Left | Tick | Restate
-Instruction = Tell | Order | Cancel | Describe | Carry | Publish | Record
+Event = Asked | Report | Joined | Left | Tick | Restate | Recalled
+Instruction = Tell | Order | Cancel | Describe | Carry | Publish | Record | Remember | Recall
 
 
 @dataclass(eq=False)
@@ -116,6 +117,8 @@ class Core:
             self._leave(self.clients[event.client])
         elif isinstance(event, Restate):
             tiers.restate()
+        elif isinstance(event, Recalled):
+            self.state.keeping.recalled(event.learned)
         while now_s >= turn.wake_s:
             turn.wake_s = NEVER
             self.attachment.expire()

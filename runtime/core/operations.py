@@ -87,6 +87,7 @@ class Operations:
         writes = [job for job in state.transfers.jobs.values() if job.kind is Kind.WRITE]
         self.drains[task] = _Queued(state.tiers.unsaved.ticket, writes)
         self._turn.wake_at(task.deadline_s)
+        state.keeping.remember()
 
     def end_drains(self) -> None:
         """In the order of their arrival, since each waits for all that those before it do."""

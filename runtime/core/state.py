@@ -40,7 +40,7 @@ class State:
             options, Adaptive(options.page_size) if name == "adaptive" else Policy(RANKS[name])
         )
         self.transfers = transfers = Transfers(self.tiers, options, self.turn)
-        self.keeping = Keeping(self.tiers, self.turn)
+        self.keeping = Keeping(self.tiers, options, self.turn)
         self.saving = Saving(transfers, self.keeping)
         self.touches = Touches(transfers, self.saving, self.keeping)
         self.prefetch = Prefetch(transfers, self.saving)
@@ -134,17 +134,19 @@ class State:
                     min(lease.cached, lease.resume.found) if lease.resume else lease.cached - lease.tiers()[2]
                 )
                 self.touches.used(nodes, lease.cached if self._touches_reads() else found)
+            runs = self.checkpoints.runs(lease.resume) if lease.resume else {}
+            tiers.policy.closed(nodes, lease, tiers.tree, runs)
+            if tiers.unsaved.is_choosy:
+                self.keeping.closed(path(last), runs)
             if lease.resume:
-                tiers.policy.closed(nodes, lease, tiers.tree, runs := self.checkpoints.runs(lease.resume))
                 self.checkpoints.used(lease, lease.resume, runs)
-            else:
-                tiers.policy.closed(nodes, lease, tiers.tree)
-            if self.options.storage:
-                self.keeping.closed(path(last), lease)
             if self.options.host_pages:
                 if not self.touches.jobs:  # which find their nodes again by way of their parents
                     tiers.mend(path(last))
                 self.saving.write_through(path(last))
+                if runs and lease.resume and tiers.unsaved.is_choosy:  # these too have waited for their `keep`
+                    for page in runs:
+                        self.saving.write_through(self.checkpoints.runs(lease.resume).get(page, []))
         if tail and lease.pages:
             tiers.device.give(lease.pages[tail.end :])
         if lease.duplicates:
@@ -251,6 +253,7 @@ class State:
         options, tiers = self.options, self.tiers
         options.storage = attached
         tiers.unsaved.forget_storage()
+        self.keeping.forget_store()
         if not options.host_tier:
             tiers.host.give(tiers.take_host(options.host_pages))
         self.prefetch.patience.forget_store()
@@ -272,7 +275,7 @@ class State:
     def report(self, report: Report) -> None:
         job, ended, fault = self.transfers.jobs[report.id], report.ended, report.fault
         if job.kind is Kind.BACKUP and ended and not job.cancelled:
-            self.keeping.heard(report.retention_s)
+            self.keeping.heard(report.retention)
         before = job.good
         self.transfers.report(job, report.good, ended)
         over = ended or fault is not Fault.NONE  # nobody waits for I/O that will bring no more

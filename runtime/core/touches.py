@@ -75,8 +75,8 @@ class Touches:
         for tail in sorted(untouched, key=lambda node: -node.end):
             if tail in untouched:
                 self._tiers.tree.last_hash(tail)
-                hashes, node = [], tail
-                while node in untouched and node.keep == tail.keep:
+                hashes, node, keep = [], tail, self._keeping.keep
+                while node in untouched and keep(node) == keep(tail):
                     del untouched[node]
                     hashes.append(node.hashes)
                     node = node.parent
@@ -114,7 +114,7 @@ class Touches:
                         tiers.tree.cut(node, missing)
                     node.stored = 0
                     tiers.untouched.pop(node, None)
-                    if node.keep or not tiers.unsaved.is_choosy:
+                    if self._keeping.keep(node):
                         tiers.unsaved.add(node, ticket=0)  # which every drain waits for
         self._send()
 

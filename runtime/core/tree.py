@@ -21,8 +21,8 @@ class Node:
 
     __slots__ = (
         "alive", "checkpoint", "children", "data", "device", "device_children", "edge", "end", "hashes",
-        "hits", "host", "host_pins", "job", "keep", "lost", "made_at", "namespace", "note", "parent",
-        "pins", "priority", "start", "storable", "stored", "used_at",
+        "hits", "host", "host_pins", "job", "lost", "made_at", "namespace", "note", "parent", "pins",
+        "priority", "start", "storable", "stored", "used_at",
     )  # fmt: skip
 
     def __init__(self, parent: Node | None, edge: bytes, data: bytes, start: int, end: int, namespace: bytes):
@@ -45,7 +45,6 @@ class Node:
         self.job: Job | None = None  # the one job that is filling it, on the device or the host
         self.storable = False  # a request that allows storage has used it
         self.stored = 0  # the storage epoch in which it was saved, or began to be
-        self.keep = 1.0  # for what share of its retention a full store should keep it
         self.lost = 0  # the count of losses in which it was last included
 
         self.made_at = self.used_at = self.hits = self.priority = 0
@@ -153,7 +152,7 @@ class Tree:
             node.lost,
         )
         upper.made_at, upper.used_at, upper.checkpoint = node.made_at, node.used_at, node.checkpoint
-        upper.hits, upper.priority, upper.note, upper.keep = node.hits, node.priority, node.note, node.keep
+        upper.hits, upper.priority, upper.note = node.hits, node.priority, node.note
         self._on_split(upper, node)
         return upper
 

@@ -96,7 +96,7 @@ class Shard:
 
     def _stored(self, storage: Store, job: int, good: int, ended: bool, fault: Fault) -> None:
         if task := self._tasks.pop(job) if ended else self._tasks.get(job):
-            self.report(Report(job, good, ended, fault, "", task.local, storage.retention_s))
+            self.report(Report(job, good, ended, fault, "", task.local, storage.retention))
 
     def _on_error(self, error: Exception) -> None:
         self.on_error(error)

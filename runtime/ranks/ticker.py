@@ -183,6 +183,6 @@ class Ticker:
             changed = True
             if self._group.rank == 0:
                 self._report(
-                    Report(job, good, bool(ended), Fault(fault), error, from_local, mine.retention_s)
+                    Report(job, good, bool(ended), Fault(fault), error, from_local, mine.retention)
                 )
         return changed

@@ -13,7 +13,7 @@ from typing import Any
 from kvtier.backends.base import BackendError, Context
 from kvtier.backends.buffers import gather, length_of
 from kvtier.runtime.config import StorageTuning
-from kvtier.runtime.faults import Fault
+from kvtier.runtime.faults import Fault, Retention
 from kvtier.runtime.store.store import RecordStore
 from kvtier.runtime.store.task import Task
 
@@ -109,8 +109,8 @@ class Stack:
         return self.shared.evictions
 
     @property
-    def retention_s(self) -> float | None:
-        return self.shared.retention_s
+    def retention(self) -> Retention | None:
+        return self.shared.retention
 
     def close(self, timeout_s: float) -> None:
         self.shared.close(timeout_s / 2)  # first, as its reads lead to local writes

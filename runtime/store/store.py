@@ -17,7 +17,7 @@ from kvtier.backends.options import describe
 from kvtier.backends.registry import open_backend
 from kvtier.backends.spares import Spares
 from kvtier.runtime.config import StorageTuning
-from kvtier.runtime.faults import Fault
+from kvtier.runtime.faults import Fault, Retention
 from kvtier.runtime.store import records
 from kvtier.runtime.store.format import Format, Scratch, Shape
 from kvtier.runtime.store.lanes import GuardedLane, OnError, log_error
@@ -166,8 +166,9 @@ class RecordStore:
         return self.backend.evicted_values
 
     @property
-    def retention_s(self) -> float | None:
-        return self.backend.retention_s
+    def retention(self) -> Retention | None:
+        seconds = self.backend.retention_s
+        return None if seconds is None else Retention(seconds, self.backend.takes_credit)
 
     def close(self, timeout_s: float) -> None:
         """A backend with a hung call is left open, as that call still uses it."""

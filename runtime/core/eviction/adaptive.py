@@ -5,11 +5,12 @@ docs/eviction.md explains it.
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvtier.runtime.core.eviction.hazard import BIN_OF_AGE, HALF_LIFE, Hazard
+from kvtier.runtime.core.eviction.hazard import BIN_OF_AGE, Hazard
 from kvtier.runtime.core.eviction.policy import Leaves, Policy, Runs
+from kvtier.runtime.core.eviction.rival import Rival
 from kvtier.runtime.core.history import HORIZON, History
 from kvtier.runtime.core.leases import REWRITTEN_TOKENS, Lease
 from kvtier.runtime.core.tree import Node, Tree
@@ -22,12 +23,10 @@ _USES, _GAP, _FRESH, _REPLY = 7, 9, 9, 12
 _FIT_REQUESTS = 128
 _RANKED_PER_REQUEST = 4
 _PASSED_WEIGHT = 1 / 64
-_FADE = 0.5 ** (1 / HALF_LIFE)
-_SLACK_REQUESTS = 4  # a lead of this many requests' pages, by LRU, makes the tilt 1
 
 
 @dataclass(slots=True)
-class _Span:
+class Span:
     """Pages that one request left behind and that share a fate. It is the `note` of their nodes.
 
     It counts as reused when a request covers more than half of the pages from `start` up to `end`.
@@ -39,55 +38,23 @@ class _Span:
     began: int
     wait: int
     rows: tuple[int, ...]
+    keep: float = 1.0
+    """The share of its retention for which a full store should keep them. At 0 they are not written."""
+    kept_pages: int = 0
+    """Those that the store is taken to hold for this span's sake."""
 
 
 @dataclass(slots=True)
 class _Share:
     """The `note` of a checkpoint's nodes: the span that it ends in, and its worth beside that span's."""
 
-    span: _Span
+    span: Span
     weight: float
+    keep: float = 1.0
 
     @property
     def rows(self) -> tuple[int, ...]:
         return self.span.rows
-
-
-class _Rival:
-    """What LRU would have missed, with as many pages as the cache has."""
-
-    def __init__(self) -> None:
-        self.capacity_pages = 0
-        self.tilt = 0.0
-        """Worth is divided by age to this power. It is 0 unless LRU is ahead."""
-        self._held: OrderedDict[int, int] = OrderedDict()  # pages, by the time of their last use
-        self._held_pages = 0
-        self._lead_pages = self._asked_pages = self._requests = 0.0
-
-    def play(self, runs: list[Node], missed_pages: int, now: int) -> None:
-        """A request used these nodes of the history, and the cache lacked some of their pages."""
-        held, pages, hits = self._held, runs[-1].end, 0
-        for run in runs:
-            if run.used_at in held:
-                if held[run.used_at] > run.end - run.start:
-                    held[run.used_at] -= run.end - run.start
-                    hits += run.end - run.start
-                else:
-                    hits += held.pop(run.used_at)
-        held[now] = pages
-        self._held_pages += pages - hits
-        while (excess := self._held_pages - self.capacity_pages) > 0:
-            oldest = next(iter(held))
-            if held[oldest] > excess:
-                held[oldest] -= excess
-                self._held_pages -= excess
-            else:
-                self._held_pages -= held.pop(oldest)
-        self._lead_pages = self._lead_pages * _FADE + hits - (pages - missed_pages)
-        self._asked_pages = self._asked_pages * _FADE + pages
-        self._requests = self._requests * _FADE + 1
-        lead_requests = self._lead_pages * self._requests / self._asked_pages
-        self.tilt = min(lead_requests / _SLACK_REQUESTS, 16.0) if lead_requests > 0 else 0.0
 
 
 class Adaptive(Policy):
@@ -97,10 +64,12 @@ class Adaptive(Policy):
         super().__init__(self._rank_by_worth)
         self._page_size = page_size
         self._history = History(page_size)
-        self._hazard = Hazard((_LEFT + 1, _USES + 1, _GAP + 1, _FRESH + 1, _REPLY + 1))
-        self._rival = _Rival()
+        self.hazard = Hazard((_LEFT + 1, _USES + 1, _GAP + 1, _FRESH + 1, _REPLY + 1))
+        self._rival = Rival()
         self._fit_at = _FIT_REQUESTS
         self._rank_at: dict[Leaves, int] = {}
+        self.on_spans: Callable[[list[Node], list[Span], Lease], None] = lambda *_: None
+        """Hears of a request's nodes in the history, which still have their last spans, and of its own."""
 
     def leaves(self) -> Leaves:
         leaves = super().leaves()
@@ -111,7 +80,7 @@ class Adaptive(Policy):
         age = self.clock - node.used_at
         if age >= HORIZON:
             return 0.0, node.used_at
-        at, tables = BIN_OF_AGE[age], self._hazard.worth
+        at, tables = BIN_OF_AGE[age], self.hazard.worth
         if node.note is None:  # read from storage for a request that has yet to use it
             worth = tables[_KNOWN][_KNOWN][at]
         else:
@@ -133,7 +102,7 @@ class Adaptive(Policy):
 
     def flushed(self) -> None:
         """What was learned stays, since the traffic does."""
-        self._rival = _Rival()
+        self._rival = Rival()
 
     def closed(self, nodes: list[Node], lease: Lease, tree: Tree, checkpoints: Runs | None = None) -> None:
         if not (pages := nodes[-1].end if nodes else max(checkpoints or [0])):
@@ -143,19 +112,20 @@ class Adaptive(Policy):
         self._rival.play(runs, sum([node.end - node.start for node in nodes if node.note is None]), now)
         spans = self._begin_spans(runs, known, lease)
         self._end_spans(runs, lease)
+        self.on_spans(runs, spans, lease)
         _stamp(runs, spans, self._history.tree)
         _stamp(nodes, spans, tree)
         if checkpoints:
             self._weigh(checkpoints, runs, spans, lease)
         if now >= self._fit_at:
-            self._hazard.fit(now)
+            self.hazard.fit(now)
             self._fit_at = now + min(_FIT_REQUESTS, now // 8)
         for leaves, due in self._rank_at.items():
             if now >= due:
                 leaves.rank_anew()
                 self._rank_at[leaves] = now + len(leaves.members) // _RANKED_PER_REQUEST
 
-    def _weigh(self, checkpoints: Runs, runs: list[Node], spans: list[_Span], lease: Lease) -> None:
+    def _weigh(self, checkpoints: Runs, runs: list[Node], spans: list[Span], lease: Lease) -> None:
         """A checkpoint is hit about as often as its span. Its weight is the pages saved for each one kept.
 
         But one that the request has passed is hit only by another that parts there. So it is worth little,
@@ -172,11 +142,13 @@ class Adaptive(Policy):
             for node in nodes:
                 node.used_at, node.note = self.clock, share
 
-    def _begin_spans(self, runs: list[Node], known: int, lease: Lease) -> list[_Span]:
+    def _begin_spans(self, runs: list[Node], known: int, lease: Lease) -> list[Span]:
         """Divide a request's pages by their kind. Each part inherits from the last use of its end."""
-        now, begin, size = self.clock, self._hazard.begin, self._page_size
+        now, begin, size = self.clock, self.hazard.begin, self._page_size
         pages = runs[-1].end
-        fresh = min(_FRESH - 1, (max(0, lease.prompt_tokens - known * size) // 512).bit_length())
+        # Storage may have more than the history does: from another instance, or from before a restart.
+        found = min(pages, lease.cached) if lease.fetched_to > known and not lease.resume else known
+        fresh = min(_FRESH - 1, (max(0, lease.prompt_tokens - max(known, found) * size) // 512).bit_length())
         reply = min(_REPLY - 1, max(0, lease.committed_tokens - lease.prompt_tokens).bit_length())
         seen = runs if known == pages else runs[:-1]
         spans, start = [], 0
@@ -184,19 +156,24 @@ class Adaptive(Policy):
             if len(run.children) > 2:
                 uses, level, gap = self._inherit(run, lease)
                 wait, rows = begin((_SHARED, level, gap, _FRESH, _REPLY), run.end, now)
-                spans.append(_Span(run.start, run.end, uses, now, wait, rows))
+                spans.append(Span(run.start, run.end, uses, now, wait, rows))
                 start = run.end
                 break
         uses = level = gap = 0
         if start < known:
             uses, level, gap = self._inherit(seen[-1], lease)
             wait, rows = begin((_KNOWN, level, gap, fresh, reply), known - start, now)
-            spans.append(_Span(seen[-1].start, known, uses, now, wait, rows))
+            spans.append(Span(seen[-1].start, known, uses, now, wait, rows))
             start = known
+        if start < found:
+            uses, level, gap = uses + 1, max(1, level), gap or _GAP
+            wait, rows = begin((_KNOWN, level, gap, fresh, reply), found - start, now)
+            spans.append(Span(start, found, uses, now, wait, rows))
+            start = found
         for kind, end in (_NEW, min(pages, lease.prompt_tokens // size)), (_OUTPUT, pages):
             if start < end:
                 wait, rows = begin((kind, level, gap, fresh, reply), end - start, now)
-                spans.append(_Span(start, end, uses, now, wait, rows))
+                spans.append(Span(start, end, uses, now, wait, rows))
                 start = end
         return spans
 
@@ -216,14 +193,14 @@ class Adaptive(Policy):
             if 2 * run.end <= span.start + span.end:
                 span.start = max(span.start, run.end)
                 continue
-            self._hazard.end(span.wait, lease.admitted_at + 1 - span.began, not lease.options.resumed)
+            self.hazard.end(span.wait, lease.admitted_at + 1 - span.began, not lease.options.resumed)
             if run.end < span.end:
                 span.start, span.began = run.end, self.clock
                 features = (_LEFT, _USES, _GAP, _FRESH, _REPLY)
-                span.wait, span.rows = self._hazard.begin(features, span.end - run.end, self.clock)
+                span.wait, span.rows = self.hazard.begin(features, span.end - run.end, self.clock)
 
 
-def _stamp(nodes: list[Node], spans: list[_Span], tree: Tree) -> None:
+def _stamp(nodes: list[Node], spans: list[Span], tree: Tree) -> None:
     """Give each node its span, and cut a node that lies in two."""
     at, span, now = 0, spans[0], spans[0].began
     for node in nodes:

@@ -25,6 +25,7 @@ _FIRST_RATE = 0.05  # reuses in a bin, until some are seen. As the bins widen, t
 _EFFECT_PRIOR = 4  # reuses' worth of belief that a feature makes no difference
 _SHAPE_PRIOR = 16  # likewise, that the difference is the same at every age
 _GREATEST_EFFECT = 16  # so that pages that are long dead go before young ones, however unpromising
+_DUMPED_GROUPS = 192
 _NEIGHBOURS = 0.6 ** abs(_BINS[:, None] - _BINS)
 _FROM = _BINS[:, None] <= _BINS  # row b selects the bins from b on
 
@@ -58,11 +59,7 @@ class Hazard:
 
     def begin(self, features: tuple[int, ...], pages: int, now: int) -> tuple[int, tuple[int, ...]]:
         """Some pages begin to wait. Returns the wait's number, and its rows in `worth`."""
-        group = self._groups.get(features)
-        if group is None:
-            rows = tuple(map(int.__add__, features, self._offsets))
-            group = self._groups[features] = len(self._groups), rows
-            self._rows.extend(rows)
+        group = self._groups.get(features) or self._group_of(features)
         self._began.append(now)
         self._ended_at_age.append(HORIZON)
         self._group.append(group[0])
@@ -92,43 +89,66 @@ class Hazard:
             effects[low:high] = fitted
         self.worth = _worth(effects[: self._kinds].astype(float), effects).tolist()
 
-    def price(self, age):
-        import os
-
-        if age >= HORIZON or not len(self._waited):
+    def price(self, age: int) -> float:
+        """The reuse rate, for each request waited, of the better pages of this age. 0 if it is not known."""
+        if age >= HORIZON:
             return 0.0
-        x = float(np.interp(age * float(os.environ.get("K", 1)), _MIDDLES, _BINS))
-        at = min(int(x), len(_BINS) - 2)
-        f = x - at
-        a, b = self._price(at), self._price(at + 1)
-        return a * (1 - f) + b * f
+        at, part = divmod(float(np.interp(age, _MIDDLES, _BINS)), 1)
+        return self._price(int(at)) * (1 - part) + (self._price(int(at) + 1) * part if part else 0)
 
-    def _price(self, at):
-        import os
-
-        rows = np.array(self._rows).reshape(len(self._groups), -1)[: len(self._waited)]
+    def _price(self, at: int) -> float:
+        """The mean over the waits that are above the mean."""
+        if not (waited := self._waited[:, at]).any():
+            return 0.0
+        rows = np.array(self._rows).reshape(len(self._groups), -1)[: len(waited)]
         rates = self._effects[:, at][rows].prod(1) / _WIDTHS[at]
-        waited = self._waited[:, at]
-        if not waited.any():
-            return 0.0
-        price = 0.0
-        for _ in range(int(os.environ.get("RO", 2))):
-            weights = waited * (rates >= price * 0.999)
-            price = float(rates @ weights / weights.sum())
-        return price
+        better = waited * (rates >= 0.999 * np.average(rates, weights=waited))
+        return float(np.average(rates, weights=better))
 
-    def keep(self, rows, price, age):
-        if not price:
-            return 1.0
-        bins = BIN_OF_AGE[age]
-        rates = self._effects[list(rows), : bins + 1].prod(0).clip(1e-9, 20).astype(float)
-        hits = np.exp(rates - rates.cumsum()) * -np.expm1(-rates)
-        gains = (hits * (1 - price * _WIDTHS[: bins + 1] / rates)).cumsum()
-        import os
+    def keep(self, rows: Sequence[int], price: float, age: int, may_leave_early: bool) -> float:
+        """For what share of `age` such pages are best kept, if each request that they wait costs `price`."""
+        bins = BIN_OF_AGE[age] + 1
+        rates = self._effects[list(rows), :bins].prod(0).clip(1e-9, 20).astype(float)
+        gains = (_hits(rates) * (1 - price * _WIDTHS[:bins] / rates)).cumsum()
+        best = int(gains.argmax()) if may_leave_early else bins - 1
+        return min(1.0, int(_EDGES[best + 1]) / max(1, age)) if gains[best] > 0 else 0.0
 
-        gains = gains - hits[: BIN_OF_AGE[int(os.environ.get("MEM", 0))]].sum()
-        best = int(gains.argmax())
-        return min(1.0, _EDGES[best + 1] / max(1, age)) if gains[best] > 0 else 0.0
+    def dump(self) -> bytes:
+        """What it has learned: the effects, and the features and the waiting of the largest groups."""
+        largest = (-self._waited.sum(1)).argsort(kind="stable")[:_DUMPED_GROUPS]
+        groups = np.hstack([np.array(list(self._groups))[largest], self._waited[largest]])
+        return self._effects.astype("<f4").tobytes() + groups.astype("<f4").tobytes()
+
+    def load(self, data: bytes) -> None:
+        """Before the first fit, take up a `dump`. Anything else is passed over."""
+        sizes, width = np.diff(self._offsets), len(self._offsets) - 1 + len(_BINS)
+        count, rest = divmod(len(data) - self._effects.nbytes, 4 * width)
+        if self.is_fitted or rest or not 0 < count <= _DUMPED_GROUPS:
+            return
+        effects, groups = np.split(np.frombuffer(data, "<f4").astype(np.float32), [self._effects.size])
+        features, waited = np.hsplit(groups.reshape(count, width), [len(sizes)])
+        bounds = (effects, 9e-7, 1001), (features, 0, sizes), (waited, 0, 1e9)
+        if not all(((low <= values) & (values < high)).all() for values, low, high in bounds):
+            return
+        self._effects = effects = effects.reshape(self._effects.shape)
+        effects[self._kinds :] = effects[self._kinds :].clip(1 / _GREATEST_EFFECT, _GREATEST_EFFECT)
+        numbers, rows = zip(*(self._group_of(tuple(each)) for each in features.astype(int).tolist()), strict=True)
+        self._waited = np.zeros((len(self._groups), len(_BINS)), np.float32)
+        self._waited[list(numbers)] = waited
+        for own, waits in zip(map(list, rows), waited, strict=True):  # the reuses that give these effects
+            self._reuses[own] += waits * effects[own].prod(0)
+        self.worth = _worth(effects[: self._kinds].astype(float), effects).tolist()
+
+    @property
+    def is_fitted(self) -> bool:
+        return len(self._waited) > 0
+
+    def _group_of(self, features: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+        if features not in self._groups:
+            rows = tuple(map(int.__add__, features, self._offsets))
+            self._groups[features] = len(self._groups), rows
+            self._rows.extend(rows)
+        return self._groups[features]
 
     def _count(self, rows: Array, now: int) -> None:
         """Add the waiting and the reuses since the last fit to the faded counts, and forget old waits."""
@@ -182,14 +202,19 @@ def _ratio(seen: Array, expected: Array, prior: int) -> Array:
     return ratio
 
 
+def _hits(rates: Array) -> Array:
+    """The chance that a wait ends in each bin."""
+    hits: Array = np.exp(rates - rates.cumsum(-1)) * -np.expm1(-rates)
+    return hits
+
+
 def _worth(curves: Array, effects: Array) -> Array:
     """[kind, row, bin]: for a kind, its best ratio of hits to time kept, over all ages to keep it until.
 
     For another feature, its mean effect on those hits.
     """
     rates = curves.clip(max=20)  # or the chance to wait on would underflow
-    hits = np.exp(rates - rates.cumsum(1)) * -np.expm1(-rates)
-    ahead = hits[:, None] * _FROM  # [kind, from, bin]
+    ahead = _hits(rates)[:, None] * _FROM  # [kind, from, bin]
     ratios = ahead.cumsum(2) / ((ahead * (_WIDTHS / rates)[:, None]).cumsum(2) + 1e-300)
     ahead *= ratios.argmax(2)[:, :, None] >= _BINS
     worth: Array = effects @ (ahead / ahead.sum(2, keepdims=True)).transpose(0, 2, 1)

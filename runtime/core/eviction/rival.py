@@ -1,0 +1,61 @@
+"""The guard of a policy that learns: how far ahead of it plain LRU would be."""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+
+from kvtier.runtime.core.eviction.hazard import HALF_LIFE
+from kvtier.runtime.core.tree import Node
+
+_FADE = 0.5 ** (1 / HALF_LIFE)
+_SLACK_REQUESTS = 4  # a lead of this many requests' pages, by LRU, makes the tilt 1
+
+
+class Rival:
+    """What LRU would have missed, with as many pages as the cache has."""
+
+    def __init__(self) -> None:
+        self.capacity_pages = 0
+        self.tilt = 0.0
+        """It grows with LRU's lead, and is 0 unless LRU is ahead."""
+        self._held: OrderedDict[int, int] = OrderedDict()  # pages, by the time of their last use
+        self._held_pages = 0
+        self._lead_pages = self._lead_variance = self._lost_pages = self._asked_pages = self._requests = 0.0
+
+    @property
+    def clear_tilt(self) -> float:
+        """The tilt, less what two standard deviations of the lead would give by chance."""
+        return self.tilt and self.tilt * max(0.0, 1 - 2 * math.sqrt(self._lead_variance) / self._lead_pages)
+
+    @property
+    def lost_share(self) -> float:
+        """The share of all pages that LRU lacked, though they had been seen: all that there is to win."""
+        return self._lost_pages / max(1.0, self._asked_pages)
+
+    def play(self, runs: list[Node], missed_pages: int, now: int) -> None:
+        """A request used these nodes of the history, and the cache lacked some of their pages."""
+        held, pages, hits = self._held, runs[-1].end, 0
+        for run in runs:
+            if run.used_at in held:
+                if held[run.used_at] > run.end - run.start:
+                    held[run.used_at] -= run.end - run.start
+                    hits += run.end - run.start
+                else:
+                    hits += held.pop(run.used_at)
+        held[now] = pages
+        self._held_pages += pages - hits
+        while (excess := self._held_pages - self.capacity_pages) > 0:
+            oldest = next(iter(held))
+            if held[oldest] > excess:
+                held[oldest] -= excess
+                self._held_pages -= excess
+            else:
+                self._held_pages -= held.pop(oldest)
+        self._lead_pages = self._lead_pages * _FADE + hits - (pages - missed_pages)
+        self._lead_variance = self._lead_variance * _FADE**2 + (hits - (pages - missed_pages)) ** 2
+        self._lost_pages = self._lost_pages * _FADE + (pages if runs[-1].note else runs[-1].start) - hits
+        self._asked_pages = self._asked_pages * _FADE + pages
+        self._requests = self._requests * _FADE + 1
+        lead_requests = self._lead_pages * self._requests / self._asked_pages
+        self.tilt = min(lead_requests / _SLACK_REQUESTS, 16.0) if lead_requests > 0 else 0.0

@@ -20,6 +20,8 @@ from kvtier.runtime.faults import Retention
 
 _PRICE_REQUESTS = 16
 _REMEMBER_REQUESTS = 1024
+_DEARER = 1.5  # so that few pages would stay for longer than a use without credit allows
+_LEARNING_REQUESTS = 768
 _WORTH_WINNING = 0.1
 _MOST_SPANS = 4 * HORIZON
 _NOT_ASKED = ("below_threshold", "timed_out", "store_down", "corrupt")
@@ -57,6 +59,7 @@ class Keeping:
         self._closed_s: list[float] = []  # the times of the latest requests
         self._numbers = count()
         self._remembered_at = 0
+        self._has_recalled = False
         self._kept: list[tuple[float, int, Span]] = []  # a heap, by use with credit
         self.forget_store()
 
@@ -131,13 +134,16 @@ class Keeping:
     def _set_keeps(self, policy: Adaptive, spans: list[Span]) -> None:
         if policy.clock >= self._priced_until:
             self._priced_until, self._age = policy.clock + _PRICE_REQUESTS, self._retention_requests()
-            # It dares less as LRU gets ahead, and where LRU loses little.
-            daring = max(0.0, 1 - self._rival.clear_tilt) * min(1.0, self._rival.lost_share / _WORTH_WINNING)
-            self._price = policy.hazard.price(self._age) * daring**2
+            self._price = _DEARER * policy.hazard.price(self._age) * self._daring(policy.clock) ** 2
             self._keeps = {}
         keep = 0.0
         for span in reversed(spans):  # a page is of no use without those before it
             span.keep = keep = max(keep, self._keep(span.rows))
+
+    def _daring(self, requests: int) -> float:
+        """It dares less while it has seen little, where LRU loses little, and as LRU gets ahead."""
+        seen = 1.0 if self._has_recalled else min(1.0, requests / _LEARNING_REQUESTS)
+        return seen * min(1.0, self._rival.lost_share / _WORTH_WINNING) * max(0.0, 1 - self._rival.clear_tilt)
 
     def _keep(self, rows: tuple[int, ...], weight: float = 1.0) -> float:
         if not (self._price and self._policy):
@@ -162,4 +168,4 @@ class Keeping:
 
     def recalled(self, learned: bytes) -> None:
         if self._policy:
-            self._policy.hazard.load(learned)
+            self._has_recalled |= self._policy.hazard.load(learned)

@@ -119,17 +119,17 @@ class Hazard:
         groups = np.hstack([np.array(list(self._groups))[largest], self._waited[largest]])
         return self._effects.astype("<f4").tobytes() + groups.astype("<f4").tobytes()
 
-    def load(self, data: bytes) -> None:
+    def load(self, data: bytes) -> bool:
         """Before the first fit, take up a `dump`. Anything else is passed over."""
         sizes, width = np.diff(self._offsets), len(self._offsets) - 1 + len(_BINS)
         count, rest = divmod(len(data) - self._effects.nbytes, 4 * width)
         if self.is_fitted or rest or not 0 < count <= _DUMPED_GROUPS:
-            return
+            return False
         effects, groups = np.split(np.frombuffer(data, "<f4").astype(np.float32), [self._effects.size])
         features, waited = np.hsplit(groups.reshape(count, width), [len(sizes)])
         bounds = (effects, 9e-7, 1001), (features, 0, sizes), (waited, 0, 1e9)
         if not all(((low <= values) & (values < high)).all() for values, low, high in bounds):
-            return
+            return False
         self._effects = effects = effects.reshape(self._effects.shape)
         effects[self._kinds :] = effects[self._kinds :].clip(1 / _GREATEST_EFFECT, _GREATEST_EFFECT)
         numbers, rows = zip(*(self._group_of(tuple(each)) for each in features.astype(int).tolist()), strict=True)
@@ -138,6 +138,7 @@ class Hazard:
         for own, waits in zip(map(list, rows), waited, strict=True):  # the reuses that give these effects
             self._reuses[own] += waits * effects[own].prod(0)
         self.worth = _worth(effects[: self._kinds].astype(float), effects).tolist()
+        return True
 
     @property
     def is_fitted(self) -> bool:

@@ -21,12 +21,14 @@ class Rival:
         """It grows with LRU's lead, and is 0 unless LRU is ahead."""
         self._held: OrderedDict[int, int] = OrderedDict()  # pages, by the time of their last use
         self._held_pages = 0
-        self._lead_pages = self._lead_variance = self._lost_pages = self._asked_pages = self._requests = 0.0
+        self._lead_pages = self._least_lead_pages = self._lead_variance = 0.0
+        self._lost_pages = self._asked_pages = self._requests = 0.0
 
     @property
     def clear_tilt(self) -> float:
-        """The tilt, less what two standard deviations of the lead would give by chance."""
-        return self.tilt and self.tilt * max(0.0, 1 - 2 * math.sqrt(self._lead_variance) / self._lead_pages)
+        """A tilt that puts one standard deviation down to chance, and gives back only half of what was won."""
+        lead_pages = self._lead_pages - self._least_lead_pages / 2 - math.sqrt(self._lead_variance)
+        return max(0.0, lead_pages * self._requests / max(1.0, self._asked_pages) / _SLACK_REQUESTS)
 
     @property
     def lost_share(self) -> float:
@@ -53,6 +55,7 @@ class Rival:
             else:
                 self._held_pages -= held.pop(oldest)
         self._lead_pages = self._lead_pages * _FADE + hits - (pages - missed_pages)
+        self._least_lead_pages = min(self._least_lead_pages * _FADE, self._lead_pages)
         self._lead_variance = self._lead_variance * _FADE**2 + (hits - (pages - missed_pages)) ** 2
         self._lost_pages = self._lost_pages * _FADE + (pages if runs[-1].note else runs[-1].start) - hits
         self._asked_pages = self._asked_pages * _FADE + pages

@@ -72,11 +72,13 @@ class Backend(ABC):
     """Whether `put` is given the keys of the earlier pages of its chain."""
     is_shared = True
     """Whether other processes see its values. If not, each rank stores the heads that ranks replicate."""
-    retention_s: float | None = None
+    eviction_age_s: float | None = None
     """Set it while puts evict: how long after its last use, credit included, a value goes.
 
     The cache then gives credits, and skips the writes that would not pay.
     """
+    takes_credit = False
+    """Whether it heeds `Put.credit_s` and `touch_with_credit`."""
     evicted_values = 0
     """A count, for the metrics."""
 
@@ -119,15 +121,14 @@ class Backend(ABC):
         """Cheap facts without secrets: `location`, `capacity_bytes` and `used_bytes`, where known."""
         return {}
 
-    def name_model(self, prefix: str, name: str) -> None:  # noqa: B027
-        """Note a readable name for the model whose keys start with `prefix`."""
+    def put_note(self, key: str, note: bytes) -> None:  # noqa: B027
+        """Keep up to 32 KiB about a model, in place of any earlier note. `clear` removes notes too."""
 
-    def model_names(self) -> dict[str, str]:
-        """Those names, by prefix."""
-        return {}
+    def get_note(self, key: str) -> bytes | None:
+        return None
 
     def list_values(self, prefix: str) -> Iterator[Stored] | None:
-        """Every value whose key starts with `prefix`. None if the store cannot tell. It counts as no use."""
+        """Every value, and any note, under `prefix`. None if the store cannot tell. It counts as no use."""
         return None
 
     def close(self) -> None:  # noqa: B027

@@ -19,7 +19,6 @@ from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, S
 from kvtier.backends.buffers import scatter
 from kvtier.backends.options import Options, Seconds, describe
 
-_NAMES = "kvtier/names/"
 _VARIABLES = {
     "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
@@ -130,15 +129,14 @@ class S3Store(Backend):
                 if keys := [each["path"] for each in objects if each["path"].startswith(prefix)]:
                     self._bucket.delete(keys)
 
-    def name_model(self, prefix: str, name: str) -> None:
+    def put_note(self, key: str, note: bytes) -> None:
         with self._errors():
-            self._bucket.put(_NAMES + prefix.rstrip("/"), name.encode(), use_multipart=False)
+            self._bucket.put(key, note, use_multipart=False)
 
-    def model_names(self) -> dict[str, str]:
-        with self._errors():
-            paths = [each["path"] for objects in self._bucket.list(_NAMES.rstrip("/")) for each in objects]
-            names = [bytes(self._bucket.get(path).bytes()).decode(errors="replace") for path in paths]
-        return {f"{path.removeprefix(_NAMES)}/": name for path, name in zip(paths, names, strict=True)}
+    def get_note(self, key: str) -> bytes | None:
+        with self._errors(), suppress(FileNotFoundError):
+            return bytes(self._bucket.get(key).bytes())
+        return None
 
     def list_values(self, prefix: str) -> Iterator[Stored]:
         """The only use that an object knows of is its write."""

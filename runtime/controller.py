@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.core.jobs import TRANSFERS, Cancel, Order, Report
+from kvtier.runtime.core.keeping import Recall, Recalled, Remember
 from kvtier.runtime.core.machine import Asked, Core, Event, Instruction, Joined, Left, Record, Restate, Tick
 from kvtier.runtime.core.messages import Command, Done, Ended, Reply
 from kvtier.runtime.core.tasks import Carry, Describe, Tell
@@ -252,6 +253,12 @@ class Controller:
             )
         elif isinstance(instruction, Carry):
             self._carry_blob(core, *instruction)
+        elif isinstance(instruction, Remember):
+            if store := self.shard.storage:
+                store.remember(*instruction)
+        elif isinstance(instruction, Recall):
+            if store := self.shard.storage:
+                store.recall(instruction.model, lambda learned: self.post(Recalled(learned)))
         elif isinstance(instruction, Record):
             assert self._trace is not None
             self._trace.append(*instruction[:3], time.time() - time.monotonic() + instruction.opened_s)

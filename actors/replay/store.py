@@ -21,8 +21,7 @@ class _Page:
 class Store:
     """The page that was used longest ago goes first, of those that no stored page continues."""
 
-    def __init__(self, capacity_pages: int, takes_credit: bool = True) -> None:
-        self._takes_credit = takes_credit
+    def __init__(self, capacity_pages: int) -> None:
         self.written_pages = 0
         self.pages: dict[bytes, _Page] = {}
         self._capacity_pages = capacity_pages
@@ -43,7 +42,7 @@ class Store:
             self._write(order, names, now_s)
             good = order.count
         fault = Fault.NONE if good == order.count else Fault.MISSING
-        retention = None if self._retention_s is None else Retention(self._retention_s, self._takes_credit)
+        retention = None if self._retention_s is None else Retention(self._retention_s, True)
         return Report(order.id, good, fault=fault, retention=retention)
 
     def _use(self, names: list[bytes], now_s: float, credit_s: float) -> None:

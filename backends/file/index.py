@@ -14,6 +14,7 @@ from kvtier.backends.file.connections import Connections, DiskFull
 from kvtier.backends.file.locks import is_writing
 from kvtier.backends.file.rows import (
     FREE_SLOTS,
+    HAS_TABLE,
     SCHEMA,
     Records,
     cost_of,
@@ -108,11 +109,12 @@ class Index:
             last = rows[-1][0]
             yield from ((unpack(blob), used) for _, blob, used in rows)
 
-    def names(self) -> dict[str, str]:
-        return dict(self._read("SELECT prefix, name FROM names")) if self._has("names") else {}
+    def note(self, key: str) -> bytes | None:
+        query = "SELECT CAST(note AS BLOB) FROM notes WHERE key = ?"
+        return next((note for (note,) in self._read(query, [key])), None) if self._has("notes") else None
 
     def _has(self, table: str) -> bool:
-        return bool(self._read("SELECT 1 FROM sqlite_master WHERE name = ?", [table]))
+        return bool(self._read(HAS_TABLE, [table]))
 
     def totals(self) -> tuple[int, int, int]:
         """The capacity, the bytes used of it, and the number of values."""

@@ -46,7 +46,8 @@ CREDITS = (  # A page's `used` includes its credit. So one that had any has its 
     "CREATE TABLE IF NOT EXISTS uses (id INTEGER PRIMARY KEY, at INTEGER)",
     "CREATE TRIGGER IF NOT EXISTS use_removed AFTER DELETE ON pages BEGIN DELETE FROM uses WHERE id = old.id; END",
 )
-NAMES = "CREATE TABLE IF NOT EXISTS names (prefix TEXT, name TEXT)"
+NOTES = "CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, note BLOB)"
+HAS_TABLE = "SELECT 1 FROM sqlite_master WHERE name = ?"
 FREE_SLOTS = "FROM slots INDEXED BY free WHERE page IS NULL"
 _ROW_BYTES = 512  # What a slot costs in the index, generously.
 _IDS_PER_QUERY = 500

@@ -54,7 +54,7 @@ class FileOptions(Options):
 
 
 class FileStore(Backend):
-    wants_ancestors = True
+    wants_ancestors = takes_credit = True
     # Each call has a fixed cost in the index. Reads are cut finer, to spread a chain over the threads.
     batch_bytes = 32 << 20
     get_bytes = 16 << 20
@@ -114,7 +114,7 @@ class FileStore(Backend):
 
     def clear(self, prefix: str) -> None:
         self._run(Index.maintain, lambda transaction: transaction.clear(prefix))
-        self.retention_s = None
+        self.eviction_age_s = None
 
     def info(self) -> dict[str, Any]:
         capacity, used, records = self._run(Index.totals)
@@ -125,11 +125,11 @@ class FileStore(Backend):
             "records": records,
         }
 
-    def name_model(self, prefix: str, name: str) -> None:
-        self._run(Index.change, lambda transaction: transaction.name_model(prefix, name))
+    def put_note(self, key: str, note: bytes) -> None:
+        self._run(Index.change, lambda transaction: transaction.put_note(key, note))
 
-    def model_names(self) -> dict[str, str]:
-        return self._run(Index.names)
+    def get_note(self, key: str) -> bytes | None:
+        return self._run(Index.note, key)
 
     def list_values(self, prefix: str) -> Iterator[Stored]:
         try:
@@ -174,9 +174,9 @@ class FileStore(Backend):
             reservation, space = transaction.reserve(chain, writer), transaction.space
             if transaction.evicted_values:
                 self.evicted_values += transaction.evicted_values
-                self.retention_s = max(0, time.time_ns() - transaction.evicted_use_ns) / 1e9
-            elif self.retention_s is not None and space.filled_bytes() < _FULL * space.budget_bytes:
-                self.retention_s = None
+                self.eviction_age_s = max(0, time.time_ns() - transaction.evicted_use_ns) / 1e9
+            elif self.eviction_age_s is not None and space.filled_bytes() < _FULL * space.budget_bytes:
+                self.eviction_age_s = None
             return reservation
 
         # If a write fails, giving up the number frees the reserved slots.
@@ -279,7 +279,6 @@ def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[i
 def _erase(index: Index) -> None:
     def erase(transaction: Transaction) -> None:
         transaction.clear("")
-        transaction.forget_names()
         index.files.trim({})  # Also below slots that are being written. Their writers erase those.
 
     index.maintain(erase)

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from kvtier.backends.buffers import length_of
 from kvtier.backends.file.rows import (
     CREDITS,
-    NAMES,
+    HAS_TABLE,
+    NOTES,
     Records,
     cost_of,
     id_lists,
@@ -27,12 +28,16 @@ from kvtier.backends.slots.files import Slot, SlotFiles, new_stamp
 from kvtier.backends.slots.pages import Chain, Page, page_of
 from kvtier.backends.slots.uses import Use
 
-_MOST_NAMES = 256
 _SHRINK_STEP_BYTES = 64 << 20
 _SAVE_PAGE = """
 INSERT INTO pages
 VALUES (?1, ?2, ?3, ?4, NOT EXISTS (SELECT 1 FROM pages WHERE parent = ?1 AND position > ?3), ?5)
 ON CONFLICT (id) DO UPDATE SET used = ?4, records = ?5"""
+# Notes stay within the room that the capacity has for the index. The large and the old go first.
+_TRIM_NOTES = """
+DELETE FROM notes WHERE rowid IN (SELECT id FROM (
+    SELECT rowid AS id, sum(length(note) + 128) OVER (ORDER BY length(note) > 1024, rowid DESC) AS bytes
+    FROM notes) WHERE bytes > 131072)"""
 _LEAVES = "SELECT id, used FROM pages INDEXED BY leaves WHERE leaf ORDER BY used, position DESC"
 # A leaf, and then each parent that would be a leaf without it, if that was last used no later than ?2.
 _TAIL = """
@@ -82,15 +87,10 @@ class Transaction:
                 self._db.execute(statement)
             self._db.executemany("REPLACE INTO uses SELECT id, ?2 FROM pages WHERE id = ?1", uses)
 
-    def name_model(self, prefix: str, name: str) -> None:
-        self._db.execute(NAMES)
-        self._db.execute("DELETE FROM names WHERE prefix = ?", [prefix])
-        self._db.execute("INSERT INTO names VALUES (?, ?)", [prefix, name])
-        newest = f"SELECT rowid FROM names ORDER BY 1 DESC LIMIT {_MOST_NAMES}"
-        self._db.execute(f"DELETE FROM names WHERE rowid NOT IN ({newest})")
-
-    def forget_names(self) -> None:
-        self._db.execute("DROP TABLE IF EXISTS names")
+    def put_note(self, key: str, note: bytes) -> None:
+        self._db.execute(NOTES)
+        self._db.execute("REPLACE INTO notes VALUES (?, ?)", [key, note])
+        self._db.execute(_TRIM_NOTES)
 
     def release_abandoned(self, is_writing: Callable[[int], bool]) -> None:
         """Free the slots of puts that failed or died."""
@@ -158,6 +158,8 @@ class Transaction:
 
     def clear(self, prefix: str) -> None:
         self._db.execute("UPDATE puts SET cleared = 1")
+        if self._db.execute(HAS_TABLE, ["notes"]).fetchall():
+            self._db.execute("DELETE FROM notes WHERE substr(key, 1, length(?1)) = ?1", [prefix])
         for (page,) in self._db.execute("SELECT id FROM pages").fetchall():
             self._remove(page, [key for key in self._records(page) if key.startswith(prefix)])
             del self._pages[page]

@@ -8,7 +8,7 @@
 --   leaves:LENGTH  pages that have records and no children, by time of last use
 --   reserved       stamp of a put -> {length, slot numbers, prefixes cleared meanwhile}
 --   deadlines      those stamps, by the second at which their writers count as dead
---   names          prefix of keys -> a readable name of that model
+--   notes          key -> a note on a model. No script uses it.
 -- A page without records stays only to count its children.
 
 local PARENT, CHILDREN, USED, RECORDS, TRULY_USED = 1, 2, 3, 4, 5

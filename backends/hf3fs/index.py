@@ -42,7 +42,7 @@ class SharedIndex:
         self._capacity_bytes = capacity_bytes
         self._uses = RecentUses[str](self._note_uses)
         self.evicted_values = 0
-        self.retention_s: float | None = None
+        self.eviction_age_s: float | None = None
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         names = list(set(map(page_of, keys)))
@@ -86,9 +86,9 @@ class SharedIndex:
         )
         self.evicted_values += evicted
         if evicted:
-            self.retention_s = max(0, age_us) / 1e6
-        elif self.retention_s is not None and self._filled().get(length, 0) < _FULL * limit:
-            self.retention_s = None
+            self.eviction_age_s = max(0, age_us) / 1e6
+        elif self.eviction_age_s is not None and self._filled().get(length, 0) < _FULL * limit:
+            self.eviction_age_s = None
         return stamp, numbers
 
     def confirm(self, stamp: int, pages: Sequence[Page], credit_s: float = 0.0) -> set[str]:
@@ -112,6 +112,11 @@ class SharedIndex:
 
     def clear(self, prefix: str) -> None:
         self._run("cancel", prefix)
+        self.eviction_age_s = None
+        with self._server.errors():
+            client, notes = self._server.client, f"{self._root}notes"
+            if keys := [key for key in client.hkeys(notes) if key.startswith(prefix.encode())]:
+                client.hdel(notes, *keys)
         for _, rows in self._scan():
             self.drop(key for key in _records(rows) if key.startswith(prefix))
 
@@ -123,11 +128,14 @@ class SharedIndex:
                     if key.startswith(prefix):
                         yield Stored(key, slot_bytes(length), max([used_us, *truly_used_us]) / 1e6)
 
-    def name_model(self, prefix: str, name: str) -> None:
-        self._server.set_name(f"{self._root}names", prefix, name)
+    def put_note(self, key: str, note: bytes) -> None:
+        with self._server.errors():
+            self._server.client.hset(f"{self._root}notes", key, note)
 
-    def model_names(self) -> dict[str, str]:
-        return self._server.names(f"{self._root}names")
+    def get_note(self, key: str) -> bytes | None:
+        with self._server.errors():
+            note: bytes | None = self._server.client.hget(f"{self._root}notes", key)
+        return note
 
     def _scan(self) -> Iterator[tuple[int, list[tuple[str, bytes]]]]:
         """Every page's name and row, a few of one length at a time."""

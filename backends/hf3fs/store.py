@@ -36,7 +36,7 @@ class Hf3fsOptions(Options):
 
 
 class Hf3fsStore(Backend):
-    wants_ancestors = True
+    wants_ancestors = takes_credit = True
     batch_bytes = 32 << 20  # Each call waits for the index, and opens its files on the mount anew.
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
@@ -77,7 +77,7 @@ class Hf3fsStore(Backend):
         stored: set[str] = set()
         for length, places in by_length([value.buffers for value in values]).items():
             stored |= self._put([values[place] for place in places], ancestors, length)
-        self.evicted_values, self.retention_s = self._index.evicted_values, self._index.retention_s
+        self.evicted_values, self.eviction_age_s = self._index.evicted_values, self._index.eviction_age_s
         return [value.key in stored for value in values]
 
     def clear(self, prefix: str) -> None:
@@ -90,11 +90,11 @@ class Hf3fsStore(Backend):
             "used_bytes": self._index.used_bytes(),
         }
 
-    def name_model(self, prefix: str, name: str) -> None:
-        self._index.name_model(prefix, name)
+    def put_note(self, key: str, note: bytes) -> None:
+        self._index.put_note(key, note)
 
-    def model_names(self) -> dict[str, str]:
-        return self._index.model_names()
+    def get_note(self, key: str) -> bytes | None:
+        return self._index.get_note(key)
 
     def list_values(self, prefix: str) -> Iterator[Stored]:
         return self._index.list_values(prefix)

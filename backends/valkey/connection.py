@@ -66,17 +66,6 @@ class Server:
             return dict(self.client.info(section))
         return {}
 
-    def set_name(self, table: str, prefix: str, name: str) -> None:
-        with self.errors():
-            self.client.hset(table, prefix, name)
-
-    def names(self, table: str) -> dict[str, str]:
-        with self.errors():
-            rows = self.client.hgetall(table)
-        return {
-            prefix.decode(errors="replace"): name.decode(errors="replace") for prefix, name in rows.items()
-        }
-
     def close(self) -> None:
         self.client.connection_pool.disconnect()
 

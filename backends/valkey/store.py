@@ -14,7 +14,6 @@ from kvtier.backends.buffers import length_of, scatter
 from kvtier.backends.options import Options, Seconds
 from kvtier.backends.valkey.connection import Server, glob_of
 
-_NAMES = "kvtier:names"
 _LOOK_EVERY_S = 1.0
 _SAMPLED_KEYS = 40
 _FULL = 0.9
@@ -66,13 +65,16 @@ class ValkeyStore(Backend):
         with self._server.errors():
             for keys in self._scan(prefix):
                 self._client.unlink(*keys)
-        self.retention_s = None
+        self.eviction_age_s = None
 
-    def name_model(self, prefix: str, name: str) -> None:
-        self._server.set_name(_NAMES, prefix, name)
+    def put_note(self, key: str, note: bytes) -> None:
+        with self._server.errors():
+            self._client.set(key, note)
 
-    def model_names(self) -> dict[str, str]:
-        return self._server.names(_NAMES)
+    def get_note(self, key: str) -> bytes | None:
+        with self._server.errors():
+            note: bytes | None = self._client.get(key)
+        return note
 
     def list_values(self, prefix: str) -> Iterator[Stored]:
         with self._server.errors():
@@ -110,11 +112,11 @@ class ValkeyStore(Backend):
                     pipeline.randomkey()
                 keys = [key for key in pipeline.execute(raise_on_error=False) if isinstance(key, bytes)]
                 idle_s = sorted(filter(None, self._ask_each(keys, "OBJECT", "IDLETIME")))
-            self.retention_s = idle_s[len(idle_s) * 4 // 5] * 5 / 4 if idle_s else None
-        elif self.retention_s is not None:
+            self.eviction_age_s = idle_s[len(idle_s) * 4 // 5] * 5 / 4 if idle_s else None
+        elif self.eviction_age_s is not None:
             facts = self.info()
             if facts.get("used_bytes", 0) < _FULL * facts.get("capacity_bytes", float("inf")):
-                self.retention_s = None
+                self.eviction_age_s = None
 
     def _scan(self, prefix: str) -> Iterator[list[bytes]]:
         cursor = None

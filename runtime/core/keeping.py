@@ -158,11 +158,19 @@ class Keeping:
         times, now_s = self._closed_s, self._turn.now_s
         if self._front_s >= times[0]:
             return len(times) - bisect_left(times, self._front_s)
-        return int(min(HORIZON, (len(times) - 1) * (now_s - self._front_s) / max(1e-6, now_s - times[0]))) or HORIZON
+        return (
+            int(min(HORIZON, (len(times) - 1) * (now_s - self._front_s) / max(1e-6, now_s - times[0])))
+            or HORIZON
+        )
 
     def remember(self) -> None:
         policy = self._policy
-        if self._options.storage and policy and policy.hazard.is_fitted and policy.clock > self._remembered_at:
+        if (
+            self._options.storage
+            and policy
+            and policy.hazard.is_fitted
+            and policy.clock > self._remembered_at
+        ):
             self._remembered_at = policy.clock
             self._turn.instructions.append(Remember(self._turn.model, policy.hazard.dump()))
 

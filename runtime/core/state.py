@@ -144,7 +144,9 @@ class State:
                 if not self.touches.jobs:  # which find their nodes again by way of their parents
                     tiers.mend(path(last))
                 self.saving.write_through(path(last))
-                if runs and lease.resume and tiers.unsaved.is_choosy:  # these too have waited for their `keep`
+                if (
+                    runs and lease.resume and tiers.unsaved.is_choosy
+                ):  # these too have waited for their `keep`
                     for page in runs:
                         self.saving.write_through(self.checkpoints.runs(lease.resume).get(page, []))
         if tail and lease.pages:

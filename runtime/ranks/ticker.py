@@ -182,7 +182,5 @@ class Ticker:
                 continue
             changed = True
             if self._group.rank == 0:
-                self._report(
-                    Report(job, good, bool(ended), Fault(fault), error, from_local, mine.retention)
-                )
+                self._report(Report(job, good, bool(ended), Fault(fault), error, from_local, mine.retention))
         return changed

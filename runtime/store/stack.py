@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -12,6 +13,7 @@ from typing import Any
 
 from kvtier.backends.base import BackendError, Context
 from kvtier.backends.buffers import gather, length_of
+from kvtier.backends.file.store import FileOptions
 from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.faults import Fault, Retention
 from kvtier.runtime.store.store import RecordStore
@@ -26,14 +28,28 @@ Result = tuple[int, Fault]
 
 def open_store(backend: str, options: Mapping[str, Any], context: Context, **settings: Any) -> Store:
     """The arguments are `RecordStore`'s."""
-    local = StorageTuning.model_validate(options).local
+    if (local := StorageTuning.model_validate(options).local) is None:
+        return RecordStore(backend, options, context, **settings)
+    with _in_local():  # before either store is made or resized
+        folder = FileOptions.parse(local).location()
+    if backend in ("file", "nixl"):
+        other = FileOptions.parse({"path": options.get("path")}).location()
+        if os.path.realpath(folder) == os.path.realpath(other):
+            raise BackendError("option 'local': its path is that of the store behind it; give it another")
     shared = RecordStore(backend, options, context, **settings)
-    if local is None:
-        return shared
     try:
-        return Stack(RecordStore("file", local, context, front_of=shared, **settings), shared)
-    except BackendError as error:
+        with _in_local():
+            return Stack(RecordStore("file", local, context, front_of=shared, **settings), shared)
+    except BackendError:
         shared.close(1.0)
+        raise
+
+
+@contextmanager
+def _in_local() -> Iterator[None]:
+    try:
+        yield
+    except BackendError as error:
         raise BackendError(f"option 'local': {error}") from None
 
 
@@ -82,6 +98,12 @@ class Stack:
             self.local.clear(model)
         finally:
             self.shared.clear(model)
+
+    def remember(self, model: str, learned: bytes) -> None:
+        self.shared.remember(model, learned)
+
+    def recall(self, model: str, found: Callable[[bytes], None]) -> None:
+        self.shared.recall(model, found)
 
     def refresh(self) -> None:
         with suppress(BackendError):

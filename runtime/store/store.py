@@ -7,7 +7,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,14 +20,13 @@ from kvtier.runtime.faults import Fault, Retention
 from kvtier.runtime.store import records
 from kvtier.runtime.store.format import Format, Scratch, Shape
 from kvtier.runtime.store.lanes import GuardedLane, OnError, log_error
+from kvtier.runtime.store.notes import Notes
 from kvtier.runtime.store.task import Ancestors, Progress, Task
 
 log = logging.getLogger(__name__)
 
 _FIRST_PROBE_PAGES = 8  # most prompts that miss do so at once
 _REMEMBERED_SUSPECTS = 1 << 16
-_NAME_AGAIN_S = 60.0  # a store may lose a model's name as it does its records
-_LONGEST_NAME = 200
 
 Result = tuple[int, Fault]
 """A batch's leading good pages, and what stopped it if it has more."""
@@ -78,7 +76,7 @@ class RecordStore:
         self._lock, self._clearing, self._refreshing = (threading.Lock() for _ in range(3))
         self._suspects: dict[str, None] = {}  # by first key, the pages whose next write replaces them
         self._last_complaint_s = float("-inf")
-        self._named = "", 0.0  # the prefix whose name the store was last told, and when to tell it again
+        self._notes = Notes(self.backend, self.format)
         self._scratch = Spares(Scratch)
         # A full store still reads, a long read must not hold up a probe, and nobody waits for a touch.
         self._probes = GuardedLane(f"{self._level}probing", 2, on_error)
@@ -138,7 +136,20 @@ class RecordStore:
         try:
             self.backend.clear(self.format.prefix(model))
         finally:
+            self._notes.cleared()
             self._clearing.release()
+
+    def remember(self, model: str, learned: bytes) -> None:
+        self._touches.submit(partial(self._notes.remember, model, learned), lambda: None, lambda: None)
+
+    def recall(self, model: str, found: Callable[[bytes], None]) -> None:
+        """`found` is called, on any thread, if `remember` has left anything."""
+
+        def work() -> None:
+            if learned := self._notes.recall(model):
+                found(learned)
+
+        self._touches.submit(work, lambda: None, lambda: None)
 
     def refresh(self) -> None:
         if self._refreshing.acquire(blocking=False):
@@ -167,7 +178,7 @@ class RecordStore:
 
     @property
     def retention(self) -> Retention | None:
-        seconds = self.backend.retention_s
+        seconds = self.backend.eviction_age_s
         return None if seconds is None else Retention(seconds, self.backend.takes_credit)
 
     def close(self, timeout_s: float) -> None:
@@ -316,16 +327,8 @@ class RecordStore:
         if not self._level:
             self._count("backup", written_bytes, began_s)
         if written_bytes and task.model_name:
-            self._name(records.prefix_of(keys[0]), task.model_name)
+            self._notes.name(records.prefix_of(keys[0]), task.model_name)
         return good, Fault.NONE if good == len(batch) else fault
-
-    def _name(self, prefix: str, name: str) -> None:
-        if prefix != self._named[0] or time.monotonic() > self._named[1]:
-            self._named = prefix, time.monotonic() + _NAME_AGAIN_S
-            traits = self.format.traits + [f"tag {self.format.tag}"] * bool(self.format.tag)
-            text = f"{name[-_LONGEST_NAME:]} ({', '.join(traits)[:_LONGEST_NAME]})".removesuffix(" ()")
-            with suppress(Exception):  # a client may raise anything, and the records matter more
-                self.backend.name_model(prefix, text.encode(errors="replace").decode())
 
     def _present(self, task: Task, batch: range) -> list[int]:
         found, width = list(_ask(self.backend.exists, task.keys(batch))), self._width

@@ -24,6 +24,10 @@ _SERIES = {
     "evicted_tokens_total": (["tier"], "Tokens evicted from a pool."),
     "storage_corrupt_total": ([], "Records that failed their check."),
     "storage_errors_total": ([], "Calls to the store that failed."),
+    "storage_evictions_total": ([], "Records that the store evicted."),
+    "storage_skipped_tokens_total": ([], "Tokens not worth a full store's room."),
+    "local_hit_tokens_total": ([], "Storage's hits from its local store."),
+    "storage_local_healthy": ([], "1 while the local store is in use, 0 while it rests."),
     "pool_tokens": (["tier", "state"], "Tokens in a pool."),
     "open_leases": ([], "Leases that are open."),
     "queue_jobs": (["queue"], "Transfers in flight."),
@@ -104,7 +108,13 @@ def _figures(stats: dict[str, Any]) -> Figures:
             f"transfer_{unit}_total/{queue}": total[unit] for queue, total in stats["transfers"].items()
         }
     storage = stats["storage"]
-    figures |= {f"storage_{name}_total": storage[name] for name in ("corrupt", "errors")}
+    figures |= {
+        f"storage_{name}_total": storage[name]
+        for name in ("corrupt", "errors", "evictions", "skipped_tokens")
+    }
+    if local := storage.get("local"):
+        figures["storage_local_healthy"] = int(local["healthy"])
+        figures["local_hit_tokens_total"] = stats["requests"]["local_hit_tokens"]
     gauges = ("healthy", "used_bytes", "capacity_bytes")
     return figures | {f"storage_{name}": int(storage[name]) for name in gauges if storage[name] is not None}
 

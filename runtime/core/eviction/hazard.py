@@ -132,7 +132,9 @@ class Hazard:
             return False
         self._effects = effects = effects.reshape(self._effects.shape)
         effects[self._kinds :] = effects[self._kinds :].clip(1 / _GREATEST_EFFECT, _GREATEST_EFFECT)
-        numbers, rows = zip(*(self._group_of(tuple(each)) for each in features.astype(int).tolist()), strict=True)
+        numbers, rows = zip(
+            *(self._group_of(tuple(each)) for each in features.astype(int).tolist()), strict=True
+        )
         self._waited = np.zeros((len(self._groups), len(_BINS)), np.float32)
         self._waited[list(numbers)] = waited
         for own, waits in zip(map(list, rows), waited, strict=True):  # the reuses that give these effects

@@ -1,0 +1,61 @@
+"""What a store keeps about a model beside its records: a readable name, and what eviction has learned."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from kvtier.backends.base import Backend
+from kvtier.backends.buffers import scatter
+from kvtier.backends.options import describe
+from kvtier.runtime.store.format import Format
+from kvtier.runtime.store.records import HEADER_BYTES
+
+log = logging.getLogger(__name__)
+
+NAME, _LEARNED = "name", "learned-1"
+_NAME_AGAIN_S = 60.0  # a store may lose a note as it does a record
+_LONGEST_NAME = 200
+
+
+class Notes:
+    """Each call blocks. The cache works without notes, so a failure is no fault of the store's."""
+
+    def __init__(self, backend: Backend, form: Format) -> None:
+        self._backend, self._format = backend, form
+        self._named = "", 0.0  # the prefix that was last named, and when to do that again
+
+    def name(self, prefix: str, name: str) -> None:
+        """It is in the clear, so that `kvtier store info` needs no key."""
+        if prefix != self._named[0] or time.monotonic() > self._named[1]:
+            self._named = prefix, time.monotonic() + _NAME_AGAIN_S
+            traits = self._format.traits + [f"tag {self._format.tag}"] * bool(self._format.tag)
+            text = name[-_LONGEST_NAME:] + (f" ({', '.join(traits)[:_LONGEST_NAME]})" if traits else "")
+            self._put(prefix + NAME, text.encode(errors="replace"))
+
+    def cleared(self) -> None:
+        self._named = "", 0.0
+
+    def remember(self, model: str, learned: bytes) -> None:
+        """It is framed and sealed as a record is."""
+        key = self._format.prefix(model) + _LEARNED
+        body = memoryview(bytearray(self._format.body_bytes(len(learned), True)))
+        self._put(key, b"".join(self._format.pack(key, memoryview(learned), True, body) or ()))
+
+    def recall(self, model: str) -> bytes | None:
+        key = self._format.prefix(model) + _LEARNED
+        try:
+            note = self._backend.get_note(key) or b""
+        except Exception as error:  # a client may raise anything
+            log.info("cannot read the note %s: %s", key, describe(error))
+            return None
+        payload = memoryview(bytearray(max(0, len(note) - HEADER_BYTES - self._format.body_bytes(0, True))))
+        target = self._format.target(payload, True)
+        is_good = scatter(note, target) and self._format.unpack(key, target, payload, True)
+        return bytes(payload) if is_good else None
+
+    def _put(self, key: str, note: bytes) -> None:
+        try:
+            self._backend.put_note(key, note)
+        except Exception as error:  # a client may raise anything
+            log.info("cannot write the note %s: %s", key, describe(error))

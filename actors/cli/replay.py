@@ -9,27 +9,40 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from decimal import Decimal
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, field_validator
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
+from kvtier.actors.model.config import ModelError
 from kvtier.actors.replay.optimum import Optimum
 from kvtier.actors.replay.player import Result, pages_to_hold, replay
 from kvtier.actors.replay.trace import BLOCK_SIZE, Trace, TraceError, read_trace
 from kvtier.actors.settings.reader import read_settings
-from kvtier.runtime.config import CacheConfig, EvictionPolicy, WritePolicy
+from kvtier.actors.settings.server import Settings
+from kvtier.backends.base import BackendError
+from kvtier.backends.sizes import parse_size
+from kvtier.runtime.config import (
+    CacheConfig,
+    EvictionPolicy,
+    JsonObject,
+    Size,
+    StorageConfig,
+    StorageTuning,
+    WritePolicy,
+)
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.errors import Misuse
+from kvtier.runtime.spec import KVSpec
 
-_SERVER: dict[str, Any] = CacheConfig.model_fields
+_SERVER: dict[str, Any] = Settings.model_fields
 _COUNT = re.compile(r"((?:[1-9][\d_]*|0(?=\.))(?:\.\d+)?(?:e\d\d?)?) ?([kmg]?)", re.IGNORECASE)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _LOG_EVERY_S = 5.0
@@ -40,27 +53,58 @@ def _items(value: object) -> list[str]:
     return list(dict.fromkeys(str(item).strip() for item in items))
 
 
-def _token_counts(value: object) -> list[int] | None:
+@dataclass(frozen=True)
+class _Size:
+    count: int
+    is_bytes: bool = False
+
+
+def _sizes(value: object, least: int = 1) -> list[_Size] | None:
     if value is None:
         return None
-    counts = set()
+    sizes = []
     for item in _items(value):
         match = _COUNT.fullmatch(item)
-        if not match or (count := Decimal(match[1]) * _UNITS[match[2].lower()]) != int(count):
-            raise ValueError("expected token counts such as 500000, 500k or 0.5M, with commas between them")
-        counts.add(int(count))
-    return sorted(counts)
+        if item.lower().endswith("b"):
+            sizes.append(_Size(parse_size(item), True))
+        elif item == "0" and not least:
+            sizes.append(_Size(0))
+        elif match and (count := Decimal(match[1]) * _UNITS[match[2].lower()]) == int(count):
+            sizes.append(_Size(int(count)))
+        else:
+            raise ValueError(
+                "expected token counts such as 500000, 500k or 0.5M, or sizes such as 40GiB, "
+                "with commas between them"
+            )
+    return sizes
 
 
 class _Settings(BaseModel):
-    """A server's settings, of which two may be lists."""
+    """A server's settings, of which some may be lists."""
 
     page_size: int = _SERVER["page_size"]
-    max_total_tokens: Annotated[list[int] | None, BeforeValidator(_token_counts)] = Field(
+    max_total_tokens: Annotated[list[_Size] | None, BeforeValidator(_sizes)] = Field(
         default=None,
         description="Tokens in the device pool, or several sizes: 500k,1M,2M. By default all fits.",
     )
     hicache_ratio: float = _SERVER["hicache_ratio"]
+    hicache_size: Size = _SERVER["hicache_size"]
+    storage_tokens: Annotated[list[_Size] | None, BeforeValidator(partial(_sizes, least=0))] = Field(
+        default=None,
+        description="Tokens in a storage tier, or several sizes: 0,2M,4M. By default it has none.",
+    )
+    hicache_storage_backend_extra_config: JsonObject = Field(
+        default={}, repr=False, description="A store's options. Only `codec` and `prefetch_threshold` count."
+    )
+    model_path: str | None = Field(
+        default=None,
+        description="With a model, whose config is all that is read, sizes may be in bytes: 40GiB.",
+    )
+    revision: str | None = _SERVER["revision"]
+    dtype: Literal["auto", "float32", "bfloat16", "bf16", "float16"] = _SERVER["dtype"]
+    kv_cache_dtype: Literal["auto", "float32", "bfloat16", "bf16", "float16", "fp8_e4m3"] = _SERVER[
+        "kv_cache_dtype"
+    ]
     hicache_write_policy: WritePolicy = _SERVER["hicache_write_policy"]
     radix_eviction_policy: Annotated[list[EvictionPolicy], BeforeValidator(_items)] = Field(
         default=_SERVER["radix_eviction_policy"].default,
@@ -76,6 +120,12 @@ class _Settings(BaseModel):
     )
 
     model_config = CacheConfig.model_config
+
+    @field_validator("hicache_storage_backend_extra_config")
+    @classmethod
+    def _valid_tuning(cls, options: dict[str, Any]) -> dict[str, Any]:
+        given = StorageConfig(hicache_storage_backend_extra_config=options)
+        return given.hicache_storage_backend_extra_config
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -102,15 +152,13 @@ def main(argv: list[str]) -> int:
     settings, arguments = read_settings(_Settings, argv, parser)
     try:
         _check(settings, arguments)
+        spec = _spec(settings)
         with _progress("Reading", None) as advance:
             trace = read_trace(arguments.trace, arguments.block_size, advance)
         if trace.page_size and "page_size" not in settings.model_fields_set:
             settings = settings.model_copy(update={"page_size": trace.page_size})
-        if any(tokens < settings.page_size for tokens in settings.max_total_tokens or ()):
-            cause = f"--max-total-tokens must hold at least one page of {settings.page_size} tokens"
-            raise argparse.ArgumentError(None, cause)
-        runs = _runs(trace, settings)
-    except (TraceError, Misuse, argparse.ArgumentError) as error:
+        runs = _runs(trace, settings, spec)
+    except (TraceError, Misuse, ModelError, BackendError, argparse.ArgumentError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
 
     if trace.joined_sessions:
@@ -120,7 +168,7 @@ def main(argv: list[str]) -> int:
             file=sys.stderr,
         )
     with _progress("Replaying", len(runs) * len(trace.requests)) as advance:
-        results = [replay(trace, options, advance) for options in runs]
+        results = [replay(trace, options, advance, stored) for options, stored in runs]
     for tokens, count in {result.device_tokens: result.oversized_requests for result in results}.items():
         if count:
             print(
@@ -129,7 +177,11 @@ def main(argv: list[str]) -> int:
                 file=sys.stderr,
             )
     if arguments.json:
-        print(*(json.dumps(asdict(result)) for result in results), sep="\n")
+        left_out = (
+            () if settings.storage_tokens else ("storage_tokens", "storage_hit_tokens", "stored_tokens")
+        )
+        for fields in map(asdict, results):
+            print(json.dumps({name: value for name, value in fields.items() if name not in left_out}))
         if not arguments.plot:
             return 0
     optimum, size = Optimum(trace, settings.page_size), settings.page_size
@@ -161,19 +213,58 @@ def _check(settings: _Settings, arguments: argparse.Namespace) -> None:
         raise refusal("--plot needs matplotlib: pip install matplotlib")
 
 
-def _runs(trace: Trace, settings: _Settings) -> list[Options]:
+def _spec(settings: _Settings) -> KVSpec | None:
+    """A server's file names a model too. It is read only if a size needs it."""
+    sizes = {"--max-total-tokens": settings.max_total_tokens, "--storage-tokens": settings.storage_tokens}
+    in_bytes = [flag for flag, given in sizes.items() if any(size.is_bytes for size in given or ())]
+    if not (in_bytes := in_bytes + ["--hicache-size"] * bool(settings.hicache_size)):
+        return None
+    if settings.model_path is None:
+        raise argparse.ArgumentError(None, f"{in_bytes[0]} is in bytes, which needs --model-path")
+    from kvtier.actors.replay.sizes import spec_of  # only now, as it loads torch
+
+    return spec_of(settings.model_path, settings.revision, settings.dtype, settings.kv_cache_dtype)
+
+
+def _runs(trace: Trace, settings: _Settings, spec: KVSpec | None) -> list[tuple[Options, int]]:
+    """Each with the pages of its store."""
     size, ratio = settings.page_size, settings.hicache_ratio
+    tuning = StorageTuning.model_validate(settings.hicache_storage_backend_extra_config)
     checkpoint = -(-settings.checkpoint_tokens // size)
+    if spec and "checkpoint_tokens" not in settings.model_fields_set:
+        checkpoint = spec.checkpoint_pages(max(1, spec.window), size)
+
+    def pages(flag: str, given: _Size) -> int:
+        count = given.count // size
+        if given.is_bytes and spec:
+            from kvtier.actors.replay.sizes import stored_pages
+
+            count = given.count // (spec.token_bytes * size)
+            if flag == "--storage-tokens":
+                count = stored_pages(given.count, spec, size, tuning)
+        if (given.count and not count) or (flag == "--max-total-tokens" and not count):
+            raise argparse.ArgumentError(None, f"{flag} must hold at least one page of {size} tokens")
+        return count
+
+    devices = {pages("--max-total-tokens", given) for given in settings.max_total_tokens or ()}
+    stores = {pages("--storage-tokens", given) for given in settings.storage_tokens or ()}
+    host = pages("--hicache-size", _Size(settings.hicache_size, True))
     return [
-        Options(
-            size,
-            tokens // size,
-            max(1, int(tokens // size * ratio)) if ratio else 0,
-            eviction_policy=policy,
-            write_policy=settings.hicache_write_policy,
-            checkpoint_pages=(checkpoint,) if checkpoint else (),
+        (
+            Options(
+                size,
+                device,
+                host or (max(1, int(device * ratio)) if ratio else 0),
+                eviction_policy=policy,
+                write_policy=settings.hicache_write_policy,
+                checkpoint_pages=(checkpoint,) if checkpoint else (),
+                paged=spec is None or spec.paged,
+                prefetch_threshold=tuning.prefetch_threshold,
+            ),
+            stored,
         )
-        for tokens in settings.max_total_tokens or [pages_to_hold(trace, size, checkpoint) * size]
+        for device in sorted(devices or [pages_to_hold(trace, size, checkpoint)])
+        for stored in sorted(stores or [0])
         for policy in settings.radix_eviction_policy
     ]
 
@@ -202,15 +293,19 @@ def _progress(doing: str, requests: int | None) -> Iterator[Callable[[], None]]:
 def _show(results: list[Result], best: dict[int, float], unbounded: float) -> None:
     first = results[0]
     policies = dict.fromkeys(result.radix_eviction_policy for result in results)
-    table = Table(box=None, pad_edge=False)
-    for heading in ("device tokens", "host tokens", *policies, "optimum"):
+    table, has_storage = Table(box=None, pad_edge=False), any(result.storage_tokens for result in results)
+    tiers = ("device", "host", "storage")[: 2 + has_storage]
+    written = [f"written by {policy}" for policy in policies if has_storage]
+    for heading in (*(f"{tier} tokens" for tier in tiers), *policies, "optimum", *written):
         table.add_column(heading, justify="right")
     for at in range(0, len(results), len(policies)):
         row = results[at : at + len(policies)]
         rates = [*(result.hit_rate for result in row), best[row[0].tokens]]
         table.add_row(
-            f"{row[0].device_tokens:,}", f"{row[0].host_tokens:,}", *(f"{rate:.2%}" for rate in rates)
+            *(f"{tokens:,}" for tokens in row[0].sizes[: len(tiers)]),
+            *(f"{rate:.2%}" for rate in rates),
+            *(f"{result.stored_tokens:,}" for result in row if has_storage),
         )
     print(f"Hit rates for {first.requests:,} requests with {first.prompt_tokens:,} prompt tokens:\n")
-    Console(width=200).print(table)
+    Console(width=400).print(table)
     print(f"\nA cache that never evicts would hit {unbounded:.2%}.")

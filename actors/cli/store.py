@@ -30,7 +30,8 @@ def main(argv: list[str]) -> int:
         "action",
         choices=("info", "verify", "clear"),
         help="info: its place, its size and its models. verify: read every record of a file store and drop the bad ones; "
-        "the exit status is 1 if there were any. clear: remove the records of every model, or of one.",
+        "the exit status is 1 if there were any. "
+        "clear: remove the records of every model, or of one.",
     )
     parser.add_argument("model", nargs="?", help="With clear: a model's id or name, as info shows them.")
     parser.add_argument(

@@ -15,6 +15,8 @@ from kvtier.runtime.core.state import State
 from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.keys import TOKEN_BYTES, Key
 
+_STAGING_TOKENS = 16384
+
 
 @dataclass(frozen=True)
 class Result:
@@ -24,22 +26,32 @@ class Result:
     page_size: int
     device_tokens: int
     host_tokens: int
-    storage_tokens: int
     requests: int
     oversized_requests: int
     """Longer than the device pool. Only the part that fits was replayed, and the rest is a miss."""
     prompt_tokens: int
     hit_tokens: int
     host_hit_tokens: int
-    storage_hit_tokens: int
-    stored_tokens: int
-    """All that was written to storage."""
     hit_rate: float
     us_per_request: float
+    storage_tokens: int = 0
+    storage_hit_tokens: int = 0
+    stored_tokens: int = 0
+    """All that was written to storage."""
 
     @property
     def tokens(self) -> int:
-        return self.device_tokens + self.host_tokens + self.storage_tokens
+        return sum(self.sizes)
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.device_tokens, self.host_tokens, self.storage_tokens
+
+    @property
+    def shares(self) -> list[float]:
+        """Each tier's part of the hit rate."""
+        lower = [self.host_hit_tokens, self.storage_hit_tokens]
+        return [tokens / max(1, self.prompt_tokens) for tokens in (self.hit_tokens - sum(lower), *lower)]
 
 
 def serve(
@@ -82,9 +94,11 @@ def _take_checkpoints(
 
 def _end_jobs(state: State, store: Store | None) -> None:
     for job in state.turn.instructions:  # which grows meanwhile
-        if store is None or (isinstance(job, Job) and "device" in (job.kind.source, job.kind.target)):
+        if not isinstance(job, Job):
+            continue
+        if store is None or "device" in (job.kind.source, job.kind.target):
             state.report(Report(job.id, job.count))
-        elif isinstance(job, Job):
+        else:
             state.report(store.carry_out(job, state.turn.now_s))
     state.turn.instructions.clear()
 
@@ -112,6 +126,9 @@ def replay(
     size = options.page_size
     # Pages that the trace could never fill change nothing, but listing them would take memory.
     most = 2 * pages_to_hold(trace, size, max(options.checkpoint_pages, default=0))
+    if storage_pages and not options.host_pages:  # as on a server, a small buffer takes the host's place
+        buffer_pages = max(8, min(_STAGING_TOKENS // size, options.device_pages // 8))
+        options = replace(options, host_pages=buffer_pages, staging=True)
     state = State(
         replace(
             options,

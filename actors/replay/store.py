@@ -31,7 +31,8 @@ class Store:
 
     def carry_out(self, order: Order, now_s: float) -> Report:
         first = order.start if order.kind is Kind.BACKUP else 0
-        names = [_name(order, page) for page in range(first, first + order.count)]
+        hashes = bytes(order.hashes[first * HASH_BYTES : (first + order.count) * HASH_BYTES])
+        names = [hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES)]
         found = [name in self.pages for name in names]
         if order.kind is Kind.SEARCH:
             return Report(order.id, max((at + 1 for at, there in enumerate(found) if there), default=0))

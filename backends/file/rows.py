@@ -44,7 +44,8 @@ COMMIT;
 # Side tables, which the first release does not know. Each is made by the transaction that first needs it.
 CREDITS = (  # A page's `used` includes its credit. So one that had any has its true last use here.
     "CREATE TABLE IF NOT EXISTS uses (id INTEGER PRIMARY KEY, at INTEGER)",
-    "CREATE TRIGGER IF NOT EXISTS use_removed AFTER DELETE ON pages BEGIN DELETE FROM uses WHERE id = old.id; END",
+    "CREATE TRIGGER IF NOT EXISTS use_removed AFTER DELETE ON pages "
+    "BEGIN DELETE FROM uses WHERE id = old.id; END",
 )
 NOTES = "CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, note BLOB)"
 HAS_TABLE = "SELECT 1 FROM sqlite_master WHERE name = ?"

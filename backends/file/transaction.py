@@ -44,7 +44,8 @@ _TAIL = """
 WITH RECURSIVE tail AS (
     SELECT id, parent, position, used, records FROM pages WHERE id = ?1
     UNION ALL
-    SELECT up.id, up.parent, up.position, up.used, up.records FROM tail JOIN pages AS up ON up.id = tail.parent
+    SELECT up.id, up.parent, up.position, up.used, up.records
+    FROM tail JOIN pages AS up ON up.id = tail.parent
     WHERE up.position < tail.position AND up.used <= ?2 AND NOT EXISTS (
         SELECT 1 FROM pages WHERE parent = up.id AND position > up.position AND id != tail.id))
 SELECT id, position, used, records FROM tail"""

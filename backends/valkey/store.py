@@ -126,7 +126,7 @@ class ValkeyStore(Backend):
                 yield keys
 
     def _ask_each(self, keys: Sequence[bytes], *command: str) -> list[int | None]:
-        """None for a key that is gone, and where the server's policy or this user's rights do not allow it."""
+        """None for a key that is gone, and where the server's policy or this user's rights forbid it."""
         with self._server.connection() as connection:
             connection.send_packed_command(connection.pack_commands([(*command, key) for key in keys]))
             return [_number(connection) for _ in keys]

@@ -134,7 +134,9 @@ class Keeping:
     def _set_keeps(self, policy: Adaptive, spans: list[Span]) -> None:
         if policy.clock >= self._priced_until:
             self._priced_until, self._age = policy.clock + _PRICE_REQUESTS, self._retention_requests()
-            self._price = _DEARER * policy.hazard.price(self._age) * self._daring(policy.clock) ** 2
+            # Dearer than the better pages earn at that age, but never so that they would not pay at all.
+            old, young = policy.hazard.price(self._age), policy.hazard.price(self._age // 4)
+            self._price = min(_DEARER * old, max(old, young)) * self._daring(policy.clock) ** 2
             self._keeps = {}
         keep = 0.0
         for span in reversed(spans):  # a page is of no use without those before it
@@ -154,7 +156,7 @@ class Keeping:
         return self._keeps[rows, weight]
 
     def _retention_requests(self) -> int:
-        """The model counts time in requests. Before the first, they are taken to have come at the same rate."""
+        """The model counts time in requests. Before the first, they are taken to have come as fast."""
         times, now_s = self._closed_s, self._turn.now_s
         if self._front_s >= times[0]:
             return len(times) - bisect_left(times, self._front_s)

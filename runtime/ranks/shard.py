@@ -135,7 +135,7 @@ class Shard:
                 config.hicache_storage_backend,
                 config.hicache_storage_backend_extra_config,
                 Context("", *self._place, host.buffer, (host.record_bytes,) * host.spec.heads),
-                shape=Shape(host.page_size, [part[1:] for part in host.spec.parts] * host.spec.layers),
+                shape=Shape.of(host.spec, host.page_size),
                 threads=self._threads,
                 replica=host.spec.replica > 0 and host.spec.is_plain,
                 counts=self._counts,

@@ -12,6 +12,7 @@ from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.store import records
 
 if TYPE_CHECKING:
+    from kvtier.runtime.spec import KVSpec
     from kvtier.runtime.store.codec import Int8
     from kvtier.runtime.store.seal import Seal
 
@@ -22,6 +23,10 @@ class Shape(NamedTuple):
     tokens: int
     parts: Sequence[tuple[int, str]]
     """The dimension and the dtype of each, layer by layer."""
+
+    @classmethod
+    def of(cls, spec: KVSpec, page_size: int) -> Shape:
+        return cls(page_size, [(part.dim, part.dtype) for part in spec.parts] * spec.layers)
 
 
 class Scratch:

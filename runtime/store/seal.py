@@ -1,4 +1,4 @@
-"""Sealed records: AES-256-GCM under a key of each record's own, and names that only the key's holder knows."""
+"""Sealed records: AES-256-GCM under a key of each record's own, and names that are keyed."""
 
 from __future__ import annotations
 

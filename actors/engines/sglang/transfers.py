@@ -62,7 +62,7 @@ class Transfers:
         context = Context("", rank, ranks, buffer, (size // spec.heads,) * spec.heads)
         self.counts = Counter[str]()
         threads, replica = memory.usable_cores() // ranks, bool(spec.replica)
-        shape = Shape(size // spec.token_bytes, [part[1:] for part in spec.parts] * spec.layers)
+        shape = Shape.of(spec, size // spec.token_bytes)
         self._model_name = config.model_name or ""
         self.store = open_store(
             store, options, context, shape=shape, threads=threads, replica=replica, counts=self.counts
@@ -92,7 +92,7 @@ class Transfers:
     def read(self, identity: Identity, chain: Sequence[str], rows: Tensor, own: Packer | None = None) -> int:
         """Reads the chain's last pages. `rows` are the host pool's indices, a row for each.
 
-        With `own` they go there instead, pass no codec, and are this rank's alone even if its KV is replicated.
+        With `own` they go there instead, uncoded, and are this rank's alone even if its KV is replicated.
         """
         return self._move(self._reads, identity, chain, rows, own)
 

@@ -26,7 +26,7 @@ class Findings(NamedTuple):
 
 
 def examine(model: Any, one_by_one: bool = False) -> Findings:
-    """Raises ValueError unless the model can resume from a copy of its cache, if need be a token at a time."""
+    """Raises ValueError unless the model can resume from a copy of its cache, at least token by token."""
     if model.config.is_encoder_decoder or not model.can_generate():
         raise ValueError("it is not a decoder that generates text")
     if not model._supports_default_dynamic_cache():

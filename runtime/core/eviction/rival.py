@@ -26,7 +26,7 @@ class Rival:
 
     @property
     def clear_tilt(self) -> float:
-        """A tilt that puts one standard deviation down to chance, and gives back only half of what was won."""
+        """A tilt that puts a standard deviation down to chance, and gives back only half of its wins."""
         lead_pages = self._lead_pages - self._least_lead_pages / 2 - math.sqrt(self._lead_variance)
         return max(0.0, lead_pages * self._requests / max(1.0, self._asked_pages) / _SLACK_REQUESTS)
 

@@ -1,0 +1,69 @@
+"""How many pages of a model fit into so many bytes, in memory and in a `file` store."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+
+from kvtier.actors.model.config import ModelError
+from kvtier.actors.model.facts import ModelFacts
+from kvtier.actors.model.files import fetch
+from kvtier.backends.file.rows import slot_cost, slots_budget
+from kvtier.runtime.config import StorageTuning
+from kvtier.runtime.spec import KVSpec, dtype_name
+from kvtier.runtime.store.format import Format, Shape
+from kvtier.runtime.store.records import HEADER_BYTES
+
+_TOKENS = 8
+
+
+def spec_of(model_path: str, revision: str | None, dtype: str, kv_dtype: str) -> KVSpec:
+    """From the config alone. `auto` is what a server takes on a GPU."""
+    folder = fetch(model_path, weights=False, progress=lambda text: None, revision=revision)
+    facts = ModelFacts.read(folder, needs_head=False)
+    if dtype == "auto":
+        dtype = "float16" if facts.dtype == "float16" else "bfloat16"
+    kv_dtype = dtype if kv_dtype == "auto" else kv_dtype
+    return facts.native.kv_spec(kv_dtype) if facts.native else _traced(folder, facts, dtype, kv_dtype)
+
+
+def stored_pages(capacity_bytes: int, spec: KVSpec, page_size: int, tuning: StorageTuning) -> int:
+    form = Format(tuning.model_copy(update={"encryption_key_file": None}), Shape.of(spec, page_size))
+    length = HEADER_BYTES + form.body_bytes(spec.token_bytes * page_size // spec.heads, False)
+    return slots_budget(capacity_bytes) // (spec.heads * slot_cost(length))
+
+
+def _traced(folder: Path, facts: ModelFacts, dtype: str, kv_dtype: str) -> KVSpec:
+    """The model runs a few tokens on tensors that have shapes and no values, and its cache is looked at."""
+    import transformers
+
+    from kvtier.actors.model.transformers.engine import as_stored
+    from kvtier.actors.model.transformers.layout import Layout
+
+    sees = facts.image_token_id is not None
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    transformers.logging.set_verbosity_error()
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder)
+        with torch.device("meta"), torch.no_grad():
+            model = kind.from_config(
+                config,
+                dtype=getattr(torch, dtype_name(dtype)),
+                attn_implementation="eager",
+            )
+            kv, ids = (
+                transformers.DynamicCache(config=model.config),
+                torch.zeros(1, _TOKENS, dtype=torch.long),
+            )
+            given = model.prepare_inputs_for_generation(
+                ids, next_sequence_length=_TOKENS, cache=kv, use_cache=True
+            )
+            model.eval()(**given)
+        return as_stored(Layout(model.config, kv, _TOKENS).spec, dtype_name(kv_dtype))
+    except Exception as error:  # a model may raise anything
+        reason = " ".join(str(error).split())
+        raise ModelError(
+            f"the config of this {facts.architecture} model does not show the size of its KV ({reason:.200}); "
+            "give sizes in tokens"
+        ) from None

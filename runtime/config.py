@@ -136,7 +136,7 @@ class StorageConfig(BaseModel):
     def _valid_tuning(cls, options: dict[str, Any]) -> dict[str, Any]:
         options = dict(options)
         for name in StorageTuning.model_fields:
-            if (dashed := name.replace("_", "-")) in options:
+            if "_" in name and (dashed := name.replace("_", "-")) in options:
                 if name in options:
                     raise ValueError(f"it gives {name} twice")
                 options[name] = options.pop(dashed)

@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
@@ -30,13 +30,11 @@ from kvtier.actors.settings.server import Settings
 from kvtier.backends.base import BackendError
 from kvtier.backends.sizes import parse_size
 from kvtier.runtime.config import (
-    CacheConfig,
     EvictionPolicy,
     JsonObject,
     Size,
     StorageConfig,
     StorageTuning,
-    WritePolicy,
 )
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.errors import Misuse
@@ -79,7 +77,7 @@ def _sizes(value: object, least: int = 1) -> list[_Size] | None:
     return sizes
 
 
-class _Settings(BaseModel):
+class _Settings(StorageConfig):
     """A server's settings, of which some may be lists."""
 
     page_size: int = _SERVER["page_size"]
@@ -105,7 +103,6 @@ class _Settings(BaseModel):
     kv_cache_dtype: Literal["auto", "float32", "bfloat16", "bf16", "float16", "fp8_e4m3"] = _SERVER[
         "kv_cache_dtype"
     ]
-    hicache_write_policy: WritePolicy = _SERVER["hicache_write_policy"]
     radix_eviction_policy: Annotated[list[EvictionPolicy], BeforeValidator(_items)] = Field(
         default=_SERVER["radix_eviction_policy"].default,
         validate_default=True,
@@ -119,13 +116,8 @@ class _Settings(BaseModel):
         description="For a hybrid model: a checkpoint is as large as the pages of so many tokens.",
     )
 
-    model_config = CacheConfig.model_config
 
-    @field_validator("hicache_storage_backend_extra_config")
-    @classmethod
-    def _valid_tuning(cls, options: dict[str, Any]) -> dict[str, Any]:
-        given = StorageConfig(hicache_storage_backend_extra_config=options)
-        return given.hicache_storage_backend_extra_config
+_OFFERED = _Settings.model_fields.keys() - {"hicache_storage_backend", "hicache_storage_prefetch_policy"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -149,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str]) -> int:
     parser = _parser()
-    settings, arguments = read_settings(_Settings, argv, parser)
+    settings, arguments = read_settings(_Settings, argv, parser, only=_OFFERED)
     try:
         _check(settings, arguments)
         spec = _spec(settings)

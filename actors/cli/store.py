@@ -29,7 +29,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "action",
         choices=("info", "verify", "clear"),
-        help="info: its place, its size and its models. verify: read every record of a file store and drop the bad ones; "
+        help="info: its place, its size and its models. "
+        "verify: read every record of a file store and drop the bad ones; "
         "the exit status is 1 if there were any. "
         "clear: remove the records of every model, or of one.",
     )

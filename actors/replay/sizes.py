@@ -64,6 +64,6 @@ def _traced(folder: Path, facts: ModelFacts, dtype: str, kv_dtype: str) -> KVSpe
     except Exception as error:  # a model may raise anything
         reason = " ".join(str(error).split())
         raise ModelError(
-            f"the config of this {facts.architecture} model does not show the size of its KV ({reason:.200}); "
-            "give sizes in tokens"
+            f"the config of this {facts.architecture} model does not show the size of its KV "
+            f"({reason:.200}); give sizes in tokens"
         ) from None

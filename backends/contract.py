@@ -237,6 +237,46 @@ class BackendContract:
             one.store.put(one.values(one.keys(4, f"flood{turn}-")))
         assert all(one.read(hot)) and not all(one.store.exists(cold))
 
+    def test_a_page_with_credit_goes_before_an_older_one(self, one: _Instance) -> None:
+        if self.capacity_bytes is None or not one.store.takes_credit:
+            pytest.skip("the store takes no credit")
+        old, put, touched, renewed = (one.keys(2, name) for name in ("old", "put", "touched", "renewed"))
+        assert all(one.store.put(one.values(old)) + one.store.put(one.values(touched)))
+        for keys in (put, renewed):
+            assert all(one.store.put([replace(value, credit_s=-3600) for value in one.values(keys)]))
+        assert all(one.store.touch_with_credit(touched, -3600) + one.store.touch(renewed))
+        self.let_uses_count(one.store)
+        assert one.store.eviction_age_s is None
+        for turn in range(self.capacity_bytes // _PAYLOAD_BYTES):
+            one.store.put(one.values(one.keys(2, f"flood{turn}-")))
+            if one.store.evicted_values >= 4:
+                break
+        assert one.store.exists(old + renewed + put + touched) == [True] * 4 + [False] * 4
+        assert 3600 <= (one.store.eviction_age_s or 0) < 3600 + 10 * _PATIENCE_S
+
+    def test_notes_are_replaced_and_cleared_with_their_model(self, one: _Instance) -> None:
+        ours, theirs = one.prefix + "name", one.prefix[:-1] + "0/name"
+        assert one.store.get_note(ours) is None
+        for key, note in (ours, b"first"), (theirs, b"other"), (ours, bytes(range(256)) * 128):
+            one.store.put_note(key, note)
+        if one.store.get_note(ours) is None:
+            pytest.skip("the store keeps no notes")
+        assert one.store.get_note(ours) == bytes(range(256)) * 128
+        one.store.clear(one.prefix)
+        assert (one.store.get_note(ours), one.store.get_note(theirs)) == (None, b"other")
+
+    def test_a_listing_has_each_value_under_its_prefix(self, one: _Instance) -> None:
+        ours = one.keys(4)
+        theirs = [key.replace(one.prefix, one.prefix[:-1] + "0/") for key in ours]
+        assert all(one.store.put(one.values(ours)) + one.store.put(one.values(theirs)))
+        if (values := one.store.list_values(one.prefix)) is None:
+            pytest.skip("the store cannot list its values")
+        listed = sorted(values)
+        assert [value.key for value in listed] == ours
+        for _, size_bytes, used_s in listed:
+            assert _PAYLOAD_BYTES < size_bytes < 2 * _PAYLOAD_BYTES
+            assert used_s is None or abs(used_s - time.time()) < 10 * _PATIENCE_S
+
     def let_uses_count(self, store: Backend) -> None:
         """Override this if the store's clock is coarse, or if uses reach it late."""
 

@@ -76,11 +76,9 @@ class Kvtier:
         ended: SimpleQueue[int] = SimpleQueue()
         pages = array("i", range(CHAIN_PAGES))
         order = Order(0, kind, "benchmark", 0, CHAIN_PAGES, host=pages, hashes=b"".join(hashes))
-        prefix = self.storage.prefix(order.model)
+        form = self.storage.format
         job(
-            task_of(
-                order, self.pool, 0, prefix, lambda _, good, over, fault: ended.put(good) if over else None
-            )
+            task_of(order, self.pool, 0, form, lambda _, good, over, fault: ended.put(good) if over else None)
         )
         return ended.get(timeout=60) == CHAIN_PAGES
 

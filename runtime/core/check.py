@@ -150,6 +150,8 @@ def _check_candidates(state: State, nodes: list[Node]) -> None:
     for node in tiers.untouched:
         stored = node.alive and node.storable and node.stored == tiers.unsaved.epoch
         _require(stored, "only a stored node awaits a touch")
+    kept_pages, counted_pages = state.keeping.kept_pages()
+    _require(kept_pages == counted_pages, "what the store is taken to hold is counted")
     touching = not tiers.untouched or state.touches.jobs or state.turn.wake_s < NEVER
     _require(touching, "a use is told in time")
 

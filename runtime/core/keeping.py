@@ -165,6 +165,10 @@ class Keeping:
             or HORIZON
         )
 
+    def kept_pages(self) -> tuple[int, int]:
+        """For the check: what the spans say that the store holds, and the count of it."""
+        return sum(span.kept_pages for _, _, span in self._kept), self._rival.capacity_pages
+
     def remember(self) -> None:
         policy = self._policy
         if (

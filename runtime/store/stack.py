@@ -65,7 +65,9 @@ class Stack:
         self._in_turn(RecordStore.probe, task, self.local, task.pages.start, None)
 
     def read(self, task: Task) -> None:
-        self._in_turn(RecordStore.read, task, self.local, task.pages.start, None)
+        """A read that hangs keeps its buffers, so none is risked on a disk that fails its probes."""
+        level, other = (self.local, None) if self.local.answers_probes else (self.shared, Fault.FAILED)
+        self._in_turn(RecordStore.read, task, level, task.pages.start, other)
 
     def search(self, task: Task) -> None:
         def ask_shared(found: int, ended: bool, fault: Fault) -> None:

@@ -169,6 +169,10 @@ class RecordStore:
         return self._probes.healthy and self._reads.healthy and self._writes.healthy
 
     @property
+    def answers_probes(self) -> bool:
+        return self._probes.healthy
+
+    @property
     def errors(self) -> int:
         return sum(lane.errors for lane in self._lanes)
 

@@ -1,6 +1,7 @@
 """Random traffic, operations and faults against the real core. A seed decides everything."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 from random import Random
 from typing import get_args
 
@@ -9,6 +10,7 @@ from kvtier.runtime.config import EvictionPolicy, PrefetchPolicy, WritePolicy
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.machine import Joined, Left
 from kvtier.runtime.core.patience import LONGEST_WAIT_S
+from kvtier.runtime.faults import Retention
 from support.core_rig import CLIENT, CORRUPT, Rig, Subscriber, split
 
 _LONGEST_PENDING_S = 1.5 * LONGEST_WAIT_S
@@ -39,6 +41,7 @@ class Simulator(Rig):
         host_pages = pick([0, 1, 2, 3, 5, 8, 16, 16, 40])
         storage = host_pages > 0 and random.random() < 0.85
         self.stories, self.prompts, self.pins = {}, [], []
+        self.lossy_roots = set()  # of the trees that may have pages that came through a codec
         super().__init__(
             missing=storage and random.random() < 0.1,
             copies=random.random() < 0.5,
@@ -49,7 +52,7 @@ class Simulator(Rig):
             host_pages=host_pages,
             staging=host_pages > 0 and random.random() < 0.2,
             reuse=random.random() < 0.98,
-            eviction_policy=pick(get_args(EvictionPolicy)),
+            eviction_policy=pick([*get_args(EvictionPolicy), *["adaptive"] * 4]),
             load_back_threshold=pick([0, 0, 0, 4]),
             prefetch_fraction=pick([0.3, 0.8, 1.0]),
             pin_fraction=pick([0.25, 0.75]),
@@ -57,8 +60,12 @@ class Simulator(Rig):
             write_policy=pick(["write_through", *get_args(WritePolicy)]),
             prefetch_policy=pick(["wait_complete", *get_args(PrefetchPolicy)]),
             prefetch_threshold=pick([0, 0, 4]),
+            local=random.random() < 0.3,
             **options,
         )
+        if random.random() < 0.8:  # no run is long enough to learn anything
+            self.state.keeping._keep = lambda rows, weight=1: pick([0, 0, 0.5, 1])
+        self.learned = pick([None, b"", b"rubbish"])
         self.subscriber = Subscriber(self) if random.random() < 0.3 else None
         self.longest = min(device_pages or 12, pick([6, 12, 24])) * self.size
         self.crowd = pick([1, 3, 6])
@@ -68,7 +75,7 @@ class Simulator(Rig):
         self.guest = None  # a second client
         self.deadlines = {}  # of the operations that have no answer yet
         self.earlier_backups = set()  # the ids of those that went to a store that has been replaced
-        self.epoch = 1
+        self.epoch, self.root = 1, self.state.tiers.tree.root
         self.saved = set()  # hashes that have reached this store on every rank
         self.due, self.lost_before_due, self.drains = set(), 0, {}
         upset = pick([0, 0.1, 0.3, 1])
@@ -84,6 +91,7 @@ class Simulator(Rig):
             self.change_store: 0.6 * upset,
             self.damage_store: 10 * self.fault_rate,
             self.release_job: 0.5,
+            self.fill_or_empty_store: pick([0, 1, 3]),
             self.ask_about_a_prompt: 3,
             self.ask_for_stats: 0.3,
             self.step_errand: 6,
@@ -188,7 +196,7 @@ class Simulator(Rig):
         """Whether what it commits must reach storage, or be counted as lost."""
         options, lease = self.options, request.lease
         is_through = options.storage and options.host_pages and options.write_policy == "write_through"
-        return is_through and lease.options.store and lease.insert
+        return is_through and lease.options.store and lease.insert and not self.state.tiers.unsaved.is_choosy
 
     def on_grant(self, request):
         first = not request.granted
@@ -200,6 +208,8 @@ class Simulator(Rig):
         shares = lease.tiers()
         assert min(shares) >= 0 and sum(shares) == lease.cached
         assert lease.cached * self.size <= max(0, story.arguments["limit"])
+        reuse = self.state.reuse(lease)
+        assert 0 <= reuse.get("local", 0) <= reuse["storage"] and ("local" in reuse) == self.options.local
         assert not shares[0] or self.options.device_pages, "a share for an absent device tier is untrue"
         self.check_shares(request, story)
         self.hits = [total + share for total, share in zip(self.hits, shares, strict=True)]
@@ -279,10 +289,38 @@ class Simulator(Rig):
         self.forget_dues()
         if self.random.random() < 0.4:
             return self.submit(ops.ClearStorage)
-        settings = self.settings(self.random.random() < 0.7, path=pick("ab"))
+        options = {
+            "path": pick("ab"),
+            "codec": pick(["none", "none", "int8"]),
+            "local": pick([None, None, {}]),
+        }
+        settings = self.settings(self.random.random() < 0.7, **options)
         settings["hicache_write_policy"] = pick(get_args(WritePolicy))
         settings["hicache_storage_prefetch_policy"] = pick(get_args(PrefetchPolicy))
         self.submit(ops.SetStorage, settings=settings)
+
+    def fill_or_empty_store(self):
+        full = Retention(self.random.choice([0, 0.1, 50]), self.random.random() < 0.8)
+        self.retention = self.random.choice([None, full, full, full])
+
+    def _start(self, job):
+        transfer, config = super()._start(job), self.core.attachment.config
+        transfer.local = self.random.randint(0, job.count) * self.options.local
+        assert job.credit_s <= 0 and (not job.credit_s or self.options.eviction_policy == "adaptive")
+        if job.kind is Kind.PREFETCH and self.options.local:
+            tag = self.truth[job.hashes[:32]]
+            earlier = [self.truth[name] for name in split(job.earlier)]
+            assert len(earlier) == job.start and all(tag[1].startswith(each[1]) for each in earlier)
+        if job.kind in (Kind.PREFETCH, Kind.BACKUP):
+            is_state = bool(self.state.transfers.tails.get(job, self.state.tiers.tree.root).checkpoint)
+            assert job not in self.state.transfers.tails or is_state == (
+                job.exact_from < job.start + job.count
+            )
+            if config.hicache_storage_backend_extra_config.get("codec") == "int8":
+                self.lossy_roots.add(self.state.tiers.tree.root)
+            elif job.kind is Kind.BACKUP:
+                assert self.state.tiers.tree.root not in self.lossy_roots, "an exact store got a lossy page"
+        return transfer
 
     def forget_dues(self):
         self.due, self.drains = set(), {}
@@ -321,6 +359,8 @@ class Simulator(Rig):
         request = self.admit(self.arrive(arguments | {"store": True}))
         self.wait(request)
         found = self.state.reuse(request.lease)
+        for answer in (found, foretold):  # each job's share is drawn anew
+            answer.pop("local", None)
         if evicted != self.state.tiers.evicted_pages and foretold["miss_reason"] == "never_seen":
             # To make room, it may itself have evicted a run that begins as its miss does.
             foretold["miss_reason"] = "evicted" if found["miss_reason"] == "evicted" else "never_seen"
@@ -329,8 +369,13 @@ class Simulator(Rig):
         assert not roomy or request.lease.cached >= least, "a hit is too short"
         if roomy and not any(store.get(name) == CORRUPT for store in self.stores for name in names):
             assert found == foretold, "a lookup disagrees with its request"
+        was_choosy = self.state.tiers.unsaved.is_choosy
         self.close(request)
         told, reused = self.told_lost, self.route(tags, hashes, request.lease.cached)
+        if was_choosy or (self.retention and options.eviction_policy == "adaptive"):
+            kept = [node for node in self.state.tiers.tree.nodes() if node.note and node.note.keep]
+            names = {name for node in kept for name in split(node.hashes)}
+            reused = list(takewhile(names.__contains__, reused))
         if options.storage and options.write_policy == "write_through" and self.drain() == told:
             assert all(name in store for store in self.stores for name in reused), (
                 "a page in use is not stored"
@@ -406,6 +451,10 @@ class Simulator(Rig):
         if self.epoch != (epoch := self.state.tiers.unsaved.epoch):  # what was queued is dropped
             self.epoch = epoch
             self.forget_dues()
+        if self.root is not (root := self.state.tiers.tree.root):  # a change of codec flushes too
+            self.root = root
+            for story in self.stories.values():
+                story.device_at_open, story.alone = 0, False
         for number in self.deadlines.keys() & self.answers.keys():
             del self.deadlines[number]
             due, lost_before = self.drains.pop(number, (set(), 0))

@@ -96,6 +96,14 @@ def clear_with_writes_in_flight(real, self):
     real(self)
 
 
+def keep_lossy_pages_for_an_exact_store(real, self):
+    return False
+
+
+def give_a_full_store_nothing(real, self, node):
+    return real(self, node) and not self.is_choosy
+
+
 def take_the_state_of_the_boundary_before(real, self, resume, page):
     return real(self, resume, page if self._options.paged else max(1, page - 1))
 
@@ -125,6 +133,8 @@ def let_go_of_a_checkpoint_before_it_is_read(real, self, lease, resume):
         (Touches, "used", tell_storage_of_no_hit, "in use is not stored"),
         (State, "open", look_at_the_last_page_too, "lookup disagrees"),
         (Attachment, "step", clear_with_writes_in_flight, "come back"),
+        (Attachment, "_ends_lossiness", keep_lossy_pages_for_an_exact_store, "got a lossy page"),
+        (Backlog, "is_due", give_a_full_store_nothing, "in use is not stored"),
         (Routes, "hash_at", take_the_state_of_the_boundary_before, "wrong|untrue"),
         (Resuming, "fall_back", give_up_instead_of_falling_back, "too short"),
         (Checkpoints, "admitted", let_go_of_a_checkpoint_before_it_is_read, "wrong checkpoint"),

@@ -13,6 +13,7 @@ from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.check import check
 from kvtier.runtime.core.jobs import Job, Kind, Order, Report
+from kvtier.runtime.core.keeping import Recall, Recalled, Remember
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.machine import Asked, Core, Joined, Publish, Restate, Tick
 from kvtier.runtime.core.options import Options
@@ -73,6 +74,8 @@ class Transfer:
     good: list
     ended: list
     fault: Fault = Fault.NONE
+    local: int = 0
+    """The leading pages that a local store would supply."""
     client: int = 0
     """Who carries it out, if not the ranks."""
 
@@ -106,12 +109,16 @@ class Rig:
         self.errands = {}  # the orders that concern the store as a whole
         self.answers = {}  # by request id
         self.changes = []
+        self.retention = None  # set it to have the store say that it is full
+        self.learned = None  # what the core has left in the store
+        self.is_recalling = False
         self.told_lost, self._drains = 0, set()
         self.numbers, self._engine_pages = count(1), count()
         self.handle(Joined(CLIENT, copies))
 
     def settings(self, attached, **options):
-        options = {"prefetch_threshold": self.options.prefetch_threshold} | options
+        local = {"local": {}} if self.options.local else {}
+        options = {"prefetch_threshold": self.options.prefetch_threshold} | local | options
         return {
             "hicache_storage_backend": "file" if attached else "none",
             "hicache_storage_backend_extra_config": options,
@@ -320,7 +327,8 @@ class Rig:
             stopped = any(
                 over and done == good for over, done in zip(transfer.ended, transfer.good, strict=True)
             )
-            self.handle(Report(job.id, good, ended, transfer.fault if stopped else Fault.NONE))
+            fault, local = transfer.fault if stopped else Fault.NONE, min(good, transfer.local)
+            self.handle(Report(job.id, good, ended, fault, "", local, self.retention))
         elif ended:
             self.send(messages.Copied(job.id, min(transfer.good)), transfer.client)
 
@@ -401,6 +409,13 @@ class Rig:
                     self.on_answer(messages.Done(operation.id, None))
                 case Publish(changes):
                     self.changes += changes
+                case Remember(_, learned):
+                    self.learned = learned
+                case Recall():
+                    self.is_recalling = self.learned is not None
+        if self.is_recalling:
+            self.is_recalling = False
+            self.handle(Recalled(self.learned))
         if self.checked:
             self.check()
 

@@ -36,6 +36,12 @@ def config(folder, **settings):
     return CacheConfig(**defaults | settings)
 
 
+def with_options(folder, options, **settings):
+    """`config`, with more options of the store."""
+    extra = config(folder).hicache_storage_backend_extra_config | options
+    return config(folder, hicache_storage_backend_extra_config=extra, **settings)
+
+
 def true_kv(spec, tokens, world=""):
     """Bytes by layer and part, shaped [positions, heads, bytes]. `world` stands for weights and images."""
     state, seeds = zlib.crc32(world.encode()), []

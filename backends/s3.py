@@ -15,7 +15,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store as Bucket
 from pydantic import AfterValidator, AnyHttpUrl, Field
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored
 from kvtier.backends.buffers import scatter
 from kvtier.backends.options import Options, Seconds, describe
 
@@ -128,6 +128,23 @@ class S3Store(Backend):
             for objects in self._bucket.list(prefix.rpartition("/")[0], chunk_size=1000):
                 if keys := [each["path"] for each in objects if each["path"].startswith(prefix)]:
                     self._bucket.delete(keys)
+
+    def put_note(self, key: str, note: bytes) -> None:
+        with self._errors():
+            self._bucket.put(key, note, use_multipart=False)
+
+    def get_note(self, key: str) -> bytes | None:
+        with self._errors(), suppress(FileNotFoundError):
+            return bytes(self._bucket.get(key).bytes())
+        return None
+
+    def list_values(self, prefix: str) -> Iterator[Stored]:
+        """The only use that an object knows of is its write."""
+        with self._errors():
+            for objects in self._bucket.list(prefix.rpartition("/")[0], chunk_size=1000):
+                for each in objects:
+                    if each["path"].startswith(prefix):
+                        yield Stored(each["path"], each["size"], each["last_modified"].timestamp())
 
     def info(self) -> dict[str, Any]:
         return {"location": self._location}

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.core.jobs import TRANSFERS, Cancel, Order, Report
+from kvtier.runtime.core.keeping import Recall, Recalled, Remember
 from kvtier.runtime.core.machine import Asked, Core, Event, Instruction, Joined, Left, Record, Restate, Tick
 from kvtier.runtime.core.messages import Command, Done, Ended, Reply
 from kvtier.runtime.core.tasks import Carry, Describe, Tell
@@ -32,6 +33,7 @@ from kvtier.runtime.ranks.build import build
 from kvtier.runtime.ranks.ticker import Ticker
 from kvtier.runtime.spec import KVSpec
 from kvtier.runtime.store.blobs import Blob
+from kvtier.runtime.store.stack import Stack
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ DRAIN_S = 30.0
 NOT_RANK_0 = "leases and operations belong to rank 0, which sends page tables to the others"
 _PROGRESS_S = 0.01  # each report of progress splits a node, so they are passed on no more often
 _SWEEP_S = 1.0
+_FACTS = ("location", "capacity_bytes", "used_bytes")
 
 
 class Controller:
@@ -59,6 +62,7 @@ class Controller:
         group: dist.ProcessGroup | None = None,
         shared: bool = False,
         needs_store: bool = True,
+        model_name: str = "",
     ) -> None:
         """Other processes can map `shared` pools. Unless it `needs_store`, it waits for one that is down."""
         self.spec, self.config = spec, config
@@ -70,6 +74,7 @@ class Controller:
                 spec, config, model_id, tensors, device_tier, group, shared, needs_store
             )
             undo.callback(self.shard.close)
+            self.shard.model_name = model_name
             self._trace = publisher = None
             if self.rank == 0 and config.record_trace:
                 self._trace = undo.enter_context(closing(TraceWriter(config.record_trace, config.page_size)))
@@ -248,6 +253,12 @@ class Controller:
             )
         elif isinstance(instruction, Carry):
             self._carry_blob(core, *instruction)
+        elif isinstance(instruction, Remember):
+            if store := self.shard.storage:
+                store.remember(*instruction)
+        elif isinstance(instruction, Recall):
+            if store := self.shard.storage:
+                store.recall(instruction.model, lambda learned: self.post(Recalled(learned)))
         elif isinstance(instruction, Record):
             assert self._trace is not None
             self._trace.append(*instruction[:3], time.time() - time.monotonic() + instruction.opened_s)
@@ -278,14 +289,18 @@ class Controller:
     def _with_counts(self, stats: dict[str, Any]) -> dict[str, Any]:
         counts, store, by_clients = self._workers.counts(), self.shard.storage, stats["transfers"]
         stats["storage"] |= {
-            **{
-                name: store.info.get(name) if store else None
-                for name in ("location", "capacity_bytes", "used_bytes")
-            },
+            **{name: store.info.get(name) if store else None for name in _FACTS},
+            "evictions": counts["evictions"],
             "corrupt": counts["corrupt"],
             "errors": counts["errors"],
             "healthy": stats["storage"]["healthy"] and not counts["sick"],
         }
+        if isinstance(store, Stack):
+            stats["storage"]["local"] = {
+                **{name: store.local.info[name] for name in _FACTS},
+                "evictions": counts["local_evictions"],
+                "healthy": not counts["local_sick"],
+            }
         stats["transfers"] = {}
         for kind in TRANSFERS:
             pages, seconds = by_clients.get(kind, (0, 0.0))

@@ -14,6 +14,7 @@ from kvtier.backends.file.connections import Connections, DiskFull
 from kvtier.backends.file.locks import is_writing
 from kvtier.backends.file.rows import (
     FREE_SLOTS,
+    HAS_TABLE,
     SCHEMA,
     Records,
     cost_of,
@@ -98,6 +99,22 @@ class Index:
         while rows := self._read(f"{_PAGES} WHERE id > ? ORDER BY id LIMIT 64", [last]):
             last = rows[-1][0]
             yield from _written(rows).items()
+
+    def uses(self) -> Iterator[tuple[Records, int]]:
+        """Each page's slots, and its last use in nanoseconds. No transaction stays open in between."""
+        credited = "(SELECT at FROM uses WHERE id = pages.id)" if self._has("uses") else "NULL"
+        query = f"SELECT id, records, max(used, coalesce({credited}, 0)) FROM pages WHERE id > ? ORDER BY id"
+        last = -1
+        while rows := self._read(f"{query} LIMIT 1024", [last]):
+            last = rows[-1][0]
+            yield from ((unpack(blob), used) for _, blob, used in rows)
+
+    def note(self, key: str) -> bytes | None:
+        query = "SELECT CAST(note AS BLOB) FROM notes WHERE key = ?"
+        return next((note for (note,) in self._read(query, [key])), None) if self._has("notes") else None
+
+    def _has(self, table: str) -> bool:
+        return bool(self._read(HAS_TABLE, [table]))
 
     def totals(self) -> tuple[int, int, int]:
         """The capacity, the bytes used of it, and the number of values."""

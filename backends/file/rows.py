@@ -41,6 +41,14 @@ CREATE TRIGGER page_removed AFTER DELETE ON pages BEGIN
 END;
 COMMIT;
 """
+# Side tables, which the first release does not know. Each is made by the transaction that first needs it.
+CREDITS = (  # A page's `used` includes its credit. So one that had any has its true last use here.
+    "CREATE TABLE IF NOT EXISTS uses (id INTEGER PRIMARY KEY, at INTEGER)",
+    "CREATE TRIGGER IF NOT EXISTS use_removed AFTER DELETE ON pages "
+    "BEGIN DELETE FROM uses WHERE id = old.id; END",
+)
+NOTES = "CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, note BLOB)"
+HAS_TABLE = "SELECT 1 FROM sqlite_master WHERE name = ?"
 FREE_SLOTS = "FROM slots INDEXED BY free WHERE page IS NULL"
 _ROW_BYTES = 512  # What a slot costs in the index, generously.
 _IDS_PER_QUERY = 500

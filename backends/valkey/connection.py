@@ -60,10 +60,10 @@ class Server:
             finally:
                 pool.release(connection)
 
-    def memory(self) -> dict[str, Any]:
-        """The server's facts about its memory. None of them if this user may not ask."""
+    def facts(self, section: str) -> dict[str, Any]:
+        """A section of the server's INFO. Empty if this user may not ask."""
         with self.errors(), suppress(valkey.ResponseError):
-            return dict(self.client.info("memory"))
+            return dict(self.client.info(section))
         return {}
 
     def close(self) -> None:

@@ -17,6 +17,8 @@ class Backlog(OrderedDict[Node, int]):
         self.epoch = 1
         """It changes whenever nothing is known any more of what storage holds."""
         self.ticket = 0
+        self.is_choosy = False
+        """The store is full, so it gets a node only once the policy has found that worth keeping."""
         # Those that can move on now. The rest wait for the job that fills their host pages.
         self.on_host: OrderedDict[Node, None] = OrderedDict()
         self.on_device: OrderedDict[Node, None] = OrderedDict()
@@ -25,6 +27,13 @@ class Backlog(OrderedDict[Node, int]):
 
     def is_due(self, node: Node) -> bool:
         """Whether storage should get `node` once the host has it."""
+        return self._lacks(node) and not (self.is_choosy and not (node.note and node.note.keep))
+
+    def skips(self, node: Node) -> bool:
+        """Whether it would, were it not full."""
+        return self._lacks(node) and not self.is_due(node) and node not in self
+
+    def _lacks(self, node: Node) -> bool:
         options = self._options
         if not (options.storage and node.storable and node.alive and node.stored != self.epoch):
             return False
@@ -67,5 +76,6 @@ class Backlog(OrderedDict[Node, int]):
 
     def forget_storage(self) -> None:
         self.epoch += 1
+        self.is_choosy = False
         for queue in (self, self.on_host, self.on_device):
             queue.clear()

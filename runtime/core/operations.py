@@ -107,6 +107,7 @@ class Operations:
         writes = [job for job in state.transfers.jobs.values() if job.kind is Kind.WRITE]
         self.drains[task] = _Queued(state.tiers.unsaved.ticket, writes)
         self._turn.wake_at(task.deadline_s)
+        state.keeping.remember()
 
     def end_drains(self) -> None:
         """In the order of their arrival, since each waits for all that those before it do."""
@@ -150,6 +151,7 @@ class Operations:
             "healthy": not self._attachment.missing,
             "prefetch_policy": config.hicache_storage_prefetch_policy,
             "write_policy": config.hicache_write_policy,
+            "skipped_tokens": self._state.keeping.skipped_pages * self._state.options.page_size,
         }
         stats["requests"] = self.hits.report()
         stats["transfers"] = {kind: tuple(copied) for kind, copied in self.copied.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from bisect import bisect_left
 from heapq import heappop, heappush
 from itertools import count
@@ -24,6 +25,7 @@ _DEARER = 1.5  # so that few pages would stay for longer than a use without cred
 _LEARNING_REQUESTS = 768
 _WORTH_WINNING = 0.1
 _MOST_SPANS = 4 * HORIZON
+_LEARNED = struct.Struct("<5d")  # the retention in requests, and the guard's record; the model follows
 _NOT_ASKED = ("below_threshold", "timed_out", "store_down", "corrupt")
 
 
@@ -59,7 +61,7 @@ class Keeping:
         self._closed_s: list[float] = []  # the times of the latest requests
         self._numbers = count()
         self._remembered_at = 0
-        self._has_recalled = False
+        self._recalled_age: int | None = None
         self._kept: list[tuple[float, int, Span]] = []  # a heap, by use with credit
         self.forget_store()
 
@@ -144,7 +146,7 @@ class Keeping:
 
     def _daring(self, requests: int) -> float:
         """It dares less while it has seen little, where LRU loses little, and as LRU gets ahead."""
-        seen = 1.0 if self._has_recalled else min(1.0, requests / _LEARNING_REQUESTS)
+        seen = min(1.0, requests / _LEARNING_REQUESTS) if self._recalled_age is None else 1.0
         return seen * min(1.0, self._rival.lost_share / _WORTH_WINNING) * max(0.0, 1 - self._rival.clear_tilt)
 
     def _keep(self, rows: tuple[int, ...], weight: float = 1.0) -> float:
@@ -156,14 +158,15 @@ class Keeping:
         return self._keeps[rows, weight]
 
     def _retention_requests(self) -> int:
-        """The model counts time in requests. Before the first, they are taken to have come as fast."""
+        """The model counts time in requests."""
         times, now_s = self._closed_s, self._turn.now_s
         if self._front_s >= times[0]:
             return len(times) - bisect_left(times, self._front_s)
-        return (
-            int(min(HORIZON, (len(times) - 1) * (now_s - self._front_s) / max(1e-6, now_s - times[0])))
-            or HORIZON
-        )
+        if self._recalled_age:  # no request came while the cache was down
+            return max(self._recalled_age, len(times))
+        if now_s <= times[0]:
+            return HORIZON
+        return int(min(HORIZON, len(times) * (now_s - self._front_s) / (now_s - times[0])))
 
     def kept_pages(self) -> tuple[int, int]:
         """For the check: what the spans say that the store holds, and the count of it."""
@@ -178,8 +181,13 @@ class Keeping:
             and policy.clock > self._remembered_at
         ):
             self._remembered_at = policy.clock
-            self._turn.instructions.append(Remember(self._turn.model, policy.hazard.dump()))
+            learned = _LEARNED.pack(self._age, *self._rival.dump()) + policy.hazard.dump()
+            self._turn.instructions.append(Remember(self._turn.model, learned))
 
     def recalled(self, learned: bytes) -> None:
-        if self._policy:
-            self._has_recalled |= self._policy.hazard.load(learned)
+        """What is not as `remember` left it is passed over."""
+        age, *record = figures = _LEARNED.unpack_from(learned.ljust(_LEARNED.size))
+        if self._policy and all(0 <= figure < 1e15 for figure in figures):
+            if self._policy.hazard.load(learned[_LEARNED.size :]):
+                self._rival.load(*record)
+                self._recalled_age, self._priced_until = int(age), 0

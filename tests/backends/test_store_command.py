@@ -1,9 +1,20 @@
 import json
+import re
+import shutil
+import time
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
 
 import pytest
 
 from kvtier.actors.cli.store import main
+from kvtier.runtime import Cache
+from support.cluster import prompt
+from support.engine import SPEC, serve, with_options
 from support.stores import chain, content, fetch, framed
+
+TAGGED = {"extra_backend_tag": "a"}
 
 
 @pytest.fixture
@@ -71,8 +82,82 @@ def test_a_bad_option_is_one_line(command):
 
 
 @pytest.mark.parametrize(
-    "words", [["info", "--all"], ["wipe"], ["info", "--hicache-storage-backend", "none"]]
+    "words",
+    [
+        ["info", "--all"],
+        ["wipe"],
+        ["info", "m"],
+        ["clear", "m", "--all"],
+        ["info", "--level", "local"],
+        ["info", "--hicache-storage-backend", "none"],
+    ],
 )
 def test_misuse_ends_with_status_2(words):
     with pytest.raises(SystemExit, match="2"):
         main(words)
+
+
+def fill(folder, name, pages, model_id=None, **options):
+    settings = with_options(folder.parent, {"path": str(folder)} | options)
+    with Cache(SPEC, settings, model_id=model_id or name, model_name=name) as cache:
+        return serve(cache, prompt(4 * pages + 1))[2] // 4
+
+
+def models(text):
+    """Each row's id, size, times and name."""
+    return re.findall(r"(?m)^([0-9a-f]{24}) +(\S+ \S+)  (\S+ \S+)  (\S+ \S+)  (.*)$", text)
+
+
+def test_info_lists_each_model_and_clear_takes_one_by_its_name_or_id(command, path):
+    began = f"{datetime.now():%Y-%m-%d %H:%M:%S}"
+    for name, pages, options in ("org/big", 8, {}), ("line\n\x1b[2J", 2, {}), ("org/big", 4, TAGGED):
+        fill(path, name, pages, **options)
+    rows = models(command("info")[1])
+    assert [(row[1], row[4]) for row in rows] == [
+        ("13.1 KiB", "org/big"),
+        ("6.6 KiB", "org/big (tag a)"),
+        ("3.3 KiB", r"'line\n\x1b[2J'"),
+    ]
+    assert all(began <= row[2] <= row[3] <= f"{datetime.now():%Y-%m-%d %H:%M:%S}" for row in rows)
+    assert command("clear", "org/big")[0] == command("clear", rows[2][0].upper())[0] == 0
+    assert models(command("info")[1]) == [rows[1]]
+    assert (fill(path, "org/big", 4, **TAGGED), fill(path, "org/big", 4)) == (4, 0)
+
+
+def test_clear_of_a_name_that_fits_none_or_two_removes_nothing(command, path):
+    for model_id in "ab":
+        fill(path, "twin", 2, model_id)
+    before = command("info")[1]
+    status, text = command("clear", "twin")
+    assert status == 2 and all(row[0] in text for row in models(before))
+    assert [command("clear", name)[0] for name in ("", "twi", "../", "0" * 24)] == [1] * 4
+    assert command("info")[1] == before
+
+
+def test_records_of_the_first_release_are_listed_without_a_name(command, path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "cache-v1", path)
+    assert [row[4] for row in models(command("info")[1])] == ["(unnamed)"]
+
+
+def test_a_credit_does_not_hide_when_a_page_was_used(command, open_store):
+    open_store().put([replace(value, credit_s=-10 * 86400) for value in chain("a", 2, model="f" * 24)])
+    [row] = models(command("info")[1])
+    assert abs(datetime.fromisoformat(row[2]).timestamp() - time.time()) < 7200
+
+
+def test_each_action_reaches_the_local_store_too(command, path, tmp_path):
+    local = {"local": {"path": str(tmp_path / "near")}}
+    fill(path, "m", 2, **local)
+    assert len(models(command("info", **local)[1])) == command("verify", **local)[1].count("4 records") == 2
+    assert command("clear", "--level", "local", **local)[0] == 0
+    assert len(models(command("info", **local)[1])) == 1
+    assert command("clear", "m", **local)[0] == 0 and not models(command("info", **local)[1])
+
+
+def test_notes_stay_within_their_room_and_names_outlast_large_ones(open_store):
+    store = open_store()
+    for number in range(20):
+        store.put_note(f"{number}/name", b"name")
+        store.put_note(f"{number}/large", bytes(30_000))
+    assert all(store.get_note(f"{number}/name") for number in range(20))
+    assert [number for number in range(20) if store.get_note(f"{number}/large")] == [16, 17, 18, 19]

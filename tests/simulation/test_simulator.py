@@ -121,7 +121,7 @@ def let_go_of_a_checkpoint_before_it_is_read(real, self, lease, resume):
 @pytest.mark.parametrize(
     "owner, method, fault, complaint",
     [
-        (Transfers, "report", believe_a_failed_transfer, "wrong page|source changed|untrue"),
+        (Transfers, "report", believe_a_failed_transfer, "wrong page|source changed|untrue|not stored"),
         (Transfers, "cancel", free_the_pages_of_a_cancelled_read_at_once, "host page is in one place"),
         (Transfers, "load", load_pages_in_the_wrong_order, "sources stay"),
         (State, "open", ignore_the_tenant, "wrong page|untrue"),

@@ -35,6 +35,16 @@ class Rival:
         """The share of all pages that LRU lacked, though they had been seen: all that there is to win."""
         return self._lost_pages / max(1.0, self._asked_pages)
 
+    def dump(self) -> tuple[float, float, float, float]:
+        """Its record so far. Only a lead of LRU's counts: wins are not carried over."""
+        return max(0.0, self._lead_pages), self._lost_pages, self._asked_pages, self._requests
+
+    def load(self, lead_pages: float, lost_pages: float, asked_pages: float, requests: float) -> None:
+        self._lead_pages += lead_pages
+        self._lost_pages += lost_pages
+        self._asked_pages += asked_pages
+        self._requests += requests
+
     def play(self, runs: list[Node], missed_pages: int, now: int) -> None:
         """A request used these nodes of the history, and the cache lacked some of their pages."""
         held, pages, hits = self._held, runs[-1].end, 0

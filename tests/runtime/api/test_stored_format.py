@@ -1,12 +1,23 @@
 """What a release has stored must still hit. Never write these fixtures anew."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 from kvtier.runtime import Cache, KVSpec, StateSpec
+from kvtier.runtime.config import StorageTuning
+from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.state import State
+from kvtier.runtime.keys import Model
 from kvtier.runtime.operations import GetBlob, Namespace
-from support import states
-from support.engine import SPEC, assert_idle, config, serve
+from kvtier.runtime.store.format import Format
+from kvtier.runtime.store.inventory import models_in
+from kvtier.runtime.store.notes import Notes
+from support import floats, states
+from support.engine import SPEC, assert_idle, config, serve, with_options
+from support.stores import open_file
 
 
 def test_keys_and_records_of_format_version_1_still_hit(tmp_path):
@@ -32,3 +43,24 @@ def test_blobs_of_format_version_1_still_hit(tmp_path):
     with Cache(SPEC, config(tmp_path), model_id="fixture") as cache:
         read = GetBlob(namespace=Namespace("tenant", adapter="digest"), name=b"image")
         assert cache.submit(read).wait(30) == bytes(range(200)) * 3
+
+
+@pytest.mark.parametrize(("codec", "is_sealed"), [("int8", False), ("none", True), ("int8", True)])
+def test_coded_and_sealed_records_of_format_version_1_still_hit(tmp_path, codec, is_sealed):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "coded-sealed-v1", tmp_path / "store")
+    (tmp_path / "key").write_text("0123456789abcdef" * 4)
+    options = {"codec": codec, "encryption_key_file": tmp_path / "key" if is_sealed else None}
+    with Cache(KVSpec.mha(1, 1, 4, "bfloat16"), with_options(tmp_path, options), model_id="fixture") as cache:
+        assert floats.serve(cache, list(range(9))) == ((0, 0, 8), "rounded" if codec == "int8" else "exact")
+        assert_idle(cache)
+
+
+def test_notes_and_credits_of_format_version_1_are_still_read(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "notes-v1", tmp_path / "store")
+    with closing(open_file(tmp_path / "store", None)) as store:
+        [model] = models_in(store)
+        assert model.name == "a fixture" and model.oldest_s > 1.79e9
+        learned = Notes(store, Format(StorageTuning())).recall(Model("fixture", SPEC.parts, 4).name)
+    state = State(Options(4, 8, eviction_policy="adaptive"))
+    state.keeping.recalled(learned)
+    assert state.tiers.policy.hazard.price(20) > 0

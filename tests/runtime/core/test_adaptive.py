@@ -7,7 +7,7 @@ import pytest
 from kvtier.actors.replay.player import serve
 from kvtier.runtime.core import demotion
 from kvtier.runtime.core.check import check
-from kvtier.runtime.core.eviction import adaptive, hazard
+from kvtier.runtime.core.eviction import adaptive, hazard, rival
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import State
 from kvtier.runtime.keys import Key
@@ -87,7 +87,7 @@ def test_it_falls_back_on_lru_while_that_is_ahead(monkeypatch):
     monkeypatch.setattr(hazard.Hazard, "fit", mislearn)
     prompts = telling_outputs(900, reverse_at=0)
     lru, guarded = (sum(hits(make(policy, 400), prompts)) for policy in ("lru", "adaptive"))
-    monkeypatch.setattr(adaptive, "_SLACK_REQUESTS", float("inf"))
+    monkeypatch.setattr(rival, "_SLACK_REQUESTS", float("inf"))
     assert lru - sum(hits(make("adaptive", 400), prompts)) > 3 * (lru - guarded)
 
 
@@ -106,7 +106,7 @@ def test_history_is_bounded(monkeypatch):
     hits(core, questions(600))
     policy = core.tiers.policy
     assert 400 < sum(node.end - node.start for node in policy._history.tree.nodes()) <= 509
-    assert len(policy._hazard._began) < 400
+    assert len(policy.hazard._began) < 400
 
 
 def test_namespaces_have_separate_histories():

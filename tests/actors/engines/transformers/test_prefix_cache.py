@@ -54,6 +54,17 @@ def test_a_prefix_comes_from_memory_and_then_from_storage(kind, llama, cached):
         check(cache, prompt(70), storage=48)
 
 
+def test_the_store_may_be_sealed_and_have_a_local_one(llama, tmp_path):
+    (tmp_path / "key").write_text("ab" * 32)
+    options = {"encryption_key_file": tmp_path / "key", "local": {"path": tmp_path / "local"}}
+    for shared, stored in ("shared", 0), ("empty", 48):
+        extra = options | {"path": tmp_path / shared, "prefetch_threshold": 0}
+        with cache_of(
+            llama, tmp_path, max_total_tokens=512, hicache_storage_backend_extra_config=extra
+        ) as cache:
+            check(cache, prompt(50), storage=stored)
+
+
 def test_the_next_turn_reuses_the_answer(llama, cached):
     with cached(llama) as cache:
         turn = check(cache, prompt(27), max_new_tokens=6)

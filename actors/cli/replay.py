@@ -32,7 +32,6 @@ from kvtier.backends.sizes import parse_size
 from kvtier.runtime.config import (
     EvictionPolicy,
     JsonObject,
-    Size,
     StorageConfig,
     StorageTuning,
 )
@@ -86,7 +85,7 @@ class _Settings(StorageConfig):
         description="Tokens in the device pool, or several sizes: 500k,1M,2M. By default all fits.",
     )
     hicache_ratio: float = _SERVER["hicache_ratio"]
-    hicache_size: Size = _SERVER["hicache_size"]
+    hicache_size: int = _SERVER["hicache_size"]
     storage_tokens: Annotated[list[_Size] | None, BeforeValidator(partial(_sizes, least=0))] = Field(
         default=None,
         description="Tokens in a storage tier, or several sizes: 0,2M,4M. By default it has none.",
@@ -142,6 +141,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     parser = _parser()
     settings, arguments = read_settings(_Settings, argv, parser, only=_OFFERED)
+    if settings.hicache_size and not settings.model_path and "--hicache-size" not in " ".join(argv):
+        print(f"{parser.prog}: without --model-path, the host is sized by --hicache-ratio", file=sys.stderr)
+        settings = settings.model_copy(update={"hicache_size": 0})  # it is from a server's file
     try:
         _check(settings, arguments)
         spec = _spec(settings)

@@ -34,7 +34,10 @@ def main(argv: list[str]) -> int:
         "the exit status is 1 if there were any. "
         "clear: remove the records of every model, or of one.",
     )
-    parser.add_argument("model", nargs="?", help="With clear: a model's id or name, as info shows them.")
+    parser.add_argument(
+        "model", nargs="?", default=argparse.SUPPRESS, help="With clear: a model's id or name, from info."
+    )
+    parser.add_argument("--model", help="The same, as a flag.")
     parser.add_argument(
         "--level",
         choices=("shared", "local"),

@@ -14,7 +14,7 @@ from kvtier.runtime.store.records import HEADER_BYTES
 log = logging.getLogger(__name__)
 
 NAME, _LEARNED = "name", "learned-1"
-_NAME_AGAIN_S = 60.0  # a store may lose a note as it does a record
+_NAME_AGAIN_S = 60.0  # a store may evict a note as it does a record
 _LONGEST_NAME = 200
 
 
@@ -25,16 +25,14 @@ class Notes:
         self._backend, self._format = backend, form
         self._named = "", 0.0  # the prefix that was last named, and when to do that again
 
-    def name(self, prefix: str, name: str) -> None:
+    def name(self, prefix: str, name: str, begins_chain: bool) -> None:
         """It is in the clear, so that `kvtier store info` needs no key."""
-        if prefix != self._named[0] or time.monotonic() > self._named[1]:
+        is_due = prefix != self._named[0] or time.monotonic() > self._named[1]
+        if is_due or (begins_chain and not self._get(prefix + NAME)):  # as after a clear
             self._named = prefix, time.monotonic() + _NAME_AGAIN_S
             traits = self._format.traits + [f"tag {self._format.tag}"] * bool(self._format.tag)
             text = name[-_LONGEST_NAME:] + (f" ({', '.join(traits)[:_LONGEST_NAME]})" if traits else "")
             self._put(prefix + NAME, text.encode(errors="replace"))
-
-    def cleared(self) -> None:
-        self._named = "", 0.0
 
     def remember(self, model: str, learned: bytes) -> None:
         """It is framed and sealed as a record is."""
@@ -44,15 +42,18 @@ class Notes:
 
     def recall(self, model: str) -> bytes | None:
         key = self._format.prefix(model) + _LEARNED
-        try:
-            note = self._backend.get_note(key) or b""
-        except Exception as error:  # a client may raise anything
-            log.info("cannot read the note %s: %s", key, describe(error))
-            return None
+        note = self._get(key)
         payload = memoryview(bytearray(max(0, len(note) - HEADER_BYTES - self._format.body_bytes(0, True))))
         target = self._format.target(payload, True)
         is_good = scatter(note, target) and self._format.unpack(key, target, payload, True)
         return bytes(payload) if is_good else None
+
+    def _get(self, key: str) -> bytes:
+        try:
+            return self._backend.get_note(key) or b""
+        except Exception as error:  # a client may raise anything
+            log.info("cannot read the note %s: %s", key, describe(error))
+            return b""
 
     def _put(self, key: str, note: bytes) -> None:
         try:

@@ -136,7 +136,6 @@ class RecordStore:
         try:
             self.backend.clear(self.format.prefix(model))
         finally:
-            self._notes.cleared()
             self._clearing.release()
 
     def remember(self, model: str, learned: bytes) -> None:
@@ -331,7 +330,7 @@ class RecordStore:
         if not self._level:
             self._count("backup", written_bytes, began_s)
         if written_bytes and task.model_name:
-            self._notes.name(records.prefix_of(keys[0]), task.model_name)
+            self._notes.name(records.prefix_of(keys[0]), task.model_name, batch.start == 0)
         return good, Fault.NONE if good == len(batch) else fault
 
     def _present(self, task: Task, batch: range) -> list[int]:

@@ -119,7 +119,7 @@ def test_info_lists_each_model_and_clear_takes_one_by_its_name_or_id(command, pa
         ("3.3 KiB", r"'line\n\x1b[2J'"),
     ]
     assert all(began <= row[2] <= row[3] <= f"{datetime.now():%Y-%m-%d %H:%M:%S}" for row in rows)
-    assert command("clear", "org/big")[0] == command("clear", rows[2][0].upper())[0] == 0
+    assert command("clear", "org/big")[0] == command("clear", "--model", rows[2][0].upper())[0] == 0
     assert models(command("info")[1]) == [rows[1]]
     assert (fill(path, "org/big", 4, **TAGGED), fill(path, "org/big", 4)) == (4, 0)
 

@@ -55,7 +55,6 @@ def test_replay_agrees_with_a_server_whose_store_is_full(tmp_path, capsys, polic
     result = json.loads(capsys.readouterr().out)
     token_bytes = spec_of(str(cluster.model), None, "float32", "auto").token_bytes
     written = stats["transfers"]["backup"]["bytes"] / token_bytes
-    print(result, hits, written)
     assert result["hit_rate"] == pytest.approx(hits.total() / result["prompt_tokens"], abs=0.02)
     assert result["storage_hit_tokens"] == pytest.approx(hits["storage"], rel=0.1)
     assert result["stored_tokens"] == pytest.approx(written, rel=0.15)

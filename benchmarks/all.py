@@ -22,6 +22,7 @@ NAMES = (
     "transfers",
     "file_store",
     "backends",
+    "store_options",
     "index",
     "growth",
     "hit_rate",

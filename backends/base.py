@@ -11,6 +11,15 @@ Buffers = Sequence[memoryview]
 """One value, scattered: its bytes are these buffers' bytes in order."""
 
 
+TENANT_MARK = "tenant-"
+
+
+def tenant_of(key: str) -> str:
+    """The prefix that all keys of this key's tenant have, or nothing."""
+    segments = key.split("/", 3)
+    return key.removesuffix(segments[3]) if len(segments) > 3 and segments[2].startswith(TENANT_MARK) else ""
+
+
 class BackendError(Exception):
     """A store cannot be opened or reached. The message names the cause and holds no secret."""
 
@@ -41,6 +50,8 @@ class Put:
     """Overwrite a value that is there. Otherwise that value stays, and the put succeeds."""
     credit_s: float = 0.0
     """A store that evicts by use should count this one as so much later than it is. It is never positive."""
+    tenant_capacity_bytes: int = 0
+    """The most that its tenant may have, unless it is 0. Only the built-in stores with an index get any."""
 
 
 class Stored(NamedTuple):
@@ -56,7 +67,8 @@ class Backend(ABC):
     """Stores bytes by key. Calls come from several threads at once.
 
     Keys are paths such as `kvtier/v1/<model>/<page hash>/<layers>/<head>`. Those that differ only in
-    their last two segments belong to one page, and are of use only together.
+    their last two segments belong to one page, and are of use only together. A tenant's have one more
+    segment, before the model's.
 
     A call gives one result per key, and raises when the store as a whole fails. It must not touch its
     buffers after it ends. Checksums, deadlines and the circuit breaker live above the backend.
@@ -120,6 +132,10 @@ class Backend(ABC):
     def info(self) -> dict[str, Any]:
         """Cheap facts without secrets: `location`, `capacity_bytes` and `used_bytes`, where known."""
         return {}
+
+    def tenants_bytes(self) -> Mapping[str, int] | None:
+        """By each tenant's prefix. None if the store does not know."""
+        return None
 
     def put_note(self, key: str, note: bytes) -> None:  # noqa: B027
         """Keep up to 32 KiB about a model, in place of any earlier note. `clear` removes notes too."""

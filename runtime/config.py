@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,7 @@ from pydantic import (
     field_validator,
 )
 
+from kvtier.backends.options import Bytes
 from kvtier.backends.registry import backend_names
 from kvtier.backends.sizes import parse_size
 
@@ -144,6 +146,27 @@ class StorageConfig(BaseModel):
         return options | tuning.model_dump(exclude_unset=True)
 
 
+MAX_TENANTS = 100_000
+TenantName = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]*$")]
+
+
+class TenantLimits(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
+
+    memory_share: float = Field(default=1.0, ge=1e-6, le=1e6)
+    storage_capacity: Bytes | None = None
+    ttl_s: float | None = Field(default=None, ge=0.01)
+
+
+def check_capacities(tenants: Mapping[str, TenantLimits], backend: str) -> None:
+    limited = next((name for name, limits in tenants.items() if limits.storage_capacity), None)
+    if limited and backend not in ("file", "nixl", "hf3fs", "none"):
+        raise ValueError(
+            f"the tenant {limited!r} has a storage_capacity, which needs a store with an index: "
+            f"file, nixl or hf3fs, not {backend}"
+        )
+
+
 class EventsConfig(BaseModel):
     """The keys of `kv_events_config`, which are vLLM's and SGLang's."""
 
@@ -158,6 +181,14 @@ class EventsConfig(BaseModel):
     buffer_steps: int = Field(default=10_000, ge=1, lt=1 << 30)
     hwm: int = Field(default=100_000, ge=1, lt=1 << 30)
     max_queue_size: int = Field(default=100_000, ge=1)
+
+    def of_replica(self, dp_rank: int) -> EventsConfig:
+        """Each that binds a port takes the next, as in vLLM and SGLang."""
+        names = ["endpoint"] * self.bind + ["replay_endpoint"] * bool(self.replay_endpoint)
+        ends = {name: getattr(self, name).rpartition(":") for name in names}
+        return self.model_copy(
+            update={name: f"{host}:{int(port) + dp_rank}" for name, (host, _, port) in ends.items()}
+        )
 
     @field_validator("publisher", mode="before")
     @classmethod

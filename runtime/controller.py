@@ -19,16 +19,28 @@ import torch.distributed as dist
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.core.jobs import TRANSFERS, Cancel, Order, Report
 from kvtier.runtime.core.keeping import Recall, Recalled, Remember
-from kvtier.runtime.core.machine import Asked, Core, Event, Instruction, Joined, Left, Record, Restate, Tick
+from kvtier.runtime.core.machine import (
+    AllowHost,
+    Asked,
+    Core,
+    Event,
+    Instruction,
+    Joined,
+    Left,
+    Record,
+    Restate,
+    Tick,
+)
 from kvtier.runtime.core.messages import Command, Done, Ended, Reply
 from kvtier.runtime.core.tasks import Carry, Describe, Tell
 from kvtier.runtime.core.tiers import Change
 from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.errors import CacheError
-from kvtier.runtime.faults import Fault
+from kvtier.runtime.faults import Fault, Tenancy
 from kvtier.runtime.keys import Namespace
 from kvtier.runtime.observe.trace import TraceWriter
 from kvtier.runtime.operations import Drain, GetBlob, Operation, PutBlob, Sync
+from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.ranks.build import build
 from kvtier.runtime.ranks.ticker import Ticker
 from kvtier.runtime.spec import KVSpec
@@ -63,15 +75,19 @@ class Controller:
         shared: bool = False,
         needs_store: bool = True,
         model_name: str = "",
+        host_of: Pool | None = None,
     ) -> None:
-        """Other processes can map `shared` pools. Unless it `needs_store`, it waits for one that is down."""
+        """Other processes can map `shared` pools. Unless it `needs_store`, it waits for one that is down.
+
+        With `host_of`, its host pool lies in that one's memory, and has no page until `allow_host`.
+        """
         self.spec, self.config = spec, config
         self.failure: Future[str] = Future()
         """Why the cache has ended, if anything but `close` ends it."""
         self.rank = group.rank() if group else 0
         with ExitStack() as undo:
             self.shard, ranks, self.options, model = build(
-                spec, config, model_id, tensors, device_tier, group, shared, needs_store
+                spec, config, model_id, tensors, device_tier, group, shared, needs_store, host_of
             )
             undo.callback(self.shard.close)
             self.shard.model_name = model_name
@@ -87,7 +103,7 @@ class Controller:
         self._core = Core(self.options, model, config, missing) if self.rank == 0 else None
         self._clients: dict[int, Callable[[Reply], None]] = {}
         self._numbers = count(1)
-        self._listener: Callable[[list[Change]], None] = lambda changes: None
+        self._listeners: dict[bool, Callable[[list[Change]], None]] = {}
         self._inbox: deque[Event] = deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._turn = threading.RLock()
@@ -101,6 +117,8 @@ class Controller:
         self.shard.on_error = self.fail
         self._thread = threading.Thread(target=self._run, name="kvtier-controller", daemon=True)
         self._thread.start()
+        if host_of and self.shard.host:
+            self.allow_host(bytes(self.shard.host.pages))
         if publisher:
             publisher.follow(self.listen)
 
@@ -112,8 +130,6 @@ class Controller:
         """Returns the client's number. `deliver` is called on any thread, and must not block."""
         client = next(self._numbers)
         with self._turn:
-            if self._core and model_id is not None:
-                self._core.check_model_id(client, model_id)
             self._clients[client] = deliver
             self._take(Joined(client, copies, model_id))
         if self.failure.done():
@@ -132,11 +148,26 @@ class Controller:
         del self._clients[client]
         self._take(Left(client))
 
-    def listen(self, listener: Callable[[list[Change]], None]) -> None:
-        """It hears of all public pages in each tier, and then of each change. It must not block."""
+    def listen(self, listener: Callable[[list[Change]], None], is_trusted: bool = False) -> None:
+        """It hears of the pages in each tier, and then of each change. It must not block.
+
+        Unless it `is_trusted`, only of the public ones. It takes the place of the last of its kind.
+        """
         with self._turn:
-            self._listener = listener
+            self._listeners[is_trusted] = listener
             self._take(Restate())
+
+    def allow_host(self, allowed: bytes) -> list[int]:
+        """Keep to these host pages, as in `AllowHost`. Returns the others that it no longer uses."""
+        assert self._core is not None
+        with self._turn:
+            self._take(AllowHost(allowed))
+            return self._core.state.tiers.host.aside.tolist()
+
+    @property
+    def model_name(self) -> str:
+        """As it enters page hashes. Only rank 0 has it."""
+        return self._core.state.turn.model if self._core else ""
 
     def close(self, drain_s: float = DRAIN_S) -> None:
         """Drain the writes, then let go of the pools. Other ranks wait here for rank 0."""
@@ -263,24 +294,30 @@ class Controller:
             assert self._trace is not None
             self._trace.append(*instruction[:3], time.time() - time.monotonic() + instruction.opened_s)
         else:
-            # A tenant's tokens stay private, and a router would count them as hits for everyone.
+            # Others' tokens stay private, and an outside router would count them as hits for everyone.
             public = Namespace().mark(core.state.turn.model)
-            if changes := [
-                change
-                for change in instruction.changes
-                if change.kind == "cleared"
-                or (change.namespace == public and (change.tier == "device" or self.options.host_tier))
-            ]:
-                self._listener(changes)
+            for is_trusted, listener in self._listeners.items():
+                if changes := [
+                    change
+                    for change in instruction.changes
+                    if change.kind == "cleared"
+                    or (
+                        (is_trusted or change.namespace == public)
+                        and (change.tier == "device" or self.options.host_tier)
+                    )
+                ]:
+                    listener(changes)
 
-    def _carry_blob(self, core: Core, client: int, operation: GetBlob, model: str) -> None:
+    def _carry_blob(
+        self, core: Core, client: int, operation: GetBlob, model: str, tenant: Tenancy | None
+    ) -> None:
         def done(value: object) -> None:
             self._carry_out(core, Tell(client, Done(operation.id, value)))
 
         if not (self.shard.storage and (host := self.shard.host)):
             return done(None)
         name = operation.namespace.mark(model) + operation.name
-        blob = Blob(self.shard.storage, model, name, host.record_bytes, host.spec.heads)
+        blob = Blob(self.shard.storage, model, name, host.record_bytes, host.spec.heads, tenant)
         if isinstance(operation, PutBlob):
             blob.put(operation.data, done)
         else:
@@ -301,6 +338,8 @@ class Controller:
                 "evictions": counts["local_evictions"],
                 "healthy": not counts["local_sick"],
             }
+        for name, tenant in stats.get("tenants", {}).items():
+            tenant["storage_bytes"] = store.bytes_of(name) if store else None
         stats["transfers"] = {}
         for kind in TRANSFERS:
             pages, seconds = by_clients.get(kind, (0, 0.0))

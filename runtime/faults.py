@@ -22,3 +22,14 @@ class Retention(NamedTuple):
     seconds: float
     """How long after its last use a page without credit goes."""
     takes_credit: bool
+
+
+class Tenancy(NamedTuple):
+    """What the store is told of the tenant whose pages a job moves."""
+
+    name: str
+    ttl_s: float
+    capacity_bytes: int
+    """0 for no limit."""
+    age_s: float
+    """Since a backup's pages were computed."""

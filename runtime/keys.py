@@ -48,13 +48,24 @@ class Namespace:
     """The caller's own name for whatever else shapes its KV: `adapter` in Python, `extra_key` over HTTP."""
     adapter: str = ""
     """A digest of the adapter's weights, where the server runs one."""
+    tenant: str = ""
+
+    @property
+    def circle(self) -> str:
+        """Those who may know of each other's requests. No tenant's name has a NUL."""
+        return f"{self.tenant}\0{self.salt}"
 
     def mark(self, model_name: str) -> bytes:
         """Stored pages are found by this, so a new field may enter only where it is used."""
-        return _cached_digest(model_name, self.salt, self.label, *filter(None, [self.adapter]))
+        more = (self.adapter, self.tenant) if self.tenant else filter(None, [self.adapter])
+        return _cached_digest(model_name, self.salt, self.label, *more)
 
 
-@lru_cache(maxsize=1024)
+def tenant_in(circle: str) -> str:
+    return circle.partition("\0")[0]
+
+
+@lru_cache(maxsize=4096)
 def _cached_digest(*fields: str) -> bytes:
     return digest(*(field.encode() for field in fields))
 

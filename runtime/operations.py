@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
+from kvtier.runtime.config import TenantLimits, TenantName
 from kvtier.runtime.keys import Namespace as Namespace
 from kvtier.runtime.keys import Span
 
@@ -57,6 +58,8 @@ class Stats(Operation):
 @dataclass(kw_only=True)
 class Drain(Operation):
     timeout_s: float = 30.0
+    tallies: bool = True
+    """If not, the count of lost tokens is left for the next."""
 
 
 @dataclass(kw_only=True)
@@ -81,6 +84,17 @@ class SetStorage(Operation):
     option_changes: dict[str, Any] = Field(default_factory=dict, repr=False)
     """Single options to set, or with None to unset."""
     timeout_s: float = 30.0
+
+
+@dataclass(kw_only=True)
+class SetTenants(Operation):
+    tenants: dict[TenantName, TenantLimits]
+
+
+@dataclass(kw_only=True)
+class ClearTenant(Operation):
+    tenant: TenantName
+    timeout_s: float = 600.0
 
 
 @dataclass(kw_only=True)
@@ -116,6 +130,7 @@ class ListPins(Operation):
     """Gives the pins of one salt. It has no method."""
 
     salt: str
+    tenant: str = ""
 
 
 @dataclass(kw_only=True)
@@ -137,6 +152,6 @@ class PutBlob(GetBlob):
 
 
 ALL = (
-    *(Sync, Stats, Drain, Flush, SetModelId, ClearStorage, SetStorage),
+    *(Sync, Stats, Drain, Flush, SetModelId, ClearStorage, SetStorage, SetTenants, ClearTenant),
     *(Lookup, Prefetch, Pin, Unpin, ListPins, GetBlob, PutBlob),
 )

@@ -22,7 +22,7 @@ from kvtier.runtime.observe.events import publishing
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         "kvtier controller",
-        description="Run a cache for kvtier.actors.connect. Its first client gives the spec.",
+        description="Run a cache for kvtier.actors.connect. Its clients give their models' specs.",
     )
     parser.add_argument("--endpoint", help="ipc://PATH to listen at. By default a new private folder.")
     config, arguments = read_settings(Settings, argv, parser, set(CacheConfig.model_fields))

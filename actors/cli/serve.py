@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import shutil
+import signal
 import socket
 import sys
 import time
@@ -17,6 +18,7 @@ from typing import Any
 
 from kvtier.actors.settings.reader import read_settings
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.settings.tenants import read_tenants
 from kvtier.actors.supervisor.actor_main import on_stop_signals, start_logging
 from kvtier.actors.supervisor.cluster import ClusterFailed, Supervisor
 from kvtier.actors.supervisor.machine import Machine, allow_more_open_files, listen, make_run_folder
@@ -26,6 +28,7 @@ from kvtier.backends.sizes import format_size
 MODULES: dict[Role, str] = {
     "reader": "kvtier.actors.tokenizer.reader",
     "tokenizer": "kvtier.actors.tokenizer.actor",
+    "router": "kvtier.actors.router.actor",
     "scheduler": "kvtier.actors.scheduler.actor",
     "controller": "kvtier.actors.controller.actor",
 }
@@ -53,13 +56,21 @@ def main(argv: list[str], modules: Mapping[Role, str] = MODULES) -> int:
 
 async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
     stop, hurry = _on_signals()
-    machine = Machine.find(settings.tp_size * settings.pp_size)
+    machine = Machine.find(settings.tp_size * settings.pp_size, settings.dp_size)
+    tenants = None
+    if settings.tenants_config and machine.node == 0:
+        try:
+            tenants = read_tenants(settings, settings.hicache_storage_backend)
+        except ValueError as error:
+            raise StartError(str(error)) from None
     listener = listen(settings.host, settings.port) if machine.node == 0 else None
     if listener:
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
     run_folder = make_run_folder()
     atexit.register(shutil.rmtree, run_folder, ignore_errors=True)  # should no fork server start
-    supervisor = Supervisor(settings, machine, run_folder, listener, modules, stop.set)
+    supervisor = Supervisor(settings, machine, run_folder, listener, modules, stop.set, tenants)
+    if settings.tenants_config:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, supervisor.reload_tenants)
 
     async def run() -> None:
         log.info("starting %s", settings.model_path)
@@ -111,7 +122,7 @@ def _ready_text(settings: Settings, listener: socket.socket, facts: dict[str, An
         {"input_ids": [1, 2, 3]} if settings.skip_tokenizer_init else {"text": "The capital of France is"}
     )
     body = json.dumps(prompt | {"sampling_params": {"max_new_tokens": 16, "temperature": 0}})
-    key = ' -H "Authorization: Bearer $KVTIER_API_KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer $KVTIER_API_KEY"' if settings.api_key or settings.tenants_config else ""
     storage = facts["stats"]["storage"]
     store = "off"
     if storage["backend"] not in (None, "none"):

@@ -129,11 +129,11 @@ def _clear_model(store: Backend, given: str) -> int:
         print(f"There is no model {given!r:.300}. `kvtier store info` lists their ids and names.")
         return 1
     if len(found) > 1:
-        raise BackendError(
-            f"{len(found)} models are called {given!r:.300}; give one id of {', '.join(found)}"
-        )
-    store.clear(f"{KEY_ROOT}{found[0]}/")
-    print(f"Removed the records of the model {found[0]}.")
+        ids = ", ".join(model.id for model in found)
+        raise BackendError(f"{len(found)} models are called {given!r:.300}; give one id of {ids}")
+    for root in found[0].roots:
+        store.clear(f"{root}{found[0].id}/")
+    print(f"Removed the records of the model {found[0].id}.")
     return 0
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from kvtier.actors.controller.holdings import Teller
 from kvtier.actors.controller.protocol import Hello
 from kvtier.actors.controller.server import Server
 from kvtier.actors.wire.link import Link
@@ -15,6 +16,7 @@ from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.controller import Controller
 from kvtier.runtime.errors import CacheError, Misuse
 from kvtier.runtime.observe.events import Publisher, publishing
+from kvtier.runtime.pools.pool import Pool
 
 
 async def serve(
@@ -25,24 +27,30 @@ async def serve(
     events: Publisher | None,
     needs_store: bool = True,
     model_name: str = "",
+    on_made: Callable[[Controller], None] = lambda _: None,
 ) -> None:
     """Run until `stopping`, then drain. The pools are made when the first client says what they hold."""
 
-    def make_controller(hello: Hello) -> Controller:
+    def make_controller(hello: Hello, host_of: Pool | None) -> Controller:
         if hello.spec is None or hello.model_id is None:
             raise Misuse("a controller's first client must give a spec and a model_id")
+        is_first = server.controller is None
+        # `events` has its sockets already, and a trace has one writer.
+        changes: dict[str, object] = {"kv_events_config": {}} | ({} if is_first else {"record_trace": None})
         controller = Controller(
             hello.spec,
-            config.model_copy(update={"kv_events_config": {}}),  # `events` has its sockets already
+            config.model_copy(update=changes),
             model_id=hello.model_id,
             device_tier=not hello.has_tensors,
             group=dist.group.WORLD if dist.is_initialized() else None,
             shared=True,
             needs_store=needs_store,
             model_name=model_name,
+            host_of=host_of,
         )
-        if events:
+        if events and is_first:
             events.follow(controller.listen)
+        on_made(controller)
         return controller
 
     server = Server(endpoint, make_controller)
@@ -52,20 +60,28 @@ async def serve(
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
-        if server.controller and not stopping.is_set():
-            raise CacheError(server.controller.failure.result())
+        if not stopping.is_set():
+            raise CacheError(
+                next(each.failure.result() for each in server.controllers if each.failure.done())
+            )
     finally:
         await server.close()
-    if server.controller:
-        await asyncio.to_thread(server.controller.close)
+    for controller in reversed(server.controllers):  # the first owns the host memory
+        await asyncio.to_thread(controller.close)
 
 
 async def run(link: Link) -> None:
-    os.environ.update(LOCAL_RANK=str(link.local_rank), LOCAL_WORLD_SIZE=str(link.local_ranks))
+    os.environ.update(
+        LOCAL_RANK=str(link.local_rank), LOCAL_WORLD_SIZE=str(link.local_ranks * link.settings.dp_size)
+    )
     await asyncio.to_thread(link.join_group)
     # A store that cannot be opened is a mistake at the launch, but only a fault to outlast after it.
-    first_start = not link.cluster.facts and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+    first_start = not link.is_restart and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
     config = link.settings.model_copy(update={"record_trace": None})  # the scheduler knows requests better
     name = config.served_model_name or config.model_path
-    with publishing(config.events if link.rank == 0 else None, link.run_folder / "events-sent") as events:
-        await serve(link.controller_endpoint, config, link.stopping, link.ready, events, first_start, name)
+    on_made = Teller(link).follow if link.rank == 0 and config.dp_size > 1 else lambda _: None
+    sent = link.run_folder / f"events-sent{link.dp_rank}"
+    with publishing(config.events if link.rank == 0 else None, sent, link.dp_rank) as events:
+        await serve(
+            link.controller_endpoint, config, link.stopping, link.ready, events, first_start, name, on_made
+        )

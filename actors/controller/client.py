@@ -56,8 +56,8 @@ def connect(
 ) -> Client:
     """Use the cache of a `kvtier controller`, with the interface of `Cache`.
 
-    Its first client gives the `spec` and the `model_id`; later ones may, to have them checked. If the
-    first also gives `tensors`, the cache has no device tier, and every client brings its own.
+    A model's first client gives the `spec` and the `model_id`; a client that gives neither gets the first
+    model. If the first gives `tensors`, the cache has no device tier, and every client brings its own.
     `timeout_s` is how long to wait for the controller to listen.
     """
     if model_id is not None:

@@ -10,35 +10,44 @@ import secrets
 import socket
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kvtier.actors.controller import protocol
 from kvtier.actors.controller.protocol import Hello, Unwelcome, Welcome
+from kvtier.actors.controller.sharing import HostShares
 from kvtier.actors.wire.transport import BadMessage, Router
 from kvtier.runtime.controller import Controller
 from kvtier.runtime.core.messages import Reply
 from kvtier.runtime.errors import CacheError, Misuse
+from kvtier.runtime.pools.pool import Pool
 
 log = logging.getLogger(__name__)
 
 _GREETING_S = 10.0
+_MOST_SPECS = 64
+_SHARE_EVERY_S = 1.0
 
 
 class Server:
-    """Serves on the running loop. The first client's greeting is given to `make_controller`, off the loop."""
+    """Serves on the running loop. Each spec's first greeting is given to `make_controller`, off the loop.
 
-    def __init__(self, endpoint: str, make_controller: Callable[[Hello], Controller]) -> None:
-        self.controller: Controller | None = None
+    For a later spec, it is also given the host pool whose memory that one is to share.
+    """
+
+    def __init__(self, endpoint: str, make_controller: Callable[[Hello, Pool | None], Controller]) -> None:
+        self.controllers: list[Controller] = []
+        self._by_model: dict[str | None, Controller] = {}
+        self._shares: HostShares | None = None
         self.broken = asyncio.Event()
-        """Set when the controller has failed."""
+        """Set when a controller has failed."""
         self._make_controller = make_controller
         self._making = threading.Lock()
         self._loop = asyncio.get_running_loop()
         self._incarnation = secrets.randbits(63)
-        self._numbers: dict[bytes, int] = {}  # the controller's, by token
+        self._numbers: dict[bytes, tuple[Controller, int]] = {}  # by token, each client's in its controller
         self._clients: set[asyncio.Task[None]] = set()
         self._outbox: deque[tuple[bytes, Reply]] = deque()
         self._sending_soon = False
@@ -47,6 +56,11 @@ class Server:
         self._router = Router(endpoint, protocol.CODEC, self._incarnation, self._receive)
         self._paths[1].chmod(0o600)
         self._loop.add_reader(self._door, self._accept)
+
+    @property
+    def controller(self) -> Controller | None:
+        """The first."""
+        return self.controllers[0] if self.controllers else None
 
     def _open_door(self) -> socket.socket:
         with socket.socket(socket.AF_UNIX) as probe:
@@ -67,7 +81,10 @@ class Server:
         return door
 
     def _accept(self) -> None:
-        task = self._loop.create_task(self._serve(self._door.accept()[0]))
+        self._start(self._serve(self._door.accept()[0]))
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(work)
         self._clients.add(task)
         task.add_done_callback(self._clients.discard)
 
@@ -81,8 +98,8 @@ class Server:
             except (OSError, BadMessage) as error:
                 log.debug("a client has gone: %s", error)
             finally:
-                if (client := self._numbers.pop(token, None)) and self.controller:
-                    self.controller.leave(client)
+                if client := self._numbers.pop(token, None):
+                    client[0].leave(client[1])
 
     def _greet(self, line: socket.socket, token: bytes) -> None:
         line.settimeout(_GREETING_S)
@@ -91,9 +108,9 @@ class Server:
             if not isinstance(hello, Hello):
                 raise Misuse("expected a Hello")
             controller = self._controller_for(hello)
-            self._numbers[token] = controller.join(
-                partial(self._deliver, token), hello.model_id, hello.has_tensors
-            )
+            number = controller.join(partial(self._deliver, token), hello.model_id, hello.has_tensors)
+            self._numbers[token] = controller, number
+            self._share()
         except Exception as error:  # such as a driver's; the client shows it to the user
             log.debug("refused a client", exc_info=True)
             refusal = Unwelcome(str(error) or repr(error), isinstance(error, ValueError))
@@ -113,27 +130,56 @@ class Server:
         )
 
     def _controller_for(self, hello: Hello) -> Controller:
-        with self._making:
-            if self.controller is None:
-                self.controller = self._make_controller(hello)
-                self.controller.failure.add_done_callback(lambda _: self._call_soon(self.broken.set))
-        controller = self.controller
-        if hello.spec not in (None, controller.spec):
-            raise Misuse(f"the spec differs from the controller's: {hello.spec} is not {controller.spec}")
-        if hello.has_tensors != (controller.shard.device is None):
+        first, known = self.controller, self._by_model.get(hello.model_id)
+        if first and hello.has_tensors != (first.shard.device is None):
             does = "has a pool already, so give no" if hello.has_tensors else "has no device tier, so give"
             raise Misuse(f"this controller {does} tensors")
+        if known and hello.spec not in (None, known.spec):
+            raise Misuse(f"the spec differs from the controller's: {hello.spec} is not {known.spec}")
+        if not (controller := known or self._with_spec(hello)):
+            with self._making:
+                controller = self._with_spec(hello) or self._add_controller(hello)
+        self._by_model.setdefault(None, controller)
+        return self._by_model.setdefault(hello.model_id, controller)
+
+    def _with_spec(self, hello: Hello) -> Controller | None:
+        return next((each for each in self.controllers if hello.spec in (None, each.spec)), None)
+
+    def _add_controller(self, hello: Hello) -> Controller:
+        if first := self.controller:
+            if first.shard.device and first.shard.device.device.type != "cpu":
+                raise Misuse(
+                    "the spec differs from the controller's, whose pool fills the card; give tensors"
+                )
+            if len(self.controllers) >= _MOST_SPECS:
+                raise Misuse(f"a controller serves at most {_MOST_SPECS} specs")
+        host_of = first.shard.host if first and first.options.host_tier else None
+        controller = self._make_controller(hello, host_of)
+        controller.failure.add_done_callback(lambda _: self._call_soon(self.broken.set))
+        self.controllers.append(controller)
+        if first and host_of and not self._shares:
+            self._shares = HostShares(first)
+            self._call_soon(lambda: self._start(self._keep_sharing()))
         return controller
+
+    def _share(self) -> None:
+        if self._shares:
+            self._shares.step(dict.fromkeys(controller for controller, _ in list(self._numbers.values())))
+
+    async def _keep_sharing(self) -> None:
+        while True:
+            await asyncio.sleep(_SHARE_EVERY_S)
+            await asyncio.to_thread(self._share)
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(callback)
 
     def _receive(self, peer: bytes, batch: list[Any]) -> None:
-        if (client := self._numbers.get(peer[:-1])) and self.controller:
+        if client := self._numbers.get(peer[:-1]):
             self._sending_soon = True
             try:
-                self.controller.send(client, batch)
+                client[0].send(client[1], batch)
             finally:
                 self._send()
 
@@ -154,7 +200,7 @@ class Server:
                 self._router.send(token + b"<", *batch)
 
     async def close(self) -> None:
-        """Hang up on all clients. The controller is its maker's to close."""
+        """Hang up on all clients. The controllers are their maker's to close."""
         self._loop.remove_reader(self._door)
         self._door.close()
         for task in self._clients:

@@ -69,6 +69,10 @@ class Picture:
     """A digest of `data`."""
     outline: Outline
 
+    @property
+    def span(self) -> tuple[int, int, bytes]:
+        return self.start, self.end, self.outline.digest
+
 
 class Sight(Protocol):
     """A prompt's images, as the model has encoded them."""

@@ -108,7 +108,9 @@ async def run(link: Link) -> None:
     placement = resolve(facts, settings.device, settings.dtype, settings.kv_cache_dtype, gpu)
     context_length = settings.context_length or facts.context_length
     try:
-        ledger = Ledger(settings.page_size, None if link.rank else settings.record_trace)
+        ledger = Ledger(
+            settings.page_size, None if link.rank or settings.dp_size > 1 else settings.record_trace
+        )
     except OSError as error:
         raise StartError(f"cannot write the trace {settings.record_trace}: {error.strerror}") from None
     # The model lives on one thread, so the loop always answers, and torch keeps one team of threads.

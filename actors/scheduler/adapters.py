@@ -33,10 +33,10 @@ class Registry:
 
     async def start(self) -> None:
         """A scheduler that replaces another takes up its adapters, unless their files have changed."""
-        if not self._link.cluster.facts:
+        if not self._link.is_restart:
             for name, path in self._link.settings.adapters.items():
                 await self.load(name, path)
-        for name, before in self._link.cluster.adapters.loaded.items() if self._link.cluster.facts else ():
+        for name, before in self._link.cluster.adapters.loaded.items() if self._link.is_restart else ():
             try:
                 self._named[name] = await self._read(before.folder)
                 if self._named[name] != before:

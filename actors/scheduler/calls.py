@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,26 +12,22 @@ from typing import TYPE_CHECKING, Any
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch
 from kvtier.actors.scheduler.adapters import Registry
-from kvtier.actors.scheduler.responses import Responses
+from kvtier.actors.scheduler.conversations import Conversations
 from kvtier.actors.scheduler.scheduler import Scheduler
-from kvtier.actors.scheduler.sessions import Sessions
-from kvtier.actors.wire.link import Link
+from kvtier.actors.wire.link import Failed, Link
 from kvtier.actors.wire.messages import (
     AbortRequests,
     Activity,
-    CompareChat,
-    KeepResponse,
     LoadAdapter,
+    Loads,
     OutlineImage,
-    RecallResponse,
     Result,
-    SessionCall,
     UnloadAdapter,
     UpdateWeights,
 )
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError
-from kvtier.runtime.operations import ClearStorage, Drain, Flush, Operation, SetModelId, Stats
+from kvtier.runtime.operations import ClearStorage, ClearTenant, Drain, Flush, Operation, SetModelId, Stats
 
 if TYPE_CHECKING:
     from kvtier.actors.scheduler.images import Images
@@ -53,7 +48,6 @@ class Calls:
 
     def __post_init__(self) -> None:
         self._updating = asyncio.Lock()
-        self._sessions, self._responses = Sessions(), Responses()
 
     async def answer(self, call: Operation) -> Result:
         try:
@@ -67,18 +61,14 @@ class Calls:
         scheduler, cache, images = self.scheduler, self.cache, self.images
         match call:
             case AbortRequests():
-                return scheduler.abort(call.rid)
+                return scheduler.abort(call.rid, call.tenant)
             case Activity():
                 stats = await self._value(Stats())
                 return {"cache": stats, **scheduler.batcher.counts(), "requests": scheduler.ledger.report()}
-            case SessionCall():
-                return self._sessions.answer(call, time.monotonic())
-            case KeepResponse():
-                return self._responses.keep(call)
-            case RecallResponse():
-                return self._responses.recall(call.salt, call.name)
-            case CompareChat():
-                return scheduler.chats.compare(call.namespace, call.sketch)
+            case Loads():
+                return [scheduler.load()]
+            case _ if isinstance(call, Conversations.CALLS):
+                return scheduler.conversations.answer(call)
             case UpdateWeights():
                 async with self._updating:
                     return await self._update_weights(call.model_path)
@@ -92,6 +82,11 @@ class Calls:
                 return await cache.submit(call) | {"encoder": images.stats()}
             case Drain() | ClearStorage() if images:
                 await images.drain()
+            case ClearTenant():
+                scheduler.forget(call.tenant)
+                if images:
+                    await images.drain()
+                    images.forget_tenant(call.tenant)
             case Flush():
                 with contextlib.suppress(TimeoutError):  # a sick store must not prevent it
                     await asyncio.wait_for(self._value(Drain(timeout_s=_FLUSH_DRAIN_S)), _FLUSH_DRAIN_S)
@@ -109,4 +104,8 @@ class Calls:
         async with self.scheduler.paused(_QUIET_S), images:
             fingerprint = await self.load_weights(folder)
             self.link.weights_updated(model_path, folder)
-            await self.cache.submit(SetModelId(model_id=fingerprint))
+            try:
+                await self.cache.submit(SetModelId(model_id=fingerprint))
+            except Exception as error:  # no step may follow: its KV would pass for that of the old weights
+                self.link.send(Failed(f"the cache was not told of the new weights: {error}"))
+                await asyncio.Future()

@@ -55,6 +55,11 @@ class Chats:
                 if self._latest.get((namespace, key)) is sketch:
                     del self._latest[namespace, key]
 
+    def forget(self, tenant: str) -> None:
+        self._latest = {key: sketch for key, sketch in self._latest.items() if key[0].tenant != tenant}
+        self._sketches = deque(each for each in self._sketches if each[0].tenant != tenant)
+        self._size_bytes = sum(_INDEX_BYTES + len(sketch) for _, sketch in self._sketches)
+
 
 def _rows(sketch: bytes) -> NDArray[np.uint64]:
     return np.frombuffer(sketch, np.uint64).reshape(-1, 3)

@@ -13,6 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from kvtier.actors.scheduler.recent import Recent
 from kvtier.actors.wire.messages import Finish, Generate
 from kvtier.actors.wire.vocabulary import Vocabulary
+from kvtier.runtime.keys import tenant_in
 
 _CACHE_BYTES = 256 << 20
 _COMPILED_BYTES, _BYTES_PER_CHAR = 1 << 20, 64  # an estimate: llguidance does not tell
@@ -27,12 +28,15 @@ class Grammars:
         self.compiling = ThreadPoolExecutor(1, "kvtier-grammars")
         self.masking = ThreadPoolExecutor(2, "kvtier-masks")
 
-    def matcher(self, salt: str, grammar: str) -> LLMatcher:
-        """On the `compiling` thread. Salts share none, since its speed would tell what another has sent."""
-        if not (matcher := self._compiled.get((salt, grammar))):
+    def matcher(self, circle: str, grammar: str) -> LLMatcher:
+        """On the `compiling` thread. Circles share none, since its speed would tell what another has sent."""
+        if not (matcher := self._compiled.get((circle, grammar))):
             matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-            self._compiled.put((salt, grammar), matcher, _COMPILED_BYTES + _BYTES_PER_CHAR * len(grammar))
+            self._compiled.put((circle, grammar), matcher, _COMPILED_BYTES + _BYTES_PER_CHAR * len(grammar))
         return matcher.deep_copy()
+
+    def forget(self, tenant: str) -> None:
+        self.compiling.submit(self._compiled.discard, lambda key: tenant_in(key[0]) == tenant)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -80,7 +84,7 @@ class Guide:
 
     def _begin(self, generate: Generate) -> bytes:
         try:
-            self._matcher = self._grammars.matcher(generate.namespace.salt, generate.grammar)
+            self._matcher = self._grammars.matcher(generate.namespace.circle, generate.grammar)
         except (ValueError, OSError) as error:
             return self._end(Finish("error", f"this tokenizer cannot follow a grammar: {error!s:.300}", 400))
         return self._next(None)

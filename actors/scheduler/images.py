@@ -56,6 +56,10 @@ class Images:
         self._outlines = Recent[_Key, Outline](_OUTLINES_BYTES)
         self._features = Recent[_Key, Features](self._capacity_bytes)
 
+    def forget_tenant(self, tenant: str) -> None:
+        for memory in self._outlines, self._features, self._pixels:
+            memory.discard(lambda key: key[0].tenant == tenant)
+
     def stats(self) -> dict[str, int]:
         return {
             "capacity_bytes": self._capacity_bytes,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -27,6 +28,10 @@ class Recent(Generic[K, V]):
             self.used_bytes += size_bytes
         while self.used_bytes > self.capacity_bytes:
             self.pop(next(iter(self._entries)))
+
+    def discard(self, is_gone: Callable[[K], bool]) -> None:
+        for key in list(filter(is_gone, self._entries)):
+            self.pop(key)
 
     def pop(self, key: K) -> V | None:
         value, size_bytes = self._entries.pop(key, (None, 0))

@@ -33,6 +33,8 @@ class Request:
         self._sent = 0
         self._embedding = b""
         self.sight: Sight | None = None
+        self.turn: float | None = None  # its place in the queue, where there are tenants
+        self.turn_length = 1.0
         self.change: Change | None = None
         self.stepped_s: float | None = None  # the end of its first step, or of the last that drew a token
         self._steering: Steering | None = None
@@ -126,11 +128,7 @@ class Request:
 
     def spans(self, tokens: int) -> list[Span]:
         """Of the images that begin within so many."""
-        return [
-            (each.start, each.end, each.outline.digest)
-            for each in self.generate.pictures
-            if each.start < tokens
-        ]
+        return [each.span for each in self.generate.pictures if each.start < tokens]
 
     def shared_tokens(self, other: Request, page_size: int) -> int:
         """The most that it `shares`, in whole pages."""

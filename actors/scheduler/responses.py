@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kvtier.actors.scheduler.recent import Recent
 from kvtier.actors.wire.messages import KeepResponse
+from kvtier.runtime.keys import tenant_in
 
 CAPACITY_BYTES = 512 << 20
 CHAIN_BYTES = 64 << 20
@@ -17,18 +18,21 @@ class Responses:
         self._kept = Recent[tuple[str, str], tuple[str, bytes]](CAPACITY_BYTES)
 
     def keep(self, call: KeepResponse) -> None:
-        earlier = self.recall(call.salt, call.previous)
+        earlier = self.recall(call.circle, call.previous)
         if earlier is not None and sum(map(len, earlier)) + len(call.items) <= CHAIN_BYTES:
             self._kept.put(
-                (call.salt, call.name), (call.previous, call.items), _ENTRY_BYTES + len(call.items)
+                (call.circle, call.name), (call.previous, call.items), _ENTRY_BYTES + len(call.items)
             )
-            self.recall(call.salt, call.name)
+            self.recall(call.circle, call.name)
 
-    def recall(self, salt: str, name: str) -> list[bytes] | None:
-        """The items of each response up to this one. Another salt's is as good as none."""
+    def forget(self, tenant: str) -> None:
+        self._kept.discard(lambda key: tenant_in(key[0]) == tenant)
+
+    def recall(self, circle: str, name: str) -> list[bytes] | None:
+        """The items of each response up to this one. Another circle's is as good as none."""
         chain = []
         while name:
-            if not (entry := self._kept.get((salt, name))):
+            if not (entry := self._kept.get((circle, name))):
                 return None
             name = entry[0]
             chain.append(entry[1])

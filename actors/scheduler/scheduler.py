@@ -13,16 +13,18 @@ from typing import TYPE_CHECKING, Any
 from kvtier.actors.model.batch import Chunk, Outcome, Sight
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.scheduler.batching import Batch, Batcher
-from kvtier.actors.scheduler.chats import Chats
+from kvtier.actors.scheduler.conversations import Conversations
 from kvtier.actors.scheduler.leases import Leases
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.request import Request
 from kvtier.actors.scheduler.retention import Retention
+from kvtier.actors.scheduler.turns import Turns
+from kvtier.actors.settings.tenants import Tenants
 from kvtier.actors.wire.link import Link
 from kvtier.actors.wire.messages import CODEC, Abort, Finish, Generate, Output, Result, Reuse
 from kvtier.actors.wire.transport import Router
 from kvtier.runtime.api.client import Client
-from kvtier.runtime.operations import Operation
+from kvtier.runtime.operations import Operation, SetTenants
 
 if TYPE_CHECKING:
     from kvtier.actors.scheduler.grammars import Grammars, Guide
@@ -46,7 +48,9 @@ class Scheduler:
         """Encodes a request's images that end after so many tokens."""
         self.adapters: set[str] = set()
         """The digests that a new request may have."""
-        self.chats, self._retention = Chats(), Retention(cache)
+        self.conversations, self._retention = Conversations(), Retention(cache)
+        self._cache, self._turns = cache, Turns() if link.cluster.tenants else None
+        self._tenants: Tenants | None = None
         self._seeing: dict[Request, asyncio.Task[None]] = {}
         self._link, self._leases, self._step = link, Leases(cache, batcher), step
         self._most_requests = link.settings.max_running_requests + link.settings.max_queued_requests
@@ -54,8 +58,16 @@ class Scheduler:
         self._news, self._quiet = asyncio.Event(), asyncio.Event()
         self._retry: asyncio.TimerHandle | None = None
         self._calls: set[asyncio.Task[None]] = set()
-        self._router = Router(link.scheduler_endpoint, CODEC, link.incarnation, self._receive)
-        link.on_cluster = self._drop_orphans
+        self._router = Router(link.replica_endpoint(link.dp_rank), CODEC, link.incarnation, self._receive)
+        link.on_cluster = self._follow_cluster
+        self._follow_cluster()
+
+    def _follow_cluster(self) -> None:
+        self._drop_orphans()
+        if self._turns and (tenants := self._link.cluster.tenants) and tenants != self._tenants:
+            self._tenants = tenants
+            self._turns.weights = {name: limits.memory_share for name, limits in tenants.limits.items()}
+            self._cache.submit(SetTenants(tenants=tenants.limits))
 
     def _wake(self, *_: object) -> None:
         self._news.set()
@@ -93,6 +105,8 @@ class Scheduler:
             if step is None and batch:
                 step, began_s = self._step([chunk for _, chunk in batch]), time.monotonic()
                 step.add_done_callback(self._wake)
+                if self._turns:
+                    self._turns.served(request for request, _ in batch)
             if batcher.is_blocked and self._retry is None:
                 self._retry = self._loop.call_later(_RETRY_S, self._try_again)
             if batcher.is_quiet:
@@ -100,13 +114,27 @@ class Scheduler:
         listening.cancel()
         self._router.close(linger_s=1)
 
-    def abort(self, rid: str | None) -> int:
-        """End the requests with this `rid`, or all. Returns their number."""
-        requests = [r for r in self._requests.values() if rid in (None, r.generate.rid) and not r.finish]
+    def abort(self, rid: str | None, tenant: str | None = None) -> int:
+        """End the requests with this `rid` and of this `tenant`, where None is any. Returns their number."""
+        named = (r for r in self._requests.values() if rid in (None, r.generate.rid) and not r.finish)
+        requests = [request for request in named if tenant in (None, request.generate.namespace.tenant)]
         for request in requests:
             self.batcher.end(request, Finish("abort"))
         self._leases.carry_out()
         return len(requests)
+
+    def forget(self, tenant: str) -> None:
+        self.conversations.forget(tenant)
+        if "_grammars" in vars(self):
+            self._grammars.forget(tenant)
+
+    def load(self) -> dict[str, int]:
+        return {
+            "dp_rank": self._link.dp_rank,
+            "num_reqs": len(self._requests),
+            "num_waiting_reqs": self.batcher.counts()["queued"],
+            "num_tokens": sum(len(request.tokens) for request in self._requests.values()),
+        }
 
     def using(self, adapter: str) -> list[Request]:
         return [
@@ -178,17 +206,25 @@ class Scheduler:
     def _accept(self, peer: bytes, generate: Generate) -> None:
         if (adapter := generate.namespace.adapter) and adapter not in self.adapters:
             finish = Finish("error", "the request's adapter has been unloaded", 400)
-        elif len(self._requests) >= self._most_requests:
+        elif len(self._requests) >= self._most_requests and not self._makes_room(generate):
             finish = Finish("error", f"the queue is full, with {len(self._requests)} requests", 503)
         else:
             guide = self._guide(peer, generate) if generate.grammar else None
             request = self._requests[peer, generate.id] = Request(peer, generate, guide)
-            if generate.sketch:
-                request.change = self.chats.compare(generate.namespace, generate.sketch)
-                self.chats.remember(generate.namespace, generate.sketch)
+            request.change = self.conversations.note(generate)
+            if self._turns:
+                self._turns.arrived(request)
             return self.batcher.arrived(request)
         self.ledger.finished(generate, Reuse(), 0, finish, time.monotonic())
         self._router.send(peer, Output(generate.id, [], Reuse(), finish=finish))
+
+    def _makes_room(self, generate: Generate) -> bool:
+        if not (self._turns and (displaced := self._turns.displaced_by(generate.namespace.tenant))):
+            return False
+        self.batcher.end(
+            displaced, Finish("error", "the queue is full, and this tenant has the most in it", 503)
+        )
+        return True
 
     def _guide(self, peer: bytes, generate: Generate) -> Guide:
         from kvtier.actors.scheduler.grammars import Guide
@@ -224,6 +260,8 @@ class Scheduler:
             if output.finish:
                 del self._requests[request.peer, request.generate.id]
                 self._stop_seeing(request)
+                if self._turns:
+                    self._turns.ended(request)
                 if request.guide:
                     request.guide.cancel()
                 if request.generate.retained and request.computed >= request.prompt_tokens:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from kvtier.actors.model.batch import Picture
 from kvtier.actors.wire.messages import CloseSession, History, OpenSession, Recall, Remember, SessionCall
-from kvtier.runtime.keys import TOKEN_BYTES
+from kvtier.runtime.keys import TOKEN_BYTES, tenant_in
 
 MOST_SESSIONS = 1 << 16
 SESSION_BYTES = 256 << 20
@@ -58,8 +58,8 @@ class Sessions:
         self._swept_s = 0.0
 
     def answer(self, call: SessionCall, now_s: float) -> object:
-        """Raises ValueError. Another salt's session is as good as none."""
-        key = call.salt, call.session or uuid.uuid4().hex
+        """Raises ValueError. Another circle's session is as good as none."""
+        key = call.circle, call.session or uuid.uuid4().hex
         sweeps = now_s - self._swept_s >= _SWEEP_EVERY_S
         self._swept_s = now_s if sweeps else self._swept_s
         for each in list(self._sessions) if sweeps else self._sessions.keys() & {key}:
@@ -83,6 +83,10 @@ class Sessions:
             case Remember():
                 self._remember(session, call)
         return None
+
+    def forget(self, tenant: str) -> None:
+        for key in [key for key in self._sessions if tenant_in(key[0]) == tenant]:
+            self._size_bytes -= self._sessions.pop(key).size_bytes
 
     def _recall(self, session: _Session, call: Recall) -> History:
         last = session.by_rid.get(call.rid)

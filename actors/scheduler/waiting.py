@@ -9,6 +9,7 @@ from kvtier.actors.scheduler.queue import Queue
 from kvtier.actors.scheduler.request import Request
 
 _LONGEST_HEAD_START_S = 30.0
+_LONGEST_HEAD_START_TURNS = 4
 _HALF_HEAD_START_TOKENS = 1024
 _PASSED_FOR_S = 5.0  # smaller requests may take the room that a refused one needs, for this long
 
@@ -37,8 +38,10 @@ class Waiting:
     def place(self, request: Request) -> float:
         """Earlier goes first. A long cached prefix is a head start, but a bounded one, so none starves."""
         matched = request.matched if self._lpm else 0
-        head_start_s = _LONGEST_HEAD_START_S * matched / (matched + _HALF_HEAD_START_TOKENS)
-        return request.generate.arrived_s - head_start_s
+        head_start = matched / (matched + _HALF_HEAD_START_TOKENS)
+        if request.turn is not None:
+            return request.turn - head_start * _LONGEST_HEAD_START_TURNS * request.turn_length
+        return request.generate.arrived_s - head_start * _LONGEST_HEAD_START_S
 
     def line_up(self, request: Request) -> None:
         """Also when it is in line already, and its match has changed."""

@@ -85,6 +85,9 @@ class Settings(CacheConfig):
     disable_cuda_graph: bool = Field(default=False, description="On a GPU, decode without CUDA graphs.")
     tp_size: int = Field(default=1, ge=1, description="Tensor-parallel ranks.")
     pp_size: int = Field(default=1, ge=1, description="Pipeline stages.")
+    dp_size: int = Field(
+        default=1, ge=1, le=256, description="Replicas behind the one port, each with its own ranks."
+    )
     tokenizer_worker_num: int = Field(default=1, ge=1, description="Tokenizer processes on the one port.")
     schedule_policy: Literal["lpm", "fcfs"] = Field(
         default="lpm", description="The longest cached prefix first, with ageing, or in order of arrival."
@@ -129,6 +132,9 @@ class Settings(CacheConfig):
     )
     admin_api_key: str | None = Field(
         default=None, min_length=1, repr=False, description="The bearer key of admin routes."
+    )
+    tenants_config: str | None = Field(
+        default=None, min_length=1, description="A file that maps API keys to tenants. SIGHUP reads it again."
     )
 
     @property

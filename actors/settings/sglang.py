@@ -61,7 +61,7 @@ LACKING = _by_name(
     {
         "it runs weights as they are stored, in --dtype": "quantiz* modelopt_* torchao_config",
         "it does not decode speculatively": "speculative_* enable_multi_layer_eagle decoupled_spec_*",
-        "run replicas behind a router, with one store": "dp_size load_balance_method",
+        "it routes by what each replica holds, and by load": "load_balance_method",
         "it splits a model only by --tp-size and --pp-size": """
             ep ep_* *_parallel_size *_dp_size *cp_size *dwdp_size *_tp_size enable_dp_* enable_ep* eplb_*
             elastic_ep_* expert_* moe_* deepep_* enable_prefill_cp cp_*""",

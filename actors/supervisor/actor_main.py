@@ -55,7 +55,10 @@ def run_actor(module: str, parent: int, line_fd: int, listen_fd: int = -1) -> in
         return 1
     _prctl(_PR_SET_NAME, f"kv-{link.role}{link.rank}".encode())
     faulthandler.enable()
-    start_logging(link.settings.log_level, f"{link.role} {link.rank}")
+    is_one_of_several = link.settings.dp_size > 1 and link.role in ("scheduler", "controller")
+    start_logging(
+        link.settings.log_level, f"replica {link.dp_rank} " * is_one_of_several + f"{link.role} {link.rank}"
+    )
     if link.settings.gc_warning_threshold_secs:
         _warn_of_slow_collections(link.settings.gc_warning_threshold_secs)
     if link.settings.random_seed is not None:

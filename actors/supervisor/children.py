@@ -76,7 +76,8 @@ class Actor:
         changed: Callable[[], None],
         receive: Callable[[Actor, Any], None],
     ) -> None:
-        self.role, self.rank = start.role, start.rank
+        self.role, self.rank, self.dp_rank = start.role, start.rank, start.dp_rank
+        self.incarnation, self.model_folder = start.incarnation, start.model_folder
         self.pid = 0
         self.facts: dict[str, Any] | None = None
         """None until it is ready."""

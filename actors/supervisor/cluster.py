@@ -9,9 +9,12 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.settings.tenants import Tenants
 from kvtier.actors.supervisor.children import Actor, ForkServer
 from kvtier.actors.supervisor.machine import Machine
 from kvtier.actors.supervisor.watchdog import TICK_S
@@ -26,7 +29,7 @@ from kvtier.actors.wire.link import (
     WeightsUpdated,
 )
 
-STOP_DEADLINES_S: dict[Role, float] = {"tokenizer": 5, "scheduler": 5, "controller": 35}
+STOP_DEADLINES_S: dict[Role, float] = {"tokenizer": 5, "router": 5, "scheduler": 5, "controller": 35}
 """In the order of stopping. A controller drains its writes for up to 30 s."""
 BACKOFF_S = (0, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
 """The wait before each restart in a row. One more crash ends the cluster."""
@@ -34,6 +37,7 @@ STABLE_S = 10.0
 """Serving for this long ends a row of crashes."""
 _KILL_DEADLINE_S = 30.0
 _SETTLE_S = 0.1
+_RANKS: tuple[Role, ...] = ("controller", "scheduler")
 
 log = logging.getLogger(__name__)
 
@@ -51,18 +55,21 @@ class Supervisor:
         listener: socket.socket | None,
         modules: Mapping[Role, str],
         stopped_elsewhere: Callable[[], None],
+        tenants: Tenants | None = None,
     ) -> None:
         self._settings, self._machine, self._run_folder = settings, machine, run_folder
         self._listener, self._modules, self._stopped_elsewhere = listener, modules, stopped_elsewhere
         ranks = ForkServer(run_folder, modules["controller"], modules["scheduler"])
         text = ForkServer(run_folder, modules["reader"], *([modules["tokenizer"]] if listener else []))
         self._servers = {"controller": ranks, "scheduler": ranks, "reader": text, "tokenizer": text}
-        self._actors: dict[tuple[Role, int], Actor] = {}
+        self._servers["router"] = ranks
+        self._actors: dict[tuple[Role, int, int], Actor] = {}  # by role, replica and rank
+        self._replicas = range(settings.dp_size)
         self._incarnations = itertools.count(1)
-        self._scheduler_incarnation = 0
         self._model_folders = dict.fromkeys(modules, "")
-        self._state = ClusterState(model_path=settings.model_path)
-        self._adapters = Adapters()
+        self._state = ClusterState(model_path=settings.model_path, tenants=tenants)
+        self._adapters = self._told_adapters = [Adapters() for _ in self._replicas]
+        self._tenants, self._reloads = tenants, False
         self._launched = self._stop_in_order = self._stopping = False
         self._change = asyncio.Event()
         self._pulse = asyncio.create_task(self._check_pulses())
@@ -77,8 +84,10 @@ class Supervisor:
         reader.kill()
         await reader.life
         self._actors.clear()
-        self._start("controller", self._machine.ranks)
-        self._start("scheduler", self._machine.ranks)
+        if len(self._replicas) > 1:
+            self._start("router", [0])
+        for replica in self._replicas:
+            self._start_ranks(replica)
         if self._listener:
             self._start("tokenizer", range(self._settings.tokenizer_worker_num))
         await self._require_ready()
@@ -92,16 +101,29 @@ class Supervisor:
             culprit = await self._culprit(actors)
             if not self._has_peers(culprit) and culprit.failure and not culprit.failure.traceback:
                 raise ClusterFailed(culprit.fate.removeprefix("failed: "))
-            raise ClusterFailed(_obituary(culprit))
+            raise ClusterFailed(self._obituary(culprit))
 
     def _has_peers(self, actor: Actor) -> bool:
-        return actor in self._ranks() and self._settings.tp_size * self._settings.pp_size > 1
+        settings = self._settings
+        return actor.role in _RANKS and settings.tp_size * settings.pp_size * settings.dp_size > 1
+
+    def _name(self, actor: Actor) -> str:
+        return f"replica {actor.dp_rank}'s " * (actor.role in _RANKS and len(self._replicas) > 1) + actor.role
+
+    def _obituary(self, actor: Actor) -> str:
+        noun = "worker" if actor.role == "tokenizer" else "rank"
+        return f"{self._name(actor)} {noun} {actor.rank} {actor.fate}"
 
     async def keep_running(self) -> None:
         """Restart what crashes, until that is hopeless."""
-        keepers = [asyncio.create_task(self._keep(self._ranks, self._restart_ranks))]
-        for worker in self._of("tokenizer"):
-            keepers.append(asyncio.create_task(self._keep_tokenizer(worker.rank)))
+        keepers = [
+            asyncio.create_task(
+                self._keep(partial(self._ranks, replica), partial(self._start_ranks, replica))
+            )
+            for replica in self._replicas
+        ]
+        for actor in self._of("tokenizer") + self._of("router"):
+            keepers.append(asyncio.create_task(self._keep_one(actor.role, actor.rank)))
         try:
             await asyncio.gather(*keepers)
         except ClusterFailed:
@@ -111,6 +133,11 @@ class Supervisor:
         finally:
             for keeper in keepers:
                 keeper.cancel()
+
+    def reload_tenants(self) -> None:
+        """A tokenizer does it, as for the route. If none is ready, the next one will."""
+        self._reloads = True
+        self._publish()
 
     async def stop(self) -> None:
         """Stop the roles in turn, so that what was served is committed, and then written."""
@@ -130,7 +157,7 @@ class Supervisor:
             for actor in serving:
                 if actor.failure or actor.exit_code:
                     traceback = actor.failure.traceback if actor.failure else ""
-                    log.error("%s", f"{_obituary(actor)}\n{traceback}".rstrip())
+                    log.error("%s", f"{self._obituary(actor)}\n{traceback}".rstrip())
 
     async def close(self) -> None:
         """Kill whatever is left."""
@@ -145,72 +172,99 @@ class Supervisor:
     def _of(self, role: Role) -> list[Actor]:
         return [actor for actor in self._actors.values() if actor.role == role]
 
-    def _ranks(self) -> list[Actor]:
-        return self._of("controller") + self._of("scheduler")
+    def _ranks(self, replica: int) -> list[Actor]:
+        return [actor for role in _RANKS for actor in self._of(role) if actor.dp_rank == replica]
 
-    def _start(self, role: Role, ranks: Iterable[int]) -> None:
-        incarnation = next(self._incarnations)
-        if role == "scheduler":
-            self._scheduler_incarnation = incarnation
-        tokenizer = role == "tokenizer"
+    def _start(self, role: Role, ranks: Iterable[int], replica: int = 0) -> None:
+        incarnation, machine, settings = next(self._incarnations), self._machine, self._settings
+        if replica:
+            settings = settings.model_copy(
+                update={"base_gpu_id": settings.base_gpu_id + replica * len(machine.ranks)}
+            )
         for rank in ranks:
             start = Start(
-                settings_json=json.dumps(self._settings.model_dump(mode="json", exclude_unset=True)),
+                settings_json=json.dumps(settings.model_dump(mode="json", exclude_unset=True)),
                 role=role,
                 rank=rank,
-                local_rank=rank - self._machine.ranks.start,
-                local_ranks=len(self._machine.ranks),
+                local_rank=rank - machine.ranks.start,
+                local_ranks=len(machine.ranks),
                 incarnation=incarnation,
                 model_folder=self._model_folders[role],
                 run_folder=self._run_folder,
-                threads=1 if tokenizer else self._machine.threads_per_rank,
-                cluster=self._state,
+                threads=1 if role in ("tokenizer", "router") else machine.threads_per_rank,
+                cluster=self._state_for(role, replica),
+                dp_rank=replica,
             )
-            listener = self._listener if tokenizer else None
-            self._actors[role, rank] = Actor(
+            listener = self._listener if role == "tokenizer" else None
+            self._actors[role, replica, rank] = Actor(
                 start, self._servers[role], self._modules[role], listener, self._publish, self._receive
             )
         self._publish()
 
+    def _state_for(self, role: Role, replica: int) -> ClusterState:
+        return replace(self._state, adapters=self._adapters[replica]) if role == "scheduler" else self._state
+
     def _publish(self) -> None:
-        """Tell every actor of a change. A lost tokenizer does not stop the others from serving."""
-        first = self._actors.get(("scheduler", 0))
+        """Tell every actor of a change. A lost tokenizer or replica does not stop the others from serving."""
+        firsts = [self._actors.get(("scheduler", replica, 0)) for replica in self._replicas]
+        front = self._actors.get(("router", 0, 0), firsts[0])
+        replicas = [
+            first.incarnation if first and all(actor.ready for actor in self._ranks(replica)) else 0
+            for replica, first in enumerate(firsts)
+        ]
+        live = [actor for actor in self._actors.values() if actor.pid and not actor.ended]
         state = ClusterState(
-            ready=self._launched and all(actor.ready for actor in self._ranks()),
-            processes=[
-                Process(a.role, a.rank, a.pid) for a in self._actors.values() if a.pid and not a.ended
-            ],
-            scheduler_incarnation=self._scheduler_incarnation,
+            ready=self._launched and any(replicas) and bool(front and front.ready),
+            processes=[Process(actor.role, actor.rank, actor.pid, actor.dp_rank) for actor in live],
+            scheduler_incarnation=front.incarnation if front else 0,
             model_path=self._settings.model_path,
-            facts=(first and first.facts) or self._state.facts,
-            adapters=self._adapters,
+            facts=next((first.facts for first in firsts if first and first.facts), self._state.facts),
+            adapters=_in_common(self._adapters),
+            replicas=replicas,
+            tenants=self._tenants,
         )
-        if state != self._state:
-            self._state = state
-            self._broadcast(state)
+        if (state, self._adapters) != (self._state, self._told_adapters):
+            self._state, self._told_adapters = state, self._adapters
+            # In this order, so that what a scheduler has heard, the router and the tokenizers have.
+            for role in ("router", "tokenizer", "scheduler", "controller"):
+                for actor in self._of(role):
+                    actor.send(self._state_for(role, actor.dp_rank))
+        if (
+            self._reloads
+            and state.ready
+            and (workers := [each for each in self._of("tokenizer") if each.ready])
+        ):
+            self._reloads = False
+            workers[0].send(Signal("reload_tenants"))
         self._change.set()
         self._change.clear()
-
-    def _broadcast(self, message: object) -> None:
-        """To the tokenizers first, so that what a scheduler has heard, they have too."""
-        for actor in reversed(self._actors.values()):
-            actor.send(message)
 
     def _receive(self, actor: Actor, message: object) -> None:
         match message:
             case Progress(text):
-                log.info("%s%s", f"{actor.role} {actor.rank}: " if self._has_peers(actor) else "", text)
+                log.info(
+                    "%s%s", f"{self._name(actor)} {actor.rank}: " if self._has_peers(actor) else "", text
+                )
             case WeightsUpdated(model_path, folder):
                 # An update changes the weights alone: not their dtype, nor the tokenizer or the stop tokens.
                 kept = {"model_path": model_path, "load_format": "auto", "dtype": self._state.facts["dtype"]}
                 self._settings = self._settings.model_copy(update=kept)
                 self._model_folders["scheduler"] = folder
+                for other in self._of("scheduler"):
+                    if other.facts is None and other.model_folder != folder:
+                        other.condemn("the weights were updated while it started")
                 self._publish()
             case Adapters():
-                self._adapters = message
+                self._adapters = [
+                    message if at == actor.dp_rank else each for at, each in enumerate(self._adapters)
+                ]
                 self._publish()
-            case Signal("freeze_gc"):
-                self._broadcast(message)
+            case Tenants():
+                self._tenants = message
+                self._publish()
+            case Signal("freeze_gc" | "forget_text"):
+                for each in self._actors.values():
+                    each.send(message)
             case Signal("stop"):
                 self._stopped_elsewhere()
             case Signal("terminated"):
@@ -250,10 +304,8 @@ class Supervisor:
                 log.log(level, "%s %d: %s", actor.role, actor.rank, actor.failure.traceback.rstrip())
         return culprit
 
-    async def _keep_tokenizer(self, worker: int) -> None:
-        await self._keep(
-            lambda: [self._actors["tokenizer", worker]], lambda: self._start("tokenizer", [worker])
-        )
+    async def _keep_one(self, role: Role, rank: int) -> None:
+        await self._keep(lambda: [self._actors[role, 0, rank]], lambda: self._start(role, [rank]))
 
     async def _keep(self, group: Callable[[], list[Actor]], restart: Callable[[], None]) -> None:
         crashes = 0
@@ -261,11 +313,11 @@ class Supervisor:
         while True:
             culprit = await self._culprit(group())
             if self._machine.nodes > 1 and culprit.role != "tokenizer":
-                raise ClusterFailed(_obituary(culprit))  # torchrun restarts a group that spans machines
+                raise ClusterFailed(self._obituary(culprit))  # torchrun restarts a group that spans machines
             crashes = 1 if ready_at and time.monotonic() - ready_at >= STABLE_S else crashes + 1
             if crashes > len(BACKOFF_S):
-                raise ClusterFailed(f"giving up after {crashes} crashes in a row: {_obituary(culprit)}")
-            log.error("%s; restarting", _obituary(culprit))
+                raise ClusterFailed(f"giving up after {crashes} crashes in a row: {self._obituary(culprit)}")
+            log.error("%s; restarting", self._obituary(culprit))
             await self._clear_away(group())
             await asyncio.sleep(BACKOFF_S[crashes - 1])
             restart()
@@ -282,14 +334,21 @@ class Supervisor:
         for stuck in await _survivors(doomed, _KILL_DEADLINE_S):
             raise ClusterFailed(f"{stuck.role} {stuck.rank} (pid {stuck.pid}) cannot be killed")
 
-    def _restart_ranks(self) -> None:
-        if all(actor.life.done() for actor in self._of("controller")):
-            self._start("controller", self._machine.ranks)
-        self._start("scheduler", self._machine.ranks)
+    def _start_ranks(self, replica: int) -> None:
+        if all(actor.life.done() for actor in self._ranks(replica) if actor.role == "controller"):
+            self._start("controller", self._machine.ranks, replica)
+        self._start("scheduler", self._machine.ranks, replica)
 
 
-def _obituary(actor: Actor) -> str:
-    return f"{actor.role} {'worker' if actor.role == 'tokenizer' else 'rank'} {actor.rank} {actor.fate}"
+def _in_common(replicas: list[Adapters]) -> Adapters:
+    """A name that only some have is not served."""
+    loaded = {
+        name: adapter
+        for name, adapter in replicas[0].loaded.items()
+        if all(each.loaded.get(name) == adapter for each in replicas)
+    }
+    known = dict.fromkeys(name for each in replicas for name in (*each.unloaded, *each.loaded))
+    return Adapters(loaded, [name for name in known if name not in loaded])
 
 
 async def _survivors(actors: list[Actor], deadline_s: float) -> list[Actor]:

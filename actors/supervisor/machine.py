@@ -29,7 +29,7 @@ class Machine:
     threads_per_rank: int
 
     @classmethod
-    def find(cls, all_ranks: int) -> Machine:
+    def find(cls, all_ranks: int, replicas: int = 1) -> Machine:
         """Under torchrun there is one supervisor on each machine, and each takes an equal share of ranks."""
         node, nodes = 0, 1
         if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -39,13 +39,15 @@ class Machine:
             node, nodes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
             if os.environ["LOCAL_WORLD_SIZE"] != "1":
                 raise StartError("use torchrun --nproc-per-node 1: kvtier starts a machine's ranks itself")
+            if replicas > 1 and nodes > 1:
+                raise StartError("--dp-size is for one machine; start a server on each, with one store")
             if all_ranks % nodes:
                 raise StartError(
                     f"--tp-size times --pp-size is {all_ranks}, which {nodes} machines cannot share evenly"
                 )
         count = all_ranks // nodes
         asked = os.environ.get("OMP_NUM_THREADS", "")
-        threads = int(asked) if asked.isdecimal() else _cores() // count
+        threads = int(asked) if asked.isdecimal() else _cores() // (count * replicas)
         return cls(node, nodes, range(node * count, (node + 1) * count), max(1, threads))
 
 

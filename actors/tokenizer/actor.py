@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import logging
 import socket
 import sys
 from collections.abc import Generator
@@ -24,6 +26,7 @@ from kvtier.actors.tokenizer.http import (
     prompt_routes,
     responses_routes,
     session_routes,
+    tenant_routes,
 )
 from kvtier.actors.tokenizer.http.connection import Connection, in_turn
 from kvtier.actors.tokenizer.http.gate import BodyBudget, Gate
@@ -34,11 +37,13 @@ from kvtier.actors.wire.link import Link
 
 _TABLES = (
     *(generate_route, openai_routes, anthropic_routes, responses_routes, embedding_routes),
-    *(session_routes, prompt_routes, control_routes, monitoring_routes),
+    *(session_routes, prompt_routes, control_routes, tenant_routes, monitoring_routes),
 )
 ROUTES = [route for table in _TABLES for route in table.ROUTES]
 
 _SHUTDOWN_S = 1
+
+log = logging.getLogger(__name__)
 
 
 async def run(link: Link) -> None:
@@ -98,9 +103,19 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Generator[None, None, None]:
         yield
 
+    def _begin_reload(self) -> None:
+        async def reload() -> None:
+            try:
+                log.info("read %d tenants", await self._service.reload_tenants())
+            except Refusal as refusal:
+                log.error("%s", refusal)
+
+        self._reloading = asyncio.create_task(reload())
+
     async def main_loop(self) -> None:
         link, scheduler = self._service.link, self._service.scheduler
         link.on_cluster = scheduler.follow_cluster
+        link.on_signal = {"forget_text": self._service.forget_text, "reload_tenants": self._begin_reload}
         scheduler.follow_cluster()
         link.ready()
         await link.stopping.wait()

@@ -89,6 +89,7 @@ class Generation:
         self.ask, self.reply = ask, reply
         self.reasoning_tokens = self._fed_chars = 0
         self.change: Change | None = None
+        self.dp_rank: int | None = None
         self.id = request.id
         self.index = index
         self.truncated = truncated
@@ -125,6 +126,7 @@ class Generation:
         if finish and finish.type == "error":
             raise Refusal(finish.message, finish.status if finish.status >= 400 else 500)
         self.reuse, self.embedding, self.change = output.reuse, output.embedding, output.change
+        self.dp_rank = output.dp_rank
         assert isinstance(output.inputs, Scores) and isinstance(output.scored, Scores)
         self.inputs.packed += output.inputs.packed
         matched: int | str | None = None

@@ -32,7 +32,9 @@ class SchedulerClient:
         self._inboxes: dict[int, Inbox] = {}
         self._calls: dict[int, asyncio.Future[Result]] = {}
         self.ids = itertools.count()
-        self.capacity = link.settings.max_running_requests + link.settings.max_queued_requests
+        self.capacity = (
+            link.settings.max_running_requests + link.settings.max_queued_requests
+        ) * link.settings.dp_size
 
     def follow_cluster(self) -> None:
         cluster = self._link.cluster

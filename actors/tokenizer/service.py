@@ -7,10 +7,12 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cache, cached_property, partial
 from typing import TypeVar
 
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.settings.tenants import Tenants, read_tenants
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.chat.defaults import sampling_defaults
 from kvtier.actors.tokenizer.chat.formats import Formats
@@ -21,9 +23,14 @@ from kvtier.actors.tokenizer.text.spelling import Speller, vocabulary_of
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer, Tokenizer, load_tokenizer
 from kvtier.actors.wire.link import Link, StartError, facts_of
 from kvtier.runtime.keys import Namespace
+from kvtier.runtime.operations import Stats
 
 T = TypeVar("T")
 
+TENANT = ContextVar("tenant", default="")
+"""That of the request in hand. Only its key sets it."""
+
+_POLL_S = 0.005
 _INLINE_CHARS = 1024
 _USUAL_CHARS_PER_TOKEN = 8
 _UNSETTLED_TOKENS = 256
@@ -64,7 +71,33 @@ class Service:
         if owner.lora_path and not adapter:
             self.scheduler.require_ready()
             raise Refusal(f"no adapter named {owner.lora_path!r:.100} is loaded")
-        return Namespace(owner.cache_salt, owner.extra_key, adapter.digest if adapter else "")
+        return Namespace(owner.cache_salt, owner.extra_key, adapter.digest if adapter else "", TENANT.get())
+
+    def circle(self, salt: str) -> str:
+        return Namespace(salt, tenant=TENANT.get()).circle
+
+    def require_tenants(self) -> Tenants:
+        if not (tenants := self.link.cluster.tenants):
+            raise Refusal("this server has no tenants: it was started without --tenants-config", 404)
+        return tenants
+
+    async def reload_tenants(self) -> int:
+        """Returns their number, once every worker has been told. After a refusal all is as it was."""
+        self.require_tenants()
+        backend = (await self.scheduler.call(Stats()))["storage"]["backend"]
+        try:
+            tenants = await asyncio.to_thread(read_tenants, self.settings, backend)
+        except ValueError as error:
+            raise Refusal(f"nothing was changed: {error}") from None
+        before = self.link.cluster.tenants
+        self.link.send(tenants)
+        while self.link.cluster.tenants == before != tenants:
+            await asyncio.sleep(_POLL_S)
+        return len(tenants.limits)
+
+    def forget_text(self) -> None:
+        if self.has_tokenizer and isinstance(self._tokenizer, ModelTokenizer) and self._tokenizer.pieces:
+            self._tokenizer.pieces.forget()
 
     def adapter_in(self, model: str) -> str:
         """The adapter that OpenAI's `model` names, alone or after a colon. Any other name is the base's."""
@@ -169,7 +202,7 @@ class Service:
         tokenizer = self.require_tokenizer()
         encode: Callable[[str, bool], list[int]] = tokenizer.encode
         if isinstance(tokenizer, ModelTokenizer) and tokenizer.pieces:
-            encode = partial(tokenizer.pieces.encode, (owner.cache_salt, owner.extra_key))
+            encode = partial(tokenizer.pieces.encode, (self.circle(owner.cache_salt), owner.extra_key))
         enough = (most or self.token_limit()[0]) + _UNSETTLED_TOKENS
         head = text[: enough * _USUAL_CHARS_PER_TOKEN]
         while True:

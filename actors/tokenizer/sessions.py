@@ -36,7 +36,7 @@ class Turn:
     @classmethod
     async def after(cls, service: Service, owner: Namespaced, given: SessionParams) -> Self:
         recall = Recall(
-            salt=owner.cache_salt,
+            circle=service.circle(owner.cache_salt),
             session=given.id,
             rid=given.rid,
             offset=given.offset,
@@ -58,7 +58,7 @@ class Turn:
     async def remember(self, generation: Generation) -> None:
         """With the tokens that the client gets, which may be fewer than the model made."""
         call = Remember(
-            salt=self._recall.salt,
+            circle=self._recall.circle,
             session=self._recall.session,
             rid=generation.ask.rid,
             parent=self.history.parent,

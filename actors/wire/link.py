@@ -17,9 +17,10 @@ import msgpack
 
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.settings.tenants import Tenants
 from kvtier.actors.wire.transport import Codec
 
-Role = Literal["tokenizer", "scheduler", "controller", "reader"]
+Role = Literal["tokenizer", "scheduler", "controller", "reader", "router"]
 
 
 class StartError(Exception):
@@ -31,6 +32,7 @@ class Process:
     role: Role
     rank: int
     pid: int
+    dp_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,16 @@ class ClusterState:
     ready: bool = False
     processes: list[Process] = field(default_factory=list)
     scheduler_incarnation: int = 0
+    """With several replicas, the router's."""
     model_path: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
     """From the ready scheduler of rank 0: `context_length`, `pool_tokens`, `page_size`, `device`, `dtype`,
     `kv_cache_dtype`, `model_impl`, `image_marker` or else `no_images`, and `Cache.stats()` as `stats`."""
     adapters: Adapters = field(default_factory=Adapters)
+    """For a scheduler those of its replica, and for others those that every replica has."""
+    replicas: list[int] = field(default_factory=list)
+    """The incarnation of each one's schedulers, or 0 unless it is ready."""
+    tenants: Tenants | None = None
 
 
 @dataclass(frozen=True)
@@ -76,13 +83,14 @@ class Start:
     run_folder: str
     threads: int
     cluster: ClusterState
+    dp_rank: int = 0
 
 
 @dataclass(frozen=True)
 class Signal:
     """A message with no content. An actor sends each `ping` back, and `terminated` on SIGTERM."""
 
-    name: Literal["ping", "stop", "freeze_gc", "terminated"]
+    name: Literal["ping", "stop", "freeze_gc", "terminated", "forget_text", "reload_tenants"]
 
 
 @dataclass(frozen=True)
@@ -109,7 +117,7 @@ class Failed:
     traceback: str = ""
 
 
-_CODEC = Codec(Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, Adapters, Failed)
+_CODEC = Codec(Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, Adapters, Tenants, Failed)
 READ_BYTES = 1 << 16
 
 
@@ -141,7 +149,10 @@ class Link:
     """Among all machines; for a tokenizer, its worker number."""
     local_rank: int
     local_ranks: int
+    """Of its replica."""
+    dp_rank: int
     incarnation: int
+    is_restart: bool
     model_folder: Path
     run_folder: Path
     """Private, and as long-lived as the supervisor."""
@@ -150,12 +161,14 @@ class Link:
     listen_fd: int
     """For a tokenizer, the listening HTTP socket."""
     scheduler_endpoint: str
-    """Where the scheduler of rank 0 binds its `Router`."""
+    """Where the scheduler of rank 0 binds its `Router`, or with several replicas the router does."""
     controller_endpoint: str
     """Where this rank's controller listens."""
     cluster: ClusterState
     on_cluster: Callable[[], None]
     """Called on the loop after `cluster` has changed."""
+    on_signal: dict[str, Callable[[], object]]
+    """For those that only a tokenizer heeds."""
     stopping: asyncio.Event
 
     def __init__(self, line: socket.socket, listen_fd: int) -> None:
@@ -172,11 +185,19 @@ class Link:
         self.listen_fd = listen_fd
         self.run_folder = Path(start.run_folder)
         self.scheduler_endpoint = f"ipc://{start.run_folder}/scheduler"
-        self.controller_endpoint = f"ipc://{start.run_folder}/controller{start.rank}"
+        self.controller_endpoint = (
+            f"ipc://{start.run_folder}/controller{start.rank}" + f"-{start.dp_rank}" * bool(start.dp_rank)
+        )
+        self.dp_rank, self.is_restart, self.on_signal = start.dp_rank, bool(start.cluster.facts), {}
         self.cluster = start.cluster
         self.on_cluster = lambda: None
         self.stopping = asyncio.Event()
         self._stop_other_machines: Callable[[], None] = lambda: None
+
+    def replica_endpoint(self, dp_rank: int) -> str:
+        return (
+            f"{self.scheduler_endpoint}-{dp_rank}" if self.settings.dp_size > 1 else self.scheduler_endpoint
+        )
 
     def join_group(self) -> None:
         """Start torch.distributed's default gloo group with this role's other ranks, if any. Blocks."""
@@ -244,6 +265,8 @@ class Link:
             case Signal("freeze_gc"):
                 gc.collect()
                 gc.freeze()
+            case Signal(name) if name in self.on_signal:
+                self.on_signal[name]()
 
     def _read(self) -> None:
         if not (data := self._line.recv(READ_BYTES)):

@@ -13,6 +13,7 @@ from pydantic.dataclasses import dataclass as operation
 from kvtier.actors.model.batch import Penalties, Picture, Sampling, Scored
 from kvtier.actors.wire.transport import Codec
 from kvtier.runtime import operations
+from kvtier.runtime.keys import HASH_BYTES
 from kvtier.runtime.operations import LeaseOptions, Namespace, Operation
 
 
@@ -112,6 +113,8 @@ class Scores(Sequence[Scored]):
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, Scores):
+        return value.packed
     return msgpack.packb(list(vars(value).values())) if isinstance(value, Scored) else vars(value)
 
 
@@ -129,6 +132,21 @@ class Output:
     finish: Finish | None = None
     embedding: bytes = b""
     change: Change | None = None
+    dp_rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """From a replica's controller to the router: each `Change`'s kind, its tier and its `page_names`."""
+
+    dp_rank: int
+    model: str
+    changes: Sequence[tuple[str, str, bytes]]
+
+
+def page_names(hashes: bytes) -> bytes:
+    """The first eight bytes of each."""
+    return memoryview(hashes).cast("Q")[:: HASH_BYTES // 8].tobytes()
 
 
 # An operation has one `Result`, and is ordered after the commits of all finished requests. These are the
@@ -140,11 +158,18 @@ class AbortRequests(Operation):
     """Those with this `rid`, or with None all. Gives their number."""
 
     rid: str | None
+    tenant: str | None = None
+    """Only this one's."""
 
 
 @operation(kw_only=True)
 class Activity(Operation):
     """Gives the cache's stats, the batcher's counts and the ledger's report."""
+
+
+@operation(kw_only=True)
+class Loads(Operation):
+    """Gives a list, with SGLang's fields for each replica."""
 
 
 @operation(kw_only=True)
@@ -178,7 +203,8 @@ class OutlineImage(Operation):
 
 @operation(kw_only=True)
 class SessionCall(Operation):
-    salt: str
+    circle: str
+    """That of a `Namespace`."""
     session: str
 
 
@@ -235,7 +261,7 @@ class CompareChat(Operation):
 class RecallResponse(Operation):
     """Gives the `items` of each response up to this one, or None."""
 
-    salt: str
+    circle: str
     name: str
 
 
@@ -256,6 +282,6 @@ class Result:
 CODEC = Codec(
     *(Generate, Abort, Output, Result, AbortRequests, Activity, UpdateWeights, LoadAdapter, UnloadAdapter),
     *(OutlineImage, OpenSession, CloseSession, Recall, Remember, CompareChat, RecallResponse, KeepResponse),
-    *operations.ALL,
+    *(Loads, Holdings, *operations.ALL),
     plain=_plain,
 )

@@ -5,11 +5,14 @@ from __future__ import annotations
 import logging
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kvtier.backends.base import tenant_of
+from kvtier.backends.file import tenants
 from kvtier.backends.file.connections import Connections, DiskFull
 from kvtier.backends.file.locks import is_writing
 from kvtier.backends.file.rows import (
@@ -112,6 +115,23 @@ class Index:
     def note(self, key: str) -> bytes | None:
         query = "SELECT CAST(note AS BLOB) FROM notes WHERE key = ?"
         return next((note for (note,) in self._read(query, [key])), None) if self._has("notes") else None
+
+    def tenants_bytes(self) -> dict[str, int]:
+        return dict(self._read(tenants.TOTALS)) if self._has("tenants") else {}
+
+    def clear_tenant(self, prefix: str) -> None:
+        """In short steps, between which others write. Without a model in `prefix`, no byte stays behind."""
+
+        def repeat(step: Callable[[Transaction, Any], Any], after: object) -> None:
+            while after is not None:
+                began_s = time.monotonic()
+                after = self.maintain(partial(step, after=after))  # type: ignore[call-arg]
+                time.sleep(0 if after is None else min(time.monotonic() - began_s, 0.1))
+
+        repeat(partial(Transaction.clear_some, prefix=prefix), -1)
+        if prefix == tenant_of(prefix):  # slots that it lost earlier have its bytes too
+            repeat(Transaction.erase_some, (0, -1))
+            self._connections.insist(lambda db: db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
 
     def _has(self, table: str) -> bool:
         return bool(self._read(HAS_TABLE, [table]))

@@ -13,7 +13,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored, tenant_of
 from kvtier.backends.buffers import length_of
 from kvtier.backends.file.connections import LOCK_TIMEOUT_S, DiskFull, error_code
 from kvtier.backends.file.index import INDEX_NAME, Index
@@ -113,6 +113,8 @@ class FileStore(Backend):
         return [value.key in stored for value in values]
 
     def clear(self, prefix: str) -> None:
+        if tenant_of(prefix):
+            return self._run(Index.clear_tenant, prefix)
         self._run(Index.maintain, lambda transaction: transaction.clear(prefix))
         self.eviction_age_s = None
 
@@ -124,6 +126,9 @@ class FileStore(Backend):
             "used_bytes": used,
             "records": records,
         }
+
+    def tenants_bytes(self) -> dict[str, int]:
+        return self._run(Index.tenants_bytes)
 
     def put_note(self, key: str, note: bytes) -> None:
         self._run(Index.change, lambda transaction: transaction.put_note(key, note))

@@ -6,13 +6,17 @@ import itertools
 import math
 import sqlite3
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from kvtier.backends.base import tenant_of
 from kvtier.backends.buffers import length_of
+from kvtier.backends.file import tenants
 from kvtier.backends.file.rows import (
     CREDITS,
+    FREE_SLOTS,
     HAS_TABLE,
     NOTES,
     Records,
@@ -28,7 +32,8 @@ from kvtier.backends.slots.files import Slot, SlotFiles, new_stamp
 from kvtier.backends.slots.pages import Chain, Page, page_of
 from kvtier.backends.slots.uses import Use
 
-_SHRINK_STEP_BYTES = 64 << 20
+_SHRINK_STEP_BYTES, _ERASE_STEP_BYTES = 64 << 20, 16 << 20
+_PAGES_AT_ONCE = 512
 _SAVE_PAGE = """
 INSERT INTO pages
 VALUES (?1, ?2, ?3, ?4, NOT EXISTS (SELECT 1 FROM pages WHERE parent = ?1 AND position > ?3), ?5)
@@ -120,6 +125,11 @@ class Transaction:
         costs = [sum(map(slot_cost, lengths.values())) for lengths in needs]
         if max(costs, default=0) > self.space.budget_bytes:
             return reservation
+        tenant, owned_bytes = tenants.account(self._db, chain.tenant) if chain.tenant else (0, 0)
+        if chain.tenant_capacity_bytes:
+            fitting = self._fit(tenant, chain.tenant_capacity_bytes - owned_bytes, costs, spared)
+            reservation.settled.update(key for later in pages[fitting:] for key in later.values)
+            pages, costs = pages[:fitting], costs[:fitting]
         for index, page in enumerate(pages):
             has_room = self._reserve_page(needs[index], ids[page.name], costs[index:], spared, reservation)
             if self._pages[ids[page.name]]:
@@ -133,10 +143,21 @@ class Transaction:
         used = now + int(chain.credit_s * 1e9)
         self._db.executemany(_SAVE_PAGE, [(*row, used, pack(self._pages[row[0]])) for row in reversed(rows)])
         self._note_credited([(row[0], now) for row in rows if used != now])
+        if tenant:
+            sizes = [sum(slot_cost(slot[0]) for slot in self._pages[row[0]].values()) for row in rows]
+            tenants.charge(self._db, tenant, zip((row[0] for row in rows), sizes, strict=True))
         if reservation.slots:
             put = [reservation.stamp, writer, pack(reservation.slots)]
             self._db.execute("INSERT INTO puts VALUES (?, ?, 0, ?)", put)
         return reservation
+
+    def _fit(self, tenant: int, room_bytes: int, costs: Sequence[int], spared: Spared) -> int:
+        """Evict a tenant's own pages for these, and return how many of these fit its capacity."""
+        counts = self.evicted_values, self.evicted_use_ns  # which say how full the whole store is
+        while room_bytes < sum(costs) and (freed := self._evict(sum(costs) - room_bytes, spared, tenant)):
+            room_bytes += freed
+        self.evicted_values, self.evicted_use_ns = counts
+        return bisect_right(list(itertools.accumulate(costs)), room_bytes)
 
     def confirm_cleared(self, stamp: int) -> list[str]:
         """End a put during which there was a clear. Returns the keys that it still has."""
@@ -166,6 +187,32 @@ class Transaction:
             del self._pages[page]
         for length in self.space.counts:
             self.space.drop_free_tail(length)
+
+    def clear_some(self, prefix: str, after: int) -> int | None:
+        """Of a tenant's pages with later ids. Returns the last that it has seen, if there may be more."""
+        self._db.execute("PRAGMA secure_delete = ON")
+        self._db.execute("UPDATE puts SET cleared = 1")
+        self._load(pages := tenants.pages_of(self._db, tenant_of(prefix), after, _PAGES_AT_ONCE))
+        for page in pages:
+            self._remove(page, [key for key in self._pages[page] if key.startswith(prefix)])
+        if len(pages) == _PAGES_AT_ONCE:
+            return pages[-1]
+        for length in self.space.counts:
+            self.space.drop_free_tail(length)
+        return None
+
+    def erase_some(self, after: tuple[int, int]) -> tuple[int, int] | None:
+        """Overwrite free slots with a later length and number. Returns the last, if there may be more."""
+        query, size_bytes = (
+            f"SELECT length, number {FREE_SLOTS} AND (length, number) > (?, ?) ORDER BY 1, 2",
+            0,
+        )
+        for length, number in self._db.execute(f"{query} LIMIT {_PAGES_AT_ONCE}", after).fetchall():
+            self._files.erase((length, number, 0))
+            after, size_bytes = (length, number), size_bytes + length
+            if size_bytes >= _ERASE_STEP_BYTES:
+                break
+        return after if size_bytes else None
 
     def shrink(self) -> bool:
         """Move towards the capacity, briefly enough for others to write. True if there is more to do."""
@@ -251,10 +298,12 @@ class Transaction:
         self.space.drop_free_tail(length)
         return True
 
-    def _evict(self, size_bytes: int, spared: Spared) -> int:
+    def _evict(self, size_bytes: int, spared: Spared, tenant: int = 0) -> int:
         """Cut about this much, at most, off the chain with the oldest leaf. Returns the bytes freed."""
         gone, freed = [], 0
-        with closing(self._db.execute(_LEAVES)) as leaves:
+        with closing(
+            self._db.execute(tenants.LEAVES, [tenant]) if tenant else self._db.execute(_LEAVES)
+        ) as leaves:
             for (leaf, _), (_, next_used) in itertools.pairwise(itertools.chain(leaves, [(None, math.inf)])):
                 with closing(self._db.execute(_TAIL, [leaf, next_used])) as tail:
                     for page, position, used, blob in tail:

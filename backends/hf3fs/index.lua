@@ -6,6 +6,8 @@
 --   pages:LENGTH   name -> {parent, children, time of last use, {end of key -> {slot number, stamp}}}
 --                  That time includes a credit. If a page had any, its true last use is a fifth field.
 --   leaves:LENGTH  pages that have records and no children, by time of last use
+--   leaves:PREFIX:LENGTH  those of one tenant
+--   owned:LENGTH   a tenant's prefix -> its records
 --   reserved       stamp of a put -> {length, slot numbers, prefixes cleared meanwhile}
 --   deadlines      those stamps, by the second at which their writers count as dead
 --   notes          key -> a note on a model. No script uses it.
@@ -17,10 +19,10 @@ local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
 
 -- A command costs far more than an argument, so changes gather here until `save`.
-local length, pages, changed, listed, freed
+local length, pages, changed, listed, freed, had
 
 local function select_length(new)
-  length, pages, changed, listed, freed = new, {}, {}, {}, {}
+  length, pages, changed, listed, freed, had = new, {}, {}, {}, {}, {}
 end
 
 local function call(command, name, ...)
@@ -44,9 +46,18 @@ end
 
 local function is_leaf(page) return page[CHILDREN] == 0 and next(page[RECORDS]) ~= nil end
 
+local function tenant_of(name) return string.match(name, '^[^/]*/[^/]*/tenant%-[^/]*/') end
+
+local function size(page)
+  local count = 0
+  for _ in pairs(page[RECORDS]) do count = count + 1 end
+  return count
+end
+
 local function remember(name, row)
   pages[name] = row and cmsgpack.unpack(row) or {false, 0, 0, {}}
   listed[name] = row and is_leaf(pages[name])
+  had[name] = tenant_of(name) and size(pages[name])
   return pages[name]
 end
 
@@ -76,6 +87,13 @@ local function save()
     elseif listed[name] then
       inner[#inner + 1] = name
     end
+    if had[name] then
+      local tenant, count = tenant_of(name), size(page)
+      if count ~= had[name] then call('HINCRBY', 'owned', tenant, count - had[name]) end
+      had[name] = count
+      local own = 'leaves:' .. tenant
+      if is_leaf(page) then call('ZADD', own, page[USED], name) else call('ZREM', own, name) end
+    end
   end
   call_on_all('HSET', 'pages', rows)
   call_on_all('HDEL', 'pages', gone)
@@ -100,10 +118,10 @@ end
 local evicted, evicted_use = 0, 0
 
 -- Evict the oldest leaves until `count` slots are freed, and hand those over.
-local function evict(count, spared, numbers)
+local function evict(count, spared, numbers, leaves)
   local rank = 0
   while #numbers < count do
-    local oldest = call('ZRANGE', 'leaves', rank, rank + 1, 'WITHSCORES')
+    local oldest = call('ZRANGE', leaves or 'leaves', rank, rank + 1, 'WITHSCORES')
     local name, next_used = oldest[1], tonumber(oldest[4]) or math.huge
     if not name then return end
     if spared[name] then rank = rank + 1 end
@@ -190,7 +208,8 @@ local function is_cleared(key, prefixes)
 end
 
 -- The keys take the put's slots in order. Returns a digit for each that got one: 0 if it was cleared since.
-function operations.confirm(stamp, names, parents, endings, credit)
+-- Their tenant then gives up its oldest pages, if it has more records than `limit`.
+function operations.confirm(stamp, names, parents, endings, credit, limit)
   local numbers, cleared = end_put(stamp)
   if not numbers then return '' end
   local stored = {}
@@ -216,6 +235,14 @@ function operations.confirm(stamp, names, parents, endings, credit)
     end
   end
   save()
+  local tenant = limit and tenant_of(names[1])
+  if tenant then
+    local excess, gone = (call('HGET', 'owned', tenant) or 0) - limit, {}
+    evict(excess, {}, gone, 'leaves:' .. tenant)
+    call_on_all('RPUSH', 'free', gone)
+    -- The first release evicts without counting.
+    if #gone < excess then call('HDEL', 'owned', tenant) end
+  end
   return table.concat(stored)
 end
 
@@ -235,6 +262,15 @@ function operations.cancel(prefix)
     table.insert(put[3], prefix)
     redis.call('HSET', root .. 'reserved', stamp, cmsgpack.pack(put))
   end
+end
+
+function operations.owned()
+  local owned = {}
+  for i, each in ipairs(lengths()) do
+    select_length(each)
+    owned[i] = {each, call('HGETALL', 'owned')}
+  end
+  return owned
 end
 
 function operations.filled()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import compress
@@ -91,11 +92,17 @@ class SharedIndex:
             self.eviction_age_s = None
         return stamp, numbers
 
-    def confirm(self, stamp: int, pages: Sequence[Page], credit_s: float = 0.0) -> set[str]:
-        """Publish a put's slots. Returns its keys, less those that were cleared or given up meanwhile."""
+    def confirm(
+        self, stamp: int, pages: Sequence[Page], credit_s: float = 0.0, limit: int | None = None
+    ) -> set[str]:
+        """Publish a put's slots. Returns its keys, less those that were cleared or given up meanwhile.
+
+        `limit` is the most values that their tenant may have.
+        """
         names, parents = [page.name for page in pages], [page.parent or False for page in pages]
         endings = [[key[len(page.name) :] for key in page.values] for page in pages]
-        digits = self._run("confirm", stamp, names, parents, endings, int(credit_s * 1e6)).decode()
+        most = False if limit is None else limit
+        digits = self._run("confirm", stamp, names, parents, endings, int(credit_s * 1e6), most).decode()
         keys = [key for page in pages for key in page.values]
         return {key for key, digit in zip(keys, digits, strict=False) if digit == "1"}
 
@@ -147,6 +154,13 @@ class SharedIndex:
                         f"{self._root}pages:{length}", cursor or 0, count=_PAGES_PER_RUN
                     )
                 yield length, [(name.decode(), row) for name, row in rows.items()]
+
+    def tenants_bytes(self) -> dict[str, int]:
+        owned = Counter[str]()
+        for length, counts in self._run("owned"):
+            for prefix, count in zip(counts[::2], counts[1::2], strict=True):
+                owned[prefix.decode()] += int(count) * slot_bytes(int(length))
+        return owned
 
     def used_bytes(self) -> int:
         return sum(slot_bytes(length) * count for length, count in self._filled().items())

@@ -90,6 +90,9 @@ class Hf3fsStore(Backend):
             "used_bytes": self._index.used_bytes(),
         }
 
+    def tenants_bytes(self) -> dict[str, int]:
+        return self._index.tenants_bytes()
+
     def put_note(self, key: str, note: bytes) -> None:
         self._index.put_note(key, note)
 
@@ -120,7 +123,8 @@ class Hf3fsStore(Backend):
             except OSError:  # Not after a time-out: 3FS may still write to the slots, so they stay reserved.
                 self._index.abandon(stamp)
                 raise
-        return self._index.confirm(stamp, chain.pages, chain.credit_s)
+        limit = chain.tenant_capacity_bytes // slot_bytes(length) if chain.tenant_capacity_bytes else None
+        return self._index.confirm(stamp, chain.pages, chain.credit_s, limit)
 
     def _open_files(self, access: int) -> SlotFiles:
         """For one call. A network mount shows a machine's writes to those who open after it has closed.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvtier.backends.base import Put
+from kvtier.backends.base import Put, tenant_of
 
 
 class Page(NamedTuple):
@@ -27,6 +27,8 @@ class Chain:
     def __init__(self, values: Sequence[Put], ancestors: Sequence[str]) -> None:
         self._ancestors, self._start = ancestors, values[0].position if values and ancestors else 0
         self.credit_s = max((value.credit_s for value in values), default=0.0)
+        self.tenant = tenant_of(values[0].key) if values else ""
+        self.tenant_capacity_bytes = values[0].tenant_capacity_bytes if values else 0
         pages: dict[str, Page] = {}
         previous, previous_position = page_of(ancestors[-1]) if ancestors else None, 0
         for value in values:

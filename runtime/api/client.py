@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 MAX_LABEL_BYTES = 4096
 MAX_CHECKPOINTS = 1024
 _GRACE_S = 30.0  # beyond an operation's own deadline, after which the controller itself must be stuck
+_TENANT = re.compile(r"[^\x00-\x1f]{0,256}")
 _PUBLIC, _PLAIN = Namespace(), LeaseOptions()
 
 
@@ -69,6 +71,7 @@ class Client(ABC):
         *,
         salt: str = "",
         adapter: str = "",
+        tenant: str = "",
         spans: Iterable[Span] = (),
         limit: int | None = None,
         priority: int = 0,
@@ -78,8 +81,9 @@ class Client(ABC):
     ) -> Lease:
         """Begin a request, and start to fetch its prefix from storage. Holds no device page.
 
-        Requests share pages only if their `salt` and `adapter` agree. A span `(start, end, digest)` says
-        what placeholder tokens stand for. At most `limit` tokens are reused: by default all but the last.
+        Requests share pages only if their `tenant`, `salt` and `adapter` agree. A span
+        `(start, end, digest)` says what placeholder tokens stand for. At most `limit` tokens are reused: by
+        default all but the last.
         `store=False` keeps its pages out of storage. `resumed` says that it carries on a retracted
         request, whose own pages are no sign of reuse. `checkpoints` are positions that later requests
         will want to resume from, such as the end of a system prompt.
@@ -87,7 +91,7 @@ class Client(ABC):
         options, positions = _PLAIN, tuple(map(operator.index, checkpoints))
         if priority != 0 or resumed or not store or positions:
             options = LeaseOptions(operator.index(priority), bool(store), bool(resumed), positions)
-        return self.open_prompt(_prompt(tokens, salt, adapter, spans), options, limit)
+        return self.open_prompt(_prompt(tokens, salt, adapter, tenant, spans), options, limit)
 
     def open_prompt(
         self, prompt: ops.Prompt, options: LeaseOptions = _PLAIN, limit: int | None = None
@@ -148,6 +152,7 @@ class Client(ABC):
         *,
         salt: str = "",
         adapter: str = "",
+        tenant: str = "",
         spans: Iterable[Span] = (),
         limit: int | None = None,
     ) -> dict[str, Any]:
@@ -155,24 +160,35 @@ class Client(ABC):
 
         It moves nothing, and counts as no use.
         """
-        prompt = _prompt(tokens, salt, adapter, spans)
+        prompt = _prompt(tokens, salt, adapter, tenant, spans)
         return dict(self._call(ops.Lookup(prompt=prompt, limit=_limit(limit, prompt))))
 
     def prefetch(
-        self, tokens: Ints, *, salt: str = "", adapter: str = "", spans: Iterable[Span] = ()
+        self, tokens: Ints, *, salt: str = "", adapter: str = "", tenant: str = "", spans: Iterable[Span] = ()
     ) -> Pending[dict[str, Any]]:
         """Bring a prefix's whole pages from storage into memory. The result has the form of `lookup`'s."""
-        return self.submit(ops.Prefetch(prompt=_prompt(tokens, salt, adapter, spans)))
+        return self.submit(ops.Prefetch(prompt=_prompt(tokens, salt, adapter, tenant, spans)))
 
     def pin(
-        self, tokens: Ints, ttl_s: float, *, salt: str = "", adapter: str = "", spans: Iterable[Span] = ()
+        self,
+        tokens: Ints,
+        ttl_s: float,
+        *,
+        salt: str = "",
+        adapter: str = "",
+        tenant: str = "",
+        spans: Iterable[Span] = (),
     ) -> int:
         """Keep what is cached of a prefix in memory for `ttl_s`. Returns the tokens pinned."""
-        return int(self._call(ops.Pin(prompt=_prompt(tokens, salt, adapter, spans), ttl_s=float(ttl_s))))
+        return int(
+            self._call(ops.Pin(prompt=_prompt(tokens, salt, adapter, tenant, spans), ttl_s=float(ttl_s)))
+        )
 
-    def unpin(self, tokens: Ints, *, salt: str = "", adapter: str = "", spans: Iterable[Span] = ()) -> int:
+    def unpin(
+        self, tokens: Ints, *, salt: str = "", adapter: str = "", tenant: str = "", spans: Iterable[Span] = ()
+    ) -> int:
         """End the pin that was made with the same arguments. Returns the tokens that it held."""
-        return int(self._call(ops.Unpin(prompt=_prompt(tokens, salt, adapter, spans))))
+        return int(self._call(ops.Unpin(prompt=_prompt(tokens, salt, adapter, tenant, spans))))
 
     def stats(self) -> dict[str, Any]:
         return dict(self._call(ops.Stats()))
@@ -195,6 +211,14 @@ class Client(ABC):
         """Remove this model's records."""
         self._call(ops.ClearStorage())
 
+    def set_tenants(self, tenants: Mapping[str, Mapping[str, Any]]) -> None:
+        """Give tenants a `memory_share`, a `storage_capacity` or a `ttl_s`. All others get the defaults."""
+        self._call(ops.SetTenants(tenants=tenants))  # type: ignore[arg-type]
+
+    def clear_tenant(self, tenant: str) -> None:
+        """Remove its pages from every tier, whichever model they are of. Its open leases cache no more."""
+        self._call(ops.ClearTenant(tenant=tenant))
+
     def set_storage(self, **settings: Any) -> None:
         """Change the store, its options or the write and prefetch policies, whole or not at all.
 
@@ -205,8 +229,8 @@ class Client(ABC):
         )
 
 
-def _prompt(tokens: Ints, salt: str, adapter: str, spans: Iterable[Span]) -> ops.Prompt:
-    namespace = _PUBLIC if salt == "" == adapter else Namespace(salt, adapter)
+def _prompt(tokens: Ints, salt: str, adapter: str, tenant: str, spans: Iterable[Span]) -> ops.Prompt:
+    namespace = _PUBLIC if salt == adapter == tenant == "" else Namespace(salt, adapter, tenant=tenant)
     spans = [(operator.index(start), operator.index(end), content) for start, end, content in spans]
     return ops.Prompt(pack(tokens, "tokens"), namespace, spans)
 
@@ -215,6 +239,8 @@ def _check(prompt: ops.Prompt) -> ops.Prompt:
     if prompt.namespace is not _PUBLIC:
         check_label("salt", prompt.namespace.salt)
         check_label("adapter", prompt.namespace.label)
+        if not _TENANT.fullmatch(check_label("tenant", prompt.namespace.tenant)):
+            raise Misuse("tenant must have at most 256 characters, and no control character")
     if not prompt.tokens or not isinstance(prompt.tokens, bytes):
         raise Misuse("a prompt needs at least one token")
     for start, end, content in prompt.spans:

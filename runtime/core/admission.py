@@ -6,15 +6,17 @@ from kvtier.runtime.core.checkpoints import Checkpoints
 from kvtier.runtime.core.demotion import Demotion
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.leases import Lease, Purpose
+from kvtier.runtime.core.owners import DEVICE
 from kvtier.runtime.core.patience import LONGEST_WAIT_S
 from kvtier.runtime.core.prefetch import Prefetch
 from kvtier.runtime.core.resuming import Resuming
 from kvtier.runtime.core.tiers import device_pages
 from kvtier.runtime.core.transfers import STALL_S, Transfers
 from kvtier.runtime.core.tree import Node, locate, path
-from kvtier.runtime.faults import Fault
+from kvtier.runtime.faults import HUNG_S, Fault
 
 LONGEST_PENDING_S = 1.5 * LONGEST_WAIT_S
+_OTHER_CLIENT_S = 0.1
 _RUN, _LOOK = Purpose.RUN, Purpose.LOOK
 _QUESTIONS = (Kind.PROBE, Kind.SEARCH)
 
@@ -86,7 +88,12 @@ class Admission:
             if now_s >= transfers.stuck_s(writing):
                 transfers.cancel(writing)  # so that its pages can be computed and saved anew
                 return self.advance(lease)
-            self._turn.wake_at(transfers.stuck_s(writing))
+            is_anothers = writing.client and writing.client != lease.client
+            until_s = transfers.stuck_s(writing, _OTHER_CLIENT_S if is_anothers else HUNG_S)
+            if now_s < until_s:
+                self._turn.wake_at(until_s)
+            else:  # that client may be frozen
+                writing, lease.may_fetch, lease.miss_reason = None, False, "timed_out"
         reach = run[-1] if run else tail
         if run or lease.held:
             tiers.hold_for(lease, (reach, tail.end) if run else None)
@@ -237,6 +244,9 @@ class Admission:
 
     def _set_promise(self, lease: Lease, count: int) -> None:
         self.promised += count - lease.promised
+        lease.owner.tenant.promised += count - lease.promised
+        if self._tiers.shared and count != lease.promised:
+            self._tiers.shared[DEVICE].changed[lease.owner.tenant] = None
         lease.promised = count
 
     def _promise(self, lease: Lease, count: int) -> bool:

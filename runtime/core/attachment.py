@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
-from kvtier.runtime.config import StorageConfig, StorageTuning
+from kvtier.runtime.config import StorageConfig, StorageTuning, TenantLimits, check_capacities
 from kvtier.runtime.core.jobs import Kind, Report
+from kvtier.runtime.core.owners import Tenant
 from kvtier.runtime.core.state import State
 from kvtier.runtime.core.tasks import NOBODY, Task
-from kvtier.runtime.operations import SetStorage
+from kvtier.runtime.errors import Misuse
+from kvtier.runtime.operations import ClearTenant, SetStorage
 from kvtier.runtime.store.changes import KEY_FILE, changed_options
 
 _BACKEND, _OPTIONS = "hicache_storage_backend", "hicache_storage_backend_extra_config"
@@ -38,10 +39,23 @@ class Attachment:
         """Memory may hold pages that came through a codec, or were computed after such pages."""
         self._key_file = config.hicache_storage_backend_extra_config.get(KEY_FILE)
         self._retry_s = 0.0
+        self._tenants: Mapping[str, TenantLimits] = {}
         if missing:
             self._turn.wake_at(self._retry_s)
 
+    def set_tenants(self, tenants: Mapping[str, TenantLimits]) -> None:
+        try:
+            for config in (self.config, self._new) if self.tasks else (self.config,):
+                check_capacities(tenants, config.hicache_storage_backend)
+        except ValueError as error:
+            raise Misuse(str(error)) from None
+        self._state.tenants.configure(tenants)
+        self._tenants = tenants
+
     def request(self, task: Task) -> None:
+        if tenant := self._tenant_of(task):
+            tenant.clearing += 1
+            self._state.tenants.retire(lambda owner: owner.tenant is tenant)
         if self.tasks and self.tasks[0].client == NOBODY:
             self._end()
         self.tasks.append(task)
@@ -52,20 +66,35 @@ class Attachment:
         while self.tasks and self._step is None:
             self._begin(self.tasks[0])
         if self._step is Kind.CLEAR and not self._job:
-            jobs = self._state.transfers.jobs.values()
-            if not any(job.kind is Kind.BACKUP and job.id > self._swapped_at for job in jobs):
-                self._job = self._turn.order(Kind.CLEAR)  # only now, or their pages would come back
+            self._clear(self.tasks[0])
+
+    def _tenant_of(self, task: Task) -> Tenant | None:
+        operation = task.operation
+        return self._state.tenants.get(operation.tenant) if isinstance(operation, ClearTenant) else None
+
+    def _clear(self, task: Task) -> None:
+        """Only once the backups have ended, or their pages would come back. So would a read's, locally."""
+        tenant = self._tenant_of(task)
+        kinds = (Kind.BACKUP, Kind.PREFETCH) if tenant else (Kind.BACKUP,)
+        for job, owner in self._state.transfers.owners.items():
+            if job.kind in kinds and job.id > self._swapped_at and tenant in (None, owner.tenant):
+                return
+        names = [tenant.name] if tenant else list(self._state.tenants.named)
+        self._job = self._turn.order(Kind.CLEAR, {"tenants": names}, "" if tenant else task.model)
 
     def _begin(self, task: Task) -> None:
         if isinstance(task.operation, SetStorage):
             self._begin_change(task.operation)
+        elif self.config.hicache_storage_backend == "none" and self._tenant_of(task):
+            self._end().finish()
         elif self.config.hicache_storage_backend == "none":
             self._end().fail("no storage backend is attached", "misuse")
         elif self.missing:
             self._end().fail("the store cannot be opened, so it cannot be cleared")
         else:
             self._step = Kind.CLEAR
-            self._state.set_storage(False)
+            if not self._tenant_of(task):
+                self._state.set_storage(False)
 
     def _begin_change(self, change: SetStorage) -> None:
         old = {name: getattr(self.config, name) for name in StorageConfig.model_fields}
@@ -75,7 +104,8 @@ class Attachment:
         options = changed_options(self._last_options.get(backend, {}) | sealed, change.option_changes)
         try:
             self._new = StorageConfig.model_validate(old | {_OPTIONS: options} | change.settings)
-        except ValidationError as error:
+            check_capacities(self._tenants, backend)
+        except ValueError as error:
             return self._end().fail(error, "misuse")
         if _store(self._new) == _store(self.config) and not (self.missing and _BACKEND in change.settings):
             self._apply()
@@ -109,7 +139,7 @@ class Attachment:
                 if task is self.tasks[0]:
                     self._end()
                 else:
-                    self.tasks.remove(task)
+                    self._leave(task)
                 task.time_out()
         if self.missing and not self.tasks:
             if self._turn.now_s < self._retry_s:
@@ -128,12 +158,18 @@ class Attachment:
                 self._has_lossy_pages = False
             self._apply()
             self.missing = False
-        if step in (Kind.SWAP, Kind.CLEAR):
+        if step in (Kind.SWAP, Kind.CLEAR) and not self._tenant_of(self.tasks[0]):
             self._state.set_storage(self.config.hicache_storage_backend != "none")
         if self.missing:
             self._retry_s = self._turn.now_s + _RETRY_S
             self._turn.wake_at(self._retry_s)
-        return self.tasks.popleft()
+        return self._leave(self.tasks[0])
+
+    def _leave(self, task: Task) -> Task:
+        self.tasks.remove(task)
+        if tenant := self._tenant_of(task):
+            tenant.clearing -= 1
+        return task
 
     def _apply(self) -> None:
         self.config = config = self._new

@@ -27,6 +27,7 @@ def check(state: State) -> None:
     _check_candidates(state, nodes)
     _check_jobs(state, nodes)
     _check_leases(state)
+    _check_tenants(state, nodes)
 
 
 def _roots(state: State) -> list[Node]:
@@ -73,7 +74,7 @@ def _check_tree(state: State, nodes: list[Node]) -> None:
 
 def _check_pages(state: State, nodes: list[Node]) -> None:
     tiers = state.tiers
-    device, host = list(tiers.device.free), list(tiers.host.free)
+    device, host = list(tiers.device.free), list(tiers.host.free + tiers.host.aside)
     for node in nodes:
         device += node.device or ()
         host += node.host or ()
@@ -89,6 +90,8 @@ def _check_pages(state: State, nodes: list[Node]) -> None:
             host += job.host[job.good :]
     _require(sorted(device) == list(range(tiers.device.capacity)), "each device page is in one place")
     _require(sorted(host) == list(range(tiers.host.capacity)), "each host page is in one place")
+    allowed = tiers.host.allowed
+    _require(not allowed or all(allowed[page] for page in tiers.host.free), "free pages are allowed")
     cached = sum(len(node.device or ()) for node in nodes if not node.pins)
     _require(tiers.device_cached == cached, "cached device pages are counted")
     cached = sum(len(node.host or ()) for node in nodes if not node.host_pins)
@@ -212,3 +215,19 @@ def _check_leases(state: State) -> None:
             cached = lease.cached if state.options.paged else 0
             _require(lease.tail and cached <= lease.tail.end <= len(lease.pages), "a hit stays pinned")
             _require(min(lease.tiers()) >= 0, "the tiers' shares make up a hit")
+
+
+def _check_tenants(state: State, nodes: list[Node]) -> None:
+    counts = {tenant: [0, 0, 0] for tenant in state.tenants.named.values()}
+    for node in nodes:
+        tenant = node.owner.tenant
+        counts[tenant][0] += len(node.device or ())
+        counts[tenant][1] += len(node.host or ())
+        _require(not node.start or node.owner == node.parent.owner, "a prefix has one owner")
+        _require(not node.alive or node.born_s + tenant.ttl_s >= state.turn.wake_s, "pages expire on time")
+    for lease in state.leases:
+        counts[lease.owner.tenant][2] += lease.promised
+    counted = {tenant: [*tenant.pages, tenant.promised] for tenant in counts}
+    _require(counts == counted, "each tenant's pages are counted")
+    for leaves in state.tiers.shared:
+        _require(bool(leaves.first()) == bool(leaves.members), "some tenant gives way")

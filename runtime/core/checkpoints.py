@@ -151,7 +151,7 @@ class Checkpoints:
         if not (held := _admitted(lease, Purpose.HOLD).held):
             raise Misuse("the lease has no hit, and so no checkpoint")
         self._check_count(lease.cached, pages)
-        job = self._transfers.begin(Kind.LOAD, held[1], len(pages), held[0])
+        job = self._transfers.begin(Kind.LOAD, held[1], len(pages), lease.owner, held[0])
         job.device, job.host, job.external = pages, host_pages(path(*held)), True
         self._tiers.pin_host(*held)
         return job

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from kvtier.runtime.core.allocator import Pages, page_ids
-from kvtier.runtime.faults import Fault, Retention
+from kvtier.runtime.faults import Fault, Retention, Tenancy
 
 
 class Kind(Enum):
@@ -52,13 +52,14 @@ class Order:
     hashes: bytes | bytearray = b""
     """Of its pages. A backup has its whole chain's, in a buffer that later backups may lengthen."""
     settings: dict[str, Any] | None = None
-    """The fields of a `StorageConfig`, for `OPEN`."""
+    """The fields of a `StorageConfig`, for `OPEN`. For `CLEAR`, the `tenants` that it concerns."""
     credit_s: float = 0.0
     """A backup or a touch counts as a use so much later than it is. It is never positive."""
     exact_from: int = sys.maxsize
     """The place in the chain at which a checkpoint begins, which no codec may touch."""
     earlier: bytes = b""
     """The hashes of the pages before a prefetch's own, if a local store needs them to chain those."""
+    tenant: Tenancy | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -68,6 +69,8 @@ class Job(Order):
     began_s: float = 0.0
     external: bool = False
     """Its device pages are an engine's own."""
+    client: int = 0
+    """Who carries it out, if not the ranks."""
     good: int = 0
     cancelled: bool = False
     local: int = 0
@@ -98,3 +101,5 @@ class Report(NamedTuple):
     """How many of the good pages the local store supplied."""
     retention: Retention | None = None
     """None while the store has room."""
+    age_s: float = 0.0
+    """Since the oldest page that a prefetch has read was computed, if they are a tenant's."""

@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.core.jobs import Job
+from kvtier.runtime.core.owners import Owner
 from kvtier.runtime.core.tree import Node
 from kvtier.runtime.keys import Key
 from kvtier.runtime.operations import LeaseOptions
@@ -84,8 +85,10 @@ class Lease:
     """Where its last match ended, and its next begins if that node is still alive."""
     purpose: Purpose
     options: LeaseOptions
+    owner: Owner
+    opened_s: float
     insert: bool = True
-    opened_s: float = 0.0
+    client: int = 0
     resume: Resume | None = None
 
     pending: bool = False
@@ -145,6 +148,13 @@ class Lease:
             resume.limit, resume.ceiling = min(resume.limit, pages), min(resume.ceiling, pages)
         elif pages < self.limit:
             self.limit = pages
+
+    def forget_findings(self) -> None:
+        """What it has found in memory is gone."""
+        self.device_at_open = self.memory_at_open = self.host_to = self.fetched_to = 0
+        self.fetched_from = None
+        if self.resume:
+            self.resume.on_device = self.resume.in_memory = 0
 
     def tiers(self) -> tuple[int, int, int]:
         """Its cached pages by the tier that held them when it was opened: device, host, storage.

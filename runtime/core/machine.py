@@ -17,6 +17,7 @@ from kvtier.runtime.core.keeping import Recall, Recalled, Remember
 from kvtier.runtime.core.leases import Lease, Resume
 from kvtier.runtime.core.operations import Operations
 from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.owners import Owner
 from kvtier.runtime.core.state import State
 from kvtier.runtime.core.tasks import Carry, Describe, Task, Tell
 from kvtier.runtime.core.tiers import Change
@@ -52,6 +53,12 @@ class Tick:
     """The time has reached `Core.wake_s`."""
 
 
+class AllowHost(NamedTuple):
+    """As in `Allocator.allowed`. Pages that are held stay in use; send it again until they are aside."""
+
+    allowed: bytes
+
+
 class Restate:
     """Publish all that each tier holds, and from now on each change."""
 
@@ -69,7 +76,7 @@ class Record(NamedTuple):
     opened_s: float
 
 
-Event = Asked | Report | Joined | Left | Tick | Restate | Recalled
+Event = Asked | Report | Joined | Left | Tick | Restate | Recalled | AllowHost
 Instruction = Tell | Order | Cancel | Describe | Carry | Publish | Record | Remember | Recall
 
 
@@ -77,6 +84,8 @@ Instruction = Tell | Order | Cancel | Describe | Carry | Publish | Record | Reme
 class _Client:
     number: int
     copies: bool
+    model: str
+    """Its name."""
     leases: dict[int, Lease] = field(default_factory=dict)
     jobs: set[int] = field(default_factory=set)
 
@@ -92,6 +101,7 @@ class Core:
         self.clients: dict[int, _Client] = {}
         self._turn = self.state.turn
         self._model, self._turn.model = model, model.name
+        self._is_mixed = False  # whether the tree may have pages of several models
         self._asks: dict[Lease, tuple[int, messages.Admit]] = {}  # the last that is unanswered, and whose
         # By job: who asked, the request's id, and for a checkpoint the tokens that it stands for.
         self._transfers: dict[int, tuple[int, int, int]] = {}
@@ -110,13 +120,16 @@ class Core:
         elif isinstance(event, Report):
             self._take(event)
         elif isinstance(event, Joined):
-            self.clients[event.client] = _Client(event.client, event.copies)
+            self.clients[event.client] = client = _Client(event.client, event.copies, turn.model)
             if event.model_id is not None:
-                self._set_model_id(event.client, event.model_id)
+                self._set_model_id(client, event.model_id, is_joining=True)
         elif isinstance(event, Left):
             self._leave(self.clients[event.client])
         elif isinstance(event, Restate):
             tiers.restate()
+        elif isinstance(event, AllowHost):
+            self.state.allow_host(event.allowed)
+            self._follow_up()
         elif isinstance(event, Recalled):
             self.state.keeping.recalled(event.learned)
         while now_s >= turn.wake_s:
@@ -205,10 +218,9 @@ class Core:
             case messages.Open(number):
                 if len(client.leases) >= MAX_LEASES or number in client.leases:
                     raise Misuse(f"a client can have {MAX_LEASES} leases open, each with its own number")
-                lease = client.leases[number] = state.open(
-                    self._key(command.prompt), command.limit, command.options
-                )
-                lease.opened_s = self._turn.now_s
+                key, owner = self._owned(client.model, command.prompt)
+                lease = client.leases[number] = state.open(key, command.limit, command.options, None, owner)
+                lease.client = client.number
                 matched = lease.resume.in_memory if lease.resume else lease.memory_at_open
                 self._tell(client.number, messages.Opened(number, matched * size))
             case messages.Admit(number):
@@ -236,7 +248,7 @@ class Core:
                 copied[1] += command.seconds
                 self._take(Report(job_id, good))
             case ops.Operation():
-                self._operate(Task(self._turn, client.number, command))
+                self._operate(Task(self._turn, client.number, command, client.model))
             case messages.Renew(number):
                 state.checkpoints.renew(_lease(client, number))
             case messages.CommitCheckpoint(number):
@@ -249,7 +261,9 @@ class Core:
                 self._await(client, request, job, command.tokens)
 
     def _count(self, lease: Lease) -> None:
-        self.operations.hits.add(lease.prompt_tokens, self.state.reuse(lease))
+        self.operations.hits.add(lease.prompt_tokens, reuse := self.state.reuse(lease))
+        if name := lease.owner.tenant.name:
+            self.state.tenants.hits[name].add(lease.prompt_tokens, reuse)
         if self.state.options.tracing:
             data, at = bytes(lease.key.data), lease.prompt_tokens * TOKEN_BYTES
             later = data[at : lease.committed_tokens * TOKEN_BYTES]
@@ -261,6 +275,7 @@ class Core:
         self._transfers[job.id] = (client.number, request, position)
         if client.copies:  # so the job goes to the client, not to the ranks
             client.jobs.add(job.id)
+            job.client = client.number
             instructions = self._turn.instructions
             at = next(at for at in reversed(range(len(instructions))) if instructions[at] is job)
             copy = messages.Copy(
@@ -270,7 +285,9 @@ class Core:
 
     def _operate(self, task: Task) -> None:
         operations = self.operations
-        if len(operations) >= _MAX_OPERATIONS:
+        if len(operations) >= _MAX_OPERATIONS and not isinstance(
+            task.operation, ops.SetModelId | ops.SetTenants
+        ):
             return task.fail(f"{_MAX_OPERATIONS} operations are already under way")
         match operation := task.operation:
             case ops.Stats():
@@ -278,45 +295,62 @@ class Core:
             case ops.Drain():
                 operations.drain(task)
             case ops.Lookup():
-                operations.look_up(task, self._key(operation.prompt), operation.limit)
+                operations.look_up(task, *self._owned(task.model, operation.prompt), operation.limit)
             case ops.Prefetch() | ops.Pin():
-                operations.warm(task, self._key(operation.prompt))
+                operations.warm(task, *self._owned(task.model, operation.prompt))
             case ops.Unpin():
-                operations.unpin(task, self._key(operation.prompt))
+                operations.unpin(task, self._owned(task.model, operation.prompt)[0])
             case ops.ListPins():
-                operations.list_pins(task, operation.salt)
-            case ops.ClearStorage() | ops.SetStorage():
+                operations.list_pins(task, operation.salt, operation.tenant)
+            case ops.ClearStorage() | ops.SetStorage() | ops.ClearTenant():
                 self.attachment.request(task)
+            case ops.SetTenants():
+                self.attachment.set_tenants(operation.tenants)
+                task.finish()
             case ops.Flush():
                 self.state.flush()
                 task.finish()
             case ops.SetModelId():
-                self._set_model_id(task.client, operation.model_id)
+                self._set_model_id(self.clients[task.client], operation.model_id)
                 task.finish()
             case ops.GetBlob() if self.state.options.storage:
-                self._turn.instructions.append(Carry(task.client, operation, self._turn.model))
+                if (tenant := self.state.tenants.get(operation.namespace.tenant)).clearing:
+                    return task.finish()
+                self._turn.instructions.append(Carry(task.client, operation, task.model, tenant.tenancy(0)))
             case ops.Sync() | ops.GetBlob():
                 task.finish()
             case _:
                 raise Misuse(f"a cache has no operation {type(operation).__name__}")
 
-    def _key(self, prompt: ops.Prompt) -> Key:
+    def _owned(self, name: str, prompt: ops.Prompt) -> tuple[Key, Owner]:
+        """`name` is the model's."""
         if not prompt.tokens or len(prompt.tokens) % TOKEN_BYTES:
             raise Misuse("a prompt needs at least one token")
-        mark, model = prompt.namespace.mark(self._turn.model), self._model
-        return Key(prompt.tokens, mark, model.page_size, prompt.spans, model.bigram)
+        namespace, model = prompt.namespace, self._model
+        key = Key(prompt.tokens, namespace.mark(name), model.page_size, prompt.spans, model.bigram)
+        return key, Owner(name, self.state.tenants.get(namespace.tenant))
 
-    def check_model_id(self, client: int, model_id: str) -> None:
-        if model_id != self._model.id and self.clients.keys() - {client}:
-            raise Misuse("the model_id differs from the one that this cache's other clients use")
-
-    def _set_model_id(self, client: int, model_id: str) -> None:
-        self.check_model_id(client, model_id)
-        if model_id != self._model.id:
-            self._model = replace(self._model, id=model_id)
-            self._turn.model = self._model.name
-            self.state.flush(stale=True)
-            self._follow_up()
+    def _set_model_id(self, client: _Client, model_id: str, is_joining: bool = False) -> None:
+        """Other clients keep theirs. Pages that none can ask for go, unless their engine may come back."""
+        state, old, new = self.state, client.model, replace(self._model, id=model_id).name
+        if new == old:
+            return
+        client.model = new
+        others = {each.model for each in self.clients.values() if each is not client}
+        self._is_mixed |= bool(others) or (is_joining and not state.options.device_pages)
+        if not self._is_mixed:
+            self._turn.model = new
+            state.flush(stale=True)
+            return self._follow_up()
+        if is_joining or old in others:
+            state.tenants.outdate(client.leases.values())
+        else:
+            state.tenants.retire(lambda owner: owner.model == old)
+        if old == self._turn.model and not (is_joining and old in others):
+            self._turn.model = new
+            if state.tiers.changes is not None:
+                state.tiers.restate()
+        self._follow_up()
 
 
 def _lease(client: _Client, number: int) -> Lease:

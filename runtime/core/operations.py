@@ -11,11 +11,12 @@ from kvtier.runtime.core.attachment import Attachment
 from kvtier.runtime.core.hits import Hits
 from kvtier.runtime.core.jobs import Job, Kind, Report
 from kvtier.runtime.core.leases import Lease, Purpose
+from kvtier.runtime.core.owners import Owner
 from kvtier.runtime.core.state import State
 from kvtier.runtime.core.tasks import Describe, Task
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.keys import TOKEN_BYTES, Key, digest
-from kvtier.runtime.operations import Lookup, Namespace, Pin
+from kvtier.runtime.operations import Drain, Lookup, Namespace, Pin
 
 
 @dataclass
@@ -45,16 +46,16 @@ class Operations:
 
     # Through a lease
 
-    def look_up(self, task: Task, key: Key, limit: int | None) -> None:
-        lease = self._state.open(key, limit, purpose=Purpose.LOOK)
+    def look_up(self, task: Task, key: Key, owner: Owner, limit: int | None) -> None:
+        lease = self._state.open(key, limit, purpose=Purpose.LOOK, owner=owner)
         self.leases[lease] = task
         self._state.admission.ask(lease, task.operation.timeout_s)
 
-    def warm(self, task: Task, key: Key) -> None:
+    def warm(self, task: Task, key: Key, owner: Owner) -> None:
         """For a prefetch or a pin, which serve longer prompts too, and so take every whole page."""
         if isinstance(pin := task.operation, Pin) and not 0 < pin.ttl_s < math.inf:
             raise Misuse(f"a pin's time to live must be a positive number of seconds, not {pin.ttl_s}")
-        lease = self._state.open(key, len(key.data) // TOKEN_BYTES, purpose=Purpose.WARM)
+        lease = self._state.open(key, len(key.data) // TOKEN_BYTES, purpose=Purpose.WARM, owner=owner)
         self.leases[lease] = task
         self._turn.wake_at(task.deadline_s)
         self._state.admit(lease)
@@ -83,11 +84,11 @@ class Operations:
         task.finish(self._state.pins.remove(_pin_name(key)) * self._state.options.page_size)
         self._state.move_on()
 
-    def list_pins(self, task: Task, salt: str) -> None:
+    def list_pins(self, task: Task, salt: str, tenant: str) -> None:
         listed = []
         for name, (_, until_s, pages) in self._state.pins.entries.items():
             namespace, tokens = self._pinners.get(name, (None, 0))
-            if namespace and namespace.salt == salt:
+            if namespace and (namespace.salt, namespace.tenant) == (salt, tenant):
                 sizes = {"prompt_tokens": tokens, "pinned_tokens": pages * self._state.options.page_size}
                 listed.append(sizes | {"extra_key": namespace.label, "ttl_s": until_s - self._turn.now_s})
         task.finish(listed)
@@ -108,6 +109,18 @@ class Operations:
         self.drains[task] = _Queued(state.tiers.unsaved.ticket, writes)
         self._turn.wake_at(task.deadline_s)
         state.keeping.remember()
+        self._give_up_on_others()
+
+    def _give_up_on_others(self) -> None:
+        """A drain does not wait for the stuck copies of another client, which may be frozen."""
+        transfers = self._state.transfers
+        for task, queued in self.drains.items():
+            for job in queued.writes:
+                if job.client not in (0, task.client) and job.id in transfers.jobs and not job.cancelled:
+                    if self._turn.now_s >= transfers.stuck_s(job):
+                        transfers.cancel(job)
+                    else:
+                        self._turn.wake_at(transfers.stuck_s(job))
 
     def end_drains(self) -> None:
         """In the order of their arrival, since each waits for all that those before it do."""
@@ -123,7 +136,8 @@ class Operations:
             if state.touches.rounds < queued.touch_rounds:
                 return
             del self.drains[task]
-            task.finish(state.tiers.unsaved.tally() * state.options.page_size)
+            tallies = isinstance(task.operation, Drain) and task.operation.tallies
+            task.finish(state.tiers.unsaved.tally() * state.options.page_size if tallies else 0)
 
     # Stats
 
@@ -154,6 +168,8 @@ class Operations:
             "skipped_tokens": self._state.keeping.skipped_pages * self._state.options.page_size,
         }
         stats["requests"] = self.hits.report()
+        if self._state.tiers.shared:
+            stats["tenants"] = self._state.tenants.stats()
         stats["transfers"] = {kind: tuple(copied) for kind, copied in self.copied.items()}
         self._turn.instructions.append(Describe(task.client, task.operation.id, stats))
 
@@ -165,6 +181,7 @@ class Operations:
         for task in [task for task in self.drains if task.is_late()]:
             del self.drains[task]
             task.time_out()
+        self._give_up_on_others()
         for lease, task in list(self.leases.items()):
             if lease.pending and not isinstance(task.operation, Lookup) and task.is_late():
                 self._state.close(lease)

@@ -49,8 +49,11 @@ class Options:
                     f"model's checkpoints; max_total_tokens must be at least {least * self.page_size}"
                 )
             self.lease_pages = self.device_pages - least + 1 if self.paged else 2**31 // self.page_size - 1
-        self.piece_pages = max(1, self.host_pages // (8 if self.host_tier else 4))
+
+    @property
+    def piece_pages(self) -> int:
         """Pages go to storage in pieces, and a slow or hung store can pin no more than two."""
+        return max(1, self.host_pages // (8 if self.host_tier else 4))
 
     def tune(self, config: StorageConfig) -> None:
         tuning = StorageTuning.model_validate(config.hicache_storage_backend_extra_config)

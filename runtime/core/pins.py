@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 
+from kvtier.runtime.core.owners import Tenant
 from kvtier.runtime.core.transfers import Transfers
 from kvtier.runtime.core.tree import Node, locate, path
 from kvtier.runtime.errors import Misuse
@@ -22,9 +24,6 @@ class Pins:
         self._transfers, self._tiers, self._turn = transfers, transfers.tiers, transfers.turn
         self._page_size = options.page_size
         self.on_host = options.host_tier
-        self._budget = int(
-            (options.host_pages if self.on_host else options.device_pages) * options.pin_fraction
-        )
         self.entries: dict[Hashable, tuple[Node, float, int]] = {}
         """Each pin's tail, its end in time, and the pages of tokens that it keeps."""
         self.awaited: dict[Hashable, tuple[int, bytes, float]] = {}
@@ -39,8 +38,10 @@ class Pins:
         if not tail.alive or not tail.end:
             return 0
         others = self.pages - (self.entries[name][0].end if name in self.entries else 0)
-        if others + tail.end > self._budget:
-            asked, left = tail.end * self._page_size, (self._budget - others) * self._page_size
+        options = self._transfers.options
+        budget = int((options.host_pages if self.on_host else options.device_pages) * options.pin_fraction)
+        if others + tail.end > budget and not self._take_share(name, tail, others + tail.end - budget):
+            asked, left = tail.end * self._page_size, max(0, budget - others) * self._page_size
             raise Misuse(f"a pin of {asked} tokens exceeds the {left} left of the budget (pin_fraction)")
         if self.on_host:
             tiers.pin_host(tail, 0)
@@ -55,6 +56,32 @@ class Pins:
         self.pages += tail.end
         self._turn.wake_at(until_s)
         return boundary or tail.end
+
+    def _take_share(self, name: Hashable, tail: Node, lacking: int) -> bool:
+        """End pins of tenants that have more than this one would, if that makes the room."""
+        if not self._tiers.shared:
+            return False
+        own, pages, ended = tail.owner.tenant, self.pages_by_tenant(), []
+        pages[own] += tail.end - (self.entries[name][0].end if name in self.entries else 0)
+        others: dict[Tenant, list[Hashable]] = {}
+        for other, (node, _, _) in sorted(self.entries.items(), key=lambda entry: -entry[1][1]):
+            others.setdefault(node.owner.tenant, []).append(other)
+        while lacking > 0:
+            fullest = max([own, *others], key=lambda tenant: pages[tenant] / tenant.weight)
+            if fullest is own:
+                return False
+            ended.append(others[fullest].pop())
+            pages[fullest] -= (count := self.entries[ended[-1]][0].end)
+            lacking -= count
+        for other in ended:
+            self.remove(other)
+        return True
+
+    def pages_by_tenant(self) -> Counter[Tenant]:
+        pages = Counter[Tenant]()
+        for tail, _, _ in self.entries.values():
+            pages[tail.owner.tenant] += tail.end
+        return pages
 
     def ask(self, name: Hashable, boundary: int, prefix: bytes, until_s: float) -> None:
         self.awaited[name] = (boundary, prefix, until_s)

@@ -78,7 +78,7 @@ class Prefetch:
     def probe(self, lease: Lease, reach: Node) -> Job:
         """Ask first, so that a prompt that storage lacks evicts nothing from the host."""
         tree, size = self._tiers.tree, self._tiers.tree.page_bytes
-        job = self._transfers.begin(Kind.PROBE, reach.end, lease.limit - reach.end)
+        job = self._transfers.begin(Kind.PROBE, reach.end, lease.limit - reach.end, lease.owner)
         data = lease.key.data[reach.end * size : lease.limit * size]
         job.hashes = chain(tree.last_hash(reach), data, size, lease.key.marks, reach.end)
         return job

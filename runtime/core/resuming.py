@@ -181,7 +181,7 @@ class Resuming:
             return None
         if lease.job or probes:
             return lease.job or prefetch.probe(lease, reach)
-        job = self._transfers.begin(Kind.SEARCH, first, last - first)
+        job = self._transfers.begin(Kind.SEARCH, first, last - first, lease.owner)
         job.hashes = b"".join([self.routes.first_hash(resume, page + 1) for page in range(first, last)])
         return job
 

@@ -64,7 +64,7 @@ class Saving:
         tiers = self._tiers
         node = tiers.tree.cut(node, node.start + self._options.piece_pages)
         assert node.host is not None
-        job = self._transfers.begin(Kind.BACKUP, node.start, node.end - node.start, node)
+        job = self._transfers.begin(Kind.BACKUP, node.start, node.end - node.start, node.owner, node)
         self._transfers.backups[job] = None
         self.sent_pages += job.count
         job.ticket, job.host = tiers.unsaved.remove(node), node.host[:]

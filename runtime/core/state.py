@@ -14,9 +14,11 @@ from kvtier.runtime.core.jobs import TRANSFERS, Job, Kind, Report
 from kvtier.runtime.core.keeping import Keeping
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.owners import Owner
 from kvtier.runtime.core.pins import Pins
 from kvtier.runtime.core.prefetch import Prefetch
 from kvtier.runtime.core.saving import Saving
+from kvtier.runtime.core.tenants import Tenants
 from kvtier.runtime.core.tiers import Tiers, host_pages
 from kvtier.runtime.core.touches import Touches
 from kvtier.runtime.core.transfers import Transfers
@@ -49,12 +51,19 @@ class State:
         demotion = Demotion(transfers, self.saving)
         self.admission = Admission(transfers, demotion, self.prefetch, self.checkpoints)
         self.leases: dict[Lease, None] = {}
+        self.tenants = Tenants(transfers, self.admission, self.pins, self.leases)
+        self._anyone = Owner("", self.tenants.get(""))
         self._request = Purpose.RUN if options.device_pages else Purpose.HOLD
 
     # Leases
 
     def open(
-        self, key: Key, limit_tokens: int | None, asked: LeaseOptions = _PLAIN, purpose: Purpose | None = None
+        self,
+        key: Key,
+        limit_tokens: int | None,
+        asked: LeaseOptions = _PLAIN,
+        purpose: Purpose | None = None,
+        owner: Owner | None = None,
     ) -> Lease:
         """Match, and start a prefetch. Pins nothing. Without a `purpose`, it is a request's.
 
@@ -65,14 +74,24 @@ class State:
         limit_tokens = tokens - 1 if limit_tokens is None else limit_tokens
         limit = max(0, min(limit_tokens, tokens)) // options.page_size if options.reuse else 0
         lease = Lease(
-            key, limit, tokens, self.tiers.tree.root, purpose or self._request, asked, options.reuse
+            key,
+            limit,
+            tokens,
+            self.tiers.tree.root,
+            purpose or self._request,
+            asked,
+            owner or self._anyone,
+            self.turn.now_s,
+            options.reuse,
         )
+        lease.may_fetch = options.host_pages > 0
+        if self.tiers.shared:
+            self.tenants.opened(lease)
         self.leases[lease] = None
         if options.checkpoint_pages:
             self.admission.resuming.begin(lease)
         else:
             self.admission.survey(lease)
-        lease.may_fetch = options.host_pages > 0
         if options.storage and purpose is None:
             lease.fetch_began_s = self.turn.now_s
             self.admission.advance(lease)
@@ -185,7 +204,7 @@ class State:
                 if node.start < page:
                     self.tiers.tree.cut(node, page)
         nodes = [node for node in path(lease.held[0], start) if node.end <= end]
-        job = self.transfers.begin(Kind.LOAD, start, len(pages), nodes[-1])
+        job = self.transfers.begin(Kind.LOAD, start, len(pages), lease.owner, nodes[-1])
         job.device, job.host, job.external = pages, host_pages(nodes), True
         self.tiers.pin_host(nodes[-1], start)
         return job
@@ -243,12 +262,15 @@ class State:
             if stale and not lease.admitted:
                 lease.reuse_at_most(0)
             if not lease.admitted:
-                lease.device_at_open = lease.memory_at_open = lease.host_to = lease.fetched_to = 0
-                lease.fetched_from = None
-                if lease.resume:
-                    lease.resume.on_device = lease.resume.in_memory = 0
+                lease.forget_findings()
         self.tiers.flush()
         self._interrupt(Kind.PROBE, Kind.SEARCH, Kind.PREFETCH)
+
+    def allow_host(self, allowed: bytes) -> None:
+        """Others share the host pool's memory. `allowed` is as in `Allocator`."""
+        self.options.host_pages = max(1, len(allowed) - allowed.count(0))
+        self.tiers.allow_host(allowed)
+        self.move_on()
 
     def set_storage(self, attached: bool) -> None:
         """Begin again with another store, an emptied one or none. Backups in flight still have to end."""
@@ -279,6 +301,8 @@ class State:
         if job.kind is Kind.BACKUP and ended and not job.cancelled:
             self.keeping.heard(report.retention)
         before = job.good
+        if report.age_s and job.kind is Kind.PREFETCH:
+            self.tenants.read(job, report.good, report.age_s)
         self.transfers.report(job, report.good, ended)
         over = ended or fault is not Fault.NONE  # nobody waits for I/O that will bring no more
         if self.options.local:
@@ -304,6 +328,7 @@ class State:
 
     def expire(self) -> None:
         self.pins.expire()
+        self.tenants.expire()
         self.admission.look_again()
         self.saving.save()
         self.touches.step()
@@ -332,7 +357,7 @@ class State:
             pages = {"capacity": capacity, "free": free, "cached": cached, "held": capacity - free - cached}
             return {name: count * size for name, count in pages.items()}
 
-        host = (tiers.host.capacity, len(tiers.host.free), tiers.host_cached)
+        host = (tiers.host.capacity - len(tiers.host.aside), len(tiers.host.free), tiers.host_cached)
         return {
             "page_size": size,
             "device": pool(tiers.device.capacity, len(tiers.device.free), tiers.device_cached),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from kvtier.runtime.core.messages import Done, Reply
 from kvtier.runtime.core.turn import Turn
+from kvtier.runtime.faults import Tenancy
 from kvtier.runtime.operations import GetBlob, Operation
 
 NOBODY = 0
@@ -32,6 +34,7 @@ class Carry(NamedTuple):
     client: int
     operation: GetBlob
     model: str
+    tenant: Tenancy | None
 
 
 @dataclass(eq=False)
@@ -39,6 +42,8 @@ class Task:
     turn: Turn
     client: int
     operation: Operation
+    model: str = ""
+    """The name of the client's."""
 
     def __post_init__(self) -> None:
         self.deadline_s = self.turn.now_s + self.operation.timeout_s
@@ -57,5 +62,5 @@ class Task:
         self.turn.instructions.append(Tell(self.client, Done(self.operation.id, None, str(error), kind)))
 
     def time_out(self) -> None:
-        name, timeout_s = type(self.operation).__name__.lower(), self.operation.timeout_s
-        self.fail(f"{name.replace('storage', '_storage')} did not finish within {timeout_s:g} s", "timeout")
+        name = re.sub("(?<=.)(?=[A-Z])", "_", type(self.operation).__name__).lower()
+        self.fail(f"{name} did not finish within {self.operation.timeout_s:g} s", "timeout")

@@ -8,9 +8,11 @@ from typing import Literal
 
 from kvtier.runtime.core.allocator import Allocator, Pages, page_ids
 from kvtier.runtime.core.backlog import Backlog
-from kvtier.runtime.core.eviction.policy import Policy, orphans_first
+from kvtier.runtime.core.eviction.fair import FairLeaves
+from kvtier.runtime.core.eviction.policy import Leaves, Policy, orphans_first
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.owners import DEVICE, HOST
 from kvtier.runtime.core.tree import Node, Tree, path
 from kvtier.runtime.keys import Key
 
@@ -42,8 +44,9 @@ class Tiers:
         self.host = Allocator(options.host_pages)
         self.device_cached = 0  # pages in the tree and not pinned
         self.host_cached = 0
-        self.device_leaves = policy.leaves()
-        self.host_leaves = policy.leaves()
+        self.device_leaves, self.host_leaves = Leaves(policy.rank), Leaves(policy.rank)
+        policy.order(self.device_leaves, self.host_leaves)
+        self.shared: list[FairLeaves] = []  # those two, once there are tenants
         self.duplicates: dict[Node, None] = {}  # unpinned host copies of nodes on the device
         self.unsaved = Backlog(options)
         # Stored nodes with a use that storage has not heard of, and the backlog's last ticket at that time.
@@ -51,6 +54,28 @@ class Tiers:
         self.evicted_pages = {"device": 0, "host": 0}
         self.changes: list[Change] | None = None  # set it to a list to have them
         self._evictions: dict[int, None] = {}
+
+    def share(self) -> None:
+        """From now on, tenants take turns to give way."""
+        if not self.shared:
+            self.shared = [FairLeaves(self.policy.rank, tier) for tier in (DEVICE, HOST)]
+            for fair, plain in zip(self.shared, (self.device_leaves, self.host_leaves), strict=True):
+                for node in plain.members:
+                    fair.add(node)
+            self.device_leaves, self.host_leaves = self.shared
+            self.policy.order(*self.shared)
+
+    def _count(self, node: Node, tier: int, pages: int) -> None:
+        tenant = node.owner.tenant
+        tenant.pages[tier] += pages
+        if self.shared:
+            self.shared[tier].changed[tenant] = None
+
+    def _grow(self, lease: Lease, key: Key, limit: int, parent: Node) -> Node:
+        node = self.tree.grow(key, limit, parent)
+        node.owner, node.born_s = lease.owner, max(lease.opened_s, parent.born_s)
+        self.policy.inserted(node, lease)
+        return node
 
     def _split(self, upper: Node, lower: Node) -> None:
         if lower in self.duplicates:
@@ -147,8 +172,7 @@ class Tiers:
             if found.host is not None or found.device is not None or found.job:
                 return nodes[:i]
         while last.end < limit:
-            parent, last = last, self.tree.grow(key, limit, last)
-            self.policy.inserted(last, lease)
+            parent, last = last, self._grow(lease, key, limit, last)
             self.settle(parent)
             nodes.append(last)
         return nodes
@@ -163,8 +187,7 @@ class Tiers:
         last = self.tree.match(key, limit, tail)
         nodes = path(last, tail.end)
         while last.end < limit:
-            last = self.tree.grow(key, limit, last)
-            self.policy.inserted(last, lease)
+            last = self._grow(lease, key, limit, last)
             nodes.append(last)
         for node in nodes:
             node.storable |= lease.options.store
@@ -248,6 +271,7 @@ class Tiers:
         """The caller pins `node`, or a descendant, next."""
         node.device = pages
         node.parent.device_children += 1
+        self._count(node, DEVICE, len(pages))
         self.device_cached += len(pages)
         if node.parent in self.device_leaves.members:
             self.device_leaves.remove(node.parent)
@@ -258,6 +282,7 @@ class Tiers:
 
     def set_host(self, node: Node, pages: Pages) -> None:
         node.host = pages
+        self._count(node, HOST, len(pages))
         if not node.host_pins:
             self.host_cached += len(pages)
         self._tell("stored", "host", node)
@@ -266,6 +291,7 @@ class Tiers:
         pages, node.device = node.device, None
         assert pages is not None
         node.parent.device_children -= 1
+        self._count(node, DEVICE, -len(pages))
         self.device_cached -= len(pages)
         if self.changes is not None:
             self._tell("removed", "device", node)
@@ -275,6 +301,7 @@ class Tiers:
         pages, node.host = node.host, None
         assert pages is not None
         self.host_cached -= len(pages)
+        self._count(node, HOST, -len(pages))
         self._tell("removed", "host", node)
         return pages
 
@@ -297,7 +324,9 @@ class Tiers:
                 break
             count -= copy.end - copy.start
         rival = self.host_leaves.first() if count > 0 else None
-        return rival is not None and self.policy.rank(node) < self.policy.rank(rival)
+        if rival is None or rival.owner.tenant is not node.owner.tenant:
+            return False
+        return self.policy.rank(node) < self.policy.rank(rival)
 
     def take_host(self, count: int, spared: Container[Node] = ()) -> Pages:
         """Up to `count` host pages: free ones, then copies of device pages, then the policy's choice."""
@@ -325,14 +354,47 @@ class Tiers:
         if self.changes is not None:
             self.changes.append(Change("cleared"))
 
+    def remove(self, heads: list[Node]) -> Node:
+        """Flush only these children of the root, and all below them. Returns the root that they now have."""
+        root = self.tree.detach(heads)
+        nodes = list(self.tree.nodes(root))
+        for node in nodes:
+            self._tell_tiers("removed", node)
+            self.policy.evicted(node)
+            self.unsaved.remove(node)
+            self.untouched.pop(node, None)
+        for node in (root, *nodes):
+            node.alive = False
+        for node in reversed(nodes):
+            self.settle(node)
+        return root
+
+    def allow_host(self, allowed: bytes) -> None:
+        """Give up the other host pages, but for those that are held or on their way to storage."""
+        self.host.allow(allowed)
+        if len(self.host.aside) == allowed.count(0):
+            return
+        for node in reversed(list(self.tree.nodes())):
+            if node.host and not node.host_pins and node not in self.unsaved:
+                kept = next((at for at, page in enumerate(node.host) if not allowed[page]), None)
+                if kept:
+                    self.tree.cut(node, node.start + kept)
+                if kept is not None:
+                    self.evicted_pages["host"] += node.end - node.start
+                    self.host.give(self._unset_host(node))
+                    self.settle(node)
+
     def restate(self) -> None:
         """Begin the changes anew, with all that each tier holds."""
         self.changes = [Change("cleared")]
         for node in self.tree.nodes():
-            if node.device is not None:
-                self._tell("stored", "device", node)
-            if node.host is not None:
-                self._tell("stored", "host", node)
+            self._tell_tiers("stored", node)
+
+    def _tell_tiers(self, kind: Literal["stored", "removed"], node: Node) -> None:
+        if node.device is not None:
+            self._tell(kind, "device", node)
+        if node.host is not None:
+            self._tell(kind, "host", node)
 
     def _tell(self, kind: Literal["stored", "removed"], tier: Literal["device", "host"], node: Node) -> None:
         if self.changes is not None and node.alive and not node.checkpoint:

@@ -90,7 +90,7 @@ class Touches:
             tail, start, hashes = (
                 self._runs.pop()
             )  # the longest chains last, since they hold the shared heads
-            job = self._transfers.begin(Kind.TOUCH, start, tail.end - start)
+            job = self._transfers.begin(Kind.TOUCH, start, tail.end - start, tail.owner)
             job.hashes, job.credit_s, self.jobs[job] = hashes, self._keeping.credit_s(tail), tail
         if not self.jobs:
             self.rounds += 1

@@ -9,6 +9,7 @@ from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.jobs import Cancel, Job, Kind
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.owners import Owner
 from kvtier.runtime.core.tiers import Tiers, host_pages
 from kvtier.runtime.core.tree import Node, path
 from kvtier.runtime.core.turn import Turn
@@ -24,16 +25,19 @@ class Transfers:
         self.tiers, self.options, self.turn = tiers, options, turn
         self.jobs: dict[int, Job] = {}
         self.tails: dict[Job, Node] = {}  # the last node of each job that has any
+        self.owners: dict[Job, Owner] = {}
         self.waiters: dict[Job, dict[Lease, None]] = {}
         self.backups: dict[Job, None] = {}  # but for the cancelled: a hung store must not hold up the next
         self.pages_in_flight = dict.fromkeys(Kind, 0)  # likewise
         self.leaving_pages = 0
         self.failed_writes = 0
 
-    def begin(self, kind: Kind, start: int, count: int, tail: Node | None = None) -> Job:
+    def begin(self, kind: Kind, start: int, count: int, owner: Owner, tail: Node | None = None) -> Job:
         """The caller fills in the job's pages and hashes."""
         turn = self.turn
-        job = Job(next(turn.job_ids), kind, turn.model, start, count, began_s=turn.now_s)
+        job = Job(next(turn.job_ids), kind, owner.model, start, count, began_s=turn.now_s)
+        job.tenant = owner.tenant.tenancy(turn.now_s - tail.born_s if kind is Kind.BACKUP and tail else 0.0)
+        self.owners[job] = owner
         self.jobs[job.id] = job
         self.pages_in_flight[kind] += count
         if tail:
@@ -43,7 +47,7 @@ class Transfers:
 
     def fill(self, kind: Kind, nodes: list[Node], device: Pages, host: Pages) -> Job:
         """Start the job that gives these nodes a copy. Its target pages are its own until they are good."""
-        job = self.begin(kind, nodes[0].start, nodes[-1].end - nodes[0].start, nodes[-1])
+        job = self.begin(kind, nodes[0].start, nodes[-1].end - nodes[0].start, nodes[-1].owner, nodes[-1])
         job.device, job.host = device, host
         for node in nodes:
             node.job = job
@@ -105,9 +109,9 @@ class Transfers:
     def stalled(self) -> Iterator[Job]:
         return takewhile(lambda job: self.turn.now_s >= job.began_s + STALL_S, self.jobs.values())
 
-    def stuck_s(self, job: Job) -> float:
+    def stuck_s(self, job: Job, slack_s: float = HUNG_S) -> float:
         """From then on, recomputing a copy's pages is the better bet."""
-        return job.began_s + HUNG_S + job.count * self.options.page_size / _FAST_PREFILL_TOKENS_PER_S
+        return job.began_s + slack_s + job.count * self.options.page_size / _FAST_PREFILL_TOKENS_PER_S
 
     # Results
 
@@ -118,7 +122,7 @@ class Transfers:
             self._publish_host(job, good)
         if not ended:
             return
-        del self.jobs[job.id]
+        del self.jobs[job.id], self.owners[job]
         if not (job.cancelled and kind is Kind.BACKUP):
             self.pages_in_flight[kind] -= job.count
         if kind.target == "host":

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.core.jobs import Job
+from kvtier.runtime.core.owners import NOBODYS
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
 
 
@@ -20,9 +21,9 @@ class Node:
     """
 
     __slots__ = (
-        "alive", "checkpoint", "children", "data", "device", "device_children", "edge", "end", "hashes",
-        "hits", "host", "host_pins", "job", "lost", "made_at", "namespace", "note", "parent", "pins",
-        "priority", "start", "storable", "stored", "used_at",
+        "alive", "born_s", "checkpoint", "children", "data", "device", "device_children", "edge", "end",
+        "hashes", "hits", "host", "host_pins", "job", "lost", "made_at", "namespace", "note", "owner",
+        "parent", "pins", "priority", "start", "storable", "stored", "used_at",
     )  # fmt: skip
 
     def __init__(self, parent: Node | None, edge: bytes, data: bytes, start: int, end: int, namespace: bytes):
@@ -32,7 +33,8 @@ class Node:
         self.data = data
         self.start = start
         self.end = end
-        self.namespace = namespace
+        self.namespace, self.owner = namespace, NOBODYS
+        self.born_s = 0.0  # no later than its KV was computed
         self.alive = True  # False once it is removed or flushed
         self.hashes = b""  # computed when first needed
         self.checkpoint = 0  # if it is part of a checkpoint, where that ends
@@ -153,6 +155,7 @@ class Tree:
         )
         upper.made_at, upper.used_at, upper.checkpoint = node.made_at, node.used_at, node.checkpoint
         upper.hits, upper.priority, upper.note = node.hits, node.priority, node.note
+        upper.owner, upper.born_s = node.owner, node.born_s
         self._on_split(upper, node)
         return upper
 
@@ -161,6 +164,7 @@ class Tree:
         first, last = nodes[0], nodes[-1]
         last.parent, last.start, last.edge = first.parent, first.start, first.edge
         last.parent.children[last.edge] = last
+        last.born_s = min([node.born_s for node in nodes])
         last.data = b"".join([node.data for node in nodes])
         last.hashes = b"".join([node.hashes for node in nodes])
         last.device = page_ids(b"".join([node.device or b"" for node in nodes]))
@@ -182,6 +186,16 @@ class Tree:
             node.alive = False
         self.root = self._new_root()
         return nodes[::-1]
+
+    def detach(self, heads: list[Node]) -> Node:
+        """Move these children of the root below another, which it returns."""
+        old, root = self.root, self._new_root()
+        for head in heads:
+            root.children[head.edge], head.parent = old.children.pop(head.edge), root
+            root.pins += bool(head.pins)
+            root.device_children += head.device is not None
+        old.pins, old.device_children = old.pins - root.pins + 1, old.device_children - root.device_children
+        return root
 
     def nodes(self, root: Node | None = None) -> Iterator[Node]:
         """All nodes below a root, parents first."""

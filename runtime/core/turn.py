@@ -19,13 +19,14 @@ class Turn:
         self.wake_s = NEVER
         """When some part wants to look at the time. Then all do, and say anew when they next want to."""
         self.model = ""
+        """The one that events, and what eviction has learned, are about."""
         self.job_ids = count(1)
         self.instructions: list[Any] = []
         self.answered: list[Lease] = []
 
-    def order(self, kind: Kind, settings: dict[str, Any] | None = None) -> int:
+    def order(self, kind: Kind, settings: dict[str, Any] | None = None, model: str = "") -> int:
         """Have the ranks do something to the store as a whole. Returns the job's id."""
-        self.instructions.append(order := Order(next(self.job_ids), kind, self.model, settings=settings))
+        self.instructions.append(order := Order(next(self.job_ids), kind, model, settings=settings))
         return order.id
 
     def wake_at(self, time_s: float) -> None:

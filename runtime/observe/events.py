@@ -35,9 +35,9 @@ _LINGER_MS = 200
 
 
 def publishing(
-    config: EventsConfig | None, count_file: Path | None = None
+    config: EventsConfig | None, count_file: Path | None = None, dp_rank: int = 0
 ) -> AbstractContextManager[Publisher | None]:
-    return closing(Publisher(config, count_file)) if config else nullcontext()
+    return closing(Publisher(config.of_replica(dp_rank), count_file, dp_rank)) if config else nullcontext()
 
 
 class Publisher:
@@ -46,8 +46,8 @@ class Publisher:
     Batches are numbered from 0, or on from where an earlier publisher with the same `count_file` ended.
     """
 
-    def __init__(self, config: EventsConfig, count_file: Path | None = None) -> None:
-        self._config, self._topic = config, config.topic.encode()
+    def __init__(self, config: EventsConfig, count_file: Path | None = None, dp_rank: int = 0) -> None:
+        self._config, self._topic, self._dp_rank = config, config.topic.encode(), dp_rank
         with ExitStack() as undo:
             context = zmq.Context()
             undo.callback(context.destroy, _LINGER_MS)
@@ -118,7 +118,7 @@ class Publisher:
             batch.append(_fields(event))
             tokens += len(event.tokens) // TOKEN_BYTES
             if tokens >= _BATCH_TOKENS or number == len(events):
-                self._send(msgpack.packb([time.time(), batch, 0]))
+                self._send(msgpack.packb([time.time(), batch, self._dp_rank]))
                 batch, tokens = [], 0
 
     def _send(self, payload: bytes) -> None:
@@ -145,7 +145,7 @@ class Publisher:
                 self._count[:], self._history_bytes, oldest = bytes(8), 0, 0
                 self._history.clear()
                 self._publish([Change("cleared")])
-        blanks = repeat(msgpack.packb([time.time(), [], 0]), oldest - first)
+        blanks = repeat(msgpack.packb([time.time(), [], self._dp_rank]), oldest - first)
         for sequence, payload in enumerate(chain(blanks, self._history), min(first, oldest)):
             if sequence >= first:
                 replay.send_multipart([peer, b"", self._topic, sequence.to_bytes(8), payload], copy=False)

@@ -50,6 +50,8 @@ def cache_metrics(cache: Mapping[str, Any]) -> Iterator[Metric]:
     for unit in ("bytes", "seconds"):
         totals = {queue: total[unit] for queue, total in cache["transfers"].items()}
         yield metric(f"transfer_{unit}_total", f"The {unit} of finished transfers.", totals, "queue")
+    if tenants := cache.get("tenants"):
+        yield from _tenant_metrics(tenants)
     storage = cache["storage"]
     yield metric("storage_corrupt_total", "Records that failed their check.", storage["corrupt"])
     yield metric("storage_errors_total", "Calls to the store that failed.", storage["errors"])
@@ -70,6 +72,28 @@ def cache_metrics(cache: Mapping[str, Any]) -> Iterator[Metric]:
     for name in ("used", "capacity"):
         if storage[f"{name}_bytes"] is not None:
             yield metric(f"storage_{name}_bytes", f"The store's {name} bytes.", storage[f"{name}_bytes"])
+
+
+def _tenant_metrics(tenants: Mapping[str, Any]) -> Iterator[Metric]:
+    pools = GaugeMetricFamily(
+        "kvtier_tenant_tokens", "A tenant's tokens in a pool.", labels=["tenant", "tier"]
+    )
+    hits = CounterMetricFamily(
+        "kvtier_tenant_hit_tokens", "A tenant's reused tokens.", labels=["tenant", "tier"]
+    )
+    for name, tenant in tenants.items():
+        for tier in ("device", "host"):
+            pools.add_metric([name, tier], tenant[f"{tier}_tokens"])
+        for tier, tokens in tenant["hit_tokens"].items():
+            hits.add_metric([name, tier], tokens)
+    yield from (pools, hits)
+    for field, ending, text in (
+        ("prompt_tokens", "_total", "A tenant's prompt tokens."),
+        ("pinned_tokens", "", "Tokens that a tenant's pins hold."),
+        ("storage_bytes", "", "A tenant's bytes in the store."),
+    ):
+        values = {name: tenant[field] for name, tenant in tenants.items() if tenant[field] is not None}
+        yield metric(f"tenant_{field}{ending}", text, values, "tenant")
 
 
 def metric(name: str, text: str, value: float | Mapping[str, float], label: str = "") -> Metric:

@@ -94,7 +94,7 @@ class Pool:
                 pool._lay_out(driver.open_shared(pool.device, handle["ipc"], pool.size_bytes, fds))
                 return pool
             pool = cls(spec, page_size, handle["pages"], torch.device("cpu"))
-            if [os.fstat(fd).st_size for fd in fds] != [pool.size_bytes]:
+            if [os.fstat(fd).st_size for fd in fds] != [handle.get("file_bytes", pool.size_bytes)]:
                 raise ValueError(f"the exported pool needs one descriptor of {pool.size_bytes} bytes")
             pool._map(fds[0], _gpu(near), None)
             return pool
@@ -121,6 +121,16 @@ class Pool:
             pool.layers = [
                 tuple(head for views in pool.layers for view in views for head in view.split(1, 1))
             ]
+        return pool
+
+    def viewed_as(self, spec: KVSpec, page_size: int) -> Pool:
+        """This CPU pool's memory, as pages of another spec. It must not outlive this one."""
+        pool = Pool(spec, page_size, self.size_bytes // (spec.token_bytes * page_size), self.device)
+        _check_alignment(spec, page_size)
+        assert self.data is not None
+        pool._lay_out(self.data.view(-1)[: pool.size_bytes])
+        if self._handle is not None:
+            pool._handle, pool._fds = {"file_bytes": self.size_bytes}, self._fds
         return pool
 
     @property

@@ -39,6 +39,7 @@ def build(
     process_group: dist.ProcessGroup | None,
     shared: bool,
     needs_store: bool,
+    host_of: Pool | None,
 ) -> tuple[Shard, Group | None, Options, Model]:
     """The arguments are `Controller`'s. There is a group only if it has several ranks."""
     size = config.page_size
@@ -56,7 +57,11 @@ def build(
         device = adopted.device if adopted else devices.choose(config, local_rank, in_engine=not shared)
         pages, least = adopted.pages if adopted else None, 4 * max(checkpoint_pages, default=0)
         page_bytes = spec.token_bytes * size
-        return adopted, device, sizing.fit(config, page_bytes, device, pages, device_tier, local_ranks, least)
+        own = config.model_copy(update={"hicache_size": page_bytes}) if host_of else config
+        sizes = sizing.fit(own, page_bytes, device, pages, device_tier, local_ranks, least)
+        if host_of:
+            sizes = sizes._replace(host_pages=host_of.size_bytes // page_bytes)
+        return adopted, device, sizes
 
     def allocate() -> Shard:
         pool, host = adopted, None
@@ -64,7 +69,9 @@ def build(
             # One more page, which no lease gets: a batch's padding can point at it.
             pool = Pool.allocate(spec, size, sizes.device_pages + 1, device, shared=shared)
             undo.callback(pool.close)
-        if sizes.host_pages:
+        if host_of:
+            host = host_of.viewed_as(spec, size)
+        elif sizes.host_pages:
             lend, numa = shared and pool is None, not config.disable_hicache_numa_detect
             host = Pool.allocate(spec, size, sizes.host_pages, shared=lend, near=device, bind_numa=numa)
             undo.callback(host.close)

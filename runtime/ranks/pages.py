@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -19,7 +20,11 @@ def task_of(
     """A backup's hashes begin at its chain's head. Those before its own are neither read nor copied."""
     start = order.start if order.kind is Kind.BACKUP or order.earlier else 0
     hashes = order.earlier + order.hashes if order.earlier else order.hashes
-    spec, host, prefix = pool.spec, order.host, form.prefix(order.model)
+    spec, host, prefix = (
+        pool.spec,
+        order.host,
+        form.prefix(order.model, order.tenant.name if order.tenant else ""),
+    )
     buffer, page_bytes, size = pool.buffer, pool.page_bytes, pool.record_bytes
     # Ranks that hold the same heads still differ in their states.
     layers = (spec.first_layer, spec.layers) if spec.is_plain else (rank, 1)
@@ -42,4 +47,6 @@ def task_of(
         partial(report, order.id),
         exact_from=order.exact_from - order.start + start,
         credit_s=order.credit_s,
+        tenant=order.tenant,
+        born_unix_s=time.time() - order.tenant.age_s if order.tenant else 0.0,
     )

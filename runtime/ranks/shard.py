@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -74,8 +75,8 @@ class Shard:
             self._call(
                 order, partial(self.prepare, StorageConfig.model_construct(**order.settings), order.id)
             )
-        elif kind is Kind.CLEAR and storage:
-            self._call(order, partial(storage.clear, order.model))
+        elif kind is Kind.CLEAR and storage and order.settings:
+            self._call(order, partial(storage.clear, order.model, order.settings["tenants"]))
         elif kind is Kind.REFRESH and storage:
             self._call(order, storage.refresh)
         elif kind in (Kind.SWAP, Kind.DISCARD):
@@ -96,7 +97,8 @@ class Shard:
 
     def _stored(self, storage: Store, job: int, good: int, ended: bool, fault: Fault) -> None:
         if task := self._tasks.pop(job) if ended else self._tasks.get(job):
-            self.report(Report(job, good, ended, fault, "", task.local, storage.retention))
+            age_s = max(0.0, time.time() - task.born_unix_s) if task.tenant else 0.0
+            self.report(Report(job, good, ended, fault, "", task.local, storage.retention, age_s))
 
     def _on_error(self, error: Exception) -> None:
         self.on_error(error)

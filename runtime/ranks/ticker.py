@@ -18,7 +18,7 @@ import torch
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.jobs import Kind, Order, Report
 from kvtier.runtime.errors import CacheError
-from kvtier.runtime.faults import Fault
+from kvtier.runtime.faults import Fault, Tenancy
 from kvtier.runtime.keys import HASH_BYTES
 from kvtier.runtime.ranks.group import Group
 from kvtier.runtime.ranks.shard import COUNTS, Shard
@@ -39,13 +39,15 @@ def _pack(order: Order) -> list[Any]:
         (order.device.tobytes(), order.host.tobytes()),
         order.hashes[: (order.start + order.count) * HASH_BYTES],
     )
-    rest = (order.settings, order.credit_s, order.exact_from, order.earlier)
+    rest = (order.settings, order.credit_s, order.exact_from, order.earlier, order.tenant)
     return [order.id, order.kind.name, order.model, order.start, order.count, *pages, hashes, *rest]
 
 
 def _unpack(fields: list[Any]) -> Order:
-    number, kind, model, start, count, device, host, *rest = fields
-    return Order(number, Kind[kind], model, start, count, page_ids(device), page_ids(host), *rest)
+    number, kind, model, start, count, device, host, *rest, tenant = fields
+    order = Order(number, Kind[kind], model, start, count, page_ids(device), page_ids(host), *rest)
+    order.tenant = Tenancy(*tenant) if tenant else None
+    return order
 
 
 class Ticker:
@@ -182,5 +184,6 @@ class Ticker:
                 continue
             changed = True
             if self._group.rank == 0:
-                self._report(Report(job, good, bool(ended), Fault(fault), error, from_local, mine.retention))
+                agreed = Report(job, good, bool(ended), Fault(fault), error, from_local)
+                self._report(agreed._replace(retention=mine.retention, age_s=mine.age_s))
         return changed

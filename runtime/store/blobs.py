@@ -7,12 +7,13 @@ two writers' pages never mix.
 from __future__ import annotations
 
 import struct
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from xxhash import xxh3_128_digest
 
-from kvtier.runtime.faults import Fault
+from kvtier.runtime.faults import Fault, Tenancy
 from kvtier.runtime.keys import digest
 from kvtier.runtime.store.stack import Store
 from kvtier.runtime.store.task import Task
@@ -29,6 +30,7 @@ class Blob:
     name: bytes
     record_bytes: int
     heads: int
+    tenant: Tenancy | None = None
 
     def put(self, data: bytes, done: Callable[[bool], None]) -> None:
         checksum = xxh3_128_digest(data)
@@ -64,7 +66,7 @@ class Blob:
 
     def _task(self, buffer: memoryview, first: int, checksum: bytes, done: Callable[[bool], None]) -> Task:
         prefix, size, pages = (
-            self.store.format.prefix(self.model),
+            self.store.format.prefix(self.model, self.tenant.name if self.tenant else ""),
             self.record_bytes,
             len(buffer) // self._page_bytes,
         )
@@ -85,4 +87,12 @@ class Blob:
             if ended:
                 done(good == pages - first)
 
-        return Task(range(first, pages), keys, payloads, report, exact_from=0)
+        return Task(
+            range(first, pages),
+            keys,
+            payloads,
+            report,
+            exact_from=0,
+            tenant=self.tenant,
+            born_unix_s=time.time() if self.tenant else 0.0,
+        )

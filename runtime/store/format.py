@@ -60,10 +60,11 @@ class Format:
         self.traits = ["int8"] * bool(self._codec) + ["sealed"] * bool(self._seal)
         self._scratch = Spares(Scratch)
 
-    def prefix(self, model: str) -> str:
+    def prefix(self, model: str, tenant: str = "") -> str:
         """What the keys of this model start with. Each codec and each key has records of its own."""
         proof = [self._seal.name(model.encode()).hex()] if self._seal else []
-        return records.model_prefix(model, self.tag, *self.traits, *proof)
+        prefix = records.model_prefix(model, self.tag, *self.traits, *proof)
+        return prefix.replace(records.KEY_ROOT, records.tenant_prefix(tenant, self.tag)) if tenant else prefix
 
     def keys(
         self, prefix: str, hashes: Iterable[bytes | bytearray], first_layer: int, layers: int, heads: range
@@ -79,7 +80,9 @@ class Format:
         size = self._codec.code_bytes if self._codec and not exact else payload_bytes
         return size + self._seal.added_bytes if self._seal else size
 
-    def pack(self, key: str, payload: memoryview, exact: bool, body: memoryview) -> Buffers | None:
+    def pack(
+        self, key: str, payload: memoryview, exact: bool, body: memoryview, born_unix_s: float = 0.0
+    ) -> Buffers | None:
         """The value, or None if the codec refuses it. With `traits`, it needs a `body` to be written to."""
         codec = None if exact else self._codec
         if codec and self._seal:
@@ -93,7 +96,7 @@ class Format:
             body = payload
         elif not codec.encode(payload, body):
             return None
-        return memoryview(bytearray(records.make_header(key, body))), body
+        return memoryview(bytearray(records.make_header(key, body, born_unix_s))), body
 
     def target(self, payload: memoryview, exact: bool) -> Buffers:
         """Where to read a value. It lands in the payload's place, which a backend may have registered."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from kvtier.backends.base import Backend
+from kvtier.backends.base import Backend, tenant_of
 from kvtier.runtime.store.notes import NAME
 from kvtier.runtime.store.records import KEY_ROOT
 
@@ -20,6 +20,8 @@ class StoredModel:
     oldest_s: float = math.inf
     newest_s: float = -math.inf
     """Of the last uses of its records, in Unix time. They are infinite if the store does not know them."""
+    roots: set[str] = field(default_factory=lambda: {KEY_ROOT})
+    """What precedes its id in keys: the root, and the prefix of each tenant that has records."""
 
 
 def models_in(store: Backend) -> list[StoredModel] | None:
@@ -28,9 +30,11 @@ def models_in(store: Backend) -> list[StoredModel] | None:
         return None
     models: dict[str, StoredModel] = {}
     for key, size_bytes, used_s in values:
-        number, _, rest = key.removeprefix(KEY_ROOT).partition("/")
+        root = tenant_of(key) or KEY_ROOT
+        number, _, rest = key.removeprefix(root).partition("/")
         if "/" in rest:  # or else it is a note
             model = models.get(number) or models.setdefault(number, StoredModel(number))
+            model.roots.add(root)
             model.size_bytes += size_bytes
             if used_s is not None:
                 model.oldest_s, model.newest_s = min(model.oldest_s, used_s), max(model.newest_s, used_s)
@@ -39,9 +43,9 @@ def models_in(store: Backend) -> list[StoredModel] | None:
     return sorted(models.values(), key=lambda model: (-model.size_bytes, model.id))
 
 
-def find(store: Backend, given: str) -> list[str]:
-    """The ids of the models with this id or name. A store that cannot list them is taken to have any id."""
+def find(store: Backend, given: str) -> list[StoredModel]:
+    """The models with this id or name. A store that cannot list them is taken to have any id."""
     number = given.strip().lower()
     if (models := models_in(store)) is None:
-        return [number] if re.fullmatch("[0-9a-f]{24}", number) else []
-    return [model.id for model in models if model.id == number or (given and model.name == given)]
+        return [StoredModel(number)] if re.fullmatch("[0-9a-f]{24}", number) else []
+    return [model for model in models if model.id == number or (given and model.name == given)]

@@ -8,12 +8,15 @@ import struct
 
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
+from kvtier.backends.base import TENANT_MARK, tenant_of
+
 FORMAT_VERSION = 1
 KEY_ROOT = f"kvtier/v{FORMAT_VERSION}/"
 
 _MAGIC = b"KVTR"
-# Magic, version, payload length, payload checksum, key digest. The padding aligns the payload for copies.
-_HEADER = struct.Struct("<4sIQQ16s24x")
+# Magic, version, payload length, payload checksum, key digest; for a tenant, the Unix millisecond in which it
+# was computed, and a checksum of that. The padding aligns the payload for copies.
+_HEADER = struct.Struct("<4sIQQ16sQQ8x")
 HEADER_BYTES = _HEADER.size
 
 
@@ -23,28 +26,57 @@ def model_prefix(model_id: str, tag: str, *traits: str) -> str:
     return f"{KEY_ROOT}{digest[:24]}/"
 
 
+def tenant_prefix(tenant: str, tag: str) -> str:
+    """What a tenant's keys have in place of the root."""
+    return f"{KEY_ROOT}{TENANT_MARK}{hashlib.sha256(json.dumps([tenant, tag]).encode()).hexdigest()[:24]}/"
+
+
 def prefix_of(key: str) -> str:
-    return key[: key.find("/", len(KEY_ROOT)) + 1]
+    """Its model's, without any tenant's."""
+    return f"{KEY_ROOT}{key.removeprefix(tenant_of(key) or KEY_ROOT).partition('/')[0]}/"
 
 
 def record_key(prefix: str, page_hash: bytes | bytearray, first_layer: int, layers: int, head: int) -> str:
     return f"{prefix}{page_hash.hex()}/{first_layer}-{first_layer + layers - 1}/{head}"
 
 
-def make_header(key: str, payload: memoryview) -> bytes:
+def make_header(key: str, payload: memoryview, born_unix_s: float = 0.0) -> bytes:
+    return _header(key, payload.nbytes, xxh3_64_intdigest(payload), int(born_unix_s * 1000))
+
+
+def _header(key: str, payload_bytes: int, checksum: int, born_ms: int) -> bytes:
+    named = xxh3_128_digest(key.encode())
     return _HEADER.pack(
-        _MAGIC, FORMAT_VERSION, payload.nbytes, xxh3_64_intdigest(payload), xxh3_128_digest(key.encode())
+        _MAGIC,
+        FORMAT_VERSION,
+        payload_bytes,
+        checksum,
+        named,
+        born_ms,
+        born_ms and xxh3_64_intdigest(named, born_ms),
     )
+
+
+def born_unix_s(header: memoryview) -> float:
+    return float(_HEADER.unpack(header)[5] / 1000)
 
 
 def is_intact(key: str, header: bytes | bytearray | memoryview, payload: memoryview) -> bool:
     """Whether these are the bytes that this format stored under this key."""
-    return bytes(header) == make_header(key, payload)
+    return len(header) == HEADER_BYTES and is_framed(key, header, payload.nbytes, xxh3_64_intdigest(payload))
 
 
-def is_framed(key: str, header: memoryview, payload_bytes: int) -> bool:
-    """`is_intact`, but for the checksum."""
-    checksum = _HEADER.unpack(header)[3]
-    return header == _HEADER.pack(
-        _MAGIC, FORMAT_VERSION, payload_bytes, checksum, xxh3_128_digest(key.encode())
-    )
+def is_framed(
+    key: str, header: bytes | bytearray | memoryview, payload_bytes: int, checksum: int | None = None
+) -> bool:
+    """`is_intact`, if it is given the payload's checksum."""
+    (
+        _,
+        _,
+        _,
+        claimed,
+        _,
+        born_ms,
+        _,
+    ) = _HEADER.unpack(header)
+    return header == _header(key, payload_bytes, claimed if checksum is None else checksum, born_ms)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from kvtier.backends.base import BackendError, Context
 from kvtier.backends.buffers import gather, length_of
 from kvtier.backends.file.store import FileOptions
 from kvtier.runtime.config import StorageTuning
-from kvtier.runtime.faults import Fault, Retention
+from kvtier.runtime.faults import HUNG_S, Fault, Retention
 from kvtier.runtime.store.store import RecordStore
 from kvtier.runtime.store.task import Task
 
@@ -60,6 +60,7 @@ class Stack:
         self.local, self.shared, self.format = local, shared, shared.format
         self._lock = threading.Lock()
         self._copied_bytes = 0
+        self._copies: set[threading.Event] = set()
 
     def probe(self, task: Task) -> None:
         self._in_turn(RecordStore.probe, task, self.local, task.pages.start, None)
@@ -95,11 +96,16 @@ class Stack:
         """Pages are good once the shared store has them. The credit is for that store alone."""
         self._to_both(partial(RecordStore.write, is_own=is_own), task, lambda local, shared: shared)
 
-    def clear(self, model: str) -> None:
+    def clear(self, model: str, tenants: Sequence[str] = ("",)) -> None:
+        for copy in list(self._copies):  # or it would bring back what was read before
+            copy.wait(HUNG_S)
         try:
-            self.local.clear(model)
+            self.local.clear(model, tenants)
         finally:
-            self.shared.clear(model)
+            self.shared.clear(model, tenants)
+
+    def bytes_of(self, tenant: str) -> int | None:
+        return self.shared.bytes_of(tenant)
 
     def remember(self, model: str, learned: bytes) -> None:
         self.shared.remember(model, learned)
@@ -203,7 +209,11 @@ class Stack:
         def hear(good: int, ended: bool, fault: Fault) -> None:
             with self._lock:
                 self._copied_bytes -= size * ended
+            if ended:
+                self._copies.discard(written)
+                written.set()
 
+        self._copies.add(written := threading.Event())
         self.local.write(replace(task, pages=pages, payloads=copied, report=hear, cancelled=False), True)
 
 

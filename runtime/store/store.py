@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from kvtier.backends.base import BackendError, Context, Put
@@ -70,6 +72,8 @@ class RecordStore:
             replace(context, tag=self.format.tag, page_lengths=lengths),
         )
         self.info: dict[str, Any] = self.backend.info()
+        self._tenants_bytes: Mapping[str, int] | None = None
+        self._lengths = lengths
         self._only_reads = replica and self.backend.is_shared
         self._call_pages = max(1, self.backend.batch_keys // self._width)
         self._counts = Counter[str]() if counts is None else counts
@@ -93,7 +97,26 @@ class RecordStore:
         first, later = min(_FIRST_PROBE_PAGES, self._call_pages), self._call_pages
         if self.backend.asks_key_by_key:
             first, later = 1, len(task.pages)
-        self._walk(self._probes, self.backend.exists, Progress(task, 1), task.pages[:first], later)
+        find = partial(self._find_unexpired, task) if _expires(task) else self.backend.exists
+        self._walk(self._probes, find, Progress(task, 1), task.pages[:first], later)
+
+    def _find_unexpired(self, task: Task, keys: list[str]) -> list[bool]:
+        """Only a record tells its age. A chain's first page is its oldest, so that one is read."""
+        found = self.backend.exists(keys)
+        if found and found[0] and keys[0] == task.keys(task.pages[:1])[0]:
+            value = memoryview(bytearray(self._lengths[0]))
+            if self.backend.get(keys[:1], [[value]])[0] and _is_expired(task, value[: records.HEADER_BYTES]):
+                self._suspect(task, task.pages)
+                return [False] * len(keys)
+        return found
+
+    def _suspect(self, task: Task, pages: range) -> None:
+        """Have these written anew."""
+        firsts = task.keys(pages)[:: self._width]
+        with self._lock:
+            self._suspects.update(dict.fromkeys(firsts))
+            if len(self._suspects) > 2 * _REMEMBERED_SUSPECTS:
+                self._suspects = dict.fromkeys(list(self._suspects)[-_REMEMBERED_SUSPECTS:])
 
     def search(self, task: Task) -> None:
         """Count the pages up to the last one that is all there. They need be no chain.
@@ -130,13 +153,24 @@ class RecordStore:
         else:
             self._spread(self._writes, self._write, task, self.backend.batch_bytes)
 
-    def clear(self, model: str) -> None:
+    def clear(self, model: str, tenants: Sequence[str] = ("",)) -> None:
+        """These tenants' records of a model, or without one all their records."""
+        if not model:  # which holds up nobody's writes
+            for tenant in tenants:
+                self.backend.clear(records.tenant_prefix(tenant, self.format.tag))
+            return
         if not self._clearing.acquire(blocking=False):
             raise BackendError("an earlier clear has not ended")
         try:
-            self.backend.clear(self.format.prefix(model))
+            for tenant in tenants:
+                self.backend.clear(self.format.prefix(model, tenant))
         finally:
             self._clearing.release()
+
+    def bytes_of(self, tenant: str) -> int | None:
+        """As of the last refresh. None if the store does not know."""
+        prefix = records.tenant_prefix(tenant, self.format.tag)
+        return None if self._tenants_bytes is None else self._tenants_bytes.get(prefix, 0)
 
     def remember(self, model: str, learned: bytes) -> None:
         self._touches.submit(partial(self._notes.remember, model, learned), lambda: None, lambda: None)
@@ -153,7 +187,7 @@ class RecordStore:
     def refresh(self) -> None:
         if self._refreshing.acquire(blocking=False):
             try:
-                self.info = self.backend.info()
+                self.info, self._tenants_bytes = self.backend.info(), self.backend.tenants_bytes()
             finally:
                 self._refreshing.release()
 
@@ -275,7 +309,19 @@ class RecordStore:
         for i, present in enumerate(_ask(self.backend.get_each, keys, targets)):
             found.append(present)
             intact.append(present and self.format.unpack(keys[i], targets[i], payloads[i], exact[i]))
-        good = self._leading_pages(intact)
+        usable = intact
+        if task.tenant:
+            usable = [
+                is_good and not _is_expired(task, each[0])
+                for is_good, each in zip(intact, targets, strict=True)
+            ]
+            with self._lock:
+                whole, births = (
+                    task.whole or task,
+                    (records.born_unix_s(each[0]) for each in compress(targets, usable)),
+                )
+                whole.born_unix_s = min([whole.born_unix_s, *births])
+        good = self._leading_pages(usable)
         self._count("prefetch", good * self._page_bytes, began_s)
         if self._level:
             self._count("local", good * self._page_bytes, began_s)
@@ -284,13 +330,9 @@ class RecordStore:
         if good == len(batch):
             return good, Fault.NONE
         # Reading stops here, so later damage would go unseen: have all the rest written anew.
-        rest = task.keys(range(batch.start + good, task.pages.stop))[:: self._width]
-        with self._lock:
-            self._suspects.update(dict.fromkeys(rest))
-            if len(self._suspects) > 2 * _REMEMBERED_SUSPECTS:
-                self._suspects = dict.fromkeys(list(self._suspects)[-_REMEMBERED_SUSPECTS:])
-        bad = intact.index(False)
-        if not found[bad] and not all(_ask(self.backend.exists, [keys[bad]])):
+        self._suspect(task, range(batch.start + good, task.pages.stop))
+        bad = usable.index(False)
+        if intact[bad] or not (found[bad] or all(_ask(self.backend.exists, [keys[bad]]))):
             return good, Fault.MISSING
         with self._lock:
             self._counts["corrupt"] += 1
@@ -308,16 +350,22 @@ class RecordStore:
         sizes = [
             self.format.body_bytes(payloads[i].nbytes, exact[i]) if self.format.traits else 0 for i in needed
         ]
+        capacity_bytes = task.tenant.capacity_bytes if task.tenant else 0
         written_bytes, fault, puts = 0, Fault.FAILED, []
         with self._scratch.borrow() as scratch:
             room = scratch.take(sum(sizes))
             for i, size in zip(needed, sizes, strict=True):
-                value, room = self.format.pack(keys[i], payloads[i], exact[i], room[:size]), room[size:]
+                value, room = (
+                    self.format.pack(keys[i], payloads[i], exact[i], room[:size], task.born_unix_s),
+                    room[size:],
+                )
                 if value is None:  # which is no fault of the store's
                     self._complain("KV that is not finite cannot be stored under the codec")
                     stored[i], fault = False, Fault.CORRUPT
                     break
-                puts.append(Put(keys[i], value, batch[i // width], suspect[i // width], task.credit_s))
+                puts.append(
+                    Put(keys[i], value, batch[i // width], suspect[i // width], task.credit_s, capacity_bytes)
+                )
             if puts:
                 earlier = Ancestors(task, puts[0].position if self.backend.wants_ancestors else 0, width)
                 for i, written in zip(needed, _ask(self.backend.put, puts, earlier), strict=False):
@@ -349,6 +397,14 @@ class RecordStore:
         if time.monotonic() - self._last_complaint_s > 10:
             self._last_complaint_s = time.monotonic()
             log.warning(*message)
+
+
+def _expires(task: Task) -> bool:
+    return task.tenant is not None and task.tenant.ttl_s < math.inf
+
+
+def _is_expired(task: Task, header: memoryview) -> bool:
+    return task.tenant is not None and time.time() - records.born_unix_s(header) >= task.tenant.ttl_s
 
 
 def _ask(call: Callable[..., Iterable[bool]], items: Sequence[Any], *more: Any) -> Iterator[bool]:

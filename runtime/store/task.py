@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvtier.runtime.faults import Fault
+from kvtier.runtime.faults import Fault, Tenancy
 
 
 @dataclass(eq=False)
@@ -37,6 +37,9 @@ class Task:
     on_read: Callable[[range], None] | None = None
     """Is given pages that have been read and verified, before they are reported."""
     whole: Task | None = None
+    tenant: Tenancy | None = None
+    born_unix_s: float = 0.0
+    """When a tenant's pages were computed. A read lowers it to the earliest that it finds."""
 
     # The store's to set, before it reports.
     local: int = 0

@@ -278,6 +278,9 @@ class Simulator(Rig):
             self.guest = next(self.numbers) + CLIENT
             return self.handle(Joined(self.guest, self.copies, str(self.model)))
         guest, self.guest = self.guest, None
+        self.leave(guest)
+
+    def leave(self, guest):
         for request in [request for request in self.requests if request.client == guest]:
             self.requests.remove(request)
             del self.stories[request]

@@ -3,16 +3,18 @@
 import argparse
 
 from simulation.hybrid import HybridSimulator
+from simulation.sharing import SharingHybridSimulator, SharingSimulator
 from simulation.simulator import Simulator, simulate
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the first run; each later run adds one")
-    parser.add_argument("--runs", type=int, default=500, help="without checkpoints, and as many with them")
+    parser.add_argument("--runs", type=int, default=250, help="of each kind: with and without checkpoints, and tenants")
     parser.add_argument("--steps", type=int, default=1000, help="in each run")
     arguments = parser.parse_args()
-    seeds, kinds = range(arguments.seed, arguments.seed + arguments.runs), (Simulator, HybridSimulator)
+    seeds = range(arguments.seed, arguments.seed + arguments.runs)
+    kinds = Simulator, HybridSimulator, SharingSimulator, SharingHybridSimulator
     hits = [simulate(seed, arguments.steps, kind).hits for seed in seeds for kind in kinds]
     device, host, storage = map(sum, zip(*hits, strict=True))
     print(f"{len(hits) * arguments.steps:,} steps without a fault.")

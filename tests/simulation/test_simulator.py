@@ -2,6 +2,7 @@
 
 import pytest
 from simulation.hybrid import HybridSimulator
+from simulation.sharing import SharingHybridSimulator, SharingSimulator
 from simulation.simulator import Simulator, simulate
 
 from kvtier.runtime.core.admission import Admission
@@ -17,9 +18,10 @@ from kvtier.runtime.core.touches import Touches
 from kvtier.runtime.core.transfers import Transfers
 
 STEPS = 400
+KINDS = [Simulator, HybridSimulator, SharingSimulator, SharingHybridSimulator]
 
 
-@pytest.mark.parametrize("kind", [Simulator, HybridSimulator])
+@pytest.mark.parametrize("kind", KINDS)
 def test_no_hit_is_wrong_no_lease_is_stuck_and_nothing_leaks(kind):
     hits = [simulate(seed, STEPS, kind).hits for seed in range(40)]
     assert all(sum(tier) > 100 for tier in zip(*hits, strict=True))
@@ -28,8 +30,8 @@ def test_no_hit_is_wrong_no_lease_is_stuck_and_nothing_leaks(kind):
 @pytest.mark.slow
 def test_more_seeds():
     for seed in range(40, 240):
-        simulate(seed, STEPS)
-        simulate(seed, STEPS, HybridSimulator)
+        for kind in KINDS:
+            simulate(seed, STEPS, kind)
 
 
 def test_a_seed_replays():

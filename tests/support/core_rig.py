@@ -7,6 +7,7 @@ the core's invariants, and that no request has been given a wrong page.
 from array import array
 from dataclasses import asdict, dataclass, field
 from itertools import count
+from types import MappingProxyType
 
 from kvtier.runtime import operations as ops
 from kvtier.runtime.config import StorageConfig
@@ -81,6 +82,8 @@ class Transfer:
 
 
 class Rig:
+    tenants = MappingProxyType({})
+
     def __init__(
         self, ranks=1, stores=None, bigram=False, checked=True, missing=False, copies=False, **options
     ):
@@ -129,12 +132,14 @@ class Rig:
     # Requests
 
     def key(self, tokens, salt="", spans=()):
-        mark = ops.Namespace(salt).mark(Model(str(self.model), (), self.size, self.bigram).name)
+        mark = self.namespace(salt).mark(Model(str(self.model), (), self.size, self.bigram).name)
         return Key(pack(tokens), mark, self.size, spans, self.bigram)
 
-    @staticmethod
-    def prompt(tokens, salt="", spans=()):
-        return ops.Prompt(pack(tokens), ops.Namespace(salt), list(spans))
+    def namespace(self, salt):
+        return ops.Namespace(salt)
+
+    def prompt(self, tokens, salt="", spans=()):
+        return ops.Prompt(pack(tokens), self.namespace(salt), list(spans))
 
     def identify(self, tokens, salt="", spans=()):
         """The tags and the hashes of the whole pages of a sequence."""
@@ -281,7 +286,7 @@ class Rig:
 
     def _move(self, transfer, rank, page):
         job, device, host, store = transfer.job, self.device[rank], self.host[rank], self.stores[rank]
-        clearing = any(order.kind is Kind.CLEAR for order in self.errands.values())
+        clearing = any(order.kind is Kind.CLEAR and order.model for order in self.errands.values())
         if job.kind.cancellable and (not self.store_is_open or (clearing and job.kind is Kind.BACKUP)):
             return Fault.FAILED
         if job.kind in (Kind.PROBE, Kind.PREFETCH, Kind.TOUCH):
@@ -336,7 +341,9 @@ class Rig:
         del self.errands[order.id]
         if order.kind is Kind.CLEAR and not error:
             for store in self.stores:
-                store.clear()
+                marks = {mark for mark, name in self.tenants.items() if name in order.settings["tenants"]}
+                for name in [name for name in store if order.model or self.truth[name][0] in marks]:
+                    del store[name]
         self.handle(Report(order.id, int(not error), error=error))
 
     def finish(self, job, good=None):
@@ -403,7 +410,7 @@ class Rig:
                     self.handle_reply(reply)
                 case Describe(_, number, stats):
                     self.on_answer(messages.Done(number, stats))
-                case Carry(_, operation, model):
+                case Carry(_, operation, model, _):
                     assert self.core.state.options.storage
                     assert model == Model(str(self.model), (), self.size, self.bigram).name
                     self.on_answer(messages.Done(operation.id, None))
@@ -473,7 +480,7 @@ class Rig:
         assert (stats["open_leases"], stats["pending_jobs"], stats["pinned_tokens"]) == (0, 0, 0)
         tiers = self.state.tiers
         assert len(tiers.device.free) + tiers.device_cached == tiers.device.capacity, "device pages leaked"
-        assert len(tiers.host.free) + tiers.host_cached == tiers.host.capacity, "host pages leaked"
+        assert len(tiers.host.free + tiers.host.aside) + tiers.host_cached == tiers.host.capacity, "host pages leaked"
 
 
 class Subscriber:

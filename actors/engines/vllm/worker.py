@@ -158,7 +158,7 @@ def _serve(endpoint: str, controller: Controller, undo: ExitStack) -> None:
 
     async def run() -> None:
         try:
-            server = Server(endpoint, lambda hello: controller)
+            server = Server(endpoint, lambda *_: controller)
         except Exception as error:
             return listening.set_exception(error)
         listening.set_result(None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import hmac
 import ipaddress
 from typing import Literal
@@ -10,13 +9,18 @@ from typing import Literal
 from starlette.datastructures import Headers
 
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.settings.tenants import Tenants, key_digest
 from kvtier.actors.tokenizer.refusal import Refusal
 
 Level = Literal["open", "user", "admin", "admin_key"]
-"""`admin` needs no key on a loopback server that has none. `admin_key` always needs it."""
+"""`admin` needs no key on a loopback server that has none, and no tenants. `admin_key` always needs it."""
 
 
-def denial(settings: Settings, headers: Headers, level: Level) -> Refusal | None:
+def tenant_of(tenants: Tenants | None, headers: Headers) -> str:
+    return next(filter(None, map(tenants.by_key.get, _digests(headers))), "") if tenants else ""
+
+
+def denial(settings: Settings, headers: Headers, level: Level, tenant: str = "") -> Refusal | None:
     """Why a request with these headers may not do something of this level, if it may not."""
     if level == "open" or _bears(headers, settings.admin_api_key):
         return None
@@ -24,10 +28,10 @@ def denial(settings: Settings, headers: Headers, level: Level) -> Refusal | None
     if level != "user":
         if settings.admin_api_key:
             return Refusal("this needs the admin key: send 'Authorization: Bearer KEY'", 401)
-        if level == "admin_key" or not is_local:
+        if level == "admin_key" or not is_local or settings.tenants_config:
             return Refusal("this needs the admin key, and the server has none: set --admin-api-key", 403)
-    if settings.api_key:
-        if _bears(headers, settings.api_key):
+    if settings.api_key or settings.tenants_config:
+        if tenant or _bears(headers, settings.api_key):
             return None
         return Refusal("this needs the API key: send 'Authorization: Bearer KEY'", 401)
 
@@ -44,15 +48,16 @@ def denial(settings: Settings, headers: Headers, level: Level) -> Refusal | None
 
 
 def _bears(headers: Headers, key: str | None) -> bool:
-    if not key:
-        return False
+    return key is not None and any(
+        hmac.compare_digest(each, key_digest(key.encode())) for each in _digests(headers)
+    )
+
+
+def _digests(headers: Headers) -> list[bytes]:
+    """Anthropic's clients send either header, or both."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    # Anthropic's clients send either or both.
     given = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-    # Digests have one length, so the time taken does not tell the key's.
-    wanted = hashlib.sha256(key.encode()).digest()
-    digests = (hashlib.sha256(text.strip().encode("latin-1")).digest() for text in given)
-    return any(hmac.compare_digest(digest, wanted) for digest in digests)
+    return [key_digest(text.strip().encode("latin-1")) for text in given]
 
 
 def _is_loopback(host: str) -> bool:

@@ -10,6 +10,8 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, ClassVar
 
+from pydantic_core import to_json
+
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.tokenizer.bodies import (
     Body,
@@ -25,8 +27,8 @@ from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.http.store_options import read_options
 from kvtier.actors.tokenizer.refusal import Refusal
-from kvtier.actors.tokenizer.service import Service
-from kvtier.actors.wire.messages import AbortRequests, LoadAdapter, UnloadAdapter, UpdateWeights
+from kvtier.actors.tokenizer.service import TENANT, Service
+from kvtier.actors.wire.messages import AbortRequests, LoadAdapter, Loads, UnloadAdapter, UpdateWeights
 from kvtier.runtime import operations as ops
 from kvtier.runtime.config import StorageConfig
 
@@ -76,7 +78,7 @@ class _Attach(Body):
     hicache_write_policy: str | None = None
 
 
-async def _destroy(service: Service, incoming: Incoming, what: str, operation: ops.Operation) -> Any:
+async def destroy(service: Service, incoming: Incoming, what: str, operation: ops.Operation) -> Any:
     """A call that can cost pages or requests. It is logged first, as its caller may not stay."""
     scope = incoming.scope
     caller = f"{scope['method']} {scope['path']} from {(scope['client'] or '?')[0]}"
@@ -140,31 +142,39 @@ async def model_info(service: Service, _: Incoming) -> Json:
     }
 
 
-async def stats(service: Service, _: Incoming) -> Json:
+async def stats(service: Service, incoming: Incoming) -> Json:
     shown: Json = without_secrets(await service.scheduler.call(ops.Stats()))
+    if denial(service.settings, incoming.headers, "admin"):
+        shown.pop("tenants", None)
     return shown
+
+
+async def loads(service: Service, _: Incoming) -> bytes:
+    return to_json(await service.scheduler.call(Loads()))
 
 
 async def abort(service: Service, incoming: Incoming) -> Json:
     body = incoming.read(_Abort)
     if bool(body.rid) == body.abort_all:
         raise Refusal("give exactly one of rid and abort_all")
+    refusal = denial(service.settings, incoming.headers, "admin")
     if body.rid:
-        return {"aborted": await service.scheduler.call(AbortRequests(rid=body.rid))}
-    if refusal := denial(service.settings, incoming.headers, "admin"):
+        call = AbortRequests(rid=body.rid, tenant=TENANT.get() if refusal else None)
+        return {"aborted": await service.scheduler.call(call)}
+    if refusal:
         raise refusal
-    return {"aborted": await _destroy(service, incoming, "aborting all requests", AbortRequests(rid=None))}
+    return {"aborted": await destroy(service, incoming, "aborting all requests", AbortRequests(rid=None))}
 
 
 async def flush(service: Service, incoming: Incoming) -> Json:
     incoming.read(_Flush, ignored_parameter="timeout")
-    await _destroy(service, incoming, "emptying the device and the host", ops.Flush())
+    await destroy(service, incoming, "emptying the device and the host", ops.Flush())
     return {"success": True}
 
 
 async def clear_storage(service: Service, incoming: Incoming) -> Json:
     incoming.read(Body)
-    await _destroy(service, incoming, "removing this model's records, of every salt", ops.ClearStorage())
+    await destroy(service, incoming, "removing this model's records, of every salt", ops.ClearStorage())
     return {"success": True}
 
 
@@ -177,7 +187,7 @@ async def drain(service: Service, incoming: Incoming) -> Json:
 async def update_weights(service: Service, incoming: Incoming) -> Json:
     path = incoming.read(_Weights).model_path
     what = f"loading the weights {without_secrets(path)!r}"
-    await _destroy(service, incoming, what, UpdateWeights(model_path=path))
+    await destroy(service, incoming, what, UpdateWeights(model_path=path))
     return {"success": True}
 
 
@@ -186,13 +196,13 @@ async def load_adapter(service: Service, incoming: Incoming) -> Json:
     if body.lora_name == service.model_name:
         raise Refusal("lora_name is the name of the base model")
     what = f"loading the adapter {body.lora_name!r} from {without_secrets(body.lora_path)!r}"
-    await _destroy(service, incoming, what, LoadAdapter(name=body.lora_name, path=body.lora_path))
+    await destroy(service, incoming, what, LoadAdapter(name=body.lora_name, path=body.lora_path))
     return _adapters(service)
 
 
 async def unload_adapter(service: Service, incoming: Incoming) -> Json:
     name = incoming.read(_Unload).lora_name
-    await _destroy(service, incoming, f"unloading the adapter {name!r}", UnloadAdapter(name=name))
+    await destroy(service, incoming, f"unloading the adapter {name!r}", UnloadAdapter(name=name))
     return _adapters(service)
 
 
@@ -243,13 +253,13 @@ async def change_storage(service: Service, incoming: Incoming) -> Json:
     if not changes:
         raise Refusal("give a backend, its options or a policy")
     what = f"setting {', '.join(changes)}"
-    await _destroy(service, incoming, what, ops.SetStorage(settings=given, option_changes=options))
+    await destroy(service, incoming, what, ops.SetStorage(settings=given, option_changes=options))
     return {"success": True} | await _storage(service, incoming)
 
 
 async def detach_storage(service: Service, incoming: Incoming) -> Json:
     incoming.read(Body)
-    await _destroy(
+    await destroy(
         service, incoming, "detaching the store", ops.SetStorage(settings={"hicache_storage_backend": "none"})
     )
     return {"success": True} | await _storage(service, incoming)
@@ -263,6 +273,7 @@ ROUTES = [
     Route("GET", "/model_info", model_info),
     Route("GET", "/get_model_info", model_info),
     Route("GET", "/cache/stats", stats),
+    Route("GET", "/get_load", loads),
     Route("POST", "/abort_request", abort),
     Route("POST", "/cache/drain", drain, "admin"),
     Route("GET POST", "/flush_cache", flush, "admin"),

@@ -13,10 +13,10 @@ from starlette.types import Receive, Scope, Send
 
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import Model, parse
-from kvtier.actors.tokenizer.http.access import Level, denial
+from kvtier.actors.tokenizer.http.access import Level, denial, tenant_of
 from kvtier.actors.tokenizer.http.replies import Dialect, Reply, error_response, send_reply
 from kvtier.actors.tokenizer.refusal import Refusal
-from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.tokenizer.service import TENANT, Service
 
 Answer = Reply | Awaitable[Reply]
 """A route that takes prompts returns its wait for the scheduler undone, and so lets go of its body first."""
@@ -77,7 +77,8 @@ class Gate:
                 taken_bytes += size
 
         try:
-            if refusal := denial(self._service.settings, incoming.headers, self._route.level):
+            TENANT.set(tenant := tenant_of(self._service.link.cluster.tenants, incoming.headers))
+            if refusal := denial(self._service.settings, incoming.headers, self._route.level, tenant):
                 raise refusal
             take(limits.REQUEST_OVERHEAD_BYTES)
             if await self._read_body(incoming, receive, take):

@@ -166,6 +166,8 @@ def _reply(service: Service, generation: Generation) -> Json:
         **reuse_fields(generation.prompt_tokens, generation.reuse),
         "truncated": generation.truncated,
     }
+    if generation.dp_rank is not None:
+        meta_info["dp_rank"] = generation.dp_rank
     if generation.ask.logprobs:
         meta_info |= _logprob_fields(
             service, "input", generation.ask, generation.echoed[:1], generation.inputs

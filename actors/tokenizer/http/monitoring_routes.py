@@ -64,6 +64,7 @@ async def activity(service: Service, incoming: Incoming) -> Json:
     report: Json = without_secrets(await service.scheduler.call(Activity()))
     if denial(service.settings, incoming.headers, "admin"):
         report["requests"]["recent"] = None  # they show the lengths and hits of other tenants' prompts
+        report["cache"].pop("tenants", None)
     return report | {"model": service.model_name}
 
 

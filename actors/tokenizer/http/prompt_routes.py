@@ -18,7 +18,7 @@ from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.openai_bodies import ChatFields
 from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
-from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.tokenizer.service import TENANT, Service
 from kvtier.actors.wire.messages import Change, CompareChat, Reuse
 from kvtier.runtime import operations as ops
 
@@ -89,7 +89,7 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
         if len(tokens) > limit and not service.settings.allow_auto_truncate:
             raise TooLong(len(tokens), 0, limit, limiter)
         del tokens[limit:]
-        spans = [(each.start, each.end, each.outline.digest) for each in pictures]
+        spans = [each.span for each in pictures]
         prompt = ops.Prompt(tokens.tobytes(), service.namespace(body), spans)
         return call(
             service, kind(prompt=prompt, **body.model_dump(include={"ttl_s"})), len(tokens), sketch, rows
@@ -101,7 +101,7 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
 async def pins(service: Service, incoming: Incoming) -> Json:
     salt = validate(_Pins, dict(QueryParams(incoming.scope["query_string"]))).cache_salt
     salt = salt or parse(_Pins, incoming.body.strip() or b"{}").cache_salt
-    return {"pins": await service.scheduler.call(ops.ListPins(salt=salt))}
+    return {"pins": await service.scheduler.call(ops.ListPins(salt=salt, tenant=TENANT.get()))}
 
 
 async def tokenize(service: Service, incoming: Incoming) -> Json:

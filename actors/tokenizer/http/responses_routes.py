@@ -54,7 +54,7 @@ async def _earlier(service: Service, body: ResponsesBody) -> tuple[list[Message]
     """The items of the responses that this one follows, and about their characters."""
     if not (name := body.previous_response_id):
         return [], 0
-    chain = await service.scheduler.call(RecallResponse(salt=body.cache_salt, name=name))
+    chain = await service.scheduler.call(RecallResponse(circle=service.circle(body.cache_salt), name=name))
     if chain is None:
         why = "it may have had store: false or another cache_salt, or have been forgotten"
         words = f"previous_response_id: {name!r:.100} is not known; {why}. Send the whole input"
@@ -146,9 +146,10 @@ class _Response:
         output = [self._item(index, part, is_done=True) for index, part in enumerate(parts)]
         if self._given is not None:
             items = b"[%b,%b]" % (self._given, to_json([*map(as_message, output)]))
-            salt, previous = generation.ask.fields.cache_salt, self._head["previous_response_id"] or ""
+            circle = self._service.circle(generation.ask.fields.cache_salt)
+            previous = self._head["previous_response_id"] or ""
             await self._service.scheduler.call(
-                KeepResponse(salt=salt, name=self._name, previous=previous, items=items)
+                KeepResponse(circle=circle, name=self._name, previous=previous, items=items)
             )
         reuse = generation.reuse_fields
         prompt_tokens = reuse.pop("prompt_tokens")

@@ -32,13 +32,15 @@ class _Close(Body):
 
 async def open_session(service: Service, incoming: Incoming) -> bytes:
     body = parse(_Open, incoming.body or b"{}")
-    call = OpenSession(salt=body.cache_salt, session=body.session_id, ttl_s=body.timeout)
+    call = OpenSession(circle=service.circle(body.cache_salt), session=body.session_id, ttl_s=body.timeout)
     return to_json(await service.scheduler.call(call))
 
 
 async def close_session(service: Service, incoming: Incoming) -> Json:
     body = parse(_Close, incoming.body)
-    await service.scheduler.call(CloseSession(salt=body.cache_salt, session=body.session_id))
+    await service.scheduler.call(
+        CloseSession(circle=service.circle(body.cache_salt), session=body.session_id)
+    )
     return {"success": True}
 
 

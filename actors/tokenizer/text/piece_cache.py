@@ -64,6 +64,9 @@ class PieceCache:
         self._opening, self._closing = wrapped[:place], wrapped[place + len(bare) :]
         self._remembered = functools.lru_cache(_PIECES)(lambda _, piece: array("i", encode(piece, False)))
 
+    def forget(self) -> None:
+        self._remembered.cache_clear()
+
     def encode(self, namespace: object, text: str, add_special_tokens: bool) -> list[int]:
         """Namespaces share nothing, so the time taken does not tell what another has sent."""
         ids, start = array("i"), 0

@@ -71,10 +71,8 @@ class Adaptive(Policy):
         self.on_spans: Callable[[list[Node], list[Span], Lease], None] = lambda *_: None
         """Hears of a request's nodes in the history, which still have their last spans, and of its own."""
 
-    def leaves(self) -> Leaves:
-        leaves = super().leaves()
-        self._rank_at[leaves] = 0
-        return leaves
+    def order(self, *tiers: Leaves) -> None:
+        self._rank_at = dict.fromkeys(tiers, 0)
 
     def _rank_by_worth(self, node: Node) -> tuple[float, int]:
         age = self.clock - node.used_at

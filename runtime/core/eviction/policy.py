@@ -13,7 +13,7 @@ from kvtier.runtime.core.tree import Node, Tree
 Rank = Callable[[Node], tuple[float, int]]
 Runs = dict[int, list[Node]]
 """The nodes of some checkpoints, by their page boundaries."""
-_Entry = tuple[tuple[float, int], int, Node]
+Entry = tuple[tuple[float, int], int, Node]
 
 
 class Leaves:
@@ -21,9 +21,9 @@ class Leaves:
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._heap: list[_Entry] = []
+        self._heap: list[Entry] = []
         self._serial = 0
-        self.members: dict[Node, _Entry] = {}
+        self.members: dict[Node, Entry] = {}
 
     def add(self, node: Node) -> None:
         self._serial += 1
@@ -60,8 +60,8 @@ class Policy:
         self.rank = rank
         self.clock = 0
 
-    def leaves(self) -> Leaves:
-        return Leaves(self.rank)
+    def order(self, *tiers: Leaves) -> None:
+        """These are in its order from now on."""
 
     def inserted(self, node: Node, lease: Lease) -> None:
         node.made_at = node.used_at = self.clock

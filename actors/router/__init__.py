@@ -1,0 +1,1 @@
+"""With several replicas, the actor that stands where the tokenizers expect one scheduler."""

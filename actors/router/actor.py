@@ -1,0 +1,182 @@
+"""Sends each request to a replica, and its outputs back. A dead replica's requests go to the others."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+from kvtier.actors.router import policy
+from kvtier.actors.router.calls import Calls
+from kvtier.actors.router.replica import Replica
+from kvtier.actors.scheduler.ledger import Ledger
+from kvtier.actors.wire.link import Link
+from kvtier.actors.wire.messages import (
+    CODEC,
+    Abort,
+    Change,
+    Finish,
+    Generate,
+    Holdings,
+    Output,
+    Reuse,
+    page_names,
+)
+from kvtier.actors.wire.transport import Router
+from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
+from kvtier.runtime.operations import Operation, Prompt
+
+_MOST_TRIES = 2  # a request may be what kills its replica
+_EVENTS_LAG_S = 0.1
+
+
+@dataclass(eq=False)
+class _Open:
+    peer: bytes
+    generate: Generate
+    change: Change | None
+    tries: int = 0
+    output: array[int] = field(default_factory=lambda: array("i"))
+    has_spoken: bool = False
+    # Of its latest try
+    number: int = 0
+    names: Sequence[int] = ()
+    missed: int = 0
+
+
+class _Actor:
+    def __init__(self, link: Link) -> None:
+        self._link, self._loop, self._page_size = link, asyncio.get_running_loop(), link.settings.page_size
+        self._ledger = Ledger(self._page_size, link.settings.record_trace)  # only for the trace
+        self._replicas = [Replica(link, rank, self._hear) for rank in range(link.settings.dp_size)]
+        self._calls = Calls(self._replicas, self._holder)
+        self._open: dict[tuple[bytes, int], _Open] = {}
+        self._sent: dict[int, tuple[_Open, Replica]] = {}
+        self._numbers = count()
+        self._outbox: defaultdict[bytes, list[Output]] = defaultdict(list)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._router = Router(link.scheduler_endpoint, CODEC, link.incarnation, self._receive)
+        link.on_cluster = self._follow_cluster
+        self._follow_cluster()
+
+    def close(self) -> None:
+        self._ledger.close()
+        self._router.close(linger_s=1)
+
+    def _follow_cluster(self) -> None:
+        gone = [replica for replica in self._replicas if replica.follow_cluster()]
+        for request, replica in list(self._sent.values()):
+            if replica in gone:
+                self._release(request, replica)
+                self._send(request)
+        self._drop_orphans()
+
+    def _receive(self, peer: bytes, messages: list[Any]) -> None:
+        for message in messages:
+            match message:
+                case Holdings():
+                    self._replicas[message.dp_rank].learn(message)
+                case Generate():
+                    change = self._calls.conversations.note(message)
+                    self._open[peer, message.id] = request = _Open(peer, message, change)
+                    self._send(request)
+                case Abort() if (peer, message.id) in self._open:
+                    self._abort(self._open[peer, message.id], message.stopped)
+                case Operation():
+                    self._tasks.add(task := self._loop.create_task(self._call(peer, message)))
+                    task.add_done_callback(self._tasks.discard)
+
+    async def _call(self, peer: bytes, call: Operation) -> None:
+        self._router.send(peer, await self._calls.answer(call))
+
+    def _names(self, prompt: Prompt, model: str) -> Sequence[int]:
+        size = self._page_size * TOKEN_BYTES
+        key = Key(prompt.tokens, prompt.namespace.mark(model), self._page_size, prompt.spans)
+        whole = key.data[: len(key.data) // size * size]
+        return memoryview(page_names(chain(bytes(HASH_BYTES), whole, size, key.marks, 0))).cast("Q")
+
+    def _matches(self, prompt: Prompt) -> dict[Replica, tuple[int, Sequence[int]]]:
+        """For each that is up, the pages that it has, and the names of all."""
+        ready = [replica for replica in self._replicas if replica.dealer]
+        names = {model: self._names(prompt, model) for model in {replica.model for replica in ready}}
+        return {replica: (replica.match(names[replica.model]), names[replica.model]) for replica in ready}
+
+    def _holder(self, prompt: Prompt) -> Replica | None:
+        matches = self._matches(prompt)
+        return max(matches, key=lambda replica: (matches[replica][0], -replica.past_tokens), default=None)
+
+    def _send(self, request: _Open) -> None:
+        generate, tokens = request.generate, len(request.generate.tokens) // TOKEN_BYTES
+        matches = self._matches(
+            Prompt(generate.tokens, generate.namespace, [each.span for each in generate.pictures])
+        )
+        if not matches or request.has_spoken or request.tries == _MOST_TRIES:
+            finish = Finish("error", "the server is restarting one of its processes", 503)
+            return self._tell(request, Output(0, [], Reuse(), finish=finish))
+        missed = {replica: tokens - pages * self._page_size for replica, (pages, _) in matches.items()}
+        replica = policy.choose(missed, tokens, self._link.settings.max_running_requests)
+        assert replica.dealer is not None
+        request.number, request.tries = next(self._numbers), request.tries + 1
+        request.names, request.missed = matches[replica][1], missed[replica]
+        self._sent[request.number] = request, replica
+        replica.requests += 1
+        replica.coming_tokens += request.missed
+        replica.coming.update(request.names)
+        replica.dealer.send(replace(generate, id=request.number, sketch=b""))
+
+    def _release(self, request: _Open, replica: Replica) -> None:
+        del self._sent[request.number]
+        replica.requests -= 1
+        replica.coming_tokens -= request.missed
+        self._loop.call_later(_EVENTS_LAG_S, replica.expect_no_more, request.names)
+
+    def _abort(self, request: _Open, stopped: bool = False) -> None:
+        request.has_spoken = True  # so that it goes to no other replica
+        if dealer := self._sent[request.number][1].dealer:
+            dealer.send(Abort(request.number, stopped))
+
+    def _hear(self, output: Output) -> None:
+        request, replica = self._sent[output.id]
+        request.has_spoken = True
+        if output.finish:
+            self._release(request, replica)
+        self._tell(request, output, replica.rank)
+
+    def _tell(self, request: _Open, output: Output, dp_rank: int | None = None) -> None:
+        generate = request.generate
+        request.output.extend(output.tokens)
+        if output.finish:
+            del self._open[request.peer, generate.id]
+            made, later = len(request.output), request.output[:-1].tobytes()
+            self._ledger.finished(generate, output.reuse, made, output.finish, time.monotonic(), later)
+        if not self._outbox:
+            self._loop.call_soon(self._flush)
+        self._outbox[request.peer].append(
+            replace(output, id=generate.id, change=request.change, dp_rank=dp_rank)
+        )
+        if output.inputs or len(output.scored) > 1:  # several of these could exceed a frame
+            self._flush()
+
+    def _flush(self) -> None:
+        outbox, self._outbox = self._outbox, defaultdict(list)
+        if not all([self._router.send(peer, *outputs) for peer, outputs in outbox.items()]):  # noqa: C419
+            self._drop_orphans()
+
+    def _drop_orphans(self) -> None:
+        """Abort the requests of tokenizers that are gone."""
+        gone = {peer for peer in {peer for peer, _ in self._open} if not self._router.send(peer)}
+        for request in self._open.values():
+            if request.peer in gone:
+                self._abort(request)
+
+
+async def run(link: Link) -> None:
+    with closing(_Actor(link)):
+        link.ready()
+        await link.stopping.wait()

@@ -1,0 +1,90 @@
+"""The router's answers to the tokenizers' calls: its own, one replica's, or those of all."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kvtier.actors.router.replica import Replica
+from kvtier.actors.router.reports import merged
+from kvtier.actors.scheduler.conversations import Conversations
+from kvtier.actors.wire import messages
+from kvtier.actors.wire.messages import Result
+from kvtier.runtime import operations as ops
+
+_PIN_DRAIN_S = 5.0
+_CHANGES = (
+    *(messages.UpdateWeights, messages.LoadAdapter, messages.UnloadAdapter),
+    *(ops.SetStorage, ops.ClearStorage, ops.ClearTenant, ops.Flush),
+)
+"""These must reach every replica, in one order."""
+
+
+class Calls:
+    def __init__(self, replicas: Sequence[Replica], holder: Callable[[ops.Prompt], Replica | None]) -> None:
+        """`holder` gives the replica that has the most of a prompt."""
+        self._replicas, self._holder = replicas, holder
+        self.conversations = Conversations()
+        self._changing = {kind: asyncio.Lock() for kind in _CHANGES}
+        self._changing[messages.UnloadAdapter] = self._changing[messages.LoadAdapter]
+
+    async def answer(self, call: ops.Operation) -> Result:
+        try:
+            return replace(await self._result(call), id=call.id)
+        except ValueError as error:
+            return Result(call.id, None, str(error), 400)
+
+    async def _result(self, call: ops.Operation) -> Result:
+        if isinstance(call, Conversations.CALLS):
+            return Result(0, self.conversations.answer(call))
+        if isinstance(call, _CHANGES):
+            async with self._changing[type(call)]:
+                if down := [replica for replica in self._replicas if not replica.dealer]:
+                    return await down[0].call(call)
+                result = await self._to_all(call, self._replicas)
+            if isinstance(call, ops.ClearTenant):
+                self.conversations.forget(call.tenant)
+            return result
+        ready = [replica for replica in self._replicas if replica.dealer] or self._replicas[:1]
+        if isinstance(call, ops.Lookup | ops.Prefetch):
+            return await (self._holder(call.prompt) or ready[0]).call(call)
+        if isinstance(call, messages.OutlineImage):
+            return await ready[call.content[0] % len(ready)].call(call)
+        if isinstance(call, ops.Pin) and (holder := self._holder(call.prompt)):
+            await holder.call(
+                ops.Drain(timeout_s=_PIN_DRAIN_S, tallies=False)
+            )  # so that the others find its pages in the store
+        return await self._to_all(call, ready)
+
+    async def _to_all(self, call: ops.Operation, replicas: Sequence[Replica]) -> Result:
+        results = await asyncio.gather(*(replica.call(call) for replica in replicas))
+        values = {
+            each.rank: result.value
+            for each, result in zip(replicas, results, strict=True)
+            if not result.error
+        }
+        failure = next((result for result in results if result.error), None)
+        if failure and not values:
+            return failure
+        if failure and not isinstance(call, ops.Stats | messages.Activity):
+            done = ", ".join(map(str, values))
+            return replace(failure, error=f"{failure.error}; it took effect only in the replicas {done}")
+        return Result(0, _joined(call, values))
+
+
+def _joined(call: ops.Operation, values: dict[int, Any]) -> Any:
+    match call:
+        case ops.Pin() | ops.Unpin():
+            return max(values.values())
+        case messages.Loads():
+            return [load for loads in values.values() for load in loads]
+        case ops.ListPins():
+            return max(values.values(), key=len)
+        case ops.Stats() | messages.Activity():
+            each = [{"dp_rank": rank} | value for rank, value in values.items()]
+            hidden = ("requests", "tenants", "cache")  # which only admins see in full
+            replicas = [{name: value for name, value in one.items() if name not in hidden} for one in each]
+            return merged(list(values.values())) | {"replicas": replicas}
+    return merged(list(values.values()))

@@ -1,0 +1,85 @@
+"""The router's line to one replica's scheduler, and what it knows of that replica's cache."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count
+
+from kvtier.actors.router.policy import Load
+from kvtier.actors.wire.link import Link
+from kvtier.actors.wire.messages import CODEC, Holdings, Output, Result
+from kvtier.actors.wire.transport import Dealer
+from kvtier.runtime.operations import Operation
+
+
+class Replica(Load):
+    def __init__(self, link: Link, rank: int, hear: Callable[[Output], None]) -> None:
+        super().__init__()
+        self._link, self.rank, self._hear = link, rank, hear
+        self.dealer: Dealer | None = None
+        """None while it is down."""
+        self.model = ""
+        self.coming = Counter[int]()
+        """The pages of its open requests, which it is about to hold."""
+        self._held: dict[str, set[int]] = {"device": set(), "host": set()}
+        self._incarnation = 0
+        self._ids = count()
+        self._calls: dict[int, asyncio.Future[Result]] = {}
+
+    def follow_cluster(self) -> bool:
+        """Whether its scheduler has gone, with all that was sent to it."""
+        incarnation = self._link.cluster.replicas[self.rank] if self._link.cluster.replicas else 0
+        if incarnation == self._incarnation:
+            return False
+        old, self.dealer, self._incarnation = self.dealer, None, incarnation
+        if old:
+            old.close()
+        for number in self._calls:
+            self._receive(Result(number, error=f"replica {self.rank} is restarting", status=503))
+        if incarnation:
+            self.dealer = Dealer(self._link.replica_endpoint(self.rank), CODEC, incarnation, self._receive)
+        return old is not None
+
+    def learn(self, holdings: Holdings) -> None:
+        self.model = holdings.model
+        for kind, tier, names in holdings.changes:
+            if kind == "cleared":
+                self._held = {"device": set(), "host": set()}
+            elif kind == "stored":
+                self._held[tier].update(memoryview(names).cast("Q"))
+            else:
+                self._held[tier].difference_update(memoryview(names).cast("Q"))
+
+    def match(self, names: Sequence[int]) -> int:
+        """How many of these pages it has, from the first."""
+        device, host, coming = self._held["device"], self._held["host"], self.coming
+        lacking = (
+            at for at, name in enumerate(names) if not (name in device or name in host or name in coming)
+        )
+        return next(lacking, len(names))
+
+    def expect_no_more(self, names: Sequence[int]) -> None:
+        coming = self.coming
+        for name in names:
+            if (others := coming.pop(name) - 1) > 0:
+                coming[name] = others
+
+    async def call(self, operation: Operation) -> Result:
+        if not self.dealer:
+            return Result(0, error=f"replica {self.rank} is restarting", status=503)
+        number = next(self._ids)
+        self.dealer.send(replace(operation, id=number))
+        self._calls[number] = asyncio.get_running_loop().create_future()
+        try:
+            return await self._calls[number]
+        finally:
+            del self._calls[number]
+
+    def _receive(self, message: Output | Result) -> None:
+        if isinstance(message, Output):
+            self._hear(message)
+        elif (future := self._calls.get(message.id)) and not future.done():
+            future.set_result(message)

@@ -1,0 +1,76 @@
+"""The file of `--tenants-config`. No message quotes a key."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from kvtier.actors.settings.files import name_in, read_file
+from kvtier.actors.settings.server import Settings
+from kvtier.runtime.config import TenantLimits, check_capacities
+
+_NAME = re.compile(r"\w[\w .@+-]{0,63}")
+_KEY = re.compile(r"[!-~]{1,1024}")
+
+
+@dataclass(frozen=True)
+class Tenants:
+    limits: dict[str, TenantLimits]
+    by_key: dict[bytes, str]
+    """Their names, by the `key_digest` of each key."""
+
+
+class _Entry(TenantLimits):
+    api_keys: Annotated[
+        list[str], BeforeValidator(lambda keys: [keys] if isinstance(keys, str) else keys)
+    ] = Field(repr=False)
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    tenants: dict[str, _Entry]
+
+
+def key_digest(key: bytes) -> bytes:
+    """Digests have one length, and the time that a comparison takes tells nothing of the key."""
+    return hashlib.sha256(key).digest()
+
+
+def read_tenants(settings: Settings, backend: str) -> Tenants:
+    """Raises ValueError, with the cause. `backend` is the store in use."""
+    assert settings.tenants_config is not None
+    try:
+        tenants = _checked(_File.model_validate(read_file(Path(settings.tenants_config))).tenants, settings)
+        check_capacities(tenants.limits, backend)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(name_in(str(part)) for part in first["loc"])
+        why = first["msg"].removeprefix("Value error, ").partition(" or instance of")[0]
+        raise ValueError(f"--tenants-config {settings.tenants_config}: {place}: {why}") from None
+    except ValueError as error:
+        raise ValueError(f"--tenants-config {settings.tenants_config}: {error}") from None
+    return tenants
+
+
+def _checked(entries: dict[str, _Entry], settings: Settings) -> Tenants:
+    tenants = Tenants({}, {})
+    for name, entry in entries.items():
+        if not _NAME.fullmatch(name):
+            raise ValueError(
+                f"the name {name!r:.80} must be up to 64 letters, digits, spaces and any of _.@+-"
+            )
+        tenants.limits[name] = TenantLimits(**entry.model_dump(exclude={"api_keys"}))
+        for key in map(str.strip, entry.api_keys):
+            if not _KEY.fullmatch(key):
+                raise ValueError(f"a key of {name!r} is not 1 to 1,024 ASCII characters without spaces")
+            if key in (settings.api_key, settings.admin_api_key):
+                raise ValueError(f"a key of {name!r} is also the server's --api-key or --admin-api-key")
+            if (other := tenants.by_key.setdefault(key_digest(key.encode()), name)) != name:
+                raise ValueError(f"{other!r} and {name!r} have a key in common")
+    return tenants

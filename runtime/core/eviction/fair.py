@@ -1,0 +1,88 @@
+"""A tier that tenants share. Under pressure, the one with the most pages for its weight gives way."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from heapq import heapify, heappop, heappush
+
+from kvtier.runtime.core.eviction.policy import Entry, Leaves, Rank
+from kvtier.runtime.core.owners import DEVICE, Tenant
+from kvtier.runtime.core.tree import Node
+
+_Turn = tuple[float, int, Tenant]
+
+
+class FairLeaves(Leaves):
+    """The policy chooses among that tenant's leaves. An idle tenant's compete with those, by the policy."""
+
+    def __init__(self, rank: Rank, tier: int) -> None:
+        super().__init__(rank)
+        self._tier = tier
+        self._heaps: defaultdict[Tenant, list[Entry]] = defaultdict(list)
+        self._entries = 0
+        self._fullest: list[_Turn] = []
+        self._turns: dict[Tenant, _Turn] = {}  # those in `_fullest` that are not stale
+        self.changed: dict[Tenant, None] = {}
+        """Add a tenant whose pages or weight have."""
+        self.idle: dict[Tenant, None] = {}
+
+    def add(self, node: Node) -> None:
+        self._serial += 1
+        self._entries += 1
+        self.members[node] = entry = (self._rank(node), self._serial, node)
+        heappush(self._heaps[tenant := node.owner.tenant], entry)
+        if tenant not in self._turns:
+            self.changed[tenant] = None
+        if tenant.is_idle:
+            self.idle[tenant] = None
+        if self._entries > 2 * len(self.members) + 64:
+            self._sort()
+
+    def rank_anew(self) -> None:
+        rank = self._rank
+        self.members = {node: (rank(node), serial, node) for _, serial, node in self.members.values()}
+        self._sort()
+
+    def _sort(self) -> None:
+        self._heaps, self._entries = defaultdict(list), len(self.members)
+        for entry in self.members.values():
+            self._heaps[entry[2].owner.tenant].append(entry)
+        for heap in self._heaps.values():
+            heapify(heap)
+
+    def first(self) -> Node | None:
+        fullest, turns, entry = self._fullest, self._turns, None
+        if self.changed:
+            self._take_changes()
+        while fullest and not entry:
+            tenant = fullest[0][2]
+            if turns.get(tenant) is not fullest[0]:
+                heappop(fullest)
+            elif not (entry := self._first_of(tenant)):
+                del turns[tenant]
+        while entry and self.idle:
+            tenant = next(iter(self.idle))
+            if tenant.is_idle and (rival := self._first_of(tenant)):
+                return min(entry, rival)[2]
+            del self.idle[tenant]
+        return entry[2] if entry else None
+
+    def _take_changes(self) -> None:
+        for tenant in self.changed:
+            self._serial += 1
+            pages = tenant.pages[self._tier] + (tenant.promised if self._tier == DEVICE else 0)
+            self._turns[tenant] = turn = (-pages / tenant.weight, self._serial, tenant)
+            heappush(self._fullest, turn)
+        self.changed.clear()
+        if len(self._fullest) > 2 * len(self._turns) + 64:
+            self._fullest[:] = self._turns.values()
+            heapify(self._fullest)
+
+    def _first_of(self, tenant: Tenant) -> Entry | None:
+        heap = self._heaps.get(tenant)
+        while heap:
+            if self.members.get(heap[0][2]) is heap[0]:
+                return heap[0]
+            heappop(heap)
+            self._entries -= 1
+        return None

@@ -1,0 +1,137 @@
+"""The simulator with tenants, with a guest that has other models, and with a host pool that others share."""
+
+import math
+
+from simulation.hybrid import HybridSimulator
+from simulation.simulator import Simulator
+
+from kvtier.runtime import operations as ops
+from kvtier.runtime.core.jobs import Kind, Report
+from kvtier.runtime.core.machine import AllowHost, Joined
+from kvtier.runtime.faults import Fault
+from support.core_rig import CLIENT, split
+
+TENANTS = ("alice", "bob", "carol")
+
+
+class _Sharing:
+    """Pages leave in ways that a request cannot foresee, so the audits of hits and of drains are off."""
+
+    def __init__(self, seed):
+        self.made = {}  # by tag, the step and the time in which it was last computed
+        self.clears, self.cleared, self.steps, self.limits = {}, {}, 0, {}
+        self.tenants = {}  # by namespace
+        super().__init__(seed)
+        pick = self.random.choice
+        del self.weights[self.audit]
+        self.weights |= {self.set_tenants: 1, self.clear_tenant: pick([0, 0.3, 1])}
+        self.weights |= {self.share_host: pick([0, 0, 2]), self.visit: pick([0, 0.5])}
+
+    def invent_request(self):
+        arguments = super().invent_request()
+        if arguments["salt"] not in TENANTS and self.random.random() < 0.7:
+            arguments["salt"] = self.random.choice(TENANTS)
+            self.prompts[-1] = (self.prompts[-1][0], arguments["salt"], arguments["spans"])
+        return arguments
+
+    def namespace(self, salt):
+        return ops.Namespace(tenant=salt) if salt in TENANTS else ops.Namespace(salt)
+
+    def key(self, tokens, salt="", spans=()):
+        key = super().key(tokens, salt, spans)
+        self.tenants[key.namespace] = salt
+        return key
+
+    def set_tenants(self):
+        pick = self.random.choice
+        limits = {name: {"memory_share": pick([1, 1, 4]), "ttl_s": pick([None, 0.5, 20])} for name in TENANTS}
+        self.operate(ops.SetTenants, tenants=limits)
+        self.limits = limits
+
+    def clear_tenant(self):
+        tenant = self.random.choice(TENANTS)
+        self.clears[self.submit(ops.ClearTenant, tenant=tenant)] = tenant, self.steps, self.options.storage
+
+    def share_host(self):
+        if self.options.host_tier:
+            capacity, share = self.state.tiers.host.capacity, self.random.choice([0, 0.5, 1])
+            self.handle(AllowHost(bytes(self.random.random() < share for _ in range(capacity))))
+
+    def visit(self):
+        """Another engine comes, changes its weights and leaves."""
+        visitor = next(self.numbers) + CLIENT
+        self.handle(Joined(visitor, self.copies, self.random.choice(["other", str(self.model)])))
+        self.send(ops.SetModelId(model_id=self.random.choice(["another", str(self.model)])), visitor)
+        self.leave(visitor)
+
+    def store(self, tokens, salt="", spans=()):
+        self.made |= dict.fromkeys(self.identify(tokens, salt, spans)[0], (self.steps, self.now_s))
+        return super().store(tokens, salt, spans)
+
+    def forward(self, request, tokens):
+        if request.lease.insert:
+            self.made |= dict.fromkeys(request.tags[request.computed :], (self.steps, self.now_s))
+        super().forward(request, tokens)
+
+    def age_s(self, name):
+        return self.now_s - self.made.get(self.truth.get(name), (0, self.now_s))[1]
+
+    def _move(self, transfer, rank, page):
+        job = transfer.job
+        if (
+            job.kind is Kind.PREFETCH
+            and job.tenant
+            and self.age_s(split(job.hashes)[page]) >= job.tenant.ttl_s
+        ):
+            return Fault.MISSING
+        return super()._move(transfer, rank, page)
+
+    def handle(self, event):
+        job = self.state.transfers.jobs.get(event.id) if isinstance(event, Report) else None
+        if job and job.kind is Kind.PREFETCH and job.tenant:
+            event = event._replace(age_s=max(map(self.age_s, split(job.hashes)[: event.good]), default=0.0))
+        super().handle(event)
+
+    def check_shares(self, request, story):
+        tenant = story.arguments["salt"]
+        ttl_s = self.limits.get(tenant, {}).get("ttl_s") or math.inf
+        for tag in request.tags[: request.lease.cached] if self.options.paged else ():
+            step, made_s = self.made[tag]
+            assert step > self.cleared.get(tenant, -1), "a page outlived its tenant's clear"
+            assert self.now_s - made_s <= ttl_s, "a page outlived its ttl"
+
+    def is_due(self, request):
+        return False
+
+    def on_errand(self, order):
+        if order.kind is not Kind.CLEAR or order.model:
+            return super().on_errand(order)
+        self.errands[order.id] = order
+        writing = {
+            job.id
+            for job in self.jobs(Kind.BACKUP)
+            if job.tenant and job.tenant.name in order.settings["tenants"]
+        }
+        assert writing <= self.earlier_backups, "a page could come back after a clear"
+
+    def watch(self):
+        self.steps += 1
+        for number in self.clears.keys() & self.answers.keys():
+            tenant, step, had_store = self.clears.pop(number)
+            if (
+                had_store
+                and self.options.storage
+                and not (self.answers[number].error or self.earlier_backups)
+            ):
+                self.cleared[tenant] = max(step, self.cleared.get(tenant, -1))
+        if not self.options.storage:  # a store that is attached later was not cleared
+            self.clears.clear()
+        super().watch()
+
+
+class SharingSimulator(_Sharing, Simulator):
+    pass
+
+
+class SharingHybridSimulator(_Sharing, HybridSimulator):
+    pass

@@ -99,7 +99,7 @@ class Tenants:
 
             for lease in self._leases:
                 if is_over(lease.opened_s, lease.owner):
-                    lease.insert = False
+                    lease.insert = lease.may_fetch = False
             if self._remove(lambda head: is_over(head.born_s, head.owner)):
                 self._admission.look_again()
         self._turn.wake_at(self._sweep_s)

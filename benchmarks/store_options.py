@@ -178,7 +178,7 @@ def quality_rows(prefix: int = 1024, later: int = 256) -> list[Row]:
     def predict(ids: torch.Tensor, records: torch.Tensor) -> torch.Tensor:
         layers = records.permute(2, 3, 1, 0, 4, 5).flatten(3, 4).float()
         cache = DynamicCache([(keys[None], values[None]) for keys, values in layers])
-        return model(ids, past_key_values=cache).logits[0].log_softmax(-1)
+        return model(ids, cache=cache).logits[0].log_softmax(-1)
 
     for name in TEXTS:
         ids = tokenizer((Path(__file__).parents[1] / name).read_text(), return_tensors="pt").input_ids

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvtier.backends.base import Buffers
-from kvtier.backends.buffers import gather, length_of
+from kvtier.backends.buffers import gather
 from kvtier.backends.spares import Spares
 from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.store import records
@@ -79,8 +80,16 @@ class Format:
         size = self._codec.code_bytes if self._codec and not exact else payload_bytes
         return size + self._seal.added_bytes if self._seal else size
 
+    def bodies(self, payloads: list[memoryview], exact: list[bool], scratch: Scratch) -> list[memoryview]:
+        """Where each payload's stored form goes."""
+        if not self.traits:
+            return payloads
+        ends = [0, *accumulate(map(self.body_bytes, map(len, payloads), exact))]
+        room = scratch.take(ends[-1])
+        return [room[start:end] for start, end in pairwise(ends)]
+
     def pack(self, key: str, payload: memoryview, exact: bool, body: memoryview) -> Buffers | None:
-        """The value, or None if the codec refuses it. With `traits`, it needs a `body` to be written to."""
+        """The value, or None if the codec refuses it. `body` is one of `bodies`."""
         codec = None if exact else self._codec
         if codec and self._seal:
             with self._scratch.borrow() as scratch:
@@ -95,27 +104,23 @@ class Format:
             return None
         return memoryview(bytearray(records.make_header(key, body))), body
 
-    def target(self, payload: memoryview, exact: bool) -> Buffers:
-        """Where to read a value. It lands in the payload's place, which a backend may have registered."""
-        header = memoryview(bytearray(records.HEADER_BYTES))
-        body = payload[: self._codec.code_bytes] if self._codec and not exact else payload
-        return (header, body, memoryview(bytearray(self._seal.added_bytes))) if self._seal else (header, body)
+    def unpack(self, key: str, value: Buffers, payload: memoryview, exact: bool) -> bool:
+        """Turn a header and a body into the payload. False if they are not what was stored under this key.
 
-    def unpack(self, key: str, target: Buffers, payload: memoryview, exact: bool) -> bool:
-        """Turn what was read into the payload. False if it is not what was stored under this key."""
-        codec = None if exact else self._codec
-        if not self._seal and not records.is_intact(key, *target):
+        Without `traits`, the body is the payload already.
+        """
+        (header, body), codec = value, None if exact else self._codec
+        if self._seal:  # whose tag says more than the checksum would
+            with self._scratch.borrow() as scratch:
+                clear = scratch.take(codec.code_bytes) if codec else payload
+                is_good = records.is_framed(key, header, len(body)) and self._seal.open(key, body, clear)
+                if is_good and codec:
+                    codec.decode(clear, payload)
+            return is_good
+        if not records.is_intact(key, header, body):
             return False
-        if not (codec or self._seal):
-            return True
-        size = length_of(target[1:])
-        with self._scratch.borrow() as scratch:
-            room = scratch.take(size + (codec.code_bytes if codec else 0))
-            gather(target[1:], body := room[:size])
-            if self._seal:  # whose tag says more than the checksum would
-                sealed, body = body, room[size:] if codec else payload
-                if not (records.is_framed(key, target[0], size) and self._seal.open(key, sealed, body)):
-                    return False
-            if codec:
-                codec.decode(body, payload)
+        if codec:
+            codec.decode(body, payload)
+        elif body is not payload:
+            gather([body], payload)
         return True

@@ -6,7 +6,6 @@ import logging
 import time
 
 from kvtier.backends.base import Backend
-from kvtier.backends.buffers import scatter
 from kvtier.backends.options import describe
 from kvtier.runtime.store.format import Format
 from kvtier.runtime.store.records import HEADER_BYTES
@@ -42,11 +41,11 @@ class Notes:
 
     def recall(self, model: str) -> bytes | None:
         key = self._format.prefix(model) + _LEARNED
-        note = self._get(key)
-        payload = memoryview(bytearray(max(0, len(note) - HEADER_BYTES - self._format.body_bytes(0, True))))
-        target = self._format.target(payload, True)
-        is_good = scatter(note, target) and self._format.unpack(key, target, payload, True)
-        return bytes(payload) if is_good else None
+        note = memoryview(self._get(key))
+        if (size := len(note) - HEADER_BYTES - self._format.body_bytes(0, True)) <= 0:
+            return None
+        payload, value = memoryview(bytearray(size)), (note[:HEADER_BYTES], note[HEADER_BYTES:])
+        return bytes(payload) if self._format.unpack(key, value, payload, True) else None
 
     def _get(self, key: str) -> bytes:
         try:

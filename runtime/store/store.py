@@ -270,11 +270,13 @@ class RecordStore:
     def _read(self, task: Task, batch: range) -> Result:
         began_s, keys = time.perf_counter(), task.keys(batch)
         payloads, exact = task.payloads(batch), self._exact(task, batch)
-        targets = list(map(self.format.target, payloads, exact))
         found, intact = [], []
-        for i, present in enumerate(_ask(self.backend.get_each, keys, targets)):
-            found.append(present)
-            intact.append(present and self.format.unpack(keys[i], targets[i], payloads[i], exact[i]))
+        with self._scratch.borrow() as scratch:
+            bodies = self.format.bodies(payloads, exact, scratch)
+            targets = [(memoryview(bytearray(records.HEADER_BYTES)), body) for body in bodies]
+            for i, present in enumerate(_ask(self.backend.get_each, keys, targets)):
+                found.append(present)
+                intact.append(present and self.format.unpack(keys[i], targets[i], payloads[i], exact[i]))
         good = self._leading_pages(intact)
         self._count("prefetch", good * self._page_bytes, began_s)
         if self._level:
@@ -305,14 +307,11 @@ class RecordStore:
         stored = list(_ask(partial(self._touch, task), keys))  # a page that need not be written is in use too
         suspect = [key in self._suspects for key in keys[::width]]
         needed = [i for i in range(len(keys)) if suspect[i // width] or not stored[i]]
-        sizes = [
-            self.format.body_bytes(payloads[i].nbytes, exact[i]) if self.format.traits else 0 for i in needed
-        ]
         written_bytes, fault, puts = 0, Fault.FAILED, []
         with self._scratch.borrow() as scratch:
-            room = scratch.take(sum(sizes))
-            for i, size in zip(needed, sizes, strict=True):
-                value, room = self.format.pack(keys[i], payloads[i], exact[i], room[:size]), room[size:]
+            bodies = self.format.bodies([payloads[i] for i in needed], [exact[i] for i in needed], scratch)
+            for i, body in zip(needed, bodies, strict=True):
+                value = self.format.pack(keys[i], payloads[i], exact[i], body)
                 if value is None:  # which is no fault of the store's
                     self._complain("KV that is not finite cannot be stored under the codec")
                     stored[i], fault = False, Fault.CORRUPT

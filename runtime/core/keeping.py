@@ -23,7 +23,7 @@ _PRICE_REQUESTS = 16
 _REMEMBER_REQUESTS = 1024
 _DEARER = 1.5  # so that few pages would stay for longer than a use without credit allows
 _LEARNING_REQUESTS = 768
-_WORTH_WINNING = 0.1
+_WORTH_WINNING = 0.15
 _MOST_SPANS = 4 * HORIZON
 _LEARNED = struct.Struct("<5d")  # the retention in requests, and the guard's record; the model follows
 _NOT_ASKED = ("below_threshold", "timed_out", "store_down", "corrupt")
@@ -127,6 +127,7 @@ class Keeping:
             known = runs[-1].end if runs[-1].note else runs[-1].start
             found = known if lease.cached >= lease.limit else min(known, lease.cached)
         rival.play(runs, runs[-1].end - found, policy.clock)
+        rival.forgive()
         if not (self._has_asked or policy.hazard.is_fitted):
             self._has_asked = True
             self._turn.instructions.append(Recall(self._turn.model))

@@ -10,6 +10,7 @@ from kvtier.runtime.core.tree import Node
 
 _FADE = 0.5 ** (1 / HALF_LIFE)
 _SLACK_REQUESTS = 4  # a lead of this many requests' pages, by LRU, makes the tilt 1
+_FORGIVEN = 0.1
 
 
 class Rival:
@@ -22,7 +23,7 @@ class Rival:
         self._held: OrderedDict[int, int] = OrderedDict()  # pages, by the time of their last use
         self._held_pages = 0
         self._lead_pages = self._least_lead_pages = self._lead_variance = 0.0
-        self._lost_pages = self._asked_pages = self._requests = 0.0
+        self._hit_pages = self._lost_pages = self._asked_pages = self._requests = 0.0
 
     @property
     def clear_tilt(self) -> float:
@@ -35,12 +36,18 @@ class Rival:
         """The share of all pages that LRU lacked, though they had been seen: all that there is to win."""
         return self._lost_pages / max(1.0, self._asked_pages)
 
+    def forgive(self) -> None:
+        """Call it for each request. Where LRU loses far more than it hits, another try risks little."""
+        if self._lead_pages > 0:
+            self._lead_pages -= _FORGIVEN * max(0.0, self._lost_pages - 2 * self._hit_pages) / self._requests
+
     def dump(self) -> tuple[float, float, float, float]:
         """Its record so far. Only a lead of LRU's counts: wins are not carried over."""
         return max(0.0, self._lead_pages), self._lost_pages, self._asked_pages, self._requests
 
     def load(self, lead_pages: float, lost_pages: float, asked_pages: float, requests: float) -> None:
         self._lead_pages += lead_pages
+        self._hit_pages += max(0.0, asked_pages - lost_pages)  # at most
         self._lost_pages += lost_pages
         self._asked_pages += asked_pages
         self._requests += requests
@@ -67,6 +74,7 @@ class Rival:
         self._lead_pages = self._lead_pages * _FADE + hits - (pages - missed_pages)
         self._least_lead_pages = min(self._least_lead_pages * _FADE, self._lead_pages)
         self._lead_variance = self._lead_variance * _FADE**2 + (hits - (pages - missed_pages)) ** 2
+        self._hit_pages = self._hit_pages * _FADE + hits
         self._lost_pages = self._lost_pages * _FADE + (pages if runs[-1].note else runs[-1].start) - hits
         self._asked_pages = self._asked_pages * _FADE + pages
         self._requests = self._requests * _FADE + 1

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-from kvtier.backends.base import BackendError, Context, Put
+from kvtier.backends.base import BackendError, Buffers, Context, Put
 from kvtier.backends.options import describe
 from kvtier.backends.registry import open_backend
 from kvtier.backends.spares import Spares
@@ -106,17 +106,8 @@ class RecordStore:
         if found and found[0] and keys[0] == task.keys(task.pages[:1])[0]:
             value = memoryview(bytearray(self._lengths[0]))
             if self.backend.get(keys[:1], [[value]])[0] and _is_expired(task, value[: records.HEADER_BYTES]):
-                self._suspect(task, task.pages)
                 return [False] * len(keys)
         return found
-
-    def _suspect(self, task: Task, pages: range) -> None:
-        """Have these written anew."""
-        firsts = task.keys(pages)[:: self._width]
-        with self._lock:
-            self._suspects.update(dict.fromkeys(firsts))
-            if len(self._suspects) > 2 * _REMEMBERED_SUSPECTS:
-                self._suspects = dict.fromkeys(list(self._suspects)[-_REMEMBERED_SUSPECTS:])
 
     def search(self, task: Task) -> None:
         """Count the pages up to the last one that is all there. They need be no chain.
@@ -304,23 +295,14 @@ class RecordStore:
     def _read(self, task: Task, batch: range) -> Result:
         began_s, keys = time.perf_counter(), task.keys(batch)
         payloads, exact = task.payloads(batch), self._exact(task, batch)
-        targets = list(map(self.format.target, payloads, exact))
         found, intact = [], []
-        for i, present in enumerate(_ask(self.backend.get_each, keys, targets)):
-            found.append(present)
-            intact.append(present and self.format.unpack(keys[i], targets[i], payloads[i], exact[i]))
-        usable = intact
-        if task.tenant:
-            usable = [
-                is_good and not _is_expired(task, each[0])
-                for is_good, each in zip(intact, targets, strict=True)
-            ]
-            with self._lock:
-                whole, births = (
-                    task.whole or task,
-                    (records.born_unix_s(each[0]) for each in compress(targets, usable)),
-                )
-                whole.born_unix_s = min([whole.born_unix_s, *births])
+        with self._scratch.borrow() as scratch:
+            bodies = self.format.bodies(payloads, exact, scratch)
+            targets = [(memoryview(bytearray(records.HEADER_BYTES)), body) for body in bodies]
+            for i, present in enumerate(_ask(self.backend.get_each, keys, targets)):
+                found.append(present)
+                intact.append(present and self.format.unpack(keys[i], targets[i], payloads[i], exact[i]))
+        usable = self._unexpired(task, intact, targets) if task.tenant else intact
         good = self._leading_pages(usable)
         self._count("prefetch", good * self._page_bytes, began_s)
         if self._level:
@@ -330,7 +312,11 @@ class RecordStore:
         if good == len(batch):
             return good, Fault.NONE
         # Reading stops here, so later damage would go unseen: have all the rest written anew.
-        self._suspect(task, range(batch.start + good, task.pages.stop))
+        rest = task.keys(range(batch.start + good, task.pages.stop))[:: self._width]
+        with self._lock:
+            self._suspects.update(dict.fromkeys(rest))
+            if len(self._suspects) > 2 * _REMEMBERED_SUSPECTS:
+                self._suspects = dict.fromkeys(list(self._suspects)[-_REMEMBERED_SUSPECTS:])
         bad = usable.index(False)
         if intact[bad] or not (found[bad] or all(_ask(self.backend.exists, [keys[bad]]))):
             return good, Fault.MISSING
@@ -341,24 +327,31 @@ class RecordStore:
         )
         return good, Fault.CORRUPT
 
+    def _unexpired(self, task: Task, intact: list[bool], values: Sequence[Buffers]) -> list[bool]:
+        usable = [
+            is_good and not _is_expired(task, value[0]) for is_good, value in zip(intact, values, strict=True)
+        ]
+        births, whole = (
+            [records.born_unix_s(value[0]) for value in compress(values, usable)],
+            task.whole or task,
+        )
+        with self._lock:
+            whole.born_unix_s = min([whole.born_unix_s, *births])
+        return usable
+
     def _write(self, task: Task, batch: range) -> Result:
         began_s, width = time.perf_counter(), self._width
         keys, payloads, exact = task.keys(batch), task.payloads(batch), self._exact(task, batch)
         stored = list(_ask(partial(self._touch, task), keys))  # a page that need not be written is in use too
-        suspect = [key in self._suspects for key in keys[::width]]
+        # What is there may have expired.
+        suspect = [key in self._suspects or _expires(task) for key in keys[::width]]
         needed = [i for i in range(len(keys)) if suspect[i // width] or not stored[i]]
-        sizes = [
-            self.format.body_bytes(payloads[i].nbytes, exact[i]) if self.format.traits else 0 for i in needed
-        ]
         capacity_bytes = task.tenant.capacity_bytes if task.tenant else 0
         written_bytes, fault, puts = 0, Fault.FAILED, []
         with self._scratch.borrow() as scratch:
-            room = scratch.take(sum(sizes))
-            for i, size in zip(needed, sizes, strict=True):
-                value, room = (
-                    self.format.pack(keys[i], payloads[i], exact[i], room[:size], task.born_unix_s),
-                    room[size:],
-                )
+            bodies = self.format.bodies([payloads[i] for i in needed], [exact[i] for i in needed], scratch)
+            for i, body in zip(needed, bodies, strict=True):
+                value = self.format.pack(keys[i], payloads[i], exact[i], body, task.born_unix_s)
                 if value is None:  # which is no fault of the store's
                     self._complain("KV that is not finite cannot be stored under the codec")
                     stored[i], fault = False, Fault.CORRUPT

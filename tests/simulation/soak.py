@@ -10,7 +10,9 @@ from simulation.simulator import Simulator, simulate
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the first run; each later run adds one")
-    parser.add_argument("--runs", type=int, default=250, help="of each kind: with and without checkpoints, and tenants")
+    parser.add_argument(
+        "--runs", type=int, default=250, help="of each kind: with and without checkpoints, and tenants"
+    )
     parser.add_argument("--steps", type=int, default=1000, help="in each run")
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.runs)

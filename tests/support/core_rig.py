@@ -480,7 +480,9 @@ class Rig:
         assert (stats["open_leases"], stats["pending_jobs"], stats["pinned_tokens"]) == (0, 0, 0)
         tiers = self.state.tiers
         assert len(tiers.device.free) + tiers.device_cached == tiers.device.capacity, "device pages leaked"
-        assert len(tiers.host.free + tiers.host.aside) + tiers.host_cached == tiers.host.capacity, "host pages leaked"
+        assert len(tiers.host.free + tiers.host.aside) + tiers.host_cached == tiers.host.capacity, (
+            "host pages leaked"
+        )
 
 
 class Subscriber:

@@ -26,6 +26,7 @@ NAMES = (
     "index",
     "growth",
     "hit_rate",
+    "fleet",
     "hybrid",
     "models",
     "grammars",
@@ -45,7 +46,10 @@ def main() -> int:
     given = parser.parse_args()
     if unknown := set(given.names) - set(NAMES):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}; choose from {', '.join(NAMES)}")
-    arguments = {"index": [given.conversation], "hit_rate": [given.conversation, given.coding]}
+    arguments = {
+        "index": [given.conversation],
+        **dict.fromkeys(("hit_rate", "fleet"), (given.conversation, given.coding)),
+    }
     rows, status = [], 0
     for name in given.names or NAMES:
         print(f"running {name}", flush=True)

@@ -11,6 +11,7 @@ from kvtier.actors.replay.trace import Trace
 from kvtier.runtime.core.jobs import Job, Report
 from kvtier.runtime.core.leases import Lease, Resume
 from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.owners import Owner
 from kvtier.runtime.core.state import State
 from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.keys import TOKEN_BYTES, Key
@@ -55,14 +56,20 @@ class Result:
 
 
 def serve(
-    state: State, prompt: bytes, output_tokens: int, later: bytes = b"", store: Store | None = None
+    state: State,
+    prompt: bytes,
+    output_tokens: int,
+    later: bytes = b"",
+    store: Store | None = None,
+    tenant: str = "",
 ) -> Lease:
     """Take one request through its lease's life. Every job ends as soon as it has started.
 
     `later` is the part of the output that is committed.
     """
     count, more = len(prompt) // TOKEN_BYTES, len(later) // TOKEN_BYTES
-    lease = state.open(Key(prompt, b"", state.options.page_size), None)
+    owner = Owner("", state.tenants.get(tenant)) if tenant else None
+    lease = state.open(Key(prompt, tenant.encode(), state.options.page_size), None, owner=owner)
     state.admit(lease, count + more)
     if state.turn.instructions:
         _end_jobs(state, store)

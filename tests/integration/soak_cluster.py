@@ -1,13 +1,14 @@
 """Runs the real cluster under traffic while its actors are killed and its store is damaged.
 
-It fails on a wrong output, a hung request, anything held at the end, or memory that grows. A restart
-would hide a leak, so the last third has damage but no kills: actors warm up in its first half, and must
-not grow in its second. A run of under five minutes is too short for that, and only prints their memory.
+It fails on a wrong output, a hit on another tenant's page, a hung request, anything held at the end, or
+memory that grows. A restart would hide a leak, so the last third has damage but no kills: actors warm up in
+its first half, and must not grow in its second. A run of under five minutes only prints their memory.
 """
 
 import argparse
 import collections
 import contextlib
+import json
 import os
 import random
 import shutil
@@ -17,6 +18,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
@@ -25,6 +27,7 @@ from kvtier.actors.supervisor.cluster import STABLE_S
 from support.cluster import Cluster, assert_same_output, eventually, prompt, tiers
 
 CLIENTS = 4
+TENANTS = {"alice": {"memory_share": 2}, "bob": {"storage_capacity": "1MiB"}, "carol": {"ttl_s": 20}}
 MEMORY_VERDICT_S = 300
 MAX_GROWTH_BYTES = 16 << 20
 MAX_MORE_FILES = 40  # the store opens its files as it needs them, and clients come and go
@@ -44,6 +47,25 @@ def cases(folder, seed):
     return found
 
 
+def as_tenant(cluster, tenant, body, **options):
+    return cluster.post("/generate", body, headers={"Authorization": f"Bearer key-{tenant}"}, **options)
+
+
+def is_apart(cluster, tokens, pick):
+    """Outputs cannot show whose page was used. But under a new salt, no tenant's first request may hit.
+
+    False if a scheduler was replaced meanwhile, since a request that has moved may find its own pages.
+    """
+    body = {"input_ids": tokens, "cache_salt": str(pick.random()), "sampling_params": {"max_new_tokens": 1}}
+    before = cluster.pids("scheduler")
+    replies = [as_tenant(cluster, tenant, body) for tenant in pick.sample(sorted(TENANTS), len(TENANTS))]
+    if not any(reply.is_success and reply.json()["meta_info"]["cached_tokens"] for reply in replies):
+        return True
+    time.sleep(1)
+    assert cluster.pids("scheduler") != before, "a tenant hit another's page"
+    return False
+
+
 def send_requests(cluster, known, pick, done):
     counts = collections.Counter()
     while not done.is_set():
@@ -52,7 +74,9 @@ def send_requests(cluster, known, pick, done):
         body = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True}
         impatient = pick.random() < 0.05
         try:
-            reply = cluster.post("/generate", body, timeout=0.01 if impatient else 30)
+            if pick.random() < 0.1:
+                counts["tenants kept apart"] += is_apart(cluster, tokens, pick)
+            reply = as_tenant(cluster, pick.choice(sorted(TENANTS)), body, timeout=0.01 if impatient else 30)
         except httpx.TimeoutException:
             assert impatient, "a request hung"
             counts["hung up"] += 1
@@ -70,7 +94,7 @@ def send_requests(cluster, known, pick, done):
 
 
 def kill_an_actor(cluster, pick):
-    role = pick.choice(["tokenizer", "scheduler", "controller"])
+    role = pick.choice(["tokenizer", "scheduler", "controller", *["router"] * bool(cluster.pids("router"))])
     pid, number = pick.choice(cluster.pids(role)), pick.choice([signal.SIGKILL] * 3 + [signal.SIGSTOP])
     os.kill(pid, number)
     cluster.wait_replaced(role, pid)
@@ -79,7 +103,11 @@ def kill_an_actor(cluster, pick):
 
 def damage_the_store(cluster, pick):
     kinds = {"overwrite bytes": 10, "cut short": 3, "delete a file": 2, "delete the store": 0.5, "flush": 2}
+    kinds["clear a tenant"] = 1
     (kind,) = pick.choices(list(kinds), list(kinds.values()))
+    if kind == "clear a tenant":
+        cluster.request("DELETE", f"/tenants/{pick.choice(sorted(TENANTS))}/cache")
+        return kind
     with contextlib.suppress(OSError):
         # SQLite maps its -shm file, and cutting a mapped file short is a kill by SIGBUS.
         files = sorted(
@@ -132,7 +160,11 @@ def torment(cluster, seconds, pick, clients):
 
 def soak(folder, seconds, seed, **settings):
     known, done = cases(folder, seed), threading.Event()
+    keyed = {name: limits | {"api_keys": [f"key-{name}"]} for name, limits in TENANTS.items()}
+    (file := Path(folder, "tenants.json")).write_text(json.dumps({"tenants": keyed}))
+    settings |= {"tenants_config": file, "admin_api_key": "admin"}
     cluster = Cluster(folder, store={"capacity": "6MiB"}, hicache_ratio=1, **settings)
+    cluster.headers["Authorization"] = "Bearer admin"
     with cluster, ThreadPoolExecutor(CLIENTS) as pool:
         picks = [random.Random(f"{seed}/{client}") for client in range(CLIENTS)]
         clients = [pool.submit(send_requests, cluster, known, pick, done) for pick in picks]
@@ -175,6 +207,7 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tp-size", type=int, default=2)
+    parser.add_argument("--dp-size", type=int, default=2)
     parser.add_argument("--pp-size", type=int, default=1)
     parser.add_argument("--tokenizer-worker-num", type=int, default=2)
     arguments = parser.parse_args()
@@ -182,4 +215,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         soak(folder, **vars(arguments))
     memory = "flat memory" if arguments.seconds >= MEMORY_VERDICT_S else "memory not judged"
-    print(f"no wrong output, no hung request, nothing held, {memory}")
+    print(f"no wrong output or tenant, no hung request, nothing held, {memory}")

@@ -69,6 +69,11 @@ class Cluster(ServerProcess):
             timeout=60, trust_env=False, verify=False, limits=httpx.Limits(max_keepalive_connections=0)
         )
 
+    @property
+    def headers(self):
+        """Those of every `request`."""
+        return self._http.headers
+
     def __exit__(self, kind, *_):
         self.stop()
         if kind:
@@ -101,7 +106,7 @@ class Cluster(ServerProcess):
 
     def pids(self, role):
         """In order of rank."""
-        processes = sorted(self.call("GET", "/server_info")["processes"], key=lambda each: each["rank"])
+        processes = sorted(self.get("/server_info").json()["processes"], key=lambda each: each["rank"])
         return [each["pid"] for each in processes if each["role"] == role]
 
     def descendants(self):

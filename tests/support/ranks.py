@@ -91,7 +91,7 @@ class Ranks:
         self._pipes[-1].send("break the copies")
         self._pipes[-1].recv()
 
-    def serve(self, tokens):
-        lease = self.cache.open(tokens)
+    def serve(self, tokens, **options):
+        lease = self.cache.open(tokens, **options)
         lease.admit(len(tokens))
         return self.finish(lease, tokens)

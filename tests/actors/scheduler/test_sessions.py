@@ -7,13 +7,13 @@ from kvtier.actors.wire.messages import CloseSession, OpenSession, Recall, Remem
 
 
 def opened(kept, name, now_s=0):
-    return kept.answer(OpenSession(salt="", session=name, ttl_s=10), now_s)
+    return kept.answer(OpenSession(circle="", session=name, ttl_s=10), now_s)
 
 
 def turn(kept, name, size_bytes, now_s=0):
-    recall = Recall(salt="", session=name, rid="", offset=0, replaces=False, drops_output=False)
+    recall = Recall(circle="", session=name, rid="", offset=0, replaces=False, drops_output=False)
     fields = {"parent": kept.answer(recall, now_s).parent, "kept": 0, "prompt_tokens": 1, "pictures": []}
-    kept.answer(Remember(salt="", session=name, rid="r", tokens=bytes(size_bytes), **fields), now_s)
+    kept.answer(Remember(circle="", session=name, rid="r", tokens=bytes(size_bytes), **fields), now_s)
 
 
 def test_sessions_are_bounded_in_number_and_bytes_until_they_close_or_expire(monkeypatch):
@@ -30,7 +30,7 @@ def test_sessions_are_bounded_in_number_and_bytes_until_they_close_or_expire(mon
     turn(kept, "b", 1 << 20)
     with pytest.raises(ValueError, match="together"):
         turn(kept, "c", 4)
-    kept.answer(CloseSession(salt="", session="a"), 0)
+    kept.answer(CloseSession(circle="", session="a"), 0)
     turn(kept, "c", 1 << 20)
     for name in "def":
         turn(kept, opened(kept, name, 11), 4, 11)

@@ -293,7 +293,7 @@ def test_an_sglang_launch_line_starts(capsys, file):
     result = read(*line.split(), "--config", config, env={"KVTIER_SLEEP_ON_IDLE": "1"})
     honoured = {"trust_remote_code": True, "disable_cuda_graph": True, "chunked_prefill_size": 2**31}
     assert result == Settings(model_path="m", dtype="float16", pp_size=2, **honoured)
-    assert capsys.readouterr().err.count("is not needed") == 9
+    assert capsys.readouterr().err.count("is not needed") == 8
 
 
 @pytest.mark.parametrize(

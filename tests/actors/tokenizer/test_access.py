@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from kvtier.actors.settings.tenants import Tenants, key_digest
 from kvtier.actors.tokenizer.actor import ROUTES
 from kvtier.actors.tokenizer.http import store_options
 from kvtier.actors.wire.messages import Activity, Result
@@ -15,7 +16,13 @@ from support.scripted import STORAGE, Scripted
 BACKEND = "/hicache/storage-backend"
 OPEN = {"/", "/health", "/health_generate", "/metrics"}
 ADMIN = {"/cache/drain", "/flush_cache", f"{BACKEND}/clear", "/update_weights_from_disk", "/freeze_gc"}
-ADMIN |= {"/load_lora_adapter", "/unload_lora_adapter"}
+ADMIN |= {
+    "/load_lora_adapter",
+    "/unload_lora_adapter",
+    "/tenants",
+    "/tenants/reload",
+    "/tenants/{name}/cache",
+}
 USER = {route.path for route in ROUTES} - OPEN - ADMIN - {BACKEND}
 ALL = OPEN | USER | ADMIN | {BACKEND}
 SECRET = "hunter2-secret"
@@ -109,6 +116,13 @@ def test_off_loopback_admin_routes_need_the_admin_key(folder, settings, expected
         assert reachable(server, bearer("key")) == expected
 
 
+def test_with_tenants_only_the_admin_key_opens_admin_routes(folder):
+    with Scripted(folder, tenants_config="tenants.yaml", api_key="key") as server:
+        server.change_cluster(tenants=Tenants({}, {key_digest(b"alice"): "alice"}))
+        assert reachable(server) == OPEN
+        assert reachable(server, bearer("alice")) == reachable(server, bearer("key")) == OPEN | USER
+
+
 def test_a_user_aborts_one_request_and_only_an_admin_all(keyed):
     user = bearer(f"user-{SECRET}")
     assert keyed.http.post("/abort_request", json={"abort_all": True}, headers=user).status_code == 401
@@ -118,7 +132,7 @@ def test_a_user_aborts_one_request_and_only_an_admin_all(keyed):
 
 
 def test_only_an_admin_sees_recent_requests(keyed):
-    keyed.results[Activity] = {"requests": {"recent": [{"prompt_tokens": 5}]}}
+    keyed.results[Activity] = {"requests": {"recent": [{"prompt_tokens": 5}]}, "cache": {}}
     shown = keyed.http.get("/dashboard.json", headers=bearer(f"user-{SECRET}")).json()
     assert shown["requests"]["recent"] is None
     assert admin(keyed, "GET", "/dashboard.json").json()["requests"]["recent"] == [{"prompt_tokens": 5}]

@@ -21,7 +21,12 @@ BODIES = {
     ("POST", "/abort_request"): {"abort_all": True},
 }
 ADMIN = [
-    *((method, route.path) for route in ROUTES if "admin" in route.level for method in route.methods.split()),
+    *(
+        (method, route.path)
+        for route in ROUTES
+        if "admin" in route.level and "tenants" not in route.path
+        for method in route.methods.split()
+    ),
     ("POST", "/abort_request"),
 ]
 

@@ -1,5 +1,6 @@
 """A served model on each backend: what one instance stored, another reuses, with the same output."""
 
+import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -87,3 +88,40 @@ def test_a_prefix_in_use_is_stored_again_once_the_store_has_lost_it(name, option
         forget(cache)
         assert serve(cache, prompt(33)) == (0, 0, 32)
         assert_idle(cache)
+
+
+@pytest.mark.parametrize("name", ["valkey", "s3", "mooncake", "nixl", "hf3fs", "lmcache", "aibrix"])
+def test_a_tenants_pages_expire_and_are_cleared_alone(name, options, tmp_path):
+    extra = options | {"prefetch_threshold": 0}
+    settings = config(tmp_path, hicache_storage_backend=name, hicache_storage_backend_extra_config=extra)
+    with Cache(SPEC, settings, model_id="m") as cache:
+
+        def stored():
+            forget(cache)
+            return [serve(cache, prompt(33), each, tenant=each)[2] for each in ("alice", "bob", "carol")]
+
+        assert stored() == [0, 0, 0]
+        cache.set_tenants({"bob": {"ttl_s": 600}})
+        assert stored() == [32, 32, 32]
+        cache.clear_tenant("alice")
+        cache.set_tenants({"bob": {"ttl_s": 0.01}})
+        time.sleep(0.02)
+        assert stored() == [0, 0, 32]
+        assert_idle(cache)
+
+
+@pytest.mark.parametrize("name", ["nixl", "hf3fs"])
+def test_a_tenants_capacity_holds(name, options, tmp_path):
+    extra = options | {"prefetch_threshold": 0}
+    settings = config(tmp_path, hicache_storage_backend=name, hicache_storage_backend_extra_config=extra)
+    with Cache(SPEC, settings, model_id="m") as cache:
+        cache.set_tenants({"bob": {"storage_capacity": "32KiB"}})
+        serve(cache, prompt(33), tenant="alice")
+        for seed in range(40):
+            serve(cache, prompt(17, seed), tenant="bob")
+            forget(cache)
+        assert 24 << 10 < cache.stats()["tenants"]["bob"]["storage_bytes"] <= 32 << 10
+        asked = [("alice", 0), ("bob", 39), ("bob", 0)]
+        assert [serve(cache, prompt(17, seed), tenant=each)[2] for each, seed in asked] == [16, 16, 0]
+        cache.clear_tenant("bob")
+        assert cache.stats()["tenants"]["bob"]["storage_bytes"] == 0

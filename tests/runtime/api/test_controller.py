@@ -37,14 +37,12 @@ def test_clients_must_agree_with_the_controller(controller):
         serve(first, A)
         with pytest.raises(ValueError, match="spec differs"):
             connect(endpoint, KVSpec.mha(2, 2, 4, "float16"))
-        with pytest.raises(ValueError, match="model_id differs"):
-            connect(endpoint, SPEC, model_id="b")
+        with pytest.raises(ValueError, match="spec differs"):
+            connect(endpoint, KVSpec.mha(2, 2, 4, "float16"), model_id="a")
         with pytest.raises(ValueError, match="give no tensors"):
             connect(endpoint, tensors=first.layers)
         with connect(endpoint) as second:
             assert serve(second, A) == (32, 0, 0)
-            with pytest.raises(ValueError, match="other clients"):
-                second.set_model_id("b")
     path = endpoint.removeprefix("ipc://")
     assert {stat.S_IMODE(os.stat(name).st_mode) for name in (path, f"{path}.fd")} == {0o600}
 

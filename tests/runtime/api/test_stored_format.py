@@ -38,6 +38,15 @@ def test_checkpoints_of_format_version_1_still_hit(tmp_path):
             assert_idle(cache)
 
 
+def test_a_tenants_records_of_format_version_1_still_hit_and_tell_their_age(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "tenants-v1", tmp_path / "store")
+    with Cache(SPEC, config(tmp_path), model_id="fixture") as cache:
+        assert serve(cache, list(range(9)), tenant="alice", salt="salt") == (0, 0, 8)
+        assert assert_idle(cache)["tenants"]["alice"]["storage_bytes"] > 0
+        cache.set_tenants({"alice": {"ttl_s": 1}})
+        assert serve(cache, list(range(9)), tenant="alice", salt="salt") == (0, 0, 0)
+
+
 def test_blobs_of_format_version_1_still_hit(tmp_path):
     shutil.copytree(Path(__file__).parents[2] / "fixtures" / "blobs-v1", tmp_path / "store")
     with Cache(SPEC, config(tmp_path), model_id="fixture") as cache:

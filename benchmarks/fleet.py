@@ -1,0 +1,183 @@
+"""Tenants and replicas, by replay through the real core and the router's own policy.
+
+    python benchmarks/fleet.py CONVERSATION CODING
+
+The flooding tenant follows each of the trace's requests with one, or four, as long that never repeat. With
+1,000 tenants, a conversation belongs to the one that its second block picks. The last rows play the start
+of a trace against `kvtier serve --dp-size 4`, with 16 tokens for each block of 512.
+"""
+
+from __future__ import annotations
+
+import gc
+import json
+import sys
+import tempfile
+import time
+from collections import Counter
+from itertools import count
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+import numpy as np
+from report import Row, show
+from served import server
+
+from kvtier.actors.replay.player import serve
+from kvtier.actors.replay.trace import BLOCK_SIZE, Request, Trace, read_trace
+from kvtier.actors.router.policy import Load, choose
+from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.state import State
+from kvtier.runtime.keys import TOKEN_BYTES, Key
+
+_TOKENS, _REPLICAS, _TENANTS = 2_000_000, 4, 1000
+_TURN_REQUESTS, _TIMED_REQUESTS, _SERVED_REQUESTS, _SERVED_PAGE = 100, 6000, 3000, 16
+_TINY = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_TINY |= {"num_attention_heads": 1, "vocab_size": 256, "max_position_embeddings": 16384}
+
+
+def _core(tokens: int, policy: str = "adaptive", page_size: int = BLOCK_SIZE) -> State:
+    return State(Options(page_size, tokens // page_size, eviction_policy=policy))
+
+
+def _prompt(trace: Trace, request: Request) -> bytes:
+    return trace.tokens(request)[
+        : min(request.prompt_tokens, _TOKENS // _REPLICAS - 2 * BLOCK_SIZE) * TOKEN_BYTES
+    ]
+
+
+def _hit_tokens(trace: Trace, core: State, floods: int = 0) -> int:
+    pages, fresh = 0, count(1)
+    for request in trace.requests:
+        prompt = _prompt(trace, request)
+        pages += serve(core, prompt, request.output_tokens, tenant="alice" if floods else "").cached
+        for _ in range(floods):
+            noise = np.full(len(prompt) // TOKEN_BYTES, next(fresh), np.int32).tobytes()
+            serve(core, noise, request.output_tokens, tenant="flood")
+    return pages * BLOCK_SIZE
+
+
+def _flood_rows(name: str, trace: Trace) -> list[Row]:
+    rows, tokens = [], sum(request.prompt_tokens for request in trace.requests)
+    for policy in ("adaptive", "lru"):
+        alone = _hit_tokens(trace, _core(_TOKENS // 2, policy))
+        for floods in (1, 4):
+            beside = _hit_tokens(trace, _core(_TOKENS, policy), floods)
+            what = f"{name}, {policy}: hits beside a flood of {floods}× / alone in half the memory"
+            rows.append(
+                Row(
+                    what, beside / alone, f"{beside / tokens:.4f} against {alone / tokens:.4f}", at_least=0.95
+                )
+            )
+    return rows
+
+
+def _time_rows(trace: Trace) -> list[Row]:
+    cores = {
+        (policy, tenants): _core(_TOKENS, policy, 64)
+        for policy in ("adaptive", "lru")
+        for tenants in (1, _TENANTS)
+    }
+    spent_s = Counter[tuple[str, int]]()
+    gc.collect()
+    gc.freeze()
+    for at in range(0, _TIMED_REQUESTS, _TURN_REQUESTS):
+        requests = trace.requests[at : at + _TURN_REQUESTS]
+        for (policy, tenants), core in cores.items():
+            given = [
+                (_prompt(trace, each), each.output_tokens, str(each.blocks[:2][-1] % tenants))
+                for each in requests
+            ]
+            began_s = time.thread_time()
+            for prompt, output_tokens, tenant in given:
+                serve(core, prompt, output_tokens, tenant=tenant)
+            spent_s[policy, tenants] += time.thread_time() - began_s  # type: ignore[assignment]
+    gc.unfreeze()
+    return [
+        Row(
+            f"{policy}: index time with {_TENANTS} tenants / with one",
+            spent_s[policy, _TENANTS] / spent_s[policy, 1],
+            " against ".join(
+                f"{spent_s[policy, each] * 1e6 / _TIMED_REQUESTS:.0f} µs" for each in (_TENANTS, 1)
+            ),
+            at_most=1.3,
+        )
+        for policy in ("adaptive", "lru")
+    ]
+
+
+def _replica_rows(name: str, trace: Trace) -> list[Row]:
+    rows = []
+    for policy in ("adaptive", "lru"):
+        cores = {Load(): _core(_TOKENS // _REPLICAS, policy) for _ in range(_REPLICAS)}
+        hits, computed = 0, Counter[Load]()
+        for request in trace.requests:
+            key = Key(prompt := _prompt(trace, request), b"", BLOCK_SIZE)
+            tokens, trees = (
+                len(prompt) // TOKEN_BYTES,
+                {load: core.tiers.tree for load, core in cores.items()},
+            )
+            held = {load: tree.find(key, tokens // BLOCK_SIZE, tree.root)[1] for load, tree in trees.items()}
+            load = choose({load: tokens - pages * BLOCK_SIZE for load, pages in held.items()}, tokens, 1)
+            hits += (cached := serve(cores[load], prompt, request.output_tokens).cached * BLOCK_SIZE)
+            computed[load] += tokens - cached
+        rows += _spread(
+            f"{name}, {policy}", hits, _hit_tokens(trace, _core(_TOKENS, policy)), list(computed.values())
+        )
+    return rows
+
+
+def _spread(what: str, hits: int, pooled: int, computed: list[int]) -> list[Row]:
+    return [
+        Row(f"{what}: hits of {_REPLICAS} replicas / of one pool", hits / pooled, at_least=0.93),
+        Row(
+            f"{what}: the busiest's tokens / the mean",
+            max(computed) * _REPLICAS / sum(computed),
+            at_most=1.15,
+        ),
+    ]
+
+
+def _served_rows(name: str, trace: Trace) -> list[Row]:
+    def play(replicas: int) -> tuple[int, list[int]]:
+        pool = _TOKENS // BLOCK_SIZE // replicas * _SERVED_PAGE
+        settings = {
+            "page_size": _SERVED_PAGE,
+            "max_total_tokens": pool,
+            "hicache_ratio": 0,
+            "dp_size": replicas,
+        }
+        settings |= {"load_format": "dummy", "skip_tokenizer_init": True, "radix_eviction_policy": "lru"}
+        hits, computed = 0, Counter[int]()
+        with server(folder, model_path=folder, hicache_storage_backend="none", **settings) as target:
+            for request in trace.requests[:_SERVED_REQUESTS]:
+                blocks = request.blocks[: min(request.prompt_tokens // BLOCK_SIZE, 900)].astype(np.int32)
+                ids = [*np.repeat(blocks, _SERVED_PAGE // TOKEN_BYTES).view(np.uint8).tolist(), 0]
+                body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}}
+                info = target.call("POST", "/generate", body)["meta_info"]
+                hits += info["cached_tokens"]
+                computed[info.get("dp_rank", 0)] += len(ids) - info["cached_tokens"]
+        return hits, list(computed.values())
+
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(_TINY))
+        hits, computed = play(_REPLICAS)
+        return _spread(f"{name}, lru, served", hits, play(1)[0], computed)
+
+
+def run(conversation: str | None = None, coding: str | None = None) -> list[Row]:
+    if not (conversation and coding):
+        return [Row("tenants and replicas", None, "needs both traces")]
+    traces = {"conversation": read_trace(conversation), "coding": read_trace(coding)}
+    rows = [
+        row
+        for each in (_flood_rows, _replica_rows, _served_rows)
+        for trace in traces.items()
+        for row in each(*trace)
+    ]
+    return rows + _time_rows(traces["conversation"])
+
+
+if __name__ == "__main__":
+    show(run(*sys.argv[1:3]))

@@ -1,0 +1,119 @@
+"""Replicas behind one port."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.cluster import Cluster, assert_same_output, eventually, prompt, tiers
+from support.models import reference, tiny_model
+
+LONG = {"ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("replicas")
+    settings = {"max_total_tokens": 2048, "max_running_requests": 2, "record_trace": folder / "trace.jsonl"}
+    with Cluster(folder, dp_size=2, **settings) as cluster:
+        yield cluster
+    assert "Traceback" not in cluster.log, cluster.log
+
+
+@pytest.fixture
+def cluster(shared):
+    eventually(lambda: len(loads(shared)) == 2)
+    shared.flush()
+    yield shared
+    shared.assert_idle()
+
+
+def loads(cluster):
+    return [each["num_reqs"] for each in cluster.get("/get_load").json() if "error" not in each]
+
+
+def replica(reply):
+    return reply["meta_info"]["dp_rank"]
+
+
+def pid(cluster, role, dp_rank):
+    processes = cluster.get("/server_info").json()["processes"]
+    return next(each["pid"] for each in processes if (each["role"], each["dp_rank"]) == (role, dp_rank))
+
+
+@pytest.mark.parametrize("salt", ["", "private"])
+def test_new_prompts_spread_and_each_returns_to_its_replica(cluster, salt):
+    prompts = [prompt(200, f"{salt}{seed}") for seed in range(6)]
+    cold = [cluster.generate(tokens, cache_salt=salt) for tokens in prompts]
+    assert 2 <= sum(map(replica, cold)) <= 4
+    for tokens, before in reversed(list(zip(prompts, cold, strict=True))):
+        again = cluster.generate(tokens, cache_salt=salt)
+        assert (replica(again), tiers(again)) == (replica(before), (192, 0, 0))
+        assert_same_output(again, before)
+    assert cluster.stats()["device"]["capacity"] == 4096
+    assert 'kvtier_hit_tokens_total{tier="device"}' in cluster.get("/metrics").text
+    assert len((cluster.folder / "trace.jsonl").read_text().splitlines()) >= 11
+
+
+def test_a_hot_prefix_spreads_when_its_replica_is_busy(cluster):
+    hot = prompt(400, "hot")
+    cluster.generate(hot)
+    cluster.drain()
+    body = {"input_ids": [[*hot, end] for end in range(6)], "sampling_params": {"max_new_tokens": 8}}
+    replies = cluster.post("/generate", body).json()
+    assert set(map(replica, replies)) == {0, 1}
+    assert all(sum(tiers(reply)) == 400 for reply in replies)
+
+
+def test_pins_and_conversations_reach_across_replicas(cluster):
+    body = {"input_ids": prompt(100, "pinned")}
+    cluster.generate(body["input_ids"])
+    assert cluster.post("/cache/pin", body).json() == {"pinned_tokens": 96}
+    assert [each["pinned_tokens"] for each in cluster.stats()["replicas"]] == [96, 96]
+    assert len(cluster.get("/cache/pins").json()["pins"]) == 1
+    assert cluster.post("/cache/unpin", body).json() == {"unpinned_tokens": 96}
+    cluster.post("/open_session", {"session_id": "s"})
+    cluster.generate(prompt(40, "session"), rid="one", session_params={"id": "s"})
+    assert tiers(cluster.generate([5], session_params={"id": "s", "rid": "one"})) == (32, 0, 0)
+
+
+@pytest.mark.parametrize("role", ["scheduler", pytest.param("controller", marks=pytest.mark.slow)])
+def test_a_dead_replicas_requests_move_and_hit_in_the_store(cluster, role):
+    tokens = prompt(300, role)
+    cold = cluster.generate(tokens, 20)
+    cluster.drain()
+    os.kill(stopped := pid(cluster, "scheduler", replica(cold)), signal.SIGSTOP)
+    victim = pid(cluster, role, replica(cold))
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(cluster.generate, tokens, 20)
+        eventually(lambda: cluster.get("/health").is_success)
+        os.kill(victim, signal.SIGKILL)
+        moved = waiting.result()
+    assert (replica(moved), tiers(moved)) == (1 - replica(cold), (0, 0, 288))
+    assert_same_output(moved, cold)
+    eventually(lambda: stopped not in cluster.pids("scheduler") and len(loads(cluster)) == 2)
+
+
+def test_a_new_router_learns_what_the_replicas_hold(cluster):
+    prompts = [prompt(200, f"router{seed}") for seed in range(4)]
+    cold = [cluster.generate(tokens) for tokens in prompts]
+    os.kill(router := pid(cluster, "router", 0), signal.SIGKILL)
+    cluster.wait_replaced("router", router)
+    for tokens, before in zip(prompts, cold, strict=True):
+        eventually(
+            lambda tokens=tokens: cluster.post("/cache/lookup", {"input_ids": tokens}).json()[
+                "cached_tokens_details"
+            ]["device"]
+        )
+        assert replica(cluster.generate(tokens)) == replica(before)
+
+
+def test_new_weights_reach_every_replica(cluster):
+    new = tiny_model(cluster.folder / "new", seed=1)
+    assert cluster.post("/update_weights_from_disk", {"model_path": str(new)}).is_success
+    prompts = [prompt(100, seed) for seed in range(12)]
+    body = {"input_ids": prompts, "sampling_params": {"max_new_tokens": 3, "temperature": 0} | LONG}
+    replies = cluster.post("/generate", body).json()
+    assert set(map(replica, replies)) == {0, 1}
+    assert [reply["output_ids"] for reply in replies] == [reference(new, tokens, 3)[0] for tokens in prompts]

@@ -1,0 +1,133 @@
+"""Tenants on a real server."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.cluster import Cluster, assert_same_output, eventually, prompt, tiers
+
+FILE = """\ufefftenants:\r
+  alice: {api_keys: [alice-key], memory_share: 2, storage_capacity: 16MiB, ttl_s: 86400}\r
+  bob:\r
+    api_keys: [bob-key, 0123]\r
+"""
+ADMIN = "admin-key"
+
+
+def call(cluster, key, path, body=None, method="POST"):
+    return cluster.request(method, path, body, headers={"Authorization": f"Bearer {key}"})
+
+
+def generate(cluster, key, tokens, count=4, **fields):
+    sampling = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}
+    body = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True}
+    return call(cluster, key, "/generate", body | fields).json()
+
+
+def use(cluster):
+    return call(cluster, ADMIN, "/tenants", method="GET").json()["tenants"]
+
+
+def loads(cluster):
+    return call(cluster, ADMIN, "/get_load", method="GET").json()[0]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tenants")
+    (folder / "tenants.yaml").write_text(FILE)
+    settings = {"admin_api_key": ADMIN, "max_running_requests": 1, "max_queued_requests": 7}
+    with Cluster(
+        folder, tenants_config=folder / "tenants.yaml", tokenizer_worker_num=2, **settings
+    ) as cluster:
+        yield cluster
+        cluster.assert_idle()
+    assert "Traceback" not in cluster.log and "-key" not in cluster.log, cluster.log
+
+
+def test_the_key_is_the_tenant_and_a_clear_takes_only_its_own(cluster):
+    tokens = prompt(100)
+    cold = generate(cluster, "alice-key", tokens)
+    assert tiers(generate(cluster, "bob-key", tokens)) == (0, 0, 0)
+    assert tiers(generate(cluster, "0123", tokens)) == (96, 0, 0)
+    cluster.drain()
+    cluster.flush()
+    assert call(cluster, ADMIN, "/cache/lookup", {"input_ids": tokens}).json()["cached_tokens"] == 0
+    hit = generate(cluster, "alice-key", tokens)
+    assert tiers(hit) == (0, 0, 96)
+    assert_same_output(hit, cold)
+    assert use(cluster)["alice"]["hit_tokens"]["storage"] == 96
+    assert 'kvtier_tenant_hit_tokens_total{tenant="bob",tier="device"} 96' in cluster.get("/metrics").text
+
+    call(cluster, "alice-key", "/open_session", {"session_id": "s"})
+    assert call(cluster, ADMIN, "/tenants/alice/cache", method="DELETE").json() == {"success": True}
+    assert use(cluster)["alice"]["storage_bytes"] == 0 < use(cluster)["bob"]["storage_bytes"]
+    assert tiers(generate(cluster, "alice-key", tokens)) == (0, 0, 0)
+    assert tiers(generate(cluster, "bob-key", tokens)) == (0, 0, 96)
+    assert call(cluster, "alice-key", "/close_session", {"session_id": "s"}).status_code == 400
+    assert call(cluster, ADMIN, "/tenants/carol/cache", method="DELETE").status_code == 404
+
+
+def test_nothing_of_anothers_can_be_seen_or_continued(cluster):
+    body = {"input_ids": prompt(40, 1)}
+    generate(cluster, "alice-key", body["input_ids"])
+    call(cluster, "alice-key", "/cache/pin", body)
+    call(cluster, "alice-key", "/open_session", {"session_id": "s"})
+    response = call(cluster, "alice-key", "/v1/responses", {"input": "Hi", "max_output_tokens": 1}).json()
+    later = {"input": "More", "previous_response_id": response["id"], "max_output_tokens": 1}
+    for key, is_own in [("bob-key", False), ("alice-key", True)]:
+        assert [
+            bool(call(cluster, key, "/cache/lookup", body).json()["cached_tokens"]),
+            bool(call(cluster, key, "/cache/pins", method="GET").json()["pins"]),
+            bool(call(cluster, key, "/cache/unpin", body).json()["unpinned_tokens"]),
+            call(cluster, key, "/v1/responses", later).is_success,
+            call(cluster, key, "/close_session", {"session_id": "s"}).is_success,
+        ] == [is_own] * 5
+    for path in ("/cache/stats", "/dashboard.json", "/server_info"):
+        assert "alice" not in call(cluster, "bob-key", path, method="GET").text
+    assert cluster.post("/generate", body).status_code == 401
+    assert call(cluster, "bob-key", "/generate", body | {"tenant": "alice"}).status_code == 400
+    assert call(cluster, "bob-key", "/tenants/alice/cache", method="DELETE").status_code == 401
+
+
+def test_a_full_queue_makes_room_and_a_turn_for_another_tenant(cluster):
+    with ThreadPoolExecutor(9) as pool:
+        flood = [
+            pool.submit(generate, cluster, "bob-key", prompt(20, seed), 900, rid="r") for seed in range(8)
+        ]
+        eventually(lambda: loads(cluster)["num_reqs"] == 8 or any(each.done() for each in flood))
+        assert call(cluster, "alice-key", "/abort_request", {"rid": "r"}).json() == {"aborted": 0}
+        assert len(generate(cluster, "alice-key", prompt(20, 9))["output_ids"]) == 4
+        assert call(cluster, "bob-key", "/abort_request", {"rid": "r"}).json()["aborted"] >= 3
+
+
+def test_the_file_is_read_again_and_a_bad_one_changes_nothing(cluster):
+    def status(key):
+        return call(cluster, key, "/v1/models", method="GET").status_code
+
+    file = cluster.folder / "tenants.yaml"
+    for text, cause in [
+        (FILE + "  carol: {api_keys: [bob-key]}", "'bob' and 'carol' have a key in common"),
+        (FILE + "  carol: {api_keys: [c], ttl: 5}", "tenants.carol.ttl"),
+        (FILE + "  a/b: {api_keys: [c]}", "the name 'a/b'"),
+        ("", "tenants: Field required"),
+    ]:
+        file.write_text(text)
+        assert cause in call(cluster, ADMIN, "/tenants/reload").json()["error"]["message"]
+    cluster.process.send_signal(signal.SIGHUP)
+    eventually(lambda: "nothing was changed" in cluster.log)
+    assert status("bob-key") == 200
+
+    file.write_text(FILE.replace("bob-key", "new-key"))
+    cluster.process.send_signal(signal.SIGHUP)
+    eventually(lambda: all(status("bob-key") == 401 for _ in range(6)))
+    assert status("new-key") == 200
+    file.write_text(FILE)
+    assert call(cluster, ADMIN, "/tenants/reload").json() == {"success": True, "tenants": 2}
+
+
+def test_a_capacity_needs_a_store_with_an_index(tmp_path):
+    (tmp_path / "tenants.yaml").write_text(FILE)
+    cluster = Cluster(tmp_path, tenants_config=tmp_path / "tenants.yaml", hicache_storage_backend="s3")
+    assert "'alice' has a storage_capacity" in cluster.fail_to_start()

@@ -26,7 +26,7 @@ from served import server
 
 from kvtier.actors.replay.player import serve
 from kvtier.actors.replay.trace import BLOCK_SIZE, Request, Trace, read_trace
-from kvtier.actors.router.policy import Load, choose
+from kvtier.actors.router.policy import Load, Policy
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import State
 from kvtier.runtime.keys import TOKEN_BYTES, Key
@@ -64,7 +64,7 @@ def _flood_rows(name: str, trace: Trace) -> list[Row]:
         alone = _hit_tokens(trace, _core(_TOKENS // 2, policy))
         for floods in (1, 4):
             beside = _hit_tokens(trace, _core(_TOKENS, policy), floods)
-            what = f"{name}, {policy}: hits beside a flood of {floods}× / alone in half the memory"
+            what = f"{name}, {policy}: hits beside a flood of {floods} to 1 / alone in half the memory"
             rows.append(
                 Row(
                     what, beside / alone, f"{beside / tokens:.4f} against {alone / tokens:.4f}", at_least=0.95
@@ -92,7 +92,7 @@ def _time_rows(trace: Trace) -> list[Row]:
             began_s = time.thread_time()
             for prompt, output_tokens, tenant in given:
                 serve(core, prompt, output_tokens, tenant=tenant)
-            spent_s[policy, tenants] += time.thread_time() - began_s  # type: ignore[assignment]
+            spent_s[policy, tenants] += time.thread_time() - began_s
     gc.unfreeze()
     return [
         Row(
@@ -111,7 +111,7 @@ def _replica_rows(name: str, trace: Trace) -> list[Row]:
     rows = []
     for policy in ("adaptive", "lru"):
         cores = {Load(): _core(_TOKENS // _REPLICAS, policy) for _ in range(_REPLICAS)}
-        hits, computed = 0, Counter[Load]()
+        hits, computed, router = 0, Counter[Load](), Policy(BLOCK_SIZE, 1)
         for request in trace.requests:
             key = Key(prompt := _prompt(trace, request), b"", BLOCK_SIZE)
             tokens, trees = (
@@ -119,7 +119,7 @@ def _replica_rows(name: str, trace: Trace) -> list[Row]:
                 {load: core.tiers.tree for load, core in cores.items()},
             )
             held = {load: tree.find(key, tokens // BLOCK_SIZE, tree.root)[1] for load, tree in trees.items()}
-            load = choose({load: tokens - pages * BLOCK_SIZE for load, pages in held.items()}, tokens, 1)
+            load = router.choose(held, request.blocks[: tokens // BLOCK_SIZE].tolist(), tokens)
             hits += (cached := serve(cores[load], prompt, request.output_tokens).cached * BLOCK_SIZE)
             computed[load] += tokens - cached
         rows += _spread(

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from kvtier.actors.router import policy
 from kvtier.actors.router.calls import Calls
+from kvtier.actors.router.policy import Policy
 from kvtier.actors.router.replica import Replica
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.wire.link import Link
@@ -55,6 +55,7 @@ class _Actor:
         self._link, self._loop, self._page_size = link, asyncio.get_running_loop(), link.settings.page_size
         self._ledger = Ledger(self._page_size, link.settings.record_trace)  # only for the trace
         self._replicas = [Replica(link, rank, self._hear) for rank in range(link.settings.dp_size)]
+        self._policy = Policy(self._page_size, link.settings.max_running_requests)
         self._calls = Calls(self._replicas, self._holder)
         self._open: dict[tuple[bytes, int], _Open] = {}
         self._sent: dict[int, tuple[_Open, Replica]] = {}
@@ -119,11 +120,11 @@ class _Actor:
         if not matches or request.has_spoken or request.tries == _MOST_TRIES:
             finish = Finish("error", "the server is restarting one of its processes", 503)
             return self._tell(request, Output(0, [], Reuse(), finish=finish))
-        missed = {replica: tokens - pages * self._page_size for replica, (pages, _) in matches.items()}
-        replica = policy.choose(missed, tokens, self._link.settings.max_running_requests)
+        held = {replica: pages for replica, (pages, _) in matches.items()}
+        replica = self._policy.choose(held, next(iter(matches.values()))[1], tokens)
         assert replica.dealer is not None
         request.number, request.tries = next(self._numbers), request.tries + 1
-        request.names, request.missed = matches[replica][1], missed[replica]
+        request.names, request.missed = matches[replica][1], tokens - held[replica] * self._page_size
         self._sent[request.number] = request, replica
         replica.requests += 1
         replica.coming_tokens += request.missed

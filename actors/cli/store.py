@@ -70,7 +70,7 @@ def main(argv: list[str]) -> int:
                 "verify reads only the file store; any store's records are verified when they are used"
             )
 
-    statuses = []
+    statuses: list[int] = []
     for level, (backend, options) in levels.items():
         if tuning.local is not None:
             print("\n" * bool(statuses) + f"The {level} store:")

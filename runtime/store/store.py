@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import sys
 import threading
 import time
 from collections import Counter
@@ -28,7 +27,6 @@ log = logging.getLogger(__name__)
 
 _FIRST_PROBE_PAGES = 8  # most prompts that miss do so at once
 _REMEMBERED_SUSPECTS = 1 << 16
-_CACHED_BYTES = 4 << 20
 
 Result = tuple[int, Fault]
 """A batch's leading good pages, and what stopped it if it has more."""
@@ -74,8 +72,6 @@ class RecordStore:
         self.info: dict[str, Any] = self.backend.info()
         self._only_reads = replica and self.backend.is_shared
         self._call_pages = max(1, self.backend.batch_keys // self._width)
-        # A call to a disk is cheap, and what is to be decoded or opened should stay in the processor's cache.
-        self._read_bytes = _CACHED_BYTES if backend == "file" and self.format.traits else sys.maxsize
         self._counts = Counter[str]() if counts is None else counts
         self._lock, self._clearing, self._refreshing = (threading.Lock() for _ in range(3))
         self._suspects: dict[str, None] = {}  # by first key, the pages whose next write replaces them
@@ -123,7 +119,7 @@ class RecordStore:
         self._walk(self._touches, partial(self._touch, task), Progress(task, 1), task.pages[:size], size)
 
     def read(self, task: Task) -> None:
-        self._spread(self._reads, self._read, task, min(self._read_bytes, self.backend.get_bytes))
+        self._spread(self._reads, self._read, task, self.backend.get_bytes)
 
     def write(self, task: Task, is_own: bool = False) -> None:
         """Even a replica writes pages that are its own."""

@@ -81,7 +81,7 @@ class Format:
         return size + self._seal.added_bytes if self._seal else size
 
     def bodies(self, payloads: list[memoryview], exact: list[bool], scratch: Scratch) -> list[memoryview]:
-        """Where each payload's stored form goes."""
+        """Where to pack each payload."""
         if not self.traits:
             return payloads
         ends = [0, *accumulate(map(self.body_bytes, map(len, payloads), exact))]
@@ -104,23 +104,38 @@ class Format:
             return None
         return memoryview(bytearray(records.make_header(key, body))), body
 
-    def unpack(self, key: str, value: Buffers, payload: memoryview, exact: bool) -> bool:
-        """Turn a header and a body into the payload. False if they are not what was stored under this key.
+    def targets(self, payloads: list[memoryview], exact: list[bool], scratch: Scratch) -> list[Buffers]:
+        """Where to read their values. They are to be unpacked in this order.
 
-        Without `traits`, the body is the payload already.
+        Nothing is decoded or opened in place. So each body lands in the next payload's place, which spares
+        a copy, is still in the processor's cache at its own turn, and may be registered with the backend.
         """
-        (header, body), codec = value, None if exact else self._codec
+        headers = [memoryview(bytearray(records.HEADER_BYTES)) for _ in payloads]
+        if not (self.traits and payloads):
+            return list(zip(headers, payloads, strict=True))
+        added, targets = self._seal.added_bytes if self._seal else 0, list[Buffers]()
+        places = [*payloads[1:], scratch.take(len(payloads[-1]))]
+        for header, payload, place, is_exact in zip(headers, payloads, places, exact, strict=True):
+            size = self.body_bytes(len(payload), is_exact) - added
+            body = place[:size] if size <= len(place) else memoryview(bytearray(size))
+            targets.append((header, body, memoryview(bytearray(added))) if added else (header, body))
+        return targets
+
+    def unpack(self, key: str, target: Buffers, payload: memoryview, exact: bool) -> bool:
+        """Turn what was read into the payload. False if it is not what was stored under this key."""
+        (header, body, *end), codec = target, None if exact else self._codec
         if self._seal:  # whose tag says more than the checksum would
+            if not records.is_framed(key, header, len(body) + self._seal.added_bytes):
+                return False
             with self._scratch.borrow() as scratch:
                 clear = scratch.take(codec.code_bytes) if codec else payload
-                is_good = records.is_framed(key, header, len(body)) and self._seal.open(key, body, clear)
-                if is_good and codec:
+                if (is_good := self._seal.open(key, body, bytes(*end), clear)) and codec:
                     codec.decode(clear, payload)
             return is_good
         if not records.is_intact(key, header, body):
             return False
         if codec:
             codec.decode(body, payload)
-        elif body is not payload:
+        elif self.traits:
             gather([body], payload)
         return True

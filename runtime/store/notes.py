@@ -6,8 +6,9 @@ import logging
 import time
 
 from kvtier.backends.base import Backend
+from kvtier.backends.buffers import scatter
 from kvtier.backends.options import describe
-from kvtier.runtime.store.format import Format
+from kvtier.runtime.store.format import Format, Scratch
 from kvtier.runtime.store.records import HEADER_BYTES
 
 log = logging.getLogger(__name__)
@@ -41,11 +42,15 @@ class Notes:
 
     def recall(self, model: str) -> bytes | None:
         key = self._format.prefix(model) + _LEARNED
-        note = memoryview(self._get(key))
+        note = self._get(key)
         if (size := len(note) - HEADER_BYTES - self._format.body_bytes(0, True)) <= 0:
             return None
-        payload, value = memoryview(bytearray(size)), (note[:HEADER_BYTES], note[HEADER_BYTES:])
-        return bytes(payload) if self._format.unpack(key, value, payload, True) else None
+        [target] = self._format.targets([payload := memoryview(bytearray(size))], [True], Scratch())
+        return (
+            bytes(payload)
+            if scatter(note, target) and self._format.unpack(key, target, payload, True)
+            else None
+        )
 
     def _get(self, key: str) -> bytes:
         try:

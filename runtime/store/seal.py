@@ -9,6 +9,7 @@ import re
 import stat
 
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kvtier.backends.base import BackendError
@@ -35,18 +36,21 @@ class Seal:
 
     def close(self, key: str, payload: memoryview, sealed: memoryview) -> None:
         sealed[-_NONCE_BYTES:] = nonce = os.urandom(_NONCE_BYTES)
-        self._cipher(key).encrypt_into(nonce, payload, None, sealed[:-_NONCE_BYTES])
+        AESGCM(self._key_of(key)).encrypt_into(nonce, payload, None, sealed[:-_NONCE_BYTES])
 
-    def open(self, key: str, sealed: memoryview, payload: memoryview) -> bool:
+    def open(self, key: str, ciphertext: memoryview, end: bytes, payload: memoryview) -> bool:
         """False, and rubbish in `payload`, unless a holder of the key sealed this for this record."""
+        mode = modes.GCM(end[_TAG_BYTES:], end[:_TAG_BYTES])  # unlike AESGCM, it takes the tag apart
+        cipher = Cipher(algorithms.AES(self._key_of(key)), mode).decryptor()
+        cipher.update_into(ciphertext, payload)
         try:
-            self._cipher(key).decrypt_into(sealed[-_NONCE_BYTES:], sealed[:-_NONCE_BYTES], None, payload)
+            cipher.finalize()
         except InvalidTag:
             return False
         return True
 
-    def _cipher(self, key: str) -> AESGCM:
-        return AESGCM(_mac(self._records, key.encode()))
+    def _key_of(self, key: str) -> bytes:
+        return _mac(self._records, key.encode())
 
 
 def _mac(key: bytes, message: bytes | bytearray) -> bytes:

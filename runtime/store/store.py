@@ -272,8 +272,7 @@ class RecordStore:
         payloads, exact = task.payloads(batch), self._exact(task, batch)
         found, intact = [], []
         with self._scratch.borrow() as scratch:
-            bodies = self.format.bodies(payloads, exact, scratch)
-            targets = [(memoryview(bytearray(records.HEADER_BYTES)), body) for body in bodies]
+            targets = self.format.targets(payloads, exact, scratch)
             for i, present in enumerate(_ask(self.backend.get_each, keys, targets)):
                 found.append(present)
                 intact.append(present and self.format.unpack(keys[i], targets[i], payloads[i], exact[i]))

@@ -1,6 +1,6 @@
 """A served model on each backend: what one instance stored, another reuses, with the same output."""
 
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 import pytest
 
@@ -10,36 +10,10 @@ from kvtier.runtime import Cache, KVSpec
 from support.cluster import Cluster, assert_same_output, prompt, tiers
 from support.engine import SPEC, assert_idle, config, forget, serve
 from support.ranks import Ranks
-from support.store_servers import MooncakeMaster, SeaweedFS, Valkey, client
+from support.store_servers import client
 
 PROMPT = prompt(200)
 STORED_TOKENS = 192
-
-
-@pytest.fixture
-def options(name, tmp_path):
-    with ExitStack() as servers:
-        if name == "valkey":
-            yield servers.enter_context(Valkey(tmp_path)).options
-        elif name == "s3":
-            yield servers.enter_context(SeaweedFS(tmp_path)).options
-        elif name == "hf3fs":
-            yield servers.enter_context(Valkey(tmp_path)).options | {
-                "path": tmp_path / "mount",
-                "capacity": "64MiB",
-            }
-        elif name == "mooncake":
-            master = servers.enter_context(MooncakeMaster(tmp_path)).options
-            servers.enter_context(
-                closing(open_backend(name, master | {"global_segment_size": "64MiB"}, Context()))
-            )
-            yield master | {"global_segment_size": 0}
-        elif name == "aibrix":
-            client("aibrix_kvcache")
-            yield {"capacity": "64MiB"}
-        else:
-            client(name)
-            yield {"path": tmp_path / "store", "capacity": "64MiB"}
 
 
 @pytest.mark.parametrize("name", ["valkey", "s3", "mooncake", "nixl", "hf3fs", "lmcache", "aibrix"])

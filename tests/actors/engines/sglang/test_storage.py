@@ -24,6 +24,7 @@ from sglang.srt.mem_cache.pool_host.mha import AsymmetricMHATokenToKVPoolHost
 
 from kvtier.actors.cli import store as store_command
 from kvtier.actors.engines.sglang import transfers
+from support.cluster import eventually
 from support.engines import sglang_pools
 from support.engines.sglang_pools import LAYERS, LAYOUTS, PAGE, PAGES, host_pool, keys, rows
 from support.events import check_copies
@@ -58,6 +59,23 @@ def test_pages_reach_another_instance_bit_for_bit(attach, kind, layout, monkeypa
     for source, target in zip(sources, targets, strict=True):
         expected[target] = content(writer)[source]
     assert content(reader) == expected
+
+
+@pytest.mark.parametrize("codec", ["none", "int8"])
+def test_the_store_may_be_sealed_coded_and_have_a_local_one(attach, tmp_path, codec):
+    (tmp_path / "key").write_text("ab" * 32)
+    options = {"codec": codec, "encryption_key_file": str(tmp_path / "key")}
+    writer = attach(store_options=options)
+    reader = attach(store_options=options | {"local": {"path": str(tmp_path / "local")}})
+    writer.mem_pool_host.kv_buffer.uniform_(-1, 1)
+    assert writer.batch_set_v1(keys(3), rows([0, 1, 2])) == [True] * 3
+    assert attach().batch_exists(keys(3)) == 0 and reader.batch_exists(keys(3)) == 3
+    assert reader.batch_get_v1(keys(3), rows([0, 1, 2])) == [True] * 3
+    ours, theirs = (torch.tensor(content(each)[:3]) for each in (reader, writer))
+    assert (ours - theirs).abs().max() <= (codec == "int8") / 64
+    eventually(
+        lambda: reader.batch_get_v1(keys(3), rows([0, 1, 2])) and reader._transfers.counts["local_bytes"]
+    )
 
 
 @pytest.mark.parametrize("kind", ["mxfp8", "asymmetric"])

@@ -133,11 +133,11 @@ def _text(service: Service, chat: Chat) -> str:
     """Tools that may not be called stay in the prompt if they can, so that it keeps its prefix."""
     messages = chat.without_sources()
     try:
-        return service.chat_template.render(messages, chat.tools, chat.options)
+        return service.chat_template.render(messages, chat.tools, chat.options, chat.is_lenient)
     except Refusal:
         if chat.callable or not chat.tools:
             raise
-    return service.chat_template.render(messages, [], chat.options)
+    return service.chat_template.render(messages, [], chat.options, chat.is_lenient)
 
 
 async def _retained(

@@ -37,10 +37,14 @@ class Chat:
     options: dict[str, Any] = field(default_factory=dict)
     """For the template."""
     breakpoints: Breakpoints | None = None
+    deferred: list[dict[str, Any]] = field(default_factory=list)
+    """Tools that may be called, but that a message describes, so that the prompt keeps its prefix."""
+    is_lenient: bool = False
+    """As for `ChatTemplate.render`."""
 
     @property
     def callable(self) -> list[dict[str, Any]]:
-        tools, allowed = [] if self.choice.mode == "none" else self.tools, self.choice.allowed
+        tools, allowed = [] if self.choice.mode == "none" else self.tools + self.deferred, self.choice.allowed
         return tools if allowed is None else [tool for tool in tools if tool["function"]["name"] in allowed]
 
     @property

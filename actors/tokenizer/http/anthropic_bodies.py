@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from itertools import compress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -31,14 +33,18 @@ Blocks = Annotated[
 ]
 
 
+class _Effort(Body):
+    effort: Name = ""
+
+
+class _Output(_Effort):
+    format: AnswerSchema = None
+
+
 class _Turn(Body):
     role: Literal["user", "assistant", "system"]
     content: Blocks
-
-
-class _Output(Body):
-    effort: Name = ""
-    format: AnswerSchema = None
+    output_config: _Effort = Field(default_factory=_Effort)
 
 
 def _choice(given: object) -> Choice:
@@ -63,7 +69,7 @@ def _thinks(given: object) -> bool:
 class CountBody(RequestFields, SamplingFields):
     neutral: ClassVar[dict[str, Any]] = {"mcp_servers": []}
 
-    model: str = ""
+    model: Name = ""
     messages: list[_Turn] = Field(min_length=1, fail_fast=True)
     system: Blocks = Field(default_factory=list)
     tools: list[dict[str, Any]] = Field(default=[], fail_fast=True)
@@ -109,11 +115,17 @@ class _Reader:
         self._messages: list[Message] = []
         self._places: list[str] = []
         self._names: dict[str, str] = {}
+        self._tools: dict[str, dict[str, Any]] = {}
         self._signs = self._place = ""
 
     def chat(self) -> Chat:
         body = self._body
         tools = [self._tool(at, tool) for at, tool in enumerate(body.tools)]
+        self._tools = {tool["function"]["name"]: tool for tool in tools}
+        defers = [bool(tool.get("defer_loading")) for tool in body.tools]
+        shown = [tool for tool, is_deferred in zip(tools, defers, strict=True) if not is_deferred]
+        if tools and not shown:
+            raise Refusal("tools: at least one must be without defer_loading")
         if system := [block for block in body.system if not str(block.get("text")).startswith(_BILLING)]:
             self._turn("system", "system", system)
         for at, turn in enumerate(body.messages):
@@ -121,14 +133,13 @@ class _Reader:
         self._place = "the body"
         self._sign({"cache_control": body.cache_control})
         options: dict[str, Any] = {} if body.thinking is None else {"enable_thinking": body.thinking}
-        if body.output_config.effort:
-            options["reasoning_effort"] = body.output_config.effort
+        for each in (body.output_config, *(turn.output_config for turn in body.messages)):
+            options |= {"reasoning_effort": each.effort} if each.effort else {}
         last = self._messages[-1]
         if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
             options["continue_final_message"] = True
-        return Chat(
-            self._messages, self._places, tools, body.tool_choice, options | body.chat_template_kwargs
-        )
+        options, deferred = options | body.chat_template_kwargs, [*compress(tools, defers)]
+        return Chat(self._messages, self._places, shown, body.tool_choice, options, None, deferred, True)
 
     def _tool(self, at: int, tool: dict[str, Any]) -> dict[str, Any]:
         self._place = f"tools[{at}]"
@@ -167,7 +178,7 @@ class _Reader:
                 case _:
                     parts += self._parts(block)
             self._signs += self._sign(block)
-        if parts or len(self._messages) == known:
+        if parts or (len(self._messages) == known and (role != "system" or not known)):
             self._messages.append(message(role, parts, "\n".join(thoughts), tool_calls=calls))
         self._places += [place] * (len(self._messages) - known)
 
@@ -183,6 +194,12 @@ class _Reader:
         match block:
             case {"type": "text", "text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
                 return [{"type": "text", "text": signs + text}]
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                if name not in self._tools:
+                    raise Refusal(
+                        f"{self._place}: a tool_reference names {name!r:.100}, which is not in tools"
+                    )
+                return [{"type": "text", "text": signs + json.dumps(self._tools[name], ensure_ascii=False)}]
             case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
                 source = f"data:image;base64,{data}"
             case {"type": "image", "source": {"type": "url", "url": str(source)}}:

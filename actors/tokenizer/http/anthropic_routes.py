@@ -58,22 +58,23 @@ async def messages(service: Service, incoming: Incoming) -> Answer:
     # Agents ask for more tokens than most contexts have, so `max_tokens` is cut to fit.
     ask = Ask(body, body, body.rid or f"msg_{uuid.uuid4().hex}", incoming.arrived_s, None, body.max_tokens)
     batch = await chatting.generate(service, body.chat(), ask, len(incoming.body))
-    return (_events if body.stream else _whole)(service, batch)
+    # Claude Code drops the thinking of any other model than it asked for, and a resumed session would miss.
+    return (_events if body.stream else _whole)(body.model or body.lora_path or service.model_name, batch)
 
 
-async def _whole(service: Service, batch: Batch) -> Json:
+async def _whole(model: str, batch: Batch) -> Json:
     [generation] = await batch.finished()
     content = [_block(part, part.text) for part in chatting.reply_of(generation).parts]
-    return _head(service, generation) | {"content": content} | _end(generation)
+    return _head(model, generation) | {"content": content} | _end(generation)
 
 
-async def _events(service: Service, batch: Batch) -> Events:
+async def _events(model: str, batch: Batch) -> Events:
     """The first waits for the first token, since only then is the usage known."""
     [generation] = batch.generations
     async with aclosing(chatting.steps(batch)) as steps:
         async for step, index, part, text in steps:
             if step == "open" and not index:
-                yield {"type": "message_start", "message": _head(service, generation)}
+                yield {"type": "message_start", "message": _head(model, generation)}
             if step == "open":
                 yield {"type": "content_block_start", "index": index, "content_block": _block(part, "")}
             elif step == "grow":
@@ -90,12 +91,12 @@ def _delta(index: int, kind: str, name: str, text: str) -> Json:
     return {"type": "content_block_delta", "index": index, "delta": {"type": kind, name: text}}
 
 
-def _head(service: Service, generation: Generation) -> Json:
+def _head(model: str, generation: Generation) -> Json:
     return {
         "id": generation.ask.rid,
         "type": "message",
         "role": "assistant",
-        "model": generation.ask.fields.lora_path or service.model_name,
+        "model": model,
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,

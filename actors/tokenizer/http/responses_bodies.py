@@ -26,7 +26,8 @@ def as_message(item: dict[str, Any]) -> Message:
         case {"type": "message", "role": str(role), "content": content} if role in _ROLES:
             return message(role, _content(content))
         case {"type": "function_call", "call_id": str(call), "name": str(name), "arguments": str(given)}:
-            return message("assistant", "", tool_calls=[past_call(call, name, given)])
+            called = past_call(call, _full_name(item.get("namespace"), name), given)
+            return message("assistant", "", tool_calls=[called])
         case {"type": "function_call_output", "call_id": str(call), "output": output}:
             return message("tool", _content(output), tool_call_id=call)
         case {"type": "reasoning"}:
@@ -54,10 +55,34 @@ def _part(part: object) -> dict[str, str]:
     raise ValueError("a content part must have a text, or be an input_image with an image_url")
 
 
-def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+def call_name(tools: list[dict[str, Any]], full_name: str) -> dict[str, str]:
+    """The fields that name a call to one of a request's `tools`."""
+    for space in tools:
+        for tool in space["tools"] if space["type"] == "namespace" else ():
+            if _full_name(space["name"], tool["name"]) == full_name:
+                return {"namespace": space["name"], "name": tool["name"]}
+    return {"name": full_name}
+
+
+def _full_name(namespace: object, name: str) -> str:
+    """Templates know no namespaces."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+def _functions(tool: object) -> list[dict[str, Any]]:
     match tool:
-        case {"type": "function", "name": str()} if isinstance(tool.get("parameters") or {}, dict):
-            return tool
+        case {"type": "namespace", "name": str(space), "tools": list(members)}:
+            return [_function(each, space) for each in members]
+        case {"type": "namespace"}:
+            raise ValueError("a namespace must have a name and a list of tools")
+    return [_function(tool)]
+
+
+def _function(tool: Any, namespace: str = "") -> dict[str, Any]:
+    match tool:
+        case {"type": "function", "name": str(name)} if isinstance(tool.get("parameters") or {}, dict):
+            given = map(tool.get, ("description", "parameters", "strict"))
+            return function_tool(_full_name(namespace, name), *given)
         case {"type": str(kind)} if kind != "function":
             raise ValueError(f"tools of the type {kind!r:.40} are not supported")
     raise ValueError("a tool must have the type 'function', a name, and a JSON schema as its parameters")
@@ -89,7 +114,7 @@ class ResponsesBody(OpenAIFields, ToolRules):
     ] = Field(default=[], fail_fast=True)
     instructions: str = ""
     previous_response_id: Name = ""
-    tools: list[Annotated[dict[str, Any], AfterValidator(_tool)]] = Field(default=[], fail_fast=True)
+    tools: list[Annotated[Any, AfterValidator(_functions)]] = Field(default=[], fail_fast=True)
     max_output_tokens: Count | None = None
     text: _Text = Field(default_factory=_Text)
     reasoning: _Reasoning = Field(default_factory=_Reasoning)
@@ -120,12 +145,9 @@ class ResponsesBody(OpenAIFields, ToolRules):
             else:
                 runs.append([each | name])
                 places.append(place)
-        tools = [
-            function_tool(tool["name"], tool.get("description"), tool.get("parameters"), tool.get("strict"))
-            for tool in self.tools
-        ]
+        tools = [function for functions in self.tools for function in functions]
         options = effort_options(self.reasoning.effort) | self.chat_template_kwargs
-        return Chat([*map(_joined, runs)], places, tools, self.choice, options)
+        return Chat([*map(_joined, runs)], places, tools, self.choice, options, is_lenient=True)
 
 
 def _goes_on(last: Message, each: Message, is_first: bool) -> bool:

@@ -18,7 +18,7 @@ from kvtier.actors.tokenizer.generation import Ask, Batch
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.openai_routes import openai_words
 from kvtier.actors.tokenizer.http.replies import Dialect, Events, Json
-from kvtier.actors.tokenizer.http.responses_bodies import ResponsesBody, as_message
+from kvtier.actors.tokenizer.http.responses_bodies import ResponsesBody, as_message, call_name
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.messages import KeepResponse, RecallResponse
@@ -115,11 +115,18 @@ class _Response:
         elif step.kind == "grow":
             yield f"{_GROWS[part.kind]}.delta", place | more | {"delta": text}
         else:
-            whole = {"name": part.name, "arguments": part.text} if is_call else {"text": part.text}
+            whole = (
+                {"name": self._named(part)["name"], "arguments": part.text}
+                if is_call
+                else {"text": part.text}
+            )
             yield f"{_GROWS[part.kind]}.done", place | more | whole
             if not is_call:
                 yield "content_part.done", place | {"part": _content(part, part.text)}
             yield "output_item.done", {"item": self._item(index, part, is_done=True)}
+
+    def _named(self, call: Part) -> dict[str, str]:
+        return call_name(self._head["tools"], call.name)
 
     def _id(self, index: int, part: Part) -> str:
         return f"{self._name.replace('resp', _STEMS[part.kind])}_{index}"
@@ -134,7 +141,9 @@ class _Response:
         item: Json = {"id": self._id(index, part), "status": status}
         if part.kind == "call":
             given = part.text if is_done else ""
-            return item | {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": given}
+            return (
+                item | {"type": "function_call", "call_id": part.id, "arguments": given} | self._named(part)
+            )
         item["content"] = [_content(part, part.text)] if is_done else []
         if part.kind == "text":
             return item | {"type": "message", "role": "assistant"}

@@ -105,6 +105,8 @@ BAD_MESSAGES = [
     (ASK | {"system": [MARKED] * 17}, "at most 16 blocks"),
     (ASK | {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0]: tools of the type"),
     (ASK | {"tools": [{"name": "w"}]}, "a name and an input_schema"),
+    (ASK | {"tools": [{"name": "w", "input_schema": {}, "defer_loading": True}]}, "without defer_loading"),
+    (ASK | {"system": [{"type": "tool_reference", "tool_name": "w"}]}, "'w', which is not in tools"),
     (ASK | {"thinking": True}, "thinking: the type must be"),
     (ASK | {"system": "a" * 5000}, "prompt is too long: 5029 tokens > 4095 maximum"),
 ]
@@ -114,6 +116,11 @@ BAD_RESPONSES = [
     ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "a content part must have"),
     ({"input": [{"type": "function_call"}]}, "must have a call_id"),
     ({"input": "a", "tools": [{"type": "web_search"}]}, "tools.0: tools of the type 'web_search'"),
+    ({"input": "a", "tools": [{"type": "namespace"}]}, "tools.0: a namespace must have"),
+    (
+        {"input": "a", "tools": [{"type": "namespace", "name": "n", "tools": [7]}]},
+        "tools.0: a tool must have",
+    ),
     ({"input": "a", "background": True}, "'background' is not supported"),
     ({"input": "a" * 5000}, "maximum context length is 4096 tokens"),
 ]

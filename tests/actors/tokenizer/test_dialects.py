@@ -154,6 +154,60 @@ def test_cache_control_marks_its_places_and_leaves_the_prompt_alone(server):
     assert list(marked.options.checkpoints) == [tokens for tokens, _ in marked.retained]
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_tool_in_a_namespace_is_called_with_it(server, streams):
+    tools = [
+        *RESPONSE_TOOLS,
+        {"type": "namespace", "name": "sky", "description": "", "tools": RESPONSE_TOOLS},
+    ]
+    server.script = f"{CALL % 'Oslo'}{CALL.replace('weather', 'sky__weather') % 'Rome'}<|end|>"
+    response = responses(server, streams, tools=tools, store=False)
+    assert [(call.namespace, call.name) for call in response.output] == [
+        (None, "weather"),
+        ("sky", "weather"),
+    ]
+    responses(server, streams, tools=tools, input=[*ASK, *response.output], store=False)
+    assert [text_of(each).count('"sky__weather"') for each in server.all_heard()] == [1, 2]
+
+
+def test_a_deferred_tool_is_described_where_it_is_found_and_keeps_the_prefix(server):
+    search = {"name": "search", "input_schema": {}}
+    messages(server, False, tools=[search])
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    turns = [
+        *ASK,
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "search", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": found}]},
+    ]
+    server.script = f"{CALL % 'Oslo'}<|end|>"
+    tools = [MESSAGE_TOOLS[0] | {"defer_loading": True}, search]
+    message = messages(server, False, tools=tools, messages=turns)
+    assert (message.model, message.content[0].name) == ("m", "weather")
+    first, second = map(text_of, server.all_heard())
+    assert second.startswith(first) and "Looks outside." in second[len(first) :]
+
+
+@pytest.mark.parametrize("late", ["{{ raise_exception('only at the start') }}", ""])
+def test_what_coding_agents_send_is_made_to_fit_the_template(folder, monkeypatch, late):
+    template = (
+        "{% if reasoning_effort == 'high' %}{{ raise_exception('no such effort') }}{% endif %}"
+        "{{ reasoning_effort }}{% for each in messages %}{% if each.role == 'system' and not loop.first %}"
+        + late
+        + "{% else %}[{{ each.role }}]{{ each.content }}{% endif %}{% endfor %}"
+    )
+    monkeypatch.setattr(FakeTokenizer, "chat_templates", {"default": template})
+    roles = ["system", "user", "user", "system", "assistant", "system", "user"]
+    turns = [{"role": role, "content": str(at)} for at, role in enumerate(roles)]
+    with Scripted(folder) as server:
+        responses(server, False, input=turns, reasoning={"effort": "high"}, store=False)
+        turns[3]["output_config"] = {"effort": "low"}
+        messages(server, False, messages=turns, output_config={"effort": "high"})
+        expected = "[system]0[user]1\n\n2\n\n3[assistant]4[user]5\n\n6"
+        assert [*map(text_of, server.all_heard())] == [expected, f"low{expected}"]
+        with pytest.raises(openai.BadRequestError, match="no such effort"):
+            chat(server, False, reasoning_effort="high")
+
+
 def test_counting_goes_beyond_the_context_and_agrees_with_a_request(server):
     with claude(server) as client:
         count = client.messages.count_tokens(model="m", messages=ASK, tools=MESSAGE_TOOLS).input_tokens

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,9 +26,11 @@ Factors = dict[str, tuple[Tensor, Tensor]]
 MAX_BYTES = 8 << 30
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _HEAD = "base_model.model.lm_head.base_layer.weight"
+_WRAPPED = ".base_layer"
+_SHAPING = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters")
 # The fields of a config that are heeded here, and those that have no bearing on a saved adapter's output.
 _KNOWN = {
-    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
+    *("peft_type", "init_lora_weights", *_SHAPING),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "loftq_config", "runtime_config"),
@@ -34,11 +38,20 @@ _KNOWN = {
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base weights
 
 
+class Matrix(NamedTuple):
+    name: str
+    """The model's own."""
+    outputs: int
+    inputs: int
+    experts: int = 1
+
+
 @dataclass(frozen=True)
 class Adapter:
     folder: Path
+    config: Any
     factors: Factors
-    """By the name of the module, in float32, with the scale in the up factor."""
+    """As they were saved, but in float32."""
     digest: str
     head: Tensor | None
     """peft saves the output head's own weight with an adapter that changes the head."""
@@ -56,13 +69,13 @@ class Adapter:
                 raise ModelError(f"the adapter in {folder} exceeds the limit of {MAX_BYTES >> 30} GiB")
             tensors = peft.load_peft_weights(str(folder), "cpu")
             head = tensors.pop(_HEAD, None)
-            factors = _factors(peft, config, tensors)
-        digest = xxhash.xxh3_128()
+            factors = _factors(tensors)
+        digest = xxhash.xxh3_128(json.dumps([getattr(config, name) for name in _SHAPING]).encode())
         for name, pair in sorted(factors.items()):
             for factor in pair:
                 digest.update(f"{name} {list(factor.shape)}".encode())
                 digest.update(factor.numpy().data)
-        return cls(folder, factors, digest.hexdigest(), head)
+        return cls(folder, config, factors, digest.hexdigest(), head)
 
     def check_head(
         self, product: Callable[[Tensor], Tensor], like: Tensor, rows: slice = slice(None)
@@ -76,21 +89,34 @@ class Adapter:
         if not torch.dist(product(probe).cpu().float(), expected) <= rounding * expected.norm():
             raise ModelError("the adapter comes with other weights for lm_head than this model has")
 
-    def fitted(self, matrices: Mapping[str, tuple[str, int, int]]) -> Factors:
-        """`matrices` has, by each name that an adapter may use, the model's name, outputs and inputs."""
-        fitted = {}
+    def fitted(self, matrices: Mapping[str, Matrix]) -> Factors:
+        """With the scale in the up factor. `matrices` are by each name that an adapter may use."""
+        fitted, bare = {}, defaultdict(list)
+        for name in filter(self._targets_parameter, matrices):
+            bare[name.rpartition(".")[0]].append(name)
         for name, (down, up) in self.factors.items():
-            if name not in matrices:
-                raise ModelError(
-                    f"the adapter changes {name}, which is no linear layer that can be adapted here"
-                )
-            own, *shape = matrices[name]
-            if shape != [len(up), down.shape[1]]:
-                raise ModelError(
-                    f"the adapter is for another model: its {name} is {[len(up), down.shape[1]]}, not {shape}"
-                )
-            fitted[own] = down, up
+            # peft names a parameter by its module, which it wraps once for each: the last one outermost.
+            own = bare[name.replace(_WRAPPED, "")][::-1][name.count(_WRAPPED) :]
+            if (name := own[0] if own else name) not in matrices:
+                raise ModelError(f"the adapter changes {name}, which is no matrix that can be adapted here")
+            matrix, (rank, scale) = matrices[name], self._rank_and_scale(name)
+            if (found := [len(up), down.shape[1]]) != (shape := [matrix.outputs, matrix.inputs]):
+                raise ModelError(f"the adapter is for another model: its {name} is {found}, not {shape}")
+            if not len(down) == up.shape[1] == rank * matrix.experts:
+                raise ModelError(f"the adapter's {name} is not of rank {rank}, as its config says")
+            fitted[matrix.name] = down, up * scale
         return fitted
+
+    def _targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{each}") for each in self.config.target_parameters or ())
+
+    def _rank_and_scale(self, name: str) -> tuple[int, float]:
+        config, key_in = self.config, import_peft().utils.other.get_pattern_key
+        name += ".weight" * self._targets_parameter(f"{name}.weight")
+        with naming(self.folder / "adapter_config.json"):
+            rank = config.rank_pattern.get(key_in(config.rank_pattern, name), config.r)
+            alpha = config.alpha_pattern.get(key_in(config.alpha_pattern, name), config.lora_alpha)
+            return rank, alpha / (math.sqrt(rank) if config.use_rslora else rank)
 
 
 def import_peft() -> ModuleType:
@@ -110,10 +136,11 @@ def _config(peft: Any, folder: Path) -> Any:
             raise ModelError(f"the adapter has {name}, which is not supported")
     if (start := saved.get("init_lora_weights", True)) not in _PLAIN_STARTS:
         raise ModelError(f"an adapter begun by {start!r} changes the base weights; convert it to plain LoRA")
+    saved["target_parameters"] = sorted(saved.get("target_parameters") or ()) or None
     return peft.LoraConfig(**{name: value for name, value in saved.items() if name in _KNOWN})
 
 
-def _factors(peft: Any, config: Any, tensors: dict[str, Tensor]) -> Factors:
+def _factors(tensors: dict[str, Tensor]) -> Factors:
     halves: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
         if not (found := _FACTOR.fullmatch(key)) or tensor.ndim != 2:
@@ -123,20 +150,9 @@ def _factors(peft: Any, config: Any, tensors: dict[str, Tensor]) -> Factors:
         halves.setdefault(found[1], {})[found[2]] = tensor.to(torch.float32, copy=True)
     if not halves:
         raise ModelError("the adapter holds no weights")
-    factors = {}
-    for name, pair in halves.items():
-        rank, alpha = (
-            patterns.get(peft.utils.other.get_pattern_key(patterns, name), default)
-            for patterns, default in (
-                (config.rank_pattern, config.r),
-                (config.alpha_pattern, config.lora_alpha),
-            )
-        )
-        if len(pair) < 2 or not len(pair["A"]) == pair["B"].shape[1] == rank:
-            raise ModelError(f"the adapter's {name} is not two factors of rank {rank}, as its config says")
-        scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
-        factors[name] = pair["A"].contiguous(), (pair["B"] * scale).contiguous()
-    return factors
+    if halved := [name for name, pair in halves.items() if len(pair) < 2]:
+        raise ModelError(f"the adapter's {halved[0]} is not two factors")
+    return {name: (pair["A"].contiguous(), pair["B"].contiguous()) for name, pair in halves.items()}
 
 
 class Mix:
@@ -156,8 +172,9 @@ class Mix:
         self._find_rows()
 
     @property
-    def names(self) -> set[str]:
-        return {name for factors, _ in self._rows for name in factors}
+    def factors(self) -> Factors:
+        """For each matrix that is adapted, those of one of its adapters."""
+        return {name: pair for factors, _ in self._rows for name, pair in factors.items()}
 
     def keep(self, rows: Tensor) -> None:
         """From now on the batch is only these."""

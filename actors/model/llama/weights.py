@@ -18,7 +18,7 @@ import xxhash
 from safetensors.torch import load_file
 from torch import Tensor
 
-from kvtier.actors.model.adapters import Adapter, Factors
+from kvtier.actors.model.adapters import Adapter, Factors, Matrix
 from kvtier.actors.model.config import ModelConfig, ModelError
 from kvtier.actors.model.digests import reading
 from kvtier.actors.model.placement import Placement
@@ -155,12 +155,12 @@ def adapter_shard(adapter: Adapter, config: ModelConfig, placement: Placement, r
         "down": [("mlp.down_proj", hidden, mlp, whole, ranks.share(mlp))],
     }
     shapes = {
-        f"{stem}layers.{layer}.{name}": (f"{layer}.{name}", outputs, inputs)
+        f"{stem}layers.{layer}.{name}": Matrix(f"{layer}.{name}", outputs, inputs)
         for stem in ("model.", "")
         for layer in range(config.layers)
         for name, outputs, inputs, *_ in chain(*matrices.values())
     }
-    given, shard = adapter.fitted(shapes | {"lm_head": ("head", config.vocab_size, hidden)}), {}
+    given, shard = adapter.fitted(shapes | {"lm_head": Matrix("head", config.vocab_size, hidden)}), {}
     if "head" in given and ranks.stage == 0:
         down, up = given["head"]
         shard["head"] = down.to(placement.device), up[ranks.share(config.vocab_size)].to(placement.device)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from kvtier.actors.model.adapters import Mix
+from kvtier.actors.model.adapters import Matrix, Mix
 
 _PAST, _TOKENS = 4, 7
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Linears:
@@ -24,19 +25,36 @@ class Linears:
         self.by_token: set[str] = set()
         self._watch(model)
         decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
-        self.shapes: dict[str, tuple[str, int, int]] = {}
-        """By each name that an adapter may use, the module's own name, its outputs and its inputs."""
-        for name, module in self._modules.items():
+        self._bare = {
+            f"{name}.{leaf}": (module, leaf)
+            for name, module in model.named_modules()
+            for leaf, weight in module.named_parameters(recurse=False)
+            if name not in self._modules and weight.ndim in (2, 3) and weight.dtype in _FLOATS
+        }
+        """Matrices that are no layers, such as routers and stacks of experts."""
+        matrices = [Matrix(name, *_shape(module)) for name, module in self._modules.items()]
+        for name, (module, leaf) in self._bare.items():
+            stack = _stacked(module, getattr(module, leaf))
+            matrices.append(Matrix(name, stack.shape[1], stack.shape[2], len(stack)))
+        self.shapes: dict[str, Matrix] = {}
+        """By each name that an adapter may use."""
+        for matrix in matrices:
             # It may have been trained on the text model alone, or when that had another place.
-            stems = ("model.", "language_model.model.", "") if name.startswith(f"{decoder}.") else ()
-            others = [stem + name.removeprefix(f"{decoder}.") for stem in stems]
-            for alias in (*others, name.removeprefix("model.")):
-                self.shapes.setdefault(alias, (name, *_shape(module)))
-        self.shapes |= {name: (name, *_shape(module)) for name, module in self._modules.items()}
+            stems = ("model.", "language_model.model.", "") if matrix.name.startswith(f"{decoder}.") else ()
+            others = [stem + matrix.name.removeprefix(f"{decoder}.") for stem in stems]
+            for alias in (*others, matrix.name.removeprefix("model.")):
+                self.shapes.setdefault(alias, matrix)
+        self.shapes |= {matrix.name: matrix for matrix in matrices}
 
     @contextmanager
     def adapted(self, mix: Mix) -> Iterator[None]:
-        with self._hooked({name: partial(mix.add, name) for name in mix.names}):
+        with ExitStack() as stack:
+            for name, factors in mix.factors.items():
+                stack.enter_context(
+                    _merged(*self._bare[name], *factors)
+                    if name in self._bare
+                    else self._hooked({name: partial(mix.add, name)})
+                )
             yield
 
     @contextmanager
@@ -69,6 +87,31 @@ class Linears:
                 del self._modules[name]
             elif set(shapes) == {(1, _TOKENS)} and self._modules[name] is not model.get_output_embeddings():
                 self.by_token.add(name)
+
+
+@contextmanager
+def _merged(module: Any, leaf: str, down: Tensor, up: Tensor) -> Iterator[None]:
+    """While the module runs, it has a copy of that weight with the adapter in it. The weight stays exact."""
+    weight = getattr(module, leaf)
+
+    def merge(*_: object) -> None:
+        stack = _stacked(module, copy := weight.clone())
+        ups, downs = up.unflatten(1, (-1, len(stack))).permute(2, 0, 1), down.unflatten(0, (len(stack), -1))
+        stack.baddbmm_(ups.to(copy.dtype), downs.to(copy.dtype))
+        module._parameters[leaf] = copy
+
+    def restore(*_: object) -> None:
+        module._parameters[leaf] = weight
+
+    with module.register_forward_pre_hook(merge), module.register_forward_hook(restore, always_call=True):
+        yield
+
+
+def _stacked(module: nn.Module, weight: Tensor) -> Tensor:
+    """A view, as `[experts, outputs, inputs]`."""
+    if weight.ndim == 2:
+        return weight[None]
+    return weight.mT if getattr(module, "is_transposed", False) else weight
 
 
 def _shape(module: nn.Module) -> tuple[int, int]:

@@ -47,6 +47,24 @@ def test_a_mixed_batch_equals_peft(tmp_path, kind, impl, targets):
             assert max(len({chunk.adapter for chunk in step} - {""}) for step in served.steps) == min(2, most)
 
 
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("qwen3_moe", {}),
+        pytest.param("gpt_oss", {"target_parameters": ["gate_up_proj", "down_proj"]}, marks=slow),
+    ],
+)
+def test_adapted_experts_equal_peft_and_leave_the_base_model_alone(tmp_path, kind, config):
+    model = saved(tmp_path / "model", kind)
+    folder = tiny_adapter(model, tmp_path / "adapter", **config)
+    assert json.loads((folder / "adapter_config.json").read_text())["target_parameters"]
+    with Served(model, tmp_path / "store") as served:
+        digest = served.runner.load_adapter(folder)
+        ours, plain = served.start(chunk=19).run([prompt(30)] * 2, 6, [digest, ""])
+    assert_equals(adapted(model, folder), prompt(30), ours)
+    assert_equals(oracle(model), prompt(30), plain)
+
+
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapters")

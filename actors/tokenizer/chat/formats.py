@@ -78,7 +78,13 @@ CALLS = {
         "[ARGS][CALL_ID]",
         has_short_ids=True,
     ),
-    "qwen3_coder": Calls("<parameter=", "<tool_call>", CallText.xml, call_grammars.xml, "</tool_call>"),
+    "qwen3_coder": Calls(
+        r"(?s)\A(?=.*<tool_call>).*<parameter=",
+        "<tool_call>",
+        CallText.xml,
+        call_grammars.xml,
+        "</tool_call>",
+    ),
     "hermes": Calls(
         r"(?s)\A(?!.*<arg_key>).*<tool_call>",
         "<tool_call>",
@@ -87,7 +93,7 @@ CALLS = {
         "</tool_call>",
     ),
     "llama3": Calls(
-        r'(?s)<\|python_tag\|>|"name\\?": ?(?:(?!description).){0,200}"parameters\\?":',
+        r'(?s)<\|python_tag\|>|[{,] ?\\?"name\\?": ?(?:(?!description).){0,200}"parameters\\?":',
         "{",
         CallText.llama,
         call_grammars.llama,
@@ -120,7 +126,9 @@ class Formats:
         self.finds_calls = bool(self.calls or "tool_calls" in fields)
         # Many fine-tunes think though their templates do not say so.
         self._thinks = None if reasoning == "none" else self.reasoning or REASONING["qwen3"]
-        if reasoning == "auto" and fields.keys() & set(_REASONING_FIELDS):
+        openers = [fields[name].get("open_pattern", "") for name in _REASONING_FIELDS if name in fields]
+        # One that looks ahead for the end neither streams, nor keeps a call within reasoning that is cut off.
+        if reasoning == "auto" and openers and not any("</think>" in opener for opener in openers):
             self._thinks = None
         self._fields = {
             ("reasoning_content" if name in _REASONING_FIELDS else name): field | {"optional": True}

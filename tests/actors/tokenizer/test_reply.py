@@ -116,6 +116,23 @@ def test_the_flags_come_before_the_template():
     assert parsed(read(Formats("[TOOL_CALLS]", None, "hermes", "auto"), call("f", {}))) == [("f", {})]
 
 
+@pytest.mark.parametrize(
+    "template",
+    ["<seed:tool_call><function=f><parameter=", '{% set tool = {\n"name": a,\n"parameters": b} %}'],
+)
+def test_a_format_that_only_resembles_one_is_not_known(template):
+    assert not Formats(template, None, "auto", "auto").finds_calls
+
+
+def test_reasoning_that_is_cut_off_has_no_calls_though_the_models_own_template_waits_for_its_end():
+    thinking = {"open_pattern": r"(?:<think>)?(?=[\s\S]*?</think>)", "close": "</think>"}
+    fields = {"thinking": thinking, "tool_calls": {"open": "<do>", "close": "</do>", "content": "json"}}
+    formats = Formats("", {"start_anchor": "bot:<think>", "fields": fields | {"content": {}}}, "auto", "auto")
+    text = '<do>{"name": "f"}</do>'
+    assert read(formats, text, prompt="bot:<think>") == [("reasoning", text)]
+    assert read(formats, f"Hm</think>{text}", prompt="bot:<think>") == [("reasoning", "Hm"), ("f", "{}")]
+
+
 def test_a_models_own_response_template_reads_a_format_that_is_not_known():
     calls = {"open": "<do>", "close": "</do>", "content": "json", "repeats": True}
     own = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from kvtier.actors.scheduler.grammar_trial import STACK_BYTES, Trial
 from kvtier.actors.scheduler.recent import Recent
 from kvtier.actors.wire.messages import Finish, Generate
 from kvtier.actors.wire.vocabulary import Vocabulary
@@ -24,12 +26,16 @@ class Grammars:
     def __init__(self, run_folder: Path, vocab_size: int) -> None:
         self._run_folder, self.vocab_size = run_folder, vocab_size
         self._compiled = Recent[tuple[str, str], LLMatcher](_CACHE_BYTES)
+        self._trial = Trial()
+        threading.stack_size(2 * STACK_BYTES)  # so that what has passed the trial is safe on these threads
         self.compiling = ThreadPoolExecutor(1, "kvtier-grammars")
         self.masking = ThreadPoolExecutor(2, "kvtier-masks")
 
-    def matcher(self, salt: str, grammar: str) -> LLMatcher:
+    def matcher(self, salt: str, grammar: str) -> LLMatcher | None:
         """On the `compiling` thread. Salts share none, since its speed would tell what another has sent."""
         if not (matcher := self._compiled.get((salt, grammar))):
+            if not self._trial.survives(grammar):
+                return None
             matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
             self._compiled.put((salt, grammar), matcher, _COMPILED_BYTES + _BYTES_PER_CHAR * len(grammar))
         return matcher.deep_copy()
@@ -80,9 +86,12 @@ class Guide:
 
     def _begin(self, generate: Generate) -> bytes:
         try:
-            self._matcher = self._grammars.matcher(generate.namespace.salt, generate.grammar)
+            matcher = self._grammars.matcher(generate.namespace.salt, generate.grammar)
         except (ValueError, OSError) as error:
             return self._end(Finish("error", f"this tokenizer cannot follow a grammar: {error!s:.300}", 400))
+        if not matcher:
+            return self._refuse("it is too deep, or takes too much time or memory to compile")
+        self._matcher = matcher
         return self._next(None)
 
     def _next(self, token: int | None) -> bytes:
@@ -92,13 +101,15 @@ class Guide:
         mask = b"" if matcher.is_stopped() else matcher.compute_logit_bias()
         self._took_s = time.thread_time() - began_s
         if matcher.is_error():
-            why = " ".join(matcher.get_error().partition("\n ")[0].split())
-            return self._end(Finish("error", f"the schema or regex cannot be followed: {why:.300}", 400))
+            return self._refuse(" ".join(matcher.get_error().partition("\n ")[0].split()))
         return (
             self._end(Finish("stop"))
             if matcher.is_stopped()
             else mask.ljust(self._grammars.vocab_size, b"\0")
         )
+
+    def _refuse(self, why: str) -> bytes:
+        return self._end(Finish("error", f"the schema or regex cannot be followed: {why:.300}", 400))
 
     def _end(self, finish: Finish) -> bytes:
         """What is drawn under this mask is dropped."""

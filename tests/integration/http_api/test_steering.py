@@ -104,6 +104,20 @@ def test_each_dialect_forces_a_call_and_a_format(http):
         jsonschema.validate(value, SCHEMA)
 
 
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"json_schema": {"$ref": "#/0"} | {str(at): {"$ref": f"#/{at + 1}"} for at in range(9000)}},
+        pytest.param({"regex": "a*b*" * 16_000}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_grammar_that_would_exhaust_the_stack_or_the_memory_harms_no_other(cluster, params):
+    response = cluster.post("/generate", {"text": "a", "sampling_params": params})
+    assert response.status_code == 400 and "too deep, or takes too much" in response.text
+    word = "".join(params)
+    assert cluster.generate("a", 20, {"regex": word})["text"] == word
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     "params",

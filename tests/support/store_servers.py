@@ -91,13 +91,16 @@ class Process:
 
 
 class Valkey(Process):
-    def __init__(self, folder, *arguments, tls=False):
+    def __init__(self, folder, *arguments, tls=False, address=None):
+        """`address` is for a host of `support.network`. It then listens there as well as on loopback."""
         client("valkey")
         (port,) = free_ports(1)
         ports = ["--port", 0, "--tls-port", port] if tls else ["--port", port]
         command = [program("valkey-server", "redis-server"), "--bind", "127.0.0.1", *ports, "--save", ""]
+        if address:
+            command += ["--bind", "127.0.0.1", address, "--protected-mode", "no"]
         super().__init__(folder, port, [*command, *arguments])
-        self.options = {"url": f"valkey://127.0.0.1:{port}"}
+        self.options = {"url": f"valkey://{address or '127.0.0.1'}:{port}"}
 
 
 class SeaweedFS(Process):

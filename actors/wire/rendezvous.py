@@ -6,13 +6,16 @@ import contextlib
 import json
 import os
 import secrets
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from ipaddress import ip_address
 from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
@@ -41,6 +44,8 @@ def join(role: str, rank: int, ranks: int, file: Path | None, settings: Settings
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     try:
         store = FileStore(str(file), ranks) if file else _torchrun_store(role, rank, ranks, settings)
+        if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := _outward_interface()):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
         store.set_timeout(_WAIT)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=_WAIT)
     except (RuntimeError, TimeoutError) as error:
@@ -68,6 +73,22 @@ def share_stop(store: Store, stopped: Callable[[], None]) -> Callable[[], None]:
 
     threading.Thread(target=wait, name="kvtier-stop", daemon=True).start()
     return announce
+
+
+def _outward_interface() -> str | None:
+    """The one towards node 0, unless the host name gives gloo an address that other machines can reach."""
+    interfaces = {each.address: name for name, found in psutil.net_if_addrs().items() for each in found}
+    with contextlib.suppress(OSError):
+        named = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
+        if named in interfaces and not ip_address(named).is_loopback:
+            return None
+    with contextlib.suppress(OSError):
+        master = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+        family, kind, _, _, address = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as route:
+            route.connect(address)  # sends nothing
+            return interfaces.get(route.getsockname()[0])
+    return None
 
 
 def _torchrun_store(role: str, rank: int, ranks: int, settings: Settings) -> Store:

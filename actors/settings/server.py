@@ -108,6 +108,12 @@ class Settings(CacheConfig):
         le=1e6,
         description="The seconds after which a forward pass counts as hung, and the schedulers are replaced.",
     )
+    node_timeout: float = Field(
+        default=60.0,
+        ge=1,
+        le=1800,
+        description="Under torchrun, the seconds after which a silent machine counts as lost.",
+    )
     sampling_defaults: Literal["model", "openai"] = Field(
         default="model",
         description="A chat's unset sampling fields: the model's generation config, or OpenAI's.",

@@ -182,7 +182,7 @@ class Link:
         """Start torch.distributed's default gloo group with this role's other ranks, if any. Blocks."""
         ranks = self.settings.tp_size * self.settings.pp_size
         if ranks > 1:
-            from kvtier.actors.wire.rendezvous import JoinError, join, share_stop
+            from kvtier.actors.wire.rendezvous import JoinError, join, share_stop, watch_machines
 
             on_one_machine = ranks == self.local_ranks
             file = self.run_folder / f"{self.role}-group{self.incarnation}" if on_one_machine else None
@@ -194,6 +194,12 @@ class Link:
                 raise StartError(str(error)) from None
             if self.role == "scheduler" and not on_one_machine:
                 self._stop_other_machines = share_stop(store, lambda: self.send(Signal("stop")))
+            if self.role == "controller" and not on_one_machine:
+                watch_machines(self.settings.node_timeout, self._lose_machine)
+
+    def _lose_machine(self, reason: str) -> None:
+        if not self.stopping.is_set():  # the others may have ended already
+            self.send(Failed(reason))
 
     def progress(self, text: str) -> None:
         """Show the user how the start is going. Thread-safe."""

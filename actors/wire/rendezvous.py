@@ -1,4 +1,4 @@
-"""How the ranks of one role find each other, and how machines learn that one of them is stopping."""
+"""How the ranks of one role find each other, and how machines learn that one is stopping or lost."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 import psutil
+import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
@@ -25,6 +26,7 @@ from kvtier.actors.settings.server import Settings
 _WAIT = timedelta(minutes=30)  # another machine may still be downloading the model
 _LONGEST_WAIT = timedelta(days=20)  # within 32 bits of milliseconds
 _POLL_S = 0.05
+_BEAT_S = 0.5
 # Every rank acts on these. The other settings are a machine's own, such as paths, or only rank 0's.
 _COMMON_SETTINGS = {
     *("tp_size", "pp_size", "device", "load_format", "dtype", "kv_cache_dtype", "page_size"),
@@ -73,6 +75,26 @@ def share_stop(store: Store, stopped: Callable[[], None]) -> Callable[[], None]:
 
     threading.Thread(target=wait, name="kvtier-stop", daemon=True).start()
     return announce
+
+
+def watch_machines(timeout_s: float, lost: Callable[[str], None]) -> None:
+    """`lost` is called, from a thread, once some rank has not been heard for `timeout_s`.
+
+    A cut link or a power failure closes no connection, and other collectives must allow for slow ranks.
+    """
+    group = dist.new_group(timeout=_WAIT, backend="gloo")
+
+    def beat() -> None:
+        with contextlib.suppress(RuntimeError):
+            while True:
+                deadline = time.monotonic() + timeout_s
+                group.allreduce([torch.zeros(1)]).wait(timedelta(seconds=timeout_s))
+                time.sleep(_BEAT_S)
+        # A rank that has stopped or crashed closes its connections, and that news has its own way.
+        time.sleep(max(0.0, deadline - time.monotonic()))
+        lost(f"another machine has not answered for {timeout_s:g} s, which is the --node-timeout")
+
+    threading.Thread(target=beat, name="kvtier-beats", daemon=True).start()
 
 
 def _outward_interface() -> str | None:

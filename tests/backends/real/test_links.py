@@ -23,11 +23,12 @@ def running(tmp_path_factory):
     with network(3, DELAY_S) as (center, *hosts), contextlib.ExitStack() as stack:
         with center.inside():
             valkey = stack.enter_context(Valkey(folder, address=center.address))
-        store = {
+        settings = {
+            "max_total_tokens": 1 << 15,  # nothing is evicted
             "hicache_storage_backend": "valkey",
             "hicache_storage_backend_extra_config": valkey.options | {"prefetch_threshold": 0},
         }
-        replicas = [stack.enter_context(HostedCluster(host, folder, **store)) for host in hosts]
+        replicas = [stack.enter_context(HostedCluster(host, folder, **settings)) for host in hosts]
         yield center, replicas, stack.enter_context(Cluster(folder, disable_radix_cache=True))
 
 
@@ -82,7 +83,7 @@ def test_a_replica_that_is_cut_off_serves_on_and_then_shares_again(running, ask)
     lonely.host.is_cut = False
     eventually(lambda: shares(ask, other, lonely) and shares(ask, lonely, other))
     assert lonely.stats()["storage"]["healthy"]
-    assert ask(lonely, own[-1])[2] == 0
+    assert ask(lonely, own[-1]) == (192, 0, 0)
     lonely.drain()
     assert ask(other, own[-1]) == STORED, "what could not be written is written at its next use"
 
@@ -90,17 +91,16 @@ def test_a_replica_that_is_cut_off_serves_on_and_then_shares_again(running, ask)
 def test_the_store_is_cut_off_under_traffic(running, ask):
     center, replicas, _ = running
     seeds = list(itertools.islice(SEEDS, 24))
+
+    def both(turn):
+        """One replica writes a prompt, and the other reads an earlier one."""
+        if turn == 14:
+            center.is_cut = True
+        ask(replicas[0], seeds[turn])
+        ask(replicas[1], seeds[turn - 4])
+
     with ThreadPoolExecutor(4) as pool:
-        # Each prompt comes to one replica, and a little later to the other, which reads it.
-        asked = [
-            pool.submit(ask, replicas[turn], seed)
-            for pair in zip(seeds[4:], seeds, strict=False)
-            for turn, seed in enumerate(pair)
-        ]
-        asked[15].result()
-        center.is_cut = True
-        for each in asked:
-            each.result()
+        list(pool.map(both, range(4, len(seeds))))
     for replica in replicas:
         assert replica.assert_idle()["storage"]["errors"]
 

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _FAILURES_TO_OPEN = 3
 _FIRST_REST_S, _LONGEST_REST_S = 0.5, 5.0
+_TRIAL_S = 0.5
 
 OnError = Callable[[Exception], None]
 """Hears of an exception that a lane's work let out. That is a bug: work handles the failures it expects."""
@@ -81,7 +82,8 @@ class GuardedLane:
     """A lane to a store, with a circuit breaker.
 
     After a few failures in a row, or a call that hangs, work is skipped for a rest that grows with each
-    further failure. It is also skipped while every thread hangs. One success ends that.
+    further failure. It is also skipped while the try after a rest is slow to answer, and while every
+    thread hangs. One success ends that.
     """
 
     def __init__(self, name: str, threads: int, on_error: OnError) -> None:
@@ -118,6 +120,8 @@ class GuardedLane:
                 self._failures = max(self._failures, _FAILURES_TO_OPEN - 1)
                 self._fail(f"a call has taken over {HUNG_S:g} s")
             passes = now_s >= self._rest_until_s and sum(call.hung for call in self._running) < self._threads
+            if passes and not self.healthy:
+                passes = all(call.hung or now_s - call.began_s < _TRIAL_S for call in self._running)
             skipped = [] if passes else [self._queued.popleft() for _ in range(len(self._queued))]
         for call in hung:
             call.on_hang()

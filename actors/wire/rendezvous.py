@@ -1,4 +1,4 @@
-"""How the ranks of one role find each other, and how machines learn that one of them is stopping."""
+"""How the ranks of one role find each other, and how machines learn that one is stopping or lost."""
 
 from __future__ import annotations
 
@@ -6,13 +6,17 @@ import contextlib
 import json
 import os
 import secrets
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from ipaddress import ip_address
 from pathlib import Path
 
+import psutil
+import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
@@ -22,6 +26,7 @@ from kvtier.actors.settings.server import Settings
 _WAIT = timedelta(minutes=30)  # another machine may still be downloading the model
 _LONGEST_WAIT = timedelta(days=20)  # within 32 bits of milliseconds
 _POLL_S = 0.05
+_BEAT_S = 0.5
 # Every rank acts on these. The other settings are a machine's own, such as paths, or only rank 0's.
 _COMMON_SETTINGS = {
     *("tp_size", "pp_size", "device", "load_format", "dtype", "kv_cache_dtype", "page_size"),
@@ -41,6 +46,8 @@ def join(role: str, rank: int, ranks: int, file: Path | None, settings: Settings
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     try:
         store = FileStore(str(file), ranks) if file else _torchrun_store(role, rank, ranks, settings)
+        if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := _outward_interface()):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
         store.set_timeout(_WAIT)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=_WAIT)
     except (RuntimeError, TimeoutError) as error:
@@ -68,6 +75,42 @@ def share_stop(store: Store, stopped: Callable[[], None]) -> Callable[[], None]:
 
     threading.Thread(target=wait, name="kvtier-stop", daemon=True).start()
     return announce
+
+
+def watch_machines(timeout_s: float, lost: Callable[[str], None]) -> None:
+    """`lost` is called, from a thread, once some rank has not been heard for `timeout_s`.
+
+    A cut link or a power failure closes no connection, and other collectives must allow for slow ranks.
+    """
+    group = dist.new_group(timeout=_WAIT, backend="gloo")
+
+    def beat() -> None:
+        with contextlib.suppress(RuntimeError):
+            while True:
+                deadline = time.monotonic() + timeout_s
+                group.allreduce([torch.zeros(1)]).wait(timedelta(seconds=timeout_s))
+                time.sleep(_BEAT_S)
+        # A rank that has stopped or crashed closes its connections, and that news has its own way.
+        time.sleep(max(0.0, deadline - time.monotonic()))
+        lost(f"another machine has not answered for {timeout_s:g} s, which is the --node-timeout")
+
+    threading.Thread(target=beat, name="kvtier-beats", daemon=True).start()
+
+
+def _outward_interface() -> str | None:
+    """The one towards node 0, unless the host name gives gloo an address that other machines can reach."""
+    interfaces = {each.address: name for name, found in psutil.net_if_addrs().items() for each in found}
+    with contextlib.suppress(OSError):
+        named = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
+        if named in interfaces and not ip_address(named).is_loopback:
+            return None
+    with contextlib.suppress(OSError):
+        master = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+        family, kind, _, _, address = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as route:
+            route.connect(address)  # sends nothing
+            return interfaces.get(route.getsockname()[0])
+    return None
 
 
 def _torchrun_store(role: str, rank: int, ranks: int, settings: Settings) -> Store:

@@ -52,15 +52,15 @@ def test_info_lists_the_models_and_clear_takes_one(name, options, tmp_path, caps
 
 
 def test_the_disk_goes_on_after_valkey_is_killed(tmp_path):
-    with Valkey(tmp_path) as server:
-        with cache_on(tmp_path, "valkey", server.options | {"local": {"path": tmp_path / "local"}}) as cache:
-            serve(cache, A)
-            forget(cache)
-            server.kill()
-            assert serve(cache, prompt(41)) == (0, 0, 32) and cache.drain() == 8
-            cache.flush()
-            assert serve(cache, prompt(41)) == (0, 0, 40)
-            assert assert_idle(cache)["requests"]["local_hit_tokens"] == 72
+    local = {"local": {"path": tmp_path / "local"}}
+    with Valkey(tmp_path) as server, cache_on(tmp_path, "valkey", server.options | local) as cache:
+        serve(cache, A)
+        forget(cache)
+        server.kill()
+        assert serve(cache, prompt(41)) == (0, 0, 32) and cache.drain() == 8
+        cache.flush()
+        assert serve(cache, prompt(41)) == (0, 0, 40)
+        assert assert_idle(cache)["requests"]["local_hit_tokens"] == 72
 
 
 def test_a_full_valkey_tells_its_evictions_and_how_long_it_keeps_a_value(tmp_path):

@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainSerializer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
@@ -55,6 +55,12 @@ class _Size:
     count: int
     is_bytes: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.count}{'B' * self.is_bytes}"
+
+
+_AS_TEXT = PlainSerializer(lambda sizes: sizes and list(map(str, sizes)))
+
 
 def _sizes(value: object, least: int = 1) -> list[_Size] | None:
     if value is None:
@@ -80,15 +86,17 @@ class _Settings(StorageConfig):
     """A server's settings, of which some may be lists."""
 
     page_size: int = _SERVER["page_size"]
-    max_total_tokens: Annotated[list[_Size] | None, BeforeValidator(_sizes)] = Field(
+    max_total_tokens: Annotated[list[_Size] | None, BeforeValidator(_sizes), _AS_TEXT] = Field(
         default=None,
         description="Tokens in the device pool, or several sizes: 500k,1M,2M. By default all fits.",
     )
     hicache_ratio: float = _SERVER["hicache_ratio"]
     hicache_size: int = _SERVER["hicache_size"]
-    storage_tokens: Annotated[list[_Size] | None, BeforeValidator(partial(_sizes, least=0))] = Field(
-        default=None,
-        description="Tokens in a storage tier, or several sizes: 0,2M,4M. By default it has none.",
+    storage_tokens: Annotated[list[_Size] | None, BeforeValidator(partial(_sizes, least=0)), _AS_TEXT] = (
+        Field(
+            default=None,
+            description="Tokens in a storage tier, or several sizes: 0,2M,4M. By default it has none.",
+        )
     )
     hicache_storage_backend_extra_config: JsonObject = Field(
         default={}, repr=False, description="A store's options. Only `codec` and `prefetch_threshold` count."

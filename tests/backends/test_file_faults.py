@@ -69,6 +69,7 @@ class Pause:
     def resume_when_a_put_waits(self, monkeypatch, paused_put):
         """The one that waits goes on once `paused_put` has ended, and never runs out of time."""
         clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: self.resume.set() or paused_put.result())
+        clock.time_ns = file.time.time_ns
         monkeypatch.setattr(file, "time", clock)
 
 

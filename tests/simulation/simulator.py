@@ -308,7 +308,7 @@ class Simulator(Rig):
         self.retention = self.random.choice([None, full, full, full])
 
     def _start(self, job):
-        transfer, config = super()._start(job), self.core.attachment.config
+        transfer = super()._start(job)
         transfer.local = self.random.randint(0, job.count) * self.options.local
         assert job.credit_s <= 0 and (not job.credit_s or self.options.eviction_policy == "adaptive")
         if job.kind is Kind.PREFETCH and self.options.local:
@@ -320,11 +320,16 @@ class Simulator(Rig):
             assert job not in self.state.transfers.tails or is_state == (
                 job.exact_from < job.start + job.count
             )
-            if config.hicache_storage_backend_extra_config.get("codec") == "int8":
-                self.lossy_roots.add(self.state.tiers.tree.root)
-            elif job.kind is Kind.BACKUP:
-                assert self.state.tiers.tree.root not in self.lossy_roots, "an exact store got a lossy page"
         return transfer
+
+    def watch_codec(self):
+        config, root = self.core.attachment.config, self.state.tiers.tree.root
+        if config.hicache_storage_backend == "none":
+            return
+        if config.hicache_storage_backend_extra_config.get("codec") == "int8":
+            self.lossy_roots.add(root)
+        else:
+            assert root not in self.lossy_roots, "an exact store could get a lossy page"
 
     def forget_dues(self):
         self.due, self.drains = set(), {}
@@ -452,6 +457,7 @@ class Simulator(Rig):
     # Checks
 
     def watch(self):
+        self.watch_codec()
         if self.epoch != (epoch := self.state.tiers.unsaved.epoch):  # what was queued is dropped
             self.epoch = epoch
             self.forget_dues()

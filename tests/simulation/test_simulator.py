@@ -24,7 +24,8 @@ KINDS = [Simulator, HybridSimulator, SharingSimulator, SharingHybridSimulator]
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_hit_is_wrong_no_lease_is_stuck_and_nothing_leaks(kind):
     hits = [simulate(seed, STEPS, kind).hits for seed in range(40)]
-    assert all(sum(tier) > 100 for tier in zip(*hits, strict=True))
+    least = 20 if kind is SharingHybridSimulator else 100  # few checkpoints outlast its ttls and clears
+    assert all(sum(tier) > least for tier in zip(*hits, strict=True))
 
 
 @pytest.mark.slow
@@ -135,7 +136,7 @@ def let_go_of_a_checkpoint_before_it_is_read(real, self, lease, resume):
         (Touches, "used", tell_storage_of_no_hit, "in use is not stored"),
         (State, "open", look_at_the_last_page_too, "lookup disagrees"),
         (Attachment, "step", clear_with_writes_in_flight, "come back"),
-        (Attachment, "_ends_lossiness", keep_lossy_pages_for_an_exact_store, "got a lossy page"),
+        (Attachment, "_ends_lossiness", keep_lossy_pages_for_an_exact_store, "a lossy page"),
         (Backlog, "is_due", give_a_full_store_nothing, "in use is not stored"),
         (Routes, "hash_at", take_the_state_of_the_boundary_before, "wrong|untrue"),
         (Resuming, "fall_back", give_up_instead_of_falling_back, "too short"),

@@ -114,7 +114,9 @@ def test_logits_are_made_a_few_rows_at_a_time(rig, monkeypatch):
     chunks = [Chunk(text, 0, rig.pages(12), GREEDY, targets=text[1:]) for _ in range(2)]
     whole, rows, logits = rig.runner.step(chunks), [], rig.runner.model._decoder.logits
     monkeypatch.setattr(model, "_LOGITS_AT_ONCE", 5 * 320)
-    monkeypatch.setattr(rig.runner.model._decoder, "logits", lambda x: rows.append(len(x)) or logits(x))
+    monkeypatch.setattr(
+        rig.runner.model._decoder, "logits", lambda x, mix: rows.append(len(x)) or logits(x, mix)
+    )
     for outcome, other in zip(rig.runner.step(chunks), whole, strict=True):
         assert outcome.token == other.token
         assert [s.logprob for s in outcome.inputs] == pytest.approx(

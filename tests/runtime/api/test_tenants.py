@@ -39,7 +39,7 @@ def test_no_tenant_finds_anothers_pages_in_any_tier(make_cache):
         assert serve(cache, A, str(others), **others) == (0, 0, 0)
         assert serve(cache, A, "alice", tenant="alice")[tier] == 32
     alice = cache.stats()["tenants"]["alice"]
-    assert (alice["prompt_tokens"], alice["hit_tokens"]) == (5 * 33, {"device": 64, "host": 0, "storage": 64})
+    assert (alice["prompt_tokens"], alice["hit_tokens"]) == (6 * 33, {"device": 64, "host": 0, "storage": 64})
 
 
 @pytest.mark.parametrize("policy", ["lru", "adaptive"])

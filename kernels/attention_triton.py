@@ -223,7 +223,7 @@ def _attend(
         key_mask = (keys < end)[:, None] & (dims < DIM)[None, :]  # what lies beyond may be NaN
         k_tile = _load(k_pool + vectors[:, None] + dims[None, :], key_mask, q_tile.dtype)
         scores = tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee")  # not TF32
-        if SOFT_CAP:
+        if SOFT_CAP > 0:
             scores = (1 - 2 / (1 + tl.exp(scores * (2 * SCALE / SOFT_CAP)))) * (SOFT_CAP * LOG2_E)  # tanh
         else:
             scores *= SCALE * LOG2_E

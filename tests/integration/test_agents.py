@@ -126,4 +126,4 @@ def test_each_turn_hits_the_one_before(cluster, framework, dialect, streams):
 def test_a_turn_after_a_restart_hits_in_storage(cluster, framework, dialect):
     port = int(cluster.url.rpartition(":")[2])
     turns = play(cluster, framework, dialect, True, between=lambda: cluster.restart(port=port))
-    assert cluster.stats()["hit_tokens"]["storage"] == turns[2][1]
+    assert cluster.stats()["requests"]["hit_tokens"]["storage"] == turns[2][1]

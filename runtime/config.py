@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -96,6 +97,12 @@ class StorageTuning(BaseModel):
         pattern=r"^[^\x00]*$",
         description="Seal the records with the key in this file: 64 hex digits.",
     )
+
+    @classmethod
+    def meant_by(cls, names: Iterable[str]) -> str | None:
+        """The key that one of these may be a misspelling of."""
+        near = (get_close_matches(name, cls.model_fields, 1, 0.75) for name in {*names} - {*cls.model_fields})
+        return min((match for matches in near for match in matches), default=None)
 
     @field_validator("local")
     @classmethod

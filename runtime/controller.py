@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from kvtier.runtime.config import CacheConfig
+from kvtier.runtime.config import CacheConfig, StorageConfig
 from kvtier.runtime.core.jobs import TRANSFERS, Cancel, Order, Report
 from kvtier.runtime.core.keeping import Recall, Recalled, Remember
 from kvtier.runtime.core.machine import (
@@ -101,6 +101,9 @@ class Controller:
             self._resources = undo.pop_all()
         missing = self.options.storage and self.shard.storage is None
         self._core = Core(self.options, model, config, missing) if self.rank == 0 else None
+        self._storage = self._core.attachment.config if self._core else None
+        self.on_storage: Callable[[StorageConfig], None] = lambda _: None
+        """Hears of each change of the store or its policies, before the caller does. It must not block."""
         self._clients: dict[int, Callable[[Reply], None]] = {}
         self._numbers = count(1)
         self._listeners: dict[bool, Callable[[list[Change]], None]] = {}
@@ -243,7 +246,11 @@ class Controller:
                 event = inbox.popleft()
                 if type(event) is Report and self._holds_back(event, now_s):
                     continue
-                for instruction in core.handle(event, now_s):
+                instructions = core.handle(event, now_s)
+                if core.attachment.config is not self._storage:
+                    self._storage = core.attachment.config
+                    self.on_storage(self._storage)
+                for instruction in instructions:
                     self._carry_out(core, instruction)
                 if inbox:
                     now_s = time.monotonic()

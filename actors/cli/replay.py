@@ -207,6 +207,8 @@ def _check(settings: _Settings, arguments: argparse.Namespace) -> None:
         raise refusal(f"--block-size must be from 1 to {2**20}")
     if settings.hicache_ratio > 1e6:
         raise refusal("--hicache-ratio is a multiple of the device pool, and must be at most 1000000")
+    if meant := StorageTuning.meant_by(settings.hicache_storage_backend_extra_config):
+        raise refusal(f"a store option is unknown; did you mean {meant!r}?")
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise refusal("--plot must name a .png, .svg or .pdf file")
     if plot and not plot.parent.is_dir():

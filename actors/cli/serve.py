@@ -57,6 +57,13 @@ def main(argv: list[str], modules: Mapping[Role, str] = MODULES) -> int:
 async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
     stop, hurry = _on_signals()
     machine = Machine.find(settings.tp_size * settings.pp_size, settings.dp_size)
+    if (events := settings.events) and events.bind and events.replay_endpoint:
+        one, other = (int(each.rpartition(":")[2]) for each in (events.endpoint, events.replay_endpoint))
+        if 0 < abs(one - other) < settings.dp_size:
+            raise StartError(
+                "--kv-events-config: each replica takes the next port, so those of endpoint and "
+                f"replay_endpoint must be at least {settings.dp_size} apart"
+            )
     tenants = None
     if settings.tenants_config and machine.node == 0:
         try:

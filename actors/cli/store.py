@@ -34,9 +34,7 @@ def main(argv: list[str]) -> int:
         "the exit status is 1 if there were any. "
         "clear: remove the records of every model, or of one.",
     )
-    parser.add_argument(
-        "model", nargs="?", default=argparse.SUPPRESS, help="With clear: a model's id or name, from info."
-    )
+    parser.add_argument("named", nargs="?", metavar="model", help="With clear: its id or name, from info.")
     parser.add_argument("--model", help="The same, as a flag.")
     parser.add_argument(
         "--level",
@@ -48,6 +46,10 @@ def main(argv: list[str]) -> int:
     )
     config, arguments = read_settings(StorageConfig, argv, parser, only=_SETTINGS)
     name = config.hicache_storage_backend
+    if arguments.named is not None:
+        if arguments.model is not None:
+            parser.error("give one model")
+        arguments.model = arguments.named
     if arguments.all and arguments.action != "clear":
         parser.error("--all goes with clear")
     if arguments.model is not None and (arguments.action != "clear" or arguments.all):

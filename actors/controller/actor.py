@@ -11,7 +11,7 @@ import torch.distributed as dist
 from kvtier.actors.controller.holdings import Teller
 from kvtier.actors.controller.protocol import Hello
 from kvtier.actors.controller.server import Server
-from kvtier.actors.wire.link import Link
+from kvtier.actors.wire.link import Link, StorageChanged
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.controller import Controller
 from kvtier.runtime.errors import CacheError, Misuse
@@ -79,7 +79,13 @@ async def run(link: Link) -> None:
     first_start = not link.is_restart and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
     config = link.settings.model_copy(update={"record_trace": None})  # the scheduler knows requests better
     name = config.served_model_name or config.model_path
-    on_made = Teller(link).follow if link.rank == 0 and config.dp_size > 1 else lambda _: None
+    teller = Teller(link) if link.rank == 0 and config.dp_size > 1 else None
+
+    def on_made(controller: Controller) -> None:
+        controller.on_storage = lambda storage: link.send(StorageChanged(storage.model_dump_json()))
+        if teller:
+            teller.follow(controller)
+
     sent = link.run_folder / f"events-sent{link.dp_rank}"
     with publishing(config.events if link.rank == 0 else None, sent, link.dp_rank) as events:
         await serve(

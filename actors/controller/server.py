@@ -11,17 +11,19 @@ import socket
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from kvtier.actors.controller import protocol
+from kvtier.actors.controller import protocol, tenants
 from kvtier.actors.controller.protocol import Hello, Unwelcome, Welcome
 from kvtier.actors.controller.sharing import HostShares
 from kvtier.actors.wire.transport import BadMessage, Router
 from kvtier.runtime.controller import Controller
-from kvtier.runtime.core.messages import Reply
+from kvtier.runtime.core.messages import Done, Reply
 from kvtier.runtime.errors import CacheError, Misuse
+from kvtier.runtime.operations import SetTenants
 from kvtier.runtime.pools.pool import Pool
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 _GREETING_S = 10.0
 _MOST_SPECS = 64
 _SHARE_EVERY_S = 1.0
+_TENANT_CALLS = frozenset(get_args(tenants.TenantCall))
 
 
 class Server:
@@ -41,6 +44,7 @@ class Server:
         self.controllers: list[Controller] = []
         self._by_model: dict[str | None, Controller] = {}
         self._shares: HostShares | None = None
+        self._limits: SetTenants | None = None  # for specs that come later
         self.broken = asyncio.Event()
         """Set when a controller has failed."""
         self._make_controller = make_controller
@@ -136,6 +140,10 @@ class Server:
             raise Misuse(f"this controller {does} tensors")
         if known and hello.spec not in (None, known.spec):
             raise Misuse(f"the spec differs from the controller's: {hello.spec} is not {known.spec}")
+        if first and not known and hello.spec is None:
+            if len(self.controllers) > 1:
+                raise Misuse(f"this controller has several specs, so give that of {hello.model_id!r:.200}")
+            return first
         if not (controller := known or self._with_spec(hello)):
             with self._making:
                 controller = self._with_spec(hello) or self._add_controller(hello)
@@ -157,6 +165,8 @@ class Server:
         controller = self._make_controller(hello, host_of)
         controller.failure.add_done_callback(lambda _: self._call_soon(self.broken.set))
         self.controllers.append(controller)
+        if self._limits:
+            tenants.ask(controller, self._limits)
         if first and host_of and not self._shares:
             self._shares = HostShares(first)
             self._call_soon(lambda: self._start(self._keep_sharing()))
@@ -179,9 +189,21 @@ class Server:
         if client := self._numbers.get(peer[:-1]):
             self._sending_soon = True
             try:
-                client[0].send(client[1], batch)
+                start = 0
+                for at, command in enumerate(batch):
+                    if type(command) in _TENANT_CALLS:
+                        client[0].send(client[1], batch[start:at])
+                        answers, start = [tenants.ask(each, command) for each in self.controllers], at + 1
+                        self._start(self._answer(peer[:-1], command, answers))
+                client[0].send(client[1], batch[start:])
             finally:
                 self._send()
+
+    async def _answer(self, token: bytes, call: tenants.TenantCall, answers: list[Future[Done]]) -> None:
+        done = await tenants.worst(answers)
+        if isinstance(call, SetTenants) and not done.error:
+            self._limits = call
+        self._deliver(token, done)
 
     def _deliver(self, token: bytes, reply: Reply) -> None:
         self._outbox.append((token, reply))

@@ -81,7 +81,7 @@ def _joined(call: ops.Operation, values: dict[int, Any]) -> Any:
         case messages.Loads():
             return [load for loads in values.values() for load in loads]
         case ops.ListPins():
-            return max(values.values(), key=len)
+            return list({pin["name"]: pin for pins in values.values() for pin in pins}.values())
         case ops.Stats() | messages.Activity():
             each = [{"dp_rank": rank} | value for rank, value in values.items()]
             hidden = ("requests", "tenants", "cache")  # which only admins see in full

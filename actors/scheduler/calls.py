@@ -85,8 +85,8 @@ class Calls:
             case ClearTenant():
                 scheduler.forget(call.tenant)
                 if images:
-                    await images.drain()
                     images.forget_tenant(call.tenant)
+                    await images.drain()
             case Flush():
                 with contextlib.suppress(TimeoutError):  # a sick store must not prevent it
                     await asyncio.wait_for(self._value(Drain(timeout_s=_FLUSH_DRAIN_S)), _FLUSH_DRAIN_S)

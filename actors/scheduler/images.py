@@ -6,6 +6,7 @@ A prompt needs only an image's outline. Its features are sought once the hit is 
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +50,7 @@ class Images:
         self._preprocessing, self._encoding = asyncio.Lock(), asyncio.Lock()
         self._writes: set[asyncio.Task[None]] = set()
         self._counts = Counter(dict.fromkeys(("preprocessed", "encoded", "memory_hits", "storage_hits"), 0))
+        self._forgotten_s: dict[str, float] = {}
         self.forget()
 
     def forget(self) -> None:
@@ -57,6 +59,7 @@ class Images:
         self._features = Recent[_Key, Features](self._capacity_bytes)
 
     def forget_tenant(self, tenant: str) -> None:
+        self._forgotten_s[tenant] = time.monotonic()
         for memory in self._outlines, self._features, self._pixels:
             memory.discard(lambda key: key[0].tenant == tenant)
 
@@ -116,6 +119,9 @@ class Images:
             )
             self._counts["encoded"] += 1
             self._pixels.pop(key)
+            if generate.arrived_s < self._forgotten_s.get(generate.namespace.tenant, 0):
+                self._outlines.pop(key)
+                return encoded
             self._features.put(key, encoded, encoded.rows.nbytes)
             if generate.options.store and encoded.rows.nbytes < MAX_BLOB_BYTES - _size_of(outline):
                 self._writes.add(write := asyncio.ensure_future(self._write(key, outline, encoded)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from kvtier.actors.scheduler.recent import Recent
 from kvtier.actors.wire.messages import KeepResponse
 from kvtier.runtime.keys import tenant_in
@@ -16,8 +18,11 @@ class Responses:
 
     def __init__(self) -> None:
         self._kept = Recent[tuple[str, str], tuple[str, bytes]](CAPACITY_BYTES)
+        self._forgotten_s: dict[str, float] = {}
 
     def keep(self, call: KeepResponse) -> None:
+        if call.arrived_s < self._forgotten_s.get(tenant_in(call.circle), 0):
+            return
         earlier = self.recall(call.circle, call.previous)
         if earlier is not None and sum(map(len, earlier)) + len(call.items) <= CHAIN_BYTES:
             self._kept.put(
@@ -26,6 +31,7 @@ class Responses:
             self.recall(call.circle, call.name)
 
     def forget(self, tenant: str) -> None:
+        self._forgotten_s[tenant] = time.monotonic()
         self._kept.discard(lambda key: tenant_in(key[0]) == tenant)
 
     def recall(self, circle: str, name: str) -> list[bytes] | None:

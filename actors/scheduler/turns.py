@@ -45,6 +45,9 @@ class Turns:
         def share(name: str) -> float:
             return (len(self._open.get(name, ())) + (name == tenant)) / self.weights.get(name, 1.0)
 
-        fullest = max([tenant, *self._open], key=share)
-        latest = reversed(self._open[fullest] if fullest != tenant else {})
-        return next((each for each in latest if each.reuse is None and not each.finish), None)
+        own = share(tenant)
+        for fuller in sorted((name for name in self._open if share(name) > own), key=share, reverse=True):
+            for request in reversed(self._open[fuller]):
+                if request.reuse is None and not request.finish:
+                    return request
+        return None

@@ -187,7 +187,7 @@ def _from_flags(
             given[name] = value, spelled
         else:
             rest.append(word)
-    arguments, unknown = parser.parse_known_args(rest)
+    arguments, unknown = parser.parse_known_intermixed_args(rest)
     for word in unknown:
         if word.startswith("--"):
             if (name := _name_of(name_in(word))) in known and name not in fields:

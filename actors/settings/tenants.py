@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
@@ -50,8 +51,13 @@ def read_tenants(settings: Settings, backend: str) -> Tenants:
         check_capacities(tenants.limits, backend)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(name_in(str(part)) for part in first["loc"])
+        parts = [part if _NAME.fullmatch(part) else name_in(part) for part in map(str, first["loc"])]
         why = first["msg"].removeprefix("Value error, ").partition(" or instance of")[0]
+        if first["type"] == "extra_forbidden":  # it may be a key whose list lacks its brackets
+            fields = (_Entry if len(parts) > 1 else _File).model_fields
+            parts[-1] = parts[-1] if get_close_matches(parts[-1], fields) else "?"
+            why = f"unknown; the fields are {', '.join(fields)}"
+        place = ".".join(parts)
         raise ValueError(f"--tenants-config {settings.tenants_config}: {place}: {why}") from None
     except ValueError as error:
         raise ValueError(f"--tenants-config {settings.tenants_config}: {error}") from None

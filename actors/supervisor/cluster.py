@@ -26,6 +26,7 @@ from kvtier.actors.wire.link import (
     Role,
     Signal,
     Start,
+    StorageChanged,
     WeightsUpdated,
 )
 
@@ -70,6 +71,7 @@ class Supervisor:
         self._state = ClusterState(model_path=settings.model_path, tenants=tenants)
         self._adapters = self._told_adapters = [Adapters() for _ in self._replicas]
         self._tenants, self._reloads = tenants, False
+        self._storage: dict[str, Any] = {}  # only for controllers: tokenizers trust the launch's options
         self._launched = self._stop_in_order = self._stopping = False
         self._change = asyncio.Event()
         self._pulse = asyncio.create_task(self._check_pulses())
@@ -181,9 +183,10 @@ class Supervisor:
             settings = settings.model_copy(
                 update={"base_gpu_id": settings.base_gpu_id + replica * len(machine.ranks)}
             )
+        given = settings.model_dump(mode="json", exclude_unset=True)
         for rank in ranks:
             start = Start(
-                settings_json=json.dumps(settings.model_dump(mode="json", exclude_unset=True)),
+                settings_json=json.dumps(given | self._storage if role == "controller" else given),
                 role=role,
                 rank=rank,
                 local_rank=rank - machine.ranks.start,
@@ -254,6 +257,8 @@ class Supervisor:
                     if other.facts is None and other.model_folder != folder:
                         other.condemn("the weights were updated while it started")
                 self._publish()
+            case StorageChanged(settings_json):
+                self._storage = json.loads(settings_json)
             case Adapters():
                 self._adapters = [
                     message if at == actor.dp_rank else each for at, each in enumerate(self._adapters)

@@ -110,6 +110,13 @@ class WeightsUpdated:
 
 
 @dataclass(frozen=True)
+class StorageChanged:
+    """The settings with which a later controller is to start."""
+
+    settings_json: str = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Failed:
     """An actor's last message. Only an error that no one foresaw has a traceback."""
 
@@ -117,7 +124,9 @@ class Failed:
     traceback: str = ""
 
 
-_CODEC = Codec(Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, Adapters, Tenants, Failed)
+_CODEC = Codec(
+    Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, StorageChanged, Adapters, Tenants, Failed
+)
 READ_BYTES = 1 << 16
 
 

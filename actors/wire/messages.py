@@ -269,6 +269,7 @@ class RecallResponse(Operation):
 class KeepResponse(RecallResponse):
     previous: str
     items: bytes = field(repr=False)
+    arrived_s: float
 
 
 @dataclass(frozen=True)

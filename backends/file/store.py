@@ -52,6 +52,10 @@ class FileOptions(Options):
     def location(self) -> Path:
         return self.path or default_path()
 
+    def check(self, context: Context) -> None:
+        if self.capacity:
+            check_capacity(self.capacity, slots_budget(self.capacity), context, slot_cost)
+
 
 class FileStore(Backend):
     wants_ancestors = takes_credit = True
@@ -61,8 +65,7 @@ class FileStore(Backend):
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = FileOptions.parse(options)
-        if parsed.capacity:
-            check_capacity(parsed.capacity, slots_budget(parsed.capacity), context, slot_cost)
+        parsed.check(context)
         self._path = parsed.location()
         # A cache cleaner may delete the default folder. One that was chosen may be a mount that is gone.
         self._remakes_path = parsed.path is None

@@ -75,7 +75,7 @@ class Attachment:
     def _clear(self, task: Task) -> None:
         """Only once the backups have ended, or their pages would come back. So would a read's, locally."""
         tenant = self._tenant_of(task)
-        kinds = (Kind.BACKUP, Kind.PREFETCH) if tenant else (Kind.BACKUP,)
+        kinds = (Kind.BACKUP, Kind.PREFETCH) if tenant or self._state.options.local else (Kind.BACKUP,)
         for job, owner in self._state.transfers.owners.items():
             if job.kind in kinds and job.id > self._swapped_at and tenant in (None, owner.tenant):
                 return
@@ -103,7 +103,9 @@ class Attachment:
         sealed = {KEY_FILE: self._key_file} if self._key_file else {}
         options = changed_options(self._last_options.get(backend, {}) | sealed, change.option_changes)
         try:
-            self._new = StorageConfig.model_validate(old | {_OPTIONS: options} | change.settings)
+            self._new = new = StorageConfig.model_validate(old | {_OPTIONS: options} | change.settings)
+            if _OPTIONS in change.settings:  # which replaces every other option
+                self._new = new.model_copy(update={_OPTIONS: sealed | getattr(new, _OPTIONS)})
             check_capacities(self._tenants, backend)
         except ValueError as error:
             return self._end().fail(error, "misuse")

@@ -90,7 +90,8 @@ class Operations:
             namespace, tokens = self._pinners.get(name, (None, 0))
             if namespace and (namespace.salt, namespace.tenant) == (salt, tenant):
                 sizes = {"prompt_tokens": tokens, "pinned_tokens": pages * self._state.options.page_size}
-                listed.append(sizes | {"extra_key": namespace.label, "ttl_s": until_s - self._turn.now_s})
+                ttl_s = until_s - self._turn.now_s
+                listed.append(sizes | {"extra_key": namespace.label, "ttl_s": ttl_s, "name": name})
         task.finish(listed)
 
     def _note_pinner(self, name: Hashable, pin: Pin) -> None:

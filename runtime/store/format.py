@@ -81,6 +81,9 @@ class Format:
         size = self._codec.code_bytes if self._codec and not exact else payload_bytes
         return size + self._seal.added_bytes if self._seal else size
 
+    def value_lengths(self, payload_lengths: Iterable[int]) -> tuple[int, ...]:
+        return tuple(records.HEADER_BYTES + self.body_bytes(each, False) for each in payload_lengths)
+
     def bodies(self, payloads: list[memoryview], exact: list[bool], scratch: Scratch) -> list[memoryview]:
         """Where to pack each payload."""
         if not self.traits:

@@ -16,6 +16,7 @@ from kvtier.backends.buffers import gather, length_of
 from kvtier.backends.file.store import FileOptions
 from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.faults import HUNG_S, Fault, Retention
+from kvtier.runtime.store.format import Format
 from kvtier.runtime.store.store import RecordStore
 from kvtier.runtime.store.task import Task
 
@@ -28,10 +29,16 @@ Result = tuple[int, Fault]
 
 def open_store(backend: str, options: Mapping[str, Any], context: Context, **settings: Any) -> Store:
     """The arguments are `RecordStore`'s."""
-    if (local := StorageTuning.model_validate(options).local) is None:
+    tuning = StorageTuning.model_validate(options)
+    if (local := tuning.local) is None:
         return RecordStore(backend, options, context, **settings)
+    lengths = Format(tuning, settings.get("shape")).value_lengths(context.page_lengths)
     with _in_local():  # before either store is made or resized
-        folder = FileOptions.parse(local).location()
+        folder = (parsed := FileOptions.parse(local)).location()
+        parsed.check(replace(context, page_lengths=lengths))
+        there = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
+        if not (there.is_dir() and os.access(there, os.W_OK)):
+            raise BackendError(f"{str(there)!r} is no folder to write in; choose another 'path'")
     if backend in ("file", "nixl"):
         other = FileOptions.parse({"path": options.get("path")}).location()
         if os.path.realpath(folder) == os.path.realpath(other):

@@ -63,14 +63,16 @@ class RecordStore:
         )
         self._level = "local " if front_of else ""
         self._width, self._page_bytes = len(context.page_lengths), sum(context.page_lengths)
-        lengths = tuple(
-            records.HEADER_BYTES + self.format.body_bytes(each, False) for each in context.page_lengths
-        )
-        self.backend = open_backend(
-            backend,
-            {name: value for name, value in options.items() if name not in StorageTuning.model_fields},
-            replace(context, tag=self.format.tag, page_lengths=lengths),
-        )
+        lengths = self.format.value_lengths(context.page_lengths)
+        own = {name: value for name, value in options.items() if name not in StorageTuning.model_fields}
+        try:
+            self.backend = open_backend(
+                backend, own, replace(context, tag=self.format.tag, page_lengths=lengths)
+            )
+        except BackendError as error:
+            if meant := StorageTuning.meant_by(own):
+                raise BackendError(f"{error}. Did you mean {meant!r}, which every backend takes?") from None
+            raise
         self.info: dict[str, Any] = self.backend.info()
         self._tenants_bytes: Mapping[str, int] | None = None
         self._lengths = lengths

@@ -1,5 +1,6 @@
 """Replicas behind one port."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +94,30 @@ def test_a_dead_replicas_requests_move_and_hit_in_the_store(cluster, role):
     assert (replica(moved), tiers(moved)) == (1 - replica(cold), (0, 0, 288))
     assert_same_output(moved, cold)
     eventually(lambda: stopped not in cluster.pids("scheduler") and len(loads(cluster)) == 2)
+
+
+def test_the_pins_of_all_replicas_are_listed(cluster):
+    for seed in range(4):
+        block = {"type": "text", "text": f"{seed} " * 40, "cache_control": {"type": "ephemeral"}}
+        cluster.post("/v1/messages", {"max_tokens": 1, "messages": [{"role": "user", "content": [block]}]})
+    assert all(each["pinned_tokens"] for each in cluster.stats()["replicas"])
+    assert len(cluster.get("/cache/pins").json()["pins"]) == 4
+    cluster.flush()
+
+
+@pytest.mark.slow
+def test_a_new_controller_joins_the_others_on_the_newest_store(tmp_path):
+    with Cluster(tmp_path, dp_size=2, admin_api_key="admin") as cluster:
+        options = json.dumps({"path": str(tmp_path / "second")})
+        body = {"hicache_storage_backend_extra_config_json": options, "hicache_write_policy": "write_back"}
+        admin = {"Authorization": "Bearer admin"}
+        assert cluster.request("PUT", "/hicache/storage-backend", body, headers=admin).is_success
+        os.kill(old := pid(cluster, "controller", 1), signal.SIGKILL)
+        eventually(lambda: old not in cluster.pids("controller") and len(loads(cluster)) == 2)
+        stores = [each["storage"] for each in cluster.stats()["replicas"]]
+        assert [(each["location"], each["write_policy"]) for each in stores] == [
+            (str(tmp_path / "second"), "write_back")
+        ] * 2
 
 
 def test_a_new_router_learns_what_the_replicas_hold(cluster):

@@ -69,6 +69,20 @@ def test_the_key_is_the_tenant_and_a_clear_takes_only_its_own(cluster):
     assert call(cluster, ADMIN, "/tenants/carol/cache", method="DELETE").status_code == 404
 
 
+def test_a_response_that_runs_during_a_clear_is_not_kept(cluster):
+    body = {"input": "hello", "max_output_tokens": 400, "ignore_eos": True}
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(call, cluster, "alice-key", "/v1/responses", body)
+        eventually(lambda: loads(cluster)["num_reqs"])
+        call(cluster, ADMIN, "/tenants/alice/cache", method="DELETE")
+        body = {
+            "input": "more",
+            "max_output_tokens": 1,
+            "previous_response_id": running.result().json()["id"],
+        }
+    assert call(cluster, "alice-key", "/v1/responses", body).status_code == 404
+
+
 def test_nothing_of_anothers_can_be_seen_or_continued(cluster):
     body = {"input_ids": prompt(40, 1)}
     generate(cluster, "alice-key", body["input_ids"])
@@ -110,6 +124,8 @@ def test_the_file_is_read_again_and_a_bad_one_changes_nothing(cluster):
     for text, cause in [
         (FILE + "  carol: {api_keys: [bob-key]}", "'bob' and 'carol' have a key in common"),
         (FILE + "  carol: {api_keys: [c], ttl: 5}", "tenants.carol.ttl"),
+        (FILE + "  carol: {api_keys: one-key, two-key}", "tenants.carol.?: unknown; the fields are"),
+        (FILE + "  c@x.org: {api_keys: [c], ttl_s: 0}", "tenants.c@x.org.ttl_s"),
         (FILE + "  a/b: {api_keys: [c]}", "the name 'a/b'"),
         ("", "tenants: Field required"),
     ]:

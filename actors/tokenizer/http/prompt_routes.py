@@ -101,7 +101,8 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
 async def pins(service: Service, incoming: Incoming) -> Json:
     salt = validate(_Pins, dict(QueryParams(incoming.scope["query_string"]))).cache_salt
     salt = salt or parse(_Pins, incoming.body.strip() or b"{}").cache_salt
-    return {"pins": await service.scheduler.call(ops.ListPins(salt=salt, tenant=TENANT.get()))}
+    listed = await service.scheduler.call(ops.ListPins(salt=salt, tenant=TENANT.get()))
+    return {"pins": [{field: value for field, value in pin.items() if field != "name"} for pin in listed]}
 
 
 async def tokenize(service: Service, incoming: Incoming) -> Json:

@@ -158,7 +158,13 @@ class _Response:
             circle = self._service.circle(generation.ask.fields.cache_salt)
             previous = self._head["previous_response_id"] or ""
             await self._service.scheduler.call(
-                KeepResponse(circle=circle, name=self._name, previous=previous, items=items)
+                KeepResponse(
+                    circle=circle,
+                    name=self._name,
+                    previous=previous,
+                    items=items,
+                    arrived_s=generation.ask.arrived_s,
+                )
             )
         reuse = generation.reuse_fields
         prompt_tokens = reuse.pop("prompt_tokens")

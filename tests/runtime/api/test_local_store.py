@@ -7,7 +7,7 @@ import pytest
 
 from kvtier.backends.file.store import FileStore
 from kvtier.runtime import Cache, CacheError
-from kvtier.runtime.operations import Drain
+from kvtier.runtime.operations import ClearStorage, Drain
 from kvtier.runtime.store import lanes, stack
 from support.cluster import eventually, prompt
 from support.engine import SPEC, assert_idle, config, forget, forward, with_options
@@ -198,3 +198,30 @@ def test_a_bad_option_is_named(tmp_path, monkeypatch, local, cause):
     monkeypatch.chdir(tmp_path)
     with pytest.raises((CacheError, ValueError), match=f"(?s)local.*{cause}"):
         Cache(SPEC, with_options(tmp_path, {"local": local}), model_id="m")
+
+
+def test_a_read_in_flight_brings_nothing_back_after_a_clear(machine, faults):
+    stored(machine())
+    second = machine("second")
+    faults.set({"call": "get", "action": "hold"})
+    with second.open(A) as lease:
+        lease.admit(len(A))
+        eventually(faults.is_holding)
+        clearing = second.submit(ClearStorage())
+        with pytest.raises(TimeoutError):
+            clearing.wait(0.2)
+        faults.set()
+        clearing.wait(30)
+    second.flush()
+    assert serve(second, A) == (0, 0)
+
+
+@pytest.mark.parametrize("local", [{"capacity": 500}, {"path": "/dev/null/kv"}])
+def test_a_refused_local_store_leaves_the_shared_one_as_it_was(tmp_path, local):
+    with Cache(SPEC, config(tmp_path), model_id="m") as cache:
+        before = cache.stats()["storage"]["capacity_bytes"]
+    options = {"capacity": "20kB", "local": {"path": tmp_path / "local"} | local}
+    with pytest.raises(CacheError, match="option 'local'"):
+        Cache(SPEC, with_options(tmp_path, options), model_id="m")
+    with Cache(SPEC, with_options(tmp_path, {"capacity": None}), model_id="m") as cache:
+        assert cache.stats()["storage"]["capacity_bytes"] == before

@@ -121,3 +121,19 @@ def test_the_key_follows_to_another_backend(tmp_path):
             SetStorage(settings={"hicache_storage_backend": "dynamic"}, option_changes=options)
         ).wait(30)
         assert serve(cache, A) == (0, 0, 32)
+
+
+def test_new_options_keep_the_key_unless_they_unset_it(tmp_path):
+    with sealed(tmp_path) as cache:
+        serve(cache, A)
+        forget(cache)
+        options = config(tmp_path).hicache_storage_backend_extra_config
+        cache.set_storage(hicache_storage_backend_extra_config=options | {"capacity": "65MiB"})
+        assert cache.lookup(A)["storage"] == 32
+        cache.set_storage(hicache_storage_backend_extra_config=options | {"encryption_key_file": None})
+        assert cache.lookup(A)["storage"] == 0
+
+
+def test_a_misspelled_option_is_matched_with_its_name(tmp_path):
+    with pytest.raises(CacheError, match="Did you mean 'encryption_key_file'"):
+        Cache(SPEC, with_options(tmp_path, {"encryption_keyfile": "key"}), model_id="m")

@@ -2,10 +2,11 @@
 
 import threading
 
+import pytest
 import torch
 
 from kvtier.actors import connect
-from kvtier.runtime import KVSpec
+from kvtier.runtime import KVSpec, Misuse
 from support.cluster import eventually, prompt
 from support.engine import PAGE, SPEC, assert_idle, forget, forward, serve, tiers_of
 
@@ -110,3 +111,26 @@ def test_a_save_that_its_client_never_ends_delays_no_other(controller, monkeypat
             thaw.set()
             stuck.join()
         assert run(other, A, "a") == (0, 32, 0)
+
+
+def test_a_tenants_limits_and_its_clear_hold_for_every_spec(controller):
+    endpoint, _ = controller()
+    with connect(endpoint, SPEC, model_id="a") as first:
+        first.set_tenants({"bob": {"ttl_s": 0.2}})
+        with connect(endpoint, WIDE, model_id="wide") as wide:
+            for tenant in ("alice", "bob", "carol"):
+                serve(wide, A, tenant, tenant=tenant)
+            first.clear_tenant("alice")
+            assert serve(wide, A, "alice", tenant="alice") == (0, 0, 0)
+            eventually(lambda: not wide.stats()["tenants"]["bob"]["device_tokens"])
+            assert sum(serve(wide, A, "carol", tenant="carol")) == 32
+            assert_idle(wide)
+
+
+def test_a_client_without_a_spec_binds_no_model_to_one(controller):
+    endpoint, _ = controller()
+    with connect(endpoint, SPEC, model_id="a"), connect(endpoint, model_id="wide"):
+        with connect(endpoint, WIDE, model_id="wide") as wide, connect(endpoint, model_id="wide") as later:
+            assert wide.spec == later.spec == WIDE
+        with pytest.raises(Misuse, match="several specs"):
+            connect(endpoint, model_id="unknown")

@@ -19,7 +19,7 @@ from lmcache.v1.distributed.key_codec import decode_fs_filename, encode_fs_filen
 from lmcache.v1.distributed.l2_adapters.config import add_l2_adapters_args, parse_args_to_l2_adapters_config
 from lmcache.v1.distributed.storage_manager import StorageManager
 
-from kvtier.backends.base import BackendError
+from kvtier.backends.base import BackendError, tenant_of
 
 
 def open_manager(memory_bytes: int, folder: Path | None) -> Any:
@@ -34,8 +34,12 @@ def open_manager(memory_bytes: int, folder: Path | None) -> Any:
 
 
 def object_key(key: str) -> Any:
-    """The key's first three segments become LMCache's model name, and the rest its chunk hash."""
-    model = "/".join(key.split("/", 3)[:3])
+    """The key up to its model becomes LMCache's model name, and the rest its chunk hash.
+
+    A file's name has that hash in hex, so a tenant's key would be too long with its model in there.
+    """
+    count = 4 if tenant_of(key) else 3
+    model = "/".join(key.split("/", count)[:count])
     return api.ObjectKey(key[len(model) :].encode(), model, 0)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kvtier.actors.engines.sglang import states, tree
 from kvtier.actors.engines.sglang.identity import ByContent, ById, Identity, Unidentified
+from kvtier.actors.engines.sglang.layouts import Whole
 from kvtier.actors.engines.sglang.metrics import Metrics
 from kvtier.actors.engines.sglang.transfers import Transfers
 from kvtier.actors.engines.sglang.weights import Unknown, Weights, in_server, watch
@@ -67,6 +68,11 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
                 else ByContent(weights, pool, config)
             )
             self._last = self._scheme.identify()
+            if is_lossy and isinstance(self._scheme.layout, Whole):
+                raise BackendError(
+                    "option 'codec' needs to know the order of a page's values, which it does not "
+                    "with a model_id, nor for this kind of pool"
+                )
             self._transfers = Transfers(options.store, options.store_options, self._scheme.layout, config)
         except (BackendError, Unidentified, ValidationError) as error:
             raise ValueError(f"kvtier: {error}") from None

@@ -42,8 +42,11 @@ def start(tmp_path, monkeypatch):
         monkeypatch.setattr(loader, "_checkpoint_files", {} if flags.get("load_format") == "gguf" else read)
         monkeypatch.setattr(weights.psutil.Process, "create_time", lambda _: since_s or time.time())
         flags = {"model_path": str(model), "dtype": "bfloat16", "hicache_storage_backend": "dynamic"} | flags
+        options = {"path": str(tmp_path / "store"), "capacity": "16MiB", "codec": flags.pop("codec", "none")}
         with runtime_context.get_context().override_server_args(**flags):
-            made = sglang_pools.attach(tmp_path / "store", pool, tp, model_name=model_name)
+            made = sglang_pools.attach(
+                tmp_path / "store", pool, tp, model_name=model_name, store_options=options
+            )
         stack.callback(made.close)
         return made
 
@@ -131,6 +134,14 @@ def tokens_by_head(pool, page):
     if pool.layout == "page_first":
         return data[:, span].transpose(1, 2)
     return data[:, page] if pool.layout == "page_first_direct" else data[:, page].transpose(1, 3)
+
+
+def test_coded_pages_come_back_close_and_only_to_a_coded_reader(start):
+    writer, reader = start(codec="int8"), start(codec="int8")
+    writer.mem_pool_host.kv_buffer.uniform_(-1, 1)
+    assert not finds(writer, start()) and reader.batch_get_v1(keys(1), rows([0])) == [True]
+    ours, theirs = (each.mem_pool_host.get_data_page(0) for each in (reader, writer))
+    assert 0 < (ours - theirs).abs().max() <= 1 / 64
 
 
 @pytest.mark.parametrize(("kind", "layout"), LAYOUTS)

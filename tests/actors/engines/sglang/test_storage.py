@@ -61,18 +61,17 @@ def test_pages_reach_another_instance_bit_for_bit(attach, kind, layout, monkeypa
     assert content(reader) == expected
 
 
-@pytest.mark.parametrize("codec", ["none", "int8"])
-def test_the_store_may_be_sealed_coded_and_have_a_local_one(attach, tmp_path, codec):
+def test_the_store_may_be_sealed_and_have_a_local_one(attach, tmp_path):
+    with pytest.raises(ValueError, match=r"'codec'.*with a model_id"):
+        attach(store_options={"codec": "int8"})
     (tmp_path / "key").write_text("ab" * 32)
-    options = {"codec": codec, "encryption_key_file": str(tmp_path / "key")}
+    options = {"path": str(tmp_path), "encryption_key_file": str(tmp_path / "key")}
     writer = attach(store_options=options)
     reader = attach(store_options=options | {"local": {"path": str(tmp_path / "local")}})
-    writer.mem_pool_host.kv_buffer.uniform_(-1, 1)
     assert writer.batch_set_v1(keys(3), rows([0, 1, 2])) == [True] * 3
     assert attach().batch_exists(keys(3)) == 0 and reader.batch_exists(keys(3)) == 3
     assert reader.batch_get_v1(keys(3), rows([0, 1, 2])) == [True] * 3
-    ours, theirs = (torch.tensor(content(each)[:3]) for each in (reader, writer))
-    assert (ours - theirs).abs().max() <= (codec == "int8") / 64
+    assert content(reader)[:3] == content(writer)[:3]
     eventually(
         lambda: reader.batch_get_v1(keys(3), rows([0, 1, 2])) and reader._transfers.counts["local_bytes"]
     )

@@ -79,7 +79,7 @@ class CountBody(RequestFields, SamplingFields):
     output_format: AnswerSchema = None
     cache_control: dict[str, Any] | None = None
     max_tokens: Count = 0
-    stop_sequences: Stops = Field(default_factory=list)
+    stop_sequences: Stops = Field(default=[])
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     # These change no reply.
     metadata: dict[str, Any] | None = None

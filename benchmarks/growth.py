@@ -33,6 +33,7 @@ from kvtier.actors.scheduler.batching import Batcher
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.wire.link import ClusterState
 from kvtier.actors.wire.messages import CODEC, Generate, Output
 from kvtier.actors.wire.transport import Dealer
 from kvtier.runtime import Cache, CacheConfig, KVSpec
@@ -111,7 +112,12 @@ def _queue(count: int) -> Iterator[Callable[[], None]]:
 async def _serve(cache: Cache, prompts: list[array[int]], endpoint: str) -> None:
     settings = Settings(max_queued_requests=len(prompts))
     link: Any = SimpleNamespace(
-        settings=settings, scheduler_endpoint=endpoint, incarnation=1, stopping=asyncio.Event()
+        settings=settings,
+        replica_endpoint=lambda _: endpoint,
+        dp_rank=0,
+        incarnation=1,
+        stopping=asyncio.Event(),
+        cluster=ClusterState(),
     )
     finishes = []
 

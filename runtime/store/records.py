@@ -70,13 +70,5 @@ def is_framed(
     key: str, header: bytes | bytearray | memoryview, payload_bytes: int, checksum: int | None = None
 ) -> bool:
     """`is_intact`, if it is given the payload's checksum."""
-    (
-        _,
-        _,
-        _,
-        claimed,
-        _,
-        born_ms,
-        _,
-    ) = _HEADER.unpack(header)
+    claimed, _, born_ms = _HEADER.unpack(header)[3:6]
     return header == _header(key, payload_bytes, claimed if checksum is None else checksum, born_ms)

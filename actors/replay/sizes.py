@@ -14,7 +14,6 @@ from kvtier.backends.file.rows import slot_cost, slots_budget
 from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.spec import KVSpec, dtype_name
 from kvtier.runtime.store.format import Format, Shape
-from kvtier.runtime.store.records import HEADER_BYTES
 
 _TOKENS = 8
 
@@ -31,7 +30,7 @@ def spec_of(model_path: str, revision: str | None, dtype: str, kv_dtype: str) ->
 
 def stored_pages(capacity_bytes: int, spec: KVSpec, page_size: int, tuning: StorageTuning) -> int:
     form = Format(tuning.model_copy(update={"encryption_key_file": None}), Shape.of(spec, page_size))
-    length = HEADER_BYTES + form.body_bytes(spec.token_bytes * page_size // spec.heads, False)
+    [length] = form.value_lengths([spec.token_bytes * page_size // spec.heads])
     return slots_budget(capacity_bytes) // (spec.heads * slot_cost(length))
 
 

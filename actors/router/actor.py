@@ -171,7 +171,7 @@ class _Actor:
 
     def _drop_orphans(self) -> None:
         """Abort the requests of tokenizers that are gone."""
-        gone = {peer for peer in {peer for peer, _ in self._open} if not self._router.send(peer)}
+        gone = self._router.gone(peer for peer, _ in self._open)
         for request in self._open.values():
             if request.peer in gone:
                 self._abort(request)

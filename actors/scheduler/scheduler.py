@@ -274,7 +274,7 @@ class Scheduler:
 
     def _drop_orphans(self) -> None:
         """Abort the requests of tokenizers that are gone."""
-        gone = {peer for peer in {peer for peer, _ in self._requests} if not self._router.send(peer)}
+        gone = self._router.gone(peer for peer, _ in self._requests)
         for request in self._requests.values():
             if request.peer in gone:
                 self.batcher.end(request, Finish("abort"))

@@ -23,9 +23,7 @@ class Turns:
         tenant = request.generate.namespace.tenant
         request.turn_length = 1 / self.weights.get(tenant, 1.0)
         request.turn = max(self._now, self._next.get(tenant, 0.0))
-        self._next[tenant] = request.turn + request.turn_length * (
-            1 + request.prompt_tokens / _TOKENS_PER_TURN
-        )
+        self._next[tenant] = request.turn + _cost(request)
         self._open[tenant][request] = None
 
     def served(self, requests: Iterable[Request]) -> None:
@@ -37,7 +35,7 @@ class Turns:
         if not self._open[tenant]:
             del self._open[tenant]
         if request.turn is not None and request.reuse is None and tenant in self._next:  # it never ran
-            self._next[tenant] -= request.turn_length * (1 + request.prompt_tokens / _TOKENS_PER_TURN)
+            self._next[tenant] -= _cost(request)
 
     def displaced_by(self, tenant: str) -> Request | None:
         """In a full queue, the latest that waits of the tenant with most, unless this one would have more."""
@@ -51,3 +49,7 @@ class Turns:
                 if request.reuse is None and not request.finish:
                     return request
         return None
+
+
+def _cost(request: Request) -> float:
+    return request.turn_length * (1 + request.prompt_tokens / _TOKENS_PER_TURN)

@@ -157,6 +157,10 @@ class Router(_LoopSocket):
         self._socket.send(frame)
         return True
 
+    def gone(self, peers: Iterable[bytes]) -> set[bytes]:
+        """Each is tried once, with an empty frame."""
+        return {peer for peer in set(peers) if not self.send(peer)}
+
 
 class Dealer(_LoopSocket):
     """The connecting end. It serves one incarnation of its peer: make a new one for the next."""

@@ -137,3 +137,16 @@ class Outcome:
     """One for each of the chunk's `targets`."""
     embedding: bytes = b""
     """A model that embeds gives this in place of a token: float32, of length 1."""
+
+
+@dataclass(frozen=True)
+class Profiling:
+    """Which steps to record, and what of them."""
+
+    stem: str
+    """The path of each rank's trace, but for its end."""
+    skipped_steps: int
+    steps: int
+    activities: Sequence[str]
+    with_stack: bool
+    record_shapes: bool

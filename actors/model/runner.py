@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,18 +17,19 @@ import torch
 from torch import Tensor
 
 from kvtier.actors.model.adapters import Adapter, Factors
-from kvtier.actors.model.batch import Chunk, Outcome
+from kvtier.actors.model.batch import Chunk, Outcome, Profiling
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.interface import Checkpoints, Model, Options, Pools, Setup
 from kvtier.actors.model.llama.model import Llama
 from kvtier.actors.model.placement import Placement
+from kvtier.actors.model.profiling import Profiler
 from kvtier.actors.model.ranks import Ranks
 from kvtier.actors.model.sampling import embeddings, outcomes
 from kvtier.actors.model.step import Step
 from kvtier.runtime.pools.cuda import mode_advice
 
-_Loaded = TypeVar("_Loaded")
+_T = TypeVar("_T")
 
 
 class _Command(IntEnum):
@@ -34,6 +38,7 @@ class _Command(IntEnum):
     STOP = 2
     LOAD_ADAPTER = 3
     DROP_ADAPTER = 4
+    PROFILE = 5
 
 
 class Runner:
@@ -65,6 +70,7 @@ class Runner:
                 + mode_advice(placement.device)
             ) from None
         self._ranks = Ranks(rank, tp_size, pp_size, placement.device)
+        self._profiler = Profiler(self._ranks, self._on_gpu)
         progress("loading weights")
         self.model = _model(Setup(facts, placement, self._ranks, options, progress, self._adapters))
         self._load(folder, options.load_format == "dummy")
@@ -96,8 +102,7 @@ class Runner:
             self._check(step, together)
             if self._ranks.size > 1:
                 self._ranks.command(_Command.STEP, step.pack())
-            results.update(zip(places, finish(together, self._run(step)), strict=True))
-            self._ranks.fence()
+            results.update(zip(places, self._pass(step, partial(finish, together)), strict=True))
         return [results[place] for place in range(len(chunks))]
 
     def update_weights(self, folder: Path) -> None:
@@ -114,6 +119,11 @@ class Runner:
         self._tell(_Command.DROP_ADAPTER, digest)
         del self._adapters[digest]
 
+    def profile(self, asked: Profiling | None) -> list[str]:
+        """Begins a trace on every rank, or with None ends them. Returns their paths, or raises ModelError."""
+        self._tell(_Command.PROFILE, json.dumps(asked and vars(asked)))
+        return self._profiler.switch(asked)
+
     def stop(self) -> None:
         """Ends `follow` on the other ranks."""
         self._tell(_Command.STOP, "")
@@ -127,19 +137,29 @@ class Runner:
                 return self.model.close()
             if command == _Command.STEP:
                 with torch.inference_mode():
-                    for _ in self._run(Step.unpack(body)):
-                        pass
-                self._ranks.fence()
+                    self._pass(Step.unpack(body), partial(deque, maxlen=0))
                 continue
             text = os.fsdecode(bytes(body.tolist()))
             if command == _Command.DROP_ADAPTER:
                 del self._adapters[text]
                 continue
             with suppress(ModelError):  # rank 0 raises the same error to its caller
-                (self._load if command == _Command.UPDATE else self._load_adapter)(Path(text))
+                if command != _Command.PROFILE:
+                    (self._load if command == _Command.UPDATE else self._load_adapter)(Path(text))
+                else:
+                    self._profiler.switch((fields := json.loads(text)) and Profiling(**fields))
 
     def _tell(self, command: _Command, text: Path | str) -> None:
         self._ranks.command(command, np.array(list(os.fsencode(text)), np.int64))
+
+    def _pass(self, step: Step, finish: Callable[[Iterator[Tensor]], _T]) -> _T:
+        if profile := self._profiler.profile:
+            profile.before_step()
+        result = finish(self._run(step))
+        self._ranks.fence()
+        if profile:
+            profile.after_step()
+        return result
 
     def _run(self, step: Step) -> Iterator[Tensor]:
         return self.model.run(step)
@@ -171,7 +191,7 @@ class Runner:
         self._adapters.setdefault(digest, factors)
         return digest
 
-    def _agreed(self, load: Callable[[], tuple[_Loaded, str]]) -> tuple[_Loaded, str]:
+    def _agreed(self, load: Callable[[], tuple[_T, str]]) -> tuple[_T, str]:
         """Loads on every rank. If one fails, or they read different weights, all raise ModelError."""
         self._use_device()
         try:

@@ -78,8 +78,8 @@ def _joined(call: ops.Operation, values: dict[int, Any]) -> Any:
     match call:
         case ops.Pin() | ops.Unpin():
             return max(values.values())
-        case messages.Loads():
-            return [load for loads in values.values() for load in loads]
+        case messages.Loads() | messages.StartProfile() | messages.StopProfile():
+            return [item for items in values.values() for item in items]
         case ops.ListPins():
             return list({pin["name"]: pin for pins in values.values() for pin in pins}.values())
         case ops.Stats() | messages.Activity():

@@ -150,7 +150,8 @@ async def run(link: Link) -> None:
     images, image_facts = await on_model_thread(_images, link, facts, runner, cache, on_model_thread)
     if images:
         scheduler.see = images.see
-    scheduler.answer = Calls(link, cache, scheduler, load_weights, adapters, images).answer
+    profile = partial(on_model_thread, runner.profile)
+    scheduler.answer = Calls(link, cache, scheduler, load_weights, profile, adapters, images).answer
     await adapters.start()
     link.ready(
         **image_facts,

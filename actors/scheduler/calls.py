@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kvtier.actors.model.batch import Profiling
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch
 from kvtier.actors.scheduler.adapters import Registry
@@ -22,6 +23,8 @@ from kvtier.actors.wire.messages import (
     Loads,
     OutlineImage,
     Result,
+    StartProfile,
+    StopProfile,
     UnloadAdapter,
     UpdateWeights,
 )
@@ -43,6 +46,8 @@ class Calls:
     scheduler: Scheduler
     load_weights: Callable[[Path], Awaitable[str]]
     """Returns their fingerprint."""
+    profile: Callable[[Profiling | None], Awaitable[list[str]]]
+    """As `Runner.profile`."""
     adapters: Registry
     images: Images | None
 
@@ -76,6 +81,11 @@ class Calls:
                 return await self.adapters.load(call.name, call.path)
             case UnloadAdapter():
                 return await self.adapters.unload(call.name)
+            case StartProfile():
+                replica = f"-DP-{self.link.dp_rank}" * (self.link.settings.dp_size > 1)
+                return await self.profile(replace(call.profiling, stem=call.profiling.stem + replica))
+            case StopProfile():
+                return await self.profile(None)
             case OutlineImage() if images:
                 return await images.outline(call.namespace, call.content, call.data)
             case Stats() if images:

@@ -23,6 +23,7 @@ from kvtier.actors.tokenizer.http import (
     generate_route,
     monitoring_routes,
     openai_routes,
+    profile_routes,
     prompt_routes,
     responses_routes,
     session_routes,
@@ -37,7 +38,7 @@ from kvtier.actors.wire.link import Link
 
 _TABLES = (
     *(generate_route, openai_routes, anthropic_routes, responses_routes, embedding_routes),
-    *(session_routes, prompt_routes, control_routes, tenant_routes, monitoring_routes),
+    *(session_routes, prompt_routes, control_routes, tenant_routes, monitoring_routes, profile_routes),
 )
 ROUTES = [route for table in _TABLES for route in table.ROUTES]
 

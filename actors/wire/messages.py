@@ -10,7 +10,7 @@ import msgpack
 from pydantic import PlainValidator
 from pydantic.dataclasses import dataclass as operation
 
-from kvtier.actors.model.batch import Penalties, Picture, Sampling, Scored
+from kvtier.actors.model.batch import Penalties, Picture, Profiling, Sampling, Scored
 from kvtier.actors.wire.transport import Codec
 from kvtier.runtime import operations
 from kvtier.runtime.keys import HASH_BYTES
@@ -192,6 +192,21 @@ class UnloadAdapter(Operation):
 
 
 @operation(kw_only=True)
+class StartProfile(Operation):
+    """Gives the paths that its traces will have."""
+
+    profiling: Profiling
+    timeout_s: float = 600.0
+
+
+@operation(kw_only=True)
+class StopProfile(Operation):
+    """Gives them once they are written."""
+
+    timeout_s: float = 600.0
+
+
+@operation(kw_only=True)
 class OutlineImage(Operation):
     """Gives its `Outline`."""
 
@@ -283,6 +298,6 @@ class Result:
 CODEC = Codec(
     *(Generate, Abort, Output, Result, AbortRequests, Activity, UpdateWeights, LoadAdapter, UnloadAdapter),
     *(OutlineImage, OpenSession, CloseSession, Recall, Remember, CompareChat, RecallResponse, KeepResponse),
-    *(Loads, Holdings, *operations.ALL),
+    *(Loads, Holdings, StartProfile, StopProfile, *operations.ALL),
     plain=_plain,
 )

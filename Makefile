@@ -5,6 +5,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 SERVING := $(VENV)/.installed-serving
 DEV := $(VENV)/.installed-dev
 PACKAGES := actors backends kernels runtime
+BUILT_FROM := setup.cfg setup.py constraints.txt $(wildcard kernels/c/*)
 
 # With this folder on sys.path, transformers would take kernels/ for the PyPI package of that name.
 export PYTHONSAFEPATH := 1
@@ -73,10 +74,10 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvtier needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(SERVING): setup.cfg constraints.txt | $(BIN)/pip
+$(SERVING): $(BUILT_FROM) | $(BIN)/pip
 	$(PIP) --editable .
 	@touch $@
 
-$(DEV): setup.cfg constraints.txt | $(BIN)/pip
+$(DEV): $(BUILT_FROM) | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
 	@touch $@ $(SERVING)

@@ -45,18 +45,17 @@ def run(device: str = "cpu", rounds: int = 7) -> list[Row]:
         if not torch.cuda.is_available():
             return [Row("GPU ↔ host, scattered pages", None, "no CUDA device", at_least=TARGET)]
         return _gpu_rows(torch.device(device), rounds)
-    # The controller actor starts with this environment; a program that embeds the cache may not.
+    # memcpy is at its fastest in the environment that a server's actors start with.
     with (
         mock.patch.dict(os.environ, memory.streaming_copy_environment(os.environ)),
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as controller,
     ):
-        rows = controller.submit(
-            _cpu_rows, "controller", [(64, False), (1, False), (64, True)], rounds
+        return controller.submit(
+            _cpu_rows, [(64, False), (1, False), (64, True), (16, True)], rounds
         ).result()
-    return rows + _cpu_rows("default glibc", [(64, False)], rounds)
 
 
-def _cpu_rows(process: str, cases: list[tuple[int, bool]], rounds: int, tokens: int = 4096) -> list[Row]:
+def _cpu_rows(cases: list[tuple[int, bool]], rounds: int, tokens: int = 4096) -> list[Row]:
     threads, rows = min(4, memory.usable_cores()), []
     for page_size, adopted in cases:
         pages = 2 * tokens // page_size
@@ -67,11 +66,11 @@ def _cpu_rows(process: str, cases: list[tuple[int, bool]], rounds: int, tokens: 
             ThreadPoolExecutor(threads) as workers,
         ):
             size_bytes = tokens * SMOLLM2.token_bytes
-            name = f"{process}, {'engine layout, ' if adopted else ''}page size {page_size}"
+            name = f"{'engine layout, ' if adopted else ''}page size {page_size}"
             ends = {"CPU → host": (host, own), "host → CPU": (own, host)}
             for (way, pools), ours in zip(ends.items(), scattered(copier, pages), strict=True):
                 large = partial(_memcpy, *pools, size_bytes // threads, threads, workers)
-                target = TARGET if page_size == 64 and not adopted else None
+                target = TARGET if page_size == 64 and not adopted else 0.8
                 rows.append(_compare(f"{way} / memcpy ({name})", ours, large, size_bytes, rounds, target))
     return rows
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import struct
 import time
 import warnings
 from collections.abc import Callable
@@ -20,9 +21,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvtier.kernels import native
+
 _FLASH_QUERIES = 256
 _PRODUCT_QUERIES = 128
 _PROBE_KEYS = 2048
+_DECODE = struct.Struct("P5q" * 4 + "4P5qP2d")  # as in c/decode.c
 
 
 class Scoring(NamedTuple):
@@ -60,7 +64,8 @@ class _Rows(NamedTuple):
 class Sequences:
     """Whose queries these are. A sequence's queries are its last positions, and their KV is in the pool.
 
-    One serves one step: the first layer of each shape works out what all such will read.
+    Each column is contiguous int32. One serves one step: the first layer of each shape works out what all
+    such will read.
     """
 
     query_starts: Tensor
@@ -124,6 +129,8 @@ def attend(
     q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor, scoring: Scoring = PLAIN
 ) -> None:
     """Attention of the sequences' rows of `q`, which is `[tokens, heads, dim]`, into those of `out`."""
+    if sequences.longest_query == 1 and q.is_cpu and _decode_in_c(q, k_pool, v_pool, sequences, out, scoring):
+        return None
     (keys, k_rows), (values, v_rows) = _vectors(k_pool), _vectors(v_pool)
     if (
         sequences.longest_query == 1
@@ -170,6 +177,32 @@ def _rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[_Rows, int]
     in_rows = tuple(stride // step for stride in strides[:3])
     last = sum((size - 1) * stride for size, stride in zip(shape, in_rows, strict=False))
     return _Rows(last + 1, shape[1], shape[2], in_rows), step
+
+
+def _decode_in_c(
+    q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor, scoring: Scoring
+) -> bool:
+    """False if there is no such kernel, or none for these tensors."""
+    if not (library := native.library()) or k_pool.dtype != v_pool.dtype:
+        return False
+    fields: list[float] = []
+    for x in q, k_pool, v_pool, out:
+        *strides, last_stride = x.stride()
+        if (
+            (kind := native.TYPES.get(x.dtype)) is None
+            or (dim := x.size(-1)) % native.LANES
+            or last_stride != 1
+        ):
+            return False
+        fields += x.data_ptr(), kind, dim, *(*strides, 0)[:3]
+    columns = sequences.query_starts, sequences.lengths, sequences.page_starts, sequences.pages
+    sinks = None if scoring.sinks is None else scoring.sinks.float().contiguous()
+    fields += [column.data_ptr() for column in columns]
+    fields += sequences.lengths.numel(), q.size(1), k_pool.size(1), k_pool.size(2), scoring.window
+    fields += 0 if sinks is None else sinks.data_ptr(), scoring.factor(q.size(2)), scoring.soft_cap
+    if not library.decode(_DECODE.pack(*fields)):
+        raise MemoryError("no memory is left for a decode's attention")
+    return True
 
 
 def _decode_in_place(

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kvtier.kernels import product
 from kvtier.kernels.attention import cpu_has_bfloat16
 
 log = logging.getLogger(__name__)
@@ -25,13 +26,15 @@ _FEW_ROWS = 8
 def linear(weight: Tensor, bias: Tensor | None, *, may_copy: bool) -> Linear:
     """On a GPU the result keeps reading `weight` itself, so that it can be updated in place.
 
-    `may_copy` allows half as much memory again, for faster decodes.
+    `may_copy` allows a second copy in 16 bits, for faster decodes.
     """
     dtype, x86 = weight.dtype, platform.machine() in ("x86_64", "AMD64")
     native = weight.is_cpu and (dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bfloat16()))
     if not (native and x86 and _works(_by_onednn, dtype)):
         return lambda x: torch.nn.functional.linear(x, weight, bias)
-    packed = _by_onednn(weight, bias)
+    packed = _by_onednn(weight, bias := None if bias is None else bias.contiguous())  # it ignores strides
+    if may_copy and (few := product.few_rows(weight, bias)):
+        return lambda x: few(x) if 0 < len(x) <= product.MOST_ROWS else packed(x)
     if not (may_copy and dtype == torch.float32 and _works(_by_fbgemm, dtype) and _can_halve(weight)):
         return packed
     halved = _by_fbgemm(weight, bias)
@@ -41,15 +44,15 @@ def linear(weight: Tensor, bias: Tensor | None, *, may_copy: bool) -> Linear:
 def _by_onednn(weight: Tensor, bias: Tensor | None) -> Linear:
     """BLAS repacks the weights on every call, which for a few rows takes longer than the product."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x, packed, bias, "none", [], "")
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: multiply(x, packed, bias, "none", [], "")
 
 
 def _by_fbgemm(weight: Tensor, bias: Tensor | None) -> Linear:
     """A few rows wait for memory alone. FBGEMM reads float16 weights, and multiplies in float32."""
     halves = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    product = torch.ops.quantized.linear_dynamic_fp16.default
-    return lambda x: product(x, halves)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: multiply(x, halves)
 
 
 @functools.cache
@@ -59,9 +62,9 @@ def _works(layout: Callable[[Tensor, Tensor | None], Linear], dtype: torch.dtype
     weight = torch.randint(-1, 2, (96, 64), generator=torch.Generator().manual_seed(0)).to(dtype)
     bias = weight[:, 0].clone()
     try:
-        product = layout(weight, bias)
+        multiply = layout(weight, bias)
         for x in weight[:1], weight:
-            if not torch.equal(product(x), torch.nn.functional.linear(x, weight, bias)):
+            if not torch.equal(multiply(x), torch.nn.functional.linear(x, weight, bias)):
                 raise ValueError("its product is wrong")
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         log.warning("the model runs slower, as torch cannot pack %s weights here: %s", dtype, error)

@@ -1,4 +1,4 @@
-"""What moves pages for a `Copier` without CUDA: memcpy on threads, or plain torch."""
+"""What moves pages for a `Copier` without CUDA: threads that run the C kernel or memcpy, or plain torch."""
 
 from __future__ import annotations
 
@@ -6,26 +6,29 @@ import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvtier.kernels.pages import as_integers, gather, scatter
+from kvtier.kernels.pages import Streamer, as_integers, gather, scatter
 from kvtier.runtime.pools.pool import Pool, split_parts
 
 Ids = NDArray[np.int64]
 OnLayer = Callable[[int, Any], None]
 _Block = NDArray[Any]
 _Index = int | slice | Ids
-_Work = Iterator[tuple[tuple[_Block, _Block], tuple[_Index, _Index]]]
+_Work = Iterator[Callable[[], None]]
 
 _THREAD_BYTES = 1 << 20
 """Less than this is copied sooner than another thread wakes."""
 _RUN_BYTES = 24 << 10
 """Shorter runs cost less to copy twice, through a buffer, than to visit one by one in Python."""
 _BUFFER_BYTES = 256 << 10
+_SHARES = 8
+"""Of the work, for each thread."""
 
 
 class Mover:
@@ -67,7 +70,7 @@ def find_runs(first: Ids, second: Ids, max_pages: int, second_block: int = 0) ->
 
 
 class MemcpyMover(Mover):
-    """Between CPU pools. numpy copies without the GIL, and leaves torch's threads to the model."""
+    """Between CPU pools. It copies without the GIL, and leaves torch's threads to the model."""
 
     def __init__(self, device: Pool, host: Pool, to_device: bool, threads: int) -> None:
         super().__init__(device, host, to_device)
@@ -81,6 +84,7 @@ class MemcpyMover(Mover):
                 for layer in zip(device.layers, host.layers, strict=True)
             ]
         self._block_bytes = max(source[0].nbytes for source, _ in self._blocks[0])
+        self._streamer = Streamer.of(self._blocks)
 
     def _orient(self, device: torch.Tensor, host: torch.Tensor) -> tuple[_Block, _Block]:
         source, target = (host, device) if self.to_device else (device, host)
@@ -90,10 +94,17 @@ class MemcpyMover(Mover):
         sources, targets = (host_pages, device_pages) if self.to_device else (device_pages, host_pages)
         step_bytes = len(sources) * self.host.page_bytes // len(steps)
         threads = max(1, min(self._threads, step_bytes // _THREAD_BYTES))
-        pieces = self._cut(sources, targets, threads)
+        streamer = self._streamer
+        pieces = [] if streamer else self._cut(sources, targets, threads)
+        size = len(sources) if threads == 1 else -(-len(sources) // (_SHARES * threads))
         for layers in steps:
-            blocks = itertools.chain.from_iterable(self._blocks[layers.start : layers.stop])
-            work = itertools.product(blocks, pieces)
+            work: _Work
+            if streamer:
+                shares = (slice(at, at + size) for at in range(0, len(sources), size))
+                work = iter([partial(streamer.copy, layers, sources[at], targets[at]) for at in shares])
+            else:
+                blocks = itertools.chain.from_iterable(self._blocks[layers.start : layers.stop])
+                work = map(partial(partial, _assign), itertools.product(blocks, pieces))
             if threads == 1:
                 _copy(work)
             else:
@@ -137,8 +148,13 @@ class MemcpyMover(Mover):
 
 
 def _copy(work: _Work) -> None:
-    for (source, target), (source_index, target_index) in work:
-        target[target_index] = source[source_index]
+    for share in work:
+        share()
+
+
+def _assign(piece: tuple[tuple[_Block, _Block], tuple[_Index, _Index]]) -> None:
+    (source, target), (source_index, target_index) = piece
+    target[target_index] = source[source_index]
 
 
 class TorchMover(Mover):

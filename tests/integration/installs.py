@@ -6,12 +6,14 @@ import os
 import re
 import subprocess
 import sys
+import zipfile
 
 import httpx
 import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from support.native import IS_X86_LINUX
 from support.sources import ROOT, commit, git
 
 pytestmark = pytest.mark.timeout(1800)
@@ -91,7 +93,9 @@ def wheel(clone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, clone, cwd=folder)
     (source,) = folder.glob("*.tar.gz")
-    return folder / source.name.replace(".tar.gz", "-py3-none-any.whl")  # of the same version
+    (built,) = folder.glob(source.name.replace(".tar.gz", "-*.whl"))  # of the same version
+    assert sum(name.endswith(".so") for name in zipfile.ZipFile(built).namelist()) == 2 * IS_X86_LINUX
+    return built
 
 
 def test_the_newest_dependencies_serve_and_an_upgrade_from_git_hits_their_store(clone, wheel, tmp_path):

@@ -17,14 +17,17 @@ BUILD_FILES = ("setup.cfg", "setup.py", "pyproject.toml", "README.md", "LICENSE"
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built from a copy, since setuptools would add whatever an earlier build left in build/."""
+    """Built without a compiler, from a copy, since setuptools would add what a build left in build/."""
     source = tmp_path_factory.mktemp("source")
     for name in PACKAGES:
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        shutil.copytree(
+            ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", ".*", "*.so")
+        )
     for name in BUILD_FILES:
         shutil.copy(ROOT / name, source)
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    subprocess.run([sys.executable, "-P", "-c", build], cwd=source, check=True, capture_output=True)
+    env = os.environ | {"CC": "no-such-compiler"}
+    subprocess.run([sys.executable, "-P", "-c", build], cwd=source, env=env, check=True, capture_output=True)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         yield source, wheel
 

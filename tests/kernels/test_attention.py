@@ -3,11 +3,47 @@ import torch
 
 from kvtier.kernels import attention
 from support.attention import FP8, VARIANTS, Case
+from support.native import instructions  # noqa: F401
 from support.runners import nan_pool
 
 DECODES = [(1, 1), (1, 131), (1, 8)]
 PREFILLS = [(5, 5), (1, 9), (270, 301), (2, 3)]
 BOTH = pytest.mark.parametrize("shapes", [DECODES, PREFILLS], ids=["decode", "prefill"])
+
+
+@pytest.mark.usefixtures("instructions")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *VARIANTS[:6],
+        {"page_size": 1, "heads": (7, 1), "dim": 80},
+        {"page_size": 64, "heads": (3, 3), "dim": 128, "kv": torch.bfloat16},
+        {"v_dim": 48, "scale": 0.1, "window": 700, "soft_cap": 5.0, "sinks": True},
+    ],
+    ids=str,
+)
+def test_a_decode_in_c_and_its_twin(variant, dtype):
+    lengths = (1, 15, 16, 17, 64, 65, 512, 513, 1100)
+    Case([(1, length) for length in lengths], dtype=dtype, **variant).check(attention.attend)
+
+
+def test_a_decode_in_c_is_the_same_on_any_number_of_threads(instructions):  # noqa: F811
+    if not instructions:
+        pytest.skip("torch promises no such thing")
+    case, threads, results = Case([(1, 2000), (1, 3)]), torch.get_num_threads(), []
+    for count in 1, 3, threads:
+        torch.set_num_threads(count)
+        results.append(case.run(attention.attend))
+    assert torch.equal(results[0], results[1])
+
+
+@pytest.mark.usefixtures("instructions")
+@pytest.mark.parametrize("part", [0, 1], ids=["K", "V"])
+def test_a_nan_in_the_context_shows_in_a_decode(part):
+    case = Case([(1, 600)], dtype=torch.bfloat16)
+    case.pools[part][case.columns[3][140], :, 1, 3] = torch.nan
+    assert case.run(attention.attend)[-1, :, 3].isnan().all()
 
 
 @BOTH

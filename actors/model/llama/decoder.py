@@ -69,7 +69,7 @@ class Decoder:
         self._config, self._ranks = config, ranks
         self._heads, self._kv_heads = config.heads // ranks.tp_size, spec.heads
         self._rotary = Rotary(config.rope, config.head_dim, placement.device, placement.dtype)
-        may_copy = sum(weight.nbytes for weight in weights.values()) <= COPY_UP_TO_BYTES
+        may_copy = sum(4 * weight.numel() for weight in weights.values()) <= COPY_UP_TO_BYTES  # as float32
         self._layers = [_Layer(weights, index, config.norm_eps, may_copy) for index in range(spec.layers)]
         if ranks.stage == 0:
             self._embedding, self._norm = weights["embedding"], _rms_norm(weights["norm"], config.norm_eps)

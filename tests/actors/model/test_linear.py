@@ -23,6 +23,13 @@ def test_every_layout_keeps_float32_precision(rows, saved, scale):
     torch.testing.assert_close(result.double(), expected, atol=1e-4 * scale, rtol=0)
 
 
+@pytest.mark.parametrize("rows", [0, 1, 3, 4])
+def test_a_bfloat16_product_is_the_same_on_either_side_of_the_decode_kernel(rows):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randint(-1, 2, (count, 96), generator=generator).bfloat16() for count in (rows, 48))
+    assert torch.equal(linear(weight, weight[:, 0], may_copy=True)(x), x @ weight.T + weight[:, 0])
+
+
 @pytest.fixture
 def untried(monkeypatch):
     monkeypatch.setattr(layouts, "_works", functools.cache(layouts._works.__wrapped__))

@@ -6,7 +6,6 @@ import pytest
 
 from support.cluster import Cluster, assert_same_output, prompt
 
-
 ADMIN = {"Authorization": "Bearer admin-key"}
 
 

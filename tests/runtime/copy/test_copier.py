@@ -12,6 +12,7 @@ from kvtier.runtime.copy.copier import Copier
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.spec import KVSpec
 from support.layouts import DEVICES, LAYOUTS, SPECS, check_round_trip, make_pools, needs_gpu, snapshot
+from support.native import instructions  # noqa: F401
 
 SPEC = SPECS["mha-float32"]
 
@@ -38,6 +39,18 @@ def test_large_copies_of_runs_and_scattered_pages(page_size, pages, layout, devi
     check_round_trip(copier, pool, host, *scattered)
     runs = [[*range(start, start + count - 3), 2, 1, 0] for start in (3, 5, 8)]
     check_round_trip(copier, pool, host, *runs, on_layer=lambda layer, event: None)
+    copier.close()
+
+
+@pytest.mark.usefixtures("instructions")
+@pytest.mark.parametrize("layout", [None, "NHD", "HND", "all-layers", "dim-before-token"])
+@pytest.mark.parametrize(("dim", "page_size"), [(64, 16), (64, 1), (37, 16), (301, 3)])
+def test_the_c_kernel_and_its_twin_copy_whole_lines_and_ragged_ones(layout, dim, page_size, monkeypatch):
+    monkeypatch.setattr(movers, "_THREAD_BYTES", 1 << 10)
+    pool, host = make_pools(KVSpec.mha(2, 3, dim, "bfloat16"), page_size, layout, "cpu", 60)
+    copier, sample = Copier(pool, host, "direct", 2), random.Random(0).sample
+    for on_layer in None, lambda layer, event: None:
+        check_round_trip(copier, pool, host, *(sample(range(60), 40) for _ in range(3)), on_layer=on_layer)
     copier.close()
 
 

@@ -1,0 +1,35 @@
+"""The kernels in `c/`, which an install compiles for x86-64 Linux if it finds a C compiler.
+
+Each has a twin in torch or numpy, which runs where `library` is None.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from ctypes import c_char_p, c_int64, c_void_p
+from importlib.util import find_spec
+
+import torch
+
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+"""As in `c/vectors.h`."""
+LANES = 16
+"""The widths that the kernels take are multiples of this."""
+_ARGUMENTS = {
+    "decode": [c_char_p],
+    "copy_pages": [c_void_p, c_int64, c_char_p, c_char_p, c_int64],
+    "product": [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p, c_void_p],
+}
+
+
+@functools.cache
+def library(instructions: str = "") -> ctypes.CDLL | None:
+    """For `avx512` or `avx2`. By default for the one that torch uses."""
+    found = find_spec(f"{__package__}._{instructions or torch.backends.cpu.get_cpu_capability().lower()}")
+    if not (found and found.origin):
+        return None
+    loaded = ctypes.CDLL(found.origin)  # after torch, so that both use one OpenMP and one team of threads
+    for name, arguments in _ARGUMENTS.items():
+        getattr(loaded, name).argtypes = arguments
+    return loaded

@@ -31,7 +31,9 @@ class Profiler:
     def _start(self, asked: Profiling) -> None:
         ranks, profile, error = self._ranks, None, ""
         stages = [f"-PP-{stage}" for stage in range(ranks.pp_size)] if ranks.pp_size > 1 else [""]
-        paths = [f"{asked.stem}-TP-{tp}{stage}.trace.json.gz" for stage in stages for tp in range(ranks.tp_size)]
+        paths = [
+            f"{asked.stem}-TP-{tp}{stage}.trace.json.gz" for stage in stages for tp in range(ranks.tp_size)
+        ]
         if self.profile and not self.profile.is_over:
             error = "a profile is running; stop it first"
         else:

@@ -6,7 +6,7 @@ import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import IntEnum
 from functools import partial
 from pathlib import Path
@@ -60,6 +60,7 @@ class Runner:
         self._facts, self._placement, self._options, self._progress = facts, placement, options, progress
         self._on_gpu = placement.device.type == "cuda"
         self._pages = self._context_length = 0
+        self.around_step: Callable[[], AbstractContextManager[None]] = nullcontext
         self._adapters: dict[str, Factors] = {}
         try:
             self._use_device()
@@ -155,7 +156,8 @@ class Runner:
     def _pass(self, step: Step, finish: Callable[[Iterator[Tensor]], _T]) -> _T:
         if profile := self._profiler.profile:
             profile.before_step()
-        result = finish(self._run(step))
+        with self.around_step():
+            result = finish(self._run(step))
         self._ranks.fence()
         if profile:
             profile.after_step()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import faulthandler
 import logging
+import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,6 +16,7 @@ import torch
 
 from kvtier.actors.controller.client import connect
 from kvtier.actors.model.batch import Chunk, Outcome
+from kvtier.actors.model.cores import Cores
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.interface import Options
 from kvtier.actors.model.placement import Placement, resolve
@@ -117,7 +119,14 @@ async def run(link: Link) -> None:
     on_model_thread = partial(
         asyncio.get_running_loop().run_in_executor, ThreadPoolExecutor(1, "kvtier-model")
     )
+    cores = None
+    if placement.device.type == "cpu" and link.threads > 1 and sys.platform == "linux":
+        ranks = link.local_ranks * settings.dp_size
+        cores = Cores(link.threads, ranks, lambda: (each.pid for each in link.cluster.processes))
+        cores.watch()
     runner, cache = await on_model_thread(_start, link, facts, placement, context_length)
+    if cores:
+        runner.around_step = cores.step
     if link.rank:
         link.ready()
         await on_model_thread(runner.follow)

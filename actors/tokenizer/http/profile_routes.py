@@ -56,4 +56,7 @@ async def stop(service: Service, incoming: Incoming) -> Json:
     return {"success": True, "traces": await service.scheduler.call(StopProfile())}
 
 
-ROUTES = [Route("GET POST", "/start_profile", start, "admin"), Route("GET POST", "/stop_profile", stop, "admin")]
+ROUTES = [
+    Route("GET POST", "/start_profile", start, "admin"),
+    Route("GET POST", "/stop_profile", stop, "admin"),
+]

@@ -1,0 +1,127 @@
+"""Fits a model's threads to the cores that it really gets.
+
+torch's threads wait for each other, spinning, hundreds of times in a step. So one that shares its core with
+another process stalls them all, and it is better to do without it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+log = logging.getLogger(__name__)
+
+_WINDOW_S = 0.2  # the kernel counts in hundredths
+_ASLEEP_S = 0.03  # after a step, until torch's threads have stopped spinning
+_GLANCES, _BETWEEN_GLANCES_S = 5, 0.0002
+_FIRST_REST_S, _REST_S, _REST_STEPS = 2.0, 20.0, 50
+_TOLERATED_CORES = 0.2
+
+
+class Team:
+    """How many threads to use: as many as there are free cores, or as it has lately won from others.
+
+    The kernel may prefer this process, by a cgroup's weight for example. Only trying shows that.
+    """
+
+    def __init__(self, most: int) -> None:
+        self.most = self.free = most
+        self._won, self._rest_s = 1, _FIRST_REST_S
+
+    def size(self, may_try: bool) -> int:
+        size = max(1, min(self.most, max(self.free, self._won)))
+        return min(self.most, 2 * size) if may_try and self._rest_s <= 0 else size
+
+    def stepped(self, size: int, took_s: float, waited_s: float | None) -> None:
+        """`waited_s` is how long all threads together stood in line, if there were more than free cores."""
+        if waited_s is None:
+            self._rest_s -= took_s * (size < self.most)
+        elif waited_s <= _TOLERATED_CORES * took_s:
+            self._won, self._rest_s = size, self._rest_s - took_s
+        else:
+            self._won = math.floor(size - waited_s / took_s)
+            self._rest_s = max(_REST_S, _REST_STEPS * took_s)
+
+
+class Cores:
+    """For one of a Linux machine's `ranks`. The cluster's own processes, its `family`, are no rivals."""
+
+    def __init__(self, most: int, ranks: int, family: Callable[[], Iterable[int]]) -> None:
+        self._team, self._ranks, self._family = Team(most), ranks, family
+        self._cpus = os.sched_getaffinity(0)
+        self._size, self._stepped_s, self._freed_s = most, 0.0, 0.0
+
+    def watch(self) -> None:
+        """On the running loop, from now on: also while the model is idle, since a hit is only one step."""
+        self._watching = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        now_s, busy_s, own = time.monotonic(), self._busy_s(), self._own_s()
+        while True:
+            await asyncio.sleep(_WINDOW_S)
+            began_s, was_busy_s, had = now_s, busy_s, own
+            now_s, busy_s, own = time.monotonic(), self._busy_s(), self._own_s()
+            own_s = sum(seconds - had.get(pid, 0) for pid, seconds in own.items())
+            if began_s > self._freed_s:
+                self._team.free = self._share((busy_s - was_busy_s - own_s) / (now_s - began_s))
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """On the model's thread."""
+        team, was_idle = self._team, time.monotonic() - self._stepped_s > _ASLEEP_S
+        if was_idle and team.free < team.most:
+            self._glance()
+        if (size := team.size(may_try=not was_idle)) != self._size:
+            log.debug("the model runs on %d threads", size)
+            torch.set_num_threads(size)
+            self._size = size
+        began_s, waited_s = time.monotonic(), _waited_s() if size > max(1, team.free) else None
+        yield
+        self._stepped_s = time.monotonic()
+        team.stepped(size, self._stepped_s - began_s, None if waited_s is None else _waited_s() - waited_s)
+
+    def _glance(self) -> None:
+        """The rival may have just ended, as when an agent runs a tool and then asks."""
+        for _ in range(_GLANCES):
+            if self._share(_runnable() - 1) >= self._team.most:
+                self._team.free, self._freed_s = self._team.most, time.monotonic()
+                return
+            time.sleep(_BETWEEN_GLANCES_S)  # for the threads that have brought the request
+
+    def _share(self, rivals: float) -> int:
+        return round(len(self._cpus) - rivals) // self._ranks
+
+    def _busy_s(self) -> float:
+        """Work that is nicer than this process gives way to it."""
+        is_nice = os.nice(0) > 0
+        times = (each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus)
+        return sum(each.user + each.system + each.nice * is_nice for each in times)
+
+    def _own_s(self) -> dict[int, float]:
+        seconds = {}
+        for pid in self._family():
+            with suppress(psutil.Error):
+                seconds[pid] = sum(psutil.Process(pid).cpu_times()[:2])
+        return seconds
+
+
+def _runnable() -> int:
+    """The machine's threads that run or want to, this one included."""
+    return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+
+
+def _waited_s() -> float:
+    total_ns = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            total_ns += int((thread / "schedstat").read_text().split()[1])
+    return total_ns / 1e9

@@ -1,0 +1,96 @@
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from kvtier.actors.model import cores
+from kvtier.actors.model.cores import Cores, Team
+
+
+def run(team, seconds, granted):
+    """The time spent at each size, where the kernel grants so many cores. A thread too many costs a lot."""
+    spent = {}
+    while sum(spent.values()) < seconds:
+        size = team.size(may_try=True)
+        took_s = 0.5 if size > granted else 0.05
+        team.stepped(size, took_s, max(0, size - granted) * took_s if size > max(1, team.free) else None)
+        spent[size] = spent.get(size, 0) + took_s
+    return spent
+
+
+def test_a_team_takes_the_free_cores_and_at_least_one():
+    team = Team(8)
+    for team.free, size in (20, 8), (8, 8), (3, 3), (0, 1), (-1, 1):
+        assert team.size(may_try=False) == size
+
+
+def test_tries_against_an_equal_rival_cost_little_and_never_a_first_step():
+    team = Team(2)
+    team.free = 1
+    spent = run(team, 600, granted=1.4)
+    assert 0 < spent[2] < 0.025 * spent[1]
+    team.stepped(1, 1000, None)
+    assert (team.size(may_try=False), team.size(may_try=True)) == (1, 2)
+
+
+def test_a_team_that_the_kernel_prefers_wins_its_cores_and_gives_them_up():
+    team = Team(16)
+    team.free = 0
+    for granted in 12, 16, 3:
+        run(team, 60, granted)
+        assert team.size(may_try=False) == granted
+        assert run(team, 200, granted)[granted] > 190
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_busy_process_costs_a_thread_unless_it_is_family_or_has_just_ended(monkeypatch):
+    """The machine's own counters are made up, so that no other load can show."""
+    cpus, family, runnable = len(os.sched_getaffinity(0)), [], [2]
+    if cpus < 2:
+        pytest.skip("it needs two cores")
+    monkeypatch.setattr(Cores, "_busy_s", lambda self: time.monotonic())
+    monkeypatch.setattr(Cores, "_own_s", lambda self: dict.fromkeys(family, time.monotonic()))
+    monkeypatch.setattr(cores, "_runnable", lambda: runnable[0])
+    threads = torch.get_num_threads()
+
+    async def sizes():
+        watcher = Cores(cpus, 1, lambda: family)
+        torch.set_num_threads(cpus)
+        watcher.watch()
+        for change in (
+            lambda: None,
+            lambda: runnable.insert(0, 1),
+            lambda: (runnable.pop(0), family.append(1)),
+        ):
+            change()
+            await asyncio.sleep(4 * cores._WINDOW_S)
+            with watcher.step():
+                yield torch.get_num_threads()
+
+    async def collect():
+        return [size async for size in sizes()]
+
+    try:
+        assert asyncio.run(collect()) == [cpus - 1, cpus, cpus]
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel keeps no such counters")
+def test_the_kernels_counters_show_a_rival():
+    watcher = Cores(2, 1, lambda: [rival.pid, 2**22 + 1])
+    before = watcher._busy_s()
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+        try:
+            while watcher._own_s()[rival.pid] < 0.3:
+                time.sleep(0.05)
+            assert cores._runnable() >= 2
+        finally:
+            rival.kill()
+    assert watcher._busy_s() - before > 0.15
+    assert cores._waited_s() > 0

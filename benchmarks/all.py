@@ -16,6 +16,8 @@ from report import Row, show
 
 NAMES = (
     "first_token",
+    "busy",
+    "against_llama_cpp",
     "traffic",
     "http_worker",
     "controller",

@@ -42,6 +42,7 @@ _ENGINES_NEED = (
     "watchfiles"
 )
 PEERS = {
+    "aiperf": Peer("aiperf==0.13.0", "aiperf==0.13.0"),
     "router": Peer("sglang-router==0.3.2", "aiohttp fastapi orjson setproctitle"),
     "sglang": Peer(
         "sglang==1.0.1 compressed-tensors==0.18.0 xgrammar==0.2.9",

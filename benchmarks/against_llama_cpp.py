@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
@@ -37,6 +38,7 @@ def run(rounds: int = 9) -> list[Row]:
         for turn in range(rounds + 1):
             tokens = prefix + fresh_tokens(FRESH)
             for side, ask in sides.items():
+                time.sleep(0.05)  # the last side's threads spin on for a moment
                 timing = ask(tokens, DECODED)
                 assert timing.tiers["device"] == (PREFIX if turn else 0), (side, timing.tiers)
                 times[side, "first token of a hit" if turn else "cold prefill"].append(timing.first_s)

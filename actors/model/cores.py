@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 
 _WINDOW_S = 0.2  # the kernel counts in hundredths
 _ASLEEP_S = 0.03  # after a step, until torch's threads have stopped spinning
-_GLANCES, _BETWEEN_GLANCES_S = 5, 0.0002
+_PAUSE_S, _FIRST_PAUSES, _LATER_PAUSES = 0.0005, 25, 2
 _FIRST_REST_S, _REST_S, _REST_STEPS = 2.0, 20.0, 50
 _TOLERATED_CORES = 0.2
+_SHARED_CORE = 0.35  # a rival that takes turns with one of our threads gets only half a core
 
 
 class Team:
@@ -59,6 +60,8 @@ class Cores:
         self._team, self._ranks, self._family = Team(most), ranks, family
         self._cpus = os.sched_getaffinity(0)
         self._size, self._stepped_s, self._freed_s = most, 0.0, 0.0
+        # A glance is believed once for each rival, or one that often pauses would keep passing for gone.
+        self._may_glance, self._pauses = True, _FIRST_PAUSES
 
     def watch(self) -> None:
         """On the running loop, from now on: also while the model is idle, since a hit is only one step."""
@@ -73,13 +76,18 @@ class Cores:
             own_s = sum(seconds - had.get(pid, 0) for pid, seconds in own.items())
             if began_s > self._freed_s:
                 self._team.free = self._share((busy_s - was_busy_s - own_s) / (now_s - began_s))
+                if self._team.free >= self._team.most:
+                    self._may_glance, self._pauses = True, _FIRST_PAUSES
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """On the model's thread."""
         team, was_idle = self._team, time.monotonic() - self._stepped_s > _ASLEEP_S
-        if was_idle and team.free < team.most:
-            self._glance()
+        for _ in range(self._pauses if was_idle else 0):
+            if not self._sees_rival(own=1):
+                break
+            self._pauses = _LATER_PAUSES
+            time.sleep(_PAUSE_S)  # it may be winding down, or be a thread that has brought the request
         if (size := team.size(may_try=not was_idle)) != self._size:
             log.debug("the model runs on %d threads", size)
             torch.set_num_threads(size)
@@ -88,17 +96,20 @@ class Cores:
         yield
         self._stepped_s = time.monotonic()
         team.stepped(size, self._stepped_s - began_s, None if waited_s is None else _waited_s() - waited_s)
+        self._sees_rival(own=size)
 
-    def _glance(self) -> None:
-        """The rival may have just ended, as when an agent runs a tool and then asks."""
-        for _ in range(_GLANCES):
-            if self._share(_runnable() - 1) >= self._team.most:
-                self._team.free, self._freed_s = self._team.most, time.monotonic()
-                return
-            time.sleep(_BETWEEN_GLANCES_S)  # for the threads that have brought the request
+    def _sees_rival(self, own: int) -> bool:
+        """A glance, in case the rival has just ended, as when an agent runs a tool and then asks."""
+        team = self._team
+        if team.free >= team.most or not self._may_glance:
+            return False
+        if self._share(_runnable() - own) < team.most:
+            return True
+        team.free, self._freed_s, self._may_glance = team.most, time.monotonic(), False
+        return False
 
     def _share(self, rivals: float) -> int:
-        return round(len(self._cpus) - rivals) // self._ranks
+        return math.floor(len(self._cpus) - rivals + _SHARED_CORE) // self._ranks
 
     def _busy_s(self) -> float:
         """Work that is nicer than this process gives way to it."""

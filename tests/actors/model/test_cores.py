@@ -62,12 +62,8 @@ def test_a_busy_process_costs_a_thread_unless_it_is_family_or_has_just_ended(mon
         watcher = Cores(cpus, 1, lambda: family)
         torch.set_num_threads(cpus)
         watcher.watch()
-        for change in (
-            lambda: None,
-            lambda: runnable.insert(0, 1),
-            lambda: (runnable.pop(0), family.append(1)),
-        ):
-            change()
+        # It runs; it is not seen; it was only pausing; it is one of ours.
+        for runnable[0], family[:] in (cpus + 1, []), (1, []), (1, []), (cpus + 1, [1]):
             await asyncio.sleep(4 * cores._WINDOW_S)
             with watcher.step():
                 yield torch.get_num_threads()
@@ -76,7 +72,7 @@ def test_a_busy_process_costs_a_thread_unless_it_is_family_or_has_just_ended(mon
         return [size async for size in sizes()]
 
     try:
-        assert asyncio.run(collect()) == [cpus - 1, cpus, cpus]
+        assert asyncio.run(collect()) == [cpus - 1, cpus, cpus - 1, cpus]
     finally:
         torch.set_num_threads(threads)
 

@@ -101,6 +101,8 @@ class Admission:
         if not writing and self._options.storage and self._prefetch.fetch(lease, reach, hole, bool(run)):
             if lease.job is None:
                 self._wait_for_pages(lease)
+            elif run and lease.job.kind is Kind.PREFETCH and lease.pending and lease.purpose is _RUN:
+                self._load_early(lease, tail, run)
         elif lease.pending and lease.purpose is _RUN and (run or not writing):
             return self._admit(lease, tail, [] if overdue else run, more=writing is not None)
         else:
@@ -144,11 +146,28 @@ class Admission:
         count = min(run[-1].end - tail.end, step := demotion.load_step(self.promised))
         if self._has_room(lease, count, later=max(0, lease.promised - step)):
             self._set_promise(lease, lease.promised - count)
-            # Making room may have begun a backup, which splits.
-            run = [node for node in path(run[-1], tail.end) if node.start < tail.end + count]
-            run[-1] = tiers.tree.cut(run[-1], tail.end + count)
-            transfers.wait(lease, transfers.load(run, tiers.device.take(count)))
+            transfers.wait(lease, self._load(run[-1], tail.end, count))
             demotion.make_room(self.promised - max(0, lease.promised - step))
+
+    def _load_early(self, lease: Lease, tail: Node, run: list[Node]) -> None:
+        """Move up what has arrived, while the rest is read. The lease neither holds it nor waits for it."""
+        tiers = self._tiers
+        if lease.resume or any(node.job for node in run):
+            return
+        tiers.pin(tail)
+        if self._wanted(lease, lease.stored_to) - tail.end <= self._room():
+            count = run[-1].end - tail.end
+            count = min(count, self._demotion.load_step(self.promised + count))
+            self._demotion.make_room(self.promised + count)
+            if (count := min(count, len(tiers.device.free) - self.promised)) > 0:
+                self._load(run[-1], tail.end, count)
+        tiers.unpin(tail)
+
+    def _load(self, last: Node, start: int, count: int) -> Job:
+        """The path is taken anew, since making room may have begun a backup, which splits."""
+        run = [node for node in path(last, start) if node.start < start + count]
+        run[-1] = self._tiers.tree.cut(run[-1], start + count)
+        return self._transfers.load(run, self._tiers.device.take(count))
 
     def _wanted(self, lease: Lease, reach: int) -> int:
         if lease.resume:
@@ -251,13 +270,16 @@ class Admission:
 
     def _promise(self, lease: Lease, count: int) -> bool:
         """Set `count` pages aside, or refuse the lease."""
-        tiers = self._tiers
-        room = len(tiers.device.free) + tiers.device_cached + self._transfers.leaving_pages
-        if count > 0 and count > room - self.promised + lease.promised:
+        if count > 0 and count > self._room() + lease.promised:
             self._answer(lease, refused=True)
             return False
         self._set_promise(lease, max(0, count))
         return True
+
+    def _room(self) -> int:
+        """The pages that could still be promised."""
+        tiers = self._tiers
+        return len(tiers.device.free) + tiers.device_cached + self._transfers.leaving_pages - self.promised
 
     def _has_room(self, lease: Lease, count: int, later: int = 0) -> bool:
         """Whether `count` pages are free. If not, the lease waits for demotions, or is refused.

@@ -21,6 +21,38 @@ def test_one_hit_can_come_from_all_three_tiers():
     assert rig.serve(A) == (2, 3, 3)
 
 
+def half_read(rig):
+    """A request for A, of whose stored pages five have arrived."""
+    rig.store(A)
+    rig.hung.add("PREFETCH")
+    request = rig.admit(rig.open(A))
+    rig.run()
+    rig.work(read := request.lease.job, 0, 5)
+    rig.report(read)
+    rig.run()
+    return request
+
+
+def test_pages_move_up_while_later_ones_are_still_read():
+    rig = Rig(host_pages=16, storage=True)
+    rig.serve(B)
+    request = half_read(rig)
+    assert (rig.in_memory(A), request.granted, request.lease.tail) == ((5, 5), False, None)
+    rig.hung.clear()
+    rig.wait(request)
+    assert request.lease.tiers() == (0, 0, 8)
+    assert [job.count for job in rig.history if job.kind is Kind.LOAD] == [5, 3]
+    rig.close(request)
+    rig.assert_idle()
+
+
+def test_nothing_moves_up_early_for_a_request_that_would_not_fit():
+    rig = Rig(host_pages=16, storage=True)
+    rig.wait(rig.admit(rig.open(B[:2])))
+    half_read(rig)
+    assert rig.in_memory(A) == (0, 5)
+
+
 def test_without_a_device_tier_pages_saved_after_arrival_count_for_the_host():
     rig = Rig(device_pages=0, host_pages=8)
     queued = rig.open(A)

@@ -54,8 +54,9 @@ def fill_randomly(tensor: torch.Tensor) -> None:
 class Kvtier:
     """The cache's own storage queue, over its own host pool."""
 
-    def __init__(self, folder: str) -> None:
-        self.pool = pool = Pool.allocate(SPEC, PAGE_TOKENS, CHAIN_PAGES)
+    def __init__(self, folder: str, page_tokens: int = PAGE_TOKENS) -> None:
+        self.pages = CHAIN_PAGES * PAGE_TOKENS // page_tokens
+        self.pool = pool = Pool.allocate(SPEC, page_tokens, self.pages)
         fill_randomly(pool.data)
         context = Context(pool=pool.buffer, page_lengths=(pool.record_bytes,) * HEADS)
         options = {"path": folder, "capacity": CAPACITY_BYTES}
@@ -74,13 +75,13 @@ class Kvtier:
 
     def _finish(self, job: Callable[[Task], None], kind: Kind, hashes: Sequence[bytes]) -> bool:
         ended: SimpleQueue[int] = SimpleQueue()
-        pages = array("i", range(CHAIN_PAGES))
-        order = Order(0, kind, "benchmark", 0, CHAIN_PAGES, host=pages, hashes=b"".join(hashes))
+        pages = array("i", range(self.pages))
+        order = Order(0, kind, "benchmark", 0, self.pages, host=pages, hashes=b"".join(hashes))
         form = self.storage.format
         job(
             task_of(order, self.pool, 0, form, lambda _, good, over, fault: ended.put(good) if over else None)
         )
-        return ended.get(timeout=60) == CHAIN_PAGES
+        return ended.get(timeout=60) == self.pages
 
 
 class FastFile:
@@ -176,7 +177,7 @@ def measure(rounds: int) -> dict[str, list[float]]:
 
 
 def run(rounds: int = 15) -> list[Row]:
-    targets = {"write": ("file store: writes", 1.5), "read": ("file store: verified reads", 0.9)}
+    targets = {"write": ("file store: writes", 2), "read": ("file store: verified reads", 1)}
     python = python_of("sglang")
     if python is None:
         return [Row(what, None, "SGLang could not be installed", least) for what, least in targets.values()]

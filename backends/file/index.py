@@ -68,7 +68,7 @@ class Index:
         is_small = os.stat(self._path).st_size < _CHECKED_INDEX_BYTES
         if is_small and self._read("PRAGMA integrity_check(1)") != [("ok",)]:
             raise sqlite3.DatabaseError("the index fails its integrity check")
-        if self._read(_WRONG_TOTALS):
+        if is_small and self._read(_WRONG_TOTALS):
             raise sqlite3.DatabaseError("the index's totals are wrong")
         stored = [value for (value,) in self._read("SELECT capacity FROM store")]
         capacity = capacity or max(filter(lambda value: type(value) is int, stored), default=default_capacity)

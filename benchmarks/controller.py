@@ -71,7 +71,7 @@ async def _measure(folder: str, lengths: tuple[int, ...]) -> list[Row]:
                     await socket.recv()
                     echoes.append(time.perf_counter() - began_s)
             rows.append(
-                Row(f"open a lease of {length:,} tokens / ZeroMQ echo", *ratio(opens, echoes), at_most=1.5)
+                Row(f"open a lease of {length:,} tokens / ZeroMQ echo", *ratio(opens, echoes), at_most=1.3)
             )
     return rows
 

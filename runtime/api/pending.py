@@ -6,8 +6,8 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from kvtier.runtime.errors import Misuse
@@ -34,11 +34,11 @@ class Pending(Generic[T]):
     _ready = False
     _value: Any = None
     _error: Exception | None = None
-    _change: Future[None] | None = None  # made only when somebody has to wait
     _set: WaitSet[Any] | None = None
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._wakers: dict[Callable[[], None], None] = {}
 
     @property
     def ready(self) -> bool:
@@ -54,37 +54,40 @@ class Pending(Generic[T]):
         return self._awaited().__await__()
 
     async def _awaited(self) -> T:
-        if change := self._next_change(lambda: self._ready):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(DEFAULT_WAIT_S):
-                    while change:
-                        await asyncio.wrap_future(change)
-                        change = self._next_change(lambda: self._ready)
-            if not self._ready:
+        loop = asyncio.get_running_loop()
+        deadline_s = loop.time() + DEFAULT_WAIT_S
+        while not self._ready:
+            if loop.time() >= deadline_s:
                 raise TimeoutError(f"the cache did not answer within {DEFAULT_WAIT_S:g} s")
+            woken = loop.create_future()
+            if self._watch(lambda: self._ready, wake := partial(_wake_task, loop, woken)):
+                timer = loop.call_at(deadline_s, _resolve, woken)
+                try:
+                    await woken
+                finally:
+                    timer.cancel()
+                    self._wakers.pop(wake, None)
         return self._result()
 
     def _wait_for(self, condition: Callable[[], bool], timeout_s: float | None) -> None:
         timeout_s = threading.TIMEOUT_MAX / 2 if timeout_s is None else timeout_s
-        deadline_s = time.monotonic() + timeout_s
-        try:
-            while change := self._next_change(condition):
-                change.result(deadline_s - time.monotonic())
-        except TimeoutError:
-            raise TimeoutError(f"the cache did not answer within {timeout_s:g} s") from None
+        deadline_s, gate = time.monotonic() + timeout_s, threading.Lock()
+        gate.acquire()
+        while self._watch(condition, gate.release):
+            if not gate.acquire(timeout=max(0, deadline_s - time.monotonic())):
+                self._wakers.pop(gate.release, None)
+                raise TimeoutError(f"the cache did not answer within {timeout_s:g} s")
 
-    def _next_change(self, condition: Callable[[], bool]) -> Future[None] | None:
-        """What to wait for, unless `condition` holds."""
+    def _watch(self, condition: Callable[[], bool], wake: Callable[[], None]) -> bool:
+        """Unless `condition` holds, have `wake` called at the next change, on any thread."""
         if condition():
-            return None
+            return False
         self._source.flush()
         with self._source.lock:
             if condition():
-                return None
-            if self._change is None:
-                self._change = Future()
-                self._change.set_running_or_notify_cancel()  # so that no task's cancellation reaches it
-            return self._change
+                return False
+            self._wakers[wake] = None
+            return True
 
     def _result(self) -> T:
         if self._error:
@@ -101,13 +104,23 @@ class Pending(Generic[T]):
         self._value, self._error, self._ready = value, error, True
         if self._set is not None:
             self._set._note(self)
-        if self._change:
+        if self._wakers:
             self._wake()
 
     def _wake(self) -> None:
-        change, self._change = self._change, None
-        if change:
-            change.set_result(None)
+        wakers, self._wakers = self._wakers, {}
+        for wake in list(wakers):  # one that gives up takes itself out, without the lock
+            wake()
+
+
+def _wake_task(loop: asyncio.AbstractEventLoop, woken: asyncio.Future[None]) -> None:
+    with suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(_resolve, woken)
+
+
+def _resolve(woken: asyncio.Future[None]) -> None:
+    if not woken.done():
+        woken.set_result(None)
 
 
 class Transfer(Pending[int]):

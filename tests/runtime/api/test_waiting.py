@@ -102,10 +102,10 @@ def test_a_wait_may_have_no_deadline(cache):
     lease.close()
 
 
-def test_an_answer_that_is_there_makes_no_future(cache, monkeypatch):
+def test_an_answer_that_is_there_is_not_waited_for(cache, monkeypatch):
     serve(cache, A[:3])
     with monkeypatch.context() as patch:
-        patch.setattr(pending, "Future", None)
+        patch.setattr(pending.Pending, "_watch", None)
         assert serve(cache, A[:3]) == (0, 0, 0)
 
 

@@ -87,7 +87,7 @@ class Sight(Protocol):
         """The model's arguments for these tokens of an image."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes five times as long to make
 class Chunk:
     """One request's share of a step: a piece of its prompt, or the one token to decode."""
 
@@ -129,11 +129,11 @@ class Scored:
     """Those of the chunk's `logprob_ids`."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Outcome:
     token: int | None = None
     scored: Scored | None = None
-    inputs: list[Scored] = field(default_factory=list)
+    inputs: Sequence[Scored] = ()
     """One for each of the chunk's `targets`."""
     embedding: bytes = b""
     """A model that embeds gives this in place of a token: float32, of length 1."""

@@ -96,15 +96,16 @@ class Runner:
             return []
         self._use_device()
         finish = embeddings if self._options.embeds else outcomes
-        results: dict[int, Outcome] = {}
+        results = [Outcome()] * len(chunks)
         for places in self.model.passes(chunks):
             together = [chunks[place] for place in places]
             step = Step.of(together, self._options.page_size)
             self._check(step, together)
             if self._ranks.size > 1:
                 self._ranks.command(_Command.STEP, step.pack())
-            results.update(zip(places, self._pass(step, partial(finish, together)), strict=True))
-        return [results[place] for place in range(len(chunks))]
+            for place, outcome in zip(places, self._pass(step, partial(finish, together)), strict=True):
+                results[place] = outcome
+        return results
 
     def update_weights(self, folder: Path) -> None:
         """Replaces the weights on every rank, or raises ModelError and keeps the old ones."""
@@ -170,7 +171,8 @@ class Runner:
         """On a GPU a bad index would read another's page or end the process, so no rank sees one."""
         if not self._pages:
             raise RuntimeError("step was called before bind")
-        scored = [token for chunk in chunks for token in (*chunk.targets, *chunk.logprob_ids)]
+        scoring = [chunk for chunk in chunks if chunk.targets or chunk.logprob_ids]
+        scored = [token for chunk in scoring for token in (*chunk.targets, *chunk.logprob_ids)]
         for name, values, end in (
             ("token id", np.append(step.tokens, np.array(scored, np.int64)), self._facts.vocab_size),
             ("page", step.pages, self._pages),

@@ -11,58 +11,61 @@ from torch import Tensor
 from kvtier.actors.model.batch import Chunk, Outcome, Sampling, Scored
 
 _GREEDY_BELOW = 1e-5  # a smaller temperature only overflows
+_NO_DRAW = Chunk((), 0, ())
 
 
 def outcomes(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]:
     """`blocks` hold, a few rows at a time, the logits of each chunk's targets and then of its draw."""
-    rows: list[tuple[int, int | Sampling]] = []
+    if not [chunk for chunk in chunks if chunk.logprobs or chunk.targets or not chunk.sample]:
+        tokens: list[int] = []
+        for logits in blocks:
+            tokens += _choose(logits, chunks[len(tokens) : len(tokens) + len(logits)])
+        return list(map(Outcome, tokens))
+    rows: list[tuple[int, int | None]] = []  # each one's chunk, and its target unless it is a draw
     for index, chunk in enumerate(chunks):
-        rows += [(index, target) for target in chunk.targets]
-        if chunk.sample is not None:
-            rows.append((index, chunk.sample))
+        rows += [(index, target) for target in [*chunk.targets, *[None] * bool(chunk.sample)]]
     inputs: list[list[Scored]] = [[] for _ in chunks]
     drawn: list[tuple[int | None, Scored | None]] = [(None, None)] * len(chunks)
     for logits in blocks:
         block, rows = rows[: len(logits)], rows[len(logits) :]
-        steers = {
-            row: chunks[index].steer for row, (index, how) in enumerate(block) if isinstance(how, Sampling)
-        }
-        steered = logits.clone() if any(steers.values()) else logits
-        for row, steer in steers.items():
-            if steer:
-                steer(steered[row])
-        tokens = steered.argmax(-1)
-        random = {
-            row: (how, chunks[index].start + len(chunks[index].tokens))
-            for row, (index, how) in enumerate(block)
-            if isinstance(how, Sampling) and how.temperature >= _GREEDY_BELOW and how.top_k != 1
-        }
-        if random:
-            tokens[list(random)] = _draw(steered[list(random)], list(random.values()))
-        picks = [
-            token if isinstance(how, Sampling) else how
-            for token, (_, how) in zip(tokens.tolist(), block, strict=True)
-        ]
+        tokens = _choose(logits, [chunks[index] if target is None else _NO_DRAW for index, target in block])
         asked = {
-            row: (chunks[index], picks[row])
-            for row, (index, how) in enumerate(block)
-            if chunks[index].logprobs or not isinstance(how, Sampling)
+            row: (chunks[index], tokens[row] if target is None else target)
+            for row, (index, target) in enumerate(block)
+            if chunks[index].logprobs or target is not None
         }
         scores = (
             dict(zip(asked, _score(logits[list(asked)], list(asked.values())), strict=True)) if asked else {}
         )
-        for row, (index, how) in enumerate(block):
-            if isinstance(how, Sampling):
-                drawn[index] = picks[row], scores.get(row)
+        for row, (index, target) in enumerate(block):
+            if target is None:
+                drawn[index] = tokens[row], scores.get(row)
             else:
                 inputs[index].append(scores[row])
-    return [Outcome(*draw, scored) for draw, scored in zip(drawn, inputs, strict=True)]
+    return [Outcome(*draw, scored or ()) for draw, scored in zip(drawn, inputs, strict=True)]
 
 
 def embeddings(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]:
     """`blocks` hold the last hidden state of each chunk that ends its prompt."""
     rows = iter([row for block in blocks for row in torch.nn.functional.normalize(block).cpu().numpy()])
     return [Outcome(embedding=next(rows).tobytes() if chunk.sample else b"") for chunk in chunks]
+
+
+def _choose(logits: Tensor, chunks: Sequence[Chunk]) -> list[int]:
+    """The token that follows each chunk. The logits stay as they are."""
+    if steers := [(row, chunk.steer) for row, chunk in enumerate(chunks) if chunk.steer]:
+        logits = logits.clone()
+        for row, steer in steers:
+            steer(logits[row])
+    tokens = logits.argmax(-1)
+    random = {
+        row: (how, chunk.start + len(chunk.tokens))
+        for row, chunk in enumerate(chunks)
+        if (how := chunk.sample) and how.temperature >= _GREEDY_BELOW and how.top_k != 1
+    }
+    if random:
+        tokens[list(random)] = _draw(logits[list(random)], list(random.values()))
+    return tokens.tolist()
 
 
 def _draw(logits: Tensor, draws: list[tuple[Sampling, int]]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -38,20 +39,28 @@ class Step:
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk], page_size: int) -> Self:
-        tables = []
-        for chunk in chunks:
-            needed = -(-(chunk.start + len(chunk.tokens)) // page_size)
-            if len(chunk.pages) < needed or len(chunk.tokens) < max(1, chunk.wanted_rows):
-                raise ValueError(
-                    f"a chunk of {len(chunk.tokens)} tokens at {chunk.start} cannot have "
-                    f"{len(chunk.pages)} pages and {chunk.wanted_rows} positions to score"
-                )
-            tables.append(np.asarray(chunk.pages[:needed], np.int64))
-        counts, starts, wanted = np.array([(len(c.tokens), c.start, c.wanted_rows) for c in chunks]).T
-        page_starts = bounds_of(np.array([len(table) for table in tables]))[:-1]
-        tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
-        step = cls(counts, starts, wanted, page_starts, tokens, np.concatenate(tables))
-        if not any(chunk.adapter or chunk.state or chunk.sight for chunk in chunks):
+        counts, starts, wanted = (
+            np.array(column, np.int64)
+            for column in (
+                [len(chunk.tokens) for chunk in chunks],
+                [chunk.start for chunk in chunks],
+                [len(chunk.targets) + (chunk.sample is not None) for chunk in chunks],
+            )
+        )
+        needed, tokens, pages = -(-(starts + counts) // page_size), array("i"), array("i")
+        for chunk, count in zip(chunks, needed.tolist(), strict=True):
+            tokens.extend(chunk.tokens)
+            pages.extend(chunk.pages[:count])
+        if len(pages) < needed.sum() or (counts < np.maximum(1, wanted)).any():
+            lacks = np.array([len(chunk.pages) for chunk in chunks]) < needed
+            chunk = chunks[(lacks | (counts < np.maximum(1, wanted))).argmax()]
+            raise ValueError(
+                f"a chunk of {len(chunk.tokens)} tokens at {chunk.start} cannot have "
+                f"{len(chunk.pages)} pages and {chunk.wanted_rows} positions to score"
+            )
+        page_starts = bounds_of(needed)[:-1]
+        step = cls(counts, starts, wanted, page_starts, np.array(tokens, np.int64), np.array(pages, np.int64))
+        if not [chunk for chunk in chunks if chunk.adapter or chunk.state or chunk.sight]:
             return step
         return replace(
             step,
@@ -131,7 +140,7 @@ class Indices:
         ]
         groups = _groups(step.counts, lengths, step.page_starts)
         wanted_groups = _groups(step.wanted[kept], lengths[kept], step.page_starts[kept])
-        arrays += [array for group in groups + wanted_groups for array in group]
+        arrays += [column for group in groups + wanted_groups for column in group]
         *views, table = upload([*arrays, step.pages], device, buffer)
         sequences = [
             Sequences(views[i], views[i + 1], views[i + 2], table, int(np.diff(arrays[i]).max()))
@@ -167,15 +176,13 @@ def _groups(queries: Ints, lengths: Ints, page_starts: Ints) -> list[tuple[Ints,
 
 def upload(arrays: list[Ints], device: torch.device, buffer: Tensor | None = None) -> list[Tensor]:
     """The last view runs to the end of the buffer."""
-    starts = bounds_of(
-        np.array([-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays[:-1]])
-    ).tolist()
+    starts = bounds_of(np.array([-(-len(each) // _ALIGNMENT) * _ALIGNMENT for each in arrays[:-1]])).tolist()
     host = np.zeros(starts[-1] + len(arrays[-1]), np.int32)
-    for start, array in zip(starts, arrays, strict=True):
-        host[start : start + len(array)] = array
+    for start, each in zip(starts, arrays, strict=True):
+        host[start : start + len(each)] = each
     if buffer is None:
         buffer = torch.from_numpy(host).to(device)
     else:
         buffer[: len(host)].copy_(torch.from_numpy(host))
-    views = [buffer[start : start + len(array)] for start, array in zip(starts, arrays[:-1], strict=False)]
+    views = [buffer[start : start + len(each)] for start, each in zip(starts, arrays[:-1], strict=False)]
     return [*views, buffer[starts[-1] :]]

@@ -21,6 +21,7 @@ from kvtier.actors.wire.messages import (
     CODEC,
     Abort,
     Change,
+    Drawn,
     Finish,
     Generate,
     Holdings,
@@ -60,7 +61,7 @@ class _Actor:
         self._open: dict[tuple[bytes, int], _Open] = {}
         self._sent: dict[int, tuple[_Open, Replica]] = {}
         self._numbers = count()
-        self._outbox: defaultdict[bytes, list[Output]] = defaultdict(list)
+        self._outbox: defaultdict[bytes, list[Output | Drawn]] = defaultdict(list)
         self._tasks: set[asyncio.Task[None]] = set()
         self._router = Router(link.scheduler_endpoint, CODEC, link.incarnation, self._receive)
         link.on_cluster = self._follow_cluster
@@ -142,12 +143,29 @@ class _Actor:
         if dealer := self._sent[request.number][1].dealer:
             dealer.send(Abort(request.number, stopped))
 
-    def _hear(self, output: Output) -> None:
+    def _hear(self, output: Output | Drawn) -> None:
+        if isinstance(output, Drawn):
+            return self._pass_on(output)
         request, replica = self._sent[output.id]
         request.has_spoken = True
         if output.finish:
             self._release(request, replica)
         self._tell(request, output, replica.rank)
+
+    def _pass_on(self, drawn: Drawn) -> None:
+        by_peer: defaultdict[bytes, Drawn] = defaultdict(Drawn)
+        for number, token in zip(drawn.ids, drawn.tokens, strict=True):
+            request = self._sent[number][0]
+            request.output.append(token)
+            by_peer[request.peer].ids.append(request.generate.id)
+            by_peer[request.peer].tokens.append(token)
+        for peer, message in by_peer.items():
+            self._post(peer, message)
+
+    def _post(self, peer: bytes, message: Output | Drawn) -> None:
+        if not self._outbox:
+            self._loop.call_soon(self._flush)
+        self._outbox[peer].append(message)
 
     def _tell(self, request: _Open, output: Output, dp_rank: int | None = None) -> None:
         generate = request.generate
@@ -156,11 +174,7 @@ class _Actor:
             del self._open[request.peer, generate.id]
             made, later = len(request.output), request.output[:-1].tobytes()
             self._ledger.finished(generate, output.reuse, made, output.finish, time.monotonic(), later)
-        if not self._outbox:
-            self._loop.call_soon(self._flush)
-        self._outbox[request.peer].append(
-            replace(output, id=generate.id, change=request.change, dp_rank=dp_rank)
-        )
+        self._post(request.peer, replace(output, id=generate.id, change=request.change, dp_rank=dp_rank))
         if output.inputs or len(output.scored) > 1:  # several of these could exceed a frame
             self._flush()
 

@@ -10,13 +10,13 @@ from itertools import count
 
 from kvtier.actors.router.policy import Load
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import CODEC, Holdings, Output, Result
+from kvtier.actors.wire.messages import CODEC, Drawn, Holdings, Output, Result
 from kvtier.actors.wire.transport import Dealer
 from kvtier.runtime.operations import Operation
 
 
 class Replica(Load):
-    def __init__(self, link: Link, rank: int, hear: Callable[[Output], None]) -> None:
+    def __init__(self, link: Link, rank: int, hear: Callable[[Output | Drawn], None]) -> None:
         super().__init__()
         self._link, self.rank, self._hear = link, rank, hear
         self.dealer: Dealer | None = None
@@ -78,8 +78,8 @@ class Replica(Load):
         finally:
             del self._calls[number]
 
-    def _receive(self, message: Output | Result) -> None:
-        if isinstance(message, Output):
+    def _receive(self, message: Output | Drawn | Result) -> None:
+        if not isinstance(message, Result):
             self._hear(message)
         elif (future := self._calls.get(message.id)) and not future.done():
             future.set_result(message)

@@ -164,6 +164,8 @@ class Batcher:
             request.start_over(limit)
             return self.arrived(request)
         request.pages, request.reserved = pages, len(pages) * self._page_size
+        if request.cruise:
+            request.cruise.pages = pages
         self._growing.discard(request)
         if request.checkpoints and held:
             request.checkpoints.answered(held.state_pages)
@@ -233,10 +235,13 @@ class Batcher:
         batch, budget, adapters = [], self._chunk_tokens, set[str]()
         # With states, slots bound the batch. Those that have one go on even if others have passed them.
         for request in running if running and running[0].checkpoints else running[: self._max_running]:
-            decodes = request.decoding
-            if request.reserved < len(request.tokens) or not (decodes or budget > 0):
+            if request.reserved < len(request.tokens):
                 continue
-            if chunk := self._chunk(request, budget, adapters):
+            if request.cruise:
+                batch.append((request, request.cruise))
+            elif ((decodes := request.decoding) or budget > 0) and (
+                chunk := self._chunk(request, budget, adapters)
+            ):
                 batch.append((request, chunk))
                 budget -= 0 if decodes else len(chunk.tokens)
         self._stepping = {request for request, _ in batch}
@@ -261,6 +266,10 @@ class Batcher:
     def stepped(self, batch: Batch, outcomes: list[Outcome]) -> None:
         self._stepping = set()
         for (request, chunk), outcome in zip(batch, outcomes, strict=True):
+            if request.cruise and outcome.token is not None and request.cruise_on(chunk, outcome.token):
+                if request.generate.stream:
+                    self._news[request] = None
+                continue
             decoded, ended = request.decoding, request.finish is not None
             request.advance(chunk, outcome)
             if request.finish:

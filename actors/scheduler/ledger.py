@@ -27,9 +27,9 @@ class _Histogram:
     def __init__(self, bounds_s: tuple[float, ...]) -> None:
         self._bounds_s, self._counts, self._sum_s = bounds_s, [0] * (len(bounds_s) + 1), 0.0
 
-    def add(self, seconds: float) -> None:
-        self._counts[bisect.bisect_left(self._bounds_s, seconds)] += 1
-        self._sum_s += seconds
+    def add(self, seconds: float, times: int = 1) -> None:
+        self._counts[bisect.bisect_left(self._bounds_s, seconds)] += times
+        self._sum_s += seconds * times
 
     def report(self) -> dict[str, Any]:
         return {"bounds_s": list(self._bounds_s), "counts": list(self._counts), "sum_s": self._sum_s}
@@ -41,7 +41,7 @@ class Ledger:
     def __init__(self, page_size: int, trace_path: str | None) -> None:
         self._trace = TraceWriter(trace_path, page_size) if trace_path else None
         self._finished = Counter(dict.fromkeys(("length", "stop", "abort", "error"), 0))
-        self._output_tokens = 0
+        self._output_tokens, self._stepped_s = 0, 0.0
         self._hits = Hits(page_size)
         self._ttft, self._queue = _Histogram(_TTFT_BOUNDS_S), _Histogram(_TTFT_BOUNDS_S)
         self._between_tokens, self._whole = _Histogram(_TOKEN_BOUNDS_S), _Histogram(_REQUEST_BOUNDS_S)
@@ -50,17 +50,23 @@ class Ledger:
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_REQUESTS)
 
     def stepped(self, batch: Batch, began_s: float, now_s: float) -> None:
+        cruised, earlier_s = 0, self._stepped_s
         for request, chunk in batch:
+            if chunk is request.cruise and request.stepped_s == earlier_s:
+                cruised, request.stepped_s = cruised + 1, now_s
+                continue
             generate, last_s = request.generate, request.stepped_s
             if last_s is None and generate.rid:
                 self._queue.add(began_s - generate.arrived_s)
-            drew = chunk.start + len(chunk.tokens) == len(request.tokens) - 1 and chunk.sample
+            drew = request.computed == len(request.tokens) - 1 and chunk.sample
             if drew and request.output_tokens == 1:
                 self.first_token(generate, now_s)
             elif drew and last_s is not None:
                 self._between_tokens.add(now_s - last_s)
             if drew or last_s is None:
                 request.stepped_s = now_s
+        self._between_tokens.add(now_s - earlier_s, cruised)
+        self._stepped_s = now_s
 
     def first_token(self, request: Generate, now_s: float) -> None:
         """Only a request's first call counts, so it may be repeated after a retraction."""

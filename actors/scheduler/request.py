@@ -15,7 +15,7 @@ from kvtier.runtime.keys import TOKEN_BYTES, Span
 if TYPE_CHECKING:
     from kvtier.actors.scheduler.grammars import Guide
 
-_DECODE_AHEAD_TOKENS = 32
+_DECODE_AHEAD_TOKENS, _DECODE_LOW_TOKENS = 32, 16
 _SCORED_AT_ONCE = 512  # a model may make all their logits at once
 
 
@@ -45,6 +45,7 @@ class Request:
                 generate.stop_token_ids,
                 guide.allowed if guide else None,
             )
+        self._last = self.prompt_tokens + generate.max_new_tokens - 1  # the place of its last token
         self.start_over()
 
     def start_over(self, limit: int | None = None) -> None:
@@ -56,6 +57,8 @@ class Request:
         self.limit = min(len(self.tokens), self._next_target) - 1 if limit is None else limit
         self.checkpoints: Checkpoints | None = None
         self.wished: set[int] = set()  # where others that wait for it would resume
+        self.cruise: Chunk | None = None
+        """Its next chunk, while its steps differ in nothing but the token. Most of all steps are such."""
 
     @property
     def _next_target(self) -> int:
@@ -70,7 +73,7 @@ class Request:
 
     @property
     def decoding(self) -> bool:
-        return self.output_tokens > 0 and self.computed == len(self.tokens) - 1
+        return self.prompt_tokens <= self.computed == len(self.tokens) - 1
 
     @property
     def wanted(self) -> int:
@@ -87,7 +90,7 @@ class Request:
     def runs_low(self) -> bool:
         if self.checkpoints and not self.checkpoints.pages:
             return True
-        return self.reserved < min(self.wanted, len(self.tokens) + _DECODE_AHEAD_TOKENS // 2)
+        return self.reserved < len(self.tokens) + _DECODE_LOW_TOKENS and self.reserved < self.wanted
 
     def unbroken(self, position: int) -> int:
         """The position, or the start of the image that may not be cut there."""
@@ -194,8 +197,26 @@ class Request:
                 self.finish = Finish("length")
             elif self.guide:
                 self.guide.advance(outcome.token)
+            elif not (self.checkpoints or generate.logprobs or generate.namespace.adapter):
+                self.cruise = self.chunk(1)
         elif self.computed == len(self.tokens):
             self.finish = Finish("length")
+
+    def cruise_on(self, chunk: Chunk, token: int) -> bool:
+        """`advance` after its `cruise`, which becomes the next. False, and nothing is done, at its end."""
+        if self.finish or self.computed + 1 >= self._last or token in self.generate.stop_token_ids:
+            return False
+        self.tokens.append(token)
+        self.computed = chunk.start = self.computed + 1
+        chunk.tokens = (token,)
+        return True
+
+    def drawn(self) -> int | None:
+        """In place of its `output`, if that would be one token and no other news."""
+        if self._sent and self._sent + 1 == self.output_tokens and not (self.finish or self._scored):
+            self._sent += 1
+            return self.tokens[-1]
+        return None
 
     def output(self) -> Output:
         """What it has made since the last call."""

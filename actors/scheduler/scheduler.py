@@ -21,7 +21,7 @@ from kvtier.actors.scheduler.retention import Retention
 from kvtier.actors.scheduler.turns import Turns
 from kvtier.actors.settings.tenants import Tenants
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import CODEC, Abort, Finish, Generate, Output, Result, Reuse
+from kvtier.actors.wire.messages import CODEC, Abort, Drawn, Finish, Generate, Output, Result, Reuse
 from kvtier.actors.wire.transport import Router
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.operations import Operation, SetTenants
@@ -250,8 +250,14 @@ class Scheduler:
         self._wake()
 
     def _send_outputs(self) -> None:
-        outputs = defaultdict(list)
+        outputs: defaultdict[bytes, list[Output | Drawn]] = defaultdict(list)
+        drawn: defaultdict[bytes, Drawn] = defaultdict(Drawn)
         for request in self.batcher.news():
+            if (token := request.drawn()) is not None:
+                short = drawn[request.peer]
+                short.ids.append(request.generate.id)
+                short.tokens.append(token)
+                continue
             output = request.output()
             if output.inputs or len(output.scored) > 1:  # several of these could exceed a frame
                 self._router.send(request.peer, output)
@@ -269,6 +275,8 @@ class Scheduler:
                 later = request.tokens[request.prompt_tokens : request.computed].tobytes()
                 tokens, now_s = request.output_tokens, time.monotonic()
                 self.ledger.finished(request.generate, output.reuse, tokens, output.finish, now_s, later)
+        for peer, short in drawn.items():
+            outputs[peer].append(short)
         if not all([self._router.send(peer, *batch) for peer, batch in outputs.items()]):  # noqa: C419
             self._drop_orphans()
 

@@ -122,41 +122,48 @@ class Generation:
         return (len(self.inputs) + len(self.scored)) * self.ask.logprobs_per_token
 
     async def take(self, output: Output) -> None:
-        finish, detokenizer = output.finish, self._detokenizer
+        finish = output.finish
         if finish and finish.type == "error":
             raise Refusal(finish.message, finish.status if finish.status >= 400 else 500)
         self.reuse, self.embedding, self.change = output.reuse, output.embedding, output.change
         self.dp_rank = output.dp_rank
         assert isinstance(output.inputs, Scores) and isinstance(output.scored, Scores)
         self.inputs.packed += output.inputs.packed
-        matched: int | str | None = None
         for count, token in enumerate(output.tokens, 1):
-            self.tokens.append(token)
             self.scored.packed += output.scored.packed[count - 1 : count]
-            if token in self._stop_token_ids:
-                matched = token
-            elif detokenizer:
-                detokenizer.add(token)
-                matched = detokenizer.matched
-            if self.reply:
-                self._feed(self.reply)
-                self.reasoning_tokens += self.reply.is_reasoning
-            if matched is not None or (self.reply and self.reply.is_done):
-                break
+            self.add(token)
+            if self.finish_reason:
+                return
             if count % _TOKENS_PER_TURN == 0:
                 await asyncio.sleep(0)
+        if finish:
+            self._finish({"type": finish.type})
+
+    def add(self, token: int) -> None:
+        self.tokens.append(token)
+        matched: int | str | None = None
+        if token in self._stop_token_ids:
+            matched = token
+        elif self._detokenizer:
+            self._detokenizer.add(token)
+            matched = self._detokenizer.matched
+        if reply := self.reply:
+            text = self.text
+            reply.feed(text[self._fed_chars :])
+            self._fed_chars = len(text)
+            self.reasoning_tokens += reply.is_reasoning
         if matched is not None:
-            self.finish_reason = {"type": "stop", "matched": matched}
-        elif self.reply and self.reply.is_done:
-            self.finish_reason = {"type": "stop"}
-        elif finish:
-            self.finish_reason = {"type": finish.type}
-        if self.finish_reason and detokenizer:
-            detokenizer.finish()
-            if self.reply:
-                self.reply.feed(
-                    self.text[self._fed_chars :] + self._closer(self.reply, matched), is_last=True
-                )
+            self._finish({"type": "stop", "matched": matched})
+        elif reply and reply.is_done:
+            self._finish({"type": "stop"})
+
+    def _finish(self, reason: dict[str, Any]) -> None:
+        self.finish_reason = reason
+        if self._detokenizer:
+            self._detokenizer.finish()
+            if reply := self.reply:
+                closer = self._closer(reply, reason.get("matched"))
+                reply.feed(self.text[self._fed_chars :] + closer, is_last=True)
 
     @property
     def reuse_fields(self) -> dict[str, Any]:
@@ -171,10 +178,6 @@ class Generation:
             return 0
         page_size = self._service.link.cluster.facts["page_size"]
         return max(0, int((self.prompt_tokens - 1) // page_size * page_size) - self.reuse.tokens)
-
-    def _feed(self, reply: Reply) -> None:
-        reply.feed(self.text[self._fed_chars :])
-        self._fed_chars = len(self.text)
 
     def _closer(self, reply: Reply, matched: int | str | None) -> str:
         """A model's own response template may end a part with the token that ends the reply."""
@@ -244,14 +247,18 @@ class Batch:
                 output = await inbox.get()
                 if isinstance(output, Refusal):
                     raise output
-                if generation := running.get(output.id):
+                if not (generation := running.get(output[0] if isinstance(output, tuple) else output.id)):
+                    continue
+                if isinstance(output, tuple):
+                    generation.add(output[1])
+                else:
                     await generation.take(output)
-                    changed[output.id] = generation
-                    if generation.finish_reason:
-                        del running[output.id]
-                        scheduler.abort(Abort(output.id, stopped=True))  # if only its text has ended
-                        if generation.ask.on_finish:
-                            await generation.ask.on_finish(generation)
+                changed[generation.id] = generation
+                if generation.finish_reason:
+                    del running[generation.id]
+                    scheduler.abort(Abort(generation.id, stopped=True))  # if only its text has ended
+                    if generation.ask.on_finish:
+                        await generation.ask.on_finish(generation)
 
     async def finished(self) -> list[Generation]:
         async with aclosing(self.updates()) as updates:

@@ -12,15 +12,18 @@ from typing import Any
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import CODEC, Abort, AbortRequests, Generate, Output, Result
+from kvtier.actors.wire.messages import CODEC, Abort, AbortRequests, Drawn, Generate, Output, Result
 from kvtier.actors.wire.transport import BadMessage, Dealer
 from kvtier.runtime.operations import Operation
 
 _GRACE_S = 15
 """Beyond an operation's own deadline, so that its more exact error comes first."""
 
-Inbox = asyncio.Queue[Output | Refusal]
-"""Bounded by its requests' `max_new_tokens`, so a slow reader never holds up the socket."""
+Inbox = asyncio.Queue[Output | tuple[int, int] | Refusal]
+"""Bounded by its requests' `max_new_tokens`, so a slow reader never holds up the socket.
+
+A pair is a request's id and a `Drawn` token.
+"""
 
 
 class SchedulerClient:
@@ -95,8 +98,12 @@ class SchedulerClient:
             raise Refusal(result.error, result.status if result.status >= 400 else 500)
         return result.value
 
-    def _receive(self, message: Output | Result) -> None:
-        if isinstance(message, Result):
+    def _receive(self, message: Output | Drawn | Result) -> None:
+        if isinstance(message, Drawn):
+            for pair in zip(message.ids, message.tokens, strict=True):
+                if inbox := self._inboxes.get(pair[0]):
+                    inbox.put_nowait(pair)
+        elif isinstance(message, Result):
             if (future := self._calls.get(message.id)) and not future.done():
                 future.set_result(message)
         elif inbox := self._inboxes.get(message.id):

@@ -136,6 +136,14 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Drawn:
+    """Most outputs in short: one more token of each of these requests, which have had an `Output` before."""
+
+    ids: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Holdings:
     """From a replica's controller to the router: each `Change`'s kind, its tier and its `page_names`."""
 
@@ -298,6 +306,6 @@ class Result:
 CODEC = Codec(
     *(Generate, Abort, Output, Result, AbortRequests, Activity, UpdateWeights, LoadAdapter, UnloadAdapter),
     *(OutlineImage, OpenSession, CloseSession, Recall, Remember, CompareChat, RecallResponse, KeepResponse),
-    *(Loads, Holdings, StartProfile, StopProfile, *operations.ALL),
+    *(Drawn, Loads, Holdings, StartProfile, StopProfile, *operations.ALL),
     plain=_plain,
 )

@@ -92,7 +92,7 @@ class Llama:
                 )
 
     def passes(self, chunks: Sequence[Chunk]) -> list[list[int]]:
-        return [sorted(range(len(chunks)), key=lambda index: len(chunks[index].tokens) > 1)]
+        return [sorted(range(len(chunks)), key=[len(chunk.tokens) > 1 for chunk in chunks].__getitem__)]
 
     def run(self, step: Step) -> Iterator[Tensor]:
         ranks, wanted, device = self._ranks, int(step.wanted.sum()), self._placement.device

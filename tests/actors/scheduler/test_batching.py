@@ -66,6 +66,30 @@ def test_the_longest_prefix_goes_first(cache, lpm, order):
     assert loop.step() == order
 
 
+@pytest.mark.parametrize(("stop", "reason", "count"), [(None, "length", 60), (145, "stop", 46)])
+def test_a_long_stream_has_each_token_once_and_each_chunk_has_its_pages(cache, stop, reason, count):
+    loop, heard, prompt_tokens = Loop(cache), [], 9
+    tokens = array("i", prompt(prompt_tokens, seed=1)).tobytes()
+    generate = Generate(0, "r", tokens, 60, Sampling(), 1.0, [stop] if stop else [], stream=True)
+    loop.batcher.arrived(request := Request(b"", generate))
+    while not request.finish:
+        ((_, chunk),) = batch = loop.plan(1.0)
+        end = chunk.start + len(chunk.tokens)
+        assert (list(chunk.tokens), end) == (request.tokens[chunk.start :].tolist(), len(request.tokens))
+        assert len(chunk.pages) * PAGE >= end
+        loop.batcher.stepped(batch, [Outcome(100 + end - prompt_tokens)])
+        if end % 7:  # sometimes two tokens gather
+            heard.append(token if (token := request.drawn()) is not None else request.output().tokens)
+    heard.append(request.output().tokens)
+    loop.exchange(1.0)
+    assert [t for each in heard for t in ([each] if isinstance(each, int) else each)] == [
+        *range(100, 100 + count)
+    ]
+    assert request.finish.type == reason
+    assert sum(isinstance(each, int) for each in heard) > count / 2
+    assert_idle(cache)
+
+
 def test_a_stream_of_hits_starves_no_one(cache):
     loop = Loop(cache)
     loop.add("cold", prompt(20, seed=1), 1.0)

@@ -1,4 +1,4 @@
-"""The benchmarks that need a card. The model is an 8B Llama shape with random weights: no download."""
+"""The benchmarks that need a card. The models have real shapes and random weights: no download."""
 
 from __future__ import annotations
 
@@ -35,20 +35,41 @@ LLAMA_8B = {
     "rope_theta": 500000.0,
     "torch_dtype": "bfloat16",
 }
-REHEARSAL = {"vocab_size": 32000, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-HIT = "8B shape, first token: recomputed / 16,000-token host hit"
-DECODE = "8B shape, decode: during transfers / alone"
+REHEARSAL = {"vocab_size": 32000, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4}
+QWEN_9B = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "torch_dtype": "bfloat16",
+}
+PATHS = {
+    "Llama 8B shape": (LLAMA_8B, "native"),
+    "Llama 8B shape by transformers": (LLAMA_8B, "transformers"),
+    "hybrid Qwen3.5 9B shape": (QWEN_9B, "transformers"),
+}
+HIT = "{}, first token: recomputed / 16,000-token host hit"
+DECODE = "{}, decode: during transfers / alone"
 
 
 def serving_rows(
-    device: str, config: dict[str, object], prefix: int, pages: int, rounds: int = 5
+    name: str, device: str, prefix: int, pages: int, rounds: int = 5, **changes: int
 ) -> list[Row]:
     """The transfers run in this process, both ways at once, as a controller's do beside its scheduler."""
     from served import fresh_tokens, ratio, server, settle, timed
 
+    config, model_impl = PATHS[name]
     cold, hits, alone, beside = [], [], [], []
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "config.json").write_text(json.dumps(config | changes))
         with (
             server(
                 folder,
@@ -56,7 +77,8 @@ def serving_rows(
                 load_format="dummy",
                 skip_tokenizer_init=True,
                 device=device,
-                max_total_tokens=prefix + 64,
+                model_impl=model_impl,
+                max_total_tokens=prefix + (64 if config is LLAMA_8B else 4096),  # with two checkpoints
                 max_running_requests=8,
                 hicache_ratio=3,
                 hicache_storage_backend="none",
@@ -90,24 +112,25 @@ def serving_rows(
                     stop.set()
                 for future in copying:
                     future.result()
-    return [Row(HIT, *ratio(cold[1:], hits), at_least=10), Row(DECODE, *ratio(beside, alone), at_most=1.05)]
+    return [
+        Row(HIT.format(name), *ratio(cold[1:], hits), at_least=10),
+        Row(DECODE.format(name), *ratio(beside, alone), at_most=1.05),
+    ]
 
 
 def run(transfers_only: bool = False, rehearse: bool = False) -> list[Row]:
     if rehearse:
-        return serving_rows("cpu", LLAMA_8B | REHEARSAL, prefix=256, pages=4, rounds=2)
+        return [row for name in PATHS for row in serving_rows(name, "cpu", 4096, 4, rounds=2, **REHEARSAL)]
     rows = transfers.run("cuda")
     if not torch.cuda.is_available():
-        return [
-            *rows,
-            Row(HIT, None, "no CUDA device", at_least=10),
-            Row(DECODE, None, "no CUDA device", at_most=1.05),
+        return rows + [
+            Row(what.format(name), None, "no CUDA device") for name in PATHS for what in (HIT, DECODE)
         ]
     print(torch.cuda.get_device_name(), flush=True)
-    if not transfers_only:
+    for name in () if transfers_only else PATHS:
         show(rows)  # they stand even if the server cannot start
         torch.cuda.empty_cache()
-        rows += serving_rows("cuda", LLAMA_8B, prefix=16000, pages=128)
+        rows += serving_rows(name, "cuda", prefix=16000, pages=128)
     return rows
 
 

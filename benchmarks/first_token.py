@@ -116,7 +116,7 @@ def run(rounds: int = 5, prefix: int = 4096, transformers: bool = True) -> list[
 
     rows = [
         row("first token: recomputed / storage hit", "cold", "storage", at_least=20),
-        row("first token: storage hit / device hit", "storage", "device after storage", at_most=1.3),
+        row("first token: storage hit / device hit", "storage", "device after storage", at_most=1.08),
         row("first token: host hit / device hit", "host", "device after host", at_most=1.15),
         row("first token: recomputed / storage hit, page cache dropped", "cold", "dropped"),
         row("first token: storage hit, page cache dropped / device hit", "dropped", "device after dropped"),

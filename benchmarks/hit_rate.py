@@ -26,6 +26,7 @@ from kvtier.runtime.core.options import Options
 MILLIONS = (0.5, 1, 2, 4, 8, 16)
 POLICIES = ("lru", "adaptive")
 GAINS = {"conversation": {1: 1.7, 2: 1.7, 4: 1.2}, "coding": {2: 1.7}}
+AT_2M = {"conversation": 0.18, "coding": 0.46}
 WITH_CHECKPOINTS = {"conversation": 0.125, "coding": 0.37}  # at 2M tokens
 CHECKPOINT_TOKENS = 3072
 MADE_UP_REQUESTS = 4000
@@ -63,7 +64,7 @@ def trace_rows(name: str, path: str | None, plots: Path | None) -> list[Row]:
         value = first / second if ratio and second else first - second
         return Row(f"{name}: {what}", value, f"{first:.4f} and {second:.4f}", at_least)
 
-    rows = []
+    rows = [Row(f"{name}: adaptive, 2M tokens", result("adaptive", 2).hit_rate, "", AT_2M[name])]
     for size in MILLIONS:
         gain = GAINS[name].get(size)
         what = f"adaptive {'over' if gain else 'minus'} lru, {size}M tokens"

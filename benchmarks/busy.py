@@ -20,6 +20,7 @@ from report import Row, show
 from served import fresh_tokens, ratio, server, settle, timed
 
 PREFIX, FRESH, DECODED = 4096, 32, 17
+_BEGIN = "print(flush=True)\nwhile True: pass"
 
 
 def run(rounds: int = 7) -> list[Row]:
@@ -49,6 +50,13 @@ def run(rounds: int = 7) -> list[Row]:
                     rival.kill()
             ask("afterwards", "device")
             measure("quiet")
+            with subprocess.Popen([sys.executable, "-Sc", _BEGIN], stdout=subprocess.PIPE) as rival:
+                try:
+                    rival.stdout.read(1)
+                    ask("onset", "device")
+                finally:
+                    rival.kill()
+            time.sleep(0.5)
 
     def row(what: str, above: str, below: str, most: float | None = None) -> Row:
         return Row(what, *ratio(times[above], times[below]), at_most=most)
@@ -58,6 +66,7 @@ def run(rounds: int = 7) -> list[Row]:
         row("decode: busy / quiet", "busy decode", "quiet decode", 2.2),
         row("busy: storage hit / device hit", "busy storage", "busy hit", 1.3),
         row("quiet: storage hit after a flush / device hit", "quiet storage", "quiet hit"),
+        row("a hit just as the other process begins / quiet", "onset", "quiet hit"),
         row("a hit just as the other process ends / quiet", "afterwards", "quiet hit"),
     ]
 

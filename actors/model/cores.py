@@ -24,6 +24,7 @@ _WINDOW_S = 0.2  # the kernel counts in hundredths
 _ASLEEP_S = 0.03  # after a step, until torch's threads have stopped spinning
 _PAUSE_S, _FIRST_PAUSES, _LATER_PAUSES = 0.0005, 25, 2
 _FIRST_REST_S, _REST_S, _REST_STEPS = 2.0, 20.0, 50
+_CHECK_S = 0.03
 _TOLERATED_CORES = 0.2
 _SHARED_CORE = 0.35  # a rival that takes turns with one of our threads gets only half a core
 
@@ -60,6 +61,7 @@ class Cores:
         self._team, self._ranks, self._family = Team(most), ranks, family
         self._cpus = os.sched_getaffinity(0)
         self._size, self._stepped_s, self._freed_s = most, 0.0, 0.0
+        self._checked_s, self._checked_waited_s = math.inf, math.nan
         # A glance is believed once for each rival, or one that often pauses would keep passing for gone.
         self._may_glance, self._pauses = True, _FIRST_PAUSES
 
@@ -88,15 +90,31 @@ class Cores:
                 break
             self._pauses = _LATER_PAUSES
             time.sleep(_PAUSE_S)  # it may be winding down, or be a thread that has brought the request
-        if (size := team.size(may_try=not was_idle)) != self._size:
+        self._use(size := team.size(may_try=not was_idle))
+        began_s, waited_s = time.monotonic(), _waited_s() if size > max(1, team.free) else None
+        self._checked_s, self._checked_waited_s = began_s, math.nan
+        yield
+        self._stepped_s, self._checked_s = time.monotonic(), math.inf
+        took_s = self._stepped_s - began_s
+        if waited_s is not None:
+            waited_s = max(_waited_s() - waited_s, (size - self._size) * took_s)
+        team.stepped(size, took_s, waited_s)
+        self._sees_rival(own=self._size)
+
+    def check(self) -> None:
+        """Within a step, which a rival that has just begun would make ten times as long."""
+        if self._size > 1 and (took_s := (now_s := time.monotonic()) - self._checked_s) > _CHECK_S:
+            waited_s = _waited_s()
+            if (lost_cores := (waited_s - self._checked_waited_s) / took_s) > _SHARED_CORE:
+                self._use(max(1, math.floor(self._size - lost_cores + _SHARED_CORE)))
+                self._team.free, self._freed_s = min(self._team.free, self._size), now_s
+            self._checked_s, self._checked_waited_s = now_s, waited_s
+
+    def _use(self, size: int) -> None:
+        if size != self._size:
             log.debug("the model runs on %d threads", size)
             torch.set_num_threads(size)
             self._size = size
-        began_s, waited_s = time.monotonic(), _waited_s() if size > max(1, team.free) else None
-        yield
-        self._stepped_s = time.monotonic()
-        team.stepped(size, self._stepped_s - began_s, None if waited_s is None else _waited_s() - waited_s)
-        self._sees_rival(own=size)
 
     def _sees_rival(self, own: int) -> bool:
         """A glance, in case the rival has just ended, as when an agent runs a tool and then asks."""
@@ -132,7 +150,7 @@ def _runnable() -> int:
 
 def _waited_s() -> float:
     total_ns = 0
-    for thread in Path("/proc/self/task").iterdir():
-        with suppress(OSError):
-            total_ns += int((thread / "schedstat").read_text().split()[1])
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(OSError), open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file:
+            total_ns += int(file.read(128).split()[1])
     return total_ns / 1e9

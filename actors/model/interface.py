@@ -51,6 +51,8 @@ class Setup:
     progress: Callable[[str], None]
     adapters: dict[str, Factors]
     """The loaded ones by digest, as `Model.fit` gave them."""
+    before_layer: Callable[[], None]
+    """For a model on a CPU to call, so that its threads can change within a step."""
 
 
 class Model(Protocol):

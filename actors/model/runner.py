@@ -61,6 +61,7 @@ class Runner:
         self._on_gpu = placement.device.type == "cuda"
         self._pages = self._context_length = 0
         self.around_step: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.before_layer: Callable[[], None] = lambda: None
         self._adapters: dict[str, Factors] = {}
         try:
             self._use_device()
@@ -73,7 +74,11 @@ class Runner:
         self._ranks = Ranks(rank, tp_size, pp_size, placement.device)
         self._profiler = Profiler(self._ranks, self._on_gpu)
         progress("loading weights")
-        self.model = _model(Setup(facts, placement, self._ranks, options, progress, self._adapters))
+        self.model = _model(
+            Setup(
+                facts, placement, self._ranks, options, progress, self._adapters, lambda: self.before_layer()
+            )
+        )
         self._load(folder, options.load_format == "dummy")
         if self._on_gpu:
             torch.cuda.empty_cache()  # the pool is fitted to the memory that is free now

@@ -126,7 +126,7 @@ async def run(link: Link) -> None:
         cores.watch()
     runner, cache = await on_model_thread(_start, link, facts, placement, context_length)
     if cores:
-        runner.around_step = cores.step
+        runner.around_step, runner.before_layer = cores.step, cores.check
     if link.rank:
         link.ready()
         await on_model_thread(runner.follow)

@@ -62,11 +62,17 @@ class Decoder:
     """The first stage holds both the embedding and the head, so that tied ones are held once."""
 
     def __init__(
-        self, config: ModelConfig, placement: Placement, ranks: Ranks, weights: Weights, has_head: bool
+        self,
+        config: ModelConfig,
+        placement: Placement,
+        ranks: Ranks,
+        weights: Weights,
+        has_head: bool,
+        before_layer: Callable[[], None],
     ) -> None:
         """Takes the matrices out of `weights` one by one, so that repacking never doubles the memory."""
         spec = config.kv_spec(placement.kv_dtype).shard(ranks.rank, ranks.tp_size, ranks.pp_size)
-        self._config, self._ranks = config, ranks
+        self._config, self._ranks, self._before_layer = config, ranks, before_layer
         self._heads, self._kv_heads = config.heads // ranks.tp_size, spec.heads
         self._rotary = Rotary(config.rope, config.head_dim, placement.device, placement.dtype)
         may_copy = sum(4 * weight.numel() for weight in weights.values()) <= COPY_UP_TO_BYTES  # as float32
@@ -91,6 +97,7 @@ class Decoder:
         final = layers[-1] if self._ranks.stage == self._ranks.pp_size - 1 else None
         groups = indices.groups
         for layer, (k_pool, v_pool) in zip(layers, pools, strict=True):
+            self._before_layer()
             qkv = layer.qkv(layer.attention_norm(x)).view(-1, heads + 2 * kv_heads, dim)
             qk, v = qkv.split_with_sizes([heads + kv_heads, kv_heads], 1)
             if layer.qk_norm is not None:

@@ -55,7 +55,7 @@ class Llama:
                 raise ModelError(f"{folder} is another kind of model: only one has an lm_head of its own")
             return partial(self._overwrite, shard), fingerprint
         on_gpu = dict(shard) if placement.device.type == "cuda" else {}
-        decoder = Decoder(config, placement, ranks, shard, has_head=not self._options.embeds)
+        decoder = Decoder(config, placement, ranks, shard, not self._options.embeds, self._setup.before_layer)
 
         def use() -> None:
             self._decoder, self._gpu_weights, self._is_loaded = decoder, on_gpu, True

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kvtier.actors.model.adapters import Adapter, Factors, Mix
 from kvtier.actors.model.batch import Chunk
@@ -69,6 +70,9 @@ class Transformers:
             raise ModelError(f"kvtier cannot serve {type(model).__name__}: {reason}") from error
         if old and (engine.layout.spec != old.layout.spec or _shapes(model) != _shapes(self.module)):
             raise ModelError(f"{folder} is another kind of model: its layers differ")
+        for module in model.modules() if setup.placement.device.type == "cpu" else ():
+            if isinstance(module, GradientCheckpointingLayer):  # as nearly every model's layers are
+                module.register_forward_pre_hook(lambda *_: setup.before_layer())
 
         def use() -> None:
             self._engine, self._linears = engine, None

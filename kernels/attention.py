@@ -26,7 +26,7 @@ from kvtier.kernels import native
 _FLASH_QUERIES = 256
 _PRODUCT_QUERIES = 128
 _PROBE_KEYS = 2048
-_DECODE = struct.Struct("P5q" * 4 + "4P5qP2d")  # as in c/decode.c
+_ATTENTION = struct.Struct("P5q" * 4 + "4P5qP2d")  # as in c/attention.h
 
 
 class Scoring(NamedTuple):
@@ -129,7 +129,7 @@ def attend(
     q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor, scoring: Scoring = PLAIN
 ) -> None:
     """Attention of the sequences' rows of `q`, which is `[tokens, heads, dim]`, into those of `out`."""
-    if sequences.longest_query == 1 and q.is_cpu and _decode_in_c(q, k_pool, v_pool, sequences, out, scoring):
+    if q.is_cpu and _attend_in_c(q, k_pool, v_pool, sequences, out, scoring):
         return None
     (keys, k_rows), (values, v_rows) = _vectors(k_pool), _vectors(v_pool)
     if (
@@ -179,11 +179,17 @@ def _rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[_Rows, int]
     return _Rows(last + 1, shape[1], shape[2], in_rows), step
 
 
-def _decode_in_c(
+def _attend_in_c(
     q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor, scoring: Scoring
 ) -> bool:
     """False if there is no such kernel, or none for these tensors."""
     if not (library := native.library()) or k_pool.dtype != v_pool.dtype:
+        return False
+    if sequences.longest_query == 1:
+        kernel = library.decode
+    elif q.dtype == k_pool.dtype == torch.bfloat16 and not scoring.soft_cap and _prefills_in_c(library):
+        kernel = library.prefill
+    else:
         return False
     fields: list[float] = []
     for x in q, k_pool, v_pool, out:
@@ -200,9 +206,20 @@ def _decode_in_c(
     fields += [column.data_ptr() for column in columns]
     fields += sequences.lengths.numel(), q.size(1), k_pool.size(1), k_pool.size(2), scoring.window
     fields += 0 if sinks is None else sinks.data_ptr(), scoring.factor(q.size(2)), scoring.soft_cap
-    if not library.decode(_DECODE.pack(*fields)):
-        raise MemoryError("no memory is left for a decode's attention")
+    if not kernel(_ATTENTION.pack(*fields)):
+        raise MemoryError("no memory is left for attention")
     return True
+
+
+@functools.cache
+def _prefills_in_c(library: object) -> bool:
+    """A CPU with AMX keeps torch's kernels, which use it."""
+    capabilities = torch.cpu.get_capabilities()
+    return (
+        hasattr(library, "prefill")
+        and bool(capabilities.get("avx512_bf16"))
+        and not capabilities.get("amx_bf16")
+    )
 
 
 def _decode_in_place(

@@ -16,8 +16,7 @@ TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 """As in `c/vectors.h`."""
 LANES = 16
 """The widths that the kernels take are multiples of this."""
-_ARGUMENTS = {
-    "decode": [c_char_p],
+_ARGUMENTS = {  # `decode` and `prefill` take only bytes, which need no declaring
     "copy_pages": [c_void_p, c_int64, c_char_p, c_char_p, c_int64],
     "product": [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p, c_void_p],
 }

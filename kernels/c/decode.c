@@ -5,41 +5,16 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "vectors.h"
+#include "attention.h"
 
 #define PIECE 512  // tokens
 #define BLOCK 64   // tokens, between two rescalings of the running softmax
 
-typedef struct {
-    char *data;
-    int64_t type, dim, strides[3];  // in elements: of a page, a head and a token, or of a row and a head
-} Tensor;
-
-typedef struct {
-    Tensor q, k, v, out;
-    const int32_t *query_starts, *lengths, *page_starts, *pages;
-    int64_t sequences, heads, kv_heads, page_size, window;
-    const float *sinks;
-    double scale, soft_cap;
-} Decode;
-
 // For each query head, a piece leaves its weighted values, its greatest score and the sum of its weights.
-INLINE int64_t partial_floats(const Decode *d) { return d->v.dim + 2; }
+INLINE int64_t partial_floats(const Attention *d) { return d->v.dim + 2; }
 
-INLINE int64_t first_seen(const Decode *d, int64_t sequence) {
+INLINE int64_t first_seen(const Attention *d, int64_t sequence) {
     return d->window && d->lengths[sequence] > d->window ? d->lengths[sequence] - d->window : 0;
-}
-
-// The addresses of `count` tokens. The last is repeated up to `padded`, as what lies beyond may be NaN.
-static void locate(const Decode *d, const Tensor *pool, int64_t sequence, int64_t head, int64_t first,
-                   int64_t count, int64_t padded, const char **rows) {
-    const int32_t *page = d->pages + d->page_starts[sequence] + first / d->page_size;
-    int64_t size = size_of(pool->type), at = 0;
-    for (int64_t offset = first % d->page_size; at < count; offset = 0, page++) {
-        const char *base = pool->data + (*page * pool->strides[0] + head * pool->strides[1]) * size;
-        for (; offset < d->page_size && at < count; offset++) rows[at++] = base + offset * pool->strides[2] * size;
-    }
-    for (; at < padded; at++) rows[at] = rows[at - 1];
 }
 
 // The processor's own prefetcher loses its way at each page.
@@ -47,7 +22,7 @@ INLINE void fetch(const char *row, int64_t at, int type) {
     if (at * size_of(type) % 64 == 0) __builtin_prefetch(row + at * size_of(type), 0, 2);
 }
 
-INLINE void attend_piece(const Decode *d, int64_t sequence, int64_t head, int64_t first, float *partial,
+INLINE void attend_piece(const Attention *d, int64_t sequence, int64_t head, int64_t first, float *partial,
                          int type, int64_t k_dim, int64_t v_dim) {
     int64_t group = d->heads / d->kv_heads, count = least(PIECE, d->lengths[sequence] - first);
     int64_t width = partial_floats(d), padded = (count + BLOCK - 1) / BLOCK * BLOCK + BLOCK;
@@ -119,7 +94,7 @@ INLINE void attend_piece(const Decode *d, int64_t sequence, int64_t head, int64_
     }
 }
 
-static void attend_any_piece(const Decode *d, int64_t sequence, int64_t head, int64_t first, float *partial) {
+static void attend_any_piece(const Attention *d, int64_t sequence, int64_t head, int64_t first, float *partial) {
     switch (d->k.type) {  // so that each type gets loops of its own
         case FLOAT32: return attend_piece(d, sequence, head, first, partial, FLOAT32, d->k.dim, d->v.dim);
         case FLOAT16: return attend_piece(d, sequence, head, first, partial, FLOAT16, d->k.dim, d->v.dim);
@@ -128,7 +103,7 @@ static void attend_any_piece(const Decode *d, int64_t sequence, int64_t head, in
 }
 
 // `partial` is this head's in the sequence's first piece.
-static void join_pieces(const Decode *d, int64_t sequence, int64_t head, const float *partial, int64_t pieces) {
+static void join_pieces(const Attention *d, int64_t sequence, int64_t head, const float *partial, int64_t pieces) {
     int64_t dim = d->v.dim, step = d->heads * partial_floats(d);
     float sink = d->sinks ? d->sinks[head] : -INFINITY, top = sink;
     for (int64_t p = 0; p < pieces; p++) top = fmaxf(top, partial[p * step + dim]);
@@ -144,7 +119,7 @@ static void join_pieces(const Decode *d, int64_t sequence, int64_t head, const f
 }
 
 // Returns 0 if memory ran out. It runs on the calling thread's team of torch's own OpenMP.
-int decode(const Decode *d) {
+int decode(const Attention *d) {
     int64_t *starts = calloc(d->sequences + 1, sizeof *starts), width = partial_floats(d);
     if (!starts) return 0;
     for (int64_t s = 0; s < d->sequences; s++)

@@ -66,7 +66,7 @@ class Streamer:
 
 def _describe(source: NDArray[Any], target: NDArray[Any]) -> list[int]:
     """A `Block` of `c/pages.c`, whose loops follow the source's memory. Empty if two loops are too few."""
-    run, loops = source.itemsize, []
+    run, loops = source.itemsize, list[tuple[int, int, int]]()
     axes = zip(source.strides[1:], target.strides[1:], source.shape[1:], strict=True)
     for source_stride, target_stride, count in sorted(axis for axis in axes if axis[2] != 1):
         if source_stride == target_stride == run and not loops:

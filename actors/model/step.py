@@ -53,7 +53,7 @@ class Step:
             pages.extend(chunk.pages[:count])
         if len(pages) < needed.sum() or (counts < np.maximum(1, wanted)).any():
             lacks = np.array([len(chunk.pages) for chunk in chunks]) < needed
-            chunk = chunks[(lacks | (counts < np.maximum(1, wanted))).argmax()]
+            chunk = chunks[int((lacks | (counts < np.maximum(1, wanted))).argmax())]
             raise ValueError(
                 f"a chunk of {len(chunk.tokens)} tokens at {chunk.start} cannot have "
                 f"{len(chunk.pages)} pages and {chunk.wanted_rows} positions to score"

@@ -12,7 +12,8 @@ BOTH = pytest.mark.parametrize("shapes", [DECODES, PREFILLS], ids=["decode", "pr
 WIDE_VARIANTS = pytest.mark.parametrize(
     "variant",
     [
-        *VARIANTS[:6],
+        {"scale": 0.3},
+        *VARIANTS[1:6],
         {"page_size": 1, "heads": (7, 1), "dim": 80},
         {"page_size": 64, "heads": (3, 3), "dim": 128, "kv": torch.bfloat16},
         {"v_dim": 48, "scale": 0.1, "window": 700, "soft_cap": 5.0, "sinks": True},

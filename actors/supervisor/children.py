@@ -174,7 +174,9 @@ class Actor:
         finally:
             listening.cancel()
             numbers_writer.close()
-            self._writer.close()
+            self._writer.transport.abort()
+            with contextlib.suppress(ConnectionError):  # or asyncio may log it, as never retrieved
+                await self._writer.wait_closed()
 
     async def _listen(self, messages: asyncio.StreamReader) -> None:
         stream = msgpack.Unpacker()

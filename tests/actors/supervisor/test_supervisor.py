@@ -249,7 +249,7 @@ def test_sigkill_of_the_supervisor_leaves_no_orphan_not_even_a_frozen_one(tmp_pa
 )
 def test_a_failure_during_the_start_ends_it_with_one_line(tmp_path, fault, ranks, line):
     stub = Stub(tmp_path, fault, "dawdle-scheduler0", tp_size=ranks)
-    assert stub.fail_to_start() == f"kvtier serve: {line}"
+    assert stub.fail_to_start() == f"kvtier serve: {line}", stub.log
     assert "Traceback" not in stub.log
 
 

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import logging
 from ctypes import c_char_p, c_int64, c_void_p
 from importlib.util import find_spec
 
 import torch
+
+log = logging.getLogger(__name__)
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 """As in `c/vectors.h`."""
@@ -28,7 +31,11 @@ def library(instructions: str = "") -> ctypes.CDLL | None:
     found = find_spec(f"{__package__}._{instructions or torch.backends.cpu.get_cpu_capability().lower()}")
     if not (found and found.origin):
         return None
-    loaded = ctypes.CDLL(found.origin)  # after torch, so that both use one OpenMP and one team of threads
-    for name, arguments in _ARGUMENTS.items():
-        getattr(loaded, name).argtypes = arguments
+    try:
+        loaded = ctypes.CDLL(found.origin)  # after torch, so that both use one OpenMP and one team of threads
+        for name, arguments in _ARGUMENTS.items():
+            getattr(loaded, name).argtypes = arguments
+    except (OSError, AttributeError) as error:
+        log.warning("running slower, without the C kernels; installing kvtier anew may help: %s", error)
+        return None
     return loaded

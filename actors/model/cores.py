@@ -39,9 +39,9 @@ class Team:
         self.most = self.free = most
         self._won, self._rest_s = 1, _FIRST_REST_S
 
-    def size(self, may_try: bool) -> int:
+    def size(self) -> int:
         size = max(1, min(self.most, max(self.free, self._won)))
-        return min(self.most, 2 * size) if may_try and self._rest_s <= 0 else size
+        return min(self.most, 2 * size) if self._rest_s <= 0 else size
 
     def stepped(self, size: int, took_s: float, waited_s: float | None) -> None:
         """`waited_s` is how long all threads together stood in line, if there were more than free cores."""
@@ -50,8 +50,8 @@ class Team:
         elif waited_s <= _TOLERATED_CORES * took_s:
             self._won, self._rest_s = size, self._rest_s - took_s
         else:
-            self._won = math.floor(size - waited_s / took_s)
-            self._rest_s = max(_REST_S, _REST_STEPS * took_s)
+            has_tried, self._won = size > self._won, math.floor(size - waited_s / took_s)
+            self._rest_s = max(_REST_S, _REST_STEPS * took_s) if has_tried else _FIRST_REST_S
 
 
 class Cores:
@@ -59,7 +59,7 @@ class Cores:
 
     def __init__(self, most: int, ranks: int, family: Callable[[], Iterable[int]]) -> None:
         self._team, self._ranks, self._family = Team(most), ranks, family
-        self._cpus = os.sched_getaffinity(0)
+        self._cpus = {f"cpu{number}" for number in os.sched_getaffinity(0)}
         self._size, self._stepped_s, self._freed_s = most, 0.0, 0.0
         self._checked_s, self._checked_waited_s = math.inf, math.nan
         # A glance is believed once for each rival, or one that often pauses would keep passing for gone.
@@ -90,7 +90,7 @@ class Cores:
                 break
             self._pauses = _LATER_PAUSES
             time.sleep(_PAUSE_S)  # it may be winding down, or be a thread that has brought the request
-        self._use(size := team.size(may_try=not was_idle))
+        self._use(size := team.size())
         began_s, waited_s = time.monotonic(), _waited_s() if size > max(1, team.free) else None
         self._checked_s, self._checked_waited_s = began_s, math.nan
         yield
@@ -131,9 +131,11 @@ class Cores:
 
     def _busy_s(self) -> float:
         """Work that is nicer than this process gives way to it."""
-        is_nice = os.nice(0) > 0
-        times = (each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus)
-        return sum(each.user + each.system + each.nice * is_nice for each in times)
+        is_nice, ticks = os.nice(0) > 0, 0
+        for name, *counts in map(str.split, Path("/proc/stat").read_text().splitlines()):
+            if name in self._cpus:  # psutil drops the numbers, though offline CPUs leave gaps
+                ticks += int(counts[0]) + int(counts[1]) * is_nice + int(counts[2])
+        return ticks / os.sysconf("SC_CLK_TCK")
 
     def _own_s(self) -> dict[int, float]:
         seconds = {}

@@ -62,6 +62,7 @@ class Runner:
         self._pages = self._context_length = 0
         self.around_step: Callable[[], AbstractContextManager[None]] = nullcontext
         self.before_layer: Callable[[], None] = lambda: None
+        self.is_writing_trace = False
         self._adapters: dict[str, Factors] = {}
         try:
             self._use_device()
@@ -166,7 +167,9 @@ class Runner:
             result = finish(self._run(step))
         self._ranks.fence()
         if profile:
+            self.is_writing_trace = True
             profile.after_step()
+            self.is_writing_trace = False
         return result
 
     def _run(self, step: Step) -> Iterator[Tensor]:

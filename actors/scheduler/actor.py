@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import faulthandler
 import logging
+import os
 import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -120,7 +121,8 @@ async def run(link: Link) -> None:
         asyncio.get_running_loop().run_in_executor, ThreadPoolExecutor(1, "kvtier-model")
     )
     cores = None
-    if placement.device.type == "cpu" and link.threads > 1 and sys.platform == "linux":
+    may_adapt = sys.platform == "linux" and os.environ.get("OMP_DYNAMIC", "").lower() != "false"
+    if placement.device.type == "cpu" and link.threads > 1 and may_adapt:
         ranks = link.local_ranks * settings.dp_size
         cores = Cores(link.threads, ranks, lambda: (each.pid for each in link.cluster.processes))
         cores.watch()
@@ -144,7 +146,12 @@ async def run(link: Link) -> None:
 
     def step(chunks: list[Chunk]) -> asyncio.Future[list[Outcome]]:
         """It ends only when every rank's share has, so this one watch serves them all."""
-        return watched(on_model_thread(runner.step, chunks), settings.watchdog_timeout, hung)
+        return watched(
+            on_model_thread(runner.step, chunks),
+            settings.watchdog_timeout,
+            hung,
+            lambda: runner.is_writing_trace,
+        )
 
     batcher = Batcher(
         settings.page_size,

@@ -11,8 +11,10 @@ T = TypeVar("T")
 _TICKS = 10
 
 
-def watched(step: asyncio.Future[T], timeout_s: float, hung: Callable[[], None]) -> asyncio.Future[T]:
-    """Calls `hung` if `step` has not ended in time.
+def watched(
+    step: asyncio.Future[T], timeout_s: float, hung: Callable[[], None], is_excused: Callable[[], bool] = bool
+) -> asyncio.Future[T]:
+    """Calls `hung` if `step` has not ended in time, apart from the time for which it `is_excused`.
 
     The time is counted in ticks, so a process that is suspended loses one, however long it sleeps.
     """
@@ -21,8 +23,8 @@ def watched(step: asyncio.Future[T], timeout_s: float, hung: Callable[[], None])
 
     def tick(left: int) -> None:
         nonlocal timer
-        if left:
-            timer = loop.call_later(timeout_s / _TICKS, tick, left - 1)
+        if (excused := is_excused()) or left:
+            timer = loop.call_later(timeout_s / _TICKS, tick, _TICKS - 1 if excused else left - 1)
         elif not step.done():
             hung()
 

@@ -39,6 +39,8 @@ SELECT 1 FROM (
     SELECT length, count(*) AS count, max(number) + 1 AS bound FROM slots GROUP BY 1
     UNION ALL SELECT length, slots, slots FROM lengths)
 GROUP BY length, count, bound HAVING count(*) != 2"""
+_WRONG_BOUNDS = """
+SELECT 1 FROM lengths WHERE slots IS NOT (SELECT max(number) + 1 FROM slots WHERE length = lengths.length)"""
 
 
 class Index:
@@ -68,7 +70,7 @@ class Index:
         is_small = os.stat(self._path).st_size < _CHECKED_INDEX_BYTES
         if is_small and self._read("PRAGMA integrity_check(1)") != [("ok",)]:
             raise sqlite3.DatabaseError("the index fails its integrity check")
-        if is_small and self._read(_WRONG_TOTALS):
+        if self._read(_WRONG_TOTALS if is_small else _WRONG_BOUNDS):
             raise sqlite3.DatabaseError("the index's totals are wrong")
         stored = [value for (value,) in self._read("SELECT capacity FROM store")]
         capacity = capacity or max(filter(lambda value: type(value) is int, stored), default=default_capacity)

@@ -150,9 +150,15 @@ class Admission:
             demotion.make_room(self.promised - max(0, lease.promised - step))
 
     def _load_early(self, lease: Lease, tail: Node, run: list[Node]) -> None:
-        """Move up what has arrived, while the rest is read. The lease neither holds it nor waits for it."""
-        tiers = self._tiers
-        if lease.resume or any(node.job for node in run):
+        """Move up what has arrived, while the rest is read. The lease neither holds it nor waits for it.
+
+        So only where nothing presses: a page that is on the device is the first that a full host gives up,
+        and then one eviction would have it read again.
+        """
+        tiers, read = self._tiers, lease.job
+        is_last = read is not None and read.start + read.count >= min(lease.stored_to, lease.limit)
+        is_alone = self._options.host_tier and len(self.pending) == 1
+        if lease.resume or not (is_last and is_alone) or any(node.job for node in run):
             return
         tiers.pin(tail)
         if self._wanted(lease, lease.stored_to) - tail.end <= self._room():

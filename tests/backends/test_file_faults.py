@@ -3,10 +3,12 @@ import os
 import random
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +18,7 @@ import pytest
 from kvtier.backends import BackendError
 from kvtier.backends.file import store as file
 from kvtier.backends.slots.batched import BatchedSlotFiles
-from support.stores import LENGTH, chain, content, disk_bytes, fetch, keys_of
+from support.stores import LENGTH, chain, content, disk_bytes, fetch, keys_of, open_file
 
 CAPACITY = 2_000_000
 # Puts a chain, and kills itself in its n-th write to a slot file or n-th cut of one, half done.
@@ -338,3 +340,19 @@ def test_a_damaged_index_costs_misses_and_not_the_start(open_store, path, monkey
         assert all(store.put(later[:4]) + fetch(store, later[:4])), seed
         store.close()
         assert disk_bytes(path) <= 400_000, seed
+
+
+@pytest.mark.parametrize("checked_bytes", [0, 32 << 20], ids=["large", "small"])
+@pytest.mark.parametrize("slots", [2, "x"])
+def test_an_index_with_a_wrong_count_of_slots_starts_empty(tmp_path, monkeypatch, checked_bytes, slots):
+    monkeypatch.setattr("kvtier.backends.file.index._CHECKED_INDEX_BYTES", checked_bytes)
+    values = chain("a", 10)
+    with closing(open_file(tmp_path)) as store:
+        store.put(values)
+    with closing(open_file(tmp_path)) as store:
+        assert all(store.exists([value.key for value in values]))
+    with closing(sqlite3.connect(next(tmp_path.rglob("index.sqlite")))) as db, db:
+        db.execute("UPDATE lengths SET slots = ?", [slots])
+    with closing(open_file(tmp_path)) as store:
+        assert not any(store.exists([value.key for value in values]))
+        assert all(store.put(values))

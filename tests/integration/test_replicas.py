@@ -142,3 +142,18 @@ def test_new_weights_reach_every_replica(cluster):
     replies = cluster.post("/generate", body).json()
     assert set(map(replica, replies)) == {0, 1}
     assert [reply["output_ids"] for reply in replies] == [reference(new, tokens, 3)[0] for tokens in prompts]
+
+
+def test_streams_without_log_probs_have_the_tokens_of_whole_replies_with_them(cluster):
+    def streamed(seed):
+        sampling = {"max_new_tokens": 70, "temperature": 0} | LONG
+        body = {"input_ids": prompt(20, seed), "sampling_params": sampling, "stream": True}
+        with cluster.open("POST", "/generate", body) as reply:
+            return [json.loads(line[6:])["output_ids"] for line in reply if line.startswith(b"data: {")]
+
+    with ThreadPoolExecutor(6) as threads:
+        streams = list(threads.map(streamed, range(6)))
+    for seed, events in enumerate(streams):
+        whole = cluster.generate(prompt(20, seed), 70, LONG)["output_ids"]
+        assert events[-1] == whole
+        assert all(event == whole[: len(event)] for event in events)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from kvtier.actors.model.batch import Profiling
-from kvtier.actors.tokenizer.bodies import Body, Count, Rid
+from kvtier.actors.tokenizer.bodies import Body, Count
 from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.service import Service
@@ -25,9 +25,9 @@ class _Start(Body):
         ("profile_by_stage", "merge_profiles", "detailed_annotations"), False
     )
 
-    output_dir: Rid | None = None
+    output_dir: str | None = Field(default=None, max_length=1024, pattern=r"^[^\x00]*$")
     start_step: Count = 0
-    num_steps: int = Field(default=1000, ge=1, le=10000)  # a trace stays in memory until it ends
+    num_steps: int = Field(default=100, ge=1, le=1000)  # each takes about 5 MB until the trace is written
     activities: list[Literal["CPU", "GPU", "MEM"]] = Field(default=["CPU", "GPU"], max_length=3)
     with_stack: bool = False
     record_shapes: bool = False

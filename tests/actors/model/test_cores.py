@@ -17,7 +17,7 @@ def run(team, seconds, granted):
     """The time spent at each size, where the kernel grants so many cores. A thread too many costs a lot."""
     spent = {}
     while sum(spent.values()) < seconds:
-        size = team.size(may_try=True)
+        size = team.size()
         took_s = 0.5 if size > granted else 0.05
         team.stepped(size, took_s, max(0, size - granted) * took_s if size > max(1, team.free) else None)
         spent[size] = spent.get(size, 0) + took_s
@@ -27,16 +27,16 @@ def run(team, seconds, granted):
 def test_a_team_takes_the_free_cores_and_at_least_one():
     team = Team(8)
     for team.free, size in (20, 8), (8, 8), (3, 3), (0, 1), (-1, 1):
-        assert team.size(may_try=False) == size
+        assert team.size() == size
 
 
-def test_tries_against_an_equal_rival_cost_little_and_never_a_first_step():
+def test_tries_against_an_equal_rival_cost_little():
     team = Team(2)
     team.free = 1
     spent = run(team, 600, granted=1.4)
     assert 0 < spent[2] < 0.025 * spent[1]
     team.stepped(1, 1000, None)
-    assert (team.size(may_try=False), team.size(may_try=True)) == (1, 2)
+    assert team.size() == 2
 
 
 def test_a_team_that_the_kernel_prefers_wins_its_cores_and_gives_them_up():
@@ -44,8 +44,16 @@ def test_a_team_that_the_kernel_prefers_wins_its_cores_and_gives_them_up():
     team.free = 0
     for granted in 12, 16, 3:
         run(team, 60, granted)
-        assert team.size(may_try=False) == granted
         assert run(team, 200, granted)[granted] > 190
+
+
+def test_a_team_that_has_won_its_cores_soon_makes_up_for_a_hiccup():
+    team = Team(16)
+    team.free = 0
+    run(team, 60, 16)
+    for _ in range(10):
+        team.stepped(team.size(), 0.05, 0.015)
+        assert run(team, 5, 16)[16] > 2.5
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -17,6 +17,8 @@ BACKEND = "/hicache/storage-backend"
 OPEN = {"/", "/health", "/health_generate", "/metrics"}
 ADMIN = {"/cache/drain", "/flush_cache", f"{BACKEND}/clear", "/update_weights_from_disk", "/freeze_gc"}
 ADMIN |= {
+    "/start_profile",
+    "/stop_profile",
     "/load_lora_adapter",
     "/unload_lora_adapter",
     "/tenants",

@@ -48,11 +48,11 @@ def test_a_profile_skips_steps_and_ends_by_itself(cluster, tmp_path):
     ("body", "cause"),
     [
         ({"profile_id": "../x"}, "profile_id"),
-        ({"num_steps": 10001}, "num_steps"),
+        ({"num_steps": 1001}, "num_steps"),
+        ({"output_dir": "~a\0"}, "output_dir"),
         ({"activities": ["RPD"]}, "activities"),
         ({"merge_profiles": True}, "merge_profiles"),
         ({"output_dir": __file__}, "cannot be written"),
-        ({"output_dir": "a\0b"}, "cannot be written"),
     ],
 )
 def test_a_bad_profile_is_refused(cluster, body, cause):

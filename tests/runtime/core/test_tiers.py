@@ -46,6 +46,13 @@ def test_pages_move_up_while_later_ones_are_still_read():
     rig.assert_idle()
 
 
+@pytest.mark.parametrize("host", [{"host_pages": 16, "staging": True}, {"host_pages": 8}], ids=str)
+def test_nothing_moves_up_early_where_the_host_could_not_keep_it(host):
+    rig = Rig(storage=True, **host)
+    half_read(rig)
+    assert rig.in_memory(A) == (0, 5)
+
+
 def test_nothing_moves_up_early_for_a_request_that_would_not_fit():
     rig = Rig(host_pages=16, storage=True)
     rig.wait(rig.admit(rig.open(B[:2])))

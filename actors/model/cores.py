@@ -61,7 +61,7 @@ class Cores:
         self._team, self._ranks, self._family = Team(most), ranks, family
         self._cpus = {f"cpu{number}" for number in os.sched_getaffinity(0)}
         self._size, self._stepped_s, self._freed_s = most, 0.0, 0.0
-        self._checked_s, self._checked_waited_s = math.inf, math.nan
+        self._planned, self._checked_s, self._checked_waited_s = 0, math.inf, math.nan
         # A glance is believed once for each rival, or one that often pauses would keep passing for gone.
         self._may_glance, self._pauses = True, _FIRST_PAUSES
 
@@ -92,9 +92,9 @@ class Cores:
             time.sleep(_PAUSE_S)  # it may be winding down, or be a thread that has brought the request
         self._use(size := team.size())
         began_s, waited_s = time.monotonic(), _waited_s() if size > max(1, team.free) else None
-        self._checked_s, self._checked_waited_s = began_s, math.nan
+        self._planned, self._checked_s, self._checked_waited_s = size, began_s, math.nan
         yield
-        self._stepped_s, self._checked_s = time.monotonic(), math.inf
+        self._stepped_s, self._planned, self._checked_s = time.monotonic(), 0, math.inf
         took_s = self._stepped_s - began_s
         if waited_s is not None:
             waited_s = max(_waited_s() - waited_s, (size - self._size) * took_s)
@@ -102,7 +102,14 @@ class Cores:
         self._sees_rival(own=self._size)
 
     def check(self) -> None:
-        """Within a step, which a rival that has just begun would make ten times as long."""
+        """Within a step, which a rival that has just begun would make twenty times as long.
+
+        It may be only our own controller, with a few pages to write. So they return when it rests, once.
+        """
+        if self._size < self._planned and self._share(_runnable() - self._size) >= self._planned:
+            self._use(self._planned)
+            self._team.free, self._planned = max(self._team.free, self._size), 0
+            self._checked_s, self._checked_waited_s = time.monotonic(), _waited_s()
         if self._size > 1 and (took_s := (now_s := time.monotonic()) - self._checked_s) > _CHECK_S:
             waited_s = _waited_s()
             if (lost_cores := (waited_s - self._checked_waited_s) / took_s) > _SHARED_CORE:

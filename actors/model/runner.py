@@ -109,7 +109,10 @@ class Runner:
             self._check(step, together)
             if self._ranks.size > 1:
                 self._ranks.command(_Command.STEP, step.pack())
-            for place, outcome in zip(places, self._pass(step, partial(finish, together)), strict=True):
+            made = self._pass(step, partial(finish, together))
+            if places == list(range(len(chunks))):
+                return made
+            for place, outcome in zip(places, made, strict=True):
                 results[place] = outcome
         return results
 

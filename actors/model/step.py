@@ -40,7 +40,7 @@ class Step:
     @classmethod
     def of(cls, chunks: Sequence[Chunk], page_size: int) -> Self:
         counts, starts, wanted = (
-            np.array(column, np.int64)
+            np.fromiter(column, np.int64, len(chunks))
             for column in (
                 [len(chunk.tokens) for chunk in chunks],
                 [chunk.start for chunk in chunks],

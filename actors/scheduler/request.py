@@ -204,18 +204,20 @@ class Request:
 
     def cruise_on(self, chunk: Chunk, token: int) -> bool:
         """`advance` after its `cruise`, which becomes the next. False, and nothing is done, at its end."""
-        if self.finish or self.computed + 1 >= self._last or token in self.generate.stop_token_ids:
+        place = self.computed + 1
+        if self.finish or place >= self._last or token in self.generate.stop_token_ids:
             return False
         self.tokens.append(token)
-        self.computed = chunk.start = self.computed + 1
+        self.computed = chunk.start = place
         chunk.tokens = (token,)
         return True
 
     def drawn(self) -> int | None:
         """In place of its `output`, if that would be one token and no other news."""
-        if self._sent and self._sent + 1 == self.output_tokens and not (self.finish or self._scored):
-            self._sent += 1
-            return self.tokens[-1]
+        sent, tokens = self._sent, self.tokens
+        if sent and self.prompt_tokens + sent + 1 == len(tokens) and not (self.finish or self._scored):
+            self._sent = sent + 1
+            return tokens[-1]
         return None
 
     def output(self) -> Output:

@@ -88,20 +88,23 @@ def test_a_busy_process_costs_a_thread_unless_it_is_family_or_has_just_ended(mon
 
 @pytest.mark.parametrize(("waiting_cores", "left"), [(0.1, 4), (0.5, 3), (2, 2)])
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_a_step_gives_up_threads_that_begin_to_stand_in_line(monkeypatch, waiting_cores, left):
-    clock, sizes = SimpleNamespace(now=100.0), []
+def test_a_step_gives_up_threads_while_they_stand_in_line(monkeypatch, waiting_cores, left):
+    clock, sizes = SimpleNamespace(now=100.0, runnable=1000), []
     monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(cores, "_waited_s", lambda: clock.now * waiting_cores)
-    monkeypatch.setattr(cores, "_runnable", lambda: 1000)
+    monkeypatch.setattr(cores, "_runnable", lambda: clock.runnable)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
     monkeypatch.setattr(torch, "set_num_threads", sizes.append)
     watcher = Cores(4, 1, list)
     with watcher.step():
         for _ in range(2):
             clock.now += 0.05
             watcher.check()
+        clock.runnable = left
+        watcher.check()
     clock.now += 0.05
     watcher.check()  # outside a step
-    assert sizes == ([] if left == 4 else [left])
+    assert sizes == ([] if left == 4 else [left, 4])
 
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel keeps no such counters")

@@ -72,9 +72,7 @@ class Format:
     ) -> list[str]:
         """Of these pages' records, page by page."""
         names = map(self._seal.name, hashes) if self._seal else hashes
-        return [
-            records.record_key(prefix, name, first_layer, layers, head) for name in names for head in heads
-        ]
+        return records.record_keys(prefix, names, first_layer, layers, heads)
 
     def body_bytes(self, payload_bytes: int, exact: bool) -> int:
         """The length of what follows the header."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import struct
+from collections.abc import Iterable
 
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
@@ -36,8 +37,12 @@ def prefix_of(key: str) -> str:
     return f"{KEY_ROOT}{key.removeprefix(tenant_of(key) or KEY_ROOT).partition('/')[0]}/"
 
 
-def record_key(prefix: str, page_hash: bytes | bytearray, first_layer: int, layers: int, head: int) -> str:
-    return f"{prefix}{page_hash.hex()}/{first_layer}-{first_layer + layers - 1}/{head}"
+def record_keys(
+    prefix: str, hashes: Iterable[bytes | bytearray], first_layer: int, layers: int, heads: Iterable[int]
+) -> list[str]:
+    """Page by page."""
+    ends = [f"/{first_layer}-{first_layer + layers - 1}/{head}" for head in heads]
+    return [page + end for page in [prefix + each.hex() for each in hashes] for end in ends]
 
 
 def make_header(key: str, payload: memoryview, born_unix_s: float = 0.0) -> bytes:

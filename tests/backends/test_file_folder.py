@@ -7,7 +7,7 @@ import pytest
 
 from kvtier.backends import BackendError, Context
 from kvtier.backends.registry import open_backend
-from kvtier.runtime.store.records import HEADER_BYTES, is_intact, model_prefix, record_key
+from kvtier.runtime.store.records import HEADER_BYTES, is_intact, model_prefix, record_keys
 from support.stores import chain, content, fetch
 
 
@@ -83,9 +83,7 @@ def test_an_unusable_path_is_named(open_store, path):
 def test_a_store_of_format_1_can_be_read_and_written(open_store, path):
     shutil.copytree(Path(__file__).parents[1] / "fixtures" / "store-v1", path)
     store = open_store(None)
-    keys = [
-        record_key(model_prefix("fixture", "tag"), bytes([p]) * 32, 0, 2, h) for p in (0, 1) for h in (0, 1)
-    ]
+    keys = record_keys(model_prefix("fixture", "tag"), [bytes([p]) * 32 for p in (0, 1)], 0, 2, [0, 1])
     targets = [[memoryview(bytearray(HEADER_BYTES)), memoryview(bytearray(100))] for _ in keys]
     assert all(store.get(keys, targets))
     for key, (header, payload) in zip(keys, targets, strict=True):

@@ -1,9 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvtier.runtime.store.records import HEADER_BYTES, is_intact, make_header, model_prefix, record_key
+from kvtier.runtime.store.records import HEADER_BYTES, is_intact, make_header, model_prefix, record_keys
 
-KEY = record_key(model_prefix("model", ""), bytes(32), 4, 2, 1)
+[KEY] = record_keys(model_prefix("model", ""), [bytes(32)], 4, 2, [1])
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 

@@ -31,6 +31,7 @@ from kvtier.actors.scheduler.watchdog import watched
 from kvtier.actors.wire.link import Failed, Link, StartError
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError
+from kvtier.runtime.pools.host import keep_freed_memory
 
 if TYPE_CHECKING:
     from kvtier.actors.scheduler.images import Images
@@ -127,6 +128,8 @@ async def run(link: Link) -> None:
         cores = Cores(link.threads, ranks, lambda: (each.pid for each in link.cluster.processes))
         cores.watch()
     runner, cache = await on_model_thread(_start, link, facts, placement, context_length)
+    if placement.device.type == "cpu":
+        keep_freed_memory()  # only now, so that what loading needed has gone back
     if cores:
         runner.around_step, runner.before_layer = cores.step, cores.check
     if link.rank:

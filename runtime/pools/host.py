@@ -26,6 +26,9 @@ _MPOL_PREFERRED = 1
 _SYS_MBIND = {"x86_64": 237, "aarch64": 235}
 _STREAMING_TUNABLE = "glibc.cpu.x86_non_temporal_threshold"
 _STREAMING_BYTES = 256 << 10  # below most pages, and above the model's own copies, which it reads next
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+# A thread's heaps are of 64 MiB, and an empty one stays only if the pad is as large.
+_HEAP_OPTIONS = {_M_TRIM_THRESHOLD: 256 << 20, _M_TOP_PAD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -76,6 +79,19 @@ def streaming_copy_environment(environment: Mapping[str, str]) -> dict[str, str]
     if _STREAMING_TUNABLE not in tunables:
         tunables = f"{tunables}:{_STREAMING_TUNABLE}={_STREAMING_BYTES:#x}".lstrip(":")
     return {**environment, "GLIBC_TUNABLES": tunables}
+
+
+def keep_freed_memory() -> None:
+    """Or glibc returns a layer's activations to the kernel, and the next layer faults them in again.
+
+    A user's own options for malloc stand.
+    """
+    is_tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
+        f"MALLOC_{name}_" in os.environ for name in ("TRIM_THRESHOLD", "TOP_PAD", "MMAP_THRESHOLD")
+    )
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        for option, size_bytes in _HEAP_OPTIONS.items():
+            _libc.mallopt(option, size_bytes)
 
 
 def create_shared(size_bytes: int) -> int:

@@ -1,6 +1,8 @@
 import mmap
 import os
+import platform
 import resource
+import subprocess
 import sys
 
 import numpy as np
@@ -109,6 +111,31 @@ def test_memory_is_bound_to_a_node(caplog):
 def test_a_failed_binding_is_a_warning(caplog):
     assert memory.map_resident(4096, numa_node=1000) == bytes(4096)
     assert "cannot bind the host pool to NUMA node 1000" in caplog.text
+
+
+FAULTS_OF_A_LAYER = """
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from kvtier.runtime.pools.host import keep_freed_memory
+
+def layer():
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    [bytearray(1 << 20) for _ in range(100)]
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+keep_freed_memory()
+with ThreadPoolExecutor(1) as thread:
+    print([thread.submit(layer).result() for _ in range(3)][-1])
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the options are glibc's")
+@pytest.mark.parametrize(
+    "theirs", [{}, {"MALLOC_TOP_PAD_": "0"}, {"GLIBC_TUNABLES": "glibc.malloc.top_pad=0"}]
+)
+def test_freed_memory_is_used_again_without_faults_unless_the_user_tuned_malloc(theirs):
+    faults = subprocess.check_output([sys.executable, "-P", "-c", FAULTS_OF_A_LAYER], env=os.environ | theirs)
+    assert (int(faults) < 25) == (not theirs)
 
 
 def test_streaming_copies_keep_the_users_tunables():

@@ -62,8 +62,9 @@ class Cores:
         self._cpus = {f"cpu{number}" for number in os.sched_getaffinity(0)}
         self._size, self._stepped_s, self._freed_s = most, 0.0, 0.0
         self._planned, self._checked_s, self._checked_waited_s = 0, math.inf, math.nan
-        # A glance is believed once for each rival, or one that often pauses would keep passing for gone.
-        self._may_glance, self._pauses = True, _FIRST_PAUSES
+        # A rival that often pauses would keep passing for gone. So a glance is believed again only if the
+        # last cost the threads little waiting, or the machine has been quiet since.
+        self._may_glance, self._pauses, self._glanced_waited_s = True, _FIRST_PAUSES, math.nan
 
     def watch(self) -> None:
         """On the running loop, from now on: also while the model is idle, since a hit is only one step."""
@@ -78,7 +79,10 @@ class Cores:
             own_s = sum(seconds - had.get(pid, 0) for pid, seconds in own.items())
             if began_s > self._freed_s:
                 self._team.free = self._share((busy_s - was_busy_s - own_s) / (now_s - began_s))
-                if self._team.free >= self._team.most:
+                at_glance_s, self._glanced_waited_s = self._glanced_waited_s, math.nan
+                tolerated_s = _TOLERATED_CORES * (now_s - self._freed_s)
+                was_right = not math.isnan(at_glance_s) and _waited_s() - at_glance_s <= tolerated_s
+                if was_right or self._team.free >= self._team.most:
                     self._may_glance, self._pauses = True, _FIRST_PAUSES
 
     @contextmanager
@@ -115,6 +119,7 @@ class Cores:
             if (lost_cores := (waited_s - self._checked_waited_s) / took_s) > _SHARED_CORE:
                 self._use(max(1, math.floor(self._size - lost_cores + _SHARED_CORE)))
                 self._team.free, self._freed_s = min(self._team.free, self._size), now_s
+                self._glanced_waited_s = math.nan
             self._checked_s, self._checked_waited_s = now_s, waited_s
 
     def _use(self, size: int) -> None:
@@ -131,6 +136,7 @@ class Cores:
         if self._share(_runnable() - own) < team.most:
             return True
         team.free, self._freed_s, self._may_glance = team.most, time.monotonic(), False
+        self._glanced_waited_s = _waited_s()
         return False
 
     def _share(self, rivals: float) -> int:

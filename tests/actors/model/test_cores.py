@@ -57,7 +57,8 @@ def test_a_team_that_has_won_its_cores_soon_makes_up_for_a_hiccup():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_a_busy_process_costs_a_thread_unless_it_is_family_or_has_just_ended(monkeypatch):
+@pytest.mark.parametrize("only_paused", [False, True])
+def test_a_busy_process_costs_a_thread_unless_it_is_family_or_has_just_ended(monkeypatch, only_paused):
     """The machine's own counters are made up, so that no other load can show."""
     cpus, family, runnable = len(os.sched_getaffinity(0)), [], [2]
     if cpus < 2:
@@ -65,13 +66,14 @@ def test_a_busy_process_costs_a_thread_unless_it_is_family_or_has_just_ended(mon
     monkeypatch.setattr(Cores, "_busy_s", lambda self: time.monotonic())
     monkeypatch.setattr(Cores, "_own_s", lambda self: dict.fromkeys(family, time.monotonic()))
     monkeypatch.setattr(cores, "_runnable", lambda: runnable[0])
+    monkeypatch.setattr(cores, "_waited_s", lambda: time.monotonic() * only_paused)
     threads = torch.get_num_threads()
 
     async def sizes():
         watcher = Cores(cpus, 1, lambda: family)
         torch.set_num_threads(cpus)
         watcher.watch()
-        # It runs; it is not seen; it was only pausing; it is one of ours.
+        # It runs; it is not seen; it, or an agent's next tool, is not seen; it is one of ours.
         for runnable[0], family[:] in (cpus + 1, []), (1, []), (1, []), (cpus + 1, [1]):
             await asyncio.sleep(4 * cores._WINDOW_S)
             with watcher.step():
@@ -81,7 +83,7 @@ def test_a_busy_process_costs_a_thread_unless_it_is_family_or_has_just_ended(mon
         return [size async for size in sizes()]
 
     try:
-        assert asyncio.run(collect()) == [cpus - 1, cpus, cpus - 1, cpus]
+        assert asyncio.run(collect()) == [cpus - 1, cpus, cpus - only_paused, cpus]
     finally:
         torch.set_num_threads(threads)
 

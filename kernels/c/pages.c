@@ -12,7 +12,8 @@ typedef struct {
 } Block;
 
 #define LINE 64
-#define AHEAD 2048  // bytes of the next array to ask for early, until the processor's prefetcher takes over
+#define LONG_RUN 2048  // after so many bytes of one, the processor's prefetcher has taken over
+#define AHEAD 32768    // what fits its first cache
 
 INLINE void stream(char *to, const char *from, int64_t size) {
     if (((uintptr_t)to | size) % LINE) {  // a part of a line is slower to stream than to store
@@ -26,6 +27,13 @@ INLINE void stream(char *to, const char *from, int64_t size) {
         X86(stream_ps)((float *)(to + at), X86(loadu_ps)((const float *)(from + at)));
 }
 
+// How much of a block to ask for while the one before it is copied. It reaches no further than the first gap.
+INLINE int64_t ahead(const Block *b) {
+    if (b->run >= LONG_RUN) return LONG_RUN;
+    int64_t size = b->run * (b->from.inner == b->run ? b->inner : 1);
+    return least(AHEAD, size * (b->from.outer == size ? b->outer : 1));
+}
+
 void copy_pages(const Block *blocks, int64_t block_count, const int64_t *sources, const int64_t *targets,
                 int64_t pages) {
     for (int64_t p = 0; p < pages; p++) {
@@ -33,12 +41,15 @@ void copy_pages(const Block *blocks, int64_t block_count, const int64_t *sources
             int is_last = b + 1 == blocks + block_count;
             const Block *next = is_last ? blocks : b + 1;
             const char *coming = next->from.data + sources[least(p + is_last, pages - 1)] * next->from.page;
-            for (int64_t at = 0; at < least(AHEAD, next->outer * next->inner * next->run); at += LINE)
-                __builtin_prefetch(coming + at, 0, 2);
+            const char *end = coming + ahead(next);
             const char *from = b->from.data + sources[p] * b->from.page;
             char *to = b->to.data + targets[p] * b->to.page;
             for (int64_t i = 0; i < b->outer; i++, from += b->from.outer, to += b->to.outer)
-                for (int64_t j = 0; j < b->inner; j++) stream(to + j * b->to.inner, from + j * b->from.inner, b->run);
+                for (int64_t j = 0; j < b->inner; j++) {
+                    for (int64_t at = 0; at < b->run && coming < end; at += LINE, coming += LINE)
+                        __builtin_prefetch(coming);
+                    stream(to + j * b->to.inner, from + j * b->from.inner, b->run);
+                }
         }
     }
     _mm_sfence();  // until then, another core may see the old bytes

@@ -56,7 +56,7 @@ def _start(link: Link, facts: ModelFacts, placement: Placement, context_length: 
         trust_remote_code=settings.trust_remote_code,
     )
     runner = Runner(
-        link.model_folder,
+        link.weights_folder,
         facts,
         placement,
         options,

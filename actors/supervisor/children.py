@@ -77,7 +77,7 @@ class Actor:
         receive: Callable[[Actor, Any], None],
     ) -> None:
         self.role, self.rank, self.dp_rank = start.role, start.rank, start.dp_rank
-        self.incarnation, self.model_folder = start.incarnation, start.model_folder
+        self.incarnation, self.weights_folder = start.incarnation, start.weights_folder
         self.pid = 0
         self.facts: dict[str, Any] | None = None
         """None until it is ready."""

@@ -67,7 +67,7 @@ class Supervisor:
         self._actors: dict[tuple[Role, int, int], Actor] = {}  # by role, replica and rank
         self._replicas = range(settings.dp_size)
         self._incarnations = itertools.count(1)
-        self._model_folders = dict.fromkeys(modules, "")
+        self._model_folder = self._weights_folder = ""
         self._state = ClusterState(model_path=settings.model_path, tenants=tenants)
         self._adapters = self._told_adapters = [Adapters() for _ in self._replicas]
         self._tenants, self._reloads = tenants, False
@@ -82,7 +82,7 @@ class Supervisor:
         await self._require_ready()
         (reader,) = self._of("reader")
         assert reader.facts
-        self._model_folders = dict.fromkeys(self._modules, reader.facts["folder"])
+        self._model_folder = self._weights_folder = reader.facts["folder"]
         reader.kill()
         await reader.life
         self._actors.clear()
@@ -192,7 +192,8 @@ class Supervisor:
                 local_rank=rank - machine.ranks.start,
                 local_ranks=len(machine.ranks),
                 incarnation=incarnation,
-                model_folder=self._model_folders[role],
+                model_folder=self._model_folder,
+                weights_folder=self._weights_folder,
                 run_folder=self._run_folder,
                 threads=1 if role in ("tokenizer", "router") else machine.threads_per_rank,
                 cluster=self._state_for(role, replica),
@@ -252,9 +253,9 @@ class Supervisor:
                 # An update changes the weights alone: not their dtype, nor the tokenizer or the stop tokens.
                 kept = {"model_path": model_path, "load_format": "auto", "dtype": self._state.facts["dtype"]}
                 self._settings = self._settings.model_copy(update=kept)
-                self._model_folders["scheduler"] = folder
+                self._weights_folder = folder
                 for other in self._of("scheduler"):
-                    if other.facts is None and other.model_folder != folder:
+                    if other.facts is None and other.weights_folder != folder:
                         other.condemn("the weights were updated while it started")
                 self._publish()
             case StorageChanged(settings_json):

@@ -80,6 +80,7 @@ class Start:
     local_ranks: int
     incarnation: int
     model_folder: str
+    weights_folder: str
     run_folder: str
     threads: int
     cluster: ClusterState
@@ -163,6 +164,9 @@ class Link:
     incarnation: int
     is_restart: bool
     model_folder: Path
+    """That of the launch, which has the tokenizer and the image processor."""
+    weights_folder: Path
+    """That of the last weight update, or `model_folder` if there has been none."""
     run_folder: Path
     """Private, and as long-lived as the supervisor."""
     threads: int
@@ -189,7 +193,7 @@ class Link:
         self.settings = Settings.model_validate(json.loads(start.settings_json))
         self.role, self.rank, self.incarnation = start.role, start.rank, start.incarnation
         self.local_rank, self.local_ranks = start.local_rank, start.local_ranks
-        self.model_folder = Path(start.model_folder)
+        self.model_folder, self.weights_folder = Path(start.model_folder), Path(start.weights_folder)
         self.threads = start.threads
         self.listen_fd = listen_fd
         self.run_folder = Path(start.run_folder)

@@ -47,6 +47,7 @@ async def run(link):
         "settings": link.settings.model_dump(),
         "threads": link.threads,
         "folder": str(link.model_folder),
+        "weights": str(link.weights_folder),
         "endpoint": link.controller_endpoint,
     }
     (folder / f"{name}.json").write_text(json.dumps(seen))

@@ -96,12 +96,13 @@ def test_a_crash_restarts_just_what_it_must(stub, victim, restarted):
 
 
 def test_a_restarted_scheduler_gets_the_updated_weights(stub):
-    pid = stub.pids("scheduler")[0]
+    pid, launched_from = stub.pids("scheduler")[0], stub.seen("scheduler1")["folder"]
     os.kill(pid, signal.SIGUSR2)
     incarnation = eventually(lambda: (state := stub.get("/").json())["model_path"] == "new" and state)
     os.kill(pid, signal.SIGKILL)
     stub.wait_replaced("scheduler", pid)
-    assert stub.seen("scheduler1")["folder"] == str(stub.folder / "new")
+    assert stub.seen("scheduler1")["weights"] == str(stub.folder / "new")
+    assert stub.seen("scheduler1")["folder"] == launched_from != str(stub.folder / "new")
     assert stub.get("/").json()["scheduler_incarnation"] > incarnation["scheduler_incarnation"]
     assert stub.seen("scheduler1")["settings"]["dtype"] == "float32", "or the new config.json would choose"
 

@@ -119,19 +119,21 @@ def _check_vectors(*tensors: Tensor) -> None:
 
 @triton.jit
 def _to_e4m3(x):
-    """The bits of float32 values within ±448, rounded to even. Cards before sm_89 cannot convert."""
+    """The bits of float32 values within ±448 or NaN, rounded to even. Cards before sm_89 cannot convert."""
     bits = x.to(tl.int32, bitcast=True)
     size = bits & 0x7FFFFFFF
     normal = ((size + 0x7FFFF + ((size >> 20) & 1)) >> 20) - ((127 - 7) << 3)
     # The last bit of 2^14 is worth 2^-9, the step between subnormals, so the addition rounds.
     subnormal = (tl.abs(x) + 16384.0).to(tl.int32, bitcast=True) & 0xF
-    return (tl.where(tl.abs(x) < 0.015625, subnormal, normal) | ((bits >> 24) & 0x80)).to(tl.uint8)
+    rounded = tl.where(size > 0x7F800000, 0x7F, tl.where(tl.abs(x) < 0.015625, subnormal, normal))
+    return (rounded | ((bits >> 24) & 0x80)).to(tl.uint8)
 
 
 @triton.jit
 def _store(pointers, x, mask, LIMIT: tl.constexpr):
     if pointers.dtype.element_ty != x.dtype:
-        x = tl.minimum(tl.maximum(x.to(tl.float32), -LIMIT), LIMIT)
+        x = x.to(tl.float32)
+        x = tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))  # `tl.minimum` would hide a NaN
         if pointers.dtype.element_ty == tl.uint8:
             x = _to_e4m3(x)
     tl.store(pointers, x.to(pointers.dtype.element_ty), mask)
@@ -144,6 +146,7 @@ def _load(pointers, mask, dtype: tl.constexpr):
         # e4m3's bits, set in a float16, give its value over 2^8, subnormals too.
         bits = x.to(tl.uint16)
         x = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0
+        x = tl.where((bits & 0x7F) == 0x7F, float("nan"), x)
     elif pointers.dtype.element_ty == tl.float8e4nv:
         x = x.to(tl.float16)
     return x.to(dtype)

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtier.actors.model.config import ModelError, naming
+from kvtier.runtime.spec import dtype_name
 
 Factors = dict[str, tuple[Tensor, Tensor]]
 """For some of a model's matrices, a down factor `[rank, inputs]` and an up factor `[outputs, rank]`."""
@@ -70,6 +71,11 @@ class Adapter:
             tensors = peft.load_peft_weights(str(folder), "cpu")
             head = tensors.pop(_HEAD, None)
             factors = _factors(tensors)
+        if head is not None and (head.ndim != 2 or not head.is_floating_point() or head.itemsize < 2):
+            raise ModelError(
+                f"the adapter comes with an lm_head that is quantized or no matrix: "
+                f"{head.dtype}, {list(head.shape)}"
+            )
         digest = xxhash.xxh3_128(json.dumps([getattr(config, name) for name in _SHAPING]).encode())
         for name, pair in sorted(factors.items()):
             for factor in pair:
@@ -86,12 +92,19 @@ class Adapter:
         probe = torch.randn(2, self.head.shape[1], generator=torch.Generator().manual_seed(0)).to(like)
         expected = probe.cpu().float() @ self.head[rows].float().T
         rounding = max(1e-4, *(torch.finfo(each.dtype).eps for each in (like, self.head)))
-        if not torch.dist(product(probe).cpu().float(), expected) <= rounding * expected.norm():
+        error = torch.dist(product(probe).cpu().float(), expected)
+        if not error <= rounding * expected.norm() < math.inf:
             raise ModelError("the adapter comes with other weights for lm_head than this model has")
 
-    def fitted(self, matrices: Mapping[str, Matrix]) -> Factors:
-        """With the scale in the up factor. `matrices` are by each name that an adapter may use."""
+    def fitted(self, matrices: Mapping[str, Matrix], dtype: torch.dtype) -> Factors:
+        """The factors for a model that runs in `dtype`, with the scale in the up factor.
+
+        `matrices` are the model's, by each name that an adapter may use.
+        """
         fitted, bare = {}, defaultdict(list)
+        head = matrices.get("lm_head")
+        if head and self.head is not None and self.head.shape != (head.outputs, head.inputs):
+            raise ModelError(f"the adapter is for another model: its lm_head is {list(self.head.shape)}")
         for name in filter(self._targets_parameter, matrices):
             bare[name.rpartition(".")[0]].append(name)
         for name, (down, up) in self.factors.items():
@@ -105,6 +118,10 @@ class Adapter:
             if not len(down) == up.shape[1] == rank * matrix.experts:
                 raise ModelError(f"the adapter's {name} is not of rank {rank}, as its config says")
             fitted[matrix.name] = down, up * scale
+            if not _is_finite_in(dtype, *fitted[matrix.name], matrix.experts):
+                raise ModelError(
+                    f"the adapter's {name}, scaled by {scale:g}, is not finite in {dtype_name(dtype)}"
+                )
         return fitted
 
     def _targets_parameter(self, name: str) -> bool:
@@ -145,14 +162,24 @@ def _factors(tensors: dict[str, Tensor]) -> Factors:
     for key, tensor in tensors.items():
         if not (found := _FACTOR.fullmatch(key)) or tensor.ndim != 2:
             raise ModelError(f"the adapter holds {key}; only the factors of linear layers are supported")
-        if not tensor.isfinite().all():
-            raise ModelError(f"the adapter's {key} is not finite")
+        if not tensor.is_floating_point():
+            raise ModelError(f"the adapter's {key} is quantized ({tensor.dtype}), which is not supported")
         halves.setdefault(found[1], {})[found[2]] = tensor.to(torch.float32, copy=True)
     if not halves:
         raise ModelError("the adapter holds no weights")
     if halved := [name for name, pair in halves.items() if len(pair) < 2]:
         raise ModelError(f"the adapter's {halved[0]} is not two factors")
     return {name: (pair["A"].contiguous(), pair["B"].contiguous()) for name, pair in halves.items()}
+
+
+def _is_finite_in(dtype: torch.dtype, down: Tensor, up: Tensor, experts: int) -> bool:
+    """Whether both factors are, and the change that they make to each expert's matrix."""
+    if not all(factor.to(dtype).isfinite().all() for factor in (down, up)):
+        return False
+    if up.norm(dim=1).max() * down.norm(dim=0).max() <= torch.finfo(dtype).max:
+        return True  # no entry of the product is greater, so the usual adapter need not be multiplied out
+    pairs = zip(up.unflatten(1, (-1, experts)).unbind(2), down.chunk(experts), strict=True)
+    return all((own_up @ own_down).to(dtype).isfinite().all() for own_up, own_down in pairs)
 
 
 class Mix:

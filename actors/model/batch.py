@@ -137,6 +137,9 @@ class Outcome:
     """One for each of the chunk's `targets`."""
     embedding: bytes = b""
     """A model that embeds gives this in place of a token: float32, of length 1."""
+    is_finite: bool = True
+    """False if the chunk's output, a page that it filled or its checkpoint holds NaN or infinity.
+    Then the other fields are empty, and nothing that the chunk wrote may be cached."""
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.step import Ints
+
+_T = TypeVar("_T")
 
 _DEADLINE = timedelta(minutes=10)
 _IDLE = timedelta(days=36500)
@@ -68,6 +72,26 @@ class Ranks:
             torch.cuda.current_stream(self._device).synchronize()
         if self.size > 1:
             dist.barrier(self._control)
+
+    def fence_with(self, flags: Tensor) -> list[int]:
+        """A `fence` that also returns the places of the flags that any rank has set."""
+        flags = flags.to("cpu", torch.uint8)  # waits for the device
+        if self.size > 1:
+            dist.all_reduce(flags, dist.ReduceOp.MAX, self._control)
+        return flags.nonzero()[:, 0].tolist()
+
+    def all_or_none(self, what: str, work: Callable[[], _T]) -> _T:
+        """Does `work` on this rank, as the others do. If it fails on any rank, all raise ModelError."""
+        try:
+            result = work()
+        except BaseException as error:  # a panic in a library's Rust code is no Exception
+            reason = str(error) if isinstance(error, ModelError) else f"cannot load {what}: {error!r:.600}"
+            self.reports(f"!{reason}")
+            raise ModelError(reason) from error
+        for rank, report in enumerate(self.reports("")):
+            if report:
+                raise ModelError(f"rank {rank}: {report[1:]}")
+        return result
 
     def reports(self, text: str) -> list[str]:
         """Every rank's line of text, on every rank."""

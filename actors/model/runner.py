@@ -20,6 +20,7 @@ from kvtier.actors.model.adapters import Adapter, Factors
 from kvtier.actors.model.batch import Chunk, Outcome, Profiling
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.facts import ModelFacts
+from kvtier.actors.model.finite import FiniteCheck
 from kvtier.actors.model.interface import Checkpoints, Model, Options, Pools, Setup
 from kvtier.actors.model.llama.model import Llama
 from kvtier.actors.model.placement import Placement
@@ -64,6 +65,7 @@ class Runner:
         self.before_layer: Callable[[], None] = lambda: None
         self.is_writing_trace = False
         self._adapters: dict[str, Factors] = {}
+        self._finite: FiniteCheck
         try:
             self._use_device()
         except RuntimeError as error:  # NVML also counts a card whose driver is too old for this torch
@@ -91,6 +93,7 @@ class Runner:
             raise ModelError(f"the pool is on {found}, but the model is on {self._placement.device}")
         self._use_device()
         self._pages, self._context_length = len(layers[0][0]) if layers else 1, context_length
+        self._finite = FiniteCheck(layers, checkpoints, self._options.page_size, self._placement.device)
         self._progress("warming up")
         self.model.bind(layers, checkpoints, context_length)
         self._ranks.fence()
@@ -109,7 +112,9 @@ class Runner:
             self._check(step, together)
             if self._ranks.size > 1:
                 self._ranks.command(_Command.STEP, step.pack())
-            made = self._pass(step, partial(finish, together))
+            made, failed = self._pass(step, partial(finish, together))
+            for index in failed:
+                made[index] = Outcome(is_finite=False)
             if places == list(range(len(chunks))):
                 return made
             for place, outcome in zip(places, made, strict=True):
@@ -163,17 +168,23 @@ class Runner:
     def _tell(self, command: _Command, text: Path | str) -> None:
         self._ranks.command(command, np.array(list(os.fsencode(text)), np.int64))
 
-    def _pass(self, step: Step, finish: Callable[[Iterator[Tensor]], _T]) -> _T:
+    def _pass(self, step: Step, finish: Callable[[Iterator[Tensor]], _T]) -> tuple[_T, list[int]]:
+        """What `finish` makes of the step's rows, and the chunks whose KV is not finite on some rank."""
         if profile := self._profiler.profile:
             profile.before_step()
         with self.around_step():
             result = finish(self._run(step))
-        self._ranks.fence()
+            failures = self._finite.failures(step)
+        if failures is None:
+            failed = []
+            self._ranks.fence()
+        else:
+            failed = self._ranks.fence_with(failures)
         if profile:
             self.is_writing_trace = True
             profile.after_step()
             self.is_writing_trace = False
-        return result
+        return result, failed
 
     def _run(self, step: Step) -> Iterator[Tensor]:
         return self.model.run(step)
@@ -193,7 +204,7 @@ class Runner:
                 raise ValueError(f"a {name} of this step is outside 0 to {end - 1}")
 
     def _load(self, folder: Path, is_dummy: bool = False) -> None:
-        use, self.fingerprint = self._agreed(lambda: self.model.load(folder, is_dummy))
+        use, self.fingerprint = self._agreed("the weights", lambda: self.model.load(folder, is_dummy))
         use()
         self._ranks.fence()
 
@@ -202,22 +213,15 @@ class Runner:
             adapter = Adapter.read(folder)
             return self.model.fit(adapter), adapter.digest
 
-        factors, digest = self._agreed(load)
+        factors, digest = self._agreed("the adapter", load)
         self._adapters.setdefault(digest, factors)
         return digest
 
-    def _agreed(self, load: Callable[[], tuple[_T, str]]) -> tuple[_T, str]:
+    def _agreed(self, what: str, load: Callable[[], tuple[_T, str]]) -> tuple[_T, str]:
         """Loads on every rank. If one fails, or they read different weights, all raise ModelError."""
         self._use_device()
-        try:
-            loaded, fingerprint = load()
-        except (ModelError, MemoryError, RuntimeError) as error:  # torch's lack of memory is the last
-            reason = str(error) if isinstance(error, ModelError) else f"cannot load the weights: {error!r}"
-            self._ranks.reports(f"!{reason}")
-            raise ModelError(reason) from error
+        loaded, fingerprint = self._ranks.all_or_none(what, load)
         for rank, report in enumerate(self._ranks.reports(fingerprint)):
-            if report.startswith("!"):
-                raise ModelError(f"rank {rank}: {report[1:]}")
             if report != fingerprint:
                 raise ModelError(f"ranks {self._ranks.rank} and {rank} read different weights")
         return loaded, fingerprint

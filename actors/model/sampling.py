@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtier.actors.model.batch import Chunk, Outcome, Sampling, Scored
 
 _GREEDY_BELOW = 1e-5  # a smaller temperature only overflows
 _NO_DRAW = Chunk((), 0, ())
+_NOT_FINITE = -1  # in place of a token
 
 
 def outcomes(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]:
@@ -20,19 +23,21 @@ def outcomes(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]
         tokens: list[int] = []
         for logits in blocks:
             tokens += _choose(logits, chunks[len(tokens) : len(tokens) + len(logits)])
-        return list(map(Outcome, tokens))
+        return [Outcome(is_finite=False) if token == _NOT_FINITE else Outcome(token) for token in tokens]
     rows: list[tuple[int, int | None]] = []  # each one's chunk, and its target unless it is a draw
     for index, chunk in enumerate(chunks):
         rows += [(index, target) for target in [*chunk.targets, *[None] * bool(chunk.sample)]]
     inputs: list[list[Scored]] = [[] for _ in chunks]
     drawn: list[tuple[int | None, Scored | None]] = [(None, None)] * len(chunks)
+    failed: set[int] = set()
     for logits in blocks:
         block, rows = rows[: len(logits)], rows[len(logits) :]
         tokens = _choose(logits, [chunks[index] if target is None else _NO_DRAW for index, target in block])
+        failed |= {index for (index, _), token in zip(block, tokens, strict=True) if token == _NOT_FINITE}
         asked = {
             row: (chunks[index], tokens[row] if target is None else target)
             for row, (index, target) in enumerate(block)
-            if chunks[index].logprobs or target is not None
+            if (chunks[index].logprobs or target is not None) and index not in failed
         }
         scores = (
             dict(zip(asked, _score(logits[list(asked)], list(asked.values())), strict=True)) if asked else {}
@@ -40,19 +45,28 @@ def outcomes(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]
         for row, (index, target) in enumerate(block):
             if target is None:
                 drawn[index] = tokens[row], scores.get(row)
-            else:
+            elif index not in failed:
                 inputs[index].append(scores[row])
-    return [Outcome(*draw, scored or ()) for draw, scored in zip(drawn, inputs, strict=True)]
+    return [
+        Outcome(is_finite=False) if index in failed else Outcome(*draw, scored or ())
+        for index, (draw, scored) in enumerate(zip(drawn, inputs, strict=True))
+    ]
 
 
 def embeddings(chunks: Sequence[Chunk], blocks: Iterable[Tensor]) -> list[Outcome]:
     """`blocks` hold the last hidden state of each chunk that ends its prompt."""
     rows = iter([row for block in blocks for row in torch.nn.functional.normalize(block).cpu().numpy()])
-    return [Outcome(embedding=next(rows).tobytes() if chunk.sample else b"") for chunk in chunks]
+    return [_embedded(next(rows)) if chunk.sample else Outcome() for chunk in chunks]
+
+
+def _embedded(row: NDArray[np.float32]) -> Outcome:
+    return Outcome(embedding=row.tobytes()) if np.isfinite(row).all() else Outcome(is_finite=False)
 
 
 def _choose(logits: Tensor, chunks: Sequence[Chunk]) -> list[int]:
-    """The token that follows each chunk. The logits stay as they are."""
+    """The token that follows each chunk, or `_NOT_FINITE`. The logits stay as they are."""
+    # A row's maximum is NaN if any logit is. Single logits of minus infinity only rule their tokens out.
+    is_finite = logits.amax(-1).abs_() < torch.inf
     if steers := [(row, chunk.steer) for row, chunk in enumerate(chunks) if chunk.steer]:
         logits = logits.clone()
         for row, steer in steers:
@@ -65,7 +79,7 @@ def _choose(logits: Tensor, chunks: Sequence[Chunk]) -> list[int]:
     }
     if random:
         tokens[list(random)] = _draw(logits[list(random)], list(random.values()))
-    return tokens.tolist()
+    return tokens.where(is_finite, _NOT_FINITE).tolist()
 
 
 def _draw(logits: Tensor, draws: list[tuple[Sampling, int]]) -> Tensor:

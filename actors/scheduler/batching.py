@@ -18,6 +18,9 @@ Batch = list[tuple[Request, Chunk]]
 
 _STUCK_FOR_S = 30.0
 _FEWEST_ASKS = 8
+_NOT_FINITE = (
+    "the model computed NaN or infinity for this request; if it runs in float16, try --dtype bfloat16"
+)
 _order = attrgetter("order")
 
 
@@ -270,6 +273,9 @@ class Batcher:
                 if request.generate.stream:
                     self._news[request] = None
                 continue
+            if not outcome.is_finite:
+                self._discard_step(request, chunk)
+                continue
             decoded, ended = request.decoding, request.finish is not None
             request.advance(chunk, outcome)
             if request.finish:
@@ -279,6 +285,22 @@ class Batcher:
                 self._advanced(request)
             if not ended and (request.finish or (outcome.token is not None and request.generate.stream)):
                 self._news[request] = None
+
+    def _discard_step(self, request: Request, chunk: Chunk) -> None:
+        """The chunk gave NaN or infinity, so only what the request computed before it is committed.
+
+        The cause may lie in its hit, as another program that shares the store may write such pages.
+        So a request that had a hit runs again without one, and only then fails.
+        """
+        if request.checkpoints and chunk.state and len(chunk.state.keep_in):
+            request.checkpoints.kept = 0  # the chunk has overwritten it
+        if request.finish:
+            self._release(request)
+        elif request.has_hit:
+            request.give_up_hits()
+            self._retract(request)
+        else:
+            self.end(request, Finish("error", _NOT_FINITE, 500))
 
     def _follows(self, request: Request) -> bool:
         """If another is about to compute this one's next page, put it aside until what they share is done."""

@@ -145,6 +145,8 @@ class Images:
             return None
         fields, is_stacked, rows = msgpack.unpackb(blob)
         outline, features = Outline(*fields), Features(safetensors.torch.load(rows)["rows"], is_stacked)
+        if not features.is_finite:  # an earlier release may have stored such
+            return None
         self._counts["storage_hits"] += 1
         outlines.put(key, outline, _size_of(outline))
         in_memory.put(key, features, features.rows.nbytes)

@@ -46,6 +46,7 @@ class Request:
                 guide.allowed if guide else None,
             )
         self._last = self.prompt_tokens + generate.max_new_tokens - 1  # the place of its last token
+        self._may_hit = True
         self.start_over()
 
     def start_over(self, limit: int | None = None) -> None:
@@ -55,10 +56,19 @@ class Request:
         self.computed = 0  # the leading tokens whose KV is in them
         self.matched = 0  # the leading tokens that are thought to be cached
         self.limit = min(len(self.tokens), self._next_target) - 1 if limit is None else limit
+        if not self._may_hit:
+            self.limit = 0
+        self.has_hit = False  # whether this lease began from cached pages
         self.checkpoints: Checkpoints | None = None
         self.wished: set[int] = set()  # where others that wait for it would resume
         self.cruise: Chunk | None = None
         """Its next chunk, while its steps differ in nothing but the token. Most of all steps are such."""
+
+    def give_up_hits(self) -> None:
+        """Its later leases reuse nothing, as its hit may hold NaN."""
+        self._may_hit = False
+        if not self.output_tokens:
+            self.reuse = Reuse(miss_reason="corrupt")
 
     @property
     def _next_target(self) -> int:
@@ -110,6 +120,7 @@ class Request:
     def start(self, reuse: Reuse, held: Held | None, page_size: int) -> None:
         """Its lease has been admitted."""
         self.computed = self.matched = reuse.tokens
+        self.has_hit = reuse.tokens > 0
         if held:
             for position in held.checkpoint_positions:
                 self.wish_for_checkpoint(position, page_size)

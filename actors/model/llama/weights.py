@@ -160,7 +160,8 @@ def adapter_shard(adapter: Adapter, config: ModelConfig, placement: Placement, r
         for layer in range(config.layers)
         for name, outputs, inputs, *_ in chain(*matrices.values())
     }
-    given, shard = adapter.fitted(shapes | {"lm_head": Matrix("head", config.vocab_size, hidden)}), {}
+    shapes["lm_head"] = Matrix("head", config.vocab_size, hidden)
+    given, shard = adapter.fitted(shapes, placement.dtype), {}
     if "head" in given and ranks.stage == 0:
         down, up = given["head"]
         shard["head"] = down.to(placement.device), up[ranks.share(config.vocab_size)].to(placement.device)

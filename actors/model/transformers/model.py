@@ -61,8 +61,11 @@ class Transformers:
     def load(self, folder: Path, is_dummy: bool) -> tuple[Callable[[], None], str]:
         setup, old = self._setup, self._engine
         if old:
-            self._check_kind(folder)
-        model, fingerprint = loading.load(folder, setup, is_dummy)
+            setup.ranks.all_or_none("the config", lambda: self._check_kind(folder))
+        # The engine's trials run on all ranks together, so none may begin them unless all have the model.
+        model, fingerprint = setup.ranks.all_or_none(
+            "the weights", lambda: loading.load(folder, setup, is_dummy)
+        )
         try:
             engine = Engine(model, setup)
         except ValueError as error:
@@ -114,7 +117,7 @@ class Transformers:
         if self._setup.ranks.size > 1:
             raise ModelError("adapters with --tp-size need the native implementation")
         linears, device = self._linear_layers(), self.module.device
-        factors = adapter.fitted(linears.shapes)
+        factors = adapter.fitted(linears.shapes, self.module.dtype)
         if head := self.module.get_output_embeddings():
             adapter.check_head(head, torch.empty(0, dtype=self.module.dtype, device=device))
         if not linears.by_token.issuperset(factors):

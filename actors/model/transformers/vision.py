@@ -39,6 +39,10 @@ class Features:
     is_stacked: bool
     """Whether the model takes one tensor, and not a list."""
 
+    @property
+    def is_finite(self) -> bool:
+        return bool(self.rows.isfinite().all())
+
 
 class Vision:
     """Raises ValueError, here and for an image, if it cannot be served. The model may raise anything."""
@@ -110,7 +114,10 @@ class Vision:
         )
         if rows.shape[1] != tokens:
             raise ValueError(f"the encoder gave {rows.shape[1]} vectors for the image's {tokens} tokens")
-        return Features(rows.cpu(), isinstance(output.pooler_output, Tensor))
+        features = Features(rows.cpu(), isinstance(output.pooler_output, Tensor))
+        if not features.is_finite:
+            raise ValueError("the encoder computed NaN or infinity; in float16, try --dtype bfloat16")
+        return features
 
     @torch.inference_mode()
     def sight(self, tokens: bytes, pictures: Sequence[Picture], features: dict[int, Features]) -> Sight:

@@ -1,0 +1,70 @@
+"""Checks that the pages and checkpoints which a step has made ready to commit hold no NaN or infinity.
+
+One token that overflows spoils the tokens before it in its chunk too: attention gives its value the weight
+zero, and zero times infinity is NaN. Once cached, those pages would spoil every prompt with that prefix.
+"""
+
+from __future__ import annotations
+
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvtier.actors.model.interface import Checkpoints, Pools
+from kvtier.actors.model.step import Step, ranges
+
+_NUMBERS_AT_ONCE = 1 << 23  # which bounds the copy that is made of the pages
+
+
+class FiniteCheck:
+    """Reads each page once, in the step that fills it. So most decode steps have nothing to check."""
+
+    def __init__(
+        self, pools: Pools, checkpoints: Checkpoints | None, page_size: int, device: torch.device
+    ) -> None:
+        self._views = _fewest_views(list(chain(*pools)))
+        self._checkpoints, self._page_size, self._device = checkpoints, page_size, device
+
+    def failures(self, step: Step) -> Tensor | None:
+        """For each chunk, whether this rank's share of it is not finite. It does not wait for the device.
+
+        None, on every rank alike, if the step has filled no page and taken no checkpoint.
+        """
+        ends, first_pages = step.starts + step.counts, step.starts // self._page_size
+        filled = ends // self._page_size - first_pages
+        if not filled.any():  # a checkpoint too lies at the end of a page
+            return None
+        # Zero times a finite number is zero, and times any other is NaN. So a sum stays zero or becomes NaN.
+        sums = torch.zeros(len(ends), dtype=torch.float32, device=self._device)
+        pages = step.pages[ranges(step.page_starts + first_pages, filled)]
+        pages_and_chunks = np.stack([pages, np.repeat(np.arange(len(ends)), filled)])
+        indices = torch.from_numpy(pages_and_chunks).to(self._device, non_blocking=True)
+        for view in self._views:
+            for some_pages, chunks in indices.split(max(1, _NUMBERS_AT_ONCE // view[0].numel()), 1):
+                sums.index_add_(
+                    0, chunks, _zeroed(view.index_select(0, some_pages)).flatten(1).sum(1).float()
+                )
+        for chunk, state in enumerate(step.states):
+            if self._checkpoints and len(state.keep_in):
+                for tensor in self._checkpoints.read_state(state.keep_in, int(ends[chunk])):
+                    sums[chunk] += _zeroed(tensor).sum()
+        return sums.isnan()
+
+
+def _zeroed(copy: Tensor) -> Tensor:
+    """Multiplies by zero, in place. torch has no arithmetic in 8 bits."""
+    return (copy if copy.itemsize > 1 else copy.to(torch.bfloat16)).mul_(0)
+
+
+def _fewest_views(parts: list[Tensor]) -> list[Tensor]:
+    """One view `[pages, numbers]` of all the parts, if they have one dtype and fill their pages."""
+    if not parts:
+        return []
+    first = min(parts, key=Tensor.data_ptr)
+    numbers = sum(part[0].numel() for part in parts)
+    layouts = {(part.untyped_storage().data_ptr(), part.dtype, part.stride(0)) for part in parts}
+    if len(layouts) > 1 or first.stride(0) != numbers:
+        return parts
+    return [first.as_strided((len(first), numbers), (numbers, 1))]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -16,7 +17,7 @@ import msgpack
 import psutil
 
 from kvtier.actors.supervisor.fork_server import REQUEST_BYTES
-from kvtier.actors.supervisor.watchdog import Watchdog
+from kvtier.actors.supervisor.watchdog import StartWatchdog, Watchdog
 from kvtier.actors.wire.link import READ_BYTES, Failed, Ready, Signal, Start, pack, unpack
 from kvtier.runtime.pools.host import streaming_copy_environment
 
@@ -26,6 +27,9 @@ _LIBRARY_DEFAULTS = {
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
     "LRU_CACHE_CAPACITY": "128",
 }
+_EXIT_DEADLINE_S = 5.0
+
+log = logging.getLogger(__name__)
 
 
 class ForkServer:
@@ -48,6 +52,29 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops actors in order
             )
+        self._watchdog, self._has_answered = Watchdog(), False
+
+    def check_pulse(self) -> None:
+        """Called once in each of the watchdog's ticks. A frozen server would hide its actors' deaths.
+
+        Killing it also kills its actors, and so empties the pools. So a stopped one is first told to go on.
+        """
+        if self._process.poll() is not None:
+            return
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            if self._control.recv(READ_BYTES, socket.MSG_DONTWAIT):
+                self._has_answered = True
+                self._watchdog.answered()
+        if self._watchdog.silent_ticks:
+            self._process.send_signal(signal.SIGCONT)
+        else:
+            with contextlib.suppress(ConnectionError):
+                self._control.send(bytes(REQUEST_BYTES))
+        if self._process.returncode is None and self._watchdog.tick(
+            psutil.Process(self._process.pid), serving=self._has_answered
+        ):
+            log.error("a fork server (pid %d) froze, and is killed with its actors", self._process.pid)
+            self._process.kill()
 
     def fork(self, module: str, fds: list[int]) -> None:
         request = [module.encode().ljust(REQUEST_BYTES)]
@@ -60,7 +87,8 @@ class ForkServer:
 
     def close(self) -> None:
         self._process.kill()
-        self._process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # It may be stuck in the kernel.
+            self._process.wait(_EXIT_DEADLINE_S)
         self._control.close()
 
 
@@ -86,7 +114,7 @@ class Actor:
         self._changed, self._receive = changed, receive
         self._process: psutil.Process | None = None
         self._killed = self._stopping = False
-        self._watchdog = Watchdog()
+        self._watchdog, self._start_watchdog = Watchdog(), StartWatchdog()
         self._unsent = [pack(start)]
         self._writer: asyncio.StreamWriter | None = None
         line, their_line = socket.socketpair()
@@ -142,6 +170,8 @@ class Actor:
             self.send(Signal("ping"))
         if self._watchdog.tick(self._process, serving=self.ready and not self._stopping):
             self.condemn("it froze, and was killed")
+        elif self.facts is None and self._start_watchdog.tick(self._process):
+            self.condemn("its start made no progress for an hour, and it was killed")
 
     def condemn(self, reason: str) -> None:
         self._fail(Failed(reason))
@@ -196,4 +226,5 @@ class Actor:
             case Failed():
                 self._fail(message)
             case _:
+                self._start_watchdog.progressed()
                 self._receive(self, message)

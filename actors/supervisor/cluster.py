@@ -284,6 +284,8 @@ class Supervisor:
     async def _check_pulses(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
+            for server in set(self._servers.values()):
+                server.check_pulse()
             for actor in list(self._actors.values()):
                 actor.check_pulse()
 

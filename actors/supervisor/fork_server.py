@@ -4,8 +4,8 @@ Importing torch takes seconds, and a fork milliseconds. This process runs no ten
 asks CUDA nothing, since neither OpenMP nor CUDA survives a fork.
 
 A request is a module's name, with descriptors: a pipe for the actor's pid and later its exit code,
-its line to the supervisor, and perhaps the HTTP socket. When the supervisor is gone, however it
-ended, this process kills its actors and removes the run folder.
+its line to the supervisor, and perhaps the HTTP socket. A request without descriptors is a ping.
+When the supervisor is gone, however it ended, this process kills its actors and removes the run folder.
 """
 
 from __future__ import annotations
@@ -44,9 +44,15 @@ def main(control_fd: str, run_folder: str, *modules: str) -> NoReturn:
             woken.recv(4096)
             _reap(reports)
         if control in readable:
-            request, fds, _, _ = socket.recv_fds(control, REQUEST_BYTES, 3)
+            try:
+                request, fds, _, _ = socket.recv_fds(control, REQUEST_BYTES, 3)
+            except ConnectionResetError:  # The supervisor ended before it read the answer to a ping.
+                break
             if not request:
                 break
+            if not fds:
+                _report(control.fileno(), 0)
+                continue
             report, *passed = fds
             parent = os.getpid()
             if not (pid := os.fork()):

@@ -1,4 +1,4 @@
-"""Tells a frozen actor from a slow one.
+"""Tells a frozen process from a slow one.
 
 Silence is counted in the supervisor's own ticks, not by the clock, so a suspended machine adds one
 tick however long it slept. How much a tick counts depends on what the kernel says of the process.
@@ -17,6 +17,10 @@ BUSY_TICKS = 120
 """Running, waiting for a core or waiting for the disk: a starved machine, or an endless loop."""
 UNSERVING_TICKS = 3600
 """Starting or stopping, when an actor may block its loop."""
+STALLED_START_TICKS = 3600
+"""Starting, with a loop that answers but no work done. Machines wait half as long for each other."""
+_WORK_S = 0.02 * TICK_S
+"""A process that uses less CPU time than this in a tick is idle."""
 
 
 class Watchdog:
@@ -38,7 +42,7 @@ class Watchdog:
             status, cpu_s = process.status(), sum(process.cpu_times()[:2])
         except psutil.NoSuchProcess:
             return False
-        worked, self._cpu_s = cpu_s - self._cpu_s > 0.02 * TICK_S, cpu_s
+        worked, self._cpu_s = cpu_s - self._cpu_s > _WORK_S, cpu_s
         if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             limit = STOPPED_TICKS
         elif not serving:
@@ -49,3 +53,24 @@ class Watchdog:
             limit = BUSY_TICKS
         self._patience -= UNSERVING_TICKS // limit
         return self._patience <= 0
+
+
+class StartWatchdog:
+    """Notices a start that hangs on a thread, as on a dead mount, while the actor's loop answers pings."""
+
+    def __init__(self) -> None:
+        self._idle_ticks = 0
+        self._cpu_s = 0.0
+
+    def progressed(self) -> None:
+        self._idle_ticks = 0
+
+    def tick(self, process: psutil.Process) -> bool:
+        """Whether the start has stalled."""
+        try:
+            cpu_s = sum(process.cpu_times()[:2])
+        except psutil.NoSuchProcess:
+            return False
+        self._idle_ticks = 0 if cpu_s - self._cpu_s > _WORK_S else self._idle_ticks + 1
+        self._cpu_s = cpu_s
+        return self._idle_ticks >= STALLED_START_TICKS

@@ -41,6 +41,8 @@ async def run(link):
         os.kill(os.getpid(), signal.SIGKILL)
     if fault("dawdle"):
         threading.Event().wait()
+    if fault("stall"):
+        await asyncio.Future()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, threading.Event().wait)
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, link.weights_updated, "new", folder / "new")
     seen = {
@@ -80,11 +82,16 @@ async def answer(link, reader, writer):
     writer.close()
 
 
+if Path(os.environ["STUB_FOLDER"], "deadlock-fork-server").exists():
+    signal.signal(signal.SIGUSR1, lambda *_: threading.Event().wait())
+
 if __name__ == "__main__":
     from kvtier.actors.cli import serve as command
-    from kvtier.actors.supervisor import cluster
+    from kvtier.actors.supervisor import cluster, watchdog
 
     cluster.BACKOFF_S = (0.01,) * 7
+    if Path(os.environ["STUB_FOLDER"], "stall-scheduler0").exists():
+        watchdog.STALLED_START_TICKS = 2
     modules = dict.fromkeys(["tokenizer", "scheduler", "controller"], "support.stub_cluster")
     if not Path(os.environ["STUB_FOLDER"], "real-reader").exists():
         modules["reader"] = "support.stub_cluster"

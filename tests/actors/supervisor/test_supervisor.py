@@ -140,6 +140,29 @@ def test_a_dead_fork_server_is_replaced(tmp_path):
         assert "its fork server ended" in stub.log
 
 
+def test_a_stopped_fork_server_hides_no_crash_and_costs_no_cache(stub):
+    scheduler, controllers = stub.pids("scheduler")[0], stub.pids("controller")
+    psutil.Process(scheduler).parent().suspend()
+    os.kill(scheduler, signal.SIGKILL)
+    stub.wait_replaced("scheduler", scheduler)
+    assert stub.pids("controller") == controllers
+
+
+@pytest.mark.slow
+def test_a_deadlocked_fork_server_is_killed_and_replaced(tmp_path):
+    with Stub(tmp_path, "deadlock-fork-server") as stub:
+        pid = stub.pids("scheduler")[0]
+        time.sleep(2)  # so that it has answered a ping
+        (server := psutil.Process(pid).parent()).send_signal(signal.SIGUSR1)
+        stub.wait_replaced("scheduler", pid)
+        assert not alive(server) and f"a fork server (pid {server.pid}) froze" in stub.log
+
+
+@pytest.mark.slow
+def test_a_start_that_makes_no_progress_is_ended(tmp_path):
+    assert "its start made no progress" in Stub(tmp_path, "stall-scheduler0").fail_to_start()
+
+
 def test_repeated_crashes_end_the_cluster_with_the_cause(tmp_path):
     with Stub(tmp_path) as stub:
         traces = stub.traces()

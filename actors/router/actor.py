@@ -10,15 +10,14 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
 
 from kvtier.actors.router.calls import Calls
 from kvtier.actors.router.policy import Policy
 from kvtier.actors.router.replica import Replica
 from kvtier.actors.scheduler.ledger import Ledger
+from kvtier.actors.wire.answering import Answerer
 from kvtier.actors.wire.link import Link
 from kvtier.actors.wire.messages import (
-    CODEC,
     Abort,
     Change,
     Drawn,
@@ -29,9 +28,8 @@ from kvtier.actors.wire.messages import (
     Reuse,
     page_names,
 )
-from kvtier.actors.wire.transport import Router
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
-from kvtier.runtime.operations import Operation, Prompt
+from kvtier.runtime.operations import Prompt
 
 _MOST_TRIES = 2  # a request may be what kills its replica
 _EVENTS_LAG_S = 0.1
@@ -62,8 +60,7 @@ class _Actor:
         self._sent: dict[int, tuple[_Open, Replica]] = {}
         self._numbers = count()
         self._outbox: defaultdict[bytes, list[Output | Drawn]] = defaultdict(list)
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._router = Router(link.scheduler_endpoint, CODEC, link.incarnation, self._receive)
+        self._router = Answerer(link.scheduler_endpoint, link.incarnation, self._receive, self._calls.answer)
         link.on_cluster = self._follow_cluster
         self._follow_cluster()
 
@@ -79,23 +76,14 @@ class _Actor:
                 self._send(request)
         self._drop_orphans()
 
-    def _receive(self, peer: bytes, messages: list[Any]) -> None:
-        for message in messages:
-            match message:
-                case Holdings():
-                    self._replicas[message.dp_rank].learn(message)
-                case Generate():
-                    change = self._calls.conversations.note(message)
-                    self._open[peer, message.id] = request = _Open(peer, message, change)
-                    self._send(request)
-                case Abort() if (peer, message.id) in self._open:
-                    self._abort(self._open[peer, message.id], message.stopped)
-                case Operation():
-                    self._tasks.add(task := self._loop.create_task(self._call(peer, message)))
-                    task.add_done_callback(self._tasks.discard)
-
-    async def _call(self, peer: bytes, call: Operation) -> None:
-        self._router.send(peer, await self._calls.answer(call))
+    def _receive(self, peer: bytes, message: Holdings | Generate | Abort) -> None:
+        match message:
+            case Holdings():
+                self._replicas[message.dp_rank].learn(message)
+            case Generate():
+                self._send(_Open(peer, message, self._calls.conversations.note(message)))
+            case Abort() if (peer, message.id) in self._open:
+                self._abort(self._open[peer, message.id], message.stopped)
 
     def _names(self, prompt: Prompt, model: str) -> Sequence[int]:
         size = self._page_size * TOKEN_BYTES
@@ -125,12 +113,13 @@ class _Actor:
         replica = self._policy.choose(held, next(iter(matches.values()))[1], tokens)
         assert replica.dealer is not None
         request.number, request.tries = next(self._numbers), request.tries + 1
+        replica.dealer.send(replace(generate, id=request.number, sketch=b""))
+        self._open[request.peer, generate.id] = request  # only now, since sending may raise
         request.names, request.missed = matches[replica][1], tokens - held[replica] * self._page_size
         self._sent[request.number] = request, replica
         replica.requests += 1
         replica.coming_tokens += request.missed
         replica.coming.update(request.names)
-        replica.dealer.send(replace(generate, id=request.number, sketch=b""))
 
     def _release(self, request: _Open, replica: Replica) -> None:
         del self._sent[request.number]
@@ -171,7 +160,7 @@ class _Actor:
         generate = request.generate
         request.output.extend(output.tokens)
         if output.finish:
-            del self._open[request.peer, generate.id]
+            self._open.pop((request.peer, generate.id), None)
             made, later = len(request.output), request.output[:-1].tobytes()
             self._ledger.finished(generate, output.reuse, made, output.finish, time.monotonic(), later)
         self._post(request.peer, replace(output, id=generate.id, change=request.change, dp_rank=dp_rank))

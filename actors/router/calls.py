@@ -31,10 +31,7 @@ class Calls:
         self._changing[messages.UnloadAdapter] = self._changing[messages.LoadAdapter]
 
     async def answer(self, call: ops.Operation) -> Result:
-        try:
-            return replace(await self._result(call), id=call.id)
-        except ValueError as error:
-            return Result(call.id, None, str(error), 400)
+        return replace(await self._result(call), id=call.id)
 
     async def _result(self, call: ops.Operation) -> Result:
         if isinstance(call, Conversations.CALLS):

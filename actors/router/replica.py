@@ -14,6 +14,9 @@ from kvtier.actors.wire.messages import CODEC, Drawn, Holdings, Output, Result
 from kvtier.actors.wire.transport import Dealer
 from kvtier.runtime.operations import Operation
 
+_GRACE_S = 12
+"""Beyond a call's own deadline. A tokenizer waits a little longer, so it hears which replica was silent."""
+
 
 class Replica(Load):
     def __init__(self, link: Link, rank: int, hear: Callable[[Output | Drawn], None]) -> None:
@@ -74,7 +77,9 @@ class Replica(Load):
         self.dealer.send(replace(operation, id=number))
         self._calls[number] = asyncio.get_running_loop().create_future()
         try:
-            return await self._calls[number]
+            return await asyncio.wait_for(self._calls[number], operation.timeout_s + _GRACE_S)
+        except TimeoutError:
+            return Result(0, error=f"replica {self.rank} gave no answer in time, and may yet act", status=503)
         finally:
             del self._calls[number]
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvtier.actors.model.batch import Profiling
-from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch
 from kvtier.actors.scheduler.adapters import Registry
 from kvtier.actors.scheduler.conversations import Conversations
@@ -29,7 +28,6 @@ from kvtier.actors.wire.messages import (
     UpdateWeights,
 )
 from kvtier.runtime.api.client import Client
-from kvtier.runtime.errors import CacheError
 from kvtier.runtime.operations import ClearStorage, ClearTenant, Drain, Flush, Operation, SetModelId, Stats
 
 if TYPE_CHECKING:
@@ -55,12 +53,7 @@ class Calls:
         self._updating = asyncio.Lock()
 
     async def answer(self, call: Operation) -> Result:
-        try:
-            return Result(call.id, await self._value(call))
-        except (ValueError, ModelError) as error:
-            return Result(call.id, None, str(error), 400)
-        except (CacheError, TimeoutError) as error:
-            return Result(call.id, None, str(error) or "the call timed out", 503)
+        return Result(call.id, await self._value(call))
 
     async def _value(self, call: Operation) -> Any:
         scheduler, cache, images = self.scheduler, self.cache, self.images

@@ -8,14 +8,18 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from kvtier.actors.scheduler.grammar_trial import STACK_BYTES, Trial
 from kvtier.actors.scheduler.recent import Recent
+from kvtier.actors.wire.answering import unforeseen
 from kvtier.actors.wire.messages import Finish, Generate
 from kvtier.actors.wire.vocabulary import Vocabulary
 from kvtier.runtime.keys import tenant_in
+
+T = TypeVar("T")
 
 _CACHE_BYTES = 256 << 20
 _COMPILED_BYTES, _BYTES_PER_CHAR = 1 << 20, 64  # an estimate: llguidance does not tell
@@ -61,7 +65,7 @@ class Guide:
         self._matcher: LLMatcher
         self._waits = True
         self._finish: Finish | None = None
-        self._mask: Future[bytes] = grammars.compiling.submit(self._begin, generate)
+        self._mask: Future[bytes] = grammars.compiling.submit(self._guarded, self._begin, generate)
         self._compiled = self._mask
         self._mask.add_done_callback(wake)
 
@@ -80,7 +84,7 @@ class Guide:
 
     def advance(self, token: int) -> None:
         self._waits = self._took_s > _SLOW_S
-        self._mask = self._grammars.masking.submit(self._next, token)
+        self._mask = self._grammars.masking.submit(self._guarded, self._next, token)
         if self._waits:
             self._mask.add_done_callback(self._wake)
 
@@ -88,9 +92,18 @@ class Guide:
         """Not a later mask, for which a step may be waiting."""
         self._compiled.cancel()
 
+    def _guarded(self, make_mask: Callable[[T], bytes], argument: T) -> bytes:
+        """Whatever is raised ends this request alone. Left in the future, it would end the model's step."""
+        try:
+            return make_mask(argument)
+        except BaseException as error:
+            return self._end(Finish("error", unforeseen(error), 500))
+
     def _begin(self, generate: Generate) -> bytes:
         try:
             matcher = self._grammars.matcher(generate.namespace.circle, generate.grammar)
+        except TimeoutError as error:
+            return self._end(Finish("error", str(error), 503))
         except (ValueError, OSError) as error:
             return self._end(Finish("error", f"this tokenizer cannot follow a grammar: {error!s:.300}", 400))
         if not matcher:

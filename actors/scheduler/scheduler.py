@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kvtier.actors.model.batch import Chunk, Outcome, Sight
 from kvtier.actors.model.facts import ModelFacts
@@ -20,9 +20,9 @@ from kvtier.actors.scheduler.request import Request
 from kvtier.actors.scheduler.retention import Retention
 from kvtier.actors.scheduler.turns import Turns
 from kvtier.actors.settings.tenants import Tenants
+from kvtier.actors.wire.answering import Answerer, unforeseen
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import CODEC, Abort, Drawn, Finish, Generate, Output, Result, Reuse
-from kvtier.actors.wire.transport import Router
+from kvtier.actors.wire.messages import Abort, Drawn, Finish, Generate, Output, Result, Reuse
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.operations import Operation, SetTenants
 
@@ -57,8 +57,8 @@ class Scheduler:
         self._loop = asyncio.get_running_loop()
         self._news, self._quiet = asyncio.Event(), asyncio.Event()
         self._retry: asyncio.TimerHandle | None = None
-        self._calls: set[asyncio.Task[None]] = set()
-        self._router = Router(link.replica_endpoint(link.dp_rank), CODEC, link.incarnation, self._receive)
+        endpoint = link.replica_endpoint(link.dp_rank)
+        self._router = Answerer(endpoint, link.incarnation, self._receive, self._answer)
         link.on_cluster = self._follow_cluster
         self._follow_cluster()
 
@@ -169,11 +169,11 @@ class Scheduler:
             try:
                 sight = await self.see(request.generate, computed)
                 request.sight = sight if request.computed >= computed else None
-            except Exception as error:  # an encoder may raise anything, and must end only this request
-                status = 400 if isinstance(error, ValueError) else 500
-                self.batcher.end(
-                    request, Finish("error", f"an image cannot be encoded: {error!s:.300}", status)
-                )
+            except ValueError as error:
+                self.batcher.end(request, Finish("error", f"an image cannot be encoded: {error!s:.300}", 400))
+            except BaseException as error:
+                why = f"an image cannot be encoded: {unforeseen(error)}"
+                self.batcher.end(request, Finish("error", why, 500))
             self._wake()
 
         self._stop_seeing(request)
@@ -189,19 +189,12 @@ class Scheduler:
         self.batcher.try_again()
         self._wake()
 
-    def _receive(self, peer: bytes, messages: list[Any]) -> None:
-        for message in messages:
-            match message:
-                case Generate():
-                    self._accept(peer, message)
-                case Abort() if request := self._requests.get((peer, message.id)):
-                    self.batcher.end(request, Finish("stop" if message.stopped else "abort"))
-                case Operation():
-                    self._leases.carry_out()  # so that it finds what the messages before it have done
-                    task = self._loop.create_task(self._call(peer, message))
-                    self._calls.add(task)
-                    task.add_done_callback(self._calls.discard)
+    def _receive(self, peer: bytes, message: Generate | Abort) -> None:
         self._wake()
+        if isinstance(message, Generate):
+            self._accept(peer, message)
+        elif request := self._requests.get((peer, message.id)):
+            self.batcher.end(request, Finish("stop" if message.stopped else "abort"))
 
     def _accept(self, peer: bytes, generate: Generate) -> None:
         if (adapter := generate.namespace.adapter) and adapter not in self.adapters:
@@ -210,8 +203,9 @@ class Scheduler:
             finish = Finish("error", f"the queue is full, with {len(self._requests)} requests", 503)
         else:
             guide = self._guide(peer, generate) if generate.grammar else None
-            request = self._requests[peer, generate.id] = Request(peer, generate, guide)
+            request = Request(peer, generate, guide)
             request.change = self.conversations.note(generate)
+            self._requests[peer, generate.id] = request
             if self._turns:
                 self._turns.arrived(request)
             return self.batcher.arrived(request)
@@ -245,9 +239,12 @@ class Scheduler:
 
         return Grammars(self._link.run_folder, ModelFacts.left_in(self._link.run_folder).vocab_size)
 
-    async def _call(self, peer: bytes, call: Operation) -> None:
-        self._router.send(peer, await self.answer(call))
-        self._wake()
+    async def _answer(self, call: Operation) -> Result:
+        self._leases.carry_out()  # so that it finds what the messages before it have done
+        try:
+            return await self.answer(call)
+        finally:
+            self._wake()
 
     def _send_outputs(self) -> None:
         outputs: defaultdict[bytes, list[Output | Drawn]] = defaultdict(list)

@@ -16,11 +16,14 @@ import sys
 import time
 import traceback
 from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
 
 import uvloop
 
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.wire.link import Failed, Link, Signal, StartError
+from kvtier.actors.wire.transport import printable
 from kvtier.runtime.errors import CacheError
 
 _PR_SET_PDEATHSIG = 1
@@ -76,21 +79,34 @@ def run_actor(module: str, parent: int, line_fd: int, listen_fd: int = -1) -> in
 
 async def _run(run: Callable[[Link], Awaitable[None]], link: Link) -> int:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, link.send, Signal("terminated"))
+    if link.role in ("scheduler", "router"):
+        asyncio.get_running_loop().set_exception_handler(partial(_end_on_failed_callback, link))
     link.listen()
     try:
         await run(link)
     except (StartError, ModelError, CacheError) as error:
-        link.send(Failed(_printable(str(error))))
+        link.send(Failed(printable(str(error))))
         return 1
     except Exception as error:
-        link.send(Failed(_printable(f"{type(error).__name__}: {error}"), _printable(traceback.format_exc())))
+        link.send(_crash(error))
         return 1
     return 0
 
 
-def _printable(text: str) -> str:
-    """A file's name may hold bytes that are not UTF-8, which no message can carry."""
-    return text.encode(errors="backslashreplace").decode()
+def _crash(error: BaseException) -> Failed:
+    stack = "".join(traceback.format_exception(error))
+    return Failed(printable(f"{type(error).__name__}: {error}"), printable(stack))
+
+
+def _end_on_failed_callback(link: Link, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Has the actor restarted if one of its loop's callbacks raises, where asyncio would only log that.
+
+    The callback may have held requests' outputs, so those requests would otherwise wait for ever.
+    """
+    if "exception" in context and context.keys().isdisjoint({"future", "task", "asyncgen"}):
+        link.send(_crash(context["exception"]))
+    else:
+        loop.default_exception_handler(context)
 
 
 def _prctl(option: int, value: object) -> None:

@@ -75,6 +75,11 @@ class Codec:
             raise BadMessage(f"a malformed message ({type(error).__name__})") from None
 
 
+def printable(text: str) -> str:
+    """Escapes what no message can carry: a file's name may hold bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def open_socket(kind: int) -> zmq.Socket[bytes]:
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
     socket.sndhwm = socket.rcvhwm = socket.linger = 0

@@ -83,7 +83,7 @@ class Gate:
             take(limits.REQUEST_OVERHEAD_BYTES)
             if await self._read_body(incoming, receive, take):
                 await _until_hang_up(self._answer(incoming, receive, send), receive)
-        except Exception as error:
+        except BaseException as error:
             await error_response(error, self._route.dialect)(scope, receive, send)
         finally:
             self._budget.free_bytes += taken_bytes

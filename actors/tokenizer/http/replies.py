@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -15,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.wire.answering import unforeseen
 
 Json = dict[str, Any]
 Events = AsyncGenerator[bytes | Json, None]
@@ -39,8 +39,6 @@ _STREAM_HEADERS = [
 # Few, as each takes turns at the GIL with the loop. Two, so that one huge reply does not hold up the rest.
 _ENCODERS = ThreadPoolExecutor(2, "encode")
 
-log = logging.getLogger(__name__)
-
 
 async def encoded(make: Callable[[], object], logprobs: int) -> bytes:
     """The JSON of a reply with so many log-probs. If they are many, a thread makes and encodes it.
@@ -62,7 +60,7 @@ async def send_reply(reply: Reply, dialect: Dialect, scope: Scope, receive: Rece
             await _Stream(send).run(reply, dialect)
 
 
-def error_response(error: Exception, dialect: Dialect) -> Response:
+def error_response(error: BaseException, dialect: Dialect) -> Response:
     refusal = _as_refusal(error)
     headers = _ERROR_HEADERS.get(refusal.status)
     return Response(_json(dialect.error(refusal)), refusal.status, headers, "application/json")
@@ -82,7 +80,7 @@ class _Stream:
         try:
             async for event in events:
                 await self._emit(_framed(event))
-        except Exception as error:
+        except BaseException as error:
             if not self._has_begun:
                 raise
             await self._emit(_framed(dialect.error_event(_as_refusal(error))))
@@ -115,11 +113,8 @@ def _framed(event: bytes | Json) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _json(event))
 
 
-def _as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    log.error("a request failed", exc_info=error)
-    return Refusal(f"the server failed with {type(error).__name__}; its log has the details", 500)
+def _as_refusal(error: BaseException) -> Refusal:
+    return error if isinstance(error, Refusal) else Refusal(unforeseen(error), 500)
 
 
 def _json(value: object) -> bytes:

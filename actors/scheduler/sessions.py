@@ -12,7 +12,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvtier.actors.model.batch import Picture
-from kvtier.actors.wire.messages import CloseSession, History, OpenSession, Recall, Remember, SessionCall
+from kvtier.actors.wire.messages import (
+    CloseSession,
+    History,
+    Inherited,
+    OpenSession,
+    Recall,
+    Remember,
+    SessionCall,
+)
 from kvtier.runtime.keys import TOKEN_BYTES, tenant_in
 
 MOST_SESSIONS = 1 << 16
@@ -33,10 +41,12 @@ class _Turn:
     prompt_tokens: int
     pictures: list[Picture]
     rid: str
+    inherited: Inherited
 
     @property
     def size_bytes(self) -> int:
-        return _TURN_BYTES + len(self.tokens) + sum(len(picture.data) for picture in self.pictures)
+        names = len(self.inherited.lora_path) + len(self.inherited.extra_key)
+        return _TURN_BYTES + names + len(self.tokens) + sum(len(picture.data) for picture in self.pictures)
 
 
 @dataclass
@@ -111,14 +121,23 @@ class Sessions:
             raise ValueError(f"the session has reached its limit of {SESSION_BYTES >> 20} MiB")
         if self._size_bytes >= ALL_BYTES:
             raise ValueError(f"all sessions together have reached the limit of {ALL_BYTES >> 20} MiB")
-        return History(last.number if last else session.number, b"".join(reversed(pieces)), pictures[::-1])
+        if not last:
+            return History(session.number, b"", [])
+        return History(last.number, b"".join(reversed(pieces)), pictures[::-1], last.inherited)
 
     def _remember(self, session: _Session, call: Remember) -> None:
         parent = session.turns.get(call.parent)
         if not parent and call.parent != session.number:
             raise ValueError("what the request went on from has been replaced")
         turn = _Turn(
-            next(self._numbers), parent, call.kept, call.tokens, call.prompt_tokens, call.pictures, call.rid
+            next(self._numbers),
+            parent,
+            call.kept,
+            call.tokens,
+            call.prompt_tokens,
+            call.pictures,
+            call.rid,
+            call.inherited,
         )
         session.turns[turn.number] = session.by_rid[turn.rid] = turn
         session.size_bytes += turn.size_bytes

@@ -17,6 +17,7 @@ from pydantic_core import from_json
 
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.wire.messages import Inherited
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -115,6 +116,18 @@ class RequestFields(Namespaced):
     stream: bool = False
     priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     store: bool = True
+
+    def inherit(self, earlier: Inherited) -> None:
+        """Takes each field that it leaves out from the request that it continues.
+
+        Its prompt contains the earlier one, so it cannot undo that one's `store: false`.
+        """
+        for name in vars(earlier).keys() - self.model_fields_set - {"store"}:
+            setattr(self, name, getattr(earlier, name))
+        self.store &= earlier.store
+
+    def to_inherit(self) -> Inherited:
+        return Inherited(self.lora_path, self.extra_key, self.priority, self.store)
 
 
 def _schema(given: object) -> object:

@@ -31,6 +31,7 @@ TENANT = ContextVar("tenant", default="")
 """That of the request in hand. Only its key sets it."""
 
 _POLL_S = 0.005
+_RELOAD_S = 30
 _INLINE_CHARS = 1024
 _USUAL_CHARS_PER_TOKEN = 8
 _UNSETTLED_TOKENS = 256
@@ -91,7 +92,10 @@ class Service:
             raise Refusal(f"nothing was changed: {error}") from None
         before = self.link.cluster.tenants
         self.link.send(tenants)
+        deadline_s = time.monotonic() + _RELOAD_S
         while self.link.cluster.tenants == before != tenants:
+            if time.monotonic() > deadline_s:
+                raise Refusal(f"the supervisor gave no answer in {_RELOAD_S} s, and may yet reload them", 503)
             await asyncio.sleep(_POLL_S)
         return len(tenants.limits)
 
@@ -99,16 +103,32 @@ class Service:
         if self.has_tokenizer and isinstance(self._tokenizer, ModelTokenizer) and self._tokenizer.pieces:
             self._tokenizer.pieces.forget()
 
+    def choose_adapter(self, owner: Namespaced, model: str) -> None:
+        """Sets `owner.lora_path` to the adapter that the request's `model` names, if it names one."""
+        adapter = self.adapter_in(model)
+        if adapter and owner.lora_path not in ("", adapter):
+            raise Refusal("model and lora_path name different adapters")
+        owner.lora_path = adapter or owner.lora_path
+
     def adapter_in(self, model: str) -> str:
-        """The adapter that OpenAI's `model` names, alone or after a colon. Any other name is the base's."""
-        adapters = self.link.cluster.adapters
-        if model == self.model_name:
+        """The adapter that `model` names, as `NAME` or `BASE:NAME`, or "" for the base model.
+
+        Many clients send a fixed name, so a server that never had an adapter takes any name without a colon.
+        Any other unknown name may be meant for an adapter, and must not get the base model's output.
+        """
+        if model in ("", self.model_name):
             return ""
-        for name in model, model.partition(":")[2]:
-            if name in adapters.loaded or name in adapters.unloaded:
+        adapters = self.link.cluster.adapters
+        for name in model, model.removeprefix(f"{self.model_name}:"), model.partition(":")[2]:
+            if name in adapters.loaded:
                 return name
-        has_any = adapters.loaded or adapters.unloaded
-        return model.removeprefix(stem) if model.startswith(stem := f"{self.model_name}:") and has_any else ""
+        if model in ("default", self.settings.model_path) and model not in adapters.unloaded:
+            return ""
+        self.scheduler.require_ready()  # Until then, the adapters may still be loading.
+        if ":" in model or adapters.loaded or adapters.unloaded:
+            why = f"it is neither {self.model_name!r} nor a loaded adapter"
+            raise Refusal(f"the model {model!r:.100} does not exist: {why}", 404, "model_not_found")
+        return ""
 
     def require_task(self, embeds: bool) -> None:
         if embeds and not self.settings.is_embedding:

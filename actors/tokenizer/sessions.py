@@ -10,7 +10,7 @@ from typing import Self
 from pydantic import Field, TypeAdapter
 
 from kvtier.actors.model.batch import Picture
-from kvtier.actors.tokenizer.bodies import Body, Name, Namespaced, Rid
+from kvtier.actors.tokenizer.bodies import Body, Name, RequestFields, Rid
 from kvtier.actors.tokenizer.generation import Generation
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
@@ -34,7 +34,8 @@ class Turn:
         self._pictures: list[Picture] = []
 
     @classmethod
-    async def after(cls, service: Service, owner: Namespaced, given: SessionParams) -> Self:
+    async def after(cls, service: Service, owner: RequestFields, given: SessionParams) -> Self:
+        """Recalls the turn that `given` names. `owner` inherits its adapter and its other fields."""
         recall = Recall(
             circle=service.circle(owner.cache_salt),
             session=given.id,
@@ -43,7 +44,9 @@ class Turn:
             replaces=given.replace,
             drops_output=given.drop_previous_output,
         )
-        return cls(service, recall, _HISTORY.validate_python(await service.scheduler.call(recall)))
+        history = _HISTORY.validate_python(await service.scheduler.call(recall))
+        owner.inherit(history.inherited)
+        return cls(service, recall, history)
 
     def joined(self, new: array[int], pictures: list[Picture]) -> tuple[array[int], list[Picture]]:
         """The whole prompt, and all its images."""
@@ -66,6 +69,7 @@ class Turn:
             tokens=(self._new + array("i", generation.tokens)).tobytes(),
             prompt_tokens=generation.prompt_tokens,
             pictures=self._pictures,
+            inherited=generation.ask.fields.to_inherit(),
         )
         with suppress(Refusal):  # the session has ended meanwhile, which does not spoil this reply
             await self._service.scheduler.call(call)

@@ -254,10 +254,21 @@ class Recall(SessionCall):
 
 
 @dataclass(frozen=True)
+class Inherited:
+    """The fields of a request that pass to the requests that continue it. The defaults pass nothing on."""
+
+    lora_path: str = ""
+    extra_key: str = ""
+    priority: int = 0
+    store: bool = True
+
+
+@dataclass(frozen=True)
 class History:
     parent: int
     tokens: bytes
     pictures: list[Picture]
+    inherited: Inherited = Inherited()
 
 
 @operation(kw_only=True)
@@ -270,6 +281,7 @@ class Remember(SessionCall):
     tokens: bytes
     prompt_tokens: int
     pictures: list[Picture]
+    inherited: Inherited = Inherited()
 
 
 @operation(kw_only=True)

@@ -77,7 +77,7 @@ def test_an_adapter_hits_by_its_content_and_not_its_name(tmp_path, adapters):
             assert unload(cluster, "a").json() == {"success": True, "loaded_adapters": {}}
             assert cluster.call("GET", "/dashboard.json")["running"] == 0
             assert len(long.result()["output_ids"]) == 300
-        assert cluster.post("/v1/completions", body).status_code == 400
+        assert cluster.post("/v1/completions", body).status_code == 404
 
         assert load(cluster, "a", second).json()["loaded_adapters"] == {"a": str(second)}
         check(cluster, of_second, "a", (0, 0, 0))
@@ -99,5 +99,7 @@ def test_adapters_outlive_a_scheduler_and_hit_after_a_restart(tmp_path, adapters
         cluster.wait_replaced("scheduler", pid)
         check(cluster, of_second, "b", (32, 0, 0))
         assert cluster.post("/generate", {"input_ids": TOKENS, "lora_path": "a"}).status_code == 400
+        for name in "a", "typo":
+            assert cluster.post("/v1/completions", {"model": name, "prompt": TOKENS}).status_code == 404
         cluster.restart(lora_paths=[f"b={first}"])
         check(cluster, of_first, "b", (0, 0, 32))

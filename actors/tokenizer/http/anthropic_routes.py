@@ -44,7 +44,7 @@ def _error(refusal: Refusal) -> Json:
 
 def _read(service: Service, kind: type[B], incoming: Incoming) -> B:
     body = parse(kind, incoming.body)
-    body.lora_path = body.lora_path or service.adapter_in(body.model)
+    service.choose_adapter(body, body.model)
     return body
 
 

@@ -90,7 +90,7 @@ async def encode(service: Service, incoming: Incoming) -> Answer:
 async def embeddings(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=True)
     body = parse(_Embeddings, incoming.body)
-    body.lora_path = body.lora_path or service.adapter_in(body.model)
+    service.choose_adapter(body, body.model)
     batch, name = Batch(service, len(body.input)), body.lora_path or service.model_name
     for prompt in body.input:
         with openai_words("input"):

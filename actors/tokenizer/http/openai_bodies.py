@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 from logging import getLogger
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -20,6 +20,7 @@ from kvtier.actors.tokenizer.bodies import (
 )
 from kvtier.actors.tokenizer.chat.request import Chat, Choice, Message, effort_options, message, past_call
 from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.wire.messages import Inherited
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -36,22 +37,26 @@ class OpenAIFields(RequestFields, SamplingFields):
 
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     model: str = ""
-    """An adapter's name. The base model is served under any other."""
+    """The name of the base model or of an adapter."""
+    prompt_cache_retention: Literal["", "24h", "in_memory", "in-memory"] = ""
+    """Older SDKs write it with a hyphen. An unknown value is refused, since a typo would leak to disk."""
     # These are labels that change no reply.
     user: str = ""
     safety_identifier: str = ""
     service_tier: str = ""
     prompt_cache_key: str = ""
-    prompt_cache_retention: str = ""
     prompt_cache_options: dict[str, Any] | None = None
     metadata: dict[str, Any] | None = None
 
-    def settle(self, service: Service) -> None:
-        """Gives `model` and `store` their meanings."""
-        self.lora_path = self.lora_path or service.adapter_in(self.model)
+    def settle(self, service: Service, earlier: Inherited | None = None) -> None:
+        """Decides whether the request's KV may go to storage, and which adapter runs it."""
         self.store |= service.settings.ignore_openai_store
         if not self.store:
             _log_once_that_nothing_is_stored()
+        self.store &= self.prompt_cache_retention not in ("in_memory", "in-memory")
+        if earlier:
+            self.inherit(earlier)
+        service.choose_adapter(self, self.model)
 
 
 @cache

@@ -28,7 +28,7 @@ class _MaybeChat(ChatFields, Namespaced):
 
     def is_chat(self, service: Service, *others: str) -> bool:
         """`others` are the fields that it may have in place of `messages`."""
-        self.lora_path = self.lora_path or service.adapter_in(self.model)
+        service.choose_adapter(self, self.model)
         given = self.model_fields_set
         if len(given & {"messages", *others}) != 1:
             raise Refusal(f"give exactly one of {', '.join(others)} and messages")
@@ -124,6 +124,7 @@ async def tokenize(service: Service, incoming: Incoming) -> Json:
 
 async def detokenize(service: Service, incoming: Incoming) -> Json:
     body, tokenizer = incoming.read(_Detokenize), service.require_tokenizer()
+    service.adapter_in(body.model)  # This refuses an unknown name.
     is_batch = bool(body.tokens) and isinstance(body.tokens[0], list)
     lists: list[Any] = body.tokens if is_batch else [body.tokens]
     chatting.check_counted(sum(map(len, lists)))

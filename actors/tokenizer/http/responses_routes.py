@@ -7,13 +7,13 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from dataclasses import replace
 
 from pydantic_core import from_json, to_json
 
 from kvtier.actors.tokenizer import chatting
 from kvtier.actors.tokenizer.bodies import read_object, validate
 from kvtier.actors.tokenizer.chat.reply import Part
-from kvtier.actors.tokenizer.chat.request import Message
 from kvtier.actors.tokenizer.generation import Ask, Batch
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.openai_routes import openai_words
@@ -21,7 +21,7 @@ from kvtier.actors.tokenizer.http.replies import Dialect, Events, Json
 from kvtier.actors.tokenizer.http.responses_bodies import ResponsesBody, as_message, call_name
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
-from kvtier.actors.wire.messages import KeepResponse, RecallResponse
+from kvtier.actors.wire.messages import Inherited, KeepResponse, RecallResponse
 
 _ECHOED: Json = {
     **dict.fromkeys(["instructions", "max_output_tokens", "previous_response_id", "reasoning"]),
@@ -38,20 +38,21 @@ _GROWS = {"reasoning": "reasoning_text", "text": "output_text", "call": "functio
 
 async def responses(service: Service, incoming: Incoming) -> Answer:
     body = validate(ResponsesBody, fields := read_object(incoming.body))
-    is_kept = body.store
-    body.settle(service)
-    name, (earlier, size) = f"resp_{uuid.uuid4().hex}", await _earlier(service, body)
+    is_kept, name = body.store, f"resp_{uuid.uuid4().hex}"
+    chain, size = await _earlier(service, body)
+    body.settle(service, _inherited(chain, body.model))
+    earlier = [item for each in chain for item in each["input"] + each["output"]]
     most = service.token_limit()[0]
     ask = Ask(body, body, body.rid or name, incoming.arrived_s, body.max_output_tokens, most)
     with openai_words("messages"):
         batch = await chatting.generate(service, body.chat(earlier), ask, len(incoming.body) + size)
     echo = {name: default if fields.get(name) is None else fields[name] for name, default in _ECHOED.items()}
-    response = _Response(service, batch, name, echo, to_json(body.input) if is_kept else None)
+    response = _Response(service, batch, name, echo, body.model, to_json(body.input) if is_kept else None)
     return response.events() if body.stream else response.whole()
 
 
-async def _earlier(service: Service, body: ResponsesBody) -> tuple[list[Message], int]:
-    """The items of the responses that this one follows, and about their characters."""
+async def _earlier(service: Service, body: ResponsesBody) -> tuple[list[Json], int]:
+    """What was kept of each response that this one follows, and about the characters of all."""
     if not (name := body.previous_response_id):
         return [], 0
     chain = await service.scheduler.call(RecallResponse(circle=service.circle(body.cache_salt), name=name))
@@ -59,12 +60,24 @@ async def _earlier(service: Service, body: ResponsesBody) -> tuple[list[Message]
         why = "it may have had store: false or another cache_salt, or have been forgotten"
         words = f"previous_response_id: {name!r:.100} is not known; {why}. Send the whole input"
         raise Refusal(words, 404, "previous_response_not_found")
-    return [item for kept in chain for items in from_json(kept) for item in items], sum(map(len, chain))
+    return [*map(from_json, chain)], sum(map(len, chain))
+
+
+def _inherited(chain: list[Json], model: str) -> Inherited | None:
+    """The SDKs send `model` with every request, so only a change of it gives up the earlier adapter."""
+    if not chain:
+        return None
+    inherited = Inherited(**chain[-1]["inherited"])
+    earlier_model = next((each["model"] for each in reversed(chain) if each["model"]), "")
+    return inherited if model in ("", earlier_model) else replace(inherited, lora_path="")
 
 
 class _Response:
-    def __init__(self, service: Service, batch: Batch, name: str, echo: Json, given: bytes | None) -> None:
-        """`given` is its input, if it is to be kept."""
+    def __init__(
+        self, service: Service, batch: Batch, name: str, echo: Json, model: str, given: bytes | None
+    ) -> None:
+        """`model` is the request's. `given` is its input, if it is to be kept."""
+        self._model = model
         self._service, self._batch, self._name, self._given = service, batch, name, given
         [self._generation] = batch.generations
         ask = self._generation.ask
@@ -154,7 +167,11 @@ class _Response:
         parts = chatting.reply_of(generation).parts
         output = [self._item(index, part, is_done=True) for index, part in enumerate(parts)]
         if self._given is not None:
-            items = b"[%b,%b]" % (self._given, to_json([*map(as_message, output)]))
+            inherited = generation.ask.fields.to_inherit()
+            items = b'{"input":%b,"output":%b,"inherited":%b,"model":%b}' % (
+                self._given,
+                *map(to_json, ([*map(as_message, output)], inherited, self._model)),
+            )
             circle = self._service.circle(generation.ask.fields.cache_salt)
             previous = self._head["previous_response_id"] or ""
             await self._service.scheduler.call(

@@ -53,3 +53,27 @@ def test_a_session_expires_and_ends_at_the_context(cluster, session):
     refused(cluster, "expired", session_params={"id": brief})
     cluster.generate(prompt(300, 702), 1, session_params={"id": session}, rid="one")
     refused(cluster, "2048 tokens", session_params={"id": session, "rid": "one"}, input_ids=prompt(1800))
+
+
+def test_a_private_prompt_reaches_storage_by_no_later_turn_and_no_pin(cluster, session):
+    def stored_tokens(**prompted):
+        return cluster.call("POST", "/cache/lookup", prompted)["cached_tokens_details"]["storage"]
+
+    def chat(letter):
+        return {"messages": [{"role": "user", "content": letter * 80}]}
+
+    private, public = prompt(50, 710), prompt(50, 711)
+    for rid, tokens, store in ("private", private, False), ("public", public, True):
+        cluster.generate(tokens, 1, session_params={"id": session}, rid=rid, store=store)
+        cluster.generate([5], 0, session_params={"id": session, "rid": rid})
+    first = {"input": "r" * 80, "max_output_tokens": 1, "prompt_cache_retention": "in_memory"}
+    later = {"input": "And?", "max_output_tokens": 1}
+    later["previous_response_id"] = cluster.call("POST", "/v1/responses", first)["id"]
+    cluster.call("POST", "/v1/responses", later)
+    pinned = {"max_tokens": 1, "store": False, "cache_control": {"type": "ephemeral"}}
+    cluster.call("POST", "/v1/messages", chat("p") | pinned)
+    tokens = cluster.call("POST", "/tokenize", chat("p"))["tokens"]
+    assert cluster.call("POST", "/cache/unpin", {"input_ids": tokens[:96]})["unpinned_tokens"] == 96
+    cluster.flush()
+    assert stored_tokens(input_ids=public) == 48
+    assert stored_tokens(input_ids=private) == stored_tokens(**chat("r")) == stored_tokens(**chat("p")) == 0

@@ -13,7 +13,7 @@ from aibrix_kvcache.l1 import L1Cache
 from aibrix_kvcache.memory import MemoryRegion
 from aibrix_kvcache.memory.allocator import CoalescingPoolAllocator
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, prefix_pattern
 from kvtier.backends.buffers import gather, length_of, scatter
 from kvtier.backends.options import Bytes, Options, check_capacity
 
@@ -27,6 +27,7 @@ class AibrixOptions(Options):
 class AibrixStore(Backend):
     """Each value is a chain of one block, whose hash is its key."""
 
+    clears_across_tenants = True
     is_shared = False
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
@@ -79,7 +80,7 @@ class AibrixStore(Backend):
 
     def clear(self, prefix: str) -> None:
         with self._lock:
-            for key in [key for key in self._keys if key.startswith(prefix)]:
+            for key in list(filter(prefix_pattern(prefix).match, self._keys)):
                 self._cache.delete(None, self._block(key))
                 self._keys.remove(key)
 

@@ -1,23 +1,32 @@
-"""The interface of a store of bytes by key."""
+"""`Backend`, the interface that a storage backend implements, and the types of its arguments."""
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 Buffers = Sequence[memoryview]
-"""One value, scattered: its bytes are these buffers' bytes in order."""
-
+"""One value in scattered memory. Its bytes are those of these buffers, in order."""
 
 TENANT_MARK = "tenant-"
 
 
 def tenant_of(key: str) -> str:
-    """The prefix that all keys of this key's tenant have, or nothing."""
+    """Return the key's tenant prefix, such as `kvtier/v1/tenant-<hash>/`, or "" if it has no tenant."""
     segments = key.split("/", 3)
     return key.removesuffix(segments[3]) if len(segments) > 3 and segments[2].startswith(TENANT_MARK) else ""
+
+
+def prefix_pattern(prefix: str) -> re.Pattern[str]:
+    """Return a pattern that matches the keys that start with `prefix`, with or without a tenant's segment.
+
+    So `kvtier/v1/<model>/` matches that model's keys of all tenants.
+    """
+    *root, rest = (re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", part) for part in prefix.split("/", 2))
+    return re.compile("/".join([*root, f"({TENANT_MARK}[^/]*/)?{rest}"]))
 
 
 class BackendError(Exception):
@@ -49,13 +58,15 @@ class Put:
     replace: bool = False
     """Overwrite a value that is there. Otherwise that value stays, and the put succeeds."""
     credit_s: float = 0.0
-    """A store that evicts by use should count this one as so much later than it is. It is never positive."""
+    """Seconds to add to the time of this use, in a store that evicts by use. It is zero or negative."""
     tenant_capacity_bytes: int = 0
-    """The most that its tenant may have, unless it is 0. Only the built-in stores with an index get any."""
+    """The most bytes that its tenant may store, or 0 for no limit. Only built-in indexed stores get one."""
+    born_unix_s: float = 0.0
+    """When a tenant's page was computed, which is when its `ttl_s` began. It is 0 without a tenant."""
 
 
 class Stored(NamedTuple):
-    """A value in a store."""
+    """One entry of `Backend.list_values`."""
 
     key: str
     size_bytes: int
@@ -67,7 +78,7 @@ class Backend(ABC):
     """Stores bytes by key. Calls come from several threads at once.
 
     Keys are paths such as `kvtier/v1/<model>/<page hash>/<layers>/<head>`. Those that differ only in
-    their last two segments belong to one page, and are of use only together. A tenant's have one more
+    their last two segments belong to one page, and are only useful together. A tenant's have one more
     segment, before the model's.
 
     A call gives one result per key, and raises when the store as a whole fails. It must not touch its
@@ -84,15 +95,17 @@ class Backend(ABC):
     """Whether `put` is given the keys of the earlier pages of its chain."""
     is_shared = True
     """Whether other processes see its values. If not, each rank stores the heads that ranks replicate."""
+    clears_across_tenants = False
+    """Whether `clear` also removes tenants' keys that start with the prefix but for their tenant segment."""
     eviction_age_s: float | None = None
-    """Set it while puts evict: how long after its last use, credit included, a value goes.
+    """While puts evict, set this to the time from a value's last use (with its credit) to its eviction.
 
-    The cache then gives credits, and skips the writes that would not pay.
+    The cache then gives credits, and skips writes that are unlikely to be read before their eviction.
     """
     takes_credit = False
     """Whether it heeds `Put.credit_s` and `touch_with_credit`."""
     evicted_values = 0
-    """A count, for the metrics."""
+    """The number of values that it has evicted, for the metrics."""
 
     @property
     def get_bytes(self) -> int:
@@ -101,17 +114,18 @@ class Backend(ABC):
 
     @abstractmethod
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
-        """Open the store, or raise `BackendError` naming the option to mend."""
+        """Open the store, or raise `BackendError` naming the option to correct."""
 
     @abstractmethod
-    def exists(self, keys: Sequence[str]) -> list[bool]: ...
+    def exists(self, keys: Sequence[str]) -> list[bool]:
+        """Return whether each key is stored. This does not count as a use."""
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
-        """`exists`, for values that are in use. A store that evicts should count it like a read."""
+        """Do as `exists`, for values that are in use. A store that evicts should count it like a read."""
         return self.exists(keys)
 
     def touch_with_credit(self, keys: Sequence[str], credit_s: float) -> list[bool]:
-        """`touch`, with a credit as in `Put`. It takes the place of any earlier use."""
+        """Do as `touch`, with a credit as in `Put`. This use replaces any earlier one."""
         return self.touch(keys)
 
     @abstractmethod
@@ -119,32 +133,37 @@ class Backend(ABC):
         """Fill each key's buffers. False if it is missing, or its value has another length."""
 
     def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
-        """`get`, for a store that can give each result as it has it: that value is then verified in cache."""
+        """Do as `get`, but yield each result at once, so the value is verified while in the CPU's cache."""
         return iter(self.get(keys, targets))
 
     @abstractmethod
-    def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]: ...
+    def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
+        """Store the values of consecutive pages of one chain. Return whether each is stored now."""
 
     @abstractmethod
     def clear(self, prefix: str) -> None:
         """Remove every key that starts with `prefix`."""
 
     def info(self) -> dict[str, Any]:
-        """Cheap facts without secrets: `location`, `capacity_bytes` and `used_bytes`, where known."""
+        """Return `location`, `capacity_bytes` and `used_bytes`, where known. Be quick; name no secret."""
         return {}
 
     def tenants_bytes(self) -> Mapping[str, int] | None:
-        """By each tenant's prefix. None if the store does not know."""
+        """Return the stored bytes by tenant prefix, or None if the store does not know them."""
         return None
+
+    def set_tenant_ttls(self, ttls_s: Mapping[str, float | None]) -> None:  # noqa: B027
+        """Take each tenant's `ttl_s` by its prefix, to remove expired values. This must not block."""
 
     def put_note(self, key: str, note: bytes) -> None:  # noqa: B027
         """Keep up to 32 KiB about a model, in place of any earlier note. `clear` removes notes too."""
 
     def get_note(self, key: str) -> bytes | None:
+        """Return the note that `put_note` stored under this key, if there is one."""
         return None
 
     def list_values(self, prefix: str) -> Iterator[Stored] | None:
-        """Every value, and any note, under `prefix`. None if the store cannot tell. It counts as no use."""
+        """List every value and note under `prefix`, or return None if it cannot. This is not a use."""
         return None
 
     def close(self) -> None:  # noqa: B027

@@ -174,6 +174,18 @@ class BackendContract:
         assert not any(one.store.exists(ours) + one.read(ours))
         assert all(one.read(theirs) + one.store.put(one.values(ours)) + one.read(ours))
 
+    def test_a_clear_across_tenants_spares_other_models(self, one: _Instance) -> None:
+        if not one.store.clears_across_tenants:
+            pytest.skip("the store clears only by plain prefix")
+        model, other = one.prefix.split("/")[2], uuid.uuid4().hex[:24]
+        owners = [f"{tenant}{name}" for name in (model, other) for tenant in ("", "tenant-a/", "tenant-b/")]
+        keys = [one.keys(1)[0].replace(model, owner) for owner in owners]
+        assert all(one.store.put(one.values([key])) == [True] for key in keys)
+        one.store.clear(f"kvtier/v1/tenant-a/{other}/")
+        assert one.store.exists(keys) == [True, True, True, True, False, True]
+        one.store.clear(one.prefix)
+        assert one.store.exists(keys) == [False, False, False, True, False, True]
+
     def test_two_writers(self, open_instance: Callable[[], _Instance]) -> None:
         first = open_instance()
         second = open_instance() if first.store.is_shared else first

@@ -9,13 +9,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from itertools import chain
 from typing import Annotated, Any
 
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store as Bucket
 from pydantic import AfterValidator, AnyHttpUrl, Field
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored
+from kvtier.backends.base import (
+    TENANT_MARK,
+    Backend,
+    BackendError,
+    Buffers,
+    Context,
+    Put,
+    Stored,
+    prefix_pattern,
+    tenant_of,
+)
 from kvtier.backends.buffers import scatter
 from kvtier.backends.options import Options, Seconds, describe
 
@@ -56,7 +67,7 @@ class S3Options(Options):
 
 
 class S3Store(Backend):
-    asks_key_by_key = True
+    asks_key_by_key = clears_across_tenants = True
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = _read_options(options)
@@ -124,9 +135,13 @@ class S3Store(Backend):
         return self._each(self._writes, put, len(values))
 
     def clear(self, prefix: str) -> None:
+        pattern, root = prefix_pattern(prefix), prefix.removesuffix(prefix.split("/", 2)[-1])
         with self._errors():
-            for objects in self._bucket.list(prefix.rpartition("/")[0], chunk_size=1000):
-                if keys := [each["path"] for each in objects if each["path"].startswith(prefix)]:
+            listings = [self._bucket.list(prefix.rpartition("/")[0], chunk_size=1000)]
+            if prefix != root and not tenant_of(prefix):  # Tenants' keys sort after all models' own.
+                listings.append(self._bucket.list(root, offset=root + TENANT_MARK, chunk_size=1000))
+            for objects in chain(*listings):
+                if keys := [each["path"] for each in objects if pattern.match(each["path"])]:
                     self._bucket.delete(keys)
 
     def put_note(self, key: str, note: bytes) -> None:

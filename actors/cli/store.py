@@ -133,8 +133,7 @@ def _clear_model(store: Backend, given: str) -> int:
     if len(found) > 1:
         ids = ", ".join(model.id for model in found)
         raise BackendError(f"{len(found)} models are called {given!r:.300}; give one id of {ids}")
-    for root in found[0].roots:
-        store.clear(f"{root}{found[0].id}/")
+    inventory.clear_model(store, f"{KEY_ROOT}{found[0].id}/")
     print(f"Removed the records of the model {found[0].id}.")
     return 0
 

@@ -58,7 +58,7 @@ class FileOptions(Options):
 
 
 class FileStore(Backend):
-    wants_ancestors = takes_credit = True
+    wants_ancestors = takes_credit = clears_across_tenants = True
     # Each call has a fixed cost in the index. Reads are cut finer, to spread a chain over the threads.
     batch_bytes = 32 << 20
     get_bytes = 16 << 20

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from kvtier.backends.base import tenant_of
+from kvtier.backends.base import prefix_pattern, tenant_of
 from kvtier.backends.buffers import length_of
 from kvtier.backends.file import tenants
 from kvtier.backends.file.rows import (
@@ -182,8 +182,9 @@ class Transaction:
         self._db.execute("UPDATE puts SET cleared = 1")
         if self._db.execute(HAS_TABLE, ["notes"]).fetchall():
             self._db.execute("DELETE FROM notes WHERE substr(key, 1, length(?1)) = ?1", [prefix])
+        is_cleared = prefix_pattern(prefix).match
         for (page,) in self._db.execute("SELECT id FROM pages").fetchall():
-            self._remove(page, [key for key in self._records(page) if key.startswith(prefix)])
+            self._remove(page, list(filter(is_cleared, self._records(page))))
             del self._pages[page]
         for length in self.space.counts:
             self.space.drop_free_tail(length)

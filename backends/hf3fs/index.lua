@@ -202,8 +202,11 @@ function operations.reserve(stamp, seconds, wanted_length, limit, count, parent,
 end
 
 local function is_cleared(key, prefixes)
+  local without_tenant = string.gsub(key, '^([^/]*/[^/]*/)tenant%-[^/]*/', '%1')
   for _, prefix in ipairs(prefixes) do
-    if string.sub(key, 1, #prefix) == prefix then return true end
+    if string.sub(key, 1, #prefix) == prefix or string.sub(without_tenant, 1, #prefix) == prefix then
+      return true
+    end
   end
 end
 

@@ -17,7 +17,7 @@ from typing import Any
 import msgpack
 from valkey.exceptions import NoScriptError
 
-from kvtier.backends.base import BackendError, Stored
+from kvtier.backends.base import BackendError, Stored, prefix_pattern
 from kvtier.backends.slots.files import new_stamp, slot_bytes
 from kvtier.backends.slots.pages import Page, page_of
 from kvtier.backends.slots.uses import RecentUses, Use
@@ -125,7 +125,7 @@ class SharedIndex:
             if keys := [key for key in client.hkeys(notes) if key.startswith(prefix.encode())]:
                 client.hdel(notes, *keys)
         for _, rows in self._scan():
-            self.drop(key for key in _records(rows) if key.startswith(prefix))
+            self.drop(filter(prefix_pattern(prefix).match, _records(rows)))
 
     def list_values(self, prefix: str) -> Iterator[Stored]:
         for length, rows in self._scan():

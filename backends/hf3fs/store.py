@@ -36,7 +36,7 @@ class Hf3fsOptions(Options):
 
 
 class Hf3fsStore(Backend):
-    wants_ancestors = takes_credit = True
+    wants_ancestors = takes_credit = clears_across_tenants = True
     batch_bytes = 32 << 20  # Each call waits for the index, and opens its files on the mount anew.
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:

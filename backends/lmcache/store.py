@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, prefix_pattern
 from kvtier.backends.buffers import by_length, gather, scatter
 from kvtier.backends.lmcache import client
 from kvtier.backends.options import Bytes, Folder, Options, Seconds, check_capacity
@@ -30,6 +30,8 @@ class LMCacheOptions(Options):
 
 
 class LMCacheStore(Backend):
+    clears_across_tenants = True
+
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = LMCacheOptions.parse(options)
         self._capacity, self._timeout_s = parsed.capacity // context.ranks, parsed.timeout_s
@@ -97,8 +99,8 @@ class LMCacheStore(Backend):
             keys = set(self._in_memory)
         if self._folder:
             keys.update(filter(None, map(client.key_of_file, os.listdir(self._folder))))
-        self._remove([key for key in keys if key.startswith(prefix)])
-        if any(self.exists([key for key in keys if key.startswith(prefix)])):
+        self._remove(cleared := list(filter(prefix_pattern(prefix).match, keys)))
+        if any(self.exists(cleared)):
             raise BackendError("LMCache failed to delete some of its files")
 
     def info(self) -> dict[str, Any]:

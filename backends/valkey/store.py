@@ -9,7 +9,7 @@ from typing import Any
 
 import valkey
 
-from kvtier.backends.base import Backend, Buffers, Context, Put, Stored
+from kvtier.backends.base import Backend, Buffers, Context, Put, Stored, prefix_pattern
 from kvtier.backends.buffers import length_of, scatter
 from kvtier.backends.options import Options, Seconds
 from kvtier.backends.valkey.connection import Server, glob_of
@@ -25,6 +25,7 @@ class ValkeyOptions(Options):
 
 
 class ValkeyStore(Backend):
+    clears_across_tenants = True
     batch_bytes = 2 << 20  # Large replies cost the server and the client extra copies.
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
@@ -62,9 +63,11 @@ class ValkeyStore(Backend):
             return [_was_stored(connection) for _ in values]
 
     def clear(self, prefix: str) -> None:
+        pattern, rest = prefix_pattern(prefix), prefix.split("/", 2)[-1]
         with self._server.errors():
-            for keys in self._scan(prefix):
-                self._client.unlink(*keys)
+            for keys in self._scan(glob_of(prefix.removesuffix(rest)) + glob_of(rest)):
+                if cleared := [key for key in keys if pattern.match(key.decode(errors="replace"))]:
+                    self._client.unlink(*cleared)
         self.eviction_age_s = None
 
     def put_note(self, key: str, note: bytes) -> None:
@@ -78,7 +81,7 @@ class ValkeyStore(Backend):
 
     def list_values(self, prefix: str) -> Iterator[Stored]:
         with self._server.errors():
-            for keys in self._scan(prefix):
+            for keys in self._scan(glob_of(prefix)):
                 # STRLEN would count as a use.
                 sizes, idle_s = (
                     self._ask_each(keys, "MEMORY USAGE"),
@@ -118,10 +121,10 @@ class ValkeyStore(Backend):
             if facts.get("used_bytes", 0) < _FULL * facts.get("capacity_bytes", float("inf")):
                 self.eviction_age_s = None
 
-    def _scan(self, prefix: str) -> Iterator[list[bytes]]:
+    def _scan(self, glob: str) -> Iterator[list[bytes]]:
         cursor = None
         while cursor != 0:
-            cursor, keys = self._client.scan(cursor or 0, match=glob_of(prefix), count=1000)
+            cursor, keys = self._client.scan(cursor or 0, match=glob, count=1000)
             if keys:
                 yield keys
 

@@ -79,7 +79,7 @@ class Attachment:
         for job, owner in self._state.transfers.owners.items():
             if job.kind in kinds and job.id > self._swapped_at and tenant in (None, owner.tenant):
                 return
-        names = [tenant.name] if tenant else list(self._state.tenants.named)
+        names = [tenant.name] if tenant else []
         self._job = self._turn.order(Kind.CLEAR, {"tenants": names}, "" if tenant else task.model)
 
     def _begin(self, task: Task) -> None:

@@ -76,7 +76,7 @@ class Shard:
                 order, partial(self.prepare, StorageConfig.model_construct(**order.settings), order.id)
             )
         elif kind is Kind.CLEAR and storage and order.settings:
-            self._call(order, partial(storage.clear, order.model, order.settings["tenants"]))
+            self._call(order, partial(storage.clear, order.model, *order.settings["tenants"]))
         elif kind is Kind.REFRESH and storage:
             self._call(order, storage.refresh)
         elif kind in (Kind.SWAP, Kind.DISCARD):

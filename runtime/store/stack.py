@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -103,13 +103,13 @@ class Stack:
         """Pages are good once the shared store has them. The credit is for that store alone."""
         self._to_both(partial(RecordStore.write, is_own=is_own), task, lambda local, shared: shared)
 
-    def clear(self, model: str, tenants: Sequence[str] = ("",)) -> None:
+    def clear(self, model: str, tenant: str = "") -> None:
         for copy in list(self._copies):  # or it would bring back what was read before
             copy.wait(HUNG_S)
         try:
-            self.local.clear(model, tenants)
+            self.local.clear(model, tenant)
         finally:
-            self.shared.clear(model, tenants)
+            self.shared.clear(model, tenant)
 
     def bytes_of(self, tenant: str) -> int | None:
         return self.shared.bytes_of(tenant)

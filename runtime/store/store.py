@@ -21,6 +21,7 @@ from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.faults import Fault, Retention
 from kvtier.runtime.store import records
 from kvtier.runtime.store.format import Format, Scratch, Shape
+from kvtier.runtime.store.inventory import clear_model
 from kvtier.runtime.store.lanes import GuardedLane, OnError, log_error
 from kvtier.runtime.store.notes import Notes
 from kvtier.runtime.store.task import Ancestors, Progress, Task
@@ -146,17 +147,14 @@ class RecordStore:
         else:
             self._spread(self._writes, self._write, task, self.backend.batch_bytes)
 
-    def clear(self, model: str, tenants: Sequence[str] = ("",)) -> None:
-        """These tenants' records of a model, or without one all their records."""
-        if not model:  # which holds up nobody's writes
-            for tenant in tenants:
-                self.backend.clear(records.tenant_prefix(tenant, self.format.tag))
-            return
+    def clear(self, model: str, tenant: str = "") -> None:
+        """Remove a model's records of all tenants or, without a model, all of one tenant's records."""
+        if not model:  # Other tenants' writes go on meanwhile.
+            return self.backend.clear(records.tenant_prefix(tenant, self.format.tag))
         if not self._clearing.acquire(blocking=False):
             raise BackendError("an earlier clear has not ended")
         try:
-            for tenant in tenants:
-                self.backend.clear(self.format.prefix(model, tenant))
+            clear_model(self.backend, self.format.prefix(model))
         finally:
             self._clearing.release()
 

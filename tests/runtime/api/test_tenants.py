@@ -5,6 +5,9 @@ import time
 
 import pytest
 
+from kvtier.backends import Backend
+from kvtier.backends.base import Stored
+from kvtier.backends.buffers import scatter
 from kvtier.runtime import Cache
 from support.cluster import eventually, prompt
 from support.engine import SPEC, assert_idle, config, forget, forward, serve, true_kv, with_options
@@ -148,6 +151,60 @@ def test_a_cleared_tenant_has_nothing_in_any_tier_or_of_any_weights(tmp_path):
         cache.clear_storage()
         cache.flush()
         assert serve(cache, A, "bob", tenant="bob") == (0, 0, 0)
+
+
+class PlainStore(Backend):
+    """A user's backend with only the methods that are required."""
+
+    values, clears = {}, []
+
+    def __init__(self, options, context):
+        pass
+
+    def exists(self, keys):
+        return [key in self.values for key in keys]
+
+    def get(self, keys, targets):
+        return list(map(scatter, map(self.values.get, keys), targets))
+
+    def put(self, values, ancestors=()):
+        self.values.update({value.key: b"".join(value.buffers) for value in values})
+        return [True] * len(values)
+
+    def clear(self, prefix):
+        self.clears.append(prefix)
+        for key in [key for key in self.values if key.startswith(prefix)]:
+            del self.values[key]
+
+
+class ListingStore(PlainStore):
+    def list_values(self, prefix):
+        return iter([Stored(key, 0, None) for key in self.values if key.startswith(prefix)])
+
+
+@pytest.mark.parametrize(
+    ("backend", "calls", "other_models_tenant"),
+    [("file", 0, 32), ("ListingStore", 2, 32), ("PlainStore", 2, 0)],
+)
+def test_clear_storage_reaches_tenants_that_this_process_has_not_seen(
+    tmp_path, monkeypatch, backend, calls, other_models_tenant
+):
+    monkeypatch.setattr(PlainStore, "values", {})
+    monkeypatch.setattr(PlainStore, "clears", [])
+    options = {"module_path": __name__, "class_name": backend, "prefetch_threshold": 0}
+    own = {"hicache_storage_backend": "dynamic", "hicache_storage_backend_extra_config": options}
+    settings = config(tmp_path, **({} if backend == "file" else own))
+
+    def storage_hits(model):
+        with Cache(SPEC, settings, model_id=model) as cache:
+            return [serve(cache, A, **who)[2] for who in ({}, {"tenant": "alice"})]
+
+    assert storage_hits("m") == storage_hits("other") == [0, 0]
+    with Cache(SPEC, settings, model_id="m") as cache:
+        cache.set_tenants({f"tenant {number}": {} for number in range(50)})
+        cache.clear_storage()
+    assert len(PlainStore.clears) == calls
+    assert (storage_hits("m"), storage_hits("other")) == ([0, 0], [32, other_models_tenant])
 
 
 def test_a_clear_waits_for_its_tenants_writes_and_holds_up_nobody(tmp_path):

@@ -1,8 +1,8 @@
-"""Costs that must grow no faster than the work: a long prompt, a burst of commits, and a long queue.
+"""Costs that must grow no faster than the work: long prompts, a burst of commits, and a long queue.
 
 Each is run small and large in turns. Time is the CPU time of the whole process, so it includes the writes
 to storage. Memory is the peak of Python's allocations, which leaves the pools out; it has a run of its own,
-since tracing is slow. Name some of `prompt`, `burst` and `queue` to run only those.
+since tracing is slow. Name some of `prompt`, `hybrid`, `burst` and `queue` to run only those.
 """
 
 from __future__ import annotations
@@ -36,17 +36,19 @@ from kvtier.actors.settings.server import Settings
 from kvtier.actors.wire.link import ClusterState
 from kvtier.actors.wire.messages import CODEC, Generate, Output
 from kvtier.actors.wire.transport import Dealer
-from kvtier.runtime import Cache, CacheConfig, KVSpec
+from kvtier.runtime import Cache, CacheConfig, KVSpec, StateSpec
 
 Work = Callable[[int], AbstractContextManager[Callable[[], None]]]
 """Given a size, it prepares what is to be measured."""
 
 _PAGE, _CHUNK = 16, 512
 _ROUNDS, _SMALL_RUNS = 2, 3
+_PLAIN = KVSpec.mha(1, 1, 4, "float16")
+_HYBRID = KVSpec.hybrid([_PLAIN], [StateSpec("window", (1, 8), "float16", window=63)])
 
 
 @contextmanager
-def _cache(tokens: int, store: bool = True) -> Iterator[Cache]:
+def _cache(tokens: int, store: bool = True, spec: KVSpec = _PLAIN) -> Iterator[Cache]:
     with tempfile.TemporaryDirectory() as folder:
         config = CacheConfig(
             device="cpu",
@@ -56,7 +58,7 @@ def _cache(tokens: int, store: bool = True) -> Iterator[Cache]:
             hicache_storage_backend="file" if store else "none",
             hicache_storage_backend_extra_config={"path": folder, "capacity": "1GiB"} if store else {},
         )
-        with Cache(KVSpec.mha(1, 1, 4, "float16"), config, model_id="bench") as cache:
+        with Cache(spec, config, model_id="bench") as cache:
             yield cache
 
 
@@ -78,6 +80,27 @@ def _prompt(length: int) -> Iterator[Callable[[], None]]:
         yield work
         cache.flush()
         assert cache.lookup([*tokens[:50_000], 0])["storage"] == 50_000
+
+
+@contextmanager
+def _hybrid(length: int) -> Iterator[Callable[[], None]]:
+    tokens = memoryview(array("i", random.choices(range(50_000), k=length)))
+
+    def work() -> None:
+        with cache.open(tokens) as lease:
+            lease.admit(length)
+            lease.wait()
+            for position in lease.checkpoint_positions:
+                lease.commit(tokens[:position])
+                lease.commit_checkpoint(position)
+                lease.reserve(length)
+                lease.wait()
+        assert cache.drain(600) == 0
+
+    with _cache(length * 5 // 4, spec=_HYBRID) as cache:
+        yield work
+        cache.flush()
+        assert cache.lookup([*tokens, 0])["storage"] == length
 
 
 @contextmanager
@@ -176,6 +199,7 @@ def _compare(what: str, work: Work, small: int, large: int, each: bool, at_most:
 
 _CASES: dict[str, tuple[str, Work, int, int, bool, float]] = {
     "prompt": ("commit in chunks and store a prompt of {:,}", _prompt, 100_000, 1_000_000, False, 12),
+    "hybrid": ("checkpoint and store a hybrid's prompt of {:,}", _hybrid, 100_000, 1_000_000, False, 12),
     "burst": ("one commit in a burst of {:,}", _burst, 100, 10_000, True, 2),
     "queue": ("one request at a full pool, in a queue of {:,}", _queue, 100, 10_000, True, 2),
 }

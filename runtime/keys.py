@@ -100,13 +100,6 @@ class Key:
             self.data = bytearray(self.data)
         self.data += tokens
 
-    def branch(self, page: int, mark: bytes, count: int, page_bytes: int) -> Key:
-        """Its first pages, and then a checkpoint: `count` pages that stand for no tokens."""
-        key = Key(bytes(self.data[: page * page_bytes]) + bytes(count * page_bytes), self.namespace, 1)
-        key.marks = {marked: each for marked, each in self.marks.items() if marked < page} | {page: mark}
-        key.checkpoint = range(page, page + count)
-        return key
-
     def next_mark(self, page: int, limit: int) -> int:
         """The first marked page after `page`, or `limit` if that comes first."""
         for marked in self.marks:

@@ -35,6 +35,11 @@ class LeaseOptions:
     """It carries on a request that was retracted, so what it finds is not reuse."""
     checkpoints: tuple[int, ...] = ()
     """Positions at or before which a checkpoint should be taken, if the model has any."""
+    always_store: bool = False
+    """Write its pages to storage even where the write policy or a full store would skip them.
+
+    This is for a prompt that is warmed on purpose. It does not override `store=False`.
+    """
 
 
 @dataclass(kw_only=True, config=_QUIET)
@@ -59,7 +64,9 @@ class Stats(Operation):
 class Drain(Operation):
     timeout_s: float = 30.0
     tallies: bool = True
-    """If not, the count of lost tokens is left for the next."""
+    """If not, it gives 0, and the counts of lost and skipped tokens are left for the next drain."""
+    itemized: bool = False
+    """Give a dict of `lost_tokens` and `skipped_tokens`, in place of the first alone."""
 
 
 @dataclass(kw_only=True)

@@ -91,8 +91,11 @@ class Calls:
                     images.forget_tenant(call.tenant)
                     await images.drain()
             case Flush():
+                drain = Drain(
+                    timeout_s=_FLUSH_DRAIN_S, tallies=False
+                )  # losses are the next drain's to report
                 with contextlib.suppress(TimeoutError):  # a sick store must not prevent it
-                    await asyncio.wait_for(self._value(Drain(timeout_s=_FLUSH_DRAIN_S)), _FLUSH_DRAIN_S)
+                    await asyncio.wait_for(self._value(drain), _FLUSH_DRAIN_S)
                 if images:
                     images.forget()
         return await cache.submit(call)

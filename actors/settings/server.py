@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from kvtier.runtime.config import CacheConfig, Size
 
@@ -44,7 +44,11 @@ class Settings(CacheConfig):
     model_impl: Literal["auto", "native", "transformers"] = Field(
         default="auto", description="Whose code runs the model. `auto` takes kvtier's own where it can."
     )
-    is_embedding: bool = Field(default=False, description="Serve the last token's hidden state, not text.")
+    is_embedding: bool = Field(
+        default=False,
+        description="Serve the last token's hidden state, not text. The default write policy is then "
+        "`write_through_selective`.",
+    )
     lora_paths: Annotated[Words, AfterValidator(_named_once)] = Field(
         default=[], description="PEFT adapters to serve, each as `NAME=PATH`."
     )
@@ -142,6 +146,14 @@ class Settings(CacheConfig):
     tenants_config: str | None = Field(
         default=None, min_length=1, description="A file that maps API keys to tenants. SIGHUP reads it again."
     )
+
+    @model_validator(mode="after")
+    def _store_only_reused_embeddings(self) -> Self:
+        """A corpus is mostly embedded once, and its pages would push others' out of a shared store."""
+        if self.is_embedding and "hicache_write_policy" not in self.model_fields_set:
+            object.__setattr__(self, "hicache_write_policy", "write_through_selective")  # it is frozen
+            self.model_fields_set.add("hicache_write_policy")
+        return self
 
     @property
     def adapters(self) -> dict[str, str]:

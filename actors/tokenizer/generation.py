@@ -355,7 +355,10 @@ def _request(
         stream=fields.stream or bool(sampling.stop or (reply and reply.is_single)),
         namespace=service.namespace(fields),
         options=LeaseOptions(
-            fields.priority, fields.store, checkpoints=tuple(tokens for tokens, _ in retained)
+            fields.priority,
+            fields.store,
+            checkpoints=tuple(tokens for tokens, _ in retained),
+            always_store=ask.max_new_tokens == 0 and not ask.embeds,  # it is warmed on purpose
         ),
         logprobs=ask.logprobs,
         logprob_start=logprob_start if logprob_start < len(prompt) else None,

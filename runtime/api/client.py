@@ -76,6 +76,7 @@ class Client(ABC):
         limit: int | None = None,
         priority: int = 0,
         store: bool = True,
+        always_store: bool = False,
         resumed: bool = False,
         checkpoints: Iterable[int] = (),
     ) -> Lease:
@@ -84,13 +85,16 @@ class Client(ABC):
         Requests share pages only if their `tenant`, `salt` and `adapter` agree. A span
         `(start, end, digest)` says what placeholder tokens stand for. At most `limit` tokens are reused: by
         default all but the last.
-        `store=False` keeps its pages out of storage. `resumed` says that it carries on a retracted
-        request, whose own pages are no sign of reuse. `checkpoints` are positions that later requests
-        will want to resume from, such as the end of a system prompt.
+        `store=False` keeps its pages out of storage, and with `always_store` no policy skips their write.
+        `resumed` says that it carries on a retracted request, whose own pages are no sign of reuse.
+        `checkpoints` are positions that later requests will want to resume from, such as the end of a
+        system prompt.
         """
         options, positions = _PLAIN, tuple(map(operator.index, checkpoints))
-        if priority != 0 or resumed or not store or positions:
-            options = LeaseOptions(operator.index(priority), bool(store), bool(resumed), positions)
+        if priority != 0 or resumed or not store or positions or always_store:
+            options = LeaseOptions(
+                operator.index(priority), bool(store), bool(resumed), positions, bool(always_store)
+            )
         return self.open_prompt(_prompt(tokens, salt, adapter, tenant, spans), options, limit)
 
     def open_prompt(

@@ -48,6 +48,7 @@ class Lease(Pending[None]):
 
     # Only a model with checkpoints changes these.
     _resumed = messages.Resumed(0, b"", [], b"", 0)
+    _positions: Sequence[int] = ()
     _sets_committed = 0
     _renews = False
 
@@ -107,7 +108,7 @@ class Lease(Pending[None]):
     def checkpoint_positions(self) -> list[int]:
         """Where in the prompt a checkpoint should be taken, in order."""
         self._granted()
-        return list(self._resumed.positions)
+        return list(self._positions)
 
     @property
     def state_pages(self) -> array[int]:
@@ -312,9 +313,10 @@ class Lease(Pending[None]):
         if isinstance(reply, messages.Opened):
             self.matched_tokens = reply.matched
         elif isinstance(reply, messages.Granted):
-            self._pages, self._grant = page_ids(reply.pages), reply
+            # A new array, since the engine may have a tensor over the memory of the old one.
+            self._pages, self._grant = self._pages + page_ids(reply.pages), reply
         elif isinstance(reply, messages.Resumed):
-            self._resumed = reply
+            self._resumed, self._positions = reply, self._positions or reply.positions
             return
         elif reply.misuse:
             error = Misuse(reply.misuse)

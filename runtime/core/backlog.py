@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 
 from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.tree import Node
+from kvtier.runtime.core.tree import MUST_STORE, Node
 
 
 class Backlog(OrderedDict[Node, int]):
@@ -27,7 +27,9 @@ class Backlog(OrderedDict[Node, int]):
 
     def is_due(self, node: Node) -> bool:
         """Whether storage should get `node` once the host has it."""
-        return self._lacks(node) and not (self.is_choosy and not (node.note and node.note.keep))
+        if not self._lacks(node):
+            return False
+        return not self.is_choosy or bool(node.storable & MUST_STORE or (node.note and node.note.keep))
 
     def skips(self, node: Node) -> bool:
         """Whether it would, were it not full."""
@@ -37,7 +39,8 @@ class Backlog(OrderedDict[Node, int]):
         options = self._options
         if not (options.storage and node.storable and node.alive and node.stored != self.epoch):
             return False
-        return node.hits > 0 or options.write_policy != "write_through_selective"
+        is_selective = options.write_policy == "write_through_selective"
+        return not is_selective or node.hits > 0 or bool(node.storable & MUST_STORE)
 
     def add(self, node: Node, ticket: int | None = None) -> None:
         if node not in self:

@@ -109,7 +109,7 @@ class Checkpoints:
         del resume.spare[:count]
         if not (anchor := self._anchor(lease, page)):
             return tiers.device.give(pages)
-        route = self._routes.to(resume, page)
+        route = self._routes.last_leg(resume, page)
         nodes = tiers.publish(lease, route, anchor, route.checkpoint.stop, pages, unused, anchor.end)
         tiers.device.give(unused)
         tiers.pin(nodes[-1])
@@ -123,7 +123,7 @@ class Checkpoints:
         self._check_count(page, pages)
         if not (anchor := self._anchor(lease, page)):
             return None
-        route, reach, base, job = self._routes.to(resume, page), anchor, anchor.end, None
+        route, reach, base, job = self._routes.last_leg(resume, page), anchor, anchor.end, None
         end = route.checkpoint.stop
         for node in path(tiers.tree.match(route, end, anchor), base):
             if node.host is None and not node.job:
@@ -140,7 +140,7 @@ class Checkpoints:
             job.external = True
         if nodes := path(last, base):
             for node in nodes:
-                node.storable |= lease.options.store
+                node.storable |= lease.storable
             self._taken(resume, page, nodes)
         tiers.unpin_host(reach, base)
         self._saving.count_unsaved(lease, end - last.end)
@@ -182,6 +182,7 @@ class Checkpoints:
             if at == page and tail.end == tail.checkpoint and prefix == self._routes.hash_at(resume, page):
                 with suppress(Misuse):  # the budget is spent
                     pins.add(name, tail, until_s, page)
+                    self._saving.insist(path(tail))
 
     # At its end
 
@@ -196,13 +197,18 @@ class Checkpoints:
 
     def runs(self, resume: Resume) -> dict[int, list[Node]]:
         """The nodes of each checkpoint that a lease resumed from or took, and that is still there."""
-        return {page: path(tail, self._routes.base(page)) for page, tail in resume.used.items() if tail.alive}
+        return {page: nodes for page in resume.used if (nodes := self.run(resume, page))}
+
+    def run(self, resume: Resume, page: int) -> list[Node]:
+        """The nodes of one of those checkpoints, or none if it has gone."""
+        tail = resume.used[page]
+        return path(tail, self._routes.base(page)) if tail.alive else []
 
     def used(self, lease: Lease, resume: Resume, runs: dict[int, list[Node]]) -> None:
         """The policy has stamped them."""
         if resumed_from := runs.get(lease.cached):
             for node in resumed_from:
-                node.storable |= lease.options.store
+                node.storable |= lease.storable
                 node.hits += not lease.options.resumed
             if self._options.storage:
                 self._touches.used(resumed_from, resume.found)

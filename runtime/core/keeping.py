@@ -15,7 +15,7 @@ from kvtier.runtime.core.history import HORIZON
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.tiers import Tiers
-from kvtier.runtime.core.tree import Node
+from kvtier.runtime.core.tree import MUST_STORE, Node
 from kvtier.runtime.core.turn import Turn
 from kvtier.runtime.faults import Retention
 
@@ -81,7 +81,9 @@ class Keeping:
             self._front_s, self._takes_credit = self._turn.now_s - retention.seconds, retention.takes_credit
 
     def keep(self, node: Node) -> float:
-        return node.note.keep if self._unsaved.is_choosy and node.note else 1.0
+        """The share of the store's retention for which it should keep this node."""
+        is_judged = self._unsaved.is_choosy and node.note and not node.storable & MUST_STORE
+        return node.note.keep if is_judged else 1.0
 
     def credit_s(self, node: Node) -> float:
         return self._credit_s(self.keep(node))
@@ -114,7 +116,7 @@ class Keeping:
                 pages, found = min(run.note.kept_pages, run.end - run.start), run.end
                 run.note.kept_pages -= pages
                 rival.capacity_pages -= pages
-        if self._unsaved.is_choosy:
+        if self._unsaved.is_choosy and not lease.options.always_store:
             self._set_keeps(policy, spans)
         start = 0
         for span in spans:

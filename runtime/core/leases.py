@@ -8,7 +8,7 @@ from enum import Enum, auto
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.core.jobs import Job
 from kvtier.runtime.core.owners import Owner
-from kvtier.runtime.core.tree import Node
+from kvtier.runtime.core.tree import MAY_STORE, MUST_STORE, Node
 from kvtier.runtime.keys import Key
 from kvtier.runtime.operations import LeaseOptions
 
@@ -112,6 +112,8 @@ class Lease:
     """Device pages that are set aside for it and not yet taken."""
     pages: Pages = field(default_factory=page_ids)
     """Its page table. It owns the pages after `tail`."""
+    told_pages: int | None = None
+    """How many of those its client knows of. None before the first grant."""
     duplicates: Pages = field(default_factory=page_ids)
     """Committed pages that the tree had already. It owns these too."""
 
@@ -142,6 +144,11 @@ class Lease:
     committed_s: float = 0.0
     failed_writes: int = -1
     """The cache's count of them when it last saved from an engine's pages."""
+
+    @property
+    def storable(self) -> int:
+        """The bits of `Node.storable` that it sets on the nodes that it uses."""
+        return (MAY_STORE | MUST_STORE * self.options.always_store) if self.options.store else 0
 
     def reuse_at_most(self, pages: int) -> None:
         if resume := self.resume:

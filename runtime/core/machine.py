@@ -154,7 +154,7 @@ class Core:
                 continue
             if asked := self._asks.pop(lease, None):
                 if lease.resume and not lease.refused:
-                    self._tell(asked[0], self._resumed(lease.resume, asked[1].lease))
+                    self._tell(asked[0], self._resumed(lease, lease.resume, asked[1].lease))
                 turn.instructions.append(Tell(asked[0], self._answer(lease, asked[1])))
             elif lease in self.operations.leases:
                 self.operations.answered(lease)
@@ -165,11 +165,12 @@ class Core:
     def _answer(self, lease: Lease, admit: messages.Admit) -> messages.Reply:
         if lease.refused:
             return messages.Refused(admit.lease, admit.ask)
-        return messages.Granted(admit.lease, admit.ask, lease.pages.tobytes(), **self.state.reuse(lease))
+        gained, lease.told_pages = lease.pages[lease.told_pages :], len(lease.pages)
+        return messages.Granted(admit.lease, admit.ask, gained.tobytes(), **self.state.reuse(lease))
 
-    def _resumed(self, resume: Resume, number: int) -> messages.Resumed:
+    def _resumed(self, lease: Lease, resume: Resume, number: int) -> messages.Resumed:
         options = self.state.options
-        positions = [page * options.page_size for page in resume.places]
+        positions = [page * options.page_size for page in resume.places] if lease.told_pages is None else []
         state = resume.spare[-options.checkpoint_pages[-1] :].tobytes()
         return messages.Resumed(number, resume.pages.tobytes(), positions, state, resume.sets)
 

@@ -111,6 +111,7 @@ class Granted:
     lease: int
     ask: int
     pages: bytes
+    """Those that the lease's table has gained since its last grant."""
     device: int
     host: int
     storage: int
@@ -125,6 +126,7 @@ class Resumed:
     lease: int
     checkpoint: bytes
     positions: list[int]
+    """Where to take checkpoints. Only a lease's first `Resumed` has them."""
     state: bytes
     sets: int
     """How many sets of state pages the lease has had. `state` is the last of them."""

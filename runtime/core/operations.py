@@ -35,6 +35,7 @@ class Operations:
         self.leases: dict[Lease, Task] = {}
         self.drains: dict[Task, _Queued] = {}
         self._pinners: dict[Hashable, tuple[Namespace, int]] = {}  # of pins, some ended, with their lengths
+        self._told_skipped = 0  # the skipped pages that drains have reported
         self._stats: list[Task] = []
         self._refresh = 0  # the job that they wait for
         self.hits = Hits(state.options.page_size)
@@ -137,8 +138,19 @@ class Operations:
             if state.touches.rounds < queued.touch_rounds:
                 return
             del self.drains[task]
-            tallies = isinstance(task.operation, Drain) and task.operation.tallies
-            task.finish(state.tiers.unsaved.tally() * state.options.page_size if tallies else 0)
+            assert isinstance(task.operation, Drain)
+            task.finish(self._tally(task.operation))
+
+    def _tally(self, drain: Drain) -> int | dict[str, int]:
+        """The tokens that have missed storage since the last drain."""
+        if not drain.tallies:
+            return 0
+        state, size = self._state, self._state.options.page_size
+        lost, skipped = state.tiers.unsaved.tally(), state.keeping.skipped_pages - self._told_skipped
+        self._told_skipped += skipped
+        return (
+            {"lost_tokens": lost * size, "skipped_tokens": skipped * size} if drain.itemized else lost * size
+        )
 
     # Stats
 

@@ -27,7 +27,7 @@ class Routes:
 
     def __init__(self, transfers: Transfers) -> None:
         self._options, self._tree = transfers.options, transfers.tiers.tree
-        self._blank = bytes(self._tree.page_bytes)
+        self._blank = self._zeros = bytes(self._tree.page_bytes)
 
     def size(self, page: int) -> int:
         """The pages of the checkpoint at this boundary."""
@@ -47,8 +47,24 @@ class Routes:
         return bytes(hashes[(page - 1) * HASH_BYTES : page * HASH_BYTES])
 
     def to(self, resume: Resume, page: int) -> Key:
-        mark = CHECKPOINT_MARK if self._options.paged else self.hash_at(resume, page)
-        return resume.key.branch(self.base(page), mark, self.size(page), self._tree.page_bytes)
+        """The whole route: the prompt's pages up to this boundary, and then its checkpoint's."""
+        key, base = self.last_leg(resume, page), self.base(page)
+        key.data = bytes(resume.key.data[: base * len(self._blank)]) + self._blank * len(key.checkpoint)
+        key.marks = {at: mark for at, mark in resume.key.marks.items() if at < base} | key.marks
+        return key
+
+    def last_leg(self, resume: Resume, page: int) -> Key:
+        """A key that is right only from the node that the checkpoint hangs from.
+
+        It has zeros in place of the prompt, so that its cost does not grow with the prompt's length.
+        """
+        pages = range(self.base(page), self.base(page) + self.size(page))
+        if len(self._zeros) < (length := pages.stop * len(self._blank)):
+            self._zeros = bytes(2 * length)
+        key = Key(self._zeros, resume.key.namespace, 1)
+        key.marks = {pages.start: CHECKPOINT_MARK if self._options.paged else self.hash_at(resume, page)}
+        key.checkpoint = pages
+        return key
 
     def first_hash(self, resume: Resume, page: int) -> bytes:
         prefix = self.hash_at(resume, page)

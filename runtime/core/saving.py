@@ -11,7 +11,7 @@ from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.keeping import Keeping
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.transfers import STALL_S, Transfers
-from kvtier.runtime.core.tree import Node, path
+from kvtier.runtime.core.tree import MUST_STORE, Node, path
 from kvtier.runtime.keys import HASH_BYTES
 
 _MOST_BACKUPS = 64
@@ -29,7 +29,7 @@ class Saving:
         options, tiers = self._options, self._tiers
         for node in nodes:
             only_on_device = node.host is None and node.device is not None
-            if only_on_device and options.write_policy == "write_back":
+            if only_on_device and options.write_policy == "write_back" and not node.storable & MUST_STORE:
                 continue
             if tiers.unsaved.is_due(node):
                 if only_on_device or node.host is not None or node.job:
@@ -40,6 +40,14 @@ class Saving:
                 if count <= len(tiers.host.free) and (node.hits or options.write_policy == "write_through"):
                     self._transfers.write(node, tiers.host.take(count))
         self.save()
+
+    def insist(self, nodes: list[Node]) -> None:
+        """Have storage get these nodes whatever the policies say. Private ones stay out of it."""
+        if nodes := [node for node in nodes if node.storable]:
+            for node in nodes:
+                node.storable |= MUST_STORE
+            if self._options.storage:
+                self.write_through(nodes)
 
     def save(self) -> None:
         """Move queued nodes on, oldest first and a piece at a time, so that a small host pool is enough."""
@@ -93,8 +101,9 @@ class Saving:
 
     def count_unsaved(self, lease: Lease, pages: int) -> None:
         """The host had no room for these pages of an engine's."""
-        options = self._options
-        if options.storage and lease.options.store and options.write_policy != "write_through_selective":
+        options, asked = self._options, lease.options
+        is_owed = asked.always_store or options.write_policy != "write_through_selective"
+        if options.storage and asked.store and is_owed:
             self._tiers.unsaved.lost_pages += max(0, pages)
 
     def _spared(self) -> Container[Node]:

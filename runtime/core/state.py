@@ -142,10 +142,10 @@ class State:
         del self.leases[lease]
         last = lease.held[0] if lease.held else tail
         if lease.admitted and last and last.alive and lease.purpose is self._request:
-            nodes, store = path(last), lease.options.store
+            nodes, storable = path(last), lease.storable
             reused = 0 if lease.options.resumed else lease.cached
             for node in nodes:
-                node.storable |= store
+                node.storable |= storable
                 if node.end <= reused:
                     node.hits += 1
             if self.options.storage:
@@ -163,11 +163,13 @@ class State:
                 if not self.touches.jobs:  # which find their nodes again by way of their parents
                     tiers.mend(path(last))
                 self.saving.write_through(path(last))
-                if (
-                    runs and lease.resume and tiers.unsaved.is_choosy
-                ):  # these too have waited for their `keep`
+                if lease.resume and tiers.unsaved.is_choosy:  # these too have waited for their `keep`
                     for page in runs:
-                        self.saving.write_through(self.checkpoints.runs(lease.resume).get(page, []))
+                        self.saving.write_through(self.checkpoints.run(lease.resume, page))
+        elif lease.admitted and last and last.alive and lease.purpose is Purpose.WARM:
+            if self.options.storage:  # the touch finds out whether the store still has what it once got
+                self.touches.used(path(last), last.end)
+            self.saving.insist(path(last))
         if tail and lease.pages:
             tiers.device.give(lease.pages[tail.end :])
         if lease.duplicates:
@@ -242,7 +244,7 @@ class State:
             lease.failed_writes = -1  # there is still a gap
         nodes = path(last, first)
         for node in nodes:
-            node.storable |= lease.options.store
+            node.storable |= lease.storable
         self.saving.write_through(nodes)
         self.saving.count_unsaved(lease, limit - max(last.end, told))
         return job

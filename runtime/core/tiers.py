@@ -190,7 +190,7 @@ class Tiers:
             last = self._grow(lease, key, limit, last)
             nodes.append(last)
         for node in nodes:
-            node.storable |= lease.options.store
+            node.storable |= lease.storable
             if node.device is None:
                 self.set_device(node, pages[node.start - first : node.end - first])
             else:

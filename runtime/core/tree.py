@@ -12,6 +12,10 @@ from kvtier.runtime.core.jobs import Job
 from kvtier.runtime.core.owners import NOBODYS
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
 
+# The bits of `Node.storable`. A node with neither is private, and never reaches storage.
+MAY_STORE = 1  # a request that allows storage has used it
+MUST_STORE = 2  # it was also warmed on purpose, so no policy may skip its write
+
 
 class Node:
     """Pages `start` up to `end` of a chain, all in the same state.
@@ -45,7 +49,7 @@ class Node:
         self.pins = 0  # holders of its device pages, each pinned child among them
         self.host_pins = 0
         self.job: Job | None = None  # the one job that is filling it, on the device or the host
-        self.storable = False  # a request that allows storage has used it
+        self.storable = 0
         self.stored = 0  # the storage epoch in which it was saved, or began to be
         self.lost = 0  # the count of losses in which it was last included
 

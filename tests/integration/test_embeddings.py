@@ -32,6 +32,16 @@ def test_embeddings_equal_transformers_and_share_an_instruction(tmp_path, kind):
         assert sorted(map(tiers, replies)) == [(0, 0, 0)] + [(64, 0, 0)] * 4
         assert cluster.call("POST", "/encode", {"text": "A"})["embedding"] == expected([65])
 
+        assert cluster.call("POST", "/cache/drain") == {
+            "success": True,
+            "lost_tokens": 0,
+            "skipped_tokens": 0,
+        }
+        cluster.call("POST", "/encode", {"input_ids": (once := prompt(65, seed=9))})
+        cluster.call("POST", "/flush_cache")
+        stored = [cluster.call("POST", "/cache/lookup", {"input_ids": ids}) for ids in (texts[0], once)]
+        assert [each["cached_tokens"] for each in stored] == [64, 0], "only what was used again is stored"
+
         with openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none") as client:
             reply = client.embeddings.create(model="any", input=["Hello", "Hi"], dimensions=8)
         assert [each.embedding for each in reply.data] == [

@@ -44,6 +44,9 @@ class CheckpointRig(Rig):
 
     def handle_reply(self, reply):
         if isinstance(reply, messages.Resumed):
+            if earlier := self.told.get(reply.lease):
+                assert not reply.positions, "the positions were sent twice"
+                reply.positions = earlier.positions
             self.told[reply.lease] = reply
 
     def positions(self, request):

@@ -180,8 +180,8 @@ async def clear_storage(service: Service, incoming: Incoming) -> Json:
 
 async def drain(service: Service, incoming: Incoming) -> Json:
     incoming.read(Body)
-    lost_tokens = await service.scheduler.call(ops.Drain())
-    return {"success": not lost_tokens, "lost_tokens": lost_tokens}
+    missed = await service.scheduler.call(ops.Drain(itemized=True))
+    return {"success": not missed["lost_tokens"], **missed}
 
 
 async def update_weights(service: Service, incoming: Incoming) -> Json:

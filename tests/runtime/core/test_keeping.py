@@ -7,6 +7,7 @@ import pytest
 
 from kvtier.actors.replay.player import serve
 from kvtier.actors.replay.store import Store
+from kvtier.runtime import operations as ops
 from kvtier.runtime.core.eviction.adaptive import Adaptive
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.options import Options
@@ -99,7 +100,7 @@ def test_a_dump_that_is_damaged_is_passed_over_or_does_no_harm():
 
 def full(kind=Rig, keep=0.25, **options):
     """A rig that has heard that its store evicts after 100 s, and finds all pages worth `keep`."""
-    rig = kind(device_pages=32, host_pages=32, storage=True, eviction_policy="adaptive")
+    rig = kind(device_pages=32, host_pages=32, storage=True, eviction_policy="adaptive", **options)
     rig.retention, rig.state.keeping._keep = Retention(100, True), lambda rows, weight=1: keep
     rig.serve(prompt(9, 2))
     rig.history.clear()
@@ -141,3 +142,72 @@ def test_a_full_store_gets_a_requests_checkpoint_with_its_pages():
     rig.serve(prompt(1, 5))
     assert rig.drain() == 0 and credits(rig, Kind.BACKUP) == {-75}
     assert rig.restarted().serve(prompt(1, 6))[2] >= 4
+
+
+def stored_pages(rig, tokens):
+    return rig.restarted().operate(ops.Lookup, [*tokens, 0])["storage"]
+
+
+def warm(rig, how, tokens, **options):
+    """A request for the prompt, which is warmed by that request or by an operation after it."""
+    rig.serve(tokens, always_store=how == "request", **options)
+    if how == "hit":
+        rig.serve(tokens, always_store=True, **options)
+    elif how == "prefetch":
+        rig.operate(ops.Prefetch, tokens)
+    elif how == "pin":
+        rig.operate(ops.Pin, tokens, ttl_s=60)
+
+
+WARMINGS = pytest.mark.parametrize("how", ["request", "hit", "prefetch", "pin"])
+
+
+@WARMINGS
+@pytest.mark.parametrize("kind, options", [(Rig, {}), (CheckpointRig, {"checkpoint_pages": (2,)})])
+def test_a_full_store_gets_what_is_warmed_on_purpose_without_a_credit(kind, options, how):
+    rig = full(kind, keep=0, **options)
+    warm(rig, how, prompt(1, 4))
+    assert rig.drain() == 0 and credits(rig, Kind.BACKUP) == {0}
+    assert stored_pages(rig, prompt(1, 4)) == 4
+
+
+@WARMINGS
+@pytest.mark.parametrize("write_policy", ["write_back", "write_through_selective"])
+def test_no_write_policy_holds_back_what_is_warmed(write_policy, how):
+    rig = Rig(device_pages=32, host_pages=32, storage=True, write_policy=write_policy)
+    rig.serve(prompt(2, 4))
+    warm(rig, how, prompt(1, 4))
+    assert rig.drain() == 0
+    assert [stored_pages(rig, prompt(name, 4)) for name in (1, 2)] == [4, 0]
+
+
+@WARMINGS
+def test_warming_keeps_a_private_prompt_out_of_the_store(how):
+    rig = full(keep=0)
+    warm(rig, how, prompt(1, 4), store=False)
+    assert rig.drain() == 0 and stored_pages(rig, prompt(1, 4)) == 0
+
+
+@WARMINGS
+def test_warming_stores_again_what_the_store_has_dropped(how):
+    rig = full(keep=0)
+    rig.serve(prompt(1, 4), always_store=True)
+    rig.drain()
+    rig.stores[0].clear()
+    warm(rig, how, prompt(1, 4))
+    assert rig.drain() == 0 and stored_pages(rig, prompt(1, 4)) == 4
+
+
+def test_each_skipped_token_is_reported_by_one_drain():
+    rig = full(keep=0)
+    rig.drain()
+    rig.serve(prompt(1, 4))
+    rig.serve(prompt(2, 3), always_store=True)
+    drains = [ops.Drain(id=1001, tallies=False), *(ops.Drain(id=n, itemized=True) for n in (1002, 1003))]
+    for drain in drains:
+        rig.send(drain)
+    assert [rig.result(drain.id) for drain in drains] == [
+        0,
+        {"lost_tokens": 0, "skipped_tokens": 4},
+        {"lost_tokens": 0, "skipped_tokens": 0},
+    ]

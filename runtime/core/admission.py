@@ -94,6 +94,10 @@ class Admission:
                 self._turn.wake_at(until_s)
             else:  # that client may be frozen
                 writing, lease.may_fetch, lease.miss_reason = None, False, "timed_out"
+        load = run[0].job if run and lease.pending and lease.purpose is _RUN else None
+        if load and now_s >= transfers.stuck_s(load):
+            run, writing = [], None
+            self._give_up_loading(lease)
         reach = run[-1] if run else tail
         if run or lease.held:
             tiers.hold_for(lease, (reach, tail.end) if run else None)
@@ -123,8 +127,6 @@ class Admission:
     def _admit(self, lease: Lease, tail: Node, run: list[Node], more: bool) -> None:
         tiers, transfers, demotion = self._tiers, self._transfers, self._demotion
         load = run[0].job if run else None
-        if load and load is not lease.job and self._turn.now_s >= transfers.stuck_s(load):
-            run, load = [], None
         if lease.job:
             transfers.wait(lease, None)
         tiers.pin_for(lease, tail)
@@ -136,7 +138,7 @@ class Admission:
         if load:
             loading = sum(node.end - node.start for node in run if node.job is load)
             self._set_promise(lease, min(lease.promised, wanted - loading))
-            return transfers.wait(lease, load)
+            return self._wait_for_load(lease, load)
         if not self._promise(lease, wanted):
             return
         if not run:
@@ -146,8 +148,21 @@ class Admission:
         count = min(run[-1].end - tail.end, step := demotion.load_step(self.promised))
         if self._has_room(lease, count, later=max(0, lease.promised - step)):
             self._set_promise(lease, lease.promised - count)
-            transfers.wait(lease, self._load(run[-1], tail.end, count))
+            self._wait_for_load(lease, self._load(run[-1], tail.end, count))
             demotion.make_room(self.promised - max(0, lease.promised - step))
+
+    def _wait_for_load(self, lease: Lease, load: Job) -> None:
+        self._transfers.wait(lease, load)
+        self._turn.wake_at(self._transfers.stuck_s(load))
+
+    def _give_up_loading(self, lease: Lease) -> None:
+        """A load is stuck, so the lease makes do with what the device has.
+
+        A hybrid tries no earlier checkpoint on the host, since that load would queue behind the stuck one.
+        """
+        lease.may_fetch, lease.miss_reason = False, "timed_out"
+        if resume := lease.resume:
+            resume.ceiling = min(resume.ceiling, resume.on_device)
 
     def _load_early(self, lease: Lease, tail: Node, run: list[Node]) -> None:
         """Move up what has arrived, while the rest is read. The lease neither holds it nor waits for it.
@@ -295,7 +310,7 @@ class Admission:
         self._demotion.make_room(self.promised - later)
         if count <= len(self._tiers.device.free):
             return True
-        if self._transfers.jobs and self._turn.now_s < lease.deadline_s:
+        if self._transfers.any_may_end() and self._turn.now_s < lease.deadline_s:
             self._wait_for_pages(lease)
         else:
             self._answer(lease, refused=True)

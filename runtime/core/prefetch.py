@@ -48,6 +48,9 @@ class Prefetch:
                 return False
             if not lease.pending or not transfers.jobs:
                 return False
+            if not transfers.any_may_end():
+                lease.may_fetch, lease.miss_reason = False, "timed_out"
+                return False
         elif job.kind is Kind.PREFETCH and (lease.fetched_from is None or reach.end < lease.fetched_from):
             lease.fetched_from = reach.end
         transfers.wait(lease, job)

@@ -113,6 +113,16 @@ class Transfers:
         """From then on, recomputing a copy's pages is the better bet."""
         return job.began_s + slack_s + job.count * self.options.page_size / _FAST_PREFILL_TOKENS_PER_S
 
+    def any_may_end(self) -> bool:
+        """Whether it is worth waiting for the pages that jobs hold, because some job is not stuck.
+
+        A read from storage may take long. It counts for as long as a lease has the patience for it.
+        """
+        return any(
+            self.turn.now_s < self.stuck_s(job) or (job.kind.source == "storage" and job in self.waiters)
+            for job in reversed(self.jobs.values())
+        )
+
     # Results
 
     def report(self, job: Job, good: int, ended: bool) -> None:

@@ -326,12 +326,12 @@ def test_one_hung_copy_does_not_stop_the_pool():
     rig.assert_idle()
 
 
-def test_a_hung_load_is_given_up_at_the_deadline():
+def test_a_request_that_needs_the_pages_of_a_hung_load_is_refused_once_that_is_stuck():
     rig = with_a_on_the_host()
     rig.hung = {"LOAD"}
     request = rig.admit(rig.open(A))
     rig.wait(request)
-    assert request.lease.refused and rig.now_s == request.lease.deadline_s
+    assert request.lease.refused and rig.now_s == pytest.approx(5, abs=0.01)
     rig.close(request)
     rig.assert_idle()
 

@@ -7,6 +7,7 @@ import pytest
 from kvtier.runtime import operations as ops
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.faults import HUNG_S
+from support.checkpoint_rig import CheckpointRig
 from support.core_rig import Rig, prompt
 
 A, B, C = prompt(1, 8), prompt(2, 8), prompt(3, 8)
@@ -147,9 +148,63 @@ def test_nobody_joins_a_load_that_is_stuck():
     rig.hung = {"LOAD"}
     first = rig.admit(rig.open(A))
     rig.run()
+    rig.close(first)
     rig.sleep_until(6)
     assert rig.serve(A) == (0, 0, 0) and rig.now_s == 6
-    rig.close(first)
+    rig.assert_idle()
+
+
+@pytest.mark.parametrize("kind", [Rig, CheckpointRig])
+def test_those_who_wait_for_a_stuck_load_compute_its_pages(kind):
+    rig = kind(device_pages=48, host_pages=256)
+    rig.serve(A)
+    rig.serve(prompt(2, rig.options.lease_pages))
+    rig.hung = {"LOAD"}
+    first = rig.admit(rig.open(A))
+    rig.run()
+    rig.sleep_until(2)
+    second = rig.admit(rig.open(A))
+    for request in (first, second):
+        rig.wait(request)
+        assert (request.granted, request.lease.cached, request.lease.miss_reason) == (True, 0, "timed_out")
+        assert rig.now_s == pytest.approx(HUNG_S, abs=0.01)
+    for request in (first, second):
+        rig.commit(request)
+        rig.close(request)
+    rig.assert_idle()
+
+
+def test_a_stuck_load_is_not_tried_again_for_each_earlier_checkpoint():
+    rig = CheckpointRig(device_pages=12, host_pages=256, paged=False)
+    rig.serve(A, checkpoints=(2, 4, 6))
+    for name in range(2, 8):
+        rig.serve(prompt(name, 8))
+    rig.hung = {"LOAD"}
+    assert rig.serve(A) == (0, 0, 0) and rig.now_s == pytest.approx(HUNG_S, abs=0.01)
+    assert len(rig.jobs(Kind.LOAD)) == 1
+    rig.assert_idle()
+
+
+def test_a_request_is_refused_soon_if_only_a_stuck_save_could_give_it_pages():
+    rig = Rig(device_pages=8, host_pages=64)
+    rig.hung = {"WRITE"}
+    rig.serve(A)
+    request = rig.admit(rig.open(B))
+    rig.wait(request)
+    assert request.lease.refused and rig.now_s == pytest.approx(HUNG_S, abs=0.3)
+    rig.close(request)
+    rig.assert_idle()
+
+
+def test_nobody_waits_long_for_the_host_pages_of_a_hung_read():
+    rig = Rig(device_pages=16, host_pages=8, storage=True, prefetch_fraction=1.0)
+    rig.store(A), rig.store(B)
+    rig.hung = {"PREFETCH"}
+    aborted = rig.admit(rig.open(A))
+    rig.run()
+    rig.close(aborted)
+    assert rig.serve(B) == (0, 0, 0) and rig.last.miss_reason == "timed_out"
+    assert rig.now_s == pytest.approx(HUNG_S, abs=0.3)
     rig.assert_idle()
 
 

@@ -36,6 +36,8 @@ class MooncakeOptions(Options):
     global_segment_size: BytesOrZero = 4 << 30
     """The memory that this instance lends to the store, over all its ranks. It may be 0."""
     local_buffer_size: BytesOrZero = 16 << 20
+    replica_num: Annotated[int, Field(ge=1, le=16)] = 1
+    """How many segments get a copy of each record, as far as there are so many with room."""
     master_metrics_port: Annotated[int, Field(ge=1, le=65535)] = 9003
     check_server: bool = False
     """Wait at the start until the store has a segment, for at most `start_timeout_s`."""

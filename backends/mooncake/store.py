@@ -1,4 +1,4 @@
-"""Mooncake Store. Payloads move straight between the host pool and the segments that clients lend."""
+"""Mooncake Store. Its values lie in segments of memory that its clients lend."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection, HTTPException
+from contextlib import contextmanager, suppress
+from itertools import groupby
 from typing import Any
 from urllib.parse import urlsplit
 
-from mooncake.store import MooncakeDistributedStore
+from mooncake.store import MooncakeDistributedStore, ReplicateConfig
 
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
-from kvtier.backends.buffers import address_of, length_of
+from kvtier.backends.buffers import address_of, gather, length_of, scatter
 from kvtier.backends.mooncake.options import MooncakeOptions, read_options
+from kvtier.backends.mooncake.placement import SegmentList, emptiest_first, holders_first, marker_of
 from kvtier.backends.options import check_capacity, without_credentials
 from kvtier.backends.spares import Spares
 
@@ -26,27 +27,33 @@ _RPC_FAILURES = range(-999, -899)
 _TRANSFER_FAILURE = -800
 _SICK_LENDER = "a client that lends a segment does not answer, or has a wrong 'local_hostname'"
 _GIVES_UP_S = 59.0  # At 60 s the client stops waiting for a transfer, but does not call it off.
+_MARKER_WAIT_S = 0.5  # How long another writer gets to finish its put of a chain's marker.
 
 
 class MooncakeStore(Backend):
+    wants_ancestors = True
+
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         self._options = parsed = read_options(options)
         if lent := parsed.global_segment_size:
             check_capacity(lent, lent // context.ranks, context, option="global_segment_size")
         self._master = without_credentials(parsed.master_server_address)
         self._context = context
-        self._pool = range(0)
-        if context.pool is not None:
-            self._pool = range(address_of(context.pool), address_of(context.pool) + context.pool.nbytes)
+        # Over TCP, the client lets anyone on the network read and write all the memory that is registered.
+        self._pool = context.pool if _never_uses_tcp(parsed) else None
+        self._pool_addresses = range(0)
+        if self._pool is not None:
+            self._pool_addresses = range(address_of(self._pool), address_of(self._pool) + self._pool.nbytes)
         self._client: Any = None
         self._changed = threading.Condition()
         self._calls, self._is_closing = 0, False
         _limit_waits(parsed.timeout_s)
         host = _reach_master(parsed, parsed.start_timeout_s if parsed.check_server else 0)
+        self._segments = SegmentList(host, parsed.master_metrics_port)
         self._open()
         if parsed.check_server:
             try:
-                _wait_for_a_segment(host, parsed)
+                _wait_for_a_segment(self._segments, parsed)
             except BackendError:
                 self.close()
                 raise
@@ -69,26 +76,18 @@ class MooncakeStore(Backend):
                 if self._client.get_size(keys[failed]) == length_of(targets[failed]):
                     raise BackendError(_SICK_LENDER)
             found = [code == length_of(buffers) for code, buffers in zip(codes, targets, strict=True)]
-            for index, buffer, stand_in in staged:
+            for index, buffers, staging in staged:
                 if found[index]:
-                    buffer[:] = stand_in
+                    scatter(staging, buffers)
         return found
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
         if not values:
             return []
-        buffers = [value.buffers for value in values]
-        with self._call(), self._registered(buffers) as (addresses, sizes, staged):
+        with self._call():
             if replaced := [value.key for value in values if value.replace]:
                 self._checked(self._client.batch_remove(replaced, force=True))  # A read has leased them.
-            for _, buffer, stand_in in staged:
-                stand_in[:] = buffer
-            codes = self._client.batch_put_from_multi_buffers(
-                [value.key for value in values], addresses, sizes
-            )
-        if _TRANSFER_FAILURE in codes:
-            raise BackendError(_SICK_LENDER)
-        return [code == 0 for code in self._checked(codes)]
+            return self._put(values, self._place(ancestors[0] if ancestors else values[0].key))
 
     def clear(self, prefix: str) -> None:
         pattern = "^" + re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", prefix) + ".*"
@@ -104,6 +103,47 @@ class MooncakeStore(Backend):
         if self._client is not None:
             self._client.close()
             self._client = None
+
+    def _put(self, values: Sequence[Put], preferred_segments: list[str]) -> list[bool]:
+        config = ReplicateConfig()
+        config.replica_num, config.preferred_segments = self._options.replica_num, preferred_segments
+        with self._registered([value.buffers for value in values]) as (addresses, sizes, staged):
+            for _, buffers, staging in staged:
+                gather(buffers, staging)
+            keys = [value.key for value in values]
+            codes = self._client.batch_put_from_multi_buffers(keys, addresses, sizes, config)
+        if _TRANSFER_FAILURE in codes:
+            raise BackendError(_SICK_LENDER)
+        return [code == 0 for code in self._checked(codes)]
+
+    def _place(self, first_key: str) -> list[str]:
+        """The names of the segments to prefer for the chain that begins with this record, the best first."""
+        if not self._segments.get():
+            return [self._client.get_hostname()]  # The master passes over a name that lends nothing.
+        # Reads do not renew a marker, so it may be evicted long before the chain's first record.
+        marker = marker_of(first_key)
+        endpoints = self._endpoints_of([marker, first_key])
+        if names := holders_first(self._segments.get(), endpoints):
+            return names
+        segments = self._segments.get(fresh=True)
+        if not endpoints and len(segments) > 1:
+            (is_put,) = self._put([Put(marker, [memoryview(b"\0")])], emptiest_first(segments))
+            deadline = time.monotonic() + _MARKER_WAIT_S
+            while is_put and not (endpoints := self._endpoints_of([marker])) and time.monotonic() < deadline:
+                time.sleep(0.001)
+        return holders_first(segments, endpoints) or emptiest_first(segments)
+
+    def _endpoints_of(self, keys: list[str]) -> list[str]:
+        """Where the first of these values that exists lies. The client logs an error for a missing one."""
+        codes = self._checked(self._client.batch_is_exist(keys))
+        if 1 not in codes:
+            return []
+        key = keys[codes.index(1)]
+        return [
+            replica.get_memory_descriptor().buffer_descriptor.transport_endpoint
+            for replica in self._client.batch_get_replica_desc([key]).get(key, [])
+            if replica.is_memory_replica()
+        ]
 
     def _open(self) -> None:
         options = self._options
@@ -123,8 +163,8 @@ class MooncakeStore(Backend):
                     f"its client failed to start, with code {code}; check that the master answers, and "
                     "'local_hostname', 'metadata_server', 'protocol', 'device_name' and 'global_segment_size'"
                 )
-            if self._context.pool is not None:
-                self._register(self._context.pool)
+            if self._pool is not None:
+                self._register(self._pool)
         except BaseException:
             self.close()
             raise
@@ -159,27 +199,37 @@ class MooncakeStore(Backend):
     @contextmanager
     def _registered(
         self, values: Sequence[Buffers]
-    ) -> Iterator[tuple[list[list[int]], list[list[int]], list[tuple[int, memoryview, memoryview]]]]:
-        """Addresses and sizes in registered memory, which RDMA needs.
+    ) -> Iterator[tuple[list[list[int]], list[list[int]], list[tuple[int, Buffers, memoryview]]]]:
+        """Each value's addresses and sizes in registered memory, and the copies that the caller must make.
 
-        A buffer outside the host pool has a stand-in there. Those come as (value's index, buffer, stand-in).
+        Each run of buffers outside the registered pool gets one piece of staging memory, and so one transfer.
+        Those come as (the value's index, the buffers, the staging memory).
         """
-        addresses = [[address_of(buffer) for buffer in buffers] for buffers in values]
-        outside = [
-            (i, j) for i, each in enumerate(addresses) for j, at in enumerate(each) if at not in self._pool
+        runs = [
+            (index, is_in_pool, list(run))
+            for index, buffers in enumerate(values)
+            for is_in_pool, run in groupby(buffers, self._is_in_pool)
         ]
-        needed = sum(values[i][j].nbytes for i, j in outside)
+        needed = sum(length_of(run) for _, is_in_pool, run in runs if not is_in_pool)
+        addresses: list[list[int]] = [[] for _ in values]
+        sizes: list[list[int]] = [[] for _ in values]
+        staged: list[tuple[int, Buffers, memoryview]] = []
         with self._staging.borrow() as areas:
-            # Areas that were outgrown are kept, as they stay registered. Doubling bounds their sum.
+            # Areas that were outgrown are kept, as they stay registered. Powers of two bound their sum.
             if not areas or areas[-1].nbytes < needed:
-                areas.append(self._register(memoryview(bytearray(max(2 * needed, 1 << 16)))))
-            base, start, staged = address_of(areas[-1]), 0, []
-            for i, j in outside:
-                buffer = values[i][j]
-                addresses[i][j] = base + start
-                staged.append((i, buffer, areas[-1][start : start + buffer.nbytes]))
-                start += buffer.nbytes
-            yield addresses, [[buffer.nbytes for buffer in buffers] for buffers in values], staged
+                areas.append(self._register(memoryview(bytearray(1 << max(needed.bit_length(), 16)))))
+            free = areas[-1]
+            for index, is_in_pool, pieces in runs:
+                if not is_in_pool:
+                    length = length_of(pieces)
+                    staged.append((index, pieces, free[:length]))
+                    pieces, free = [free[:length]], free[length:]
+                addresses[index] += map(address_of, pieces)
+                sizes[index] += [piece.nbytes for piece in pieces]
+            yield addresses, sizes, staged
+
+    def _is_in_pool(self, buffer: memoryview) -> bool:
+        return self._pool is not None and address_of(buffer) in self._pool_addresses
 
     def _register(self, memory: memoryview) -> memoryview:
         if code := self._client.register_buffer(address_of(memory), memory.nbytes):
@@ -193,6 +243,12 @@ class MooncakeStore(Backend):
             if code in _RPC_FAILURES:
                 raise BackendError(f"the master at {self._master} does not answer (code {code})")
         return codes
+
+
+def _never_uses_tcp(options: MooncakeOptions) -> bool:
+    """Whether the client will use RDMA or fail. One that looks for devices itself falls back to TCP."""
+    is_overridden = "MC_FORCE_TCP" in os.environ or os.environ.get("MC_MS_AUTO_DISC", "0") != "0"
+    return options.protocol == "rdma" and bool(options.device_name.strip()) and not is_overridden
 
 
 def _limit_waits(timeout_s: float) -> None:
@@ -241,14 +297,11 @@ def _reach_master(options: MooncakeOptions, wait_s: float) -> str:
         time.sleep(0.2)
 
 
-def _wait_for_a_segment(host: str, options: MooncakeOptions) -> None:
+def _wait_for_a_segment(segments: SegmentList, options: MooncakeOptions) -> None:
     deadline = time.monotonic() + options.start_timeout_s
     while time.monotonic() < deadline:
-        connection = HTTPConnection(host, options.master_metrics_port, timeout=options.timeout_s)
-        with closing(connection), suppress(OSError, HTTPException):
-            connection.request("GET", "/get_all_segments")
-            response = connection.getresponse()
-            if response.status == 200 and response.read().strip():
+        with suppress(OSError):
+            if segments.fetch(options.timeout_s):
                 return
         time.sleep(0.2)
     raise BackendError(

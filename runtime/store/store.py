@@ -66,6 +66,8 @@ class RecordStore:
         self._width, self._page_bytes = len(context.page_lengths), sum(context.page_lengths)
         lengths = self.format.value_lengths(context.page_lengths)
         own = {name: value for name, value in options.items() if name not in StorageTuning.model_fields}
+        if "sealed" in self.format.traits:  # the pool has clear KV, and clients may serve what they register
+            context = replace(context, pool=None)
         try:
             self.backend = open_backend(
                 backend, own, replace(context, tag=self.format.tag, page_lengths=lengths)

@@ -145,19 +145,37 @@ class SeaweedFS(Process):
 
 
 class MooncakeMaster(Process):
-    def __init__(self, folder):
+    def __init__(self, folder, *arguments):
         master = Path(client("mooncake").submodule_search_locations[0]) / "mooncake_master"
         if not ctypes.util.find_library("ibverbs"):
             raise Missing("Mooncake needs the system's libibverbs")
         master.chmod(0o755)  # Its wheel leaves that to its own launcher.
         port, metrics_port = free_ports(2)
         command = [master, "--rpc_address=127.0.0.1", f"--rpc_port={port}", "--metrics_host=127.0.0.1"]
-        super().__init__(folder, port, [*command, f"--metrics_port={metrics_port}"])
+        super().__init__(folder, port, [*command, f"--metrics_port={metrics_port}", *arguments])
         self.options = {
             "master_server_address": f"127.0.0.1:{port}",
             "master_metrics_port": metrics_port,
             "local_hostname": "127.0.0.1",
         }
+
+
+class MooncakeLender(Process):
+    """A client that only lends a segment."""
+
+    SCRIPT = """
+import signal, socket
+from kvtier.backends import Context
+from kvtier.backends.registry import open_backend
+store = open_backend("mooncake", {options!r}, Context())
+ready = socket.create_server(("127.0.0.1", {port}))
+signal.pause()
+"""
+
+    def __init__(self, folder, master):
+        (port,) = free_ports(1)
+        script = self.SCRIPT.format(options=master.options | {"global_segment_size": "64MiB"}, port=port)
+        super().__init__(folder, port, [sys.executable, "-P", "-c", script])
 
 
 class DelayingProxy(Process):

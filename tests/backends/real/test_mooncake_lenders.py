@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -14,17 +13,8 @@ import pytest
 from kvtier.backends import BackendError, Context
 from kvtier.backends.registry import open_backend
 from support.cluster import eventually
-from support.store_servers import MooncakeMaster, Process, free_ports
+from support.store_servers import MooncakeLender, MooncakeMaster
 from support.stores import chain, fetch
-
-LENDER = """
-import signal, socket
-from kvtier.backends import Context
-from kvtier.backends.registry import open_backend
-store = open_backend("mooncake", {options!r}, Context())
-ready = socket.create_server(("127.0.0.1", {port}))
-signal.pause()
-"""
 
 
 @pytest.fixture
@@ -35,9 +25,7 @@ def master(tmp_path):
 
 @pytest.fixture
 def lender(master, tmp_path):
-    (port,) = free_ports(1)
-    script = LENDER.format(options=master.options | {"global_segment_size": "64MiB"}, port=port)
-    with Process(tmp_path, port, [sys.executable, "-P", "-c", script]) as lender:
+    with MooncakeLender(tmp_path, master) as lender:
         yield lender
 
 

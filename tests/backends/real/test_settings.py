@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from kvtier.backends import BackendError, Context, Put
+from kvtier.backends import BackendError, Context
 from kvtier.backends.registry import open_backend
 from support.store_servers import MooncakeMaster, SeaweedFS, Valkey, client, free_ports, program
 from support.stores import LENGTH, chain, fetch, keys_of, open_file
@@ -90,37 +90,6 @@ def test_mooncake_waits_for_a_segment(tmp_path):
         ):
             assert all(store.put(chain("a", 1)) + fetch(store, chain("a", 1)))
     assert "'master_server_address': cannot reach" in failure("mooncake", **options)
-
-
-def test_mooncake_moves_payloads_in_place_and_only_through_registered_memory(tmp_path, monkeypatch):
-    """RDMA needs the registration and TCP does not, so only a look at the calls can show it."""
-    with MooncakeMaster(tmp_path) as server:
-        from kvtier.backends.buffers import address_of
-        from kvtier.backends.mooncake import store as mooncake
-
-        registered, used = [], []
-
-        class Watched(mooncake.MooncakeDistributedStore):
-            def register_buffer(self, address, size):
-                registered.append((address, address + size))
-                return super().register_buffer(address, size)
-
-            def batch_put_from_multi_buffers(self, keys, addresses, sizes):
-                used.extend(zip(addresses[0], sizes[0], strict=True))
-                return super().batch_put_from_multi_buffers(keys, addresses, sizes)
-
-            def batch_get_into_multi_buffers(self, keys, addresses, sizes):
-                used.extend(zip(addresses[0], sizes[0], strict=True))
-                return super().batch_get_into_multi_buffers(keys, addresses, sizes)
-
-        monkeypatch.setattr(mooncake, "MooncakeDistributedStore", Watched)
-        pool, header = memoryview(bytearray(os.urandom(2 * LENGTH))), memoryview(bytearray(6))
-        with opened("mooncake", Context(pool=pool), **server.options, global_segment_size="16MiB") as store:
-            assert store.put([Put("key", [memoryview(b"header"), pool[:LENGTH]])]) == [True]
-            assert store.get(["key"], [[header, pool[LENGTH:]]]) == [True]
-    assert header == b"header" and pool[:LENGTH] == pool[LENGTH:]
-    assert [address for address, _ in used[1::2]] == [address_of(pool), address_of(pool) + LENGTH]
-    assert all(any(start <= at and at + size <= end for start, end in registered) for at, size in used)
 
 
 def test_nixl_moves_the_bytes_and_shares_the_file_stores_format(path, monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right, insort
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from itertools import islice
 from operator import attrgetter
 
 from kvtier.actors.model.batch import Chunk, Outcome
@@ -80,13 +81,14 @@ class Batcher:
         self._free_slots = list(range(max_running))  # for a hybrid model's state; the lowest go first
         self._blind: list[Request] = []
         self._waiting = Waiting(lpm)
-        self._asking: dict[Request, bool] = {}  # whether no other request held pages, or asked for any
+        self._asking: dict[Request, bool] = {}  # whether no other request has held pages since it asked
         self._running: list[Request] = []  # by `order`
         self._computing: dict[Request, None] = {}  # asking, or running and still in their prompts
         self._stepping: set[Request] = set()
         self._growing: set[Request] = set()  # running, and asking for more
         self._short: set[Request] = set()  # running, and refused more
         self._retracted: set[Request] = set()  # and not running again yet
+        self._skipped_adapters: dict[str, None] = {}  # left out of the last step; the longest waiting first
         self._decisions: list[Decision] = []
         self._news: dict[Request, None] = {}
         self._retractions = 0
@@ -173,6 +175,8 @@ class Batcher:
         if request.checkpoints and held:
             request.checkpoints.answered(held.state_pages)
         if self._asking.pop(request, None) is not None:
+            if self._asking:  # The first may have asked alone, but while it waited this one has taken pages.
+                self._asking[next(iter(self._asking))] = False
             request.start(reuse, held, self._page_size)
             if request.generate.pictures:
                 request.sight = None  # that of an earlier lease may lack what this one's hit does
@@ -225,17 +229,26 @@ class Batcher:
 
     def plan(self) -> Batch:
         """The next step: every decode that has a page, and prompts up to the chunk size."""
-        running = self._running
-        for request in running:  # retraction shortens it from the end
-            if request.runs_low and request not in self._growing:
+        for request in [request for request in self._running if request.runs_low]:
+            if request.reserved and request not in self._growing:  # It may have just been retracted.
                 if request in self._short and request.reserved < len(request.tokens):
-                    self._retract(last := running[-1])
-                    if last is request:
-                        break
+                    # The latest gives way, so the earliest always gets to its end, however long its prompt.
+                    self._retract(latest := max(reversed(self._running), key=lambda each: each.order[1]))
+                    if latest is request:
+                        continue
                 self._short.discard(request)
                 self._growing.add(request)
                 self._decisions.append(Ask(request, request.wanted))
-        batch, budget, adapters = [], self._chunk_tokens, set[str]()
+        batch = self._fill_batch()
+        if not batch and self._skipped_adapters:  # those whose turn it was have nothing to run any more
+            batch = self._fill_batch()
+        self._stepping = {request for request, _ in batch}
+        return batch
+
+    def _fill_batch(self) -> Batch:
+        """Adapters take turns: those that the last step had no room for come first in this one."""
+        running, owed, self._skipped_adapters = self._running, self._skipped_adapters, {}
+        batch, budget, adapters = [], self._chunk_tokens, set(islice(owed, self._max_adapters))
         # With states, slots bound the batch. Those that have one go on even if others have passed them.
         for request in running if running and running[0].checkpoints else running[: self._max_running]:
             if request.reserved < len(request.tokens):
@@ -247,7 +260,8 @@ class Batcher:
             ):
                 batch.append((request, chunk))
                 budget -= 0 if decodes else len(chunk.tokens)
-        self._stepping = {request for request, _ in batch}
+        if skipped := self._skipped_adapters:
+            self._skipped_adapters = {adapter: None for adapter in owed if adapter in skipped} | skipped
         return batch
 
     def _chunk(self, request: Request, budget: int, adapters: set[str]) -> Chunk | None:
@@ -255,16 +269,19 @@ class Batcher:
         generate, checkpoints = request.generate, request.checkpoints
         if (generate.pictures and not request.sight) or (request.guide and not request.guide.is_ready):
             return None
-        if (adapter := generate.namespace.adapter) and len(adapters | {adapter}) > self._max_adapters:
-            return None
         if checkpoints and checkpoints.slot is None:
             if not self._free_slots:
                 return None
             checkpoints.slot = heappop(self._free_slots)
         chunk = request.chunk(budget)
-        if adapter:
+        if checkpoints and checkpoints.waits(chunk.start + len(chunk.tokens)):
+            return None
+        if (adapter := generate.namespace.adapter) and adapter not in adapters:
+            if len(adapters) == self._max_adapters:
+                self._skipped_adapters[adapter] = None
+                return None
             adapters.add(adapter)
-        return None if checkpoints and checkpoints.waits(chunk.start + len(chunk.tokens)) else chunk
+        return chunk
 
     def stepped(self, batch: Batch, outcomes: list[Outcome]) -> None:
         self._stepping = set()

@@ -18,6 +18,9 @@ class Turns:
         self._now = 0.0
         self._next: dict[str, float] = {}
         self._open: defaultdict[str, dict[Request, None]] = defaultdict(dict)
+        self._unserved: set[Request] = set()
+        self._open_weights: dict[str, float] = {}  # of each tenant with open requests, as of its first
+        self._total_weight = 0.0  # their sum
 
     def arrived(self, request: Request) -> None:
         tenant = request.generate.namespace.tenant
@@ -25,15 +28,29 @@ class Turns:
         request.turn = max(self._now, self._next.get(tenant, 0.0))
         self._next[tenant] = request.turn + _cost(request)
         self._open[tenant][request] = None
+        self._unserved.add(request)
+        if tenant not in self._open_weights:
+            self._open_weights[tenant] = 1 / request.turn_length
+            self._total_weight += self._open_weights[tenant]
 
     def served(self, requests: Iterable[Request]) -> None:
-        self._now = max([self._now, *(request.turn or 0.0 for request in requests)])
+        """Moves the clock, as each request first runs, by its work divided by the open tenants' weights.
+
+        A tenant that was idle joins at the clock's time. If the clock only followed the served turns, a
+        stream of such tenants would hold it still, and nobody's second request would ever run.
+        """
+        for request in filter(self._unserved.__contains__, requests):
+            self._unserved.remove(request)
+            self._now = max(self._now + _work(request) / self._total_weight, request.turn or 0.0)
 
     def ended(self, request: Request) -> None:
         tenant = request.generate.namespace.tenant
         self._open[tenant].pop(request, None)
+        self._unserved.discard(request)
         if not self._open[tenant]:
             del self._open[tenant]
+            weight = self._open_weights.pop(tenant, 0.0)
+            self._total_weight = self._total_weight - weight if self._open else 0.0  # drops rounding errors
         if request.turn is not None and request.reuse is None and tenant in self._next:  # it never ran
             self._next[tenant] -= _cost(request)
 
@@ -51,5 +68,9 @@ class Turns:
         return None
 
 
+def _work(request: Request) -> float:
+    return 1 + request.prompt_tokens / _TOKENS_PER_TURN
+
+
 def _cost(request: Request) -> float:
-    return request.turn_length * (1 + request.prompt_tokens / _TOKENS_PER_TURN)
+    return request.turn_length * _work(request)

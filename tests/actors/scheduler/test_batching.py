@@ -5,27 +5,35 @@ from array import array
 
 import pytest
 
-from kvtier.actors.model.batch import Outcome, Sampling
+from kvtier.actors.model.batch import Outcome, Outline, Picture, Sampling
 from kvtier.actors.scheduler.batching import Batcher
+from kvtier.actors.scheduler.checkpoints import Checkpoints
 from kvtier.actors.scheduler.leases import Leases
 from kvtier.actors.scheduler.queue import Queue
 from kvtier.actors.scheduler.request import Request
+from kvtier.actors.scheduler.turns import Turns
+from kvtier.actors.scheduler.waiting import Waiting
 from kvtier.actors.wire.messages import Finish, Generate
 from kvtier.runtime import Cache
+from kvtier.runtime.keys import Namespace
+from support.batcher_traffic import FEATURES, run_traffic
 from support.cluster import eventually, prompt
 from support.engine import PAGE, SPEC, assert_idle, config, forget, forward, serve
 from support.faulty_store import Faults
+from support.mutants import plant
 
 HOT = prompt(32)
 
 
 class Loop:
-    def __init__(self, cache, lpm=True, max_running=1):
-        self.cache, self.batcher = cache, Batcher(PAGE, 64, max_running, lpm, reuse=True)
+    def __init__(self, cache, lpm=True, max_running=1, max_adapters=1):
+        self.cache, self.batcher = cache, Batcher(PAGE, 64, max_running, lpm, True, max_adapters)
         self.leases, self.finished = Leases(cache, self.batcher), []
 
-    def add(self, name, tokens, arrived_s, new_tokens=1):
-        generate = Generate(0, name, array("i", tokens).tobytes(), new_tokens, Sampling(), arrived_s)
+    def add(self, name, tokens, arrived_s, new_tokens=1, **fields):
+        generate = Generate(
+            0, name, array("i", tokens).tobytes(), new_tokens, Sampling(), arrived_s, **fields
+        )
         self.batcher.arrived(request := Request(b"", generate))
         return request
 
@@ -41,10 +49,15 @@ class Loop:
             self.exchange(now_s)
         return self.batcher.plan()
 
-    def step(self, now_s=1.0):
+    def run_step(self, now_s):
+        """Returns the requests that were in it."""
         batch = self.plan(now_s)
         self.batcher.stepped(batch, [Outcome(7 if chunk.sample else None) for _, chunk in batch])
         self.exchange(now_s)
+        return [request for request, _ in batch]
+
+    def step(self, now_s=1.0):
+        self.run_step(now_s)
         self.finished += [request.generate.rid for request in self.batcher.news() if request.finish]
         return self.finished
 
@@ -212,6 +225,93 @@ def test_random_traffic_ends_with_right_pages_and_nothing_held(cache, seed):
     assert {request.finish and request.finish.type for request in requests} <= {"length", "abort"}
     assert batcher.counts()["running"] == batcher.counts()["queued"] == 0 < batcher.counts()["retractions"]
     assert_idle(cache)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 32))]
+)
+def test_no_request_starves_under_endless_traffic(tmp_path, seed):
+    """Each seed has its own mix of features, and the first two have nearly all."""
+    draw = random.Random(seed)
+    features = FEATURES[: len(FEATURES) - seed] if seed < 2 else [f for f in FEATURES if draw.random() < 0.6]
+    traffic = run_traffic(tmp_path, seed, features)
+    assert traffic.seen["sent"] > 150
+    assert traffic.batcher.counts()["retractions"] or "small pool" not in features
+    if "tenants" not in features:  # With them, each request may be a new tenant's.
+        assert traffic.seen["resumed" if "checkpoints" in features else "hits"] > 5
+
+
+PLANTED = {
+    "adapters take no turns": (
+        *("adapters", Batcher._fill_batch, "set(islice(owed, self._max_adapters))", "set()", "starved"),
+    ),
+    "too many adapters": ("adapters", Batcher._chunk, "== self._max_adapters", "== 9", "too many adapters"),
+    "new tenants stop the clock": (
+        *("tenants", Turns.served, " + _work(request) / self._total_weight", "", "starved"),
+    ),
+    "a large request is passed for ever": ("small pool", Waiting.next, "> _PASSED_FOR_S", "> 1e9", "starved"),
+    "a slot is not freed": ("checkpoints", Batcher._release, "heappush(", "(", "starved"),
+    "a state is read twice": (
+        "checkpoints",
+        Checkpoints.stepped,
+        "self.resume_from = ()",
+        "pass",
+        "wrong state",
+    ),
+    "images are never encoded": ("images", Batcher.granted, "self._blind.append(request)", "pass", "starved"),
+    "images are left out of the key": ("images", Request.spans, "each.start < tokens", "False", "wrong page"),
+    "no step waits for a mask": ("grammars", Batcher._chunk, "not request.guide.is_ready", "False", "mask"),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_endless_traffic_finds_a_planted_fault(tmp_path, monkeypatch, fault):
+    feature, function, old, new, words = PLANTED[fault]
+    plant(monkeypatch, function, old, new)
+    with pytest.raises(AssertionError, match=words):
+        for seed in range(8):
+            run_traffic(tmp_path, seed, [feature])
+
+
+def test_a_ninth_adapter_runs_beside_eight_that_never_rest(cache):
+    loop = Loop(cache, max_running=9, max_adapters=8)
+    for index in range(9):
+        loop.add(str(index), [index + 1], 1.0 + index, new_tokens=8, namespace=Namespace(adapter=str(index)))
+    computed = [request.generate.rid for _ in range(2) for request in loop.run_step(1.0)]
+    assert len(computed) == 16 and len(set(computed)) == 9
+
+
+def test_a_request_whose_images_take_long_is_not_retracted_by_later_ones_for_ever(cache):
+    """Each time that it gets its pages, small requests outgrow theirs before its image is encoded."""
+    loop, encoded_at = Loop(cache, lpm=False, max_running=8), None
+    picture = Picture(1, 3, b"", b"", Outline(bytes(32), "", 2, {}, False))
+    slow = loop.add("slow", prompt(80, seed=1), 0.0, pictures=[picture])
+    for step in range(1, 300):
+        while loop.batcher.counts()["queued"] < 2:
+            loop.add("small", [1], step, new_tokens=60)
+        loop.step(step)
+        encoded_at = step + 60 if loop.batcher.blind() else encoded_at
+        slow.sight = step >= encoded_at
+    assert slow.finish == Finish("length")
+
+
+def test_a_request_that_lost_its_room_while_it_waited_for_storage_is_not_taken_for_too_large(tmp_path):
+    faults = Faults(tmp_path)
+    with Cache(SPEC, config(tmp_path, **faults.settings), model_id="m") as cache:
+        serve(cache, HOT)
+        forget(cache)
+        faults.set({"call": "get", "action": "hold"})
+        loop = Loop(cache, lpm=False, max_running=8)
+        stored = loop.add("stored", HOT + prompt(28, seed=1), 0.0)
+        loop.add("small", [1], 1.0, new_tokens=15)
+        eventually(lambda: loop.run_step(1.0))
+        faults.set()
+        eventually(lambda: loop.plan(1.0) and stored in loop.batcher._waiting)
+        for step in range(2, 60):
+            loop.add("small", [1], step, new_tokens=15)
+            loop.step(step)
+        eventually(lambda: "stored" in loop.step(60.0))
+        assert stored.finish == Finish("length")
 
 
 def test_the_queue_finds_what_a_scan_would():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import socket
 import threading
 import time
@@ -16,7 +15,7 @@ from urllib.parse import urlsplit
 
 from mooncake.store import MooncakeDistributedStore, ReplicateConfig
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, prefix_pattern
 from kvtier.backends.buffers import address_of, gather, length_of, scatter
 from kvtier.backends.mooncake.options import MooncakeOptions, read_options
 from kvtier.backends.mooncake.placement import SegmentList, emptiest_first, holders_first, marker_of
@@ -31,7 +30,7 @@ _MARKER_WAIT_S = 0.5  # How long another writer gets to finish its put of a chai
 
 
 class MooncakeStore(Backend):
-    wants_ancestors = True
+    wants_ancestors = clears_across_tenants = True
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         self._options = parsed = read_options(options)
@@ -90,7 +89,7 @@ class MooncakeStore(Backend):
             return self._put(values, self._place(ancestors[0] if ancestors else values[0].key))
 
     def clear(self, prefix: str) -> None:
-        pattern = "^" + re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", prefix) + ".*"
+        pattern = f"^{prefix_pattern(prefix).pattern}.*"
         with self._call():
             code = self._client.remove_by_regex(pattern, force=True)
         if code < 0:

@@ -1,7 +1,11 @@
 """The S3 backend on its real client, against a server whose answers the test chooses."""
 
 import os
+import random
+import socket
+import struct
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -36,6 +40,46 @@ class EmptyBucket(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
 
+class FlakyBucket(EmptyBucket):
+    """It keeps objects, but lets the server's `fails(path)` choose requests for its `fault`."""
+
+    def do_GET(self):
+        if "list-type" in self.path:
+            self.answer(200, b"<ListBucketResult/>")
+        elif not self.has_failed():
+            value = self.server.objects[self.path]
+            self.send_response(200)
+            self.send_header("Content-Length", len(value))
+            self.send_header("ETag", '"1"')
+            self.end_headers()
+            self.wfile.write(value if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def do_PUT(self):
+        value = self.rfile.read(int(self.headers["Content-Length"]))
+        if not self.has_failed():
+            self.server.objects[self.path] = value
+            self.send_response(200)
+            self.send_header("Content-Length", 0)
+            self.send_header("ETag", '"1"')
+            self.end_headers()
+
+    def has_failed(self):
+        if not self.server.fails((self.command, self.path)):
+            return False
+        if self.server.fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.rfile.close()
+            self.connection.close()
+        elif self.server.fault != "close":
+            self.answer(self.server.fault, b"")
+        return True
+
+    def log_message(self, *_):
+        pass
+
+
 @pytest.fixture
 def server(monkeypatch):
     client("obstore")
@@ -65,6 +109,37 @@ def test_a_put_that_hangs_holds_up_no_read_and_a_lost_bucket_is_an_error(server)
         server.may_put.set()
         with pytest.raises(BackendError, match="NoSuchBucket"):
             put.result()
+
+
+@pytest.mark.parametrize("fault", [503, 500, 429, "close", "reset"])
+def test_a_request_that_fails_several_times_is_retried(server, fault):
+    failures = Counter()
+    server.RequestHandlerClass, server.objects, server.fault = FlakyBucket, {}, fault
+    server.fails = lambda request: failures.update([request]) or failures[request] <= 4
+    values = chain("a", 2, length=10)
+    with opened(endpoint=server.url, timeout_s=30) as store:
+        assert all(store.put(values) + store.exists(keys_of(values)) + fetch(store, values))
+    assert set(failures.values()) == {5}
+
+
+def test_no_batch_fails_when_one_request_in_twenty_does(server):
+    choose = random.Random(0)
+    server.RequestHandlerClass, server.objects, server.fault = FlakyBucket, {}, 503
+    server.fails = lambda request: choose.random() < 0.05
+    with opened(endpoint=server.url, connections=4, timeout_s=30) as store:
+        for name in range(32):
+            values = chain(name, 32, length=10)
+            assert all(store.put(values) + fetch(store, values))
+
+
+@pytest.mark.parametrize(("fault", "is_retried"), [(503, True), ("reset", True), (403, False)])
+def test_retries_end_with_the_cause(server, fault, is_retried):
+    requests = []
+    server.RequestHandlerClass, server.fault = FlakyBucket, fault
+    server.fails = lambda request: requests.append(request) or True
+    with opened(endpoint=server.url, timeout_s=1) as store, pytest.raises(BackendError, match=server.url):
+        store.put(chain("a", 1, heads=1, length=10))
+    assert (len(requests) > 1) == is_retried
 
 
 @pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"])

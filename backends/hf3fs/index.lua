@@ -154,6 +154,21 @@ local function abandon(stamp)
   call_on_all('RPUSH', 'free', end_put(stamp) or {})
 end
 
+local function abandon_dead()
+  for _, dead in ipairs(redis.call('ZRANGEBYSCORE', root .. 'deadlines', 0, time[1])) do abandon(dead) end
+end
+
+local function take_free(count)
+  local numbers = call('LPOP', 'free', count) or {}
+  for i, number in ipairs(numbers) do numbers[i] = tonumber(number) end
+  return numbers
+end
+
+local function begin_put(stamp, seconds, numbers)
+  redis.call('HSET', root .. 'reserved', stamp, cmsgpack.pack({length, numbers, {}}))
+  redis.call('ZADD', root .. 'deadlines', time[1] + seconds, stamp)
+end
+
 local function lengths() return redis.call('HKEYS', root .. 'counts') end
 
 local operations = {}
@@ -182,23 +197,40 @@ end
 
 -- Returns the slots, how many values were evicted, and how long ago the latest of those was used.
 function operations.reserve(stamp, seconds, wanted_length, limit, count, parent, names)
-  for _, dead in ipairs(redis.call('ZRANGEBYSCORE', root .. 'deadlines', 0, time[1])) do abandon(dead) end
+  abandon_dead()
   select_length(wanted_length)
   if parent then -- It stays a leaf until the put is confirmed, so it must not be the oldest.
     change(parent)[USED] = now
     save()
   end
-  local numbers, spared = call('LPOP', 'free', count) or {}, {}
-  for i, number in ipairs(numbers) do numbers[i] = tonumber(number) end
+  local numbers, spared = take_free(count), {}
   local made = tonumber(redis.call('HGET', root .. 'counts', length) or 0)
   local more = math.min(count - #numbers, limit - made)
   if more > 0 then redis.call('HSET', root .. 'counts', length, made + more) end
   for number = made, made + more - 1 do numbers[#numbers + 1] = number end
   for _, name in ipairs(names) do spared[name] = true end
   evict(count, spared, numbers)
-  redis.call('HSET', root .. 'reserved', stamp, cmsgpack.pack({length, numbers, {}}))
-  redis.call('ZADD', root .. 'deadlines', time[1] + seconds, stamp)
+  begin_put(stamp, seconds, numbers)
   return {numbers, evicted, now - evicted_use}
+end
+
+-- Returns each length with its number of free slots, those of dead writers included.
+function operations.count_free()
+  abandon_dead()
+  local counts = {}
+  for i, each in ipairs(lengths()) do
+    select_length(each)
+    counts[i] = {tonumber(each), call('LLEN', 'free')}
+  end
+  return counts
+end
+
+-- Reserves the slots that have been free for longest. It makes no slot, and evicts nothing.
+function operations.reserve_free(stamp, seconds, wanted_length, count)
+  select_length(wanted_length)
+  local numbers = take_free(count)
+  begin_put(stamp, seconds, numbers)
+  return numbers
 end
 
 local function is_cleared(key, prefixes)

@@ -92,6 +92,17 @@ class SharedIndex:
             self.eviction_age_s = None
         return stamp, numbers
 
+    def reserve_free(self, batch_bytes: int) -> Iterator[tuple[int, int, list[int]]]:
+        """Reserve, a batch at a time, each slot that is free now and that no put takes first.
+
+        Yields the length, the stamp and the slots' numbers. The caller abandons each batch.
+        """
+        for length, count in self._run("count_free"):
+            step = max(1, min(batch_bytes // length, _PAGES_PER_RUN))
+            for start in range(0, count, step):
+                stamp, size = new_stamp(), min(step, count - start)
+                yield length, stamp, self._run("reserve_free", stamp, _RESERVATION_S, length, size)
+
     def confirm(
         self, stamp: int, pages: Sequence[Page], credit_s: float = 0.0, limit: int | None = None
     ) -> set[str]:

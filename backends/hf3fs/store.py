@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored
+from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored, tenant_of
 from kvtier.backends.buffers import by_length
 from kvtier.backends.hf3fs.index import SharedIndex
 from kvtier.backends.options import Bytes, Folder, Options, Seconds, check_capacity
@@ -81,7 +81,13 @@ class Hf3fsStore(Backend):
         return [value.key in stored for value in values]
 
     def clear(self, prefix: str) -> None:
+        """A tenant's clear also overwrites all free slots, which include those it lost earlier."""
         self._index.clear(prefix)
+        if prefix and prefix == tenant_of(prefix):
+            for length, stamp, numbers in self._index.reserve_free(self.batch_bytes):
+                zeros = [memoryview(bytes(length))]
+                self._write(stamp, [((length, number, 0), zeros) for number in numbers])
+                self._index.abandon(stamp)
 
     def info(self) -> dict[str, Any]:
         return {
@@ -117,14 +123,18 @@ class Hf3fsStore(Backend):
         stamp, numbers = self._index.reserve(chain.pages, length, kept)
         slots = [(length, number, stamp) for number in numbers]
         buffers = [value.buffers for page in chain.pages for value in page.values.values()]
+        self._write(stamp, list(zip(slots, buffers, strict=False)))
+        limit = chain.tenant_capacity_bytes // slot_bytes(length) if chain.tenant_capacity_bytes else None
+        return self._index.confirm(stamp, chain.pages, chain.credit_s, limit)
+
+    def _write(self, stamp: int, values: Sequence[tuple[Slot, Buffers]]) -> None:
+        """Write slots that were reserved under this stamp."""
         with self._errors(), closing(self._open_files(os.O_RDWR)) as files:
             try:
-                files.write(list(zip(slots, buffers, strict=False)))
+                files.write(values)
             except OSError:  # Not after a time-out: 3FS may still write to the slots, so they stay reserved.
                 self._index.abandon(stamp)
                 raise
-        limit = chain.tenant_capacity_bytes // slot_bytes(length) if chain.tenant_capacity_bytes else None
-        return self._index.confirm(stamp, chain.pages, chain.credit_s, limit)
 
     def _open_files(self, access: int) -> SlotFiles:
         """For one call. A network mount shows a machine's writes to those who open after it has closed.

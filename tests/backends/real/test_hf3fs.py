@@ -310,3 +310,24 @@ def test_a_read_opens_no_file_for_writing(open_hf3fs, stand_ins, tmp_path, monke
     monkeypatch.setattr(os, "open", noting)
     assert all(fetch(store, values)) and modes == {os.O_RDONLY}
     store.close()
+
+
+def test_a_tenants_clear_leaves_none_of_its_bytes_in_the_files(open_hf3fs, tmp_path, monkeypatch):
+    def is_on_disk(value):
+        return any(bytes(value.buffers[0][:500]) in file.read_bytes() for file in tmp_path.rglob("*.slots"))
+
+    store, theirs = open_hf3fs(), chain("a", 2, model="tenant-b/m")
+    store.batch_bytes = 3 * LENGTH
+    stored, dropped, unconfirmed = (chain(name, 2, model="tenant-a/m") for name in "abc")
+    short = chain("d", 1, length=600, model="tenant-a/other")
+    assert all(store.put(stored) + store.put(theirs) + store.put(dropped) + store.put(short))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):  # Its writer dies.
+        patch.setattr("kvtier.backends.hf3fs.index._RESERVATION_S", 0)
+        patch.setattr(store._index, "confirm", refuse)
+        store.put(unconfirmed)
+    store._index.drop(keys_of(dropped))
+    ours = stored + dropped + unconfirmed + short
+    assert all(map(is_on_disk, ours))
+    store.clear("kvtier/v1/tenant-a/")
+    assert not any(map(is_on_disk, ours))
+    assert all(store.put(chain("fills the rest", 8)) + fetch(store, theirs))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,9 @@ from lmcache.v1.distributed.l2_adapters.config import add_l2_adapters_args, pars
 from lmcache.v1.distributed.storage_manager import StorageManager
 
 from kvtier.backends.base import BackendError, tenant_of
+
+_MOST_OVERDUE_READS = 64
+_FILE_SUFFIX, _UNFINISHED_SUFFIX = ".data", ".tmp"
 
 
 def open_manager(memory_bytes: int, folder: Path | None) -> Any:
@@ -55,6 +59,12 @@ def key_of_file(name: str) -> str | None:
         return None
 
 
+def key_of_unfinished_file(name: str) -> str | None:
+    """The key of a file that is being written, or whose writer was killed."""
+    stem = name.removesuffix(_UNFINISHED_SUFFIX)
+    return None if stem == name else key_of_file(stem + _FILE_SUFFIX)
+
+
 def layout(length: int) -> Any:
     return api.MemoryLayoutDesc([torch.Size([length])], [torch.uint8])
 
@@ -63,15 +73,43 @@ def memory_of(stored: Any) -> memoryview:
     return memoryview(stored.byte_array).cast("B")[: stored.get_size()]
 
 
-@contextmanager
-def fetched(manager: Any, keys: Sequence[Any], length: int, timeout_s: float) -> Iterator[dict[Any, Any]]:
-    """The objects that any tier has, by their keys, locked in memory."""
-    group = api.GroupedObjectKeys(list(keys), 0, layout(length))
-    handle = manager.submit_prefetch_task(api.PrefetchTaskSpec([group], fetching_policy="full"))
-    if not manager.wait_prefetch_status(handle, timeout_s):
-        raise BackendError(f"LMCache did not answer within {timeout_s:g} s")
-    owners = manager.query_prefetch_status(handle).l1_owners
-    try:
-        yield dict(zip(*manager.unsafe_read(list(owners), owners), strict=True))
-    finally:
-        manager.finish_read_prefetched(list(owners), l1_owners=owners)
+class Reader:
+    """Reads with a time-out.
+
+    LMCache cannot call a read off. When one ends late, its objects stay locked in memory until they are
+    released, so its handle is kept for that.
+    """
+
+    def __init__(self, manager: Any, timeout_s: float) -> None:
+        self._manager, self._timeout_s = manager, timeout_s
+        self._lock = threading.Lock()
+        self._overdue: list[Any] = []
+
+    @contextmanager
+    def fetched(self, keys: Sequence[Any], length: int) -> Iterator[dict[Any, Any]]:
+        """The objects that any tier has, by their keys, locked in memory."""
+        manager, overdue = self._manager, self.release_overdue()
+        if overdue >= _MOST_OVERDUE_READS:
+            raise BackendError(f"LMCache has not ended {overdue} earlier reads")
+        group = api.GroupedObjectKeys(list(keys), 0, layout(length))
+        handle = manager.submit_prefetch_task(api.PrefetchTaskSpec([group], fetching_policy="full"))
+        if not manager.wait_prefetch_status(handle, self._timeout_s):
+            with self._lock:
+                self._overdue.append(handle)
+            raise BackendError(f"LMCache did not answer within {self._timeout_s:g} s")
+        owners = manager.query_prefetch_status(handle).l1_owners
+        try:
+            if overdue and len(owners) < len(keys):  # A miss would count as damage to the file.
+                raise BackendError("LMCache's memory is taken by reads that are overdue")
+            yield dict(zip(*manager.unsafe_read(list(owners), owners), strict=True))
+        finally:
+            manager.finish_read_prefetched(list(owners), l1_owners=owners)
+
+    def release_overdue(self) -> int:
+        """Release the objects of overdue reads that have ended. Return how many are still running."""
+        with self._lock:
+            for handle in list(self._overdue):
+                if (result := self._manager.query_prefetch_status(handle)) is not None:
+                    self._overdue.remove(handle)
+                    self._manager.finish_read_prefetched(list(result.l1_owners), l1_owners=result.l1_owners)
+            return len(self._overdue)

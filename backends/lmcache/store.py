@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, prefix_pattern
-from kvtier.backends.buffers import by_length, gather, scatter
+from kvtier.backends.buffers import by_length, gather, length_of, scatter
 from kvtier.backends.lmcache import client
+from kvtier.backends.lmcache.files import Files
 from kvtier.backends.options import Bytes, Folder, Options, Seconds, check_capacity
 from kvtier.backends.slots.folder import claim_folder
 
@@ -26,6 +25,8 @@ class LMCacheOptions(Options):
     capacity: Bytes
     """Of the memory tier, over all ranks."""
     path: Folder | None = None
+    file_capacity: Bytes | None = None
+    """Of the files under `path`, over all processes that share them."""
     timeout_s: Seconds = 5.0
 
 
@@ -38,23 +39,29 @@ class LMCacheStore(Backend):
         check_capacity(parsed.capacity, self._capacity, context, lambda length: length + _ALIGNMENT)
         self.batch_bytes = min(8 << 20, self._capacity // 16)  # A batch that does not fit gets nothing.
         self.is_shared = parsed.path is not None
-        self._folder: Path | None = None
+        folder = None
+        if parsed.file_capacity:
+            if not parsed.path:
+                raise BackendError("the option 'file_capacity' needs a 'path'")
+            check_capacity(parsed.file_capacity, parsed.file_capacity, context, option="file_capacity")
         if parsed.path:
             self.batch_keys = 128  # Each is a file, perhaps on a network mount.
             try:
                 parsed.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._folder = claim_folder(parsed.path, "lmcache")
+                folder = claim_folder(parsed.path, "lmcache")
             except OSError as error:
                 raise BackendError(
                     f"option 'path': cannot use {str(parsed.path)!r}: {error.strerror}"
                 ) from None
-        self._manager = client.open_manager(self._capacity, self._folder)
+        self._manager = client.open_manager(self._capacity, folder)
+        self._files = Files(folder, parsed.file_capacity) if folder else None
+        self._reader = client.Reader(self._manager, self._timeout_s)
         self._lock = threading.Lock()
         self._in_memory: OrderedDict[str, Any] = OrderedDict()  # LMCache's keys, least recently used first.
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        if self._folder:
-            return [os.path.exists(self._folder / client.file_name(key)) for key in keys]
+        if self._files:
+            return self._files.exists(keys)
         return [key in self._in_memory for key in keys]
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
@@ -62,7 +69,7 @@ class LMCacheStore(Backend):
             for key in reversed(keys):  # So that a chain's head is its most recent part.
                 if key in self._in_memory:
                     self._in_memory.move_to_end(key)
-        return self.exists(keys)
+        return self._files.touch(keys) if self._files else self.exists(keys)
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         found = [False] * len(keys)
@@ -71,9 +78,7 @@ class LMCacheStore(Backend):
             if not (indices := [place for place in places if present[place]]):
                 continue
             names = [self._in_memory.get(keys[i]) or client.object_key(keys[i]) for i in indices]
-            with client.fetched(
-                self._manager, list(dict.fromkeys(names)), length, self._timeout_s
-            ) as objects:
+            with self._reader.fetched(list(dict.fromkeys(names)), length) as objects:
                 for index, name in zip(indices, names, strict=True):
                     if stored := objects.get(name):
                         found[index] = scatter(client.memory_of(stored), targets[index])
@@ -89,32 +94,42 @@ class LMCacheStore(Backend):
         deadline = time.monotonic() + self._timeout_s
         # LMCache writes its files in the background, and tells no one when it has.
         while written := [key for key, there in zip(written, self.exists(written), strict=True) if not there]:
-            if not self._folder or time.monotonic() > deadline:
+            if not self._files or time.monotonic() > deadline:
                 break
             time.sleep(0.001)
-        return self.exists(keys)
+        stored = self.touch(keys)  # Or the head, which was written first, would be evicted first.
+        if self._files:
+            self._files.count_write(sum(length_of(value.buffers) for value in lacking))
+        return stored
 
     def clear(self, prefix: str) -> None:
+        is_cleared = prefix_pattern(prefix).match
         with self._lock:
             keys = set(self._in_memory)
-        if self._folder:
-            keys.update(filter(None, map(client.key_of_file, os.listdir(self._folder))))
-        self._remove(cleared := list(filter(prefix_pattern(prefix).match, keys)))
+        if self._files:
+            # These go first, since an unfinished file could get its final name after the listing below.
+            self._files.remove_unfinished(is_cleared)
+            keys.update(self._files.keys())
+        self._remove(cleared := list(filter(is_cleared, keys)))
         if any(self.exists(cleared)):
             raise BackendError("LMCache failed to delete some of its files")
 
     def info(self) -> dict[str, Any]:
-        if self._folder:
-            return {"location": str(self._folder)}
+        self._reader.release_overdue()
+        if self._files:
+            return {"location": str(self._files.folder)}
         used, _ = self._manager.get_l1_usage()
         return {"location": "this process", "capacity_bytes": self._capacity, "used_bytes": used}
 
     def close(self) -> None:
+        if self._files:
+            self._files.close(self._timeout_s)
         self._manager.close()
 
     def _write(self, values: Sequence[Put], length: int) -> list[str]:
         names = {client.object_key(value.key): value for value in values}
-        self._forget([value.key for value in values if value.key in self._in_memory and self._folder])
+        self._forget([value.key for value in values if value.key in self._in_memory and self._files])
+        self._reader.release_overdue()
         with self._lock:
             self._make_room(len(names), length + _ALIGNMENT)
             objects = self._manager.reserve_write(list(names), client.layout(length))
@@ -150,6 +165,7 @@ class LMCacheStore(Backend):
         """Drop keys from memory, once those who are reading them have finished."""
         deadline = time.monotonic() + self._timeout_s
         while keys:
+            self._reader.release_overdue()
             with self._lock:
                 if not self._manager.delete_l1_keys([client.object_key(key) for key in keys])[1]:
                     for key in keys:

@@ -65,7 +65,7 @@ def test_valkey_names_a_server_that_is_not_there():
 def test_s3_makes_no_client_without_keys(monkeypatch):
     client("obstore")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
-    monkeypatch.setattr("kvtier.backends.s3.Bucket", None)
+    monkeypatch.setattr("kvtier.backends.s3.store.Bucket", None)
     assert "'access_key_id'" in failure("s3", bucket="kvcache")
 
 
@@ -143,11 +143,11 @@ def test_nixl_follows_slot_files_that_were_deleted_and_made_again(path, caplog):
 
 def test_lmcache_evicts_around_a_value_that_is_being_read():
     client("lmcache")
-    from kvtier.backends.lmcache.client import fetched, object_key
+    from kvtier.backends.lmcache.client import object_key
 
     with opened("lmcache", capacity="1MiB") as store:
         store.put(read := chain("read", 1, heads=1))
-        with fetched(store._manager, [object_key(read[0].key)], LENGTH, 5):
+        with store._reader.fetched([object_key(read[0].key)], LENGTH):
             for turn in range(8):
                 assert all(store.put(chain(turn, 2)))
         assert all(fetch(store, read)) and not any(fetch(store, chain(0, 2)))

@@ -15,7 +15,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, TypeAdapter, Validat
 
 from kvtier.runtime.spec import KVSpec
 
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
@@ -23,6 +23,26 @@ _ARCHITECTURES = {
 }
 # Other types change with the length of the sequence, so a prefix's KV would depend on what follows it.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# The native code runs a config only if it knows every field that is set. It heeds or checks these.
+_HEEDED_FIELDS = {
+    *("model_type", "architectures", "dtype", "vocab_size", "hidden_size", "intermediate_size", "head_dim"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "hidden_act", "rms_norm_eps"),
+    *("attention_bias", "mlp_bias", "tie_word_embeddings", "is_causal", "transformers_weights"),
+    *("max_position_embeddings", "original_max_position_embeddings", "rope_parameters", "rope_theta"),
+    *("partial_rotary_factor", "sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
+}
+# These have no bearing on the output: labels, special tokens, and settings for training or other programs.
+_HARMLESS_FIELDS = {
+    *("_name_or_path", "transformers_version", "model_name", "is_llama_config", "transformers.js_config"),
+    *("unsloth_fixed", "unsloth_version", "id2label", "label2id", "problem_type", "auto_map"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "sep_token_id", "tokenizer_class"),
+    *("initializer_range", "attention_dropout", "pretraining_tp", "gradient_checkpointing", "use_cache"),
+    *("max_sequence_length", "output_attentions", "output_hidden_states", "return_dict"),
+    # transformers 4 wrote all of these when it saved a config whole.
+    *("torchscript", "use_bfloat16", "tf_legacy_loss", "pruned_heads", "is_decoder", "add_cross_attention"),
+    "tie_encoder_decoder",
+}
+_HARMLESS_IF_FALSE = ("rope_interleaved", "use_mrope")
 
 
 class ModelError(Exception):
@@ -65,6 +85,8 @@ class ModelConfig:
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    window: PositiveInt | None = None
+    """A sliding window that is at least the context. The native code has none, so it serves no more."""
 
     @classmethod
     def of(cls, saved: dict[str, Any]) -> ModelConfig:
@@ -122,12 +144,16 @@ def _fields(saved: dict[str, Any]) -> dict[str, Any]:
     config: Any = AutoConfig.for_model(**saved)
     _refuse_other_layers(config)
     rope = _rope(config)
+    _refuse_unknown_fields(config)
     stretched = rope.original_max_position_embeddings * rope.factor if rope.rope_type == "yarn" else 0
+    context_length, window = max(config.max_position_embeddings, int(stretched)), _window(config)
+    if window is not None and window < context_length:
+        raise ModelError(f"sliding-window attention (sliding_window {window}) is not supported")
     attention_bias = architecture in ("llama", "qwen3") and config.attention_bias
     return {
         "architecture": architecture,
         "vocab_size": config.vocab_size,
-        "context_length": max(config.max_position_embeddings, int(stretched)),
+        "context_length": context_length,
         "layers": config.num_hidden_layers,
         "heads": config.num_attention_heads,
         "kv_heads": config.num_key_value_heads,
@@ -142,18 +168,19 @@ def _fields(saved: dict[str, Any]) -> dict[str, Any]:
         "output_bias": attention_bias,
         "mlp_bias": architecture == "llama" and config.mlp_bias,
         "qk_norm": architecture == "qwen3",
+        "window": window,
     }
 
 
 def _architecture(saved: dict[str, Any]) -> str:
     model_type = str(saved.get("model_type"))
-    served = _ARCHITECTURES.get(model_type)
+    served = ARCHITECTURES.get(model_type)
     classes = saved.get("architectures") or [served or model_type]
     # Trainers leave names such as FSDPLlamaForCausalLM.
     if not served or not any(name.lower().endswith(served.lower()) for name in classes):
         raise ModelError(
             f"the architecture {classes} (model_type {model_type!r}) is not supported; "
-            f"the native code runs {', '.join(_ARCHITECTURES.values())}"
+            f"the native code runs {', '.join(ARCHITECTURES.values())}"
         )
     if quantization := saved.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
@@ -168,10 +195,30 @@ def _refuse_other_layers(config: Any) -> None:
         raise ModelError(f"hidden_act {config.hidden_act!r} is not supported, only silu")
     if getattr(config, "is_causal", None) is False:
         raise ModelError("attention that is not causal (is_causal false) is not supported")
-    window = getattr(config, "sliding_window", None)
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise ModelError(f"layer_types {sorted(others)} are not supported")
+
+
+def _refuse_unknown_fields(config: Any) -> None:
+    """A field that has its class's default is not set, so a new release of transformers changes nothing."""
+    defaults, known = type(config)().to_dict(), _HEEDED_FIELDS | _HARMLESS_FIELDS
+    unknown = [
+        name
+        for name, value in config.to_dict().items()
+        if name not in known and value != defaults.get(name) and (value or name not in _HARMLESS_IF_FALSE)
+    ]
+    known = {*Rope.model_fields, "type", "partial_rotary_factor"}
+    unknown += [
+        name for name, value in config.rope_parameters.items() if name not in known and value is not None
+    ]
+    if unknown:
+        raise ModelError(f"the native code does not know {', '.join(sorted(unknown))} in config.json")
+
+
+def _window(config: Any) -> int | None:
+    """The sliding window, if any layer has one."""
     some_slide = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if some_slide and window is not None and window < config.max_position_embeddings:
-        raise ModelError(f"sliding-window attention (sliding_window {window}) is not supported")
+    return getattr(config, "sliding_window", None) if some_slide else None
 
 
 def _rope(config: Any) -> Rope:
@@ -185,6 +232,8 @@ def _rope(config: Any) -> Rope:
         )
     if given.get("partial_rotary_factor", 1) != 1:
         raise ModelError("RoPE with a partial_rotary_factor is not supported")
+    if config.rope_parameters.get("truncate", True) is None:  # transformers takes that for false
+        given["truncate"] = False
     trained = given.setdefault("original_max_position_embeddings", config.max_position_embeddings)
     if kind == "yarn":
         given.setdefault("factor", config.max_position_embeddings / trained)

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import PositiveInt, TypeAdapter
 
-from kvtier.actors.model.config import ModelConfig, ModelError, naming
+from kvtier.actors.model.config import ARCHITECTURES, ModelConfig, ModelError, naming
 
 _LEFT_AS = "model.json"
 _LENGTHS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -34,6 +34,10 @@ class ModelFacts:
     """Beyond which the model fails, or a token's KV depends on those that follow."""
     image_token_id: int | None = None
     """The token that stands for a piece of an image, if the model takes any."""
+    not_native: str = ""
+    """Why `--model-impl auto` did not choose the native code, for a model type that it otherwise runs."""
+    rope_limit_moved: bool = False
+    """Whether `longest_context` is below what the config's RoPE parameters say until a model is built."""
 
     @classmethod
     def read(
@@ -54,19 +58,31 @@ class ModelFacts:
         if (file := folder / "generation_config.json").exists():
             with naming(file):
                 ends |= _ids(GenerationConfig.from_pretrained(folder).eos_token_id)
+        not_native = ""
         if impl != "transformers":
             try:
+                if trust_remote_code and _has_model_code(saved):
+                    raise ModelError("the folder has code of its own for the model (auto_map)")
                 own = ModelConfig.of(saved)
-            except ModelError:
+            except ModelError as error:
                 if impl == "native":
                     raise
+                not_native = str(error) if saved.get("model_type") in ARCHITECTURES else ""
             else:
                 return cls(
-                    own.architecture, own.vocab_size, own.context_length, own.dtype, (*sorted(ends),), own
+                    own.architecture,
+                    own.vocab_size,
+                    own.context_length,
+                    own.dtype,
+                    (*sorted(ends),),
+                    own,
+                    own.window,
                 )
         with naming(folder / "config.json"):
             fields = _of_transformers(folder, saved, trust_remote_code)
-            return _CHECKED.validate_python(fields | {"eos_token_ids": sorted(ends)})
+            return _CHECKED.validate_python(
+                fields | {"eos_token_ids": sorted(ends), "not_native": not_native}
+            )
 
     @classmethod
     def left_in(cls, run_folder: Path) -> ModelFacts:
@@ -77,11 +93,10 @@ class ModelFacts:
 
     def check_sizes(self, tp_size: int, pp_size: int, context_length: int | None = None) -> None:
         if self.native:
-            return self.native.check_sizes(tp_size, pp_size)
-        if pp_size > 1:
-            raise ModelError(
-                f"--pp-size needs the native implementation, which does not run {self.architecture}"
-            )
+            self.native.check_sizes(tp_size, pp_size)
+        elif pp_size > 1:
+            reason = self.not_native or f"it does not run {self.architecture}"
+            raise ModelError(f"--pp-size needs the native implementation, but {reason}")
         if self.longest_context and (context_length or 0) > self.longest_context:
             raise ModelError(
                 f"--context-length {context_length} exceeds the {self.longest_context} tokens "
@@ -94,14 +109,7 @@ _CHECKED = TypeAdapter(ModelFacts)
 
 def lengthwise_rope(config: Any) -> dict[str, Any] | None:
     """The parameters of a RoPE that changes once a sequence is long, if it has such a one."""
-    return next(
-        (
-            rope
-            for rope in _ropes(config)
-            if "dynamic" in (kind := rope.get("rope_type", "")) or kind == "longrope"
-        ),
-        None,
-    )
+    return next(iter(_lengthwise_ropes(config)), None)
 
 
 def check_pooling(folder: Path) -> None:
@@ -127,6 +135,28 @@ def _ids(given: int | list[int] | None) -> set[int]:
 def _ropes(config: Any) -> list[dict[str, Any]]:
     rope = getattr(config, "rope_parameters", None) or {}
     return [rope, *(each for each in rope.values() if isinstance(each, dict))]
+
+
+def _lengthwise_ropes(config: Any) -> list[dict[str, Any]]:
+    """PhiMoE switches to its `long_mscale` under any type of scaling."""
+    return [
+        rope
+        for rope in _ropes(config)
+        if "dynamic" in (kind := rope.get("rope_type", ""))
+        or kind == "longrope"
+        or (kind != "default" and "long_mscale" in rope)
+    ]
+
+
+def _rope_limit(rope: dict[str, Any], longest: int | None) -> int | None:
+    """The length up to which a lengthwise RoPE does not change. `longest` is the config's context."""
+    if "dynamic" in rope["rope_type"]:
+        return longest
+    return rope.get("original_max_position_embeddings", longest)  # type: ignore[no-any-return]
+
+
+def _has_model_code(saved: dict[str, Any]) -> bool:
+    return any(name == "AutoConfig" or name.startswith("AutoModel") for name in saved.get("auto_map") or ())
 
 
 def _of_transformers(folder: Path, saved: dict[str, Any], trust_remote_code: bool) -> dict[str, Any]:
@@ -160,8 +190,12 @@ def _of_transformers(folder: Path, saved: dict[str, Any], trust_remote_code: boo
     if getattr(text, "is_causal", None) is False:
         raise ModelError("attention that is not causal (is_causal false) is not supported")
     longest = next(filter(None, (getattr(text, name, None) for name in _LENGTHS)), None)
-    if rope := lengthwise_rope(text):  # it is the plain one up to here
-        longest = rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else longest
+    first = lengthwise_rope(text) or {}
+    stated = first["original_max_position_embeddings"] if first.get("rope_type") == "longrope" else longest
+    if getattr(text, "rope_parameters", None):
+        text.standardize_rope_params()  # once more, as the model does: now the top level's fields count
+    if limits := [limit for rope in _lengthwise_ropes(text) if (limit := _rope_limit(rope, longest))]:
+        longest = min(limits)
     elif longest and (yarn := _ropes(text)[0]).get("rope_type") == "yarn":
         stretched = yarn.get("original_max_position_embeddings", longest) * (yarn.get("factor") or 1)
         longest = max(longest, int(stretched))
@@ -171,5 +205,6 @@ def _of_transformers(folder: Path, saved: dict[str, Any], trust_remote_code: boo
         "context_length": longest or _UNBOUNDED_CONTEXT,
         "dtype": str(config.dtype or text.dtype or "float32").removeprefix("torch."),
         "longest_context": longest,
+        "rope_limit_moved": bool(limits and stated and stated > min(limits)),
         "image_token_id": getattr(config, "image_token_id", -1) if is_saved_as(seeing) else None,
     }

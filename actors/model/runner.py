@@ -235,6 +235,8 @@ class Runner:
 def _model(setup: Setup) -> Model:
     if setup.facts.native:
         return Llama(setup, setup.facts.native)
+    if setup.facts.not_native and not setup.ranks.rank:
+        setup.progress(f"running transformers' implementation: {setup.facts.not_native}")
     from kvtier.actors.model.transformers.model import Transformers  # only now, as it takes seconds
 
     return Transformers(setup)

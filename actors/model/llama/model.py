@@ -134,7 +134,10 @@ class Llama:
         return replace(config, tied_embeddings=True) if self._options.embeds else config  # it needs no head
 
     def _check_kind(self, folder: Path) -> None:
-        new = ModelFacts.read(folder, "native", needs_head=not self._options.embeds).native
+        options = self._options
+        new = ModelFacts.read(
+            folder, "native", needs_head=not options.embeds, trust_remote_code=options.trust_remote_code
+        ).native
         assert new is not None
         old, new = self._config, self._as_served(replace(new, dtype=self._config.dtype))
         for name in (field.name for field in fields(old)):

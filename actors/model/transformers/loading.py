@@ -26,6 +26,8 @@ _LABELS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "eos
 
 def load(folder: Path, setup: Setup, is_dummy: bool) -> tuple[Any, str]:
     transformers.logging.disable_progress_bar()
+    # Otherwise a layer that has a kernel on the hub may download that code when it first runs.
+    os.environ.setdefault("USE_HUB_KERNELS", "YES" if setup.options.trust_remote_code else "NO")
     try:
         if is_dummy:
             model = _made_up(folder, setup)
@@ -52,6 +54,8 @@ def load(folder: Path, setup: Setup, is_dummy: bool) -> tuple[Any, str]:
         {name: value for name, value in saved.items() if name not in (*_LABELS, "_commit_hash")},
         setup.placement.device.type if "quantization_config" in saved else "",  # a CPU may dequantize
     ]
+    if setup.facts.rope_limit_moved:  # without this entry, a store may have pages from beyond the limit
+        facts.append(["rope limit", setup.facts.longest_context])
     return model, xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 
@@ -78,11 +82,15 @@ def _read(folder: Path, setup: Setup) -> Any:
         where["distributed_config"] = transformers.DistributedConfig(tp_size=tp_size)
     elif device.type == "cuda" and is_accelerate_available():
         where["device_map"] = device  # or the weights pass through host memory
+    named = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("attn_implementation")
+    is_built_in = named in (None, "eager", "sdpa")  # any other may come from the hub
     model, report = _auto_class(setup).from_pretrained(
         folder,
         dtype=setup.placement.dtype,
         trust_remote_code=setup.options.trust_remote_code,
         output_loading_info=True,
+        use_kernels=False,  # which would replace layers by code from the hub
+        **({} if is_built_in else {"attn_implementation": None}),
         **where,
     )
     head = model.get_output_embeddings() if setup.options.embeds else None

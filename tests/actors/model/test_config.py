@@ -11,6 +11,21 @@ from kvtier.actors.model.facts import ModelFacts, check_pooling
 from kvtier.runtime.spec import KVSpec
 
 LONGROPE = {"type": "longrope", "short_factor": [1.0] * 32, "long_factor": [2.0] * 32}
+LIMIT_IN_BOTH_PLACES = {
+    "original_max_position_embeddings": 99,
+    "rope_scaling": LONGROPE | {"original_max_position_embeddings": 500},
+}
+LIMITS_BY_LAYER = {
+    "full_attention": LONGROPE | {"rope_type": "longrope", "original_max_position_embeddings": 500},
+    "sliding_attention": LONGROPE | {"rope_type": "longrope", "original_max_position_embeddings": 99},
+}
+SWITCHING_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 99}
+SWITCHING_YARN |= {"short_mscale": 1.0, "long_mscale": 1.2}
+YARN_BEYOND_WINDOW = {
+    "model_type": "mistral",
+    "sliding_window": 8192,
+    "rope_scaling": {"type": "yarn", "factor": 4},
+}
 SMOLLM2 = {
     "model_type": "llama",
     "vocab_size": 49152,
@@ -62,6 +77,46 @@ def test_a_window_that_never_applies_is_accepted(load, fields):
     assert load(**fields).context_length == 8192
 
 
+def test_the_native_model_is_not_served_beyond_a_window(load):
+    load(model_type="mistral", sliding_window=9000).check_sizes(1, 1, 9000)
+    with pytest.raises(ModelError, match="exceeds the 9000 tokens"):
+        load(model_type="mistral", sliding_window=9000).check_sizes(1, 1, 9001)
+
+
+# What the published configs have beside the sizes.
+COMMON = {
+    "attention_dropout": 0.0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "hidden_act": "silu",
+    "use_cache": True,
+}
+COMMON |= {"initializer_range": 0.04, "torch_dtype": "bfloat16", "transformers_version": "4.43.1"}
+LLAMA = {"attention_bias": False, "mlp_bias": False, "pretraining_tp": 1, "tie_word_embeddings": True}
+QWEN = {"max_window_layers": 21, "use_sliding_window": False, "rope_theta": 1e6, "rope_scaling": None}
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 32.0, "high_freq_factor": 4.0, "low_freq_factor": 1.0}
+PUBLISHED = {
+    "SmolLM2": LLAMA
+    | {"is_llama_config": True, "rope_interleaved": False, "pad_token_id": 2, "_name_or_path": "x"}
+    | {"transformers.js_config": {"kv_cache_dtype": {"fp16": "float16"}}},
+    "Llama 3": LLAMA | {"rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 2048}},
+    "Qwen2.5": QWEN | {"model_type": "qwen2", "sliding_window": 4096, "use_mrope": False},
+    "Qwen3": QWEN | {"model_type": "qwen3", "sliding_window": None, "attention_bias": False, "head_dim": 128},
+    "Mistral": {"model_type": "mistral", "sliding_window": None, "head_dim": 128, "rope_theta": 1e6},
+    "with settings for generation": {"temperature": 0.6, "do_sample": True, "max_length": 9, "unset": None},
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_configs_stay_native(load, name):
+    assert load("auto", **COMMON | PUBLISHED[name]).native
+
+
+def test_a_folders_own_model_code_is_not_passed_over_if_it_is_trusted(load, tmp_path):
+    assert load("auto", auto_map={"AutoModelForCausalLM": "mine.Mine"}).native
+    assert "auto_map" in ModelFacts.read(tmp_path, trust_remote_code=True).not_native
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -77,6 +132,12 @@ def test_a_window_that_never_applies_is_accepted(load, fields):
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
+        (YARN_BEYOND_WINDOW, "sliding_window 8192"),
+        ({"attention_chunk_size": 64}, "does not know attention_chunk_size"),
+        ({"rope_interleaved": True}, "does not know rope_interleaved"),
+        ({"use_something": False}, "does not know use_something"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "novel": 1}}, "does not know novel"),
+        ({"model_type": "qwen3", "layer_types": ["chunked_attention"] * 30}, "chunked_attention"),
         ({"num_key_value_heads": 2}, "2 KV heads"),
         ({"head_dim": 7}, "head_dim"),
         ({"vocab_size": None}, "vocab_size"),
@@ -98,6 +159,12 @@ def test_what_cannot_be_served_is_refused_by_name(load, fields, named):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 8192),
         ({"model_type": "qwen3_moe", "rope_scaling": {"type": "yarn", "factor": 4}}, 4 * 8192),
         ({"model_type": "phi3", "original_max_position_embeddings": 99, "rope_scaling": LONGROPE}, 99),
+        ({"original_max_position_embeddings": 99, "rope_scaling": LONGROPE}, 99),
+        (LIMIT_IN_BOTH_PLACES, 99),
+        ({"model_type": "phimoe", "rope_scaling": SWITCHING_YARN}, 99),
+        ({"model_type": "gemma3_text", "head_dim": 64, "rope_parameters": LIMITS_BY_LAYER}, 99),
+        (YARN_BEYOND_WINDOW, 4 * 8192),
+        ({"attention_chunk_size": 64}, 8192),
     ],
     ids=str,
 )

@@ -58,6 +58,8 @@ class Sync(Operation):
 class Stats(Operation):
     timeout_s: float = 0.5
     """After which it gives the store's figures from before."""
+    tenant: str | None = None
+    """If given, `tenants` lists only this one, or with "" none. The cost is then the same for any number."""
 
 
 @dataclass(kw_only=True)

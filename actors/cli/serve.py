@@ -14,6 +14,7 @@ import socket
 import sys
 import time
 from collections.abc import Coroutine, Mapping
+from pathlib import Path
 from typing import Any
 
 from kvtier.actors.settings.reader import read_settings
@@ -64,18 +65,17 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
                 "--kv-events-config: each replica takes the next port, so those of endpoint and "
                 f"replay_endpoint must be at least {settings.dp_size} apart"
             )
-    tenants = None
+    run_folder = make_run_folder()
+    atexit.register(shutil.rmtree, run_folder, ignore_errors=True)  # should no fork server start
     if settings.tenants_config and machine.node == 0:
         try:
-            tenants = read_tenants(settings, settings.hicache_storage_backend)
+            read_tenants(settings, settings.hicache_storage_backend).leave_in(Path(run_folder))
         except ValueError as error:
             raise StartError(str(error)) from None
     listener = listen(settings.host, settings.port) if machine.node == 0 else None
     if listener:
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
-    run_folder = make_run_folder()
-    atexit.register(shutil.rmtree, run_folder, ignore_errors=True)  # should no fork server start
-    supervisor = Supervisor(settings, machine, run_folder, listener, modules, stop.set, tenants)
+    supervisor = Supervisor(settings, machine, run_folder, listener, modules, stop.set)
     if settings.tenants_config:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, supervisor.reload_tenants)
 
@@ -130,7 +130,7 @@ def _ready_text(settings: Settings, listener: socket.socket, facts: dict[str, An
     )
     body = json.dumps(prompt | {"sampling_params": {"max_new_tokens": 16, "temperature": 0}})
     key = ' -H "Authorization: Bearer $KVTIER_API_KEY"' if settings.api_key or settings.tenants_config else ""
-    storage = facts["stats"]["storage"]
+    storage = facts["storage"]
     store = "off"
     if storage["backend"] not in (None, "none"):
         cap = f", at most {format_size(storage['capacity_bytes'])}" if storage.get("capacity_bytes") else ""

@@ -31,6 +31,7 @@ from kvtier.actors.scheduler.watchdog import watched
 from kvtier.actors.wire.link import Failed, Link, StartError
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError
+from kvtier.runtime.operations import Stats
 from kvtier.runtime.pools.host import keep_freed_memory
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ def _images(
         vision = Vision(runner.model, link.model_folder, facts.image_token_id, settings.trust_remote_code)  # type: ignore[arg-type]
     except Exception as error:  # a model or its processor may raise anything
         log.warning("serving text, but no images: %s", error)
-        return None, {"no_images": str(error)}
+        return None, {"no_images": "the server's log says why" if settings.tenants_config else str(error)}
     return Images(vision, cache, settings.encoder_cache_size, on_model_thread), {
         "image_marker": vision.marker
     }
@@ -181,7 +182,7 @@ async def run(link: Link) -> None:
         device=str(placement.device),
         dtype=str(placement.dtype).removeprefix("torch."),
         kv_cache_dtype=placement.kv_dtype,
-        stats=await asyncio.to_thread(cache.stats),
+        storage=(await cache.submit(Stats(tenant="")))["storage"],
     )
     await scheduler.run()
     ledger.close()

@@ -49,7 +49,9 @@ class Leases:
                     request.tokens.tobytes(), request.generate.namespace, request.spans(request.prompt_tokens)
                 )
                 options = request.generate.options
-                if request.reuse is not None:
+                if (
+                    request.reuse is not None or not request.generate.rid
+                ):  # Health probes do not count either.
                     options = replace(options, resumed=True)
                 lease = self._leases[request] = self._cache.open_prompt(prompt, options, request.limit)
                 self._requests[lease] = request

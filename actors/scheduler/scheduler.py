@@ -49,7 +49,7 @@ class Scheduler:
         self.adapters: set[str] = set()
         """The digests that a new request may have."""
         self.conversations, self._retention = Conversations(), Retention(cache)
-        self._cache, self._turns = cache, Turns() if link.cluster.tenants else None
+        self._cache, self._turns = cache, Turns() if link.tenants else None
         self._tenants: Tenants | None = None
         self._seeing: dict[Request, asyncio.Task[None]] = {}
         self._link, self._leases, self._step = link, Leases(cache, batcher), step
@@ -64,7 +64,7 @@ class Scheduler:
 
     def _follow_cluster(self) -> None:
         self._drop_orphans()
-        if self._turns and (tenants := self._link.cluster.tenants) and tenants != self._tenants:
+        if self._turns and (tenants := self._link.tenants) and tenants is not self._tenants:
             self._tenants = tenants
             self._turns.weights = {name: limits.memory_share for name, limits in tenants.limits.items()}
             self._cache.submit(SetTenants(tenants=tenants.limits))

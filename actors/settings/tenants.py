@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from kvtier.actors.settings.files import name_in, read_file
 from kvtier.actors.settings.server import Settings
-from kvtier.runtime.config import TenantLimits, check_capacities
+from kvtier.runtime.config import MAX_TENANTS, TenantLimits, check_capacities
 
 _NAME = re.compile(r"\w[\w .@+-]{0,63}")
 _KEY = re.compile(r"[!-~]{1,1024}")
+_LEFT_AS = "tenants.json"
 
 
 @dataclass(frozen=True)
 class Tenants:
+    """The checked table of tenants. It may be megabytes long, so actors share it as a file."""
+
     limits: dict[str, TenantLimits]
-    by_key: dict[bytes, str]
+    by_key: dict[str, str]
     """Their names, by the `key_digest` of each key."""
+
+    @classmethod
+    def left_in(cls, run_folder: Path) -> Tenants:
+        return TypeAdapter(cls).validate_json((run_folder / _LEFT_AS).read_bytes())
+
+    def leave_in(self, run_folder: Path) -> None:
+        draft = run_folder / f"{_LEFT_AS}.{os.getpid()}"
+        draft.write_bytes(TypeAdapter(Tenants).dump_json(self))
+        draft.replace(run_folder / _LEFT_AS)
 
 
 class _Entry(TenantLimits):
@@ -35,12 +48,12 @@ class _Entry(TenantLimits):
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    tenants: dict[str, _Entry]
+    tenants: dict[str, _Entry] = Field(max_length=MAX_TENANTS)
 
 
-def key_digest(key: bytes) -> bytes:
+def key_digest(key: bytes) -> str:
     """Digests have one length, and the time that a comparison takes tells nothing of the key."""
-    return hashlib.sha256(key).digest()
+    return hashlib.sha256(key).hexdigest()
 
 
 def read_tenants(settings: Settings, backend: str) -> Tenants:

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.settings.tenants import Tenants
 from kvtier.actors.supervisor.children import Actor, ForkServer
 from kvtier.actors.supervisor.machine import Machine
 from kvtier.actors.supervisor.watchdog import TICK_S
@@ -56,7 +55,6 @@ class Supervisor:
         listener: socket.socket | None,
         modules: Mapping[Role, str],
         stopped_elsewhere: Callable[[], None],
-        tenants: Tenants | None = None,
     ) -> None:
         self._settings, self._machine, self._run_folder = settings, machine, run_folder
         self._listener, self._modules, self._stopped_elsewhere = listener, modules, stopped_elsewhere
@@ -68,9 +66,9 @@ class Supervisor:
         self._replicas = range(settings.dp_size)
         self._incarnations = itertools.count(1)
         self._model_folder = self._weights_folder = ""
-        self._state = ClusterState(model_path=settings.model_path, tenants=tenants)
+        self._state = ClusterState(model_path=settings.model_path)
         self._adapters = self._told_adapters = [Adapters() for _ in self._replicas]
-        self._tenants, self._reloads = tenants, False
+        self._reloads = False
         self._storage: dict[str, Any] = {}  # only for controllers: tokenizers trust the launch's options
         self._launched = self._stop_in_order = self._stopping = False
         self._change = asyncio.Event()
@@ -225,7 +223,6 @@ class Supervisor:
             facts=next((first.facts for first in firsts if first and first.facts), self._state.facts),
             adapters=_in_common(self._adapters),
             replicas=replicas,
-            tenants=self._tenants,
         )
         if (state, self._adapters) != (self._state, self._told_adapters):
             self._state, self._told_adapters = state, self._adapters
@@ -265,11 +262,9 @@ class Supervisor:
                     message if at == actor.dp_rank else each for at, each in enumerate(self._adapters)
                 ]
                 self._publish()
-            case Tenants():
-                self._tenants = message
-                self._publish()
-            case Signal("freeze_gc" | "forget_text"):
-                for each in self._actors.values():
+            case Signal("freeze_gc" | "forget_text" | "tenants_changed"):
+                # The sender hears last, so that it knows when all the others have been told.
+                for each in sorted(self._actors.values(), key=lambda each: each is actor):
                     each.send(message)
             case Signal("stop"):
                 self._stopped_elsewhere()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import os
+import re
 import time
 from array import array
 from collections.abc import Callable, Sequence
@@ -21,7 +23,7 @@ from kvtier.actors.tokenizer.scheduler_client import SchedulerClient
 from kvtier.actors.tokenizer.text.chat_template import ChatTemplate
 from kvtier.actors.tokenizer.text.spelling import Speller, vocabulary_of
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer, Tokenizer, load_tokenizer
-from kvtier.actors.wire.link import Link, StartError, facts_of
+from kvtier.actors.wire.link import Link, Signal, StartError, facts_of
 from kvtier.runtime.keys import Namespace
 from kvtier.runtime.operations import Stats
 
@@ -30,6 +32,7 @@ T = TypeVar("T")
 TENANT = ContextVar("tenant", default="")
 """That of the request in hand. Only its key sets it."""
 
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _POLL_S = 0.005
 _RELOAD_S = 30
 _INLINE_CHARS = 1024
@@ -65,7 +68,11 @@ class Service:
 
     @property
     def model_name(self) -> str:
-        return self.settings.served_model_name or self.link.cluster.model_path or self.settings.model_path
+        """By default the model's path. Tenants are not shown paths, so for them a folder goes by its name."""
+        path = self.link.cluster.model_path or self.settings.model_path
+        if self.settings.tenants_config and not _HUB_ID.fullmatch(path):
+            path = os.path.basename(os.path.abspath(path))
+        return self.settings.served_model_name or path
 
     def namespace(self, owner: Namespaced) -> Namespace:
         adapter = self.link.cluster.adapters.loaded.get(owner.lora_path)
@@ -78,22 +85,23 @@ class Service:
         return Namespace(salt, tenant=TENANT.get()).circle
 
     def require_tenants(self) -> Tenants:
-        if not (tenants := self.link.cluster.tenants):
+        if not (tenants := self.link.tenants):
             raise Refusal("this server has no tenants: it was started without --tenants-config", 404)
         return tenants
 
     async def reload_tenants(self) -> int:
         """Returns their number, once every worker has been told. After a refusal all is as it was."""
         self.require_tenants()
-        backend = (await self.scheduler.call(Stats()))["storage"]["backend"]
+        backend = (await self.scheduler.call(Stats(tenant="")))["storage"]["backend"]
         try:
             tenants = await asyncio.to_thread(read_tenants, self.settings, backend)
-        except ValueError as error:
+            tenants.leave_in(self.link.run_folder)
+        except (ValueError, OSError) as error:
             raise Refusal(f"nothing was changed: {error}") from None
-        before = self.link.cluster.tenants
-        self.link.send(tenants)
+        before = self.link.tenants
+        self.link.send(Signal("tenants_changed"))
         deadline_s = time.monotonic() + _RELOAD_S
-        while self.link.cluster.tenants == before != tenants:
+        while self.link.tenants is before:
             if time.monotonic() > deadline_s:
                 raise Refusal(f"the supervisor gave no answer in {_RELOAD_S} s, and may yet reload them", 503)
             await asyncio.sleep(_POLL_S)
@@ -122,7 +130,8 @@ class Service:
         for name in model, model.removeprefix(f"{self.model_name}:"), model.partition(":")[2]:
             if name in adapters.loaded:
                 return name
-        if model in ("default", self.settings.model_path) and model not in adapters.unloaded:
+        paths = self.settings.model_path, self.link.cluster.model_path
+        if model in ("default", *paths) and model not in adapters.unloaded:
             return ""
         self.scheduler.require_ready()  # Until then, the adapters may still be loading.
         if ":" in model or adapters.loaded or adapters.unloaded:

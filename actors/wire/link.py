@@ -10,6 +10,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -61,12 +62,11 @@ class ClusterState:
     model_path: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
     """From the ready scheduler of rank 0: `context_length`, `pool_tokens`, `page_size`, `device`, `dtype`,
-    `kv_cache_dtype`, `model_impl`, `image_marker` or else `no_images`, and `Cache.stats()` as `stats`."""
+    `kv_cache_dtype`, `model_impl`, `image_marker` or else `no_images`, and `Cache.stats()["storage"]`."""
     adapters: Adapters = field(default_factory=Adapters)
     """For a scheduler those of its replica, and for others those that every replica has."""
     replicas: list[int] = field(default_factory=list)
     """The incarnation of each one's schedulers, or 0 unless it is ready."""
-    tenants: Tenants | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,9 @@ class Start:
 class Signal:
     """A message with no content. An actor sends each `ping` back, and `terminated` on SIGTERM."""
 
-    name: Literal["ping", "stop", "freeze_gc", "terminated", "forget_text", "reload_tenants"]
+    name: Literal[
+        "ping", "stop", "freeze_gc", "terminated", "forget_text", "reload_tenants", "tenants_changed"
+    ]
 
 
 @dataclass(frozen=True)
@@ -125,9 +127,7 @@ class Failed:
     traceback: str = ""
 
 
-_CODEC = Codec(
-    Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, StorageChanged, Adapters, Tenants, Failed
-)
+_CODEC = Codec(Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, StorageChanged, Adapters, Failed)
 READ_BYTES = 1 << 16
 
 
@@ -179,7 +179,7 @@ class Link:
     """Where this rank's controller listens."""
     cluster: ClusterState
     on_cluster: Callable[[], None]
-    """Called on the loop after `cluster` has changed."""
+    """Called on the loop after `cluster` or `tenants` has changed."""
     on_signal: dict[str, Callable[[], object]]
     """For those that only a tokenizer heeds."""
     stopping: asyncio.Event
@@ -206,6 +206,11 @@ class Link:
         self.on_cluster = lambda: None
         self.stopping = asyncio.Event()
         self._stop_other_machines: Callable[[], None] = lambda: None
+
+    @cached_property
+    def tenants(self) -> Tenants | None:
+        """The table of tenants, which only the first machine has. Each reload makes it a new object."""
+        return Tenants.left_in(self.run_folder) if self.settings.tenants_config else None
 
     def replica_endpoint(self, dp_rank: int) -> str:
         return (
@@ -269,12 +274,16 @@ class Link:
                 self._serve_message(message)
 
         loop.add_reader(self._line, serve, True)
+        self._line.setblocking(True)  # uvloop has just undone this, and `send` would cut a long message short
         loop.call_soon(serve, False)  # what came along with `Start`
 
     def _serve_message(self, message: object) -> None:
         match message:
             case ClusterState():
                 self.cluster = message
+                self.on_cluster()
+            case Signal("tenants_changed"):
+                vars(self).pop("tenants", None)
                 self.on_cluster()
             case Signal("ping"):
                 self.send(message)

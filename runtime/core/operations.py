@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from kvtier.runtime.core.attachment import Attachment
 from kvtier.runtime.core.hits import Hits
@@ -16,7 +16,7 @@ from kvtier.runtime.core.state import State
 from kvtier.runtime.core.tasks import Describe, Task
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.keys import TOKEN_BYTES, Key, digest
-from kvtier.runtime.operations import Drain, Lookup, Namespace, Pin
+from kvtier.runtime.operations import Drain, Lookup, Namespace, Pin, Stats
 
 
 @dataclass
@@ -182,7 +182,7 @@ class Operations:
         }
         stats["requests"] = self.hits.report()
         if self._state.tiers.shared:
-            stats["tenants"] = self._state.tenants.stats()
+            stats["tenants"] = self._state.tenants.stats(cast(Stats, task.operation).tenant)
         stats["transfers"] = {kind: tuple(copied) for kind, copied in self.copied.items()}
         self._turn.instructions.append(Describe(task.client, task.operation.id, stats))
 

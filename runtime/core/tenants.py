@@ -151,7 +151,7 @@ class Tenants:
                     transfers.wait(lease, None)
         return True
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self, only: str | None = None) -> dict[str, Any]:
         pinned, size = self._pins.pages_by_tenant(), self._page_size
         return {
             name: {
@@ -160,6 +160,6 @@ class Tenants:
                 "pinned_tokens": pinned[tenant] * size,
                 **{key: self.hits[name].report()[key] for key in ("prompt_tokens", "hit_tokens")},
             }
-            for name, tenant in self.named.items()
-            if name
+            for name in (self.named if only is None else [only])
+            if name and (tenant := self.named.get(name))
         }

@@ -15,7 +15,7 @@ PORTABLE = {
     *_ADDRESSES,
     *("path", "capacity", "timeout_s", "use_uring", "usrbio", "eviction_policy"),
     *("bucket", "region", "connections"),
-    *("master_metrics_port", "local_hostname", "protocol", "device_name"),
+    *("master_metrics_port", "replica_num", "local_hostname", "protocol", "device_name"),
     *("global_segment_size", "local_buffer_size", "check_server", "start_timeout_s"),
     *("eic_instance_id", "eic_namespace", "eic_trans_type", "eic_log_level"),
 }

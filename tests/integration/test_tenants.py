@@ -1,10 +1,13 @@
 """Tenants on a real server."""
 
+import json
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvtier.actors.tokenizer.actor import ROUTES
 from support.cluster import Cluster, assert_same_output, eventually, prompt, tiers
 
 FILE = """\ufefftenants:\r
@@ -27,6 +30,10 @@ def generate(cluster, key, tokens, count=4, **fields):
 
 def use(cluster):
     return call(cluster, ADMIN, "/tenants", method="GET").json()["tenants"]
+
+
+def scrape(cluster):
+    return call(cluster, ADMIN, "/metrics", method="GET").text
 
 
 def loads(cluster):
@@ -58,7 +65,7 @@ def test_the_key_is_the_tenant_and_a_clear_takes_only_its_own(cluster):
     assert tiers(hit) == (0, 0, 96)
     assert_same_output(hit, cold)
     assert use(cluster)["alice"]["hit_tokens"]["storage"] == 96
-    assert 'kvtier_tenant_hit_tokens_total{tenant="bob",tier="device"} 96' in cluster.get("/metrics").text
+    assert 'kvtier_tenant_hit_tokens_total{tenant="bob",tier="device"} 96' in scrape(cluster)
 
     call(cluster, "alice-key", "/open_session", {"session_id": "s"})
     assert call(cluster, ADMIN, "/tenants/alice/cache", method="DELETE").json() == {"success": True}
@@ -98,11 +105,31 @@ def test_nothing_of_anothers_can_be_seen_or_continued(cluster):
             call(cluster, key, "/v1/responses", later).is_success,
             call(cluster, key, "/close_session", {"session_id": "s"}).is_success,
         ] == [is_own] * 5
-    for path in ("/cache/stats", "/dashboard.json", "/server_info"):
-        assert "alice" not in call(cluster, "bob-key", path, method="GET").text
     assert cluster.post("/generate", body).status_code == 401
     assert call(cluster, "bob-key", "/generate", body | {"tenant": "alice"}).status_code == 400
     assert call(cluster, "bob-key", "/tenants/alice/cache", method="DELETE").status_code == 401
+
+
+def test_no_route_shows_a_tenant_the_others_or_the_servers_paths(cluster):
+    def seen():
+        paths = [route.path for route in ROUTES if "GET" in route.methods]
+        return {path: call(cluster, "bob-key", path, method="GET").text for path in paths}
+
+    generate(cluster, "bob-key", prompt(40, 2))
+    cluster.drain()
+    before = seen()
+    generate(cluster, "alice-key", prompt(40, 3))
+    cluster.drain()
+    assert seen() == before
+    completion = call(cluster, "bob-key", "/v1/completions", {"prompt": "Hi", "max_tokens": 1})
+    shown = str(before) + completion.text
+    info = call(cluster, ADMIN, "/server_info", method="GET").json()
+    for private in "alice", str(cluster.folder), info["model_path"], '"pid"':
+        assert private not in shown
+    assert json.loads(before["/cache/stats"])["tenants"]["bob"]["prompt_tokens"] >= 40
+    assert cluster.get("/metrics").status_code == 401
+    for model in completion.json()["model"], info["model_path"]:
+        assert call(cluster, "bob-key", "/v1/completions", {"model": model, "prompt": "Hi"}).is_success
 
 
 def test_a_full_queue_makes_room_and_a_turn_for_another_tenant(cluster):
@@ -141,6 +168,39 @@ def test_the_file_is_read_again_and_a_bad_one_changes_nothing(cluster):
     assert status("new-key") == 200
     file.write_text(FILE)
     assert call(cluster, ADMIN, "/tenants/reload").json() == {"success": True, "tenants": 2}
+
+
+@pytest.mark.slow
+def test_ten_thousand_tenants_start_reload_and_outlive_restarts(tmp_path):
+    def write(word):
+        lines = [
+            f"  tenant-{n}: {{api_keys: [{word}-{n:032}], memory_share: 2, ttl_s: 86400}}"
+            for n in range(10_000)
+        ]
+        (tmp_path / "tenants.yaml").write_text("\n".join(["tenants:", *lines]))
+        return f"{word}-{9999:032}"
+
+    def statuses(key):
+        return {call(cluster, key, "/generate", {"input_ids": [5]}).status_code for _ in range(8)}
+
+    def pids():
+        processes = call(cluster, ADMIN, "/server_info", method="GET").json()["processes"]
+        return {(each["role"], each["rank"], each["dp_rank"]): each["pid"] for each in processes}
+
+    old, settings = write("old"), {"admin_api_key": ADMIN, "dp_size": 2, "tokenizer_worker_num": 2}
+    with Cluster(tmp_path, tenants_config=tmp_path / "tenants.yaml", **settings) as cluster:
+        assert statuses(old) == {200}
+        before, new = pids(), write("new")
+        assert call(cluster, ADMIN, "/tenants/reload").json() == {"success": True, "tenants": 10_000}
+        assert (statuses(old), statuses(new)) == ({401}, {200})
+        assert len(use(cluster)) == 10_000
+        assert 'kvtier_tenant_prompt_tokens_total{tenant="tenant-9999"} 16' in scrape(cluster)
+        assert pids() == before
+        os.kill(before["tokenizer", 0, 0], signal.SIGKILL)
+        os.kill(before["scheduler", 0, 1], signal.SIGKILL)
+        eventually(lambda: cluster.log.count("recovered") == 2)
+        assert (statuses(old), statuses(new)) == ({401}, {200})
+    assert "Traceback" not in cluster.log, cluster.log
 
 
 def test_a_capacity_needs_a_store_with_an_index(tmp_path):

@@ -46,11 +46,12 @@ class Scripted:
             "no_images": "it takes only text",
         }
         self.cluster = ClusterState(True, [], 1, "tiny", facts)
+        self.tenants = None
         self.reset()
 
     def reset(self):
         self.script = "ok"
-        self.results = {Stats: {"storage": STORAGE}, Lookup: {}, Prefetch: {}}
+        self.results = {Stats: {"page_size": 16, "storage": STORAGE}, Lookup: {}, Prefetch: {}}
         self._heard = queue.Queue()
 
     def __enter__(self):

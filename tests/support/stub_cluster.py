@@ -37,6 +37,8 @@ async def run(link):
         raise StartError("the pools need more memory than there is")
     if fault("crash"):
         raise ZeroDivisionError("a bug")
+    if fault("ramble"):
+        raise StartError("word " * 400_000 + "and an end")
     if fault("die"):
         os.kill(os.getpid(), signal.SIGKILL)
     if fault("dawdle"):
@@ -58,7 +60,7 @@ async def run(link):
         await asyncio.start_server(
             lambda *ends: answer(link, *ends), sock=socket.socket(fileno=link.listen_fd)
         )
-    link.ready(**FACTS, stats={"storage": STORAGE})
+    link.ready(**FACTS, storage=STORAGE)
     await link.stopping.wait()
     note("stopping")
     while fault("linger"):

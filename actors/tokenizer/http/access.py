@@ -47,13 +47,24 @@ def denial(settings: Settings, headers: Headers, level: Level, tenant: str = "")
     return None
 
 
+def is_confined(settings: Settings, headers: Headers) -> bool:
+    """Whether the caller may see only what is its own. With tenants, that holds for all but the admin."""
+    return bool(settings.tenants_config) and not _bears(headers, settings.admin_api_key)
+
+
+def refuse_if_confined(settings: Settings, headers: Headers) -> None:
+    """Guards the totals of a whole server, from which one tenant could work out the others' traffic."""
+    if settings.tenants_config and (refusal := denial(settings, headers, "admin")):
+        raise refusal
+
+
 def _bears(headers: Headers, key: str | None) -> bool:
     return key is not None and any(
         hmac.compare_digest(each, key_digest(key.encode())) for each in _digests(headers)
     )
 
 
-def _digests(headers: Headers) -> list[bytes]:
+def _digests(headers: Headers) -> list[str]:
     """Anthropic's clients send either header, or both."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     given = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")

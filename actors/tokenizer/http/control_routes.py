@@ -22,7 +22,7 @@ from kvtier.actors.tokenizer.bodies import (
     validate,
 )
 from kvtier.actors.tokenizer.generation import Ask, Batch
-from kvtier.actors.tokenizer.http.access import denial
+from kvtier.actors.tokenizer.http.access import denial, is_confined, refuse_if_confined
 from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.http.store_options import read_options
@@ -35,6 +35,11 @@ from kvtier.runtime.config import StorageConfig
 _PROBE_DEADLINE_S = 30
 _URL_SECRETS = re.compile(r"(?<=://)\S*@|(?<=\S)\?\S+=\S*")
 _STORAGE = "/hicache/storage-backend"
+_SHOWN_TO_TENANTS = (
+    *("served_model_name", "version", "ready", "context_length", "page_size", "image_marker"),
+    *("dtype", "kv_cache_dtype", "model_impl", "is_embedding", "skip_tokenizer_init"),
+)
+"""The fields of `/server_info` that a client needs in order to write its requests."""
 
 log = logging.getLogger(__name__)
 
@@ -115,24 +120,28 @@ async def health_generate(service: Service, incoming: Incoming) -> Json:
     return {"status": "ok"}
 
 
-async def server_info(service: Service, _: Incoming) -> Json:
+async def server_info(service: Service, incoming: Incoming) -> Json:
     cluster = service.link.cluster
     secret = {name for name, field in Settings.model_fields.items() if not field.repr}
     info: Json = without_secrets(service.settings.model_dump(exclude=secret))
-    return info | {
-        **{name: value for name, value in cluster.facts.items() if name != "stats"},
+    info |= {
+        **{name: value for name, value in cluster.facts.items() if name != "storage"},
         "model_path": cluster.model_path or service.settings.model_path,
         "served_model_name": service.model_name,
         "version": version("kvtier"),
         "ready": cluster.ready,
         "processes": [asdict(process) for process in cluster.processes],
     }
+    if is_confined(service.settings, incoming.headers):
+        return {name: info[name] for name in _SHOWN_TO_TENANTS if name in info}
+    return info
 
 
-async def model_info(service: Service, _: Incoming) -> Json:
+async def model_info(service: Service, incoming: Incoming) -> Json:
     service.scheduler.require_ready()
+    hides_path = is_confined(service.settings, incoming.headers)
     return {
-        "model_path": service.link.cluster.model_path,
+        "model_path": service.model_name if hides_path else service.link.cluster.model_path,
         "served_model_name": service.model_name,
         "model_type": service.model.architecture,
         "vocab_size": service.model.vocab_size,
@@ -143,13 +152,15 @@ async def model_info(service: Service, _: Incoming) -> Json:
 
 
 async def stats(service: Service, incoming: Incoming) -> Json:
+    if is_confined(service.settings, incoming.headers):
+        own = await service.scheduler.call(ops.Stats(tenant=TENANT.get()))
+        return {"page_size": own["page_size"], "tenants": own.get("tenants", {})}
     shown: Json = without_secrets(await service.scheduler.call(ops.Stats()))
-    if denial(service.settings, incoming.headers, "admin"):
-        shown.pop("tenants", None)
     return shown
 
 
-async def loads(service: Service, _: Incoming) -> bytes:
+async def loads(service: Service, incoming: Incoming) -> bytes:
+    refuse_if_confined(service.settings, incoming.headers)
     return to_json(await service.scheduler.call(Loads()))
 
 
@@ -220,11 +231,11 @@ async def freeze_gc(service: Service, incoming: Incoming) -> Json:
 
 async def show_storage(service: Service, incoming: Incoming) -> Json:
     incoming.read(Body)
-    return await _storage(service, incoming)
+    return await _storage(service)
 
 
-async def _storage(service: Service, incoming: Incoming) -> Json:
-    storage = (await stats(service, incoming))["storage"]
+async def _storage(service: Service) -> Json:
+    storage = without_secrets(await service.scheduler.call(ops.Stats(tenant="")))["storage"]
     return {
         "hicache_storage_backend": storage["backend"],
         "hicache_storage_prefetch_policy": storage["prefetch_policy"],
@@ -239,7 +250,7 @@ async def change_storage(service: Service, incoming: Incoming) -> Json:
     options: Json = {}
     text = given.pop("hicache_storage_backend_extra_config_json")
     if text and "hicache_storage_backend" not in given:
-        given["hicache_storage_backend"] = (await _storage(service, incoming))["hicache_storage_backend"]
+        given["hicache_storage_backend"] = (await _storage(service))["hicache_storage_backend"]
         if given["hicache_storage_backend"] == "none":
             raise Refusal("no store is attached, so options need a hicache_storage_backend")
     if "hicache_storage_backend" in given:
@@ -254,7 +265,7 @@ async def change_storage(service: Service, incoming: Incoming) -> Json:
         raise Refusal("give a backend, its options or a policy")
     what = f"setting {', '.join(changes)}"
     await destroy(service, incoming, what, ops.SetStorage(settings=given, option_changes=options))
-    return {"success": True} | await _storage(service, incoming)
+    return {"success": True} | await _storage(service)
 
 
 async def detach_storage(service: Service, incoming: Incoming) -> Json:
@@ -262,7 +273,7 @@ async def detach_storage(service: Service, incoming: Incoming) -> Json:
     await destroy(
         service, incoming, "detaching the store", ops.SetStorage(settings={"hicache_storage_backend": "none"})
     )
-    return {"success": True} | await _storage(service, incoming)
+    return {"success": True} | await _storage(service)
 
 
 ROUTES = [

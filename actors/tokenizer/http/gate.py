@@ -77,7 +77,7 @@ class Gate:
                 taken_bytes += size
 
         try:
-            TENANT.set(tenant := tenant_of(self._service.link.cluster.tenants, incoming.headers))
+            TENANT.set(tenant := tenant_of(self._service.link.tenants, incoming.headers))
             if refusal := denial(self._service.settings, incoming.headers, self._route.level, tenant):
                 raise refusal
             take(limits.REQUEST_OVERHEAD_BYTES)

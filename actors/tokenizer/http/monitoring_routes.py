@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import hashlib
 import itertools
@@ -14,7 +15,7 @@ from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 from starlette.responses import HTMLResponse, Response
 
-from kvtier.actors.tokenizer.http.access import denial
+from kvtier.actors.tokenizer.http.access import denial, refuse_if_confined
 from kvtier.actors.tokenizer.http.control_routes import without_secrets
 from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
@@ -54,17 +55,18 @@ def _request_metrics(report: Json) -> Iterator[Metric]:
         yield HistogramMetricFamily(f"kvtier_{name}_seconds", text, buckets, ledger[key]["sum_s"])
 
 
-async def metrics(service: Service, _: Incoming) -> Response:
-    return Response(
-        generate_latest(_Report(await service.scheduler.call(Activity()))), media_type=_METRICS_TYPE
-    )
+async def metrics(service: Service, incoming: Incoming) -> Response:
+    refuse_if_confined(service.settings, incoming.headers)
+    report = _Report(await service.scheduler.call(Activity()))
+    # With thousands of tenants the text takes a second to write, and must not hold up requests.
+    return Response(await asyncio.to_thread(generate_latest, report), media_type=_METRICS_TYPE)
 
 
 async def activity(service: Service, incoming: Incoming) -> Json:
+    refuse_if_confined(service.settings, incoming.headers)
     report: Json = without_secrets(await service.scheduler.call(Activity()))
     if denial(service.settings, incoming.headers, "admin"):
-        report["requests"]["recent"] = None  # they show the lengths and hits of other tenants' prompts
-        report["cache"].pop("tenants", None)
+        report["requests"]["recent"] = None  # they show the lengths and hits of other users' prompts
     return report | {"model": service.model_name}
 
 

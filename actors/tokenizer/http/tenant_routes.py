@@ -31,7 +31,7 @@ async def clear(service: Service, incoming: Incoming) -> Json:
     incoming.read(Body)
     name = incoming.scope["path_params"]["name"]
     if name not in service.require_tenants().limits:
-        if name not in (await service.scheduler.call(ops.Stats())).get("tenants", {}):
+        if not (await service.scheduler.call(ops.Stats(tenant=name))).get("tenants"):
             raise Refusal(f"there is no tenant {name!r:.100}; list it again, with no keys, to clear it", 404)
     service.link.send(Signal("forget_text"))
     await destroy(service, incoming, f"removing all that {name!r} has cached", ops.ClearTenant(tenant=name))

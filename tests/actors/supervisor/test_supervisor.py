@@ -277,6 +277,10 @@ def test_a_failure_during_the_start_ends_it_with_one_line(tmp_path, fault, ranks
     assert "Traceback" not in stub.log
 
 
+def test_a_message_longer_than_the_sockets_buffer_arrives_whole(tmp_path):
+    assert Stub(tmp_path, "ramble-controller0").fail_to_start().endswith("word and an end")
+
+
 def test_a_taken_port_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

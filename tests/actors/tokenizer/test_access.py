@@ -27,6 +27,7 @@ ADMIN |= {
 }
 USER = {route.path for route in ROUTES} - OPEN - ADMIN - {BACKEND}
 ALL = OPEN | USER | ADMIN | {BACKEND}
+TOTALS = {"/metrics", "/dashboard.json", "/get_load"}
 SECRET = "hunter2-secret"
 
 
@@ -118,11 +119,12 @@ def test_off_loopback_admin_routes_need_the_admin_key(folder, settings, expected
         assert reachable(server, bearer("key")) == expected
 
 
-def test_with_tenants_only_the_admin_key_opens_admin_routes(folder):
+def test_with_tenants_only_the_admin_key_opens_admin_routes_and_totals(folder):
     with Scripted(folder, tenants_config="tenants.yaml", api_key="key") as server:
-        server.change_cluster(tenants=Tenants({}, {key_digest(b"alice"): "alice"}))
-        assert reachable(server) == OPEN
-        assert reachable(server, bearer("alice")) == reachable(server, bearer("key")) == OPEN | USER
+        server.tenants = Tenants({}, {key_digest(b"alice"): "alice"})
+        assert reachable(server) == OPEN - TOTALS
+        assert reachable(server, bearer("alice")) == (OPEN | USER) - TOTALS
+        assert reachable(server, bearer("key")) == (OPEN | USER) - TOTALS
 
 
 def test_a_user_aborts_one_request_and_only_an_admin_all(keyed):

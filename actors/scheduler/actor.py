@@ -25,13 +25,14 @@ from kvtier.actors.model.runner import Runner
 from kvtier.actors.scheduler.adapters import Registry
 from kvtier.actors.scheduler.batching import Batcher
 from kvtier.actors.scheduler.calls import Calls
+from kvtier.actors.scheduler.journal import Journal
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.scheduler.watchdog import watched
 from kvtier.actors.wire.link import Failed, Link, StartError
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError
-from kvtier.runtime.operations import Stats
+from kvtier.runtime.operations import SetModelId, Stats
 from kvtier.runtime.pools.host import keep_freed_memory
 
 if TYPE_CHECKING:
@@ -166,12 +167,15 @@ async def run(link: Link) -> None:
         max_adapters=settings.max_loras_per_batch,
     )
     scheduler = Scheduler(link, cache, batcher, ledger, step)
-    adapters = Registry(link, runner, scheduler, on_model_thread)
+    journal = Journal(link)
+    if update := journal.changes.weights:
+        await cache.submit(SetModelId(model_id=await load_weights(Path(update.folder))))
+    adapters = Registry(link, runner, scheduler, journal, on_model_thread)
     images, image_facts = await on_model_thread(_images, link, facts, runner, cache, on_model_thread)
     if images:
         scheduler.see = images.see
     profile = partial(on_model_thread, runner.profile)
-    scheduler.answer = Calls(link, cache, scheduler, load_weights, profile, adapters, images).answer
+    scheduler.answer = Calls(link, cache, scheduler, load_weights, profile, adapters, images, journal).answer
     await adapters.start()
     link.ready(
         **image_facts,
@@ -184,6 +188,8 @@ async def run(link: Link) -> None:
         kv_cache_dtype=placement.kv_dtype,
         storage=(await cache.submit(Stats(tenant="")))["storage"],
     )
+    if update:
+        link.send(update)  # only now, since the supervisor ends a scheduler that is starting on old weights
     await scheduler.run()
     ledger.close()
     if images:

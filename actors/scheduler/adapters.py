@@ -11,6 +11,7 @@ from kvtier.actors.model.adapters import import_peft
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch_adapter
 from kvtier.actors.model.runner import Runner
+from kvtier.actors.scheduler.journal import Journal
 from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.wire.link import Adapters, Link, NamedAdapter
 
@@ -22,21 +23,28 @@ _POLL_S = 0.005
 
 class Registry:
     def __init__(
-        self, link: Link, runner: Runner, scheduler: Scheduler, on_model_thread: Callable[..., Awaitable[Any]]
+        self,
+        link: Link,
+        runner: Runner,
+        scheduler: Scheduler,
+        journal: Journal,
+        on_model_thread: Callable[..., Awaitable[Any]],
     ) -> None:
         self._link, self._runner, self._scheduler = link, runner, scheduler
-        self._on_model_thread = on_model_thread
+        self._journal, self._on_model_thread = journal, on_model_thread
         self._named: dict[str, NamedAdapter] = {}
-        self._unloaded = dict.fromkeys(link.cluster.adapters.unloaded)
+        self._unloaded: dict[str, None] = {}
         self._in_model: set[str] = set()
         self._changing = asyncio.Lock()
 
     async def start(self) -> None:
         """A scheduler that replaces another takes up its adapters, unless their files have changed."""
-        if not self._link.is_restart:
+        earlier = self._link.cluster.adapters if self._link.is_restart else self._journal.changes.adapters
+        self._unloaded = dict.fromkeys(earlier.unloaded if earlier else ())
+        if not earlier:
             for name, path in self._link.settings.adapters.items():
                 await self.load(name, path)
-        for name, before in self._link.cluster.adapters.loaded.items() if self._link.is_restart else ():
+        for name, before in earlier.loaded.items() if earlier else ():
             try:
                 self._named[name] = await self._read(before.folder)
                 if self._named[name] != before:
@@ -92,3 +100,4 @@ class Registry:
             self._link.send(adapters)
         while self._link.cluster.adapters != adapters:
             await asyncio.sleep(_POLL_S)
+        self._journal.note(adapters=adapters)

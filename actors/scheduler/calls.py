@@ -13,8 +13,9 @@ from kvtier.actors.model.batch import Profiling
 from kvtier.actors.model.files import fetch
 from kvtier.actors.scheduler.adapters import Registry
 from kvtier.actors.scheduler.conversations import Conversations
+from kvtier.actors.scheduler.journal import Journal
 from kvtier.actors.scheduler.scheduler import Scheduler
-from kvtier.actors.wire.link import Failed, Link
+from kvtier.actors.wire.link import Failed, Link, WeightsUpdated
 from kvtier.actors.wire.messages import (
     AbortRequests,
     Activity,
@@ -48,6 +49,7 @@ class Calls:
     """As `Runner.profile`."""
     adapters: Registry
     images: Images | None
+    journal: Journal
 
     def __post_init__(self) -> None:
         self._updating = asyncio.Lock()
@@ -115,3 +117,4 @@ class Calls:
             except Exception as error:  # no step may follow: its KV would pass for that of the old weights
                 self.link.send(Failed(f"the cache was not told of the new weights: {error}"))
                 await asyncio.Future()
+        self.journal.note(weights=WeightsUpdated(model_path, str(folder)))

@@ -11,6 +11,7 @@ import httpx
 import psutil
 import pytest
 
+from support.adapters import tiny_adapter
 from support.cluster import Cluster, alive, assert_same_output, eventually, prompt, tiers
 from support.models import tiny_model
 from support.store_servers import free_ports
@@ -97,6 +98,27 @@ def test_a_crash_on_one_machine_restarts_both_and_storage_still_hits(tmp_path, u
         warm = head.generate(prompt(200))
         assert tiers(warm) == (0, 0, 192)
         assert_same_output(warm, uncached)
+        head.assert_idle()
+
+
+def test_new_weights_and_adapters_outlive_a_restart_of_the_group(tmp_path, uncached):
+    weights = tiny_model(tmp_path / "new", seed=1)
+    adapter = str(tiny_adapter(weights, tmp_path / "adapter"))
+    with two_nodes(tmp_path, restarts=1, tp_size=2, lora_paths=[f"old={adapter}"]) as (head, other):
+        head.call("POST", "/update_weights_from_disk", {"model_path": str(weights)})
+        head.call("POST", "/load_lora_adapter", {"lora_name": "new", "lora_path": adapter})
+        head.call("POST", "/unload_lora_adapter", {"lora_name": "old"})
+        before = {name: head.generate(prompt(200), lora_path=name) for name in ("", "new")}
+        assert before[""]["output_ids"] != uncached["output_ids"]
+        head.drain()
+        pid = head.pids("scheduler")[0]
+        actors(other)["kv-scheduler1"].kill()
+        head.wait_replaced("scheduler", pid)
+        for name, expected in before.items():
+            assert_same_output(reply := head.generate(prompt(200), lora_path=name), expected)
+            assert tiers(reply) == (0, 0, 192)
+        assert [model["id"] for model in head.call("GET", "/v1/models")["data"]] == [str(weights), "new"]
+        assert head.post("/v1/completions", {"model": "old", "prompt": "hi"}).status_code == 404
         head.assert_idle()
 
 

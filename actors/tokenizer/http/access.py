@@ -15,6 +15,8 @@ from kvtier.actors.tokenizer.refusal import Refusal
 Level = Literal["open", "user", "admin", "admin_key"]
 """`admin` needs no key on a loopback server that has none, and no tenants. `admin_key` always needs it."""
 
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+
 
 def tenant_of(tenants: Tenants | None, headers: Headers) -> str:
     return next(filter(None, map(tenants.by_key.get, _digests(headers))), "") if tenants else ""
@@ -35,6 +37,8 @@ def denial(settings: Settings, headers: Headers, level: Level, tenant: str = "")
             return None
         return Refusal("this needs the API key: send 'Authorization: Bearer KEY'", 401)
 
+    if level != "user" and any(name in headers for name in _PROXY_HEADERS):
+        return Refusal("this came through a proxy, so it needs the admin key: set --admin-api-key", 403)
     # No key is asked for, so only the browser's own headers tell its user from a page that they visit.
     host, origin = headers.get("host", "localhost"), headers.get("origin")
     is_foreign = origin is not None and origin.partition("://")[2] != host

@@ -71,6 +71,11 @@ def admin(server, method, path, body=None):
     return server.http.request(method, path, json=body, headers=bearer(f"admin-{SECRET}"))
 
 
+@pytest.mark.parametrize("header", ["Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP"])
+def test_without_keys_a_proxys_clients_are_no_admins(server, header):
+    assert reachable(server, {header: "elsewhere"}) == OPEN | USER
+
+
 def test_without_keys_loopback_reaches_all_but_the_choice_of_store(server):
     assert reachable(server) == ALL - {BACKEND}
     assert reachable(server, {"Origin": server.url, "Sec-Fetch-Site": "same-origin"}) == ALL - {BACKEND}

@@ -6,15 +6,18 @@ import logging
 import time
 from collections.abc import Sequence
 from functools import partial
+from queue import SimpleQueue
 
 import torch
 import torch.distributed as dist
 
-from kvtier.runtime.api.client import Client, check_label
+from kvtier.runtime.api.checks import check_label
+from kvtier.runtime.api.client import Client
 from kvtier.runtime.api.connection import Connection
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.controller import DRAIN_S, NOT_RANK_0, Controller
 from kvtier.runtime.errors import Misuse
+from kvtier.runtime.operations import Drain
 from kvtier.runtime.spec import KVSpec
 
 log = logging.getLogger(__name__)
@@ -42,6 +45,8 @@ class Cache(Client):
         model_name: str = "",
     ) -> None:
         check_label("model_id", model_id, required=True)
+        if not (isinstance(spec, KVSpec) and isinstance(config, CacheConfig | None)):
+            raise Misuse("a cache takes a KVSpec and a CacheConfig")
         if tensors is None and not device_tier:
             raise Misuse("a cache without a device tier needs the engine's tensors")
         controller = Controller(
@@ -60,18 +65,23 @@ class Cache(Client):
         connection.copies = controller.shard.copies
         client = controller.join(connection.receive, copies=group is None or group.size() == 1)
         connection.transmit = partial(controller.send, client)
+        connection.last_operation = Drain(timeout_s=DRAIN_S, tallies=False)
         if controller.rank:
             connection.end(Misuse(NOT_RANK_0))
         super().__init__(connection, pool)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         """Drain the writes, then let go of the pools. Other ranks wait here for rank 0."""
         controller, self._controller = self._controller, None
-        if controller is None:
-            return
+        assert controller is not None
         deadline_s = time.monotonic() + DRAIN_S
-        if not self._connection.pass_fences(DRAIN_S):
-            log.warning("closing before every event given to commit or close has come")
+        if (fences := self._connection.fences) and not self._connection.unusable:
+            have_passed = SimpleQueue[bool]()
+            fences.when_passed(DRAIN_S, have_passed.put)
+            if not have_passed.get():
+                log.warning("closing before every event given to commit or close has come")
         self._view(None)
-        controller.close(max(1.0, deadline_s - time.monotonic()))
-        self._connection.close()
+        try:
+            controller.close(max(1.0, deadline_s - time.monotonic()))
+        finally:
+            self._connection.close()

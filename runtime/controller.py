@@ -6,9 +6,9 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -31,7 +31,7 @@ from kvtier.runtime.core.machine import (
     Restate,
     Tick,
 )
-from kvtier.runtime.core.messages import Command, Done, Ended, Reply
+from kvtier.runtime.core.messages import Admit, Command, Done, Ended, Open, Refused, Reply, Transferring
 from kvtier.runtime.core.tasks import Carry, Describe, Tell
 from kvtier.runtime.core.tiers import Change
 from kvtier.runtime.core.turn import NEVER
@@ -82,6 +82,8 @@ class Controller:
         With `host_of`, its host pool lies in that one's memory, and has no page until `allow_host`.
         """
         self.spec, self.config = spec, config
+        self.model_id = model_id
+        """The one that it was made with. Each client has its own."""
         self.failure: Future[str] = Future()
         """Why the cache has ended, if anything but `close` ends it."""
         self.rank = group.rank() if group else 0
@@ -143,8 +145,11 @@ class Controller:
         if self._core:
             return self._take(Asked(client, commands))
         for command in commands:  # another rank only lends its pool
-            if isinstance(command, Operation):
+            if isinstance(command, Operation | Transferring):
                 self._clients[client](Done(command.id, None, "" if isinstance(command, Sync) else NOT_RANK_0))
+            elif isinstance(command, Open | Admit):
+                ask = command.ask if isinstance(command, Admit) else 0
+                self._clients[client](Refused(command.lease, ask, NOT_RANK_0))
 
     def leave(self, client: int) -> None:
         """Free all that a client held. Its process must touch no page any more."""
@@ -286,11 +291,12 @@ class Controller:
         elif isinstance(instruction, Cancel):
             self._workers.cancel(instruction.id)
         elif isinstance(instruction, Describe):
-            self._carry_out(
-                core, Tell(instruction.client, Done(instruction.id, self._with_counts(instruction.stats)))
-            )
+            with self._answering_errors(core, instruction.client, instruction.id):
+                stats = self._with_counts(instruction.stats)
+                self._carry_out(core, Tell(instruction.client, Done(instruction.id, stats)))
         elif isinstance(instruction, Carry):
-            self._carry_blob(core, *instruction)
+            with self._answering_errors(core, instruction.client, instruction.operation.id):
+                self._carry_blob(core, *instruction)
         elif isinstance(instruction, Remember):
             if store := self.shard.storage:
                 store.remember(*instruction)
@@ -314,6 +320,15 @@ class Controller:
                     )
                 ]:
                     listener(changes)
+
+    @contextmanager
+    def _answering_errors(self, core: Core, client: int, request: int) -> Iterator[None]:
+        """For work that leaves the core alone, whose failure need therefore not end the cache."""
+        try:
+            yield
+        except Exception as error:
+            log.exception("an operation has failed")
+            self._carry_out(core, Tell(client, Done(request, None, f"the operation has failed: {error!r}")))
 
     def _carry_blob(
         self, core: Core, client: int, operation: GetBlob, model: str, tenant: Tenancy | None

@@ -7,7 +7,6 @@ import os
 import socket
 import threading
 import time
-import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -18,7 +17,8 @@ import zmq
 from kvtier.actors.controller import protocol
 from kvtier.actors.controller.protocol import CODEC, Hello, Unwelcome, Welcome
 from kvtier.actors.wire.transport import BadMessage, open_socket
-from kvtier.runtime.api.client import Client, check_label
+from kvtier.runtime.api.checks import check_label, check_seconds
+from kvtier.runtime.api.client import Client
 from kvtier.runtime.api.connection import Connection
 from kvtier.runtime.api.pending import Pending
 from kvtier.runtime.copy.queue import CopyQueues
@@ -34,17 +34,6 @@ log = logging.getLogger(__name__)
 _ALLOCATION_S = 1800.0  # the first client waits while the pools are made, on all ranks
 _CLOSE_S = 10.0
 
-# A forked worker must not keep its parent's leases alive.
-_lines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_lines() -> None:
-    for line in _lines:
-        line.close()
-
-
-os.register_at_fork(after_in_child=_close_lines)
-
 
 def connect(
     endpoint: str,
@@ -56,16 +45,19 @@ def connect(
 ) -> Client:
     """Use the cache of a `kvtier controller`, with the interface of `Cache`.
 
-    A model's first client gives the `spec` and the `model_id`; a client that gives neither gets the first
-    model. If the first gives `tensors`, the cache has no device tier, and every client brings its own.
-    `timeout_s` is how long to wait for the controller to listen.
+    A model's first client gives the `spec` and the `model_id`. A client without a `model_id` gets the one
+    that the controller's first client gave, or `Misuse` if `set_model_id` has since replaced that. If the
+    first gives `tensors`, the cache has no device tier, and every client brings its own. `timeout_s` is how
+    long to wait for the controller to listen.
     """
     if model_id is not None:
         check_label("model_id", model_id, required=True)
-    path, deadline_s = protocol.door_path(endpoint), time.monotonic() + timeout_s
+    if not isinstance(spec, KVSpec | None):
+        raise Misuse(f"spec must be a KVSpec, not {type(spec).__name__}")
+    path, deadline_s = protocol.door_path(endpoint), time.monotonic() + check_seconds("timeout_s", timeout_s)
     with ExitStack() as undo:
         line = undo.enter_context(socket.socket(socket.AF_UNIX))
-        _lines.add(line)
+        protocol.close_after_fork(line)
         while line.connect_ex(path):
             if time.monotonic() > deadline_s:
                 raise CacheError(f"no controller is listening at {endpoint}")
@@ -117,13 +109,13 @@ class _RemoteCache(Client):
         if own:
             connection.engine_pages = own.pages
 
-        self._sending, self._closing = threading.Lock(), threading.Lock()
+        self._sending = threading.Lock()
         self._outgoing, incoming = open_socket(zmq.DEALER), open_socket(zmq.DEALER)
         for end, suffix in ((self._outgoing, b">"), (incoming, b"<")):
             end.identity = welcome.token + suffix
             end.connect(endpoint)
         # The controller can answer only once it has heard from the socket that listens.
-        request, heard = connection.expect(Pending[None](connection))
+        connection.expect(request := next(connection.numbers), heard := Pending[None](connection))
         incoming.send(CODEC.encode(self._incarnation, [Sync(id=request)]))
         self._reader = threading.Thread(
             target=self._read, args=(incoming,), name="kvtier-replies", daemon=True
@@ -132,7 +124,14 @@ class _RemoteCache(Client):
         heard.wait()
 
     def _transmit(self, batch: list[Command]) -> None:
-        frame = CODEC.encode(self._incarnation, batch)
+        try:
+            frame = CODEC.encode(self._incarnation, batch)
+        except BadMessage:
+            if len(batch) == 1:
+                raise
+            for command in batch:  # each is within the limit of a frame, though all together are not
+                self._transmit([command])
+            return
         with self._sending:
             if not self._outgoing.closed:
                 self._outgoing.send(frame)
@@ -152,17 +151,14 @@ class _RemoteCache(Client):
             incoming.close()
             self._connection.end(CacheError("the controller has gone"))
 
-    def close(self) -> None:
+    def _close(self) -> None:
         """Close this client's leases and hang up. The controller goes on with their writes."""
-        if not self._closing.acquire(blocking=False):
-            return
         connection = self._connection
-        connection.flush()
         if connection.unusable or not connection.fences or connection.fences.wait_for_steps(_CLOSE_S):
             return self._hang_up()
         # Hanging up would free pages that a step is using.
         log.warning("staying connected until the events given to commit and close have come")
-        threading.Thread(target=self._hang_up, name="kvtier-hang-up", daemon=True).start()
+        threading.Thread(target=self._hang_up, name="hang-up", daemon=True).start()
 
     def _hang_up(self) -> None:
         connection = self._connection

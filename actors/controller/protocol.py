@@ -7,7 +7,9 @@ process has let go.
 
 from __future__ import annotations
 
+import os
 import socket
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -15,10 +17,25 @@ from typing import Any, get_args
 from kvtier.actors.wire.transport import BadMessage, Codec
 from kvtier.runtime import operations
 from kvtier.runtime.core.messages import LeaseCommand, Reply
+from kvtier.runtime.errors import Misuse
 from kvtier.runtime.spec import KVSpec
 
-CODEC = Codec(*get_args(LeaseCommand), *operations.ALL, *get_args(Reply))
+_MESSAGES = (*get_args(LeaseCommand), *operations.ALL, *get_args(Reply))
+CODEC = Codec(*_MESSAGES)
 _MAX_GREETING_BYTES = 1 << 20
+
+
+class _ServerCodec(Codec):
+    """Hands on the error of a frame that it cannot read, as the frame's only message, for an answer."""
+
+    def decode(self, incarnation: int | None, frame: bytes | memoryview) -> list[Any]:
+        try:
+            return super().decode(incarnation, frame)
+        except BadMessage as error:
+            return [error]
+
+
+SERVER_CODEC = _ServerCodec(*_MESSAGES)
 
 
 @dataclass
@@ -51,9 +68,26 @@ class Unwelcome:
 _GREETINGS = Codec(Hello, Welcome, Unwelcome)
 
 
+_lines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def close_after_fork(line: socket.socket) -> None:
+    """Have a forked child close its copy, which would hide from the other side that the parent has gone."""
+    _lines.add(line)
+
+
+def _close_lines() -> None:
+    for line in _lines:
+        line.close()
+
+
+os.register_at_fork(after_in_child=_close_lines)
+
+
 def door_path(endpoint: str) -> str:
-    if not endpoint.startswith("ipc://") or not 6 < len(endpoint.encode()) <= 106:
-        raise ValueError(f"an endpoint is ipc://PATH, with a path of at most 100 bytes, not {endpoint!r}")
+    is_ipc = isinstance(endpoint, str) and endpoint.startswith("ipc://")
+    if not is_ipc or not 6 < len(os.fsencode(endpoint)) <= 106:
+        raise Misuse(f"an endpoint is ipc://PATH, with a path of at most 100 bytes, not {endpoint!r}")
     return endpoint.removeprefix("ipc://") + ".fd"
 
 

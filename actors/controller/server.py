@@ -12,6 +12,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -19,11 +20,11 @@ from typing import Any, get_args
 from kvtier.actors.controller import protocol, tenants
 from kvtier.actors.controller.protocol import Hello, Unwelcome, Welcome
 from kvtier.actors.controller.sharing import HostShares
-from kvtier.actors.wire.transport import BadMessage, Router
+from kvtier.actors.wire.transport import BadMessage, Router, printable
 from kvtier.runtime.controller import Controller
-from kvtier.runtime.core.messages import Done, Reply
+from kvtier.runtime.core.messages import Done, Ended, Reply
 from kvtier.runtime.errors import CacheError, Misuse
-from kvtier.runtime.operations import SetTenants
+from kvtier.runtime.operations import SetModelId, SetTenants
 from kvtier.runtime.pools.pool import Pool
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,8 @@ log = logging.getLogger(__name__)
 _GREETING_S = 10.0
 _MOST_SPECS = 64
 _SHARE_EVERY_S = 1.0
-_TENANT_CALLS = frozenset(get_args(tenants.TenantCall))
+_SERVERS_OWN = frozenset((*get_args(tenants.TenantCall), SetModelId, BadMessage))
+"""The messages that the server looks at, and does not merely pass on."""
 
 
 class Server:
@@ -42,7 +44,9 @@ class Server:
 
     def __init__(self, endpoint: str, make_controller: Callable[[Hello, Pool | None], Controller]) -> None:
         self.controllers: list[Controller] = []
-        self._by_model: dict[str | None, Controller] = {}
+        self._by_model: dict[str, Controller] = {}
+        self._first_model_clients: set[bytes] = set()  # the tokens of those that use the first model's id
+        self._is_first_model_replaced = False
         self._shares: HostShares | None = None
         self._limits: SetTenants | None = None  # for specs that come later
         self.broken = asyncio.Event()
@@ -57,7 +61,7 @@ class Server:
         self._sending_soon = False
         self._paths = [Path(door := protocol.door_path(endpoint)), Path(door.removesuffix(".fd"))]
         self._door = self._open_door()
-        self._router = Router(endpoint, protocol.CODEC, self._incarnation, self._receive)
+        self._router = Router(endpoint, protocol.SERVER_CODEC, self._incarnation, self._receive)
         self._paths[1].chmod(0o600)
         self._loop.add_reader(self._door, self._accept)
 
@@ -74,7 +78,7 @@ class Server:
             if path.exists() and not path.is_socket():
                 raise CacheError(f"{path} exists, and is no socket")
             path.unlink(missing_ok=True)
-        door = socket.socket(socket.AF_UNIX)
+        protocol.close_after_fork(door := socket.socket(socket.AF_UNIX))
         try:
             door.bind(str(self._paths[0]))
         except OSError as error:
@@ -94,6 +98,7 @@ class Server:
 
     async def _serve(self, line: socket.socket) -> None:
         token = b"k" + secrets.token_bytes(15)
+        protocol.close_after_fork(line)
         with line:
             try:
                 await asyncio.to_thread(self._greet, line, token)
@@ -102,23 +107,32 @@ class Server:
             except (OSError, BadMessage) as error:
                 log.debug("a client has gone: %s", error)
             finally:
+                self._first_model_clients.discard(token)
                 if client := self._numbers.pop(token, None):
                     client[0].leave(client[1])
 
     def _greet(self, line: socket.socket, token: bytes) -> None:
         line.settimeout(_GREETING_S)
-        hello, _ = protocol.receive_greeting(line)
         try:
-            if not isinstance(hello, Hello):
-                raise Misuse("expected a Hello")
-            controller = self._controller_for(hello)
-            number = controller.join(partial(self._deliver, token), hello.model_id, hello.has_tensors)
-            self._numbers[token] = controller, number
-            self._share()
+            answer, fds = self._welcome(protocol.receive_greeting(line)[0], token)
         except Exception as error:  # such as a driver's; the client shows it to the user
             log.debug("refused a client", exc_info=True)
-            refusal = Unwelcome(str(error) or repr(error), isinstance(error, ValueError))
+            refusal = Unwelcome(printable(str(error) or repr(error)), isinstance(error, ValueError))
             return protocol.send_greeting(line, refusal)
+        protocol.send_greeting(line, answer, fds)
+
+    def _welcome(self, hello: object, token: bytes) -> tuple[Welcome, list[int]]:
+        """Join a client to its controller. Returns the answer, with the descriptors of its pool."""
+        if not isinstance(hello, Hello):
+            raise Misuse("expected a Hello")
+        if hello.model_id is None and self.controller:
+            hello = replace(hello, model_id=self._first_model_id())
+        controller = self._controller_for(hello)
+        model_id = hello.model_id or controller.model_id
+        number = controller.join(partial(self._deliver, token), model_id, hello.has_tensors)
+        self._numbers[token] = controller, number
+        self._note_model(token, model_id)
+        self._share()
         shard, config = controller.shard, controller.config
         capacity_tokens = controller.options.lease_pages * config.page_size
         pool = shard.host if hello.has_tensors else shard.device if capacity_tokens else None
@@ -129,12 +143,23 @@ class Server:
             capacity_tokens,
             shard.device.pages if shard.device else 0,
         )
-        protocol.send_greeting(
-            line, Welcome(self._incarnation, token, *facts, config.hicache_io_backend, handle), fds
-        )
+        return Welcome(self._incarnation, token, *facts, config.hicache_io_backend, handle), fds
+
+    def _first_model_id(self) -> str:
+        """The model of a client that names none. It is refused if it could as well mean newer weights."""
+        if self._is_first_model_replaced and not self._first_model_clients:
+            raise Misuse("the controller's first model has been replaced by set_model_id, so give a model_id")
+        return self.controllers[0].model_id
+
+    def _note_model(self, token: bytes, model_id: str) -> None:
+        if model_id == self.controllers[0].model_id:
+            self._first_model_clients.add(token)
+        elif token in self._first_model_clients:
+            self._first_model_clients.remove(token)
+            self._is_first_model_replaced = True
 
     def _controller_for(self, hello: Hello) -> Controller:
-        first, known = self.controller, self._by_model.get(hello.model_id)
+        first, known = self.controller, self._by_model.get(hello.model_id or "")
         if first and hello.has_tensors != (first.shard.device is None):
             does = "has a pool already, so give no" if hello.has_tensors else "has no device tier, so give"
             raise Misuse(f"this controller {does} tensors")
@@ -147,8 +172,7 @@ class Server:
         if not (controller := known or self._with_spec(hello)):
             with self._making:
                 controller = self._with_spec(hello) or self._add_controller(hello)
-        self._by_model.setdefault(None, controller)
-        return self._by_model.setdefault(hello.model_id, controller)
+        return self._by_model.setdefault(hello.model_id or controller.model_id, controller)
 
     def _with_spec(self, hello: Hello) -> Controller | None:
         return next((each for each in self.controllers if hello.spec in (None, each.spec)), None)
@@ -186,18 +210,29 @@ class Server:
             self._loop.call_soon_threadsafe(callback)
 
     def _receive(self, peer: bytes, batch: list[Any]) -> None:
-        if client := self._numbers.get(peer[:-1]):
+        if client := self._numbers.get(token := peer[:-1]):
             self._sending_soon = True
             try:
-                start = 0
-                for at, command in enumerate(batch):
-                    if type(command) in _TENANT_CALLS:
-                        client[0].send(client[1], batch[start:at])
-                        answers, start = [tenants.ask(each, command) for each in self.controllers], at + 1
-                        self._start(self._answer(peer[:-1], command, answers))
-                client[0].send(client[1], batch[start:])
+                self._pass_on(token, *client, batch)
+            except Exception as error:
+                self._deliver(token, _ended(error))
             finally:
                 self._send()
+
+    def _pass_on(self, token: bytes, controller: Controller, number: int, batch: list[Any]) -> None:
+        start = 0
+        for at, command in enumerate(batch):
+            if type(command) not in _SERVERS_OWN:
+                continue
+            if isinstance(command, BadMessage):
+                raise command
+            if isinstance(command, SetModelId):
+                self._note_model(token, command.model_id)
+            else:
+                controller.send(number, batch[start:at])
+                answers, start = [tenants.ask(each, command) for each in self.controllers], at + 1
+                self._start(self._answer(token, command, answers))
+        controller.send(number, batch[start:])
 
     async def _answer(self, token: bytes, call: tenants.TenantCall, answers: list[Future[Done]]) -> None:
         done = await tenants.worst(answers)
@@ -219,7 +254,20 @@ class Server:
             replies[token].append(reply)
         for token, batch in replies.items():
             if token in self._numbers:
-                self._router.send(token + b"<", *batch)
+                self._send_to(token + b"<", batch)
+
+    def _send_to(self, peer: bytes, batch: list[Reply]) -> None:
+        """A reply that no frame can carry becomes an error, and costs the others nothing."""
+        try:
+            self._router.send(peer, *batch)
+        except BadMessage as error:
+            if len(batch) > 1:
+                for reply in batch:
+                    self._send_to(peer, [reply])
+            elif isinstance(done := batch[0], Done):
+                self._router.send(peer, Done(done.id, None, printable(done.error or str(error)), done.kind))
+            else:
+                self._router.send(peer, _ended(error))
 
     async def close(self) -> None:
         """Hang up on all clients. The controllers are their maker's to close."""
@@ -232,3 +280,9 @@ class Server:
         for path in self._paths:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
+
+
+def _ended(error: Exception) -> Ended:
+    """The answer to a client whose messages are lost. It cannot go on, but the other clients can."""
+    log.error("a client's messages are lost", exc_info=error)
+    return Ended(printable(f"the controller has lost this client's messages: {error!r}"))

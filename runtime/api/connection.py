@@ -2,39 +2,58 @@
 
 from __future__ import annotations
 
+import atexit
+import ctypes
+import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from kvtier.runtime.api.fence import Fence, Fences
+from kvtier.runtime.api.interrupts import Steps
 from kvtier.runtime.api.pending import Pending, Transfer, WaitSet
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.messages import Command, Reply
 from kvtier.runtime.errors import CacheError, Misuse
+from kvtier.runtime.operations import Drain, Operation, Sync
 from kvtier.runtime.spec import KVSpec
 
 if TYPE_CHECKING:  # it loads torch
     from kvtier.runtime.copy.queue import CopyQueues
 
-P = TypeVar("P", bound=Pending[Any])
+log = logging.getLogger(__name__)
 
+_GRACE_S = 30.0  # beyond an operation's own deadline, after which the controller itself must be stuck
 _ERRORS = {"failure": CacheError, "misuse": Misuse, "timeout": TimeoutError}
 
 
 class _Batch(threading.local):
-    """What a thread has yet to send. `commands` is None outside `Connection.batch`."""
+    """What a thread has yet to send."""
 
-    commands: list[Command] | None = None
+    is_open = False
+    commands: list[Command]
     fences: list[Fence]
+
+    def __init__(self) -> None:
+        self.commands, self.fences = [], []
 
 
 class Connection:
-    """Whoever makes it sets `transmit`, and passes the controller's replies to `receive`."""
+    """One client's requests that have not been sent or answered yet.
 
+    Whoever makes it sets `transmit`, and passes the controller's replies to `receive`. On a caller's
+    thread, whatever sends or takes the lock must run as one of its `steps`.
+    """
+
+    last_operation: Operation = Sync()
+    """What Python waits for at its exit, if the client was not closed, so that no commit is lost."""
     transmit: Callable[[list[Command]], None]
 
     def __init__(self, spec: KVSpec, page_size: int, capacity_tokens: int, engine_pages: int) -> None:
@@ -50,6 +69,10 @@ class Connection:
         self.fences: Fences | None = None
         self._wait_sets: weakref.WeakSet[WaitSet[Any]] = weakref.WeakSet()
         self._batch = _Batch()
+        self.steps = Steps(self.end)
+        self.is_inherited = False
+        """It belongs to the process that this one was forked from."""
+        _connections.add(self)
 
     def check_usable(self) -> None:
         if self.unusable:
@@ -58,41 +81,62 @@ class Connection:
     # Sending
 
     def send(self, command: Command) -> None:
-        batch = self._batch.commands
-        if batch is None:
-            self.transmit([command])
-        else:
-            batch.append(command)
+        batch = self._batch
+        if batch.is_open:
+            batch.commands.append(command)
+            return
+        if batch.commands or batch.fences:  # an exception has kept the last batch from being sent
+            self.flush()
+        self.transmit([command])
 
     def send_fenced(self, fence: Fence) -> None:
-        if self._batch.commands is None:
-            self._fence([fence])
-        else:
-            self._batch.fences.append(fence)
+        self._batch.fences.append(fence)
+        if not self._batch.is_open:
+            self.flush()
 
     @contextmanager
     def batch(self) -> Iterator[None]:
         batch = self._batch
-        if batch.commands is not None:
+        if batch.is_open:
             yield
             return
-        batch.commands, batch.fences = [], []
         try:
+            batch.is_open = True
             yield
         finally:
-            try:
-                self.flush()
-            finally:
-                batch.commands = None
+            batch.is_open = False
+            self.steps.run_soon(self.flush)
 
     def flush(self) -> None:
         batch = self._batch
-        if batch.commands is not None:
-            unsent, fences, batch.commands, batch.fences = batch.commands, batch.fences, [], []
-            if unsent:
-                self.transmit(unsent)
-            if fences:  # only now, or a close could overtake its lease's open
-                self._fence(fences)
+        if unsent := batch.commands:
+            batch.commands = []
+            self.transmit(unsent)
+        if fences := batch.fences:  # only now, or a close could overtake its lease's open
+            batch.fences = []
+            self._fence(fences)
+
+    def submit(self, operation: Operation) -> Pending[Any]:
+        """Send an operation that has been checked and has its id."""
+        pending = Pending[Any](self)
+        # A drain waits for the fences first, and its timeout holds for each of the two waits.
+        pending._timeout_s = max(0.0, operation.timeout_s) * (1 + isinstance(operation, Drain)) + _GRACE_S
+        self.steps.run_soon(self._submit, operation, pending)
+        return pending
+
+    def _submit(self, operation: Operation, pending: Pending[Any]) -> None:
+        self.expect(operation.id, pending)
+        if isinstance(operation, Drain) and (self.fences or self._batch.fences):
+            self.flush()
+            if self.fences:
+                return self.fences.when_passed(operation.timeout_s, partial(self._send_drain, operation))
+        self.send(operation)
+
+    def _send_drain(self, drain: Drain, have_passed: bool) -> None:
+        if have_passed:
+            return self._pass([drain])
+        reason = f"an event given to commit or close has not come in {drain.timeout_s:g} s"
+        self.receive(messages.Done(drain.id, None, reason, "timeout"))
 
     def _fence(self, fences: list[Fence]) -> None:
         with self.lock:
@@ -109,19 +153,14 @@ class Connection:
         if isinstance(command, messages.Transferring):
             self.receive(messages.Done(command.id, 0))
 
-    def pass_fences(self, timeout_s: float) -> bool:
-        """Wait until all that is held back so far has been sent or given up."""
-        self.flush()
-        return bool(self.unusable) or not self.fences or self.fences.wait(timeout_s)
-
     # Receiving
 
-    def expect(self, pending: P) -> tuple[int, P]:
+    def expect(self, request: int, pending: Pending[Any]) -> None:
         with self.lock:
+            if self.unusable:  # which a finalizer's postponed call learns only from its result
+                pending._settle(error=self.unusable)
             self.check_usable()
-            request = next(self.numbers)
             self.expected[request] = pending
-        return request, pending
 
     def wait_set(self) -> WaitSet[Any]:
         with self.lock:
@@ -166,3 +205,34 @@ class Connection:
             self.end(self.unusable)
         if self.fences:
             self.fences.close()
+
+    def _disown(self) -> None:
+        """Run in a forked child, which has none of the cache's threads, and may find its locks held."""
+        # Were its objects freed here, they would close and tidy the files that the parent is using.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))
+        self.is_inherited, self.lock, self.fences = True, threading.RLock(), None
+        self.transmit = lambda _: None
+        for pending in (*self.leases.values(), *self.expected.values(), *self._wait_sets):
+            pending._wakers = {}
+        self.end(CacheError("a cache cannot be used in a forked process; make a new one there"))
+
+
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for connection in list(_connections):
+        connection._disown()
+
+
+def _finish_all() -> None:
+    for connection in list(_connections):
+        if not connection.unusable:
+            try:
+                connection.submit(replace(connection.last_operation, id=next(connection.numbers))).wait()
+            except (TimeoutError, CacheError, Misuse) as error:
+                log.warning("exiting with work unfinished: %s", error)
+
+
+os.register_at_fork(after_in_child=_disown_all)
+atexit.register(_finish_all)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections import OrderedDict, deque
@@ -11,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvtier.runtime.core.messages import Close, Command
 from kvtier.runtime.errors import Misuse
@@ -96,6 +97,14 @@ class _Watch:
     fences: dict[Fence, None] = field(default_factory=dict)
 
 
+class _Waiter(NamedTuple):
+    """Somebody who waits for the fences that had begun by `since_s`."""
+
+    since_s: float
+    deadline_s: float
+    then: Callable[[bool], None]
+
+
 class Fences:
     """A few threads each block on an event. While there are more events, one more thread polls the rest.
 
@@ -113,6 +122,7 @@ class Fences:
         self._due: OrderedDict[Fence, None] = OrderedDict()  # not yet late, the oldest first
         self._watches: dict[int, _Watch] = {}  # by the event's id
         self._polled: OrderedDict[_Watch, None] = OrderedDict()  # those that have no thread
+        self._waiters: list[_Waiter] = []
         self._idle_threads = _THREADS
         self._closed = False
         self._lane = Lane("fence", _THREADS)
@@ -134,13 +144,14 @@ class Fences:
                     free.append(fence)
             self._release(free)
 
-    def wait(self, timeout_s: float) -> bool:
-        """Until each fence so far has passed or is late."""
-        now_s = time.monotonic()
+    def when_passed(self, timeout_s: float, then: Callable[[bool], None]) -> None:
+        """Call `then` with True once each fence so far has passed or is late, or False at the timeout."""
         with self._lock:
-            return self._passed.wait_for(
-                lambda: not self._due or next(iter(self._due)).began_s > now_s, timeout_s
-            )
+            now_s = time.monotonic()
+            self._waiters.append(_Waiter(now_s, now_s + timeout_s, then))
+            self._answer_waiters()
+            if self._waiters:
+                self._work.notify()
 
     def wait_for_steps(self, timeout_s: float | None) -> bool:
         """Until no step may be writing to a lease's pages, however late it is."""
@@ -205,8 +216,20 @@ class Fences:
         if late:
             log.warning("a step has not ended in %g s, so no more of its leases is cached", self._timeout_s)
             self._pass([] if self._holds_pages else late, False)
-        next_s = next(iter(self._due)).began_s + self._timeout_s if self._due else float("inf")
+        self._answer_waiters()
+        next_s = min([self._oldest_s() + self._timeout_s, *(each.deadline_s for each in self._waiters)])
         return min(next_s - now_s, threading.TIMEOUT_MAX / 2)
+
+    def _oldest_s(self) -> float:
+        """When the oldest fence began that is not yet late."""
+        return next(iter(self._due)).began_s if self._due else math.inf
+
+    def _answer_waiters(self) -> None:
+        for waiter in list(self._waiters):
+            have_passed = self._oldest_s() > waiter.since_s
+            if have_passed or time.monotonic() >= waiter.deadline_s:
+                self._waiters.remove(waiter)
+                waiter.then(have_passed)
 
     def _pass(self, fences: list[Fence], good: bool) -> None:
         for fence in fences:
@@ -218,6 +241,7 @@ class Fences:
             self._due.pop(fence, None)
             fence.event, fence.good = None, fence.good and good
         self._release(fences)
+        self._answer_waiters()
         self._passed.notify_all()
 
     def _release(self, fences: list[Fence]) -> None:

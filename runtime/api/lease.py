@@ -2,42 +2,21 @@
 
 from __future__ import annotations
 
-import operator
 from array import array
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import numpy as np
-
+from kvtier.runtime.api.checks import Ints, check_integer, pack
 from kvtier.runtime.api.connection import Connection
 from kvtier.runtime.api.fence import Backlog, Fence, check_event
+from kvtier.runtime.api.interrupts import leads_to_step
 from kvtier.runtime.api.pending import Pending, Transfer
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.errors import Misuse, PoolFull
 from kvtier.runtime.keys import TOKEN_BYTES
 
-Ints = Sequence[int] | Any
-"""A list, an array or a one-dimensional tensor of integers."""
-
 _RECHECKED_TOKENS = 4096  # a commit compares this many of those that were committed before
-
-
-def pack(values: Ints, what: str, start: int = 0) -> bytes:
-    """Those from `start` on as int32, which is how they are hashed and sent."""
-    try:
-        if start:
-            values = (list(values) if isinstance(values, deque) else values)[start:]
-        if isinstance(values, array) and values.typecode == "i":
-            return values.tobytes()
-        if isinstance(values, np.ndarray) and values.dtype == np.int32 and values.ndim == 1:
-            return values.tobytes()
-        if not isinstance(values, bytes | bytearray | str):
-            return array("i", values if isinstance(values, Sequence) else values.tolist()).tobytes()
-    except (TypeError, OverflowError, AttributeError, LookupError):
-        pass
-    raise Misuse(f"{what} must be a flat sequence of integers that fit 32 bits")
 
 
 class Lease(Pending[None]):
@@ -50,7 +29,7 @@ class Lease(Pending[None]):
     _resumed = messages.Resumed(0, b"", [], b"", 0)
     _positions: Sequence[int] = ()
     _sets_committed = 0
-    _renews = False
+    _renews = _has_committed = False
 
     def __init__(self, connection: Connection, number: int, tokens: bytes) -> None:
         super().__init__(connection)
@@ -100,9 +79,12 @@ class Lease(Pending[None]):
 
     @property
     def checkpoint_pages(self) -> array[int]:
-        """They hold the state after `cached_tokens`, until the lease's first commit. Do not write to them."""
+        """They hold the state after `cached_tokens`. Do not write to them.
+
+        The lease's first commit lets go of them, and from then on there are none.
+        """
         self._granted()
-        return page_ids(self._resumed.checkpoint)
+        return page_ids(b"" if self._has_committed else self._resumed.checkpoint)
 
     @property
     def checkpoint_positions(self) -> list[int]:
@@ -121,8 +103,11 @@ class Lease(Pending[None]):
 
         A refusal holds nothing. Without a device tier it takes no count, and holds the hit on the host.
         """
+        self._connection.steps.run(self._admit, check_integer("tokens", tokens), check_integer("more", more))
+
+    def _admit(self, tokens: int, more: int) -> None:
         self._check_open()
-        connection, tokens, more = self._connection, operator.index(tokens), operator.index(more)
+        connection = self._connection
         if tokens and more:
             raise Misuse("give the tokens in all, or `more`, but not both")
         if not connection.capacity_tokens:
@@ -159,17 +144,26 @@ class Lease(Pending[None]):
         # them matter no more, and only the last are looked at, to catch a mistake.
         size = self._connection.page_size
         start = max(0, self._committed // size * size - _RECHECKED_TOKENS)
-        count, more = self._extension(tokens, len(self.pages), start)
+        data = pack(tokens, "tokens", start)
+        if start and not data:
+            data, start = pack(tokens, "tokens"), 0
+        self._connection.steps.run_soon(self._commit, data, start, after)
+
+    def _commit(self, data: bytes, start: int, after: Any) -> None:
+        count, more = self._extension(data, len(self.pages), start)
         self._send_after(messages.Commit(self._number, count, more), after)
-        self._committed = max(self._committed, count)
+        self._committed, self._has_committed = max(self._committed, count), True
         if more:
             self._extend(more)
 
     def commit_checkpoint(self, position: int, *, after: Any = None) -> None:
         """Publish `state_pages` as the state after `position` tokens, a page boundary among the committed."""
+        check_event(after)
+        self._connection.steps.run_soon(self._commit_checkpoint, check_integer("position", position), after)
+
+    def _commit_checkpoint(self, position: int, after: Any) -> None:
         self._check_mode(device_tier=True)
         self._check_boundary(position)
-        check_event(after)
         if not self.state_pages:
             raise Misuse("the lease has no pages for its state; call reserve, then wait")
         self._send_after(messages.CommitCheckpoint(self._number, position), after)
@@ -187,7 +181,7 @@ class Lease(Pending[None]):
         The result is `position` if it was copied, or else 0.
         """
         self._check_mode(device_tier=False)
-        self._check_boundary(position)
+        self._check_boundary(position := check_integer("position", position))
         return self._transfer(messages.SaveCheckpoint, after, position, self._engine_pages(pages))
 
     def load_into(self, pages: Ints, *, start: int = 0, after: Any = None) -> Transfer:
@@ -197,6 +191,7 @@ class Lease(Pending[None]):
         """
         self._check_mode(device_tier=False)
         size, ids = self._connection.page_size, self._engine_pages(pages)
+        start = check_integer("start", start)
         end = start + len(ids) // 4 * size
         if start < 0 or start % size or end > self.cached_tokens:
             raise Misuse(f"tokens {start} to {end} are not whole pages of the {self.cached_tokens} cached")
@@ -209,16 +204,23 @@ class Lease(Pending[None]):
         """
         self._check_mode(device_tier=False)
         self._granted()
-        ids = self._engine_pages(pages)
-        tokens = page_ids(bytes(self._tokens)) if tokens is None else tokens
-        count, more = self._extension(tokens, len(ids) // 4)
-        transfer = self._transfer(messages.SaveFrom, after, count, more, ids)
+        check_event(after)
+        data = bytes(self._tokens) if tokens is None else pack(tokens, "tokens")
+        return self._connection.steps.run(self._save, self._engine_pages(pages), data, after)
+
+    def _save(self, ids: bytes, data: bytes, after: Any) -> Transfer:
+        count, more = self._extension(data, len(ids) // 4)
+        transfer = self._begin_transfer(messages.SaveFrom, after, count, more, ids)
         self._committed = max(self._committed, count)
         self._extend(more)
         return transfer
 
+    @leads_to_step
     def close(self, *, after: Any = None) -> None:
         """Let go of everything. What was not committed is not cached. Closing twice does nothing."""
+        self._connection.steps.run_soon(self._close, after)
+
+    def _close(self, after: Any) -> None:
         if not self._closed:
             if after is not None:
                 check_event(after)
@@ -233,19 +235,26 @@ class Lease(Pending[None]):
     def __enter__(self) -> Self:
         return self
 
+    @leads_to_step
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def _transfer(self, kind: Callable[..., messages.Transferring], after: Any, *fields: Any) -> Transfer:
         check_event(after)
-        request, transfer = self._connection.expect(Transfer(self._connection))
+        return self._connection.steps.run(self._begin_transfer, kind, after, *fields)
+
+    def _begin_transfer(
+        self, kind: Callable[..., messages.Transferring], after: Any, *fields: Any
+    ) -> Transfer:
+        connection = self._connection
+        connection.expect(request := next(connection.numbers), transfer := Transfer(connection))
         self._send_after(kind(request, self._number, *fields), after)
         return transfer
 
     def _check_boundary(self, position: int) -> None:
         if not self._connection.spec.states:
             raise Misuse("the spec has no states, so there are no checkpoints")
-        if operator.index(position) % self._connection.page_size or not 0 < position <= self._committed:
+        if position % self._connection.page_size or not 0 < position <= self._committed:
             raise Misuse(f"{position} is no page boundary among the {self._committed} tokens given")
 
     def _send_after(self, command: messages.Command, event: Any) -> None:
@@ -284,14 +293,12 @@ class Lease(Pending[None]):
             raise Misuse(f"pages must be distinct, and among the engine's {count}")
         return ids.tobytes()
 
-    def _extension(self, tokens: Ints, pages: int, start: int = 0) -> tuple[int, bytes]:
-        """The positions that `tokens` cover, and the tokens among them that the cache has not seen.
+    def _extension(self, data: bytes, pages: int, start: int = 0) -> tuple[int, bytes]:
+        """The positions that some tokens cover, and the tokens among them that the cache has not seen.
 
-        Those before `start` are not read.
+        `data` holds those from `start` on, packed.
         """
-        data, size, at = pack(tokens, "tokens", start), self._connection.page_size, start * TOKEN_BYTES
-        if start and not data:
-            return self._extension(tokens, pages)
+        size, at = self._connection.page_size, start * TOKEN_BYTES
         count = max(0, start + len(data) // TOKEN_BYTES - self._connection.spec.bigram)
         lacks_pages = count > pages * size and (self._connection.capacity_tokens or count // size > pages)
         if lacks_pages and self._connection.spec.paged:

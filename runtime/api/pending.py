@@ -8,14 +8,18 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
+from types import EllipsisType
 from typing import Any, Generic, Protocol, TypeVar
 
+from kvtier.runtime.api.checks import check_integer, check_seconds
+from kvtier.runtime.api.interrupts import Steps
 from kvtier.runtime.errors import Misuse
 
 T = TypeVar("T")
 P = TypeVar("P", bound="Pending[Any]")
 
 DEFAULT_WAIT_S = 120.0
+_LONGEST_WAIT_S = threading.TIMEOUT_MAX / 2
 
 
 class Source(Protocol):
@@ -23,6 +27,7 @@ class Source(Protocol):
 
     lock: AbstractContextManager[Any]
     """Re-entrant, and held while any of its results changes."""
+    steps: Steps
 
     def flush(self) -> None:
         """Send what this thread has batched, since it is about to wait."""
@@ -35,6 +40,8 @@ class Pending(Generic[T]):
     _value: Any = None
     _error: Exception | None = None
     _set: WaitSet[Any] | None = None
+    _timeout_s = DEFAULT_WAIT_S
+    """How long a wait that names no timeout lasts."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -45,7 +52,8 @@ class Pending(Generic[T]):
         """Whether `wait` would return or raise at once."""
         return self._ready
 
-    def wait(self, timeout_s: float | None = DEFAULT_WAIT_S) -> T:
+    def wait(self, timeout_s: float | EllipsisType | None = ...) -> T:
+        """Return the result. The default timeout outlasts an operation's deadline, and None is no timeout."""
         if not self._ready:
             self._wait_for(lambda: self._ready, timeout_s)
         return self._result()
@@ -55,12 +63,13 @@ class Pending(Generic[T]):
 
     async def _awaited(self) -> T:
         loop = asyncio.get_running_loop()
-        deadline_s = loop.time() + DEFAULT_WAIT_S
+        deadline_s = loop.time() + min(self._timeout_s, _LONGEST_WAIT_S)
         while not self._ready:
             if loop.time() >= deadline_s:
-                raise TimeoutError(f"the cache did not answer within {DEFAULT_WAIT_S:g} s")
+                raise TimeoutError(f"the cache did not answer within {self._timeout_s:g} s")
             woken = loop.create_future()
-            if self._watch(lambda: self._ready, wake := partial(_wake_task, loop, woken)):
+            wake = partial(_wake_task, loop, woken)
+            if self._source.steps.run(self._watch, lambda: self._ready, wake):
                 timer = loop.call_at(deadline_s, _resolve, woken)
                 try:
                     await woken
@@ -69,19 +78,21 @@ class Pending(Generic[T]):
                     self._wakers.pop(wake, None)
         return self._result()
 
-    def _wait_for(self, condition: Callable[[], bool], timeout_s: float | None) -> None:
-        timeout_s = threading.TIMEOUT_MAX / 2 if timeout_s is None else timeout_s
+    def _wait_for(self, condition: Callable[[], bool], timeout_s: float | EllipsisType | None) -> None:
+        if timeout_s is ...:
+            timeout_s = self._timeout_s
+        elif timeout_s is None:
+            timeout_s = _LONGEST_WAIT_S
+        timeout_s = min(check_seconds("timeout_s", timeout_s), _LONGEST_WAIT_S)
         deadline_s, gate = time.monotonic() + timeout_s, threading.Lock()
         gate.acquire()
-        while self._watch(condition, gate.release):
+        while not condition() and self._source.steps.run(self._watch, condition, gate.release):
             if not gate.acquire(timeout=max(0, deadline_s - time.monotonic())):
                 self._wakers.pop(gate.release, None)
                 raise TimeoutError(f"the cache did not answer within {timeout_s:g} s")
 
     def _watch(self, condition: Callable[[], bool], wake: Callable[[], None]) -> bool:
         """Unless `condition` holds, have `wake` called at the next change, on any thread."""
-        if condition():
-            return False
         self._source.flush()
         with self._source.lock:
             if condition():
@@ -136,6 +147,7 @@ class Transfer(Pending[int]):
         On CUDA only the current stream waits. It also returns if the load failed, so trust what was
         computed only once `wait` has given the full count.
         """
+        layer = check_integer("layer", layer)
         self._wait_for(lambda: self._ready or layer in self._layers, timeout_s)
         if (event := self._layers.get(layer)) is not None:
             event.wait()
@@ -169,16 +181,24 @@ class WaitSet(Pending[list[P]]):
             or member._source is not self._source
         ):
             raise Misuse("a wait set takes the leases, transfers and prefetches of its own cache")
+        self._source.steps.run(self._add, member)
+
+    def discard(self, member: P) -> None:
+        if isinstance(member, Pending):
+            self._source.steps.run_soon(self._discard, member)
+
+    def _add(self, member: P) -> None:
         with self._source.lock:
             if member._set is None:
                 member._set = self
+                self._timeout_s = max(self._timeout_s, member._timeout_s)
                 self._size += 1
             elif member._set is not self:
                 raise Misuse("it is in another wait set already")
             if member._ready:
                 self._note(member)
 
-    def discard(self, member: P) -> None:
+    def _discard(self, member: P) -> None:
         with self._source.lock:
             if member._set is self:
                 member._set = None
@@ -196,8 +216,12 @@ class WaitSet(Pending[list[P]]):
         self._ready = bool(self._answered or self._error)
 
     def _result(self) -> list[P]:
+        members = self._source.steps.run(self._take_answered)
+        return members if members or not self._error else super()._result()
+
+    def _take_answered(self) -> list[P]:
         with self._source.lock:
             members = list(self._answered)
             for member in members:
-                self.discard(member)
-        return members if members or not self._error else super()._result()
+                self._discard(member)
+        return members

@@ -21,7 +21,7 @@ from kvtier.actors.controller.server import Server
 from kvtier.actors.engines.identity import Identity
 from kvtier.actors.engines.vllm import groups, naming
 from kvtier.runtime import CacheConfig
-from kvtier.runtime.api.client import check_label
+from kvtier.runtime.api.checks import check_label
 from kvtier.runtime.controller import Controller
 from kvtier.runtime.spec import KVSpec, Part, dtype_name
 

@@ -134,3 +134,17 @@ def test_a_client_without_a_spec_binds_no_model_to_one(controller):
             assert wide.spec == later.spec == WIDE
         with pytest.raises(Misuse, match="several specs"):
             connect(endpoint, model_id="unknown")
+
+
+def test_a_client_without_a_model_id_gets_the_first_model_or_is_refused(controller):
+    endpoint, _ = controller()
+    with connect(endpoint, SPEC, model_id="first") as first:
+        serve(first, A, "first")
+        first.drain()
+    with connect(endpoint, SPEC, model_id="second") as second:
+        serve(second, A, "second")
+        with connect(endpoint) as unnamed:
+            assert sum(serve(unnamed, A, "first")) == 32
+            unnamed.set_model_id("updated")
+            with pytest.raises(Misuse, match="replaced by set_model_id"):
+                eventually(lambda: connect(endpoint).close())

@@ -51,7 +51,7 @@ class Watch:
 
     def __init__(self, cache: Client, requests: Requests) -> None:
         self._cache, self._requests = cache, requests
-        self._thread = ThreadPoolExecutor(1, "kvtier-stats")
+        self._thread = ThreadPoolExecutor(1, "cache-stats")
         self._answer: Future[dict[str, Any]] | None = None
         self._asked_s = self._linger_until_s = 0.0
         self._outdated = False

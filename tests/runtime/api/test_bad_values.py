@@ -52,7 +52,12 @@ def operations():
         "namespace": Namespace(),
         "tenants": {},
         "settings": {},
-        "ttl_s": 1, "model_id": "model", "tenant": "t", "salt": "", "name": b"n", "data": b"d",
+        "ttl_s": 1,
+        "model_id": "model",
+        "tenant": "t",
+        "salt": "",
+        "name": b"n",
+        "data": b"d",
     }
     for kind in ops.ALL:
         yield kind(**{name: fields[name] for name in names(kind) if name in fields})

@@ -10,11 +10,11 @@ import difflib
 import os
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
 from kvtier.actors.settings.files import name_in, read_file
@@ -22,7 +22,7 @@ from kvtier.actors.settings.server import Settings
 from kvtier.actors.settings.sglang import LACKING, NEUTRAL, SPELLINGS, look_up
 from kvtier.actors.settings.sglang import UNNEEDED as UNNEEDED
 from kvtier.backends.registry import backend_names
-from kvtier.runtime.config import StorageTuning
+from kvtier.runtime.config import CacheConfig, StorageTuning
 
 Model = TypeVar("Model", bound=BaseModel)
 Given = dict[str, tuple[Any, str]]
@@ -70,13 +70,29 @@ def read_settings(
     known = {*kind.model_fields, *Settings.model_fields}
     try:
         flags, arguments = _from_flags(fields, known, argv, parser)
-        path = arguments.config or os.environ.get("KVTIER_CONFIG")
-        given = (_from_file(Path(path), known) if path else {}) | _from_variables(known) | flags
+        given = _from_environment(known, arguments.config) | flags
         _pass_over_sglang_settings(given, known)
         settings = _validate(kind, {name: given[name] for name in fields if name in given})
         return (_with_sglang_variables(settings) if _EXTRA in fields else settings), arguments
     except (SettingsError, argparse.ArgumentError) as error:
         parser.exit(2, f"{parser.prog}: {' '.join(str(error).split())}\n")
+
+
+def read_plug_in_settings(
+    explicit: Mapping[str, Any], ignored: Collection[str] = (), defaults: Mapping[str, Any] | None = None
+) -> CacheConfig:
+    """The settings of a plug-in's cache, in which `explicit` ones take the place of flags.
+
+    Variables and the file may also hold a server's settings, and `ignored` ones that the engine chooses
+    itself. Both are passed over. Bad input raises ValueError.
+    """
+    wanted = CacheConfig.model_fields.keys() - {*ignored, *explicit}
+    found = _from_environment(Settings.model_fields)
+    ambient = _validate(CacheConfig, {name: entry for name, entry in found.items() if name in wanted})
+    values = {name: getattr(ambient, name) for name in ambient.model_fields_set}
+    if "hicache_size" in values:
+        values["hicache_size"] = ByteSize(ambient.hicache_size)  # a bare number would be read as GB
+    return CacheConfig(**{**(defaults or {}), **values, **explicit})
 
 
 def flag(name: str) -> str:
@@ -199,6 +215,11 @@ def _from_flags(
         if name in arguments:
             given[name] = vars(arguments).pop(name), flag(name)
     return given, arguments
+
+
+def _from_environment(known: Collection[str], config_file: str | None = None) -> Given:
+    path = config_file or os.environ.get("KVTIER_CONFIG")
+    return (_from_file(Path(path), known) if path else {}) | _from_variables(known)
 
 
 def _from_variables(known: Collection[str]) -> Given:

@@ -24,6 +24,8 @@ class CopyQueues:
         self.copier = Copier(device, host, io_backend, threads)
         self._lanes = {False: Lane("write", 1, on_error), True: Lane("load", 1, on_error)}
         self._failures = {False: 0, True: 0}
+        self.count_accepted: Callable[[array[int]], int] = len
+        """Given the host pages that a write has filled, says how many of the first may be kept."""
 
     def submit(
         self,
@@ -33,16 +35,17 @@ class CopyQueues:
         then: Callable[[int, float], None],
         on_layer: OnLayer | None = None,
     ) -> None:
-        """`then` is given the good pages, which are all or none, and the seconds that they took."""
+        """`then` is given the number of leading good pages, and the seconds that they took."""
         lane = self._lanes[to_device]
 
         def work() -> None:
-            began_s = time.perf_counter()
+            began_s, good = time.perf_counter(), len(host)
             try:
                 if to_device:
                     self.copier.to_device(host, device, on_layer)
                 else:
                     self.copier.to_host(device, host)
+                    good = self.count_accepted(host)
             except Exception as error:
                 log.exception("a %s of %d pages failed", lane.name, len(host))
                 self._failures[to_device] += 1
@@ -53,7 +56,7 @@ class CopyQueues:
                     ) from None
             else:
                 self._failures[to_device] = 0
-                then(len(host), time.perf_counter() - began_s)
+                then(good, time.perf_counter() - began_s)
 
         lane.submit(work)
 

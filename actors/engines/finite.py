@@ -1,0 +1,55 @@
+"""Finds NaN and infinity in the raw bytes of pages, so that one overflow does not reach later requests."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from itertools import takewhile
+
+import numpy as np
+import torch
+
+# Without its sign bit, a value whose bits are at least these is not finite. They are aligned to 32 bits.
+_LEAST_NON_FINITE = {
+    torch.float32: 0x7F80_0000,
+    torch.bfloat16: 0x7F80_0000,
+    torch.float16: 0x7C00_0000,
+    torch.float8_e4m3fn: 0x7F00_0000,
+    torch.float8_e5m2: 0x7C00_0000,
+}
+
+PageCheck = Callable[[memoryview], bool]
+
+
+def kv_dtype(stored: torch.dtype, name: str) -> torch.dtype:
+    """Engines keep 8-bit KV as plain bytes. `name` is their setting, which says what the bytes mean."""
+    if stored != torch.uint8 or not re.match("fp8|float8", name) or "fnuz" in name:
+        return stored
+    return torch.float8_e5m2 if "e5m2" in name else torch.float8_e4m3fn
+
+
+def finite_check(dtypes: Iterable[torch.dtype]) -> PageCheck:
+    """A function that tells whether a page with values of these dtypes is finite.
+
+    With one dtype of 16 or 32 bits it looks at every value. A page of mixed or 8-bit values may hold wider
+    ones at places that are not known, so it looks at the value that ends each 32-bit word. That is enough
+    for NaN, which fills a token's whole vector. Dtypes that have no NaN, such as integers, always pass.
+    """
+    kinds = set(dtypes)
+    if not kinds or not kinds <= _LEAST_NON_FINITE.keys():
+        return lambda page: True
+    width = 2 if len(kinds) == 1 and next(iter(kinds)).itemsize == 2 else 4
+    limit = min(_LEAST_NON_FINITE[kind] for kind in kinds) >> 8 * (4 - width)
+    sign = 1 << 8 * width - 1
+
+    def is_finite(page: memoryview) -> bool:
+        # Signed, the largest word is the most positive value. Unsigned, it is the most negative one.
+        words = np.frombuffer(page, f"<i{width}", page.nbytes // width)
+        return int(words.max()) < limit and int(words.view(f"<u{width}").max()) < sign + limit
+
+    return is_finite
+
+
+def count_finite(pages: Iterable[memoryview], is_finite: PageCheck) -> int:
+    """The number of pages before the first that is not finite."""
+    return sum(1 for _ in takewhile(is_finite, pages))

@@ -32,9 +32,10 @@ def check(cache, ids, memory=0, storage=0, cache_salt="", **options):
     assert output.sequences.tolist() == expected.sequences.tolist()
     torch.testing.assert_close(output.logits, expected.logits, atol=2e-3, rtol=1e-3)
     assert cache.cached_tokens == {"memory": memory, "storage": storage}
-    assert cache._cache.drain() == 0
-    stats = cache._cache.stats()
-    assert stats["open_leases"] == stats["device"]["held"] == 0
+    if cache._version:  # a model that has never been cacheable has no pool
+        assert cache._cache.drain() == 0
+        stats = cache._cache.stats()
+        assert stats["open_leases"] == stats["device"]["held"] == 0
     return output.sequences[0].tolist()
 
 

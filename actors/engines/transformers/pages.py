@@ -22,6 +22,8 @@ class Row:
     prompt: list[int]
     pad: int
     salt: str
+    always_store: bool = False
+    """The prompt is warmed on purpose, so a full store must not skip it."""
     hit: Prefix = field(default_factory=Prefix)
     storage_tokens: int = 0
     miss_reason: str | None = None
@@ -57,14 +59,21 @@ def save(cache: Cache, row: Row, tokens: list[int], paged: Sequence[Tensor]) -> 
     """`tokens` are the prompt and the output, as far as their KV is there."""
     size, cached = cache.page_size, row.hit.tokens
     end = min(len(tokens), cache.capacity_tokens) // size * size
-    positions = sorted(position for position in row.states if position <= end)
+    end = _finite_end(paged, cached, end) // size * size
+    positions = sorted(
+        position
+        for position, states in row.states.items()
+        if position <= end and all(state.isfinite().all() for state in states)
+    )
     if cache.spec.states:
         end = max(positions, default=0)
     if end <= cached:
         return
     with (
         _tolerant("written"),
-        cache.open(row.prompt[:end], salt=row.salt, limit=cached, resumed=True) as lease,
+        cache.open(
+            row.prompt[:end], salt=row.salt, limit=cached, resumed=True, always_store=row.always_store
+        ) as lease,
     ):
         lease.admit(end)
         lease.wait()
@@ -80,6 +89,16 @@ def save(cache: Cache, row: Row, tokens: list[int], paged: Sequence[Tensor]) -> 
                 lease.wait()
             cache.write_state(lease.state_pages, position, row.states[position])
             lease.commit_checkpoint(position)
+
+
+def _finite_end(paged: Sequence[Tensor], start: int, end: int) -> int:
+    """The first position from `start` on whose KV is not finite, or else `end`."""
+    for part in paged:
+        if start < end:
+            fresh = part[:, start:end]
+            is_finite = fresh.amax((0, 2)).isfinite() & fresh.amin((0, 2)).isfinite()
+            end = start + int(is_finite.cumprod(0).sum())
+    return end
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import torch
@@ -13,17 +13,21 @@ from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from kvtier.actors.engines.transformers import changes, pages
 from kvtier.actors.engines.transformers import model as transformers_model
-from kvtier.actors.engines.transformers import pages
+from kvtier.actors.engines.transformers.changes import Uncacheable
 from kvtier.actors.engines.transformers.pages import Row
 from kvtier.actors.model.transformers import trial
 from kvtier.actors.model.transformers.layout import Layout
+from kvtier.actors.settings.reader import read_plug_in_settings
 from kvtier.runtime import Cache, CacheConfig, KVSpec
 from kvtier.runtime.pools import sizing
 
 __all__ = ["PrefixCache"]
 
 _CONTEXTS_IN_MEMORY, _CHECKPOINTS_IN_MEMORY = 4, 16
+# The prefetch policy `auto` would take the copy into the pool for the prefill, and so wait for no store.
+_DEFAULTS = {"hicache_ratio": 0, "hicache_storage_prefetch_policy": "timeout"}
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 # Arguments of `generate` that have no bearing on KV. Any other might.
 _HARMLESS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer")
@@ -32,10 +36,6 @@ _MEDIA_MARKS = (
     "mm_token_type_ids",
 )  # a multimodal model's processor gives them for text too
 _UNFIT_OPTIONS = ("cache_implementation", "output_attentions", "output_hidden_states", "token_healing")
-
-
-class _Bypass(Exception):
-    """Why a call must run without the cache."""
 
 
 class _StateWatch(StoppingCriteria):
@@ -70,7 +70,8 @@ class _StateWatch(StoppingCriteria):
 class PrefixCache:
     """Keeps a model's KV in memory and in a store, from call to call and from process to process.
 
-    `settings` are `CacheConfig`'s, but for `device`. A model that cannot be cached raises ValueError.
+    `settings` are `CacheConfig`'s, but for `device`, and win over `KVTIER_*` variables. A kind of model that
+    cannot be cached raises ValueError.
     Any other attribute is the model's, so that it can stand in for the model in a pipeline.
     """
 
@@ -79,24 +80,19 @@ class PrefixCache:
         """The prompt tokens that the last call reused."""
         self.miss_reason: str | None = None
         """Why it reused no more: the reason of its first row that has one."""
-        settings.setdefault("hicache_ratio", 0)
-        # `auto` would take the copy into the pool for the prefill, and so wait for no store.
-        settings.setdefault("hicache_storage_prefetch_policy", "timeout")
-        config = CacheConfig(device="cpu", **settings)
+        if "device" in settings:
+            raise ValueError("the pool is always in host memory; leave out `device`")
+        self._config = read_plug_in_settings(settings | {"device": "cpu"}, defaults=_DEFAULTS)
         self._model, self._lock = model, threading.Lock()
-        self._layout, self._takes_padding = transformers_model.examine(model)
+        self._version: changes.Version | None = None
+        self._resources = ExitStack()
+        self._close = weakref.finalize(self, self._resources.close)
+        transformers_model.check(model)
         self._generate: Any = model.generate
         if isinstance(earlier := getattr(self._generate, "__self__", None), PrefixCache):
             self._generate = earlier._generate
-        spec = self._layout.spec
-        self._version = transformers_model.version(model)
-        self._cache = Cache(
-            spec,
-            _fitted(config, spec, model),
-            model_id=transformers_model.fingerprint(model),
-            model_name=_name(model),
-        )
-        self._close = weakref.finalize(self, self._cache.close)
+        with suppress(Uncacheable), trial.evaluating(model):  # each call then says why, while that lasts
+            self._follow_model()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_model" not in vars(self):
@@ -123,18 +119,19 @@ class PrefixCache:
         only_warms = kwargs.get("max_new_tokens") == 0
         try:
             options, mask = self._read_call(ids, kwargs | {"max_new_tokens": 1} if only_warms else kwargs)
-        except _Bypass as reason:
+            version = self._check_model(mask)
+        except Uncacheable as reason:
             if only_warms:
                 raise ValueError(f"kvtier cannot cache this call: {reason}") from None
             warnings.warn(f"kvtier does not cache this call: {reason}", stacklevel=2)
             return self._generate(inputs, **kwargs)
-        self._follow_weights()
         rows = self._load(ids, mask, cache_salt, only_warms)
         if only_warms:
             for row in rows:
                 end = len(row.prompt) // self._cache.page_size * self._cache.page_size
                 if end > row.hit.tokens:
-                    self._save(self._prefill(row, end), 0, 0, row, row.prompt[:end])
+                    row.pad = 0
+                    self._save(version, self._prefill(row, end), 1, [(row, row.prompt[:end])])
             return GenerateDecoderOnlyOutput(ids) if options.return_dict_in_generate else ids
 
         copies = _copies(options)
@@ -152,8 +149,8 @@ class PrefixCache:
         if (options.num_beams or 1) > 1:  # what it returns is not what its last beams hold
             sequences = ids
         columns = sequences[:, : int(kv.get_seq_length())].tolist()
-        for index, (row, tokens) in enumerate(zip(rows, columns, strict=True)):
-            self._save(kv, index * copies, row.pad, row, tokens[row.pad :])
+        computed = [(row, tokens[row.pad :]) for row, tokens in zip(rows, columns, strict=True)]
+        self._save(version, kv, copies, computed)
         return output
 
     def close(self) -> None:
@@ -172,18 +169,16 @@ class PrefixCache:
         options, others = model._prepare_generation_config(given.pop("generation_config", None), **given)
         for name in _UNFIT_OPTIONS:
             if getattr(options, name):
-                raise _Bypass(f"it has {name}")
+                raise Uncacheable(f"it has {name}")
         named = {name for name, value in others.items() if value is not None}
         if trial.is_multimodal(model):
             named -= {name for name in named.intersection(_MEDIA_MARKS) if not others[name].any()}
         if unknown := sorted(named - {"input_ids", "attention_mask", *_HARMLESS}):
-            raise _Bypass(f"it has {', '.join(unknown)}")
+            raise Uncacheable(f"it has {', '.join(unknown)}")
         if (mode := options.get_generation_mode().value) not in _MODES or options.use_cache is False:
-            raise _Bypass("use_cache is off" if mode in _MODES else f"it is {mode}")
-        if model.training or torch.is_autocast_enabled(model.device.type):
-            raise _Bypass("the model is in training mode" if model.training else "autocast is on")
+            raise Uncacheable("use_cache is off" if mode in _MODES else f"it is {mode}")
         if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
-            raise _Bypass("it has no input_ids of shape [batch, tokens]")
+            raise Uncacheable("it has no input_ids of shape [batch, tokens]")
         mask = given.get("attention_mask")
         if mask is None:  # generate then masks the pad token, unless that is also an end token
             pad, ends = options.pad_token_id, options.eos_token_id
@@ -192,28 +187,47 @@ class PrefixCache:
         pads = (mask == 0).sum(-1)
         columns = torch.arange(ids.shape[1], device=mask.device)
         if mask.shape != ids.shape or not mask[:, -1].all() or (mask != (columns >= pads[:, None])).any():
-            raise _Bypass("its attention_mask is more than padding on the left")
-        if pads.any() and not self._takes_padding:
-            raise _Bypass("it has padding, which shifts this model's positions")
+            raise Uncacheable("its attention_mask is more than padding on the left")
         return options, mask
 
-    def _follow_weights(self) -> None:
-        with self._lock:
-            if (version := transformers_model.version(self._model)) != self._version:
-                findings = transformers_model.examine(self._model)
-                if findings.layout.spec != self._cache.spec:
-                    raise ValueError("the model's KV has changed shape or dtype; make a new PrefixCache")
-                self._cache.set_model_id(transformers_model.fingerprint(self._model))
-                self._layout, self._takes_padding = findings
-                self._version = version
+    def _check_model(self, mask: Tensor) -> changes.Version:
+        """The model as it is now. Raises Uncacheable unless a call with this mask can be cached."""
+        try:
+            version = self._follow_model()
+        except ValueError as error:
+            raise Uncacheable(str(error)) from None
+        if not (mask.all() or version.findings.takes_padding):
+            raise Uncacheable("it has padding, which shifts this model's positions")
+        return version
 
-    def _load(self, ids: Tensor, mask: Tensor, salt: str, whole: bool) -> list[Row]:
+    def _follow_model(self) -> changes.Version:
+        """Gives the cache the model's current id, or makes a new cache if its KV has a new shape."""
+        with self._lock:
+            last, model = self._version, self._model
+            version = changes.current_version(model, last)
+            spec = version.findings.layout.spec
+            if last is None or spec != last.findings.layout.spec:
+                self._version = None
+                self._resources.close()
+                config = _fitted(self._config, spec, model)
+                self._cache = self._resources.enter_context(
+                    Cache(spec, config, model_id=version.model_id, model_name=_name(model))
+                )
+            elif version.model_id != last.model_id:
+                self._cache.set_model_id(version.model_id)
+            self._version = version
+            self._layout, self._takes_padding = version.findings
+            return version
+
+    def _load(self, ids: Tensor, mask: Tensor, salt: str, warms: bool) -> list[Row]:
         cache, pads = self._cache, (mask == 0).sum(-1).tolist()
-        rows = [Row(tokens[pad:], pad, salt) for tokens, pad in zip(ids.tolist(), pads, strict=True)]
+        rows = [Row(tokens[pad:], pad, salt, warms) for tokens, pad in zip(ids.tolist(), pads, strict=True)]
         with ExitStack() as stack:
             leases = [
                 stack.enter_context(
-                    cache.open(row.prompt, salt=salt, limit=len(row.prompt) if whole else None)
+                    cache.open(
+                        row.prompt, salt=salt, limit=len(row.prompt) if warms else None, always_store=warms
+                    )
                 )
                 for row in rows
             ]
@@ -254,9 +268,19 @@ class PrefixCache:
                     row.states[stop] = self._layout.states_of(kv, 0, stop)
         return kv
 
-    def _save(self, kv: Any, index: int, pad: int, row: Row, tokens: list[int]) -> None:
-        if (paged := self._layout.pages_of(kv, index, pad, len(tokens))) is not None:
-            pages.save(self._cache, row, tokens, paged)
+    def _save(
+        self, version: changes.Version, kv: Any, copies: int, rows: list[tuple[Row, list[int]]]
+    ) -> None:
+        """Saves these tokens of each row, unless the model has changed while it computed them."""
+        size = self._cache.page_size
+        if all(len(tokens) // size * size <= row.hit.tokens for row, tokens in rows):
+            return
+        with self._lock:
+            if version is not self._version or not changes.is_unchanged(self._model, version):
+                return
+            for index, (row, tokens) in enumerate(rows):
+                if (paged := self._layout.pages_of(kv, index * copies, row.pad, len(tokens))) is not None:
+                    pages.save(self._cache, row, tokens, paged)
 
 
 def _copies(options: Any) -> int:

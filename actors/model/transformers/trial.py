@@ -31,7 +31,7 @@ def examine(model: Any, one_by_one: bool = False) -> Findings:
         raise ValueError("it is not a decoder that generates text")
     if not model._supports_default_dynamic_cache():
         raise ValueError("it keeps its state in a cache of its own")
-    with _evaluating(model):
+    with evaluating(model):
         return _try_out(model, one_by_one)
 
 
@@ -128,7 +128,7 @@ def _masks_windows(model: Any) -> bool:
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def evaluating(model: Any) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     try:
         model.eval()

@@ -141,6 +141,15 @@ def test_it_can_take_the_place_of_a_pipelines_model(llama, cached):
         assert cache.cached_tokens["memory"] == 32
 
 
+def test_a_prompt_that_is_warmed_on_purpose_is_stored_under_any_policy(llama, cached):
+    with cached(llama, hicache_write_policy="write_through_selective") as cache:
+        cache.generate(torch.tensor([prompt(40)]), max_new_tokens=0)
+        check(cache, prompt(40, seed=1))
+    with cached(llama) as cache:
+        check(cache, prompt(40), storage=32)
+        check(cache, prompt(40, seed=1))
+
+
 def test_salts_do_not_share(llama, cached):
     with cached(llama) as cache:
         check(cache, prompt(20), cache_salt="a")
@@ -176,9 +185,6 @@ def test_weights_that_change_in_place_are_noticed(llama, cached):
             model.model.layers[0].self_attn.k_proj.weight.neg_()
         check(cache, prompt(20))
         check(cache, prompt(20), memory=16)
-        model.bfloat16()
-        with pytest.raises(ValueError, match="make a new PrefixCache"):
-            check(cache, prompt(20))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,11 @@
 """A `dynamic` HiCache storage backend for SGLang, over kvtier's stores. See docs/sglang.md."""
 
-from kvtier.actors.engines.sglang.backend import KVTierStorage
+from importlib.metadata import version
+
+from kvtier.actors.engines.versions import require_supported
+
+require_supported("sglang", version("sglang"))  # first, as another release may lack what the backend imports
+
+from kvtier.actors.engines.sglang.backend import KVTierStorage  # noqa: E402
 
 __all__ = ["KVTierStorage"]

@@ -19,9 +19,11 @@ from kvtier.actors.engines.sglang.layouts import Whole
 from kvtier.actors.engines.sglang.metrics import Metrics
 from kvtier.actors.engines.sglang.transfers import Transfers
 from kvtier.actors.engines.sglang.weights import Unknown, Weights, in_server, watch
+from kvtier.actors.settings.reader import read_plug_in_settings
 from kvtier.backends.base import BackendError
 from kvtier.backends.options import Options
 from kvtier.backends.sizes import format_size
+from kvtier.runtime.config import CacheConfig
 
 log = logging.getLogger(__name__)
 
@@ -39,22 +41,35 @@ class _Options(Options):
     store: str = "file"
     store_options: dict[str, Any] = Field(default={}, repr=False)
 
+    def with_variables(self) -> _Options:
+        """`KVTIER_*` variables, and the file that they name, give what the extra config has left out."""
+        names = {"store": "hicache_storage_backend", "store_options": "hicache_storage_backend_extra_config"}
+        unset = {key: name for key, name in names.items() if key not in self.model_fields_set}
+        ignored = CacheConfig.model_fields.keys() - {*unset.values(), "disable_radix_cache"}
+        settings = read_plug_in_settings({}, ignored)
+        values = {key: getattr(settings, name) for key, name in unset.items()}
+        if settings.disable_radix_cache and "store" in unset:
+            values["store"] = "none"
+        return self.model_copy(update=values)
+
 
 class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
     """Made by SGLang's factory. While it has no identity, it finds nothing and stores nothing."""
 
     def __init__(self, config: Any, arguments: object = None) -> None:
         try:
-            self._options = _Options.parse(config.extra_config)
-        except BackendError as error:
+            self._options = _Options.parse(config.extra_config).with_variables()
+        except (BackendError, ValueError) as error:
             raise ValueError(f"kvtier: {error}") from None
-        self._config = config
+        self._config, self._is_off = config, self._options.store == "none"
         self._identity: Identity | None = None
         self._pools: dict[str, states.StatePool] = {}
         self._weights = watch() if in_server() else Weights(Unknown("this process is not a server"))
 
     def register_mem_pool_host(self, pool: Any) -> None:
         super().register_mem_pool_host(pool)
+        if self._is_off:
+            return self._say(logging.INFO, "the store is `none`, so nothing is stored")
         options, config, weights = self._options, self._config, self._weights
         is_lossy = options.store_options.get("codec", "none") != "none"
         if pool in _lossy_pools and not is_lossy:
@@ -82,9 +97,11 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
         if in_server():
             tree.listen()
         weights.listeners.append(self._follow)
-        self._follow(self._last)
+        return self._follow(self._last)
 
     def register_mem_host_pool_v2(self, pool: Any, name: str) -> None:
+        if self._is_off:
+            return
         if name in states.SUPPORTED:
             self._pools[str(name)] = states.StatePool(name, pool, self._config, self._transfers)
         elif name != PoolName.KV:
@@ -139,6 +156,8 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
         return self._move("prefetch", (extra_info and extra_info.prefix_keys) or [], keys, host_indices)
 
     def batch_set_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
+        if self._is_off:  # SGLang would log each write as failed
+            return [True] * len(keys)
         return self._move("backup", (extra_info and extra_info.prefix_keys) or [], keys, host_indices)
 
     def _move(self, queue: str, ancestors: Sequence[str], keys: Sequence[str], indices: Tensor) -> list[bool]:
@@ -174,13 +193,15 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
         return {transfer.name: self._move_states(True, ancestors, transfer) for transfer in transfers}
 
     def _move_states(self, writes: bool, ancestors: Sequence[str], transfer: Any) -> list[bool]:
+        if self._is_off:
+            return [writes] * len(transfer.keys or ())
         pool, keys, indices, done = self._pools[transfer.name], transfer.keys or [], transfer.host_indices, 0
         if (identity := self._identity) and indices is not None and len(indices) == len(keys) * pool.span:
             done = pool.move(writes, identity, [*ancestors, *keys], indices)
         return [entry < done for entry in range(len(keys))]
 
     def get_stats(self) -> Any:
-        return self._metrics.poll(paused=self._identity is None)
+        return None if self._is_off else self._metrics.poll(paused=self._identity is None)
 
     def clear(self) -> None:
         """While the store is paused, these are the pages of the weights that were last known."""

@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.device_pool_info import KVBufferLayout
 from sglang.srt.mem_cache.pool_host import mha, mha_mxfp8, mla
 from torch import Tensor
 
+from kvtier.actors.engines.finite import kv_dtype
 from kvtier.backends.buffers import address_of
 from kvtier.runtime.spec import ITEM_BYTES, KVSpec, Part
 
@@ -32,13 +33,20 @@ _AXES = {
 }
 
 
+def page_dtype(pool: Any, config: Any) -> torch.dtype:
+    """The dtype of a page's values. An MXFP8 page counts as plain bytes, since it has scales among them."""
+    if isinstance(pool, mha_mxfp8.MHATokenToKVPoolMXFP8Host):
+        return torch.uint8
+    return kv_dtype(pool.dtype, (config.model_name or "").rpartition("dtype_")[2])
+
+
 class Whole:
     """One record holds this rank's share of a page, in the pool's own order."""
 
     def __init__(self, pool: Any, config: Any) -> None:
         if type(pool) not in _POOLS:
             raise ValueError(f"kvtier: a {type(pool).__name__} is not supported, only MHA and MLA pools")
-        self._pool = pool
+        self._pool, self.dtype = pool, page_dtype(pool, config)
         sizes = [length for _, length in self._pieces(torch.arange(pool.page_size))]
         tp_rank, tp_size = (0, 1) if config.is_rank_replicated else (config.tp_rank, config.tp_size)
         self.facts = [
@@ -75,8 +83,8 @@ class Whole:
 class ByHead:
     """The records of `kvtier serve`: one for each head, the same at any TP size and in any host layout."""
 
-    def __init__(self, pool: Any, spec: KVSpec) -> None:
-        self._pool, self.spec = pool, spec
+    def __init__(self, pool: Any, spec: KVSpec, dtype: torch.dtype) -> None:
+        self._pool, self.spec, self.dtype = pool, spec, dtype
         self.page_bytes = spec.token_bytes * pool.page_size
 
     @classmethod
@@ -88,9 +96,8 @@ class ByHead:
         if config.attn_cp_size > 1:
             return None
         if type(pool) is mla.MLATokenToKVPoolHost and config.is_rank_replicated:
-            return cls(
-                pool, KVSpec.mla(pool.layer_num, pool.kv_cache_dim, dtype, first_layer=pool.start_layer)
-            )
+            spec = KVSpec.mla(pool.layer_num, pool.kv_cache_dim, dtype, first_layer=pool.start_layer)
+            return cls(pool, spec, page_dtype(pool, config))
         if (
             type(pool) is not mha.MHATokenToKVPoolHost
             or pool._buffer_infos[0].buffers.layout is not KVBufferLayout.NHD
@@ -98,7 +105,7 @@ class ByHead:
         ):
             return None
         spec = KVSpec.mha(pool.layer_num, kv_heads, pool.head_dim, dtype, first_layer=pool.start_layer)
-        return cls(pool, spec.shard(config.tp_rank, config.tp_size))
+        return cls(pool, spec.shard(config.tp_rank, config.tp_size), page_dtype(pool, config))
 
     def pack(self, indices: Tensor, buffer: memoryview) -> None:
         for theirs, ours in self._pairs(indices, buffer):

@@ -15,7 +15,9 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName, l3_page_span
 from torch import Tensor
 
+from kvtier.actors.engines.finite import finite_check
 from kvtier.actors.engines.sglang.identity import Identity
+from kvtier.actors.engines.sglang.layouts import page_dtype
 from kvtier.actors.engines.sglang.transfers import Transfers
 
 SUPPORTED = (PoolName.SWA, PoolName.MAMBA)
@@ -49,6 +51,9 @@ class StatePool:
         self._suffix = json.dumps(
             [str(name), version("sglang"), type(pool).__name__, pool.layout, dtypes, self._bytes, rank]
         )
+        kinds = [page_dtype(pool, config), getattr(pool, "temporal_dtype", page_dtype(pool, config))]
+        kinds += [state.dtype for state in getattr(pool, "slot_state_buffers", ())]
+        self._is_finite = finite_check(kinds)
         self.trailing = 1
         """How many entries before its end a hit needs, as SGLang last said."""
 
@@ -74,6 +79,8 @@ class StatePool:
             before = chain[: len(chain) - len(starts) + done + 1]
             if writes:
                 entry.copy_(self._pool.get_data_page(start, flat=True))
+                if not self._is_finite(pages.rows.data):
+                    return done
             if move(identity, [*before, *self.pages_of(before[-1])], rows[:, None], pages) < self._count:
                 return done
             if not writes:

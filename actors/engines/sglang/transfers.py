@@ -18,6 +18,7 @@ from typing import Any, Protocol
 from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE
 from torch import Tensor
 
+from kvtier.actors.engines.finite import count_finite, finite_check
 from kvtier.actors.engines.sglang.identity import Identity
 from kvtier.actors.engines.sglang.layouts import Layout
 from kvtier.backends.base import Context
@@ -54,7 +55,7 @@ class Transfers:
 
     def __init__(self, store: str, options: Mapping[str, Any], layout: Layout, config: Any) -> None:
         self._layout, spec, size = layout, layout.spec, layout.page_bytes
-        self.page_bytes = size
+        self.page_bytes, self._is_finite = size, finite_check([layout.dtype])
         self._room = max(1, min(STORAGE_BATCH_SIZE, _BUFFER_BYTES // size))
         buffer = memory.map_resident(2 * self._room * size)
         self._reads, self._writes = _Half(buffer[: self._room * size]), _Half(buffer[self._room * size :])
@@ -97,6 +98,7 @@ class Transfers:
         return self._move(self._reads, identity, chain, rows, own)
 
     def write(self, identity: Identity, chain: Sequence[str], rows: Tensor, own: Packer | None = None) -> int:
+        """Ends before the first page of KV that is not finite."""
         return self._move(self._writes, identity, chain, rows, own)
 
     def close(self) -> None:
@@ -109,15 +111,20 @@ class Transfers:
         with half.lock:
             while done < len(rows) and (half.last is None or half.last.done()):
                 pages = range(len(chain) - len(rows) + done, len(chain))[: self._room]
+                wanted, size = len(pages), self.page_bytes
                 if writes:
-                    layout.pack(rows[done : done + len(pages)].flatten(), half.buffer)
+                    layout.pack(rows[done : done + wanted].flatten(), half.buffer)
+                if writes and not own:
+                    packed = (half.buffer[at * size : (at + 1) * size] for at in range(wanted))
+                    if not (pages := pages[: count_finite(packed, self._is_finite)]):
+                        break
                 action = partial(self.store.write, is_own=bool(own)) if writes else self.store.read
                 task, half.last = self._start(action, identity, chain, pages, half.buffer, bool(own))
                 good = self._wait(task, half.last)
                 if good and not writes:
                     layout.unpack(rows[done : done + good].flatten(), half.buffer)
                 done += good
-                if good < len(pages):
+                if good < wanted:
                     break
         return done
 

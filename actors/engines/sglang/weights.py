@@ -117,6 +117,10 @@ class Weights:
             began_s, (done, message) = time.time(), call()
             if not reload and len(set(_from_each_rank(done))) > 1:
                 source = Unknown("an update from disk failed on some ranks")
+            elif not reload and engine.get_parallel().pp_size > 1:
+                source = Unknown(
+                    "no pipeline stage knows whether an update from disk succeeded in the others"
+                )
             elif done:
                 source = self._updated(model_path, began_s, reload)
             elif message.startswith("Failed to get"):  # a loader or the files: nothing was written yet

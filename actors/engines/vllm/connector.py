@@ -25,7 +25,7 @@ from vllm.logger import init_logger
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvtier.actors.controller.client import connect
-from kvtier.actors.engines.vllm import metrics
+from kvtier.actors.engines.vllm import frontend, metrics, weights
 from kvtier.actors.engines.vllm.groups import Groups, Tables
 from kvtier.actors.engines.vllm.scheduler import Requests
 from kvtier.actors.engines.vllm.worker import Rank, read_config
@@ -34,6 +34,7 @@ from kvtier.backends.sizes import format_size
 __all__ = ["KVTierConnector"]
 
 log = init_logger("vllm.kvtier")
+frontend.prepare()
 
 _SOURCES = {"host": CacheHitSource.HOST, "storage": CacheHitSource.DISK}
 _ADAPTER_WITH_AN_ID = '["", null]'  # part of the keys in such stores
@@ -50,6 +51,8 @@ class _Step(KVConnectorMetadata):  # type: ignore[misc]
     ended_loads: dict[str, bool]
     updates: int
     """How often the scheduler has heard of new weights."""
+    occasions: int | None
+    """How often other code could have written to the weights. None in a step that may come during a sleep."""
 
 
 class _NewWeights(KVConnectorWorkerMetadata):  # type: ignore[misc]
@@ -62,13 +65,16 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     _requests: Requests
     _watch: metrics.Watch
+    _weights: weights.WeightWatch
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._model_id, self._config = read_config(vllm_config, kv_cache_config)
         self._rank: Rank | None = None
         self._handshake: _Handshake | None = None
-        self._updated = False  # and the scheduler has not been told
+        self._checked_occasions = 0
+        self._resets = 0  # of vLLM's own cache
+        self._awaits_reset = False  # the weights have changed since the last
         self._outdated = -1  # steps with this count of updates were planned for other weights
         self._connected = False
         self._updates = 0
@@ -89,21 +95,13 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
         self._rank = Rank(self._vllm_config, self._kv_cache_config, kv_caches, self._model_id, self._config)
-        for group in self._kv_cache_config.kv_cache_groups:
-            for name in group.layer_names:
-                self._notice_updates(self._vllm_config.compilation_config.static_forward_context[name])
-
-    def _notice_updates(self, attention: Any) -> None:
-        """vLLM tells a connector of no weight update, but ends each with this hook of every layer."""
-        process = getattr(attention, "process_weights_after_loading", None)
-
-        def noticed(*arguments: Any) -> Any:
-            self._updated = True
-            return process and process(*arguments)
-
-        attention.process_weights_after_loading = noticed
+        layers = self._vllm_config.compilation_config.static_forward_context
+        names = [name for group in self._kv_cache_config.kv_cache_groups for name in group.layer_names]
+        self._weights = weights.WeightWatch(self._vllm_config, [layers[name] for name in names])
 
     def get_handshake_metadata(self) -> _Handshake | None:
+        if self._rank:
+            self._weights.start()  # only now, as warming up may repack the weights
         if self._rank and self._rank.leads and not self._handshake:  # vLLM asks again after a sleep
             self._handshake = _Handshake(self._rank.listen(), self._rank.identity.unshared)
         return self._handshake
@@ -112,7 +110,10 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if not self.has_connector_metadata():
             return KVConnectorTransferResults()
         step = self._get_connector_metadata()
-        if self._updated:
+        if step.occasions is not None:
+            self._weights.check(is_suspected=step.occasions != self._checked_occasions)
+            self._checked_occasions = step.occasions
+        if self._weights.has_changed:
             self._outdated = step.updates
         failed = {
             name for name, good in step.ended_loads.items() if not good or step.updates == self._outdated
@@ -120,8 +121,10 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return KVConnectorTransferResults(finished_recving=set(step.ended_loads), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> _NewWeights | None:
-        updated, self._updated = self._updated, False
-        return _NewWeights() if updated else None
+        if not (self._rank and self._weights.has_changed):
+            return None
+        self._weights.has_changed = False
+        return _NewWeights()
 
     def _nothing(self, *arguments: object, **keywords: object) -> None:
         """The cache's own threads copy, beside the forward pass."""
@@ -143,8 +146,13 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._requests = Requests(cache, self._kv_cache_manager, groups, adapter)
         self._watch, self._connected = metrics.Watch(cache, self._requests), True
         log.info("kvtier: %s", _summary(stats, cache.spec.token_bytes, handshake.unshared))
-        if stats["storage"]["backend"] != "none" and not self._vllm_config.shutdown_timeout:
-            log.warning("kvtier: without --shutdown-timeout, SIGTERM loses the writes that are still queued")
+        if stats["storage"]["backend"] != self._config.hicache_storage_backend:
+            raise ValueError(
+                "kvtier: the workers have other KVTIER_* variables than the scheduler; "
+                "put the settings in kv_connector_extra_config"
+            )
+        self._rpcs = weights.rpc_counter()
+        self._kv_cache_manager.reset_prefix_cache = self._reset_with_vllm
 
     def on_new_request(self, request: Any) -> None:
         self._requests.arrive(request)
@@ -165,23 +173,26 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return {_SOURCES[tier]: tokens for tier, tokens in tiers.items() if tokens}
 
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
-        step = _Step(self._requests.step(scheduler_output), self._updates)
-        self._watch.step(busy=scheduler_output.total_num_scheduled_tokens > 0)
-        return step
+        ended_loads = self._requests.step(scheduler_output)
+        is_busy = scheduler_output.total_num_scheduled_tokens > 0
+        self._watch.step(busy=is_busy)
+        occasions = self._resets + self._rpcs.count if is_busy or ended_loads else None
+        return _Step(ended_loads, self._updates, occasions)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if connector_output.kv_connector_worker_meta:
             log.info("kvtier: the weights have changed, so from now on this engine's pages are its own")
             self._updates += 1
             self._requests.reset()
-            self._kv_cache_manager.reset_prefix_cache = self._reset_with_vllm
+            self._awaits_reset = True
 
     def _reset_with_vllm(self) -> bool:
         """Until vLLM empties its own cache after an update, requests may be built on the old weights' KV."""
         blocks = self._kv_cache_manager
         done: bool = type(blocks).reset_prefix_cache(blocks)
-        if done:
-            del blocks.reset_prefix_cache
+        self._resets += 1
+        if done and self._awaits_reset:
+            self._awaits_reset = False
             self._requests.reset()
         return done
 

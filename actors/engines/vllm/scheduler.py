@@ -16,6 +16,7 @@ import numpy as np
 from vllm.logger import init_logger
 
 from kvtier.actors.engines.vllm.checkpoints import Checkpoints
+from kvtier.actors.engines.vllm.frontend import is_named_by_content
 from kvtier.actors.engines.vllm.groups import Groups, Tables
 from kvtier.runtime import CacheError, Lease, Transfer
 from kvtier.runtime.api.client import Client
@@ -189,9 +190,9 @@ class Requests:
                     tokens,
                     salt=request.cache_salt or "",
                     adapter=adapter,
-                    spans=[_span(item) for item in request.mm_features],
+                    spans=[_span(item, self._epoch) for item in request.mm_features],
                     limit=0 if request.skip_reading_external_kv else len(tokens) - 1,
-                    store=not lora,
+                    store=not lora and all(map(is_named_by_content, request.mm_features)),
                     resumed=request.num_preemptions > 0,
                 )
                 self._turns[request.request_id] = _Turn(request, lease, request.num_preemptions, tokens)
@@ -333,6 +334,8 @@ class Requests:
                 log.warning("kvtier: a request goes without the cache: %s", error)
 
 
-def _span(item: Any) -> tuple[int, int, bytes]:
+def _span(item: Any, epoch: str) -> tuple[int, int, bytes]:
+    """A client's name for a media item holds only in this engine, as it does for vLLM's own cache."""
     place = item.mm_position
-    return place.offset, place.offset + place.length, item.identifier.encode()
+    name = item.identifier if is_named_by_content(item) else epoch + item.identifier
+    return place.offset, place.offset + place.length, name.encode()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from itertools import chain
@@ -18,8 +18,10 @@ from vllm.distributed import parallel_state
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec
 
 from kvtier.actors.controller.server import Server
+from kvtier.actors.engines.finite import count_finite, finite_check, kv_dtype
 from kvtier.actors.engines.identity import Identity
 from kvtier.actors.engines.vllm import groups, naming
+from kvtier.actors.settings.reader import read_plug_in_settings
 from kvtier.runtime import CacheConfig
 from kvtier.runtime.api.checks import check_label
 from kvtier.runtime.controller import Controller
@@ -39,7 +41,7 @@ def read_config(vllm_config: Any, kv_config: Any) -> tuple[str | None, CacheConf
             raise ValueError(f"{min(theirs)} is vLLM's to choose; leave it out of kv_connector_extra_config")
         if (model_id := settings.pop("model_id", None)) is not None:
             check_label("model_id", model_id, required=True)
-        return model_id, CacheConfig(**settings)
+        return model_id, read_plug_in_settings(settings, ignored=(*_VLLMS_SETTINGS, "max_total_tokens"))
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"kvtier: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -128,6 +130,25 @@ class Rank:
         self._undo = ExitStack()
         self._undo.callback(self._controller.close)
         self.close = self._undo.close
+        self._accept_only_finite_pages(vllm_config, specs.values())
+
+    def _accept_only_finite_pages(self, vllm_config: Any, specs: Iterable[Any]) -> None:
+        """A save ends before its first page that has overflowed. The thread that has copied it looks."""
+        dtypes = [
+            kv_dtype(dtype, vllm_config.cache_config.cache_dtype)
+            for spec in specs
+            for dtype in ([spec.dtype] if isinstance(spec, AttentionSpec) else spec.dtypes)
+        ]
+        is_finite, host, copies = (
+            finite_check(dtypes),
+            self._controller.shard.host,
+            self._controller.shard.copies,
+        )
+        if host and copies:
+            size = host.page_bytes
+            copies.count_accepted = lambda pages: count_finite(
+                (host.buffer[page * size : (page + 1) * size] for page in pages), is_finite
+            )
 
     def listen(self) -> str:
         """Serve the cache to vLLM's scheduler, which removes the folder once it is connected."""

@@ -43,6 +43,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
+from vllm.v1.worker.worker_base import WorkerBase
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "vllm_connector.json"
 BLOCK, LAYERS, HEADS = 16, 2, 2
@@ -145,10 +146,22 @@ def make_request(name, tokens, length, **fields):
     return Request(name, tokens, SamplingParams(max_tokens=length), None, block_hasher=hasher, **fields)
 
 
+class ModelHolder(WorkerBase):
+    """Its model's one weight enters every hash."""
+
+    def __init__(self, config):
+        self.vllm_config, self._model = config, torch.nn.Embedding.from_pretrained(torch.zeros(1, 1))
+
+    def get_model(self):
+        return self._model
+
+
 class Worker(contextlib.ExitStack):
     def __init__(self, config, kv_config, kernel_block=BLOCK):
         super().__init__()
-        self.weights, self._requests = 0, {}
+        self._holder, self._requests = ModelHolder(config), {}
+        self.overflows_from = None
+        """The position from which KV is left as NaN once a request has its first token."""
         names = kv_config.kv_cache_groups[0].layer_names
         backend = SimpleNamespace(get_name=lambda: "HASH")
         self._layer = SimpleNamespace(get_attn_backend=lambda: backend)
@@ -165,6 +178,14 @@ class Worker(contextlib.ExitStack):
         self.callback(ensure_kv_transfer_shutdown)
         self.hooks = ActiveKVConnector(config, self.tensors)
         self._kernel_block, self._offsets = kernel_block, torch.arange(HEADS)[:, None] * 8 + torch.arange(8)
+
+    @property
+    def weights(self):
+        return int(self._holder.get_model().weight)
+
+    @weights.setter
+    def weights(self, value):
+        self._holder.get_model().weight.data.fill_(value)
 
     def greet(self, scheduler):
         handshake = self.hooks.kv_connector.get_handshake_metadata()
@@ -212,6 +233,9 @@ class Worker(contextlib.ExitStack):
         if request.done < len(request.tokens):
             return []
         request.tokens.append(int(tensor[places][-1, 0, 0]) // 64 % 200 + 3)
+        if self.overflows_from is not None:
+            *_, (tensor, places, _) = self._kv(request, self.overflows_from, request.done)
+            tensor[places] = torch.nan
         return request.tokens[-1:]
 
 

@@ -203,12 +203,16 @@ def test_weights_whose_memory_was_released_pause_the_store(start):
     assert not start().exists(keys(1)[0])
 
 
-def test_an_update_that_failed_on_another_rank_pauses_the_store(start, monkeypatch):
+@pytest.mark.parametrize("failure", [([False, True], 1, False), ([False, False], 2, False)], ids=["tp", "pp"])
+def test_an_update_that_failed_on_another_rank_pauses_the_store(start, monkeypatch, failure):
     """The ranks then compute with two models' weights."""
     made, runner = start(), SimpleNamespace(is_draft_worker=False)
     updater = SimpleNamespace(get_model_runner=lambda: runner)
-    for outcomes, usable in [([False, False], True), ([False, True], False)]:
+    for outcomes, stages, usable in [([False, False], 1, True), failure]:
         monkeypatch.setattr(weights, "_from_each_rank", lambda _, outcomes=outcomes: outcomes)
+        monkeypatch.setattr(
+            runtime_context, "get_parallel", lambda size=stages: SimpleNamespace(pp_size=size)
+        )
         made._weights.on_disk_update(
             lambda: (False, "Failed to get weights iterator"), "absent", self=updater
         )

@@ -61,6 +61,25 @@ def test_pages_reach_another_instance_bit_for_bit(attach, kind, layout, monkeypa
     assert content(reader) == expected
 
 
+@pytest.mark.parametrize("page", [0, 2])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_write_ends_before_the_first_page_that_is_not_finite(attach, dtype, page):
+    backend = attach(host_pool(dtype=dtype))
+    backend.mem_pool_host.kv_buffer[1, page * PAGE + 5, -1, 0, 2] = -torch.inf
+    assert backend.batch_set_v1(keys(4), rows(range(4))) == [at < page for at in range(4)]
+    assert backend.batch_exists(keys(4)) == page
+
+
+def test_variables_set_what_the_extra_config_does_not(attach, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVTIER_HICACHE_STORAGE_BACKEND", "none")
+    monkeypatch.setenv("KVTIER_PAGE_SIZE", "not this plug-in's")
+    for changes, stored in ({}, 0), ({"store": "file"}, 2):
+        backend = attach(**changes)
+        backend.batch_set_v1(keys(2), rows([0, 1]))
+        assert backend.batch_exists(keys(2)) == stored
+        assert any(tmp_path.iterdir()) == bool(stored)
+
+
 def test_the_store_may_be_sealed_and_have_a_local_one(attach, tmp_path):
     with pytest.raises(ValueError, match=r"'codec'.*with a model_id"):
         attach(store_options={"codec": "int8"})

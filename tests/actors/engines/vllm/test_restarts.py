@@ -42,15 +42,15 @@ def lora(model, folder):
 def test_sigterm_waits_for_a_slow_store_and_a_restart_hits_what_dummy_weights_left_alone(tmp_path):
     model, faults, ids = tiny_model(tmp_path / "model"), Faults(tmp_path), prompt(200)
     adapter, merged = lora(model, tmp_path)
-    with VLLM(model, tmp_path, "--load-format", "dummy", "--shutdown-timeout", 0) as engine:
+    with VLLM(model, tmp_path, "--load-format", "dummy") as engine:
         engine.generate(ids, 1)
         engine.assert_idle()
         assert engine.metric("kvtier_transfer_bytes_total", queue="backup")
-        assert "without --shutdown-timeout" in engine.log
         engine.stop()
         assert not list(engine.temp.glob("kvtier*"))
 
-    with VLLM(model, tmp_path, **faults.settings) as engine, ThreadPoolExecutor() as threads:
+    flags = ("--shutdown-timeout", 0)  # vLLM's default
+    with VLLM(model, tmp_path, *flags, **faults.settings) as engine, ThreadPoolExecutor() as threads:
         faults.set({"call": "put", "action": "hold"})
         assert not engine.generate(ids, 1)["meta_info"]["cached_tokens"]
         eventually(faults.is_holding)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import random
 import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,11 +14,15 @@ from support.peers import need
 need("vllm")
 
 import msgspec
+import PIL.Image
 from vllm.distributed.kv_events import KVEventBatch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.multimodal.parse import MultiModalDataParser
+from vllm.multimodal.processing.inputs import ProcessorInputs
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.request import RequestStatus
 
@@ -196,6 +201,63 @@ def test_equal_tokens_for_other_images_share_nothing(start, monkeypatch):
         assert engine.generate(prompt(40), **image("a")) == {}
         assert engine.generate(prompt(40), **image("b")) == {}
         assert engine.generate(prompt(40), **image("a")) == {"host": 32}
+
+
+@pytest.mark.parametrize("uuid", [None, "cat"])
+@pytest.mark.parametrize("options", [{}, {"do_resize": False}], ids=["plain", "options"])
+def test_an_image_that_a_client_has_named_stays_out_of_storage(start, monkeypatch, uuid, options):
+    items = MultiModalDataParser().parse_mm_data({"image": PIL.Image.new("RGB", (4, 4))})
+    (name,) = ProcessorInputs([], items, {"image": [uuid]}, options).get_mm_hashes("model", "sha256")["image"]
+    image = {"mm_features": [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(2, 20), name)]}
+    monkeypatch.setattr("vllm.v1.request.Request.has_encoder_inputs", False)
+    with start() as engine:
+        assert engine.generate(prompt(40), **image) == {}
+        assert engine.generate(prompt(40), **image) == {"host": 32}
+        assert bool(engine.cache.stats()["transfers"]["backup"]["bytes"]) == (uuid is None)
+    with start() as engine:
+        assert engine.generate(prompt(40), **image) == ({} if uuid else {"disk": 32})
+
+
+@pytest.mark.parametrize("route", ["reset", "rpc"])
+def test_weights_that_other_code_has_written_are_noticed(start, route):
+    with start() as engine:
+        engine.generate(prompt(100))
+        engine.scheduler.reset_prefix_cache()
+        engine.generate(prompt(10), 1)  # too short to leave a block in vLLM's own cache
+        engine.worker.weights = 1
+        if route == "rpc":
+            EngineCore.collective_rpc(Mock(), "load_weights")
+        else:
+            engine.scheduler.reset_prefix_cache()
+        requests = [engine.add(prompt(100)), engine.add(prompt(100, seed=1))]
+        engine.run()
+        for request in requests:
+            engine.check(request)
+    with start() as engine:
+        assert engine.generate(prompt(100)) == {"disk": 96}
+        assert engine.generate(prompt(100, seed=1)) == {}
+
+
+def test_a_save_ends_before_the_first_block_that_is_not_finite(start):
+    with start(max_num_batched_tokens=128) as engine:
+        engine.worker.overflows_from = 70
+        engine.generate(prompt(100), 1)
+    with start() as engine:
+        assert engine.generate(prompt(100)) == {"disk": 64}
+
+
+def test_variables_set_what_the_extra_config_does_not(start, monkeypatch):
+    given = {
+        "HICACHE_STORAGE_BACKEND": "none",
+        "HICACHE_SIZE": "1B",
+        "PAGE_SIZE": "7",
+        "PORT": "the server's",
+    }
+    for name, value in given.items():
+        monkeypatch.setenv(f"KVTIER_{name}", value)
+    with start() as engine:
+        assert [engine.generate(prompt(40)) for _ in range(2)] == [{}, {"host": 32}]
+        assert engine.cache.stats()["storage"]["backend"] == "none"
 
 
 def test_a_salt_that_kvtier_refuses_costs_only_the_cache(start):

@@ -1,0 +1,66 @@
+"""The checks that the plug-ins share: of pages, of weights and of an engine's version."""
+
+import configparser
+from pathlib import Path
+
+import pytest
+import torch
+
+from kvtier.actors.engines.checksum import checksum
+from kvtier.actors.engines.finite import finite_check, kv_dtype
+from kvtier.actors.engines.versions import SUPPORTED, require_supported
+
+WIDE = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def page_of(*tensors):
+    return torch.cat([tensor.view(torch.uint8) for tensor in tensors]).numpy().data
+
+
+@pytest.mark.parametrize("dtype", WIDE)
+def test_one_value_that_is_not_finite_is_found_anywhere(dtype):
+    is_finite, limit = finite_check([dtype]), torch.finfo(dtype).max
+    sound = torch.tensor([limit, -limit, 0, -0.0], dtype=dtype)
+    assert is_finite(page_of(sound))
+    for place in range(4):
+        for value in (torch.nan, torch.inf, -torch.inf):
+            assert not is_finite(page_of(sound.index_fill(0, torch.tensor(place), value)))
+
+
+@pytest.mark.parametrize("dtype", [*WIDE, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_vector_of_nan_is_found_among_other_dtypes(dtype):
+    values, is_finite = torch.linspace(-300, 300, 4096), finite_check([dtype, torch.float32])
+    assert is_finite(page_of(values, values.to(dtype)))
+    assert not is_finite(page_of(values, torch.full([8], torch.nan).to(dtype)))
+
+
+def test_bytes_are_checked_only_if_they_stand_for_fp8():
+    page = page_of(torch.full([8], 0x7F, dtype=torch.uint8))
+    passed = [finite_check([kv_dtype(torch.uint8, name)])(page) for name in ("fp8", "fp8_e5m2", "nvfp4")]
+    assert passed == [False, False, True]
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_the_checksum_sees_one_bit_and_rows_that_trade_places(offset):
+    weight = (
+        torch.randn(300 * 128 + offset, generator=torch.manual_seed(0)).bfloat16()[offset:].view(300, 128)
+    )
+    found = [checksum({"weight": weight})]
+    for row in (0, 150, 299):
+        weight.view(torch.int16)[row, 5] ^= 1
+        found.append(checksum({"weight": weight}))
+        weight[[row, 7]] = weight[[7, row]]
+        found.append(checksum({"weight": weight}))
+    assert len(set(found)) == len(found) and checksum({"weight": weight.clone()}) == found[-1]
+
+
+def test_only_the_releases_in_the_extras_are_accepted():
+    setup = configparser.ConfigParser()
+    setup.read(Path(__file__).parents[3] / "setup.cfg")
+    for engine, release in SUPPORTED.items():
+        assert setup["options.extras_require"][engine] == f"{engine}=={release}.*"
+    for engine, version in ("vllm", "0.35.1+cu129"), ("sglang", "1.0.1.post1"):
+        require_supported(engine, version)
+    for engine, version in ("vllm", "0.36.0"), ("vllm", "0.34.0"), ("sglang", "1.0.10"):
+        with pytest.raises(ValueError, match=f"{engine} {version} is not supported"):
+            require_supported(engine, version)

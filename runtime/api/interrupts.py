@@ -19,7 +19,7 @@ import os
 import signal
 import sys
 import threading
-from _signal import getsignal  # type: ignore[import-not-found]  # the public one takes 20 times as long
+from _signal import getsignal  # the public one takes 20 times as long
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, Self
 
 from kvtier.runtime.api.checks import Ints, check_integer, pack
@@ -30,6 +30,10 @@ class Lease(Pending[None]):
     _positions: Sequence[int] = ()
     _sets_committed = 0
     _renews = _has_committed = False
+
+    # The last table given to `save_from`, packed and as a set. Of a longer one, only the rest is checked.
+    _saved_table = b""
+    _saved_pages: set[int]
 
     def __init__(self, connection: Connection, number: int, tokens: bytes) -> None:
         super().__init__(connection)
@@ -140,14 +144,7 @@ class Lease(Pending[None]):
         self._check_mode(device_tier=True)
         if after is not None:
             check_event(after)
-        # Committed pages are final, and new ones were computed from them. So the tokens that stand for
-        # them matter no more, and only the last are looked at, to catch a mistake.
-        size = self._connection.page_size
-        start = max(0, self._committed // size * size - _RECHECKED_TOKENS)
-        data = pack(tokens, "tokens", start)
-        if start and not data:
-            data, start = pack(tokens, "tokens"), 0
-        self._connection.steps.run_soon(self._commit, data, start, after)
+        self._connection.steps.run_soon(self._commit, *self._pack_recent(tokens), after)
 
     def _commit(self, data: bytes, start: int, after: Any) -> None:
         count, more = self._extension(data, len(self.pages), start)
@@ -205,11 +202,15 @@ class Lease(Pending[None]):
         self._check_mode(device_tier=False)
         self._granted()
         check_event(after)
-        data = bytes(self._tokens) if tokens is None else pack(tokens, "tokens")
-        return self._connection.steps.run(self._save, self._engine_pages(pages), data, after)
+        data, start = (b"", len(self._tokens) // TOKEN_BYTES) if tokens is None else self._pack_recent(tokens)
+        return self._connection.steps.run(self._save, pack(pages, "pages"), data, start, after)
 
-    def _save(self, ids: bytes, data: bytes, after: Any) -> Transfer:
-        count, more = self._extension(data, len(ids) // 4)
+    def _save(self, ids: bytes, data: bytes, start: int, after: Any) -> Transfer:
+        count, more = self._extension(data, len(ids) // 4, start)
+        if not (self._saved_table and ids.startswith(self._saved_table)):
+            self._saved_table, self._saved_pages = b"", set()
+        self._saved_pages |= self._check_pages(ids[len(self._saved_table) :], self._saved_pages)
+        self._saved_table = ids
         transfer = self._begin_transfer(messages.SaveFrom, after, count, more, ids)
         self._committed = max(self._committed, count)
         self._extend(more)
@@ -288,10 +289,27 @@ class Lease(Pending[None]):
         return self._grant
 
     def _engine_pages(self, pages: Ints) -> bytes:
-        ids, count = page_ids(pack(pages, "pages")), self._connection.engine_pages
-        if ids and (min(ids) < 0 or max(ids) >= count or len(set(ids)) < len(ids)):
+        self._check_pages(ids := pack(pages, "pages"))
+        return ids
+
+    def _check_pages(self, ids: bytes, others: Set[int] = frozenset()) -> set[int]:
+        """Check that these are the engine's pages, and differ from each other and from `others`."""
+        pages, count = set(page_ids(ids)), self._connection.engine_pages
+        are_distinct = len(pages) == len(ids) // 4 and pages.isdisjoint(others)
+        if not are_distinct or (pages and (min(pages) < 0 or max(pages) >= count)):
             raise Misuse(f"pages must be distinct, and among the engine's {count}")
-        return ids.tobytes()
+        return pages
+
+    def _pack_recent(self, tokens: Ints) -> tuple[bytes, int]:
+        """Pack the tokens that are new or were given lately. Returns them with the position of the first.
+
+        Committed pages are final, and new ones were computed from them. So the tokens that stand for
+        them matter no more, and only the last are looked at, to catch a mistake.
+        """
+        size = self._connection.page_size
+        start = max(0, self._committed // size * size - _RECHECKED_TOKENS)
+        data = pack(tokens, "tokens", start)
+        return (data, start) if data or not start else (pack(tokens, "tokens"), 0)
 
     def _extension(self, data: bytes, pages: int, start: int = 0) -> tuple[int, bytes]:
         """The positions that some tokens cover, and the tokens among them that the cache has not seen.

@@ -21,6 +21,7 @@ _LINUX = sys.platform == "linux"
 _PROC = Path("/proc")
 _SYS = Path("/sys")
 _MADV_HUGEPAGE = 14
+_MADV_WIPEONFORK = 18
 _MADV_POPULATE_WRITE = 23
 _MPOL_PREFERRED = 1
 _SYS_MBIND = {"x86_64": 237, "aarch64": 235}
@@ -116,6 +117,8 @@ def map_resident(size_bytes: int, fd: int | None = None, numa_node: int | None =
     span = ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(size_bytes)
     if _LINUX:
         _libc.madvise(*span, _MADV_HUGEPAGE)  # A hint, which a kernel without huge pages refuses.
+        if fd is None:  # Or after a fork, the first write to each page would copy it, away from a GPU's DMA.
+            _libc.madvise(*span, _MADV_WIPEONFORK)
         if numa_node is not None:
             _prefer_node(span, numa_node)
     if not _LINUX or _libc.madvise(*span, _MADV_POPULATE_WRITE):  # Linux has had this since 5.14.

@@ -46,6 +46,18 @@ def test_each_tier_and_another_layout_give_the_state_back(tmp_path, make_cache, 
         assert_idle(cache)
 
 
+def test_a_checkpoint_cannot_be_read_once_its_lease_has_let_go_of_it(make_cache):
+    cache = make_cache(UNIFORM, "m")
+    serve(cache, A)
+    with cache.open(A) as lease:
+        lease.admit(len(A))
+        lease.wait()
+        assert lease.cached_tokens == 24 and lease.checkpoint_pages
+        lease.commit(A[:24])
+        with pytest.raises(ValueError, match="lies in"):
+            cache.read_state(lease.checkpoint_pages, 24)
+
+
 def test_checkpoints_can_be_asked_for_in_an_array(make_cache):
     with make_cache(UNIFORM, "m") as cache, cache.open(A, checkpoints=np.array([5, 8])) as lease:
         lease.admit(len(A))

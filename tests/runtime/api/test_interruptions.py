@@ -244,6 +244,8 @@ def test_a_forked_child_is_told_at_once_and_harms_nothing(make_cache):
                     call()
             with pytest.raises(CacheError, match="forked process"):
                 lease.commit(B)
+            if isinstance(cache, Cache) and sys.platform == "linux":
+                assert not cache.layers[0][0].numpy().any(), "it keeps no copy of the parent's pool"
             lease.close()
             cache.close()
             gc.collect()

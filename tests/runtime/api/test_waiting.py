@@ -11,6 +11,7 @@ import torch
 
 from kvtier.runtime import Cache, PoolFull
 from kvtier.runtime.api import pending
+from kvtier.runtime.operations import Drain
 from support.cluster import eventually, prompt
 from support.engine import PAGE, SPEC, assert_idle, config, forget, forward, serve
 
@@ -225,3 +226,40 @@ def test_a_long_prompt_is_committed_in_chunks_under_its_own_tokens(tmp_path, con
             lease.commit(container([-1, *tokens[1:]]))  # too far back to be read
         assert serve(cache, tokens) == (11996, 0, 0)
         assert cache.lookup([-1, *tokens[1:]])["device"] == 0
+
+
+def test_a_save_of_the_next_chunk_checks_only_what_is_new(tmp_path, monkeypatch):
+    tokens, checked = prompt(12000), []
+    parts = [[torch.zeros(3000, SPEC.heads, PAGE, 4) for _ in "kv"] for _ in range(SPEC.layers)]
+    settings = config(tmp_path, hicache_size="4MiB", hicache_storage_backend="none")
+    with Cache(SPEC, settings, model_id="model", tensors=parts, device_tier=False) as cache:
+        with cache.open(tokens[:9000]) as lease:
+            lease.admit()
+            lease.wait()
+            assert lease.save_from(range(2500), tokens[:10000]).wait() == 10000
+            for table in [*range(2999), 7], [*range(2999), 3000], [1, *range(1, 3000)]:
+                with pytest.raises(ValueError, match="distinct"):
+                    lease.save_from(table, tokens)
+            with pytest.raises(ValueError, match="differ"):
+                lease.save_from(range(3000), [*tokens[:9999], -1, *tokens[10000:]])
+            assert lease.save_from(range(2750), tokens[:11000]).wait() == 1000
+            check = lease._check_pages
+            monkeypatch.setattr(
+                lease, "_check_pages", lambda *given: checked.append(given[0]) or check(*given)
+            )
+            assert lease.save_from(range(3000), [None, *tokens[1:]]).wait() == 1000  # too far back to be read
+        assert checked == [array("i", range(2750, 3000)).tobytes()]
+        assert cache.lookup(tokens)["host"] == 11996
+
+
+def test_a_submitted_drain_waits_for_the_steps_before_it(make_cache):
+    cache, step = make_cache(), threading.Event()
+    with computed(cache, A) as lease:
+        lease.commit(A, after=step)
+    draining = cache.submit(Drain())
+    with pytest.raises(TimeoutError, match="has not come in"):
+        cache.drain(0.01)
+    assert not draining.ready
+    step.set()
+    assert draining.wait() == 0
+    assert make_cache().lookup(A)["storage"] == 16

@@ -1,4 +1,4 @@
-"""Connections to the file store's index, which also serve on a full disk."""
+"""Connections to the file store's index, which also work on a full disk."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kvtier.backends.file.locks import held
 T = TypeVar("T")
 
 LOCK_TIMEOUT_S = 10.0
-_WAIT_TO_BE_ALONE_S = 0.5
+_EXCLUSIVE_TIMEOUT_S = 0.5
 # A cache may lose its index to a power cut. Changes stay in memory until they are committed, by when a
 # clear has freed the room for them.
 _FOR_WRITING = "PRAGMA synchronous = OFF; PRAGMA cache_spill = OFF;"
@@ -22,18 +22,25 @@ _NO_ROOM = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE, sqlite3.SQLITE_IO
 
 
 class DiskFull(sqlite3.OperationalError):
+    """The disk has no room for a change, even without the write-ahead log."""
+
     sqlite_errorcode = sqlite3.SQLITE_FULL
 
 
 def error_code(error: Exception) -> int:
-    """0 for an error that Python raised, and not SQLite."""
+    """Return SQLite's code for an error, or 0 if Python raised it."""
     return int(getattr(error, "sqlite_errorcode", 0))
 
 
-class Connections:
-    """One that writes, and others that read, so that they wait neither for a writer nor for each other.
+def is_out_of_room(error: Exception) -> bool:
+    return error_code(error) in _NO_ROOM
 
-    Connections share a file that the first one makes. Without room for it, they take turns alone.
+
+class Connections:
+    """One connection that writes, and a pool of readers that wait neither for it nor for each other.
+
+    SQLite's connections share a `-shm` file that the first one creates. If the disk has no room for that
+    file, they take turns in exclusive mode, which does not need it.
     """
 
     def __init__(self, path: Path) -> None:
@@ -51,6 +58,7 @@ class Connections:
         return self._writer
 
     def limit_log(self, size_bytes: int) -> None:
+        """Keep the write-ahead log within about this size."""
         pages = size_bytes // 2 // 4096 + 1
         self._log_limits = f"PRAGMA wal_autocheckpoint = {pages}; PRAGMA journal_size_limit = {size_bytes};"
         if self._writer:
@@ -63,27 +71,30 @@ class Connections:
             try:
                 db = self._connect("PRAGMA schema_version")
             except sqlite3.OperationalError as error:
-                if error_code(error) not in _NO_ROOM:
+                if not is_out_of_room(error):
                     raise
-                with self._alone() as db:
+                with self._exclusive() as db:
                     return db.execute(query, parameters).fetchall()
         try:
             return db.execute(query, parameters).fetchall()
         finally:
             self._readers.append(db)
 
-    def insist(self, write: Callable[[sqlite3.Connection], T]) -> T:
-        """On a full disk, write in place of logging. Raises `DiskFull` if others have the index open."""
+    def write_even_if_full(self, write: Callable[[sqlite3.Connection], T]) -> T:
+        """Run `write`. On a full disk, run it again in exclusive mode and without the write-ahead log.
+
+        Raise `DiskFull` if that fails too, as it does while another process has the index open.
+        """
         with self.lock:
             try:
                 return write(self.writer)
             except sqlite3.OperationalError as error:
-                if error_code(error) not in _NO_ROOM:
+                if not is_out_of_room(error):
                     raise
             self._disconnect()
             self._writer = None
             try:
-                with self._alone() as db:
+                with self._exclusive() as db:
                     with suppress(sqlite3.OperationalError):  # No room to empty the log into the index.
                         db.execute("PRAGMA journal_mode = MEMORY")
                     try:
@@ -107,12 +118,12 @@ class Connections:
                 self._readers.pop().close()
 
     @contextmanager
-    def _alone(self) -> Iterator[sqlite3.Connection]:
-        """Two that tried this at once would each wait for the other, so they queue for a lock first."""
+    def _exclusive(self) -> Iterator[sqlite3.Connection]:
+        """Connect in exclusive mode. A lock comes first, or two processes would wait for each other."""
         script = f"PRAGMA locking_mode = EXCLUSIVE; {_FOR_WRITING}"
         with (
             held(self._path.with_name("alone.lock"), LOCK_TIMEOUT_S),
-            closing(self._connect(script, _WAIT_TO_BE_ALONE_S)) as db,
+            closing(self._connect(script, _EXCLUSIVE_TIMEOUT_S)) as db,
         ):
             yield db
 
@@ -122,6 +133,6 @@ class Connections:
         try:
             db.executescript(script)
         except BaseException:
-            db.close()  # Or its lock would keep others from being alone.
+            db.close()  # Otherwise its lock would keep others out of exclusive mode.
             raise
         return db

@@ -5,26 +5,18 @@ from __future__ import annotations
 import logging
 import os
 import sqlite3
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvtier.backends.base import tenant_of
-from kvtier.backends.file import tenants
-from kvtier.backends.file.connections import Connections, DiskFull
+from kvtier.backends.file import schema
+from kvtier.backends.file.connections import Connections, is_out_of_room
 from kvtier.backends.file.locks import is_writing
-from kvtier.backends.file.rows import (
-    FREE_SLOTS,
-    HAS_TABLE,
-    SCHEMA,
-    Records,
-    cost_of,
-    id_lists,
-    log_bytes,
-    unpack,
-)
+from kvtier.backends.file.rows import DIRTY_SLOTS, FREE_SLOTS, Records, cost_of, id_lists, log_bytes, unpack
+from kvtier.backends.file.tenants import TenantTotals
 from kvtier.backends.file.transaction import Reservation, Transaction
 from kvtier.backends.slots.files import Slot, SlotFiles
 
@@ -44,6 +36,8 @@ SELECT 1 FROM lengths WHERE slots IS NOT (SELECT max(number) + 1 FROM slots WHER
 
 
 class Index:
+    """One open index file. A store opens a new one if that file is deleted or damaged."""
+
     def __init__(self, folder: Path, files: SlotFiles) -> None:
         """The caller holds the setup lock, and calls `prepare` next."""
         self.folder = folder
@@ -58,15 +52,17 @@ class Index:
         self._inode = os.stat(self._path).st_ino
         self._connections = Connections(folder / INDEX_NAME)
         self._read = self._connections.read
+        self._is_upgraded = False
+        self._tenant_totals = TenantTotals(self._read)
 
     def prepare(self, capacity: int | None, default_capacity: int) -> int:
-        """Create or check the tables, and bring the slot files within the capacity, which it returns.
+        """Create, check or migrate the tables, shrink the slot files to the capacity, and return that.
 
         Without a `capacity`, the store keeps the one that it has.
         """
         if not self._read("SELECT 1 FROM sqlite_master"):
             self.files.trim({})  # Whatever a lost index held. The new one may need the room.
-            self._connections.writer.executescript(f"{SCHEMA} PRAGMA wal_checkpoint;")
+            self._upgrade()
         is_small = os.stat(self._path).st_size < _CHECKED_INDEX_BYTES
         if is_small and self._read("PRAGMA integrity_check(1)") != [("ok",)]:
             raise sqlite3.DatabaseError("the index fails its integrity check")
@@ -76,70 +72,68 @@ class Index:
         capacity = capacity or max(filter(lambda value: type(value) is int, stored), default=default_capacity)
         self._connections.limit_log(log_bytes(capacity))
         try:
+            self._upgrade()
             if stored != [capacity]:
-                self._connections.insist(partial(_set_capacity, capacity))
+                self._connections.write_even_if_full(partial(_set_capacity, capacity))
             while self.maintain(self._shrink):
                 pass
-        except DiskFull:
+        except sqlite3.OperationalError as error:
+            if not is_out_of_room(error):
+                raise
             logger.warning("The disk is full, so the store at %r is opened as it is", str(self.folder))
         return capacity
 
     def is_current(self) -> bool:
-        """False once the file has been deleted or replaced."""
+        """Return False once the file has been deleted or replaced."""
         try:
             return os.stat(self._path).st_ino == self._inode
         except (FileNotFoundError, NotADirectoryError):
             return False
 
     def find(self, pages: Sequence[int]) -> Records:
-        """The slots of these pages' stored keys."""
+        """Return the slots of these pages' stored keys."""
         found: Records = {}
         for marks, some in id_lists(pages):
             found.update(_written(self._read(f"{_PAGES} WHERE id IN ({marks})", some)))
         return found
 
     def scan(self) -> Iterator[tuple[str, Slot]]:
-        """Every stored key. No transaction stays open in between."""
+        """Yield every stored key with its slot. No transaction stays open in between."""
         last = -1
         while rows := self._read(f"{_PAGES} WHERE id > ? ORDER BY id LIMIT 64", [last]):
             last = rows[-1][0]
             yield from _written(rows).items()
 
-    def uses(self) -> Iterator[tuple[Records, int]]:
-        """Each page's slots, and its last use in nanoseconds. No transaction stays open in between."""
-        credited = "(SELECT at FROM uses WHERE id = pages.id)" if self._has("uses") else "NULL"
-        query = f"SELECT id, records, max(used, coalesce({credited}, 0)) FROM pages WHERE id > ? ORDER BY id"
-        last = -1
-        while rows := self._read(f"{query} LIMIT 1024", [last]):
+    def last_uses(self) -> Iterator[tuple[Records, int]]:
+        """Yield each page's slots and its last use in nanoseconds. No transaction stays open in between."""
+        query, last = "SELECT id, records, used - credit FROM pages WHERE id > ? ORDER BY id LIMIT 1024", -1
+        while rows := self._read_upgraded(query, [last]):
             last = rows[-1][0]
             yield from ((unpack(blob), used) for _, blob, used in rows)
 
     def note(self, key: str) -> bytes | None:
-        query = "SELECT CAST(note AS BLOB) FROM notes WHERE key = ?"
-        return next((note for (note,) in self._read(query, [key])), None) if self._has("notes") else None
+        rows = self._read_upgraded("SELECT CAST(note AS BLOB) FROM notes WHERE key = ?", [key])
+        return next((note for (note,) in rows), None)
 
-    def tenants_bytes(self) -> dict[str, int]:
-        return dict(self._read(tenants.TOTALS)) if self._has("tenants") else {}
+    def tenants_bytes(self) -> Mapping[str, int]:
+        return self._tenant_totals.refresh() if self._has_this_format() else {}
 
     def clear_tenant(self, prefix: str) -> None:
-        """In short steps, between which others write. Without a model in `prefix`, no byte stays behind."""
+        """Remove all of a tenant's pages, and overwrite their bytes and those of its evicted pages."""
+        self._in_steps(lambda transaction: transaction.clear_tenant_step(prefix))
+        self._in_steps(lambda transaction: transaction.space.erase_dirty())
+        self._connections.write_even_if_full(lambda db: db.executescript("PRAGMA wal_checkpoint(TRUNCATE)"))
 
-        def repeat(step: Callable[[Transaction, Any], Any], after: object) -> None:
-            while after is not None:
-                began_s = time.monotonic()
-                after = self.maintain(partial(step, after=after))  # type: ignore[call-arg]
-                time.sleep(0 if after is None else min(time.monotonic() - began_s, 0.1))
-
-        repeat(partial(Transaction.clear_some, prefix=prefix), -1)
-        if prefix == tenant_of(prefix):  # slots that it lost earlier have its bytes too
-            repeat(Transaction.erase_some, (0, -1))
-            self._connections.insist(lambda db: db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
-
-    def _has(self, table: str) -> bool:
-        return bool(self._read(HAS_TABLE, [table]))
+    def erase_expired(self, stop: threading.Event) -> None:
+        """Remove the expired pages, and overwrite every free slot that may hold a tenant's bytes."""
+        now_s = time.time()
+        if self._read_upgraded("SELECT 1 FROM tenants WHERE due_s <= ? LIMIT 1", [now_s]):
+            self._in_steps(lambda transaction: transaction.expire_step(now_s), stop)
+        if self._read_upgraded(f"SELECT 1 {DIRTY_SLOTS} LIMIT 1", []):
+            self._in_steps(lambda transaction: transaction.space.erase_dirty(), stop)
 
     def totals(self) -> tuple[int, int, int]:
-        """The capacity, the bytes used of it, and the number of values."""
+        """Return the capacity, the bytes used of it, and the number of values."""
         free = f"SELECT count(*) {FREE_SLOTS} AND length = lengths.length"
         rows = self._read(
             f"SELECT capacity, length, lengths.slots - ({free}) FROM store LEFT JOIN lengths", []
@@ -148,18 +142,18 @@ class Index:
         return rows[0][0], cost_of(filled), sum(filled.values())
 
     def change(self, action: Callable[[Transaction], T]) -> T:
-        """One transaction, which fails on a full disk."""
+        """Run `action` in one transaction, which fails on a full disk."""
         with self._connections.lock:
             return self._transact(action, self._connections.writer)
 
     def maintain(self, action: Callable[[Transaction], T]) -> T:
-        """One transaction that only removes things, which a full disk seldom stops. It may run twice."""
+        """Run a transaction that only removes things, even on a full disk. It may run twice."""
 
         def tidy_first(transaction: Transaction) -> T:
             transaction.release_abandoned(partial(is_writing, self.folder))
             return action(transaction)
 
-        return self._connections.insist(partial(self._transact, tidy_first))
+        return self._connections.write_even_if_full(partial(self._transact, tidy_first))
 
     def confirm(self, reservation: Reservation) -> list[str]:
         """Publish the slots that were reserved, and return their keys, less those cleared meanwhile."""
@@ -171,11 +165,43 @@ class Index:
 
     def compact(self) -> None:
         """Rewrite the index without the keys that it no longer has."""
-        self._connections.insist(lambda db: db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);"))
+        script = "UPDATE tenant_changes SET prefix = NULL; VACUUM; PRAGMA wal_checkpoint(TRUNCATE);"
+        self._connections.write_even_if_full(lambda db: db.executescript(script))
 
     def close(self) -> None:
         self._connections.close()
         self.files.close()
+
+    def _upgrade(self) -> None:
+        """Create or migrate the tables, unless they have this format already."""
+        if self._has_this_format():
+            return
+        with self._connections.lock:
+            db = self._connections.writer
+            db.execute("PRAGMA cache_spill = ON")  # A migration may rewrite more rows than fit in memory.
+            try:
+                with db:
+                    db.execute("BEGIN IMMEDIATE")
+                    schema.upgrade(db)
+            finally:
+                db.execute("PRAGMA cache_spill = OFF")
+            self._is_upgraded = True
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+    def _has_this_format(self) -> bool:
+        self._is_upgraded = self._is_upgraded or self._read("PRAGMA user_version") == [(schema.VERSION,)]
+        return self._is_upgraded
+
+    def _read_upgraded(self, query: str, parameters: Sequence[object]) -> list[Any]:
+        """Run a query that needs this format. It finds nothing while a full disk delays the migration."""
+        return self._read(query, parameters) if self._has_this_format() else []
+
+    def _in_steps(self, step: Callable[[Transaction], bool], stop: threading.Event | None = None) -> None:
+        """Repeat a transaction while it returns True, with pauses in which other processes can write."""
+        began_s = time.monotonic()
+        while not (stop and stop.is_set()) and self.maintain(step):
+            time.sleep(min(time.monotonic() - began_s, 0.1))
+            began_s = time.monotonic()
 
     def _shrink(self, transaction: Transaction) -> bool:
         if not (has_more := transaction.shrink()):
@@ -185,9 +211,11 @@ class Index:
     def _transact(self, action: Callable[[Transaction], T], db: sqlite3.Connection) -> T:
         with db:
             db.execute("BEGIN IMMEDIATE")
+            if not self._is_upgraded:  # The disk was too full for that when the store was opened.
+                schema.upgrade(db)
             transaction = Transaction(db, self.files)
             result = action(transaction)
-            transaction.space.save()
+            transaction.save()
         return result
 
 
@@ -197,7 +225,7 @@ def _set_capacity(capacity: int, db: sqlite3.Connection) -> None:
 
 
 def _written(rows: Sequence[Any]) -> Records:
-    """The records of these rows of `_PAGES`, less those that are still being written."""
+    """Return the records of these rows of `_PAGES`, less those that are still being written."""
     records: Records = {}
     for _, blob, _ in rows:
         records.update(unpack(blob))

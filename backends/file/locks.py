@@ -14,7 +14,7 @@ from kvtier.backends.base import BackendError
 
 
 @contextmanager
-def _try_lock(path: Path) -> Iterator[bool]:
+def _try_lock(path: Path | str) -> Iterator[bool]:
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         try:
@@ -30,6 +30,7 @@ def _try_lock(path: Path) -> Iterator[bool]:
 
 @contextmanager
 def held(path: Path, timeout_s: float) -> Iterator[None]:
+    """Hold the lock at `path`, after waiting up to `timeout_s` for it."""
     deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
         with _try_lock(path) as locked:
@@ -42,14 +43,15 @@ def held(path: Path, timeout_s: float) -> Iterator[None]:
 
 @contextmanager
 def writer_number(folder: Path) -> Iterator[int]:
-    """A number that no other put has. Slots reserved under it are safe for as long as it is held."""
+    """Hold a number that no other put has. Slots reserved under it stay reserved while it is held."""
     for number in itertools.count():
-        with _try_lock(folder / f"writer-{number}.lock") as locked:
+        with _try_lock(f"{folder}/writer-{number}.lock") as locked:
             if locked:
                 yield number
                 return
 
 
 def is_writing(folder: Path, number: int) -> bool:
-    with _try_lock(folder / f"writer-{number}.lock") as locked:
+    """Return whether a put of any process holds this writer number."""
+    with _try_lock(f"{folder}/writer-{number}.lock") as locked:
         return not locked

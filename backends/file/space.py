@@ -1,4 +1,4 @@
-"""Which of the file store's slots exist, and which page owns each, during one transaction.
+"""Allocates the file store's slots to pages, during one transaction.
 
 The slot files grow only into slots that are committed here, and shrink before the commit that forgets
 slots. So a crash at any point leaves them within the capacity.
@@ -8,20 +8,29 @@ from __future__ import annotations
 
 import sqlite3
 
-from kvtier.backends.file.rows import FREE_SLOTS, cost_of, slot_cost, slots_budget
+from kvtier.backends.file.rows import DIRTY_SLOTS, FREE_SLOTS, cost_of, slot_cost, slots_budget
 from kvtier.backends.slots.files import SlotFiles
 
+_ERASE_STEP_BYTES = 16 << 20
+_SAVE_SLOT = """
+INSERT INTO slots VALUES (?1, ?2, ?3, ?4)
+ON CONFLICT (length, number) DO UPDATE SET page = ?3, dirty = dirty OR ?4"""
 
-class Space:
-    """Changes gather here until `save`, so that a slot that passes from page to page is one update."""
+
+class SlotAllocator:
+    """Hands out and takes back slots. Changes are buffered, so a slot that changes pages is one update."""
 
     def __init__(self, db: sqlite3.Connection, files: SlotFiles) -> None:
         self._db = db
         self._files = files
         self.budget_bytes = slots_budget(db.execute("SELECT capacity FROM store").fetchone()[0])
         self.counts: dict[int, int] = dict(db.execute("SELECT length, slots FROM lengths"))
+        """The number of slots, free or not, of each value length."""
+        self.size_bytes = cost_of(self.counts)
+        """The disk space of all those slots."""
         self._saved_counts = dict(self.counts)
         self._owners: dict[tuple[int, int], int | None] = {}
+        self._dirtied: set[tuple[int, int]] = set()
         self._free: dict[int, list[int]] = {}
         self._all_free_known: set[int] = set()
         self._has_shrunk = False
@@ -35,16 +44,19 @@ class Space:
                 self._all_free_known.add(length)
         return bool(self._free.get(length))
 
-    def take(self, length: int, page: int) -> int | None:
-        """A free slot's number, or a new one's if the capacity allows."""
+    def take(self, length: int, page: int, for_tenant: bool) -> int | None:
+        """Give the page a free slot, or a new one if the capacity allows, and return its number."""
         if self.has_free(length):
             number = self._free[length].pop()
-        elif cost_of(self.counts) + slot_cost(length) <= self.budget_bytes:
+        elif self.size_bytes + slot_cost(length) <= self.budget_bytes:
             number = self.counts.get(length, 0)
             self.counts[length] = number + 1
+            self.size_bytes += slot_cost(length)
         else:
             return None
         self._owners[length, number] = page
+        if for_tenant:
+            self._dirtied.add((length, number))
         return number
 
     def release(self, length: int, number: int) -> None:
@@ -52,6 +64,7 @@ class Space:
         self._free.setdefault(length, []).append(number)
 
     def owner_of_last(self, length: int) -> int | None:
+        """Return the page that has the last slot of this length, or None if that slot is free."""
         self._save_owners()
         query = "SELECT page FROM slots WHERE length = ? AND number = ?"
         row = self._db.execute(query, [length, self.counts[length] - 1]).fetchone()
@@ -61,6 +74,7 @@ class Space:
         return owner
 
     def drop_free_tail(self, length: int) -> None:
+        """Remove the free slots at the end of this length's files. `save` truncates the files."""
         self._save_owners()
         query = (
             "SELECT number + 1 FROM slots WHERE length = ? AND page IS NOT NULL ORDER BY number DESC LIMIT 1"
@@ -69,12 +83,25 @@ class Space:
         self._db.execute("DELETE FROM slots WHERE length = ? AND number >= ?", [length, count])
         self._free[length] = [number for number in self._free.get(length, []) if number < count]
         self.counts[length] = count
+        self.size_bytes = cost_of(self.counts)
         self._has_shrunk = True
 
     def filled_bytes(self) -> int:
+        """Return the disk space of the slots that are not free."""
         self._save_owners()
         free = f"SELECT length, count(*) {FREE_SLOTS} GROUP BY 1"
-        return cost_of(self.counts) - cost_of(dict(self._db.execute(free)))
+        return self.size_bytes - cost_of(dict(self._db.execute(free)))
+
+    def erase_dirty(self) -> bool:
+        """Overwrite some of the free slots that may hold a tenant's bytes. Return whether there were any."""
+        erased, size_bytes = [], 0
+        for length, number in self._db.execute(f"SELECT length, number {DIRTY_SLOTS} LIMIT 512").fetchall():
+            if size_bytes < _ERASE_STEP_BYTES:
+                self._files.erase((length, number, 0))
+                erased.append((length, number))
+                size_bytes += length
+        self._db.executemany("UPDATE slots SET dirty = 0 WHERE length = ? AND number = ?", erased)
+        return bool(erased)
 
     def save(self) -> None:
         self._save_owners()
@@ -87,8 +114,6 @@ class Space:
 
     def _save_owners(self) -> None:
         if self._owners:
-            upsert = (
-                "INSERT INTO slots VALUES (?, ?, ?3) ON CONFLICT (length, number) DO UPDATE SET page = ?3"
-            )
-            self._db.executemany(upsert, [(*slot, page) for slot, page in self._owners.items()])
+            rows = [(*slot, page, int(slot in self._dirtied)) for slot, page in self._owners.items()]
+            self._db.executemany(_SAVE_SLOT, rows)
             self._owners.clear()

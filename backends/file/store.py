@@ -8,6 +8,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -31,9 +32,11 @@ T = TypeVar("T")
 
 _MAX_DEFAULT_CAPACITY = 10 << 30
 _WAIT_FOR_WRITER_S = 2.0
-_FULL = 0.9  # Evicting for values of another length leaves some slack.
+_FULL = 0.9  # The share in use from which the store counts as full. Eviction leaves some slack.
+_EXPIRY_INTERVAL_S = 1.0
+_MIGRATED_BYTES_PER_S = 4 << 20  # A low estimate, for the time to wait while another process migrates.
 # These errors come from the index's surroundings. Any other means that its content is damaged.
-_PASSING_ERRORS = {
+_TRANSIENT_ERRORS = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_CANTOPEN,
     sqlite3.SQLITE_FULL,
@@ -46,6 +49,8 @@ _INDEX_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)  # SQLite's message 
 
 
 class FileOptions(Options):
+    """The options of the `file` backend, and of a `local` store."""
+
     path: Folder | None = None
     capacity: Bytes | None = None
 
@@ -53,11 +58,14 @@ class FileOptions(Options):
         return self.path or default_path()
 
     def check(self, context: Context) -> None:
+        """Refuse a capacity that cannot hold one page."""
         if self.capacity:
             check_capacity(self.capacity, slots_budget(self.capacity), context, slot_cost)
 
 
 class FileStore(Backend):
+    """The `file` backend. It evicts the least recently used leaves, and erases tenants' expired pages."""
+
     wants_ancestors = takes_credit = clears_across_tenants = True
     # Each call has a fixed cost in the index. Reads are cut finer, to spread a chain over the threads.
     batch_bytes = 32 << 20
@@ -72,7 +80,9 @@ class FileStore(Backend):
         self._capacity = 0  # The last one seen, for an index that has to be made again.
         self._open_lock = threading.Lock()
         self._closed = False
-        self._uses = RecentUses[int](self._note_uses)
+        self._closing = threading.Event()
+        self._uses = RecentUses[int](self._record_uses)
+        self._ttls_s: Mapping[str, float | None] = {}
         try:
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._index = self._open_index(parsed.capacity, None)
@@ -82,6 +92,8 @@ class FileStore(Backend):
             check_capacity(self._capacity, slots_budget(self._capacity), context, slot_cost)
         except BackendError as error:
             logger.warning("The store at %r will stay empty: %s", str(self._path), error)
+        self._expiry = threading.Thread(target=self._expire_until_closed, name="kvtier-expiry", daemon=True)
+        self._expiry.start()
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         found = self._run(Index.find, page_ids(keys))
@@ -116,7 +128,7 @@ class FileStore(Backend):
         return [value.key in stored for value in values]
 
     def clear(self, prefix: str) -> None:
-        if tenant_of(prefix):
+        if prefix and prefix == tenant_of(prefix):
             return self._run(Index.clear_tenant, prefix)
         self._run(Index.maintain, lambda transaction: transaction.clear(prefix))
         self.eviction_age_s = None
@@ -130,8 +142,11 @@ class FileStore(Backend):
             "records": records,
         }
 
-    def tenants_bytes(self) -> dict[str, int]:
+    def tenants_bytes(self) -> Mapping[str, int]:
         return self._run(Index.tenants_bytes)
+
+    def set_tenant_ttls(self, ttls_s: Mapping[str, float | None]) -> None:
+        self._ttls_s = ttls_s
 
     def put_note(self, key: str, note: bytes) -> None:
         self._run(Index.change, lambda transaction: transaction.put_note(key, note))
@@ -141,7 +156,7 @@ class FileStore(Backend):
 
     def list_values(self, prefix: str) -> Iterator[Stored]:
         try:
-            for records, used_ns in self._run(Index.uses):
+            for records, used_ns in self._run(Index.last_uses):
                 for key, slot in records.items():
                     if key.startswith(prefix):
                         yield Stored(key, slot_cost(slot[0]), used_ns / 1e9)
@@ -149,6 +164,8 @@ class FileStore(Backend):
             raise BackendError(self._failure(error)) from None
 
     def close(self) -> None:
+        self._closing.set()
+        self._expiry.join()
         self._uses.close()
         with self._open_lock:
             self._closed = True
@@ -159,14 +176,30 @@ class FileStore(Backend):
         self._run(_erase)
 
     def verify(self, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
-        """Read every value and drop those that fail. Returns how many were good, and how many dropped."""
+        """Read every value and drop those that fail. Return how many were good, and how many dropped."""
         return self._run(_verify, is_good)
 
     def _slot_files(self, folder: Path) -> SlotFiles:
         return SlotFiles(folder)
 
-    def _note_uses(self, uses: Mapping[int, Use]) -> None:
-        self._run(Index.change, lambda transaction: transaction.note_uses(uses))
+    def _record_uses(self, uses: Mapping[int, Use]) -> None:
+        self._run(Index.change, lambda transaction: transaction.record_uses(uses))
+
+    def _expire_until_closed(self) -> None:
+        """Erase expired pages. The TTLs are in the index, so this covers other processes' tenants too."""
+        saved_ttls_s: Mapping[str, float | None] = {}
+        while not self._closing.wait(_EXPIRY_INTERVAL_S):
+            try:
+                if (
+                    not self._index.is_current()
+                ):  # A store that was deleted is made again only when it is used.
+                    continue
+                if (ttls_s := self._ttls_s) and ttls_s is not saved_ttls_s:
+                    self._run(Index.maintain, partial(Transaction.set_ttls, ttls_s=ttls_s))
+                    saved_ttls_s = ttls_s
+                self._run(Index.erase_expired, self._closing)
+            except (BackendError, OSError) as error:
+                logger.debug("Expired pages could not be erased, which will be tried again: %s", error)
 
     def _put(self, index: Index, values: Sequence[Put], ancestors: Sequence[str]) -> set[str]:
         """Reserve slots in one transaction, fill them outside any lock, and confirm them in another."""
@@ -176,10 +209,11 @@ class FileStore(Backend):
         deadline = time.monotonic() + _WAIT_FOR_WRITER_S
 
         def reserve(transaction: Transaction) -> Reservation:
-            transaction.note_uses(self._uses.take())
+            transaction.record_uses(self._uses.take())
             # Slots under this put's number are left from an earlier one.
             transaction.release_abandoned(lambda other: other != writer and is_writing(index.folder, other))
-            reservation, space = transaction.reserve(chain, writer), transaction.space
+            reservation = transaction.reserve(chain, writer, self._ttls_s.get(chain.tenant))
+            space = transaction.space
             if transaction.evicted_values:
                 self.evicted_values += transaction.evicted_values
                 self.eviction_age_s = max(0, time.time_ns() - transaction.evicted_use_ns) / 1e9
@@ -219,6 +253,7 @@ class FileStore(Backend):
             raise BackendError(self._failure(error)) from None
 
     def _reopen(self, old: Index, damaged: bool) -> Index:
+        """Replace the index `old`, unless another thread has already done so."""
         with self._open_lock:
             if self._closed:
                 raise BackendError("the store is closed")
@@ -230,9 +265,13 @@ class FileStore(Backend):
             return self._index
 
     def _open_index(self, requested: int | None, damaged: Index | None) -> Index:
+        """Open the index, with the `requested` capacity if there is one. A damaged index is started anew."""
         folder = claim_folder(self._path, "file")
         default = min(shutil.disk_usage(folder).free // 10 + 1, _MAX_DEFAULT_CAPACITY)
-        with held(folder / "setup.lock", 3 * LOCK_TIMEOUT_S):
+        timeout_s = 3 * LOCK_TIMEOUT_S
+        with suppress(FileNotFoundError):
+            timeout_s += (folder / INDEX_NAME).stat().st_size / _MIGRATED_BYTES_PER_S
+        with held(folder / "setup.lock", timeout_s):
             if damaged is None or not damaged.is_current():
                 index = Index(folder, self._slot_files(folder))
                 try:
@@ -256,11 +295,12 @@ class FileStore(Backend):
 
 
 def _is_damage(error: Exception) -> bool:
+    """Return whether this error means that the index's content is damaged."""
     if isinstance(error, sqlite3.ProgrammingError):
         return False
     code = error_code(error)
     # A log that was cut short or deleted under open connections reads as this I/O error for good.
-    return code == sqlite3.SQLITE_IOERR_SHORT_READ or code & 0xFF not in _PASSING_ERRORS
+    return code == sqlite3.SQLITE_IOERR_SHORT_READ or code & 0xFF not in _TRANSIENT_ERRORS
 
 
 def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:

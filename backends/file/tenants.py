@@ -1,51 +1,72 @@
-"""Side tables of the file store's index: which pages are a tenant's, and their bytes.
-
-Triggers keep the totals, so they stay right when the first release evicts from the same store.
-"""
+"""The `tenants` table of the file store's index: each tenant's bytes, and when its oldest page expires."""
 
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from kvtier.backends.file.rows import HAS_TABLE
-
-_SCHEMA = (
-    "CREATE TABLE IF NOT EXISTS tenants (id INTEGER PRIMARY KEY, prefix TEXT UNIQUE, bytes INTEGER)",
-    "CREATE TABLE IF NOT EXISTS owned (id INTEGER PRIMARY KEY, tenant INTEGER, bytes INTEGER)",
-    "CREATE INDEX IF NOT EXISTS by_tenant ON owned (tenant)",
-    "CREATE TRIGGER IF NOT EXISTS disowned AFTER DELETE ON pages "
-    "BEGIN DELETE FROM owned WHERE id = old.id; END",
-    "CREATE TRIGGER IF NOT EXISTS charged AFTER INSERT ON owned "
-    "BEGIN UPDATE tenants SET bytes = bytes + new.bytes WHERE id = new.tenant; END",
-    "CREATE TRIGGER IF NOT EXISTS credited AFTER DELETE ON owned "
-    "BEGIN UPDATE tenants SET bytes = bytes - old.bytes WHERE id = old.tenant; END",
+_KEPT_CHANGES = 1024
+_OLDEST_PAGE = "(SELECT min(born_s) FROM pages WHERE tenant = tenants.id)"
+_ADD_BYTES = f"UPDATE tenants SET bytes = bytes + ?2, due_s = ttl_s + {_OLDEST_PAGE} WHERE prefix = ?1"
+_DROP_IF_EMPTY = f"DELETE FROM tenants WHERE prefix = ? AND {_OLDEST_PAGE} IS NULL"
+_SET_TTL = f"UPDATE tenants SET ttl_s = ?2, due_s = ?2 + {_OLDEST_PAGE} WHERE prefix = ?1 AND ttl_s IS NOT ?2"
+_CHANGES = (
+    "SELECT number, prefix, bytes FROM tenant_changes LEFT JOIN tenants USING (prefix) WHERE number > ?"
 )
-LEAVES = """
-SELECT id, used FROM pages INDEXED BY leaves
-WHERE leaf AND (SELECT tenant FROM owned WHERE id = pages.id) = ? ORDER BY used, position DESC"""
-TOTALS = "SELECT prefix, bytes FROM tenants WHERE bytes"
 
 
-def account(db: sqlite3.Connection, prefix: str) -> tuple[int, int]:
-    """A tenant's number, and the bytes that it has."""
-    if not db.execute(HAS_TABLE, ["credited"]).fetchall():
-        for statement in _SCHEMA:
-            db.execute(statement)
-    db.execute("INSERT OR IGNORE INTO tenants VALUES (NULL, ?, 0)", [prefix])
-    number, size_bytes = db.execute("SELECT id, bytes FROM tenants WHERE prefix = ?", [prefix]).fetchone()
-    return number, size_bytes
+class TenantAccounts:
+    """One transaction's changes to the tenants' rows. A tenant is named by the prefix of its keys."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self.added_bytes: dict[str, int] = defaultdict(int)
+        """What each tenant has gained or lost since the transaction began. `save` writes it."""
+
+    def open(self, prefix: str, ttl_s: float | None) -> tuple[int, int]:
+        """Return a tenant's id and its stored bytes, and add its row if it has none."""
+        self.added_bytes[prefix] += 0  # So that `save` drops the row again if the tenant stores nothing.
+        query = "SELECT id, bytes, ttl_s FROM tenants WHERE prefix = ?"
+        if (row := self._db.execute(query, [prefix]).fetchone()) is None:
+            self._db.execute("INSERT INTO tenants VALUES (NULL, ?, 0, ?, NULL)", [prefix, ttl_s])
+            return self.open(prefix, ttl_s)
+        if row[2] != ttl_s:
+            self.set_ttls({prefix: ttl_s})
+        return row[0], row[1] + self.added_bytes[prefix]
+
+    def set_ttls(self, ttls_s: Mapping[str, float | None]) -> None:
+        self._db.executemany(_SET_TTL, ttls_s.items())
+
+    def save(self) -> None:
+        """Write the totals, and drop the row of each tenant that has no page left."""
+        for prefix, added_bytes in self.added_bytes.items():
+            self._db.execute(_ADD_BYTES, [prefix, added_bytes])
+            if added_bytes <= 0:
+                self._db.execute(_DROP_IF_EMPTY, [prefix])
+            if added_bytes:
+                number = self._db.execute("INSERT INTO tenant_changes VALUES (NULL, ?)", [prefix]).lastrowid
+                self._db.execute("DELETE FROM tenant_changes WHERE number <= ? - ?", [number, _KEPT_CHANGES])
 
 
-def charge(db: sqlite3.Connection, tenant: int, pages: Iterable[tuple[int, int]]) -> None:
-    """Each page now has so many bytes."""
-    rows = [(page, tenant, size_bytes) for page, size_bytes in pages]
-    db.executemany("DELETE FROM owned WHERE id = ?", [row[:1] for row in rows])
-    db.executemany("INSERT INTO owned VALUES (?, ?, ?)", rows)
+class TenantTotals:
+    """A copy of every tenant's bytes. Refreshing it reads only the tenants that have changed."""
 
+    def __init__(self, read: Callable[[str, Sequence[object]], list[Any]]) -> None:
+        self._read = read
+        self._bytes: dict[str, int] = {}
+        self._last_change = -1
 
-def pages_of(db: sqlite3.Connection, prefix: str, after: int, count: int) -> list[int]:
-    if not db.execute(HAS_TABLE, ["owned"]).fetchall():
-        return []
-    query = "SELECT id FROM owned WHERE tenant = (SELECT id FROM tenants WHERE prefix = ?) AND id > ?"
-    return [page for (page,) in db.execute(f"{query} ORDER BY id LIMIT ?", [prefix, after, count])]
+    def refresh(self) -> Mapping[str, int]:
+        changes = self._read(f"{_CHANGES} ORDER BY number", [self._last_change])
+        has_missed_some = changes and (changes[0][0] != self._last_change + 1 or changes[0][1] is None)
+        if has_missed_some or self._last_change < 0:
+            self._bytes = dict(self._read("SELECT prefix, bytes FROM tenants", []))
+        else:
+            for _, prefix, size_bytes in changes:
+                self._bytes[prefix] = size_bytes or 0
+                if not size_bytes:
+                    del self._bytes[prefix]
+        self._last_change = changes[-1][0] if changes else max(0, self._last_change)
+        return self._bytes

@@ -13,88 +13,81 @@ from dataclasses import dataclass, field
 
 from kvtier.backends.base import prefix_pattern, tenant_of
 from kvtier.backends.buffers import length_of
-from kvtier.backends.file import tenants
-from kvtier.backends.file.rows import (
-    CREDITS,
-    FREE_SLOTS,
-    HAS_TABLE,
-    NOTES,
-    Records,
-    cost_of,
-    id_lists,
-    pack,
-    page_id,
-    slot_cost,
-    unpack,
-)
-from kvtier.backends.file.space import Space
+from kvtier.backends.file.rows import Records, id_lists, pack, page_id, slot_cost, unpack
+from kvtier.backends.file.space import SlotAllocator
+from kvtier.backends.file.tenants import TenantAccounts
 from kvtier.backends.slots.files import Slot, SlotFiles, new_stamp
 from kvtier.backends.slots.pages import Chain, Page, page_of
 from kvtier.backends.slots.uses import Use
 
-_SHRINK_STEP_BYTES, _ERASE_STEP_BYTES = 64 << 20, 16 << 20
-_PAGES_AT_ONCE = 512
+_SHRINK_STEP_BYTES = 64 << 20
+_PAGES_PER_STEP = 512
 _SAVE_PAGE = """
 INSERT INTO pages
-VALUES (?1, ?2, ?3, ?4, NOT EXISTS (SELECT 1 FROM pages WHERE parent = ?1 AND position > ?3), ?5)
-ON CONFLICT (id) DO UPDATE SET used = ?4, records = ?5"""
-# Notes stay within the room that the capacity has for the index. The large and the old go first.
+VALUES (?1, ?2, ?3, ?6, NOT EXISTS (SELECT 1 FROM pages WHERE parent = ?1 AND position > ?3), ?5, ?7, ?8, ?4)
+ON CONFLICT (id) DO UPDATE SET used = ?6, credit = ?7, records = ?5, born_s = coalesce(?4, born_s)"""
+_TENANT_PAGES = "SELECT pages.id FROM tenants CROSS JOIN pages ON tenant = tenants.id"
+# Notes stay within the room that the capacity has for the index. Large notes go first, then old ones.
 _TRIM_NOTES = """
 DELETE FROM notes WHERE rowid IN (SELECT id FROM (
     SELECT rowid AS id, sum(length(note) + 128) OVER (ORDER BY length(note) > 1024, rowid DESC) AS bytes
     FROM notes) WHERE bytes > 131072)"""
 _LEAVES = "SELECT id, used FROM pages INDEXED BY leaves WHERE leaf ORDER BY used, position DESC"
+_TENANT_LEAVES = """
+SELECT id, used FROM pages INDEXED BY tenant_leaves WHERE leaf AND tenant = ? ORDER BY used, position DESC"""
 # A leaf, and then each parent that would be a leaf without it, if that was last used no later than ?2.
 _TAIL = """
 WITH RECURSIVE tail AS (
-    SELECT id, parent, position, used, records FROM pages WHERE id = ?1
+    SELECT id, parent, position, used, records, tenant FROM pages WHERE id = ?1
     UNION ALL
-    SELECT up.id, up.parent, up.position, up.used, up.records
+    SELECT up.id, up.parent, up.position, up.used, up.records, up.tenant
     FROM tail JOIN pages AS up ON up.id = tail.parent
     WHERE up.position < tail.position AND up.used <= ?2 AND NOT EXISTS (
         SELECT 1 FROM pages WHERE parent = up.id AND position > up.position AND id != tail.id))
-SELECT id, position, used, records FROM tail"""
+SELECT id, position, used, records, tenant FROM tail"""
 
-Spared = Callable[[int, int], bool]
-"""Whether the page with this id and position must stay."""
+IsProtected = Callable[[int, int], bool]
+"""Says whether the page with this id and position must not be evicted."""
 
 
 @dataclass
 class Reservation:
-    """What became of each key of a put. A key that is in neither collection is not stored."""
+    """The slots that a put may write. A key that is neither in `slots` nor `settled` is not stored."""
 
     stamp: int = field(default_factory=new_stamp)
     slots: dict[str, Slot] = field(default_factory=dict)
     settled: set[str] = field(default_factory=set)
-    """Keys that are there already, or that would be the first to be evicted."""
+    """Keys that need no write: they are stored already, or would be the first to be evicted."""
     delayed: bool = False
     """Another put is in the way of some keys, so asking again soon may help."""
 
 
 class Transaction:
+    """One write transaction on the index. The caller begins it, calls `save`, and commits it."""
+
     def __init__(self, db: sqlite3.Connection, files: SlotFiles) -> None:
         self._db = db
         self._files = files
-        self.space = Space(db, files)
+        self.space = SlotAllocator(db, files)
+        self.tenants = TenantAccounts(db)
         self._writers: dict[int, int] = dict(db.execute("SELECT stamp, writer FROM puts"))
         self._pages: dict[int, Records] = {}
         self.evicted_values = 0
         self.evicted_use_ns = 0
-        """The latest use, with its credit, of a page that it has evicted."""
+        """The latest last use, with its credit, among the pages that it has evicted."""
 
-    def note_uses(self, uses: Mapping[int, Use]) -> None:
-        update = "UPDATE pages SET used = ?2 + ?3 WHERE id = ?1 AND used < ?2"
+    def save(self) -> None:
+        self.tenants.save()
+        self.space.save()
+
+    def record_uses(self, uses: Mapping[int, Use]) -> None:
+        update = "UPDATE pages SET used = ?2 + ?3, credit = ?3 WHERE id = ?1 AND used < ?2"
         self._db.executemany(update, [(page, *use) for page, use in uses.items()])
-        self._note_credited([(page, use.at_ns) for page, use in uses.items() if use.credit_ns])
 
-    def _note_credited(self, uses: Sequence[tuple[int, int]]) -> None:
-        if uses:
-            for statement in CREDITS:
-                self._db.execute(statement)
-            self._db.executemany("REPLACE INTO uses SELECT id, ?2 FROM pages WHERE id = ?1", uses)
+    def set_ttls(self, ttls_s: Mapping[str, float | None]) -> None:
+        self.tenants.set_ttls(ttls_s)
 
     def put_note(self, key: str, note: bytes) -> None:
-        self._db.execute(NOTES)
         self._db.execute("REPLACE INTO notes VALUES (?, ?)", [key, note])
         self._db.execute(_TRIM_NOTES)
 
@@ -106,61 +99,68 @@ class Transaction:
                     if not self.forget(key, slot):
                         self.space.release(*slot[:2])
 
-    def reserve(self, chain: Chain, writer: int) -> Reservation:
-        """Find slots for the keys that need one, evicting as needed."""
+    def reserve(self, chain: Chain, writer: int, ttl_s: float | None) -> Reservation:
+        """Find slots for the keys that need one, evicting as needed. `ttl_s` is the chain's tenant's."""
         reservation, pages = Reservation(), chain.pages
         self._writers[reservation.stamp] = writer
         ids = {name: page_id(name) for page in pages for name in (page.name, page.parent) if name is not None}
         own = set(ids.values())
         self._load(own)
-        # A gap in the chain leaves an earlier page as a leaf.
+        # If the chain has a gap, one of its earlier pages is a leaf, and must be protected too.
         has_gap = bool(pages and pages[0].parent and not self._pages[ids[pages[0].parent]])
 
-        def spared(page: int, position: int) -> bool:
+        def is_protected(page: int, position: int) -> bool:
             name = chain.ancestor(position) if has_gap else None
             return page in own or (name is not None and page_id(name) == page)
 
         now, rows = time.time_ns(), []
-        needs = [self._needs(page, ids[page.name], reservation) for page in pages]
+        needs = [self._missing_lengths(page, ids[page.name], reservation) for page in pages]
         costs = [sum(map(slot_cost, lengths.values())) for lengths in needs]
         if max(costs, default=0) > self.space.budget_bytes:
             return reservation
-        tenant, owned_bytes = tenants.account(self._db, chain.tenant) if chain.tenant else (0, 0)
+        tenant, owned_bytes = self.tenants.open(chain.tenant, ttl_s) if chain.tenant else (None, 0)
         if chain.tenant_capacity_bytes:
-            fitting = self._fit(tenant, chain.tenant_capacity_bytes - owned_bytes, costs, spared)
+            fitting = self._fit_tenant(tenant, chain.tenant_capacity_bytes - owned_bytes, costs, is_protected)
             reservation.settled.update(key for later in pages[fitting:] for key in later.values)
             pages, costs = pages[:fitting], costs[:fitting]
+        born_s = (chain.born_unix_s or now / 1e9) if tenant else None
         for index, page in enumerate(pages):
-            has_room = self._reserve_page(needs[index], ids[page.name], costs[index:], spared, reservation)
-            if self._pages[ids[page.name]]:
+            owner = ids[page.name]
+            has_room = self._reserve_page(
+                needs[index], owner, chain.tenant, costs[index:], is_protected, reservation
+            )
+            if self._pages[owner]:
                 parent = None if page.parent is None else ids[page.parent]
-                rows.append((ids[page.name], parent, page.position))
+                is_written = has_room and costs[index]  # Otherwise the page keeps its age.
+                rows.append((owner, parent, page.position, born_s if is_written else None))
             if not has_room:
                 if not reservation.delayed:  # The chain is longer than the store, which is no fault.
                     reservation.settled.update(key for later in pages[index:] for key in later.values)
                 break
         # Children first, so that their parents never enter the index of leaves.
-        used = now + int(chain.credit_s * 1e9)
-        self._db.executemany(_SAVE_PAGE, [(*row, used, pack(self._pages[row[0]])) for row in reversed(rows)])
-        self._note_credited([(row[0], now) for row in rows if used != now])
-        if tenant:
-            sizes = [sum(slot_cost(slot[0]) for slot in self._pages[row[0]].values()) for row in rows]
-            tenants.charge(self._db, tenant, zip((row[0] for row in rows), sizes, strict=True))
+        credit = int(chain.credit_s * 1e9)
+        saved = [(*row, pack(self._pages[row[0]]), now + credit, credit, tenant) for row in reversed(rows)]
+        self._db.executemany(_SAVE_PAGE, saved)
         if reservation.slots:
             put = [reservation.stamp, writer, pack(reservation.slots)]
             self._db.execute("INSERT INTO puts VALUES (?, ?, 0, ?)", put)
         return reservation
 
-    def _fit(self, tenant: int, room_bytes: int, costs: Sequence[int], spared: Spared) -> int:
-        """Evict a tenant's own pages for these, and return how many of these fit its capacity."""
-        counts = self.evicted_values, self.evicted_use_ns  # which say how full the whole store is
-        while room_bytes < sum(costs) and (freed := self._evict(sum(costs) - room_bytes, spared, tenant)):
+    def _fit_tenant(
+        self, tenant: int | None, room_bytes: int, costs: Sequence[int], is_protected: IsProtected
+    ) -> int:
+        """Evict a tenant's own pages to make room for pages of these sizes. Return how many of them fit."""
+        # These two say how full the whole store is, so evictions at a tenant's capacity must not count.
+        counts = self.evicted_values, self.evicted_use_ns
+        while room_bytes < sum(costs) and (
+            freed := self._evict(sum(costs) - room_bytes, is_protected, tenant)
+        ):
             room_bytes += freed
         self.evicted_values, self.evicted_use_ns = counts
         return bisect_right(list(itertools.accumulate(costs)), room_bytes)
 
     def confirm_cleared(self, stamp: int) -> list[str]:
-        """End a put during which there was a clear. Returns the keys that it still has."""
+        """End a put during which there was a clear. Return its keys that were not cleared."""
         kept = []
         for key, slot in self._end_put(stamp).items():
             if self._records(page_id(page_of(key))).get(key) == slot:
@@ -171,7 +171,7 @@ class Transaction:
         return kept
 
     def forget(self, key: str, slot: Slot) -> bool:
-        """Drop this value. False if it has been evicted, rewritten or moved since it was found."""
+        """Drop this value. Return False if it has been evicted, rewritten or moved since it was found."""
         page = page_id(page_of(key))
         if self._records(page).get(key) != slot:
             return False
@@ -179,9 +179,9 @@ class Transaction:
         return True
 
     def clear(self, prefix: str) -> None:
+        """Remove the notes and the values under a prefix, of all tenants."""
         self._db.execute("UPDATE puts SET cleared = 1")
-        if self._db.execute(HAS_TABLE, ["notes"]).fetchall():
-            self._db.execute("DELETE FROM notes WHERE substr(key, 1, length(?1)) = ?1", [prefix])
+        self._db.execute("DELETE FROM notes WHERE substr(key, 1, length(?1)) = ?1", [prefix])
         is_cleared = prefix_pattern(prefix).match
         for (page,) in self._db.execute("SELECT id FROM pages").fetchall():
             self._remove(page, list(filter(is_cleared, self._records(page))))
@@ -189,49 +189,45 @@ class Transaction:
         for length in self.space.counts:
             self.space.drop_free_tail(length)
 
-    def clear_some(self, prefix: str, after: int) -> int | None:
-        """Of a tenant's pages with later ids. Returns the last that it has seen, if there may be more."""
+    def clear_tenant_step(self, prefix: str) -> bool:
+        """Remove some of a tenant's pages. Return whether there may be more."""
+        return self._purge_step("prefix = ?", prefix)
+
+    def expire_step(self, now_s: float) -> bool:
+        """Remove some pages that have outlived their tenant's TTL. Return whether there may be more."""
+        return self._purge_step("due_s <= ?1 AND born_s <= ?1 - ttl_s", now_s)
+
+    def _purge_step(self, condition: str, parameter: object) -> bool:
+        """Remove some tenants' pages, and overwrite their keys. Their slots are left free and dirty."""
+        query = f"{_TENANT_PAGES} WHERE {condition} LIMIT {_PAGES_PER_STEP}"
+        self._load(pages := [page for (page,) in self._db.execute(query, [parameter])])
         self._db.execute("PRAGMA secure_delete = ON")
         self._db.execute("UPDATE puts SET cleared = 1")
-        self._load(pages := tenants.pages_of(self._db, tenant_of(prefix), after, _PAGES_AT_ONCE))
         for page in pages:
-            self._remove(page, [key for key in self._pages[page] if key.startswith(prefix)])
-        if len(pages) == _PAGES_AT_ONCE:
-            return pages[-1]
+            self._remove(page, list(self._pages[page]))
+        if len(pages) == _PAGES_PER_STEP:
+            return True
         for length in self.space.counts:
             self.space.drop_free_tail(length)
-        return None
-
-    def erase_some(self, after: tuple[int, int]) -> tuple[int, int] | None:
-        """Overwrite free slots with a later length and number. Returns the last, if there may be more."""
-        query, size_bytes = (
-            f"SELECT length, number {FREE_SLOTS} AND (length, number) > (?, ?) ORDER BY 1, 2",
-            0,
-        )
-        for length, number in self._db.execute(f"{query} LIMIT {_PAGES_AT_ONCE}", after).fetchall():
-            self._files.erase((length, number, 0))
-            after, size_bytes = (length, number), size_bytes + length
-            if size_bytes >= _ERASE_STEP_BYTES:
-                break
-        return after if size_bytes else None
+        return False
 
     def shrink(self) -> bool:
-        """Move towards the capacity, briefly enough for others to write. True if there is more to do."""
+        """Shrink the files one short step towards the capacity. Return whether there is more to do."""
         space = self.space
-        goal = max(space.budget_bytes, cost_of(space.counts) - _SHRINK_STEP_BYTES)
-        if cost_of(space.counts) <= goal:
+        goal = max(space.budget_bytes, space.size_bytes - _SHRINK_STEP_BYTES)
+        if space.size_bytes <= goal:
             return False
-        # Evicting first spares moving values that would leave anyway.
+        # Evict first, so that no value is moved only to be evicted.
         excess = space.filled_bytes() - space.budget_bytes
         while excess > 0 and (freed := self._evict(excess, lambda page, position: False)):
             excess -= freed
-        while cost_of(space.counts) > goal:
-            if not any(space.has_free(length) and self._give_up_slot(length) for length in space.counts):
+        while space.size_bytes > goal:
+            if not any(space.has_free(length) and self._compact(length) for length in space.counts):
                 return False
         return True
 
-    def _needs(self, page: Page, owner: int, reservation: Reservation) -> dict[str, int]:
-        """The lengths of the page's keys that need a slot."""
+    def _missing_lengths(self, page: Page, owner: int, reservation: Reservation) -> dict[str, int]:
+        """Return the lengths of the page's values that need a slot, and drop the values that they replace."""
         records, needed = self._pages[owner], {}
         for key, value in page.values.items():
             if key in records and records[key][2] in self._writers:
@@ -248,46 +244,55 @@ class Transaction:
         self,
         lengths: Mapping[str, int],
         owner: int,
+        tenant_prefix: str,
         costs: Sequence[int],
-        spared: Spared,
+        is_protected: IsProtected,
         reservation: Reservation,
     ) -> bool:
-        """`costs` are the bytes that this page and each later one need."""
+        """Take slots for all these values of a page, or for none and return False.
+
+        `costs` are the bytes that this page and each later page of the put need.
+        """
         slots: Records = {}
         for key, length in lengths.items():
-            while (number := self.space.take(length, owner)) is None:
+            while (number := self.space.take(length, owner, bool(tenant_prefix))) is None:
                 taken = sum(slot_cost(slot[0]) for slot in slots.values())
-                if not self._make_room(sum(costs) - taken, spared, reservation):
+                if not self._make_room(sum(costs) - taken, is_protected, reservation):
                     for slot in slots.values():
                         self.space.release(*slot[:2])
                     return False
             slots[key] = (length, number, reservation.stamp)
         self._pages[owner].update(slots)
+        if tenant_prefix:
+            self.tenants.added_bytes[tenant_prefix] += costs[0]
         reservation.slots.update(slots)
         return True
 
-    def _make_room(self, size_bytes: int, spared: Spared, reservation: Reservation) -> bool:
-        """Take back a free slot of another length. If there is none, evict."""
+    def _make_room(self, size_bytes: int, is_protected: IsProtected, reservation: Reservation) -> bool:
+        """Reclaim the space of a free slot of another length, or else evict. Return whether that worked."""
         lengths = [length for length in self.space.counts if self.space.has_free(length)]
         if lengths:
-            has_room = any(map(self._give_up_slot, lengths))
+            has_room = any(map(self._compact, lengths))
         else:
-            unused = self.space.budget_bytes - cost_of(self.space.counts)
-            has_room = self._evict(size_bytes - unused, spared) > 0
+            unused = self.space.budget_bytes - self.space.size_bytes
+            has_room = self._evict(size_bytes - unused, is_protected) > 0
         # What is being written can neither move nor leave until its put ends.
         if not has_room and (lengths or len(self._writers) > 1):
             reservation.delayed = True
         return has_room
 
-    def _give_up_slot(self, length: int) -> bool:
-        """Drop the last slot of a length that has a free one. False while that last slot is being written."""
+    def _compact(self, length: int) -> bool:
+        """Move the last value of this length into a free slot, and drop the last slot.
+
+        Return False if that value is being written.
+        """
         last, page = self.space.counts[length] - 1, self.space.owner_of_last(length)
         if page is not None:
             records = self._records(page)
             key = next((key for key, slot in records.items() if slot[:2] == (length, last)), None)
             if key is None or records[key][2] in self._writers:
                 return False
-            number = self.space.take(length, page)
+            number = self.space.take(length, page, bool(tenant_of(key)))
             assert number is not None
             old = records[key]
             records[key] = new = (length, number, new_stamp())
@@ -299,17 +304,21 @@ class Transaction:
         self.space.drop_free_tail(length)
         return True
 
-    def _evict(self, size_bytes: int, spared: Spared, tenant: int = 0) -> int:
-        """Cut about this much, at most, off the chain with the oldest leaf. Returns the bytes freed."""
+    def _evict(self, size_bytes: int, is_protected: IsProtected, tenant: int | None = None) -> int:
+        """Evict up to about this much from the end of the chain with the oldest leaf. Return the bytes freed.
+
+        With a `tenant`, only its own leaves are considered.
+        """
         gone, freed = [], 0
         with closing(
-            self._db.execute(tenants.LEAVES, [tenant]) if tenant else self._db.execute(_LEAVES)
+            self._db.execute(_TENANT_LEAVES, [tenant]) if tenant else self._db.execute(_LEAVES)
         ) as leaves:
             for (leaf, _), (_, next_used) in itertools.pairwise(itertools.chain(leaves, [(None, math.inf)])):
                 with closing(self._db.execute(_TAIL, [leaf, next_used])) as tail:
-                    for page, position, used, blob in tail:
-                        slots = unpack(blob).values()
-                        if spared(page, position) or any(slot[2] in self._writers for slot in slots):
+                    for page, position, used, blob, has_tenant in tail:
+                        records = unpack(blob)
+                        slots = records.values()
+                        if is_protected(page, position) or any(slot[2] in self._writers for slot in slots):
                             break
                         gone.append((page,))
                         self._pages[page] = {}
@@ -318,6 +327,8 @@ class Transaction:
                         for length, number, _ in slots:
                             self.space.release(length, number)
                             freed += slot_cost(length)
+                        if has_tenant:
+                            self._refund(records)
                         if freed >= size_bytes:
                             break
                 if gone:
@@ -328,10 +339,11 @@ class Transaction:
         return freed
 
     def _remove(self, page: int, keys: Sequence[str]) -> None:
-        """A slot that is being written stays taken until its put ends."""
+        """Remove these values of a page. A slot that is being written stays taken until its put ends."""
         if not keys:
             return
         records = self._pages[page]
+        self._refund({key: records[key] for key in keys})
         for key in keys:
             length, number, stamp = records.pop(key)
             if stamp not in self._writers:
@@ -341,7 +353,13 @@ class Transaction:
         elif not self._db.execute("DELETE FROM pages WHERE id = ?", [page]).rowcount:
             raise sqlite3.DatabaseError("the index lacks a page")
 
+    def _refund(self, records: Records) -> None:
+        """Subtract these values of one page from their tenant's bytes."""
+        if prefix := tenant_of(next(iter(records))):
+            self.tenants.added_bytes[prefix] -= sum(slot_cost(slot[0]) for slot in records.values())
+
     def _end_put(self, stamp: int) -> dict[str, Slot]:
+        """Remove a put's row, and return the slots that it had reserved."""
         row = self._db.execute("SELECT slots FROM puts WHERE stamp = ?", [stamp]).fetchone()
         self._db.execute("DELETE FROM puts WHERE stamp = ?", [stamp])
         self._writers.pop(stamp, None)
@@ -353,6 +371,7 @@ class Transaction:
         return self._pages[page]
 
     def _load(self, pages: Collection[int]) -> None:
+        """Read these pages' records into `_pages`. A page that is not stored gets none."""
         for marks, some in id_lists([page for page in pages if page not in self._pages]):
             found = dict(self._db.execute(f"SELECT id, records FROM pages WHERE id IN ({marks})", some))
             self._pages.update({page: unpack(found[page]) if page in found else {} for page in some})

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 from kvtier.backends.base import BackendError
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = {"file": 2, "hf3fs": 1, "lmcache": 1}
 _TAG = (
     b"Signature: 8a477f597d28d172789f06886806bc55\n"
     b"# kvtier keeps a KV cache here. Backup tools may skip it: https://bford.info/cachedir/\n"
@@ -22,25 +23,35 @@ def default_path() -> Path:
 
 
 def own_folder(path: Path, kind: str) -> Path:
-    """The one folder under `path` in which a store of this kind writes. Refuses a newer format."""
-    for name in os.listdir(path):
-        if (match := re.fullmatch(rf"kvtier-{kind}-v([0-9]+)", name)) and int(match[1]) > FORMAT_VERSION:
-            raise BackendError(
-                f"{str(path)!r} holds a store of format {match[1]}, and this kvtier reads format "
-                f"{FORMAT_VERSION}: upgrade kvtier, or choose another 'path'"
-            )
-    return path / f"kvtier-{kind}-v{FORMAT_VERSION}"
+    """Return the folder under `path` that holds, or would hold, the store of this kind.
+
+    Its format may be an earlier one. A newer one is refused.
+    """
+    matches = [re.fullmatch(rf"kvtier-{kind}-v([1-9][0-9]*)", name) for name in os.listdir(path)]
+    known = FORMAT_VERSIONS[kind]
+    if (found := max((int(match[1]) for match in matches if match), default=known)) > known:
+        raise BackendError(
+            f"{str(path)!r} holds a store of format {found}, and this kvtier reads format "
+            f"{known}: upgrade kvtier, or choose another 'path'"
+        )
+    return path / f"kvtier-{kind}-v{found}"
 
 
 def claim_folder(path: Path, kind: str) -> Path:
-    """Make `own_folder` private and tag it. `path` may hold other people's files, which stay as they are."""
-    folder = own_folder(path, kind)
+    """Return the store's folder, after making it private and tagging it. The rest of `path` is left alone.
+
+    A folder of an earlier format is renamed before its content is migrated. From then on earlier releases,
+    also running ones, refuse the store as too new. They would otherwise take it for damaged, and empty it.
+    """
+    found, folder = own_folder(path, kind), path / f"kvtier-{kind}-v{FORMAT_VERSIONS[kind]}"
+    if found != folder:
+        with suppress(FileNotFoundError):  # Another process has just renamed it.
+            _check_owner(found)
+            found.rename(folder)
     was_empty = not os.listdir(path)
     folder.mkdir(mode=0o700, exist_ok=True)
-    status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
-        raise BackendError(f"{str(folder)!r} is a link or belongs to another user: choose another 'path'")
-    if stat.S_IMODE(status.st_mode) & 0o077:
+    _check_owner(folder)
+    if stat.S_IMODE(folder.stat().st_mode) & 0o077:
         folder.chmod(0o700)
     # A tag hides its whole folder from backups, so `path` gets one only if it holds nothing else.
     for place in (folder, path) if was_empty else (folder,):
@@ -52,3 +63,9 @@ def claim_folder(path: Path, kind: str) -> Path:
                 tag.write(_TAG)
                 tag.truncate()
     return folder
+
+
+def _check_owner(folder: Path) -> None:
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+        raise BackendError(f"{str(folder)!r} is a link or belongs to another user: choose another 'path'")

@@ -27,6 +27,7 @@ class Kind(Enum):
     SWAP = "swap", "", "", False  # it takes the old one's place
     DISCARD = "discard", "", "", False  # or it does not
     CLEAR = "clear", "", "", False
+    SET_TTLS = "set_ttls", "", "", False  # each tenant's `ttl_s`, so that the store erases what expires
     REFRESH = "refresh", "", "", False  # the figures that stats show
 
     def __init__(self, label: str, source: str, target: str, cancellable: bool) -> None:

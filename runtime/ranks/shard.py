@@ -51,6 +51,7 @@ class Shard:
         self._standby: Store | None = None
         self._place, self._threads = (rank, ranks), threads
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
+        self._ttls_s: dict[str, float | None] = {}
         self._tasks: dict[int, Task] = {}
         self.copies = (
             CopyQueues(device, host, io_backend, threads, self._on_error) if device and host else None
@@ -79,6 +80,11 @@ class Shard:
             self._call(order, partial(storage.clear, order.model, *order.settings["tenants"]))
         elif kind is Kind.REFRESH and storage:
             self._call(order, storage.refresh)
+        elif kind is Kind.SET_TTLS:
+            self._ttls_s = order.settings or {}
+            if storage:
+                storage.set_tenant_ttls(self._ttls_s)
+            self.report(Report(order.id, 1))
         elif kind in (Kind.SWAP, Kind.DISCARD):
             (self.swap if kind is Kind.SWAP else self.discard)()
             self.report(Report(order.id, 1))
@@ -150,6 +156,9 @@ class Shard:
                     self._retire(storage)
 
     def swap(self) -> None:
+        """Put the store that stands by in use, and close the one that was."""
+        if self._standby:
+            self._standby.set_tenant_ttls(self._ttls_s)
         self.storage, self._standby = self._standby, self.storage
         self.discard()
 

@@ -111,6 +111,10 @@ class Stack:
         finally:
             self.shared.clear(model, tenant)
 
+    def set_tenant_ttls(self, ttls_s: Mapping[str, float | None]) -> None:
+        self.local.set_tenant_ttls(ttls_s)
+        self.shared.set_tenant_ttls(ttls_s)
+
     def bytes_of(self, tenant: str) -> int | None:
         return self.shared.bytes_of(tenant)
 

@@ -160,6 +160,11 @@ class RecordStore:
         finally:
             self._clearing.release()
 
+    def set_tenant_ttls(self, ttls_s: Mapping[str, float | None]) -> None:
+        """Tell the backend each tenant's `ttl_s`, by name, so that it can erase what has expired."""
+        tag = self.format.tag
+        self.backend.set_tenant_ttls({records.tenant_prefix(name, tag): ttl for name, ttl in ttls_s.items()})
+
     def bytes_of(self, tenant: str) -> int | None:
         """As of the last refresh. None if the store does not know."""
         prefix = records.tenant_prefix(tenant, self.format.tag)
@@ -358,7 +363,15 @@ class RecordStore:
                     stored[i], fault = False, Fault.CORRUPT
                     break
                 puts.append(
-                    Put(keys[i], value, batch[i // width], suspect[i // width], task.credit_s, capacity_bytes)
+                    Put(
+                        keys[i],
+                        value,
+                        batch[i // width],
+                        suspect[i // width],
+                        task.credit_s,
+                        capacity_bytes,
+                        task.born_unix_s,
+                    )
                 )
             if puts:
                 earlier = Ancestors(task, puts[0].position if self.backend.wants_ancestors else 0, width)

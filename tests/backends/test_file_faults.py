@@ -303,7 +303,7 @@ def test_a_deleted_folder_is_an_error_until_it_is_there_again(open_store, path):
 def test_files_deleted_under_running_instances_cost_only_misses(open_store, path, pattern):
     first, second, values = open_store(), open_store(), chain("a", 4)
     assert all(first.put(values) + fetch(second, values))
-    for each in (path / "kvtier-file-v1").glob(pattern):
+    for each in (path / "kvtier-file-v2").glob(pattern):
         each.unlink()
     assert all(first.put(later := chain("b", 4)) + fetch(second, later))
     fetch(second, values)
@@ -312,7 +312,7 @@ def test_files_deleted_under_running_instances_cost_only_misses(open_store, path
 def test_a_log_cut_short_under_running_instances_costs_only_misses(open_store, path):
     first, second = open_store(), open_store()
     assert all(first.put(chain("a", 4)))
-    os.truncate(path / "kvtier-file-v1" / "index.sqlite-wal", 100)
+    os.truncate(path / "kvtier-file-v2" / "index.sqlite-wal", 100)
     assert all(second.put(later := chain("b", 4)) + fetch(first, later))
 
 
@@ -324,7 +324,7 @@ def test_a_damaged_index_costs_misses_and_not_the_start(open_store, path, monkey
     store.put(values)
     store.close()
     whole = {each: each.read_bytes() for each in path.rglob("*") if each.is_file()}
-    index = path / "kvtier-file-v1" / "index.sqlite"
+    index = path / "kvtier-file-v2" / "index.sqlite"
     places = [at for at, byte in enumerate(whole[index]) if byte]
     for seed in range(16):
         choose = random.Random(seed)

@@ -43,7 +43,7 @@ def test_other_files_in_the_folder_are_left_alone(open_store, path):
     for each in theirs:
         each.write_text("theirs")
     store = open_store()
-    theirs.append(path / "kvtier-file-v1" / "notes.txt")
+    theirs.append(path / "kvtier-file-v2" / "notes.txt")
     theirs[-1].write_text("theirs")
     store.put(chain("a", 2))
     store.erase()
@@ -59,16 +59,16 @@ def test_a_path_may_be_any_text(open_store, tmp_path):
 
 
 def test_a_newer_format_is_refused_and_left_whole(open_store, path):
-    (path / "kvtier-file-v2").mkdir(parents=True)
-    with pytest.raises(BackendError, match=r"format 2.*upgrade kvtier"):
+    (path / "kvtier-file-v3").mkdir(parents=True)
+    with pytest.raises(BackendError, match=r"format 3.*upgrade kvtier"):
         open_store()
-    assert [each.name for each in path.rglob("*")] == ["kvtier-file-v2"]
+    assert [each.name for each in path.rglob("*")] == ["kvtier-file-v3"]
 
 
 def test_a_link_in_place_of_its_own_folder_is_refused(open_store, path, tmp_path):
     path.mkdir()
     (tmp_path / "elsewhere").mkdir()
-    (path / "kvtier-file-v1").symlink_to(tmp_path / "elsewhere")
+    (path / "kvtier-file-v2").symlink_to(tmp_path / "elsewhere")
     with pytest.raises(BackendError, match="is a link"):
         open_store()
     assert not list((tmp_path / "elsewhere").iterdir())

@@ -94,7 +94,23 @@ def shrinks(path, writer):
     assert writer != "closed" or disk_bytes(path) <= 1_000_000
 
 
+def opens_format_1(path):
+    """The migration has to wait for room, while reads go on."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "tenants-v1", path)
+    status, text = command(path, "verify")
+    assert status == 0 and text.endswith("is opened as it is\n4 records are intact. 0 were corrupt.\n"), text
+    assert "records   4" in command(path, "info")[1]
+    with closing(open_file(path, None)) as store:
+        assert (store.get_note("note"), store.tenants_bytes()) == (None, {})
+        (path.parent / "filler").unlink()
+        assert all(store.put(chain("a", 1, length=8))) and store.info()["records"] == 6
+        assert len(store.tenants_bytes()) == 1
+    shutil.rmtree(path)
+
+
 def run(disk, writer):
+    if writer == "closed":
+        opens_format_1(disk / "old")
     for scenario in looks_and_reads, verifies, clears, erases, shrinks:
         path = disk / scenario.__name__
         if writer == "killed":

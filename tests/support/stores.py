@@ -1,8 +1,10 @@
 """Values for the tests of stores."""
 
 import random
+import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 from kvtier.backends import Context, Put
@@ -63,6 +65,19 @@ def fetch(store, values):
 
 def disk_bytes(path):
     return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+
+
+def file_contents(path):
+    """Yields each file's bytes, but for files that vanish meanwhile.
+
+    Another process reads the indexes, as closing one here would drop the locks of this process's stores.
+    """
+    for file in list(path.rglob("*")):
+        if file.name.startswith("index.sqlite"):
+            yield subprocess.run(["cat", file], capture_output=True).stdout
+        elif file.is_file():
+            with suppress(FileNotFoundError):
+                yield file.read_bytes()
 
 
 def assert_evicts_oldest_leaves(store, capacity_pages, after_read=lambda: None):

@@ -47,6 +47,13 @@ def test_a_tenants_records_of_format_version_1_still_hit_and_tell_their_age(tmp_
         assert serve(cache, list(range(9)), tenant="alice", salt="salt") == (0, 0, 0)
 
 
+def test_a_file_store_of_format_version_2_still_hits(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "file-v2", tmp_path / "store")
+    with Cache(SPEC, config(tmp_path), model_id="fixture") as cache:
+        assert serve(cache, list(range(5))) == serve(cache, list(range(5)), tenant="alice") == (0, 0, 4)
+        assert assert_idle(cache)["tenants"]["alice"]["storage_bytes"] > 0
+
+
 def test_blobs_of_format_version_1_still_hit(tmp_path):
     shutil.copytree(Path(__file__).parents[2] / "fixtures" / "blobs-v1", tmp_path / "store")
     with Cache(SPEC, config(tmp_path), model_id="fixture") as cache:

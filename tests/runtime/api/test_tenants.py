@@ -13,6 +13,7 @@ from support.cluster import eventually, prompt
 from support.engine import SPEC, assert_idle, config, forget, forward, serve, true_kv, with_options
 from support.faulty_store import Faults
 from support.ranks import Ranks
+from support.stores import file_contents
 
 A, B = prompt(33), prompt(17, seed=1)
 
@@ -24,7 +25,7 @@ def flood(cache, tenant, count=40, length=17):
 
 def is_on_disk(folder, tokens, world):
     first = true_kv(SPEC, tokens, world)[0][0][:4, 0].numpy().tobytes()
-    return any(first in file.read_bytes() for file in folder.rglob("*") if file.is_file())
+    return any(first in content for content in file_contents(folder))
 
 
 def test_no_tenant_finds_anothers_pages_in_any_tier(make_cache):

@@ -1,4 +1,4 @@
-"""Slot files whose values a client moves, a batch at a time and in no fixed order."""
+"""Slot files that an I/O library, such as NIXL, reads and writes in batches and in no fixed order."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ Mover = Callable[[Sequence[Transfer], bool], bool]
 
 
 class BatchedSlotFiles(SlotFiles):
-    """Stamps go in a batch of their own, before a write and after a read, which keeps the order they need.
+    """`SlotFiles` whose transfers a `Mover` makes.
 
-    A new stamp can take the place of the wipe, as no reader knows it until its value is whole.
-    A batch that fails is done again by plain calls, which tell the values apart and name the cause.
+    Stamps go in a batch of their own, before a write and after a read, which keeps the order that they need.
+    Writing the new stamp first wipes the old one, and no reader knows it until its value is whole.
+    A batch that fails is repeated with plain system calls, which show which value failed, and why.
     """
 
     def __init__(self, folder: Path, move: Mover, access: int = os.O_RDWR) -> None:
@@ -61,7 +62,7 @@ class BatchedSlotFiles(SlotFiles):
 
 
 def _whole_first_block(buffers: Buffers) -> Buffers:
-    """A client may write each buffer alone, and writing part of a block first reads it from the disk."""
+    """Regroup buffers so that the first fills a block. Writing part of one would read it from the disk."""
     if len(buffers) < 2 or (lacking := BLOCK_BYTES - buffers[0].nbytes) <= 0:
         return buffers
     first = bytearray(buffers[0])

@@ -19,7 +19,7 @@ from pathlib import Path
 from kvtier.backends.base import Buffers
 
 STRIPES = 8
-"""Files for each length of value. File systems let one thread at a time write to a file."""
+"""The number of files for each value length, since file systems let one thread at a time write a file."""
 BLOCK_BYTES = 4096
 _STAMP_BYTES = 8
 _FILE_NAME = re.compile(r"([0-9]+)-([0-9])\.slots")
@@ -31,31 +31,32 @@ Wanted = tuple[Slot | None, Buffers]
 
 
 def new_stamp() -> int:
+    """Return a random stamp. It is never 0, which marks a slot that holds no value."""
     return secrets.randbits(52) + 1  # Lua's numbers hold no more.
 
 
 @lru_cache
 def slot_bytes(length: int) -> int:
-    """Large slots fill whole blocks, so that overwriting one never has to read the disk."""
+    """Return a slot's size. Large slots fill whole blocks, so overwriting one never reads the disk."""
     unit = BLOCK_BYTES if length >= 16 * BLOCK_BYTES else _STAMP_BYTES
     return -(-(length + _STAMP_BYTES) // unit) * unit
 
 
 @lru_cache
 def stamp_bytes(length: int, stamp: int) -> bytes:
-    """What follows a value."""
+    """Return the bytes that follow a value: padding to 8 bytes, and the stamp."""
     return bytes(-length % _STAMP_BYTES) + stamp.to_bytes(_STAMP_BYTES, "little")
 
 
 @lru_cache
 def slot_end(length: int, stamp: int) -> memoryview:
-    """All of a slot but its value."""
+    """Return all the bytes of a slot after its value."""
     return memoryview(stamp_bytes(length, stamp).ljust(slot_bytes(length) - length, b"\0"))
 
 
 @lru_cache
 def last_block(length: int, stamp: int) -> tuple[int, memoryview]:
-    """Where in a slot the block with its stamp begins, and that block with zeros in place of the value."""
+    """Return the offset of a slot's block with the stamp, and that block with zeros for the value."""
     size = min(slot_bytes(length), BLOCK_BYTES)
     block = bytearray(slot_end(length, stamp)).rjust(size, b"\0")[-size:]
     return slot_bytes(length) - size, memoryview(block)
@@ -75,12 +76,14 @@ class OpenFile:
 
 
 class SlotFiles:
+    """Reads and writes the slots of one folder, and keeps their files open."""
+
     def __init__(self, folder: Path, access: int = os.O_RDWR) -> None:
         self._folder, self._access = folder, access
         self._files: dict[tuple[int, int], OpenFile] = {}
 
     def read(self, slot: Slot, buffers: Buffers) -> bool:
-        """False if the slot no longer has that value."""
+        """Read a value into the buffers. Return False if the slot no longer has that value."""
         try:
             file, offset = self.locate(slot)
         except FileNotFoundError:
@@ -98,6 +101,7 @@ class SlotFiles:
         return (slot is not None and self.read(slot, buffers) for slot, buffers in wanted)
 
     def write(self, values: Sequence[tuple[Slot, Buffers]]) -> None:
+        """Wipe these slots' old stamps, and then write each value with its new stamp."""
         self.drop_deleted()
         # Each large copy empties the CPU's caches, so all the small steps come first.
         writes = []
@@ -112,7 +116,7 @@ class SlotFiles:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def locate(self, slot: Slot, flags: int = 0) -> tuple[OpenFile, int]:
-        """A slot's file, and its offset there."""
+        """Return a slot's file, and its offset there."""
         length, number, _ = slot
         if (file := self._files.get((length, number % STRIPES))) is None:
             file = OpenFile(f"{self._folder}/{length}-{number % STRIPES}.slots", self._access | flags)
@@ -120,16 +124,18 @@ class SlotFiles:
         return file, number // STRIPES * slot_bytes(length)
 
     def drop_deleted(self) -> None:
-        """Let go of files that someone deleted, as others may have taken their names."""
+        """Close the files that someone has deleted, since new files may have taken their names."""
         for name, file in self._files.copy().items():
             if not os.fstat(file.fd).st_nlink:
                 self._files.pop(name, None)
 
     def erase(self, slot: Slot) -> None:
+        """Overwrite a slot with zeros."""
         length, number, _ = slot
         self.write([((length, number, 0), [memoryview(bytes(length))])])
 
     def copy(self, source: Slot, target: Slot) -> bool:
+        """Copy a value to another slot. Return False if the source no longer has it."""
         value = [memoryview(bytearray(source[0]))]
         if not self.read(source, value):
             return False

@@ -1,4 +1,4 @@
-"""Reads reach an index later and together, so that none of them has to wait for a write."""
+"""Buffers the uses of pages and writes them to an index in batches, so that no read waits for a write."""
 
 from __future__ import annotations
 
@@ -13,19 +13,21 @@ from kvtier.backends.base import BackendError
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_NOTE_AFTER_S = 1.0
+_SAVE_AFTER_S = 1.0
 
 
 class Use(NamedTuple):
+    """A read or a touch of a page: its Unix time, and its credit as in `Put`."""
+
     at_ns: int
     credit_ns: int
 
 
 class RecentUses(Generic[T]):
-    """Each page's last use. Whatever no one takes in time is given to `note`."""
+    """Each page's last use that the index does not have yet. What nobody takes within 1 s goes to `save`."""
 
-    def __init__(self, note: Callable[[dict[T, Use]], None]) -> None:
-        self._note = note
+    def __init__(self, save: Callable[[dict[T, Use]], None]) -> None:
+        self._save = save
         self._lock = threading.Lock()
         self._uses: dict[T, Use] = {}
         self._timer: threading.Timer | None = None
@@ -36,6 +38,7 @@ class RecentUses(Generic[T]):
             self._flush_soon()
 
     def take(self) -> dict[T, Use]:
+        """Return the buffered uses and forget them. The caller writes them to the index."""
         with self._lock:
             uses, self._uses = self._uses, {}
         return uses
@@ -47,16 +50,16 @@ class RecentUses(Generic[T]):
         self._flush()
 
     def _flush_soon(self) -> None:
-        """The caller holds the lock."""
+        """Start the timer, unless it runs already. The caller holds the lock."""
         if self._uses and self._timer is None:
-            self._timer = threading.Timer(_NOTE_AFTER_S, self._flush)
+            self._timer = threading.Timer(_SAVE_AFTER_S, self._flush)
             self._timer.daemon = True
             self._timer.start()
 
     def _flush(self) -> None:
         try:
             if uses := self.take():
-                self._note(uses)
+                self._save(uses)
         except BackendError as error:
             logger.debug("Recent reads do not count for eviction: %s", error)
         finally:

@@ -1,4 +1,4 @@
-"""Bytes that are no KV, such as an encoded image, as a chain of records of the size that the store knows.
+"""Stores bytes that are not KV, such as an encoded image, as a chain of records of the usual size.
 
 The first page begins with their length and checksum. That checksum is in the keys of the other pages, so
 two writers' pages never mix.
@@ -23,7 +23,7 @@ _HEAD = struct.Struct("<Q16s")
 
 @dataclass(frozen=True)
 class Blob:
-    """No call blocks. `done` is called once, on any thread."""
+    """One named blob in a store. No method blocks, and each calls `done` once, on any thread."""
 
     store: Store
     model: str
@@ -62,9 +62,11 @@ class Blob:
         return self.record_bytes * self.heads
 
     def _pages(self, length: int) -> memoryview:
+        """Return a buffer of whole pages that holds the header and this many bytes."""
         return memoryview(bytearray(-(-(_HEAD.size + length) // self._page_bytes) * self._page_bytes))
 
     def _task(self, buffer: memoryview, first: int, checksum: bytes, done: Callable[[bool], None]) -> Task:
+        """Return the task that moves the buffer's pages from `first` on."""
         prefix, size, pages = (
             self.store.format.prefix(self.model, self.tenant.name if self.tenant else ""),
             self.record_bytes,

@@ -19,9 +19,9 @@ from kvtier.backends.base import BackendError
 from kvtier.backends.spares import Spares
 
 _FLOATS = ("bfloat16", "float16", "float32")
-_RUN_VALUES = 1 << 18  # as float32, these stay in a core's cache
-_SERIAL_VALUES = 1 << 15  # torch would share more among threads, and those are the model's
-_LEAST_SCALE = 2.0**-100  # below it a step could be subnormal
+_RUN_VALUES = 1 << 18  # As float32, this many values stay in a core's cache.
+_SERIAL_VALUES = 1 << 15  # torch would spread more over threads, which the model needs.
+_LEAST_SCALE = 2.0**-100  # Below it, a quantization step could be subnormal.
 
 
 class _Run(NamedTuple):
@@ -35,6 +35,8 @@ class _Run(NamedTuple):
 
 
 class Int8:
+    """Encodes and decodes the payloads of records of one shape."""
+
     def __init__(self, tokens: int, parts: Sequence[tuple[int, str]]) -> None:
         """`parts` are a record's, layer by layer, as dimension and dtype. Any but floats stay exact."""
         self._runs: list[_Run] = []
@@ -65,7 +67,7 @@ class Int8:
         self._floats = Spares(lambda: np.empty(most, np.float32))
 
     def encode(self, payload: memoryview, code: memoryview) -> bool:
-        """False if a value is not finite."""
+        """Write the payload's code. Return False if a value is not finite."""
         with self._floats.borrow() as room:
             for run in self._runs:
                 values = _shaped(room, run.shape)
@@ -110,14 +112,14 @@ def _tensor(buffer: memoryview, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _convert(source: torch.Tensor, target: torch.Tensor) -> None:
-    """numpy has no bfloat16, and is slow with float16."""
+    """Copy between dtypes with torch, since numpy has no bfloat16 and is slow with float16."""
     pieces = (tensor.view(-1).split(_SERIAL_VALUES) for tensor in (source, target))
     for piece, place in zip(*pieces, strict=True):
         place.copy_(piece)
 
 
 def _fold(extreme: np.ufunc, values: NDArray[Any]) -> NDArray[Any]:
-    """Over the tokens. Halves make longer loops than a reduction along that axis does."""
+    """Reduce over the tokens by halving, which gives numpy longer inner loops than its own reduction."""
     while (tokens := values.shape[1]) > 1:
         values = extreme(values[:, : (tokens + 1) // 2], values[:, tokens // 2 :])
     return values

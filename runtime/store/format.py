@@ -23,7 +23,7 @@ class Shape(NamedTuple):
 
     tokens: int
     parts: Sequence[tuple[int, str]]
-    """The dimension and the dtype of each, layer by layer."""
+    """The dimension and the dtype of each part, such as K or V, layer by layer."""
 
     @classmethod
     def of(cls, spec: KVSpec, page_size: int) -> Shape:
@@ -43,14 +43,17 @@ class Scratch:
 
 
 class Format:
-    """A payload that is `exact` passes the codec by. Without a codec or a key, no payload is ever copied."""
+    """Makes records' keys, and converts between payloads and stored values.
+
+    A payload that is `exact` bypasses the codec. Without a codec or a key, no payload is ever copied.
+    """
 
     def __init__(self, tuning: StorageTuning, shape: Shape | None = None) -> None:
         self.tag = tuning.extra_backend_tag
         self._codec: Int8 | None = None
         self._seal: Seal | None = None
         if tuning.codec == "int8":
-            from kvtier.runtime.store import codec  # only now, as it loads torch
+            from kvtier.runtime.store import codec  # Only now, since it loads torch.
 
             assert shape is not None
             self._codec = codec.Int8(*shape)
@@ -59,31 +62,33 @@ class Format:
 
             self._seal = seal.Seal(tuning.encryption_key_file)
         self.traits = ["int8"] * bool(self._codec) + ["sealed"] * bool(self._seal)
+        """The options that change a payload. They enter the keys, and the model's name."""
         self._scratch = Spares(Scratch)
 
     def prefix(self, model: str, tenant: str = "") -> str:
-        """What the keys of this model start with. Each codec and each key has records of its own."""
-        proof = [self._seal.name(model.encode()).hex()] if self._seal else []
+        """Return the prefix of a model's keys. It differs for each codec and each encryption key."""
+        proof = [self._seal.keyed_hash(model.encode()).hex()] if self._seal else []
         prefix = records.model_prefix(model, self.tag, *self.traits, *proof)
         return prefix.replace(records.KEY_ROOT, records.tenant_prefix(tenant, self.tag)) if tenant else prefix
 
     def keys(
         self, prefix: str, hashes: Iterable[bytes | bytearray], first_layer: int, layers: int, heads: range
     ) -> list[str]:
-        """Of these pages' records, page by page."""
-        names = map(self._seal.name, hashes) if self._seal else hashes
+        """Return the keys of these pages' records, page by page."""
+        names = map(self._seal.keyed_hash, hashes) if self._seal else hashes
         return records.record_keys(prefix, names, first_layer, layers, heads)
 
     def body_bytes(self, payload_bytes: int, exact: bool) -> int:
-        """The length of what follows the header."""
+        """Return the length of a value's body, which is what follows its header."""
         size = self._codec.code_bytes if self._codec and not exact else payload_bytes
         return size + self._seal.added_bytes if self._seal else size
 
     def value_lengths(self, payload_lengths: Iterable[int]) -> tuple[int, ...]:
+        """Return the stored length of each of these payloads."""
         return tuple(records.HEADER_BYTES + self.body_bytes(each, False) for each in payload_lengths)
 
     def bodies(self, payloads: list[memoryview], exact: list[bool], scratch: Scratch) -> list[memoryview]:
-        """Where to pack each payload."""
+        """Return a buffer for each payload's body, to give to `pack`."""
         if not self.traits:
             return payloads
         ends = [0, *accumulate(map(self.body_bytes, map(len, payloads), exact))]
@@ -93,15 +98,15 @@ class Format:
     def pack(
         self, key: str, payload: memoryview, exact: bool, body: memoryview, born_unix_s: float = 0.0
     ) -> Buffers | None:
-        """The value, or None if the codec refuses it. `body` is one of `bodies`."""
+        """Return the value to store, or None if the codec refuses the payload. `body` is from `bodies`."""
         codec = None if exact else self._codec
         if codec and self._seal:
             with self._scratch.borrow() as scratch:
                 if not codec.encode(payload, code := scratch.take(codec.code_bytes)):
                     return None
-                self._seal.close(key, code, body)
+                self._seal.encrypt(key, code, body)
         elif self._seal:
-            self._seal.close(key, payload, body)
+            self._seal.encrypt(key, payload, body)
         elif not codec:
             body = payload
         elif not codec.encode(payload, body):
@@ -109,10 +114,10 @@ class Format:
         return memoryview(bytearray(records.make_header(key, body, born_unix_s))), body
 
     def targets(self, payloads: list[memoryview], exact: list[bool], scratch: Scratch) -> list[Buffers]:
-        """Where to read their values. They are to be unpacked in this order.
+        """Return the buffers to read these payloads' values into. They must be unpacked in this order.
 
-        Nothing is decoded or opened in place. So each body lands in the next payload's place, which spares
-        a copy, is still in the processor's cache at its own turn, and may be registered with the backend.
+        A body cannot be decoded or decrypted in place, so each is read into the next payload's buffer. That
+        saves a copy, leaves that buffer in the CPU's cache, and uses memory that the backend has registered.
         """
         headers = [memoryview(bytearray(records.HEADER_BYTES)) for _ in payloads]
         if not (self.traits and payloads):
@@ -126,14 +131,14 @@ class Format:
         return targets
 
     def unpack(self, key: str, target: Buffers, payload: memoryview, exact: bool) -> bool:
-        """Turn what was read into the payload. False if it is not what was stored under this key."""
+        """Turn what was read into the payload. Return False if it is not what was stored under this key."""
         (header, body, *end), codec = target, None if exact else self._codec
-        if self._seal:  # whose tag says more than the checksum would
+        if self._seal:  # Its tag makes the checksum needless.
             if not records.is_framed(key, header, len(body) + self._seal.added_bytes):
                 return False
             with self._scratch.borrow() as scratch:
                 clear = scratch.take(codec.code_bytes) if codec else payload
-                if (is_good := self._seal.open(key, body, bytes(*end), clear)) and codec:
+                if (is_good := self._seal.decrypt(key, body, bytes(*end), clear)) and codec:
                     codec.decode(clear, payload)
             return is_good
         if not records.is_intact(key, header, body):

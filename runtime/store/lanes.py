@@ -1,4 +1,4 @@
-"""Queues of blocking work, each on a fixed number of threads."""
+"""Lanes: queues of blocking work, each with a fixed pool of threads, and a circuit breaker for them."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from kvtier.runtime.faults import HUNG_S
 log = logging.getLogger(__name__)
 
 _FAILURES_TO_OPEN = 3
-_FIRST_REST_S, _LONGEST_REST_S = 0.5, 5.0
+_FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.5, 5.0
 _TRIAL_S = 0.5
 
 OnError = Callable[[Exception], None]
-"""Hears of an exception that a lane's work let out. That is a bug: work handles the failures it expects."""
+"""Is called with an exception that a lane's work raised. That is a bug: work handles expected failures."""
 
 
 def log_error(error: Exception) -> None:
@@ -26,7 +26,7 @@ def log_error(error: Exception) -> None:
 
 
 class Lane:
-    """Runs work in order. Its threads are daemons, so that one that hangs cannot keep the process alive."""
+    """A thread pool that starts work in order. Its threads are daemons, so a hung one blocks no exit."""
 
     def __init__(self, name: str, threads: int = 1, on_error: OnError = log_error) -> None:
         self.name = name
@@ -56,10 +56,10 @@ class Lane:
                 work()
             except Exception as error:
                 self._on_error(error)
-            del work  # or it would keep its buffers while the lane is idle
+            del work  # Otherwise it would keep its buffers while the lane is idle.
 
     def close(self, timeout_s: float) -> bool:
-        """Finish what is queued. False if a thread is still busy after `timeout_s`."""
+        """Finish what is queued. Return False if a thread is still busy after `timeout_s`."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -71,6 +71,8 @@ class Lane:
 
 @dataclass(eq=False)
 class _Call:
+    """One piece of a guarded lane's work, with the arguments of `submit`."""
+
     work: Callable[[], bool | None]
     then: Callable[[], None]
     on_hang: Callable[[], None]
@@ -79,11 +81,11 @@ class _Call:
 
 
 class GuardedLane:
-    """A lane to a store, with a circuit breaker.
+    """A lane for calls to a backend, with a circuit breaker.
 
-    After a few failures in a row, or a call that hangs, work is skipped for a rest that grows with each
-    further failure. It is also skipped while the try after a rest is slow to answer, and while every
-    thread hangs. One success ends that.
+    The breaker opens after 3 failures in a row, or one hung call. Work is then skipped for a backoff of
+    0.5 s, which doubles with each further failure up to 5 s. It is also skipped while the trial call after
+    a backoff is slow to answer, and while every thread hangs. One success closes the breaker.
     """
 
     def __init__(self, name: str, threads: int, on_error: OnError) -> None:
@@ -94,13 +96,16 @@ class GuardedLane:
         self._queued: deque[_Call] = deque()
         self._running: list[_Call] = []
         self._failures = 0
-        self._rest_until_s = 0.0
+        self._backoff_until_s = 0.0
         self.errors = 0
 
     def submit(
         self, work: Callable[[], bool | None], then: Callable[[], None], on_hang: Callable[[], None]
     ) -> None:
-        """`work` says whether the store did well, or None if it was not asked. `then` follows, or is all."""
+        """Queue `work`, which returns whether the backend succeeded, or None if it was not called.
+
+        `then` runs after it, or in its place if the breaker skips it. `on_hang` runs if it takes too long.
+        """
         with self._lock:
             self._queued.append(_Call(work, then, on_hang))
         if self.sweep():
@@ -119,7 +124,9 @@ class GuardedLane:
                 call.hung = True
                 self._failures = max(self._failures, _FAILURES_TO_OPEN - 1)
                 self._fail(f"a call has taken over {HUNG_S:g} s")
-            passes = now_s >= self._rest_until_s and sum(call.hung for call in self._running) < self._threads
+            passes = (
+                now_s >= self._backoff_until_s and sum(call.hung for call in self._running) < self._threads
+            )
             if passes and not self.healthy:
                 passes = all(call.hung or now_s - call.began_s < _TRIAL_S for call in self._running)
             skipped = [] if passes else [self._queued.popleft() for _ in range(len(self._queued))]
@@ -130,13 +137,14 @@ class GuardedLane:
         return passes
 
     def _fail(self, why: str) -> None:
+        """Count a failure, and begin a backoff if the breaker is open. The caller holds the lock."""
         self.errors += 1
         self._failures += 1
         if self._failures == _FAILURES_TO_OPEN:
             log.warning("storage %s is paused, and will be tried again: %s", self._lane.name, why)
         if not self.healthy:
-            rest_s = _FIRST_REST_S * 2 ** min(8, self._failures - _FAILURES_TO_OPEN)
-            self._rest_until_s = time.monotonic() + min(rest_s, _LONGEST_REST_S)
+            backoff_s = _FIRST_BACKOFF_S * 2 ** min(8, self._failures - _FAILURES_TO_OPEN)
+            self._backoff_until_s = time.monotonic() + min(backoff_s, _MAX_BACKOFF_S)
 
     def _run_next(self) -> None:
         self.sweep()
@@ -147,17 +155,17 @@ class GuardedLane:
             call.began_s = time.monotonic()
             self._running.append(call)
         try:
-            went_well = call.work()
-        except Exception as error:  # told before the call ends, so that nobody takes it for a miss
-            went_well = None
+            succeeded = call.work()
+        except Exception as error:  # It is reported before the call ends, or it would look like a miss.
+            succeeded = None
             self._on_error(error)
         with self._lock:
             self._running.remove(call)
-            if went_well:
+            if succeeded:
                 if not self.healthy:
                     log.warning("storage %s works again", self._lane.name)
-                self._failures, self._rest_until_s = 0, 0.0
-            elif went_well is not None and not call.hung:
+                self._failures, self._backoff_until_s = 0, 0.0
+            elif succeeded is not None and not call.hung:
                 self._fail("calls keep failing")
         call.then()
 

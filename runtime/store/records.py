@@ -23,26 +23,26 @@ HEADER_BYTES = _HEADER.size
 
 
 def model_prefix(model_id: str, tag: str, *traits: str) -> str:
-    """What all keys of one model start with. Hashing keeps users' text out of paths."""
+    """Return the prefix of a model's keys. Hashing keeps users' text out of paths."""
     digest = hashlib.sha256(json.dumps([model_id, tag, *traits]).encode()).hexdigest()
     return f"{KEY_ROOT}{digest[:24]}/"
 
 
 @lru_cache(maxsize=1 << 17)  # Stats ask for it once for each tenant that they list.
 def tenant_prefix(tenant: str, tag: str) -> str:
-    """What a tenant's keys have in place of the root."""
+    """Return the prefix that a tenant's keys have in place of `KEY_ROOT`."""
     return f"{KEY_ROOT}{TENANT_MARK}{hashlib.sha256(json.dumps([tenant, tag]).encode()).hexdigest()[:24]}/"
 
 
 def prefix_of(key: str) -> str:
-    """Its model's, without any tenant's."""
+    """Return the prefix of this key's model, without any tenant's segment."""
     return f"{KEY_ROOT}{key.removeprefix(tenant_of(key) or KEY_ROOT).partition('/')[0]}/"
 
 
 def record_keys(
     prefix: str, hashes: Iterable[bytes | bytearray], first_layer: int, layers: int, heads: Iterable[int]
 ) -> list[str]:
-    """Page by page."""
+    """Return the keys of these pages' records, page by page."""
     ends = [f"/{first_layer}-{first_layer + layers - 1}/{head}" for head in heads]
     return [page + end for page in [prefix + each.hex() for each in hashes] for end in ends]
 
@@ -65,17 +65,18 @@ def _header(key: str, payload_bytes: int, checksum: int, born_ms: int) -> bytes:
 
 
 def born_unix_s(header: memoryview) -> float:
+    """Return when a tenant's record was computed, or 0 for a record without a tenant."""
     return float(_HEADER.unpack(header)[5] / 1000)
 
 
 def is_intact(key: str, header: bytes | bytearray | memoryview, payload: memoryview) -> bool:
-    """Whether these are the bytes that this format stored under this key."""
+    """Return whether these are the bytes that this format stored under this key."""
     return len(header) == HEADER_BYTES and is_framed(key, header, payload.nbytes, xxh3_64_intdigest(payload))
 
 
 def is_framed(
     key: str, header: bytes | bytearray | memoryview, payload_bytes: int, checksum: int | None = None
 ) -> bool:
-    """`is_intact`, if it is given the payload's checksum."""
+    """Return whether the header fits this key and length, and the payload's checksum if that is given."""
     claimed, _, born_ms = _HEADER.unpack(header)[3:6]
     return header == _header(key, payload_bytes, claimed if checksum is None else checksum, born_ms)

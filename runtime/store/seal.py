@@ -1,4 +1,4 @@
-"""Sealed records: AES-256-GCM under a key of each record's own, and names that are keyed."""
+"""The encryption of records: AES-256-GCM with a key for each record, and keyed hashes as their names."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LONGEST_FILE_BYTES = 4096
 
 
 class Seal:
-    """A sealed payload is the ciphertext, its tag and its nonce.
+    """Encrypts and decrypts payloads. A sealed payload is the ciphertext, its tag and its nonce.
 
     Random nonces are safe for 2**32 messages under one key, which a fleet would write in a day. Under a key
     for each record, the limit counts only the times that this very record is written.
@@ -31,16 +31,20 @@ class Seal:
         key = _read_key(key_file)
         self._names, self._records = (_mac(key, use) for use in (b"kvtier names", b"kvtier records"))
 
-    def name(self, clear: bytes | bytearray) -> bytes:
+    def keyed_hash(self, clear: bytes | bytearray) -> bytes:
+        """Return the name to store in place of a page hash or a model, which only the key's holders know."""
         return _mac(self._names, clear)
 
-    def close(self, key: str, payload: memoryview, sealed: memoryview) -> None:
+    def encrypt(self, key: str, payload: memoryview, sealed: memoryview) -> None:
         sealed[-_NONCE_BYTES:] = nonce = os.urandom(_NONCE_BYTES)
         AESGCM(self._key_of(key)).encrypt_into(nonce, payload, None, sealed[:-_NONCE_BYTES])
 
-    def open(self, key: str, ciphertext: memoryview, end: bytes, payload: memoryview) -> bool:
-        """False, and rubbish in `payload`, unless a holder of the key sealed this for this record."""
-        mode = modes.GCM(end[_TAG_BYTES:], end[:_TAG_BYTES])  # unlike AESGCM, it takes the tag apart
+    def decrypt(self, key: str, ciphertext: memoryview, end: bytes, payload: memoryview) -> bool:
+        """Decrypt into `payload`. `end` is the tag and the nonce.
+
+        Return False, leaving garbage in `payload`, unless a holder of the key sealed this for this record.
+        """
+        mode = modes.GCM(end[_TAG_BYTES:], end[:_TAG_BYTES])  # Unlike AESGCM, it takes the tag separately.
         cipher = Cipher(algorithms.AES(self._key_of(key)), mode).decryptor()
         cipher.update_into(ciphertext, payload)
         try:
@@ -58,7 +62,7 @@ def _mac(key: bytes, message: bytes | bytearray) -> bytes:
 
 
 def _read_key(name: str) -> bytes:
-    """No message quotes the file, nor its name, which by mistake may be the key itself."""
+    """Read the key file. No error quotes its content, or its name, which by mistake may be the key."""
     path, option = os.path.expanduser(name), "option 'encryption_key_file'"
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):

@@ -1,11 +1,11 @@
-"""A local store in front of a shared one. Each has its own lanes, and so its own circuit breakers."""
+"""A list of record stores that acts as one, such as a local disk in front of a shared store."""
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -16,26 +16,32 @@ from kvtier.backends.buffers import gather, length_of
 from kvtier.backends.file.store import FileOptions
 from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.faults import HUNG_S, Fault, Retention
-from kvtier.runtime.store.format import Format
+from kvtier.runtime.store.format import Format, Shape
 from kvtier.runtime.store.store import RecordStore
-from kvtier.runtime.store.task import Task
+from kvtier.runtime.store.task import OnReport, Task
 
-_SHARED_ANSWER_S = 0.5  # how long a local hit waits to hear whether the shared store has more
-_MOST_COPIED_BYTES = 256 << 20
+_SHARED_ANSWER_S = 0.5  # How long a hit waits to hear whether a later level has more.
+_MAX_COPIED_BYTES = 256 << 20
 
 Call = Callable[[RecordStore, Task], None]
 Result = tuple[int, Fault]
 
 
-def open_store(backend: str, options: Mapping[str, Any], context: Context, **settings: Any) -> Store:
-    """The arguments are `RecordStore`'s."""
+def open_store(
+    backend: str, options: Mapping[str, Any], context: Context, shape: Shape | None = None, **settings: Any
+) -> Store:
+    """Open the store that the options describe, with any `local` level in front of it.
+
+    A codec needs the records' `shape`. The other arguments are `RecordStore`'s.
+    """
     tuning = StorageTuning.model_validate(options)
+    record_format = Format(tuning, shape)
+    open_level = partial(RecordStore, context=context, record_format=record_format, **settings)
     if (local := tuning.local) is None:
-        return RecordStore(backend, options, context, **settings)
-    lengths = Format(tuning, settings.get("shape")).value_lengths(context.page_lengths)
-    with _in_local():  # before either store is made or resized
+        return open_level(backend, options)
+    with _blame_local():  # Check its options before either store is created or resized.
         folder = (parsed := FileOptions.parse(local)).location()
-        parsed.check(replace(context, page_lengths=lengths))
+        parsed.check(replace(context, page_lengths=record_format.value_lengths(context.page_lengths)))
         there = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
         if not (there.is_dir() and os.access(there, os.W_OK)):
             raise BackendError(f"{str(there)!r} is no folder to write in; choose another 'path'")
@@ -43,17 +49,17 @@ def open_store(backend: str, options: Mapping[str, Any], context: Context, **set
         other = FileOptions.parse({"path": options.get("path")}).location()
         if os.path.realpath(folder) == os.path.realpath(other):
             raise BackendError("option 'local': its path is that of the store behind it; give it another")
-    shared = RecordStore(backend, options, context, **settings)
+    shared = open_level(backend, options)
     try:
-        with _in_local():
-            return Stack(RecordStore("file", local, context, front_of=shared, **settings), shared)
+        with _blame_local():
+            return Stack([open_level("file", local, front_name="local"), shared])
     except BackendError:
         shared.close(1.0)
         raise
 
 
 @contextmanager
-def _in_local() -> Iterator[None]:
+def _blame_local() -> Iterator[None]:
     try:
         yield
     except BackendError as error:
@@ -61,180 +67,197 @@ def _in_local() -> Iterator[None]:
 
 
 class Stack:
-    """It takes a `RecordStore`'s calls. Where one figure is asked for, it is the shared store's."""
+    """Record stores of one format, the nearest first, with the interface of a single `RecordStore`.
 
-    def __init__(self, local: RecordStore, shared: RecordStore) -> None:
-        self.local, self.shared, self.format = local, shared, shared.format
+    The last level is the shared store: a page is saved once that has it, and the stack's figures are its
+    figures. The front levels are caches of it. Each level has its own lanes and circuit breakers.
+    """
+
+    def __init__(self, levels: Sequence[RecordStore]) -> None:
+        self.levels, self._fronts, self._shared = levels, levels[:-1], levels[-1]
+        self.local, self.format = levels[0], self._shared.format
         self._lock = threading.Lock()
         self._copied_bytes = 0
-        self._copies: set[threading.Event] = set()
+        self._copies: set[threading.Event] = set()  # One for each copy that a front level is writing.
 
     def probe(self, task: Task) -> None:
-        self._in_turn(RecordStore.probe, task, self.local, task.pages.start, None)
+        self._in_turn(RecordStore.probe, task, task.pages.start, {})
 
     def read(self, task: Task) -> None:
-        """A read that hangs keeps its buffers, so none is risked on a disk that fails its probes."""
-        level, other = (self.local, None) if self.local.answers_probes else (self.shared, Fault.FAILED)
-        self._in_turn(RecordStore.read, task, level, task.pages.start, other)
+        self._in_turn(RecordStore.read, task, task.pages.start, {})
 
-    def search(self, task: Task) -> None:
-        def ask_shared(found: int, ended: bool, fault: Fault) -> None:
-            def hear(more: int, ended: bool, fault: Fault) -> None:
-                task.report(found + more, True, Fault.NONE if found else fault)
+    def search(self, task: Task, depth: int = 0, found: int = 0) -> None:
+        """Ask each level for the last stored page among those after the `found` pages of earlier levels."""
 
-            if found == len(task.pages):
-                return task.report(found, True, Fault.NONE)
-            self.shared.search(task.part(task.pages[found:], _first_answer(hear, hurried=found > 0)))
+        def on_answer(reached: int, ended: bool, fault: Fault) -> None:
+            reached = max(found, reached)  # It counts from the chain's head, and is 0 if nothing was found.
+            if reached == len(task.pages) or depth == len(self._fronts):
+                task.report(reached, True, Fault.NONE if found else fault)
+            else:
+                self.search(task, depth + 1, reached)
 
-        self.local.search(task.part(task.pages, _first_answer(ask_shared)))
+        self.levels[depth].search(task.part(task.pages[found:], _first_answer(on_answer, hurried=found > 0)))
 
     def survey(self, task: Task, found: set[int]) -> None:
-        self._to_both(partial(RecordStore.survey, found=found), task, lambda local, shared: shared)
+        self._on_all(partial(RecordStore.survey, found=found), task)
 
     def touch(self, task: Task) -> None:
-        """A page that either store has lost is missing, so that it is written again."""
+        """Touch every level. A page that any of them has lost is reported missing, so it is written again."""
 
-        def result(local: Result, shared: Result) -> Result:
-            return min((each for each in (local, shared) if each[1] is Fault.MISSING), default=shared)
+        def first_missing(results: list[Result]) -> Result:
+            return min((each for each in results if each[1] is Fault.MISSING), default=results[-1])
 
-        self._to_both(RecordStore.touch, task, result)
+        self._on_all(RecordStore.touch, task, first_missing)
 
     def write(self, task: Task, is_own: bool = False) -> None:
-        """Pages are good once the shared store has them. The credit is for that store alone."""
-        self._to_both(partial(RecordStore.write, is_own=is_own), task, lambda local, shared: shared)
+        self._on_all(partial(RecordStore.write, is_own=is_own), task)
 
     def clear(self, model: str, tenant: str = "") -> None:
-        for copy in list(self._copies):  # or it would bring back what was read before
+        """Clear every level, even if one of them fails."""
+        for copy in list(self._copies):  # A copy that ended later would bring its pages back.
             copy.wait(HUNG_S)
-        try:
-            self.local.clear(model, tenant)
-        finally:
-            self.shared.clear(model, tenant)
+        with ExitStack() as clears:
+            for level in reversed(self.levels):
+                clears.callback(level.clear, model, tenant)
 
     def set_tenant_ttls(self, ttls_s: Mapping[str, float | None]) -> None:
-        self.local.set_tenant_ttls(ttls_s)
-        self.shared.set_tenant_ttls(ttls_s)
+        for level in self.levels:
+            level.set_tenant_ttls(ttls_s)
 
     def bytes_of(self, tenant: str) -> int | None:
-        return self.shared.bytes_of(tenant)
+        return self._shared.bytes_of(tenant)
 
     def remember(self, model: str, learned: bytes) -> None:
-        self.shared.remember(model, learned)
+        self._shared.remember(model, learned)
 
     def recall(self, model: str, found: Callable[[bytes], None]) -> None:
-        self.shared.recall(model, found)
+        self._shared.recall(model, found)
 
     def refresh(self) -> None:
-        with suppress(BackendError):
-            self.local.refresh()
-        self.shared.refresh()
+        for level in self._fronts:
+            with suppress(BackendError):
+                level.refresh()
+        self._shared.refresh()
 
     def sweep(self) -> None:
-        self.local.sweep()
-        self.shared.sweep()
+        for level in self.levels:
+            level.sweep()
 
     @property
     def info(self) -> dict[str, Any]:
-        return self.shared.info
+        return self._shared.info
 
     @property
     def healthy(self) -> bool:
-        return self.shared.healthy
+        return self._shared.healthy
 
     @property
     def errors(self) -> int:
-        return self.local.errors + self.shared.errors
+        return sum(level.errors for level in self.levels)
 
     @property
     def evictions(self) -> int:
-        return self.shared.evictions
+        return self._shared.evictions
 
     @property
     def retention(self) -> Retention | None:
-        return self.shared.retention
+        return self._shared.retention
 
     def close(self, timeout_s: float) -> None:
-        self.shared.close(timeout_s / 2)  # first, as its reads lead to local writes
-        self.local.close(timeout_s / 2)
+        for level in reversed(self.levels):  # A level's reads lead to writes in those before it.
+            level.close(timeout_s / len(self.levels))
 
-    def _in_turn(self, call: Call, task: Task, level: RecordStore, start: int, other: Fault | None) -> None:
-        """Each level goes on from where the other stopped. `other` is why it stopped at `start`."""
-        is_local, before, local_before = level is self.local, start - task.pages.start, task.local
+    def _in_turn(self, call: Call, task: Task, start: int, stopped: dict[RecordStore, Fault]) -> None:
+        """Have the nearest level go on from page `start`, and another from where that one stops.
 
-        def hear(good: int, ended: bool, fault: Fault) -> None:
-            if is_local:
+        `stopped` has the levels that are known to lack the page `start`, each with its reason.
+        """
+        reads, before, local_before = call is RecordStore.read, start - task.pages.start, task.local
+        # A read that hangs keeps its buffers, so none is sent to a front level that fails its probes.
+        sick = [level for level in self._fronts if reads and not level.answers_probes]
+        level = next((each for each in self.levels if each not in stopped and each not in sick), None)
+        if level is None:
+            is_corrupt = Fault.CORRUPT in stopped.values()
+            return task.report(before, True, Fault.CORRUPT if is_corrupt else stopped[self._shared])
+
+        def on_report(good: int, ended: bool, fault: Fault) -> None:
+            if level is not self._shared:
                 task.local = max(task.local, local_before + good)
-            if not ended:  # its buffers are still in use
+            if not ended:  # Its buffers are still in use.
                 task.report(before + good, False, fault if part.hung else Fault.NONE)
             elif start + good == task.pages.stop or task.cancelled or (part.hung and reads):
                 task.report(before + good, True, fault)
-            elif good or other is None:
-                self._in_turn(call, task, self.shared if is_local else self.local, start + good, fault)
             else:
-                local, shared = (fault, other) if is_local else (other, fault)
-                task.report(before, True, local if local is Fault.CORRUPT else shared)
+                self._in_turn(call, task, start + good, ({} if good else stopped) | {level: fault})
 
-        reads = call is RecordStore.read
-        report = hear if reads else _first_answer(hear, hurried=not is_local and before > 0)
+        nearer = self.levels[: self.levels.index(level)]
+        report = on_report if reads else _first_answer(on_report, hurried=bool(nearer and before))
         part = task.part(range(start, task.pages.stop), report)
-        if reads and not is_local:
-            part.on_read = partial(self._keep, task)
+        if reads and nearer:
+            part.on_read = partial(self._copy_to, nearer, task)
         call(level, part)
 
-    def _to_both(self, call: Call, task: Task, result: Callable[[Result, Result], Result]) -> None:
-        results, running = [(0, Fault.FAILED)] * 2, {0, 1}
+    def _on_all(
+        self, call: Call, task: Task, combine: Callable[[list[Result]], Result] = lambda results: results[-1]
+    ) -> None:
+        """Run the task on all levels at once. By default its result is the shared store's."""
+        results, running = [(0, Fault.FAILED)] * len(self.levels), set(range(len(self.levels)))
 
-        def hear(level: int, good: int, ended: bool, fault: Fault) -> None:
+        def on_report(depth: int, good: int, ended: bool, fault: Fault) -> None:
             with lock:
-                if level not in running:
+                if depth not in running:
                     return
-                results[level] = good, fault
+                results[depth] = good, fault
                 if ended:
-                    running.remove(level)
+                    running.remove(depth)
                 if not running:
-                    good, fault = result(*results)
+                    good, fault = combine(results)
                     task.report(good, True, fault)
                 elif all(parts[each].hung for each in running):
-                    task.report(result(*results)[0], False, Fault.FAILED)
+                    task.report(combine(results)[0], False, Fault.FAILED)
 
         lock = threading.Lock()
-        parts = [task.part(task.pages, partial(hear, level)) for level in (0, 1)]
-        parts[0].credit_s = 0.0
-        call(self.local, parts[0])
-        call(self.shared, parts[1])
+        parts = [task.part(task.pages, partial(on_report, depth)) for depth in range(len(self.levels))]
+        for part in parts[:-1]:  # The credit was worked out for the shared store alone.
+            part.credit_s = 0.0
+        for level, part in zip(self.levels, parts, strict=True):
+            call(level, part)
 
-    def _keep(self, task: Task, pages: range) -> None:
-        """Have the local store write a copy of pages that were just verified, unless it is too far behind."""
+    def _copy_to(self, levels: Sequence[RecordStore], task: Task, pages: range) -> None:
+        """Write pages that were just read and verified to nearer levels, unless too many such copies wait."""
         payloads = task.payloads(pages)
         size, width = length_of(payloads), len(payloads) // len(pages)
         with self._lock:
-            if self._copied_bytes >= _MOST_COPIED_BYTES:
+            if self._copied_bytes >= _MAX_COPIED_BYTES:
                 return
-            self._copied_bytes += size
+            self._copied_bytes += size * len(levels)
         gather(payloads, copy := memoryview(bytearray(size)))
         copies = [copy[start:end] for start, end in pairwise([0, *accumulate(map(len, payloads))])]
 
         def copied(some: range) -> list[memoryview]:
             return copies[(some.start - pages.start) * width : (some.stop - pages.start) * width]
 
-        def hear(good: int, ended: bool, fault: Fault) -> None:
-            with self._lock:
-                self._copied_bytes -= size * ended
+        def on_report(written: threading.Event, good: int, ended: bool, fault: Fault) -> None:
             if ended:
+                with self._lock:
+                    self._copied_bytes -= size
                 self._copies.discard(written)
                 written.set()
 
-        self._copies.add(written := threading.Event())
-        self.local.write(replace(task, pages=pages, payloads=copied, report=hear, cancelled=False), True)
+        for level in levels:
+            self._copies.add(written := threading.Event())
+            report = partial(on_report, written)
+            level.write(replace(task, pages=pages, payloads=copied, report=report, cancelled=False), True)
 
 
 Store = RecordStore | Stack
 
 
-def _first_answer(
-    hear: Callable[[int, bool, Fault], None], hurried: bool = False
-) -> Callable[[int, bool, Fault], None]:
-    """For a question, which holds no buffer: it has ended once it has a result, or if `hurried` is late."""
+def _first_answer(on_answer: OnReport, hurried: bool = False) -> OnReport:
+    """Wrap the callback of a probe or a search, so that it hears only the first final result.
+
+    These hold no buffer, so one that hangs can count as ended. If `hurried`, so does one that is late.
+    """
     unanswered, reached = threading.Lock(), 0
 
     def report(good: int, ended: bool, fault: Fault) -> None:
@@ -243,7 +266,7 @@ def _first_answer(
         if (ended or fault is not Fault.NONE) and unanswered.acquire(blocking=False):
             if timer:
                 timer.cancel()
-            hear(reached, True, fault)
+            on_answer(reached, True, fault)
 
     timer = threading.Timer(_SHARED_ANSWER_S, report, (0, True, Fault.FAILED)) if hurried else None
     if timer:

@@ -1,4 +1,4 @@
-"""Checked records in a backend: probes, touches, reads and writes, over keys and buffers."""
+"""`RecordStore`, which probes, touches, reads and writes checksummed records in one backend."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from kvtier.backends.spares import Spares
 from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.faults import Fault, Retention
 from kvtier.runtime.store import records
-from kvtier.runtime.store.format import Format, Scratch, Shape
+from kvtier.runtime.store.format import Format, Scratch
 from kvtier.runtime.store.inventory import clear_model
 from kvtier.runtime.store.lanes import GuardedLane, OnError, log_error
 from kvtier.runtime.store.notes import Notes
@@ -28,17 +28,20 @@ from kvtier.runtime.store.task import Ancestors, Progress, Task
 
 log = logging.getLogger(__name__)
 
-_FIRST_PROBE_PAGES = 8  # most prompts that miss do so at once
-_REMEMBERED_SUSPECTS = 1 << 16
+_FIRST_PROBE_PAGES = 8  # Most prompts that miss do so within their first pages.
+_MAX_SUSPECTS = 1 << 16
 
 Result = tuple[int, Fault]
-"""A batch's leading good pages, and what stopped it if it has more."""
+"""The number of leading pages of a batch that succeeded, and why the next one did not."""
 Step = Callable[[Task, range], Result]
 Find = Callable[[list[str]], list[bool]]
 
 
 class RecordStore:
-    """No call that takes a task blocks. Its end is reported once, perhaps before the call returns."""
+    """Runs tasks against one backend: it cuts them into batches, frames their records and verifies them.
+
+    No method that takes a task blocks. The task's end is reported once, perhaps before the method returns.
+    """
 
     def __init__(
         self,
@@ -46,24 +49,24 @@ class RecordStore:
         options: Mapping[str, Any],
         context: Context,
         *,
-        shape: Shape | None = None,
-        front_of: RecordStore | None = None,
+        record_format: Format | None = None,
+        front_name: str = "",
         threads: int = 2,
         replica: bool = False,
         counts: Counter[str] | None = None,
         on_error: OnError = log_error,
     ) -> None:
-        """`context` gives a page's payloads in `page_lengths`, and gets its tag from `options`.
+        """Open the backend. `context.page_lengths` has the length of each payload of a page.
 
-        A codec needs the records' `shape`. A store in `front_of` another takes that one's format.
-        A `replica` leaves a shared store's writes and touches to the rank with the same records.
-        `counts` is added to, and outlives this store. `on_error` hears of faults that are not the backend's.
+        `record_format` is by default the one that `options` describe. A front level of a `Stack` has a
+        `front_name` for logs and counts. A `replica` leaves a shared store's writes and touches to the rank
+        that has the same records. `counts` is added to, and outlives this store. `on_error` is called with
+        exceptions that are bugs, and not the backend's failures.
         """
-        self.format: Format = (
-            front_of.format if front_of else Format(StorageTuning.model_validate(options), shape)
-        )
-        self._level = "local " if front_of else ""
-        self._width, self._page_bytes = len(context.page_lengths), sum(context.page_lengths)
+        self.format = record_format or Format(StorageTuning.model_validate(options))
+        self._front_name = front_name
+        self._log_prefix = label = f"{front_name} " if front_name else ""
+        self._page_records, self._page_bytes = len(context.page_lengths), sum(context.page_lengths)
         lengths = self.format.value_lengths(context.page_lengths)
         own = {name: value for name, value in options.items() if name not in StorageTuning.model_fields}
         if "sealed" in self.format.traits:  # the pool has clear KV, and clients may serve what they register
@@ -80,33 +83,33 @@ class RecordStore:
         self._tenants_bytes: Mapping[str, int] | None = None
         self._lengths = lengths
         self._only_reads = replica and self.backend.is_shared
-        self._call_pages = max(1, self.backend.batch_keys // self._width)
+        self._pages_per_call = max(1, self.backend.batch_keys // self._page_records)
         self._counts = Counter[str]() if counts is None else counts
         self._lock, self._clearing, self._refreshing = (threading.Lock() for _ in range(3))
-        self._suspects: dict[str, None] = {}  # by first key, the pages whose next write replaces them
-        self._last_complaint_s = float("-inf")
+        self._suspects: dict[str, None] = {}  # The first key of each page that its next write must replace.
+        self._last_warning_s = float("-inf")
         self._notes = Notes(self.backend, self.format)
         self._scratch = Spares(Scratch)
-        # A full store still reads, a long read must not hold up a probe, and nobody waits for a touch.
-        self._probes = GuardedLane(f"{self._level}probing", 2, on_error)
-        self._reads = GuardedLane(f"{self._level}reading", min(max(2, threads), 8), on_error)
-        self._writes = GuardedLane(f"{self._level}writing", 2, on_error)
-        self._touches = GuardedLane(f"{self._level}touching", 1, on_error)
+        # Each kind of call has its own lane. So failing writes do not stop reads, and no read delays a probe.
+        self._probes = GuardedLane(f"{label}probing", 2, on_error)
+        self._reads = GuardedLane(f"{label}reading", min(max(2, threads), 8), on_error)
+        self._writes = GuardedLane(f"{label}writing", 2, on_error)
+        self._touches = GuardedLane(f"{label}touching", 1, on_error)
         self._lanes = (self._probes, self._reads, self._writes, self._touches)
 
     def probe(self, task: Task) -> None:
-        """Count the leading pages that are all there.
+        """Count the leading pages that are stored with all their records.
 
         Where each key costs a request, a long chain is sampled. The read then finds any gap in between.
         """
-        first, later = min(_FIRST_PROBE_PAGES, self._call_pages), self._call_pages
+        first, later = min(_FIRST_PROBE_PAGES, self._pages_per_call), self._pages_per_call
         if self.backend.asks_key_by_key:
             first, later = 1, len(task.pages)
         find = partial(self._find_unexpired, task) if _expires(task) else self.backend.exists
-        self._walk(self._probes, find, Progress(task, 1), task.pages[:first], later)
+        self._probe_in_order(self._probes, find, Progress(task, 1), task.pages[:first], later)
 
     def _find_unexpired(self, task: Task, keys: list[str]) -> list[bool]:
-        """Only a record tells its age. A chain's first page is its oldest, so that one is read."""
+        """Do as `exists`, but find nothing if the first page, which is the chain's oldest, has expired."""
         found = self.backend.exists(keys)
         if found and found[0] and keys[0] == task.keys(task.pages[:1])[0]:
             value = memoryview(bytearray(self._lengths[0]))
@@ -115,39 +118,44 @@ class RecordStore:
         return found
 
     def search(self, task: Task) -> None:
-        """Count the pages up to the last one that is all there. They need be no chain.
+        """Count the pages up to the last one that is stored whole. The pages need not form a chain.
 
-        The least of the ranks' counts is only a bound: another rank may lack that very page.
+        The lowest of the ranks' counts is only an upper bound, since another rank may lack that very page.
         """
         self._search(task, task.pages, 1 if self.backend.asks_key_by_key else _FIRST_PROBE_PAGES)
 
     def survey(self, task: Task, found: set[int]) -> None:
-        """Add each page that is all there to `found`."""
+        """Add each page that is stored whole to `found`."""
 
         def step(task: Task, batch: range) -> Result:
             found.update(self._present(task, batch))
             return len(batch), Fault.NONE
 
-        self._spread(self._probes, step, task, self._call_pages * self._page_bytes)
+        self._submit_all(self._probes, step, task, self._pages_per_call * self._page_bytes)
 
     def touch(self, task: Task) -> None:
         """Probe, and tell the store that the pages are in use. Only `Fault.MISSING` says that one is gone."""
         if self._only_reads:
             return task.report(len(task.pages), True, Fault.NONE)
-        size = self._call_pages
-        self._walk(self._touches, partial(self._touch, task), Progress(task, 1), task.pages[:size], size)
+        size = self._pages_per_call
+        self._probe_in_order(
+            self._touches, partial(self._touch, task), Progress(task, 1), task.pages[:size], size
+        )
 
     def read(self, task: Task) -> None:
-        self._spread(self._reads, self._read, task, self.backend.get_bytes)
+        """Fill the task's payloads, and verify them."""
+        self._submit_all(self._reads, self._read, task, self.backend.get_bytes)
 
     def write(self, task: Task, is_own: bool = False) -> None:
-        """Even a replica writes pages that are its own."""
+        """Store the pages. A replica does so only if they are its own, so that no other rank writes them."""
         if self._only_reads and not is_own:
             task.report(len(task.pages), True, Fault.NONE)
-        elif self._clearing.locked():  # a clear that is overdue would remove what was reported saved
+        elif (
+            self._clearing.locked()
+        ):  # A clear that outlasts its deadline would remove pages reported as saved.
             task.report(0, True, Fault.FAILED)
         else:
-            self._spread(self._writes, self._write, task, self.backend.batch_bytes)
+            self._submit_all(self._writes, self._write, task, self.backend.batch_bytes)
 
     def clear(self, model: str, tenant: str = "") -> None:
         """Remove a model's records of all tenants or, without a model, all of one tenant's records."""
@@ -166,15 +174,16 @@ class RecordStore:
         self.backend.set_tenant_ttls({records.tenant_prefix(name, tag): ttl for name, ttl in ttls_s.items()})
 
     def bytes_of(self, tenant: str) -> int | None:
-        """As of the last refresh. None if the store does not know."""
+        """Return a tenant's stored bytes as of the last `refresh`, or None if the backend does not know."""
         prefix = records.tenant_prefix(tenant, self.format.tag)
         return None if self._tenants_bytes is None else self._tenants_bytes.get(prefix, 0)
 
     def remember(self, model: str, learned: bytes) -> None:
+        """Store what the eviction policy has learned about a model, in the background."""
         self._touches.submit(partial(self._notes.remember, model, learned), lambda: None, lambda: None)
 
     def recall(self, model: str, found: Callable[[bytes], None]) -> None:
-        """`found` is called, on any thread, if `remember` has left anything."""
+        """Call `found`, on any thread, with what `remember` has stored, if there is anything."""
 
         def work() -> None:
             if learned := self._notes.recall(model):
@@ -183,6 +192,7 @@ class RecordStore:
         self._touches.submit(work, lambda: None, lambda: None)
 
     def refresh(self) -> None:
+        """Read the figures that stats show from the backend. This blocks."""
         if self._refreshing.acquire(blocking=False):
             try:
                 self.info, self._tenants_bytes = self.backend.info(), self.backend.tenants_bytes()
@@ -196,7 +206,7 @@ class RecordStore:
 
     @property
     def healthy(self) -> bool:
-        """Touches do not count: they are too rare to show soon that the store is back."""
+        """Whether no circuit breaker is open. Touches are too rare to show a recovery, and do not count."""
         return self._probes.healthy and self._reads.healthy and self._writes.healthy
 
     @property
@@ -213,43 +223,49 @@ class RecordStore:
 
     @property
     def retention(self) -> Retention | None:
+        """How long the backend keeps an unused page, or None while it does not evict."""
         seconds = self.backend.eviction_age_s
         return None if seconds is None else Retention(seconds, self.backend.takes_credit)
 
     def close(self, timeout_s: float) -> None:
-        """A backend with a hung call is left open, as that call still uses it."""
+        """Finish the queued work and close the backend, unless a hung call still uses it."""
         if all([lane.close(timeout_s / len(self._lanes)) for lane in self._lanes]):  # noqa: C419
             self.backend.close()
-        self.sweep()  # ends the work that is queued behind hung calls
+        self.sweep()  # This ends the work that is queued behind hung calls.
 
-    # Each batch is one piece of work on a lane, so the breaker times it by itself.
+    # Each batch is one piece of work on a lane, so the circuit breaker times each batch separately.
 
-    def _spread(self, lane: GuardedLane, step: Step, task: Task, batch_bytes: int) -> None:
-        """Queue all the batches at once."""
-        size = max(1, min(batch_bytes // self._page_bytes, self._call_pages))
+    def _submit_all(self, lane: GuardedLane, step: Step, task: Task, batch_bytes: int) -> None:
+        """Cut the task into batches of about `batch_bytes`, and queue them all at once."""
+        size = max(1, min(batch_bytes // self._page_bytes, self._pages_per_call))
         batches = [task.pages[at : at + size] for at in range(0, len(task.pages) or 1, size)]
         progress = Progress(task, len(batches))
         for batch in batches:
             self._submit(lane, step, progress, batch, partial(progress.end, batch))
 
-    def _walk(self, lane: GuardedLane, find: Find, progress: Progress, batch: range, later: int) -> None:
-        """Queue a batch of `later` pages once this one was all there. Other tasks get turns in between.
+    def _probe_in_order(
+        self, lane: GuardedLane, find: Find, progress: Progress, batch: range, later: int
+    ) -> None:
+        """Probe `batch`, and if all its pages are there, the next `later` pages, and so on to the first miss.
 
-        Of a batch too long for one call, evenly spaced pages are asked for, and then those before a miss.
+        Other tasks get turns in between. A batch that is too long for one call is sampled at even steps,
+        and then the pages before the first missing sample are probed.
         """
-        stride = -(-len(batch) // max(2, self._call_pages)) or 1
+        stride = -(-len(batch) // max(2, self._pages_per_call)) or 1
 
         def step(task: Task, batch: range) -> Result:
             asked = batch[::-stride][::-1]
             runs = [batch] if stride == 1 else [range(page, page + 1) for page in asked]
-            found = self._leading_pages(list(_ask(find, [key for run in runs for key in task.keys(run)])))
+            found = self._leading_pages(
+                list(_call_backend(find, [key for run in runs for key in task.keys(run)]))
+            )
             return asked[found - 1] + 1 - batch.start if found else 0, Fault.MISSING
 
         def end(good: int, fault: Fault, goes_on: bool = False) -> None:
             size = later if good == len(batch) else stride if stride > 1 and fault is Fault.MISSING else 0
             if rest := range(batch.start + good, progress.limit)[:size]:
                 progress.end(batch[:good], good, fault, goes_on=True)
-                self._walk(lane, find, progress, rest, later)
+                self._probe_in_order(lane, find, progress, rest, later)
             else:
                 progress.end(batch, good, fault, goes_on)
 
@@ -257,14 +273,14 @@ class RecordStore:
 
     def _search(self, task: Task, pages: range, size: int) -> None:
         """Ask for the last few pages, and then for more and more of those before them."""
-        batch = pages[-min(size, self._call_pages) :]
+        batch = pages[-min(size, self._pages_per_call) :]
 
         def step(task: Task, batch: range) -> Result:
             return max(self._present(task, batch), default=-1) + 1, Fault.NONE
 
         def end(good: int, fault: Fault, goes_on: bool = False) -> None:
             task.cancelled |= goes_on
-            if not (good or task.is_called_off) and fault is Fault.NONE and len(batch) < len(pages):
+            if not (good or task.is_cancelled) and fault is Fault.NONE and len(batch) < len(pages):
                 return self._search(task, pages[: -len(batch)], 8 * size)
             task.report(good, not goes_on, fault)
 
@@ -273,16 +289,17 @@ class RecordStore:
     def _submit(
         self, lane: GuardedLane, step: Step, progress: Progress, batch: range, end: Callable[..., None]
     ) -> None:
+        """Queue `step` for one batch. `end` gets its result, and also hears if it hangs."""
         result = 0, Fault.FAILED
 
         def work() -> bool | None:
             nonlocal result
-            if progress.task.is_called_off or batch.start >= progress.limit:
+            if progress.task.is_cancelled or batch.start >= progress.limit:
                 return None
             try:
                 result = step(progress.task, batch)
             except BackendError as error:
-                self._complain("%sstorage failed: %s", self._level, error)
+                self._warn("%sstorage failed: %s", self._log_prefix, error)
             return result[1] is not Fault.FAILED
 
         def hang() -> None:
@@ -296,8 +313,8 @@ class RecordStore:
         return backend.touch_with_credit(keys, task.credit_s) if task.credit_s else backend.touch(keys)
 
     def _exact(self, task: Task, batch: range) -> list[bool]:
-        """For each record."""
-        return [page >= task.exact_from for page in batch for _ in range(self._width)]
+        """Return, for each record of the batch, whether it bypasses the codec."""
+        return [page >= task.exact_from for page in batch for _ in range(self._page_records)]
 
     def _read(self, task: Task, batch: range) -> Result:
         began_s, keys = time.perf_counter(), task.keys(batch)
@@ -305,51 +322,54 @@ class RecordStore:
         found, intact = [], []
         with self._scratch.borrow() as scratch:
             targets = self.format.targets(payloads, exact, scratch)
-            for i, present in enumerate(_ask(self.backend.get_each, keys, targets)):
+            for i, present in enumerate(_call_backend(self.backend.get_each, keys, targets)):
                 found.append(present)
                 intact.append(present and self.format.unpack(keys[i], targets[i], payloads[i], exact[i]))
         usable = self._unexpired(task, intact, targets) if task.tenant else intact
         good = self._leading_pages(usable)
         self._count("prefetch", good * self._page_bytes, began_s)
-        if self._level:
-            self._count("local", good * self._page_bytes, began_s)
+        if self._front_name:
+            self._count(self._front_name, good * self._page_bytes, began_s)
         if good and task.on_read:
             task.on_read(batch[:good])
         if good == len(batch):
             return good, Fault.NONE
         # Reading stops here, so later damage would go unseen: have all the rest written anew.
-        rest = task.keys(range(batch.start + good, task.pages.stop))[:: self._width]
+        rest = task.keys(range(batch.start + good, task.pages.stop))[:: self._page_records]
         with self._lock:
             self._suspects.update(dict.fromkeys(rest))
-            if len(self._suspects) > 2 * _REMEMBERED_SUSPECTS:
-                self._suspects = dict.fromkeys(list(self._suspects)[-_REMEMBERED_SUSPECTS:])
+            if len(self._suspects) > 2 * _MAX_SUSPECTS:
+                self._suspects = dict.fromkeys(list(self._suspects)[-_MAX_SUSPECTS:])
         bad = usable.index(False)
-        if intact[bad] or not (found[bad] or all(_ask(self.backend.exists, [keys[bad]]))):
+        if intact[bad] or not (found[bad] or all(_call_backend(self.backend.exists, [keys[bad]]))):
             return good, Fault.MISSING
         with self._lock:
             self._counts["corrupt"] += 1
-        self._complain(
-            "a %srecord is damaged, and will be written anew: %s", self._level or "stored ", keys[bad]
+        self._warn(
+            "a %srecord is damaged, and will be written anew: %s", self._log_prefix or "stored ", keys[bad]
         )
         return good, Fault.CORRUPT
 
     def _unexpired(self, task: Task, intact: list[bool], values: Sequence[Buffers]) -> list[bool]:
+        """Return which records are intact and not expired, and give the task the oldest one's age."""
         usable = [
             is_good and not _is_expired(task, value[0]) for is_good, value in zip(intact, values, strict=True)
         ]
-        births, whole = (
+        births, root = (
             [records.born_unix_s(value[0]) for value in compress(values, usable)],
-            task.whole or task,
+            task.parent or task,
         )
         with self._lock:
-            whole.born_unix_s = min([whole.born_unix_s, *births])
+            root.born_unix_s = min([root.born_unix_s, *births])
         return usable
 
     def _write(self, task: Task, batch: range) -> Result:
-        began_s, width = time.perf_counter(), self._width
+        began_s, width = time.perf_counter(), self._page_records
         keys, payloads, exact = task.keys(batch), task.payloads(batch), self._exact(task, batch)
-        stored = list(_ask(partial(self._touch, task), keys))  # a page that need not be written is in use too
-        # What is there may have expired.
+        stored = list(
+            _call_backend(partial(self._touch, task), keys)
+        )  # A page that is stored already is in use too.
+        # With a TTL, a stored page may have expired, so it is always replaced.
         suspect = [key in self._suspects or _expires(task) for key in keys[::width]]
         needed = [i for i in range(len(keys)) if suspect[i // width] or not stored[i]]
         capacity_bytes = task.tenant.capacity_bytes if task.tenant else 0
@@ -358,8 +378,8 @@ class RecordStore:
             bodies = self.format.bodies([payloads[i] for i in needed], [exact[i] for i in needed], scratch)
             for i, body in zip(needed, bodies, strict=True):
                 value = self.format.pack(keys[i], payloads[i], exact[i], body, task.born_unix_s)
-                if value is None:  # which is no fault of the store's
-                    self._complain("KV that is not finite cannot be stored under the codec")
+                if value is None:  # The codec refused it, which is no fault of the store's.
+                    self._warn("KV that is not finite cannot be stored under the codec")
                     stored[i], fault = False, Fault.CORRUPT
                     break
                 puts.append(
@@ -375,34 +395,37 @@ class RecordStore:
                 )
             if puts:
                 earlier = Ancestors(task, puts[0].position if self.backend.wants_ancestors else 0, width)
-                for i, written in zip(needed, _ask(self.backend.put, puts, earlier), strict=False):
+                for i, written in zip(needed, _call_backend(self.backend.put, puts, earlier), strict=False):
                     stored[i] = written
                     written_bytes += payloads[i].nbytes if written else 0
         good = self._leading_pages(stored)
         with self._lock:
             for key in keys[: good * width : width]:
                 self._suspects.pop(key, None)
-        if not self._level:
+        if not self._front_name:
             self._count("backup", written_bytes, began_s)
         if written_bytes and task.model_name:
-            self._notes.name(records.prefix_of(keys[0]), task.model_name, batch.start == 0)
+            self._notes.write_name(records.prefix_of(keys[0]), task.model_name, batch.start == 0)
         return good, Fault.NONE if good == len(batch) else fault
 
     def _present(self, task: Task, batch: range) -> list[int]:
-        found, width = list(_ask(self.backend.exists, task.keys(batch))), self._width
+        """Return the pages of the batch that have all their records."""
+        found, width = list(_call_backend(self.backend.exists, task.keys(batch))), self._page_records
         return [page for at, page in enumerate(batch) if all(found[at * width : (at + 1) * width])]
 
     def _leading_pages(self, good: list[bool]) -> int:
-        return [*good, False].index(False) // self._width
+        """Count the whole pages before the first record that is not good."""
+        return [*good, False].index(False) // self._page_records
 
     def _count(self, kind: str, size_bytes: int, began_s: float) -> None:
         with self._lock:
             self._counts[f"{kind}_bytes"] += size_bytes
             self._counts[f"{kind}_us"] += int((time.perf_counter() - began_s) * 1e6)
 
-    def _complain(self, *message: Any) -> None:
-        if time.monotonic() - self._last_complaint_s > 10:
-            self._last_complaint_s = time.monotonic()
+    def _warn(self, *message: Any) -> None:
+        """Log a warning, at most once in 10 s."""
+        if time.monotonic() - self._last_warning_s > 10:
+            self._last_warning_s = time.monotonic()
             log.warning(*message)
 
 
@@ -414,10 +437,10 @@ def _is_expired(task: Task, header: memoryview) -> bool:
     return task.tenant is not None and time.time() - records.born_unix_s(header) >= task.tenant.ttl_s
 
 
-def _ask(call: Callable[..., Iterable[bool]], items: Sequence[Any], *more: Any) -> Iterator[bool]:
-    """A backend's answer for each item. Whatever goes wrong in here is the backend's fault."""
+def _call_backend(call: Callable[..., Iterable[bool]], items: Sequence[Any], *more: Any) -> Iterator[bool]:
+    """Yield a backend's answer for each item. Any failure, or a wrong count, becomes a `BackendError`."""
     try:
         for _, answer in zip(items, call(items, *more), strict=True):
             yield bool(answer)
-    except Exception as error:  # a client may raise anything
+    except Exception as error:  # A client may raise anything.
         raise BackendError(describe(error)) from None

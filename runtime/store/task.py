@@ -1,4 +1,4 @@
-"""What the record store is asked to work on, and how far it has come."""
+"""`Task`, the pages that a record store is asked to work on, and the tracking of its progress."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ from typing import Any
 
 from kvtier.runtime.faults import Fault, Tenancy
 
+OnReport = Callable[[int, bool, Fault], None]
+"""Takes how many leading pages have succeeded, whether the task has ended, and why no more pages will."""
+
 
 @dataclass(eq=False)
 class Task:
@@ -19,48 +22,50 @@ class Task:
     """
 
     pages: range
-    """Their places in the chain. A write counts from the chain's head, and may ask for earlier keys."""
+    """Their positions in the chain. A write counts from the chain's head, and may ask for earlier keys."""
     keys: Callable[[range], list[str]]
-    """The keys of these pages' records, page by page."""
+    """Returns the keys of these pages' records, page by page."""
     payloads: Callable[[range], list[memoryview]]
-    """A buffer for each of those keys. It is in use until the task has ended."""
-    report: Callable[[int, bool, Fault], None]
-    """Hears how many leading pages are good, whether the task has ended, and why no more will be."""
+    """Returns a buffer for each of those keys. It is in use until the task has ended."""
+    report: OnReport
     cancelled: bool = False
     """Set it to skip the batches that have not begun."""
     exact_from: int = sys.maxsize
-    """The first page that holds no KV of tokens, and so is none of a codec's business."""
+    """The first page that holds something else than tokens' KV. From there on pages bypass the codec."""
     credit_s: float = 0.0
     """As in `Put`, for a write or a touch."""
     model_name: str = ""
-    """For people who look into the store."""
+    """The name that `kvtier store info` shows for the model."""
     on_read: Callable[[range], None] | None = None
-    """Is given pages that have been read and verified, before they are reported."""
-    whole: Task | None = None
+    """Is called with pages that have been read and verified, before they are reported."""
+    parent: Task | None = None
+    """The task that this one is a `part` of."""
     tenant: Tenancy | None = None
     born_unix_s: float = 0.0
     """When a tenant's pages were computed. A read lowers it to the earliest that it finds."""
 
-    # The store's to set, before it reports.
+    # The store sets these before it reports.
     local: int = 0
-    """How many of the good pages a local store supplied."""
+    """How many of the good pages a stack's front levels supplied."""
     hung: bool = False
+    """Whether one of its calls to the backend has hung."""
 
-    def part(self, pages: range, report: Callable[[int, bool, Fault], None]) -> Task:
-        """Some of its pages, for one level of a stack."""
-        return replace(self, pages=pages, report=report, whole=self)
+    def part(self, pages: range, report: OnReport) -> Task:
+        """Return a task for some of its pages, for one level of a stack."""
+        return replace(self, pages=pages, report=report, parent=self)
 
     @property
-    def is_called_off(self) -> bool:
-        return self.cancelled or (self.whole is not None and self.whole.cancelled)
+    def is_cancelled(self) -> bool:
+        return self.cancelled or (self.parent is not None and self.parent.cancelled)
 
 
 class Progress:
-    """A task's batches end in any order. Its good pages stop at the first that is not."""
+    """Combines a task's batches, which end in any order, into its count of leading good pages."""
 
     def __init__(self, task: Task, batches: int) -> None:
         self.task = task
         self.limit = task.pages.stop
+        """The first page that is known to have failed, or the task's end."""
         self._lock = threading.Lock()
         self._left = batches
         self._done: dict[int, int] = {}
@@ -68,7 +73,10 @@ class Progress:
         self._fault = Fault.NONE
 
     def end(self, batch: range, good: int, fault: Fault, goes_on: bool = False) -> None:
-        """It `goes_on` if it hangs, or if another batch takes its place. Only its first result counts."""
+        """Record a batch's result, and report the task's. Only a batch's first result counts.
+
+        With `goes_on` the task cannot end yet, because the batch hangs or another one follows it.
+        """
         with self._lock:
             if not self._left:
                 return

@@ -39,7 +39,7 @@ def test_the_oldest_chain_loses_its_tail_first(open_store, path):
 
 @pytest.mark.parametrize("reader", ["the writer", "one that closed", "one that is idle"])
 def test_a_read_counts_as_a_use(open_store, reader, monkeypatch):
-    monkeypatch.setattr(uses, "_NOTE_AFTER_S", 0.01 if reader == "one that is idle" else 60)
+    monkeypatch.setattr(uses, "_SAVE_AFTER_S", 0.01 if reader == "one that is idle" else 60)
     store, first, second = open_store(CAPACITY), chain("first", 5), chain("second", 5)
     store.put(first)
     store.put(second)
@@ -54,7 +54,7 @@ def test_a_read_counts_as_a_use(open_store, reader, monkeypatch):
 
 
 def test_a_read_that_is_noted_late_does_not_hide_a_newer_one(open_store, monkeypatch):
-    monkeypatch.setattr(uses, "_NOTE_AFTER_S", 60)
+    monkeypatch.setattr(uses, "_SAVE_AFTER_S", 60)
     store, late, first, second = open_store(CAPACITY), open_store(CAPACITY), chain("1", 5), chain("2", 5)
     assert all(store.put(first) + fetch(late, first) + store.put(second) + fetch(store, first))
     store.close()
@@ -70,7 +70,7 @@ def test_a_read_while_others_are_noted_is_noted_next(monkeypatch):
             recent.add(["second"])
         noted.put(list(pages))
 
-    monkeypatch.setattr(uses, "_NOTE_AFTER_S", 0)
+    monkeypatch.setattr(uses, "_SAVE_AFTER_S", 0)
     recent, noted = uses.RecentUses(note), SimpleQueue()
     recent.add(["first"])
     assert noted.get(timeout=10) + noted.get(timeout=10) == ["first", "second"]
@@ -81,7 +81,7 @@ def test_the_oldest_leaves_of_any_tree_leave_first(open_store):
 
 
 def test_a_read_writes_nothing(open_store, path, monkeypatch):
-    monkeypatch.setattr(uses, "_NOTE_AFTER_S", 60)
+    monkeypatch.setattr(uses, "_SAVE_AFTER_S", 60)
     store, values = open_store(), chain("a", 3)
     store.put(values)
     files = [each for each in path.rglob("*") if each.is_file() and not each.name.endswith("-shm")]

@@ -152,6 +152,10 @@ class Backend(ABC):
         """Return the stored bytes by tenant prefix, or None if the store does not know them."""
         return None
 
+    def changed_tenants_bytes(self) -> Mapping[str, int] | None:
+        """Do as `tenants_bytes`, for the tenants that changed since the last call. None if it cannot tell."""
+        return None
+
     def set_tenant_ttls(self, ttls_s: Mapping[str, float | None]) -> None:  # noqa: B027
         """Take each tenant's `ttl_s` by its prefix, to remove expired values. This must not block."""
 

@@ -186,6 +186,18 @@ class BackendContract:
         one.store.clear(one.prefix)
         assert one.store.exists(keys) == [False, False, False, True, False, True]
 
+    def test_changes_to_tenants_bytes_are_told_once(self, one: _Instance) -> None:
+        store, alice, bob = one.store, *(f"kvtier/v1/tenant-{uuid.uuid4().hex}/" for _ in range(2))
+        store.changed_tenants_bytes()
+        if store.changed_tenants_bytes() is None:
+            pytest.skip("the store does not tell which tenants have changed")
+        for tenant in (alice, bob):
+            assert all(store.put(one.values([key.replace("kvtier/v1/", tenant) for key in one.keys(2)])))
+            assert store.changed_tenants_bytes() == {tenant: (store.tenants_bytes() or {})[tenant]}
+        store.clear(alice)
+        assert store.changed_tenants_bytes() == {alice: 0} and alice not in (store.tenants_bytes() or {})
+        assert store.changed_tenants_bytes() == {}
+
     def test_two_writers(self, open_instance: Callable[[], _Instance]) -> None:
         first = open_instance()
         second = open_instance() if first.store.is_shared else first

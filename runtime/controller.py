@@ -361,7 +361,7 @@ class Controller:
                 "healthy": not counts["local_sick"],
             }
         for name, tenant in stats.get("tenants", {}).items():
-            tenant["storage_bytes"] = store.bytes_of(name) if store else None
+            tenant["storage_bytes"] = store.usage.bytes_of(name) if store else None
         stats["transfers"] = {}
         for kind in TRANSFERS:
             pages, seconds = by_clients.get(kind, (0, 0.0))

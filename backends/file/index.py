@@ -16,7 +16,6 @@ from kvtier.backends.file import schema
 from kvtier.backends.file.connections import Connections, is_out_of_room
 from kvtier.backends.file.locks import is_writing
 from kvtier.backends.file.rows import DIRTY_SLOTS, FREE_SLOTS, Records, cost_of, id_lists, log_bytes, unpack
-from kvtier.backends.file.tenants import TenantTotals
 from kvtier.backends.file.transaction import Reservation, Transaction
 from kvtier.backends.slots.files import Slot, SlotFiles
 
@@ -26,6 +25,9 @@ T = TypeVar("T")
 INDEX_NAME = "index.sqlite"
 _CHECKED_INDEX_BYTES = 32 << 20  # Checking a larger one would delay the start. Its damage shows in use.
 _PAGES = "SELECT id, records, (SELECT group_concat(stamp) FROM puts) FROM pages"
+_TENANT_CHANGES = """
+SELECT number, prefix, bytes FROM tenant_changes LEFT JOIN tenants USING (prefix)
+WHERE number > ? ORDER BY number"""
 _WRONG_TOTALS = """
 SELECT 1 FROM (
     SELECT length, count(*) AS count, max(number) + 1 AS bound FROM slots GROUP BY 1
@@ -53,7 +55,7 @@ class Index:
         self._connections = Connections(folder / INDEX_NAME)
         self._read = self._connections.read
         self._is_upgraded = False
-        self._tenant_totals = TenantTotals(self._read)
+        self._seen_change = -1
 
     def prepare(self, capacity: int | None, default_capacity: int) -> int:
         """Create, check or migrate the tables, shrink the slot files to the capacity, and return that.
@@ -116,7 +118,16 @@ class Index:
         return next((note for (note,) in rows), None)
 
     def tenants_bytes(self) -> Mapping[str, int]:
-        return self._tenant_totals.refresh() if self._has_this_format() else {}
+        return dict(self._read_upgraded("SELECT prefix, bytes FROM tenants", []))
+
+    def changed_tenants_bytes(self) -> Mapping[str, int] | None:
+        """Return the bytes of the tenants that changed since the last call, or None if some were missed."""
+        seen = self._seen_change
+        changes = self._read_upgraded(_TENANT_CHANGES, [seen])
+        self._seen_change = changes[-1][0] if changes else max(seen, 0 if self._is_upgraded else -1)
+        if seen < 0 or (changes and (changes[0][0] != seen + 1 or changes[0][1] is None)):
+            return None
+        return {prefix: size_bytes or 0 for _, prefix, size_bytes in changes}
 
     def clear_tenant(self, prefix: str) -> None:
         """Remove all of a tenant's pages, and overwrite their bytes and those of its evicted pages."""

@@ -145,6 +145,9 @@ class FileStore(Backend):
     def tenants_bytes(self) -> Mapping[str, int]:
         return self._run(Index.tenants_bytes)
 
+    def changed_tenants_bytes(self) -> Mapping[str, int] | None:
+        return self._run(Index.changed_tenants_bytes)
+
     def set_tenant_ttls(self, ttls_s: Mapping[str, float | None]) -> None:
         self._ttls_s = ttls_s
 

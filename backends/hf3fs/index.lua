@@ -8,12 +8,14 @@
 --   leaves:LENGTH  pages that have records and no children, by time of last use
 --   leaves:PREFIX:LENGTH  those of one tenant
 --   owned:LENGTH   a tenant's prefix -> its records
+--   changes        the tenants whose records changed last, by the `version` at which they did
 --   reserved       stamp of a put -> {length, slot numbers, prefixes cleared meanwhile}
 --   deadlines      those stamps, by the second at which their writers count as dead
 --   notes          key -> a note on a model. No script uses it.
 -- A page without records stays only to count its children.
 
 local PARENT, CHILDREN, USED, RECORDS, TRULY_USED = 1, 2, 3, 4, 5
+local KEPT_CHANGES = 1024
 local root, request = KEYS[1], cmsgpack.unpack(ARGV[2])
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
@@ -74,7 +76,7 @@ local function use(page, credit)
 end
 
 local function save()
-  local rows, gone, leaves, inner = {}, {}, {}, {}
+  local rows, gone, leaves, inner, added = {}, {}, {}, {}, {}
   for name in pairs(changed) do
     local page = pages[name]
     if page[CHILDREN] > 0 or next(page[RECORDS]) then
@@ -89,11 +91,16 @@ local function save()
     end
     if had[name] then
       local tenant, count = tenant_of(name), size(page)
-      if count ~= had[name] then call('HINCRBY', 'owned', tenant, count - had[name]) end
+      if count ~= had[name] then added[tenant] = (added[tenant] or 0) + count - had[name] end
       had[name] = count
       local own = 'leaves:' .. tenant
       if is_leaf(page) then call('ZADD', own, page[USED], name) else call('ZREM', own, name) end
     end
+  end
+  for tenant, count in pairs(added) do
+    if call('HINCRBY', 'owned', tenant, count) <= 0 then call('HDEL', 'owned', tenant) end
+    redis.call('ZADD', root .. 'changes', redis.call('INCR', root .. 'version'), tenant)
+    redis.call('ZREMRANGEBYRANK', root .. 'changes', 0, -KEPT_CHANGES - 1)
   end
   call_on_all('HSET', 'pages', rows)
   call_on_all('HDEL', 'pages', gone)
@@ -275,7 +282,7 @@ function operations.confirm(stamp, names, parents, endings, credit, limit)
     local excess, gone = (call('HGET', 'owned', tenant) or 0) - limit, {}
     evict(excess, {}, gone, 'leaves:' .. tenant)
     call_on_all('RPUSH', 'free', gone)
-    -- The first release evicts without counting.
+    -- It has no record left, so a count that says otherwise is wrong.
     if #gone < excess then call('HDEL', 'owned', tenant) end
   end
   return table.concat(stored)
@@ -306,6 +313,23 @@ function operations.owned()
     owned[i] = {each, call('HGETALL', 'owned')}
   end
   return owned
+end
+
+-- Returns the version and, unless some were missed, what `owned` does for the tenants that changed after `seen`.
+function operations.changed(seen)
+  local version = tonumber(redis.call('GET', root .. 'version') or 0)
+  local tenants = redis.call('ZRANGEBYSCORE', root .. 'changes', seen + 1, '+inf')
+  if seen < 0 or seen > version or #tenants >= KEPT_CHANGES then return {version, false} end
+  local owned = {}
+  for i, each in ipairs(lengths()) do
+    select_length(each)
+    local counts = {}
+    for j, tenant in ipairs(tenants) do
+      counts[2 * j - 1], counts[2 * j] = tenant, call('HGET', 'owned', tenant) or 0
+    end
+    owned[i] = {each, counts}
+  end
+  return {version, owned}
 end
 
 function operations.filled()

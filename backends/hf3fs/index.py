@@ -42,6 +42,7 @@ class SharedIndex:
         self._root = f"kvtier:hf3fs:v1:{name}:"
         self._capacity_bytes = capacity_bytes
         self._uses = RecentUses[str](self._note_uses)
+        self._seen_version = -1
         self.evicted_values = 0
         self.eviction_age_s: float | None = None
 
@@ -167,11 +168,11 @@ class SharedIndex:
                 yield length, [(name.decode(), row) for name, row in rows.items()]
 
     def tenants_bytes(self) -> dict[str, int]:
-        owned = Counter[str]()
-        for length, counts in self._run("owned"):
-            for prefix, count in zip(counts[::2], counts[1::2], strict=True):
-                owned[prefix.decode()] += int(count) * slot_bytes(int(length))
-        return owned
+        return _bytes_by_tenant(self._run("owned"))
+
+    def changed_tenants_bytes(self) -> dict[str, int] | None:
+        self._seen_version, owned = self._run("changed", self._seen_version)
+        return None if owned is None else _bytes_by_tenant(owned)
 
     def used_bytes(self) -> int:
         return sum(slot_bytes(length) * count for length, count in self._filled().items())
@@ -198,6 +199,15 @@ class SharedIndex:
                 return connection.read_response()
             connection.send_command("EVAL", _SCRIPT, *words)
             return connection.read_response()
+
+
+def _bytes_by_tenant(owned: Iterable[tuple[bytes, list[Any]]]) -> dict[str, int]:
+    """Sum the script's answer, which for each value length alternates tenants and their counts of records."""
+    totals = Counter[str]()
+    for length, counts in owned:
+        for prefix, count in zip(counts[::2], counts[1::2], strict=True):
+            totals[prefix.decode()] += int(count) * slot_bytes(int(length))
+    return totals
 
 
 def _records(rows: Iterable[tuple[str, bytes | None]]) -> dict[str, tuple[int, int]]:

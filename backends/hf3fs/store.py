@@ -99,6 +99,9 @@ class Hf3fsStore(Backend):
     def tenants_bytes(self) -> dict[str, int]:
         return self._index.tenants_bytes()
 
+    def changed_tenants_bytes(self) -> dict[str, int] | None:
+        return self._index.changed_tenants_bytes()
+
     def put_note(self, key: str, note: bytes) -> None:
         self._index.put_note(key, note)
 

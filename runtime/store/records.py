@@ -6,7 +6,6 @@ import hashlib
 import json
 import struct
 from collections.abc import Iterable
-from functools import lru_cache
 
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
@@ -28,7 +27,6 @@ def model_prefix(model_id: str, tag: str, *traits: str) -> str:
     return f"{KEY_ROOT}{digest[:24]}/"
 
 
-@lru_cache(maxsize=1 << 17)  # Stats ask for it once for each tenant that they list.
 def tenant_prefix(tenant: str, tag: str) -> str:
     """Return the prefix that a tenant's keys have in place of `KEY_ROOT`."""
     return f"{KEY_ROOT}{TENANT_MARK}{hashlib.sha256(json.dumps([tenant, tag]).encode()).hexdigest()[:24]}/"

@@ -75,7 +75,7 @@ class Stack:
 
     def __init__(self, levels: Sequence[RecordStore]) -> None:
         self.levels, self._fronts, self._shared = levels, levels[:-1], levels[-1]
-        self.local, self.format = levels[0], self._shared.format
+        self.local, self.format, self.usage = levels[0], self._shared.format, self._shared.usage
         self._lock = threading.Lock()
         self._copied_bytes = 0
         self._copies: set[threading.Event] = set()  # One for each copy that a front level is writing.
@@ -123,9 +123,6 @@ class Stack:
     def set_tenant_ttls(self, ttls_s: Mapping[str, float | None]) -> None:
         for level in self.levels:
             level.set_tenant_ttls(ttls_s)
-
-    def bytes_of(self, tenant: str) -> int | None:
-        return self._shared.bytes_of(tenant)
 
     def remember(self, model: str, learned: bytes) -> None:
         self._shared.remember(model, learned)

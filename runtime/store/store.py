@@ -25,6 +25,7 @@ from kvtier.runtime.store.inventory import clear_model
 from kvtier.runtime.store.lanes import GuardedLane, OnError, log_error
 from kvtier.runtime.store.notes import Notes
 from kvtier.runtime.store.task import Ancestors, Progress, Task
+from kvtier.runtime.store.usage import TenantUsage
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ class RecordStore:
                 raise BackendError(f"{error}. Did you mean {meant!r}, which every backend takes?") from None
             raise
         self.info: dict[str, Any] = self.backend.info()
-        self._tenants_bytes: Mapping[str, int] | None = None
+        self.usage = TenantUsage(self.backend, self.format.tag)
         self._lengths = lengths
         self._only_reads = replica and self.backend.is_shared
         self._pages_per_call = max(1, self.backend.batch_keys // self._page_records)
@@ -173,11 +174,6 @@ class RecordStore:
         tag = self.format.tag
         self.backend.set_tenant_ttls({records.tenant_prefix(name, tag): ttl for name, ttl in ttls_s.items()})
 
-    def bytes_of(self, tenant: str) -> int | None:
-        """Return a tenant's stored bytes as of the last `refresh`, or None if the backend does not know."""
-        prefix = records.tenant_prefix(tenant, self.format.tag)
-        return None if self._tenants_bytes is None else self._tenants_bytes.get(prefix, 0)
-
     def remember(self, model: str, learned: bytes) -> None:
         """Store what the eviction policy has learned about a model, in the background."""
         self._touches.submit(partial(self._notes.remember, model, learned), lambda: None, lambda: None)
@@ -195,7 +191,8 @@ class RecordStore:
         """Read the figures that stats show from the backend. This blocks."""
         if self._refreshing.acquire(blocking=False):
             try:
-                self.info, self._tenants_bytes = self.backend.info(), self.backend.tenants_bytes()
+                self.info = self.backend.info()
+                self.usage.refresh()
             finally:
                 self._refreshing.release()
 

@@ -12,16 +12,20 @@ from kvtier.backends import Put
 from kvtier.backends.base import tenant_of
 from kvtier.backends.file import store as file
 from kvtier.backends.file import tenants
+from kvtier.runtime.store.records import tenant_prefix
+from kvtier.runtime.store.usage import TenantUsage
 from support.cluster import eventually
 from support.stores import chain, fetch, file_contents, keys_of
 
+NAMES = list("abcdefghijkl")
+
 
 def prefix(tenant):
-    return f"kvtier/v1/tenant-{tenant}/"
+    return tenant_prefix(str(tenant), "")
 
 
 def owned(tenant, name, pages=2, length=300, model="m", **fields):
-    values = chain(name, pages, length=length, model=f"tenant-{tenant}/{model}")
+    values = chain(name, pages, length=length, model=f"{prefix(tenant).split('/')[2]}/{model}")
     return [replace(value, **fields) for value in values]
 
 
@@ -38,8 +42,9 @@ def quick_expiry(monkeypatch):
 def test_the_totals_follow_every_change_and_name_no_empty_tenant(open_store, monkeypatch, kept_changes):
     monkeypatch.setattr(tenants, "_KEPT_CHANGES", kept_changes)
     store, reader, choose = open_store(60_000), open_store(60_000), random.Random(0)
+    usage, shown = TenantUsage(reader, ""), {}
     for _ in range(400):
-        tenant, model, action = choose.randrange(12), choose.choice(["m", "n"]), choose.random()
+        tenant, model, action = choose.choice(NAMES), choose.choice(["m", "n"]), choose.random()
         if action < 0.85:
             fields = {"replace": action < 0.2, "tenant_capacity_bytes": choose.choice([0, 100, 5000])}
             length = 300 if model == "m" else 700
@@ -55,7 +60,10 @@ def test_the_totals_follow_every_change_and_name_no_empty_tenant(open_store, mon
             for value in store.list_values(""):
                 totals[tenant_of(value.key)] += value.size_bytes
             assert reader.tenants_bytes() == dict(totals)
-            assert dict(store._index._read("SELECT prefix, bytes FROM tenants")) == dict(totals)
+            usage.refresh()
+            changed = usage.take_changed()
+            shown |= {name: usage.bytes_of(name) for name in (NAMES if changed is None else changed)}
+            assert shown == {name: totals[prefix(name)] for name in NAMES}
 
 
 def test_other_tenants_add_no_work_to_a_put_at_a_capacity_or_to_the_totals(open_store, tmp_path):
@@ -65,11 +73,12 @@ def test_other_tenants_add_no_work_to_a_put_at_a_capacity_or_to_the_totals(open_
             store.put([Put(f"{prefix(other)}m/page/0-1/0", [memoryview(b"value")])])
         for turn in range(6):
             store.put(owned("alice", turn, tenant_capacity_bytes=8000))
-        store.tenants_bytes()
+        (usage := TenantUsage(store, "")).refresh()
         for db in (store._index._connections.writer, *store._index._connections._readers):
             db.set_progress_handler(lambda: steps.append(1), 1)
         assert all(store.put(owned("alice", "last", tenant_capacity_bytes=8000)))
-        assert 0 < store.tenants_bytes()[prefix("alice")] <= 8000 and store.info()["records"] == others + 8
+        usage.refresh()
+        assert 0 < usage.bytes_of("alice") <= 8000 and store.info()["records"] == others + 8
         return len(steps)
 
     assert sqlite_steps(300) < 1.2 * sqlite_steps(10)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +17,7 @@ from kvtier.backends.file.locks import held
 T = TypeVar("T")
 
 LOCK_TIMEOUT_S = 10.0
+_FORK_WAIT_S = 1.0
 _EXCLUSIVE_TIMEOUT_S = 0.5
 # A cache may lose its index to a power cut. Changes stay in memory until they are committed, by when a
 # clear has freed the room for them.
@@ -50,6 +54,9 @@ class Connections:
         self._writer: sqlite3.Connection | None = None
         self._readers: list[sqlite3.Connection] = []
         self._log_limits = ""
+        self._reader_count = 0  # with those that are in use, and so not in `_readers`
+        self._opening_reader = threading.Lock()
+        _open.add(self)
 
     @property
     def writer(self) -> sqlite3.Connection:
@@ -69,7 +76,9 @@ class Connections:
             db = self._readers.pop()
         except IndexError:
             try:
-                db = self._connect("PRAGMA schema_version")
+                with self._opening_reader:
+                    db = self._connect("PRAGMA schema_version")
+                    self._reader_count += 1
             except sqlite3.OperationalError as error:
                 if not is_out_of_room(error):
                     raise
@@ -107,8 +116,23 @@ class Connections:
                 raise DiskFull("the disk is full") from None
 
     def close(self) -> None:
+        _open.discard(self)
         with self.lock:
             self._disconnect()
+
+    def _pause(self, until: ExitStack) -> None:
+        """Close every connection, and open none before `until` ends. One that stays busy is left open."""
+        for lock in self.lock, self._opening_reader:
+            if not lock.acquire(timeout=_FORK_WAIT_S):
+                return
+            until.callback(lock.release)
+        deadline_s = time.monotonic() + _FORK_WAIT_S
+        while self in _open:
+            self._disconnect()
+            self._writer = None
+            if self._reader_count <= 0 or time.monotonic() > deadline_s:
+                return
+            time.sleep(0.001)
 
     def _disconnect(self) -> None:
         if self._writer:
@@ -116,6 +140,7 @@ class Connections:
         with suppress(IndexError):
             while True:
                 self._readers.pop().close()
+                self._reader_count -= 1
 
     @contextmanager
     def _exclusive(self) -> Iterator[sqlite3.Connection]:
@@ -136,3 +161,25 @@ class Connections:
             db.close()  # Otherwise its lock would keep others out of exclusive mode.
             raise
         return db
+
+
+_open: weakref.WeakSet[Connections] = weakref.WeakSet()
+_paused = ExitStack()
+
+
+def _pause_all() -> None:
+    """No connection may cross a fork.
+
+    SQLite in the child would believe that it holds the parent's locks, even for connections of its own.
+    The parent would then remove the log that the child writes to, and others would not see its pages.
+    """
+    for connections in list(_open):
+        connections._pause(_paused)
+
+
+def _resume_in_child() -> None:
+    _open.clear()
+    _paused.close()
+
+
+os.register_at_fork(before=_pause_all, after_in_parent=_paused.close, after_in_child=_resume_in_child)

@@ -5,11 +5,13 @@ import gc
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
 
 import pytest
+import torch
 
 from kvtier.runtime import Cache, CacheError
 from kvtier.runtime.core.state import State
@@ -258,6 +260,33 @@ def test_a_forked_child_is_told_at_once_and_harms_nothing(make_cache):
     lease.close()
     assert serve(cache, A) == (0, 0, 32)
     assert serve(cache, B) == (0, 0, 0)
+
+
+def test_a_new_cache_in_a_child_shares_the_store_after_the_parents_has_closed(tmp_path):
+    ours, theirs = socket.socketpair()
+    with Cache(SPEC, config(tmp_path), model_id="model") as cache:
+        serve(cache, A)
+        cache.drain()
+        if (child := os.fork()) == 0:
+            try:
+                ours.close()
+                torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+                with Cache(SPEC, config(tmp_path), model_id="model") as own:
+                    theirs.send(bytes(serve(own, A)))
+                    theirs.recv(1)
+                    serve(own, B)
+                    theirs.send(bytes([own.drain()]))
+                    theirs.recv(1)
+            finally:
+                os._exit(0)
+        theirs.close()
+        assert ours.recv(3) == bytes((0, 0, 32))
+    with ours:
+        ours.send(b"x")
+        assert ours.recv(1) == b"\0"
+        with Cache(SPEC, config(tmp_path), model_id="model") as cache:
+            assert serve(cache, B) == (0, 0, 16)
+    os.waitpid(child, 0)
 
 
 PROGRAM = """

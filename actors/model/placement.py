@@ -17,6 +17,7 @@ from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.kernels import attention
 from kvtier.kernels.attention import cpu_has_bfloat16
+from kvtier.runtime.pools import devices
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,12 @@ def uses_triton(device: torch.device) -> bool:
 
 def resolve(config: ModelFacts, device: str, dtype: str, kv_cache_dtype: str, gpu_index: int) -> Placement:
     """Creates no CUDA context."""
-    place = _device(device, gpu_index)
+    if device not in ("auto", "cpu", "cuda"):
+        raise ModelError(f"--device {device} is not one of auto, cpu, cuda")
+    try:
+        place = devices.find(device, gpu_index)
+    except ValueError as error:
+        raise ModelError(str(error)) from None
     dtype = _ALIASES.get(dtype, dtype)
     if dtype == "auto":
         if place.type == "cuda":  # float32 would halve the pool, and leave the tensor cores idle
@@ -76,14 +82,3 @@ def resolve(config: ModelFacts, device: str, dtype: str, kv_cache_dtype: str, gp
     if kv_dtype not in (*_DTYPES, "float8_e4m3fn"):
         raise ModelError(f"--kv-cache-dtype {kv_dtype} is not one of auto, {', '.join(_DTYPES)}, fp8_e4m3")
     return Placement(place, _DTYPES[dtype], kv_dtype)
-
-
-def _device(name: str, gpu_index: int) -> torch.device:
-    if name not in ("auto", "cpu", "cuda"):
-        raise ModelError(f"--device {name} is not one of auto, cpu, cuda")
-    gpus = 0 if name == "cpu" else torch.cuda.device_count()  # asks NVML, unlike is_available
-    if name != "cuda" and not gpus:
-        return torch.device("cpu")
-    if not 0 <= gpu_index < gpus:
-        raise ModelError(f"GPU {gpu_index} is needed, but torch {torch.__version__} sees {gpus} CUDA devices")
-    return torch.device("cuda", gpu_index)

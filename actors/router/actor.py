@@ -113,7 +113,7 @@ class _Actor:
         replica = self._policy.choose(held, next(iter(matches.values()))[1], tokens)
         assert replica.dealer is not None
         request.number, request.tries = next(self._numbers), request.tries + 1
-        replica.dealer.send(replace(generate, id=request.number, sketch=b""))
+        replica.dealer.send(replace(generate, id=request.number, sketch=b"", reports_admission=True))
         self._open[request.peer, generate.id] = request  # only now, since sending may raise
         request.names, request.missed = matches[replica][1], tokens - held[replica] * self._page_size
         self._sent[request.number] = request, replica
@@ -136,6 +136,9 @@ class _Actor:
         if isinstance(output, Drawn):
             return self._pass_on(output)
         request, replica = self._sent[output.id]
+        if not (output.tokens or output.finish):
+            request.generate = replace(request.generate, reuse=output.reuse)
+            return
         request.has_spoken = True
         if output.finish:
             self._release(request, replica)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from itertools import count
 
 from kvtier.actors.router.policy import Load
+from kvtier.actors.wire.calling import Caller
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import CODEC, Drawn, Holdings, Output, Result
-from kvtier.actors.wire.transport import Dealer
+from kvtier.actors.wire.messages import Drawn, Holdings, Output, Result
 from kvtier.runtime.operations import Operation
 
 _GRACE_S = 12
@@ -22,15 +19,13 @@ class Replica(Load):
     def __init__(self, link: Link, rank: int, hear: Callable[[Output | Drawn], None]) -> None:
         super().__init__()
         self._link, self.rank, self._hear = link, rank, hear
-        self.dealer: Dealer | None = None
+        self.dealer: Caller | None = None
         """None while it is down."""
         self.model = ""
         self.coming = Counter[int]()
         """The pages of its open requests, which it is about to hold."""
         self._held: dict[str, set[int]] = {"device": set(), "host": set()}
         self._incarnation = 0
-        self._ids = count()
-        self._calls: dict[int, asyncio.Future[Result]] = {}
 
     def follow_cluster(self) -> bool:
         """Whether its scheduler has gone, with all that was sent to it."""
@@ -39,11 +34,10 @@ class Replica(Load):
             return False
         old, self.dealer, self._incarnation = self.dealer, None, incarnation
         if old:
-            old.close()
-        for number in self._calls:
-            self._receive(Result(number, error=f"replica {self.rank} is restarting", status=503))
+            old.hang_up(f"replica {self.rank} is restarting")
         if incarnation:
-            self.dealer = Dealer(self._link.replica_endpoint(self.rank), CODEC, incarnation, self._receive)
+            endpoint = self._link.replica_endpoint(self.rank)
+            self.dealer = Caller(f"replica {self.rank}", endpoint, incarnation, self._hear)
         return old is not None
 
     def learn(self, holdings: Holdings) -> None:
@@ -73,18 +67,4 @@ class Replica(Load):
     async def call(self, operation: Operation) -> Result:
         if not self.dealer:
             return Result(0, error=f"replica {self.rank} is restarting", status=503)
-        number = next(self._ids)
-        self.dealer.send(replace(operation, id=number))
-        self._calls[number] = asyncio.get_running_loop().create_future()
-        try:
-            return await asyncio.wait_for(self._calls[number], operation.timeout_s + _GRACE_S)
-        except TimeoutError:
-            return Result(0, error=f"replica {self.rank} gave no answer in time, and may yet act", status=503)
-        finally:
-            del self._calls[number]
-
-    def _receive(self, message: Output | Drawn | Result) -> None:
-        if not isinstance(message, Result):
-            self._hear(message)
-        elif (future := self._calls.get(message.id)) and not future.done():
-            future.set_result(message)
+        return await self.dealer.call(operation, _GRACE_S)

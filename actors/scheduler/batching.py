@@ -177,6 +177,8 @@ class Batcher:
         if self._asking.pop(request, None) is not None:
             if self._asking:  # The first may have asked alone, but while it waited this one has taken pages.
                 self._asking[next(iter(self._asking))] = False
+            if request.generate.reports_admission and request.reuse is None:
+                self._news[request] = None
             request.start(reuse, held, self._page_size)
             if request.generate.pictures:
                 request.sight = None  # that of an earlier lease may lack what this one's hit does

@@ -49,9 +49,8 @@ class Leases:
                     request.tokens.tobytes(), request.generate.namespace, request.spans(request.prompt_tokens)
                 )
                 options = request.generate.options
-                if (
-                    request.reuse is not None or not request.generate.rid
-                ):  # Health probes do not count either.
+                # Neither a retracted request's own pages nor a health probe count in the totals of hits.
+                if request.reuse is not None or not request.generate.rid:
                     options = replace(options, resumed=True)
                 lease = self._leases[request] = self._cache.open_prompt(prompt, options, request.limit)
                 self._requests[lease] = request

@@ -1,7 +1,7 @@
 """The cluster's record of its requests: totals, the most recent ones and, if asked for, a trace.
 
 Only the scheduler of rank 0 keeps one, so every tokenizer reports the same figures. It holds nothing
-that a user wrote: no text, token, salt or `rid`.
+that a user wrote: no text, token, salt or `rid`. The totals of hits are the cache's own.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from typing import Any
 
 from kvtier.actors.scheduler.batching import Batch
 from kvtier.actors.wire.messages import Finish, Generate, Reuse
-from kvtier.runtime.core.hits import Hits
 from kvtier.runtime.keys import TOKEN_BYTES
 from kvtier.runtime.observe.trace import TraceWriter
 
@@ -42,7 +41,6 @@ class Ledger:
         self._trace = TraceWriter(trace_path, page_size) if trace_path else None
         self._finished = Counter(dict.fromkeys(("length", "stop", "abort", "error"), 0))
         self._output_tokens, self._stepped_s = 0, 0.0
-        self._hits = Hits(page_size)
         self._ttft, self._queue = _Histogram(_TTFT_BOUNDS_S), _Histogram(_TTFT_BOUNDS_S)
         self._between_tokens, self._whole = _Histogram(_TOKEN_BOUNDS_S), _Histogram(_REQUEST_BOUNDS_S)
         # Keyed by arrival too, as ids repeat across tokenizers. `finished` removes each entry.
@@ -90,19 +88,16 @@ class Ledger:
         self._finished[finish.type] += 1
         ttft_s = self._ttft_s.pop((request.id, request.arrived_s), None)
         if finish.type in ("abort", "error") and not output_tokens:
-            return  # Its prompt may never have run, so it is neither a hit nor a miss.
-        prompt_tokens = len(request.tokens) // TOKEN_BYTES
-        hits = {"device": reuse.device, "host": reuse.host, "storage": reuse.storage}
+            return  # Its prompt may never have run, so it has no latency and no place in the trace.
         self._output_tokens += output_tokens
         self._whole.add(now_s - request.arrived_s)
-        self._hits.add(prompt_tokens, vars(reuse))
         arrived_unix_s = time.time() - (now_s - request.arrived_s)
         self._recent.append(
             {
                 "arrived_unix_s": arrived_unix_s,
-                "prompt_tokens": prompt_tokens,
+                "prompt_tokens": len(request.tokens) // TOKEN_BYTES,
                 "output_tokens": output_tokens,
-                "hit_tokens": hits,
+                "hit_tokens": {"device": reuse.device, "host": reuse.host, "storage": reuse.storage},
                 "miss_reason": reuse.miss_reason,
                 "ttft_s": ttft_s,
             }
@@ -115,7 +110,6 @@ class Ledger:
         return {
             "finished": dict(self._finished),
             "output_tokens": self._output_tokens,
-            **self._hits.report(),
             "ttft": self._ttft.report(),
             "queue": self._queue.report(),
             "between_tokens": self._between_tokens.report(),

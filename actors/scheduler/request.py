@@ -24,7 +24,7 @@ class Request:
         self.peer, self.generate, self.guide = peer, generate, guide
         self.tokens = page_ids(generate.tokens)  # the prompt, then the output
         self.prompt_tokens = len(self.tokens)
-        self.reuse: Reuse | None = None  # as of its first admission
+        self.reuse = generate.reuse  # as of its first admission
         self.finish: Finish | None = None
         self.stuck_s: float | None = None  # since when it has found no room, though no other request held any
         self.order = (True, 0.0)  # while it runs: whether it has no output yet, and its place

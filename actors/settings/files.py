@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 _MAX_BYTES = 1 << 20
+_LARGE_BYTES = 1 << 16
+"""A smaller YAML file is parsed in Python, whose errors name the character at fault."""
 _QUOTED = re.compile(r""" ['"].*['"]""")
 
 
@@ -69,6 +71,14 @@ def _load_yaml(data: bytes) -> Any:
 
     class Loader(yaml.SafeLoader):
         """YAML 1.1 reads `010` as 8 and `no` as false. Left as text, each is read as its flag would be."""
+
+        def __init__(self, stream: bytes) -> None:
+            super().__init__(stream)
+            if yaml.__with_libyaml__ and len(stream) > _LARGE_BYTES:
+                # libyaml is four times as fast. Its own composer would overflow the stack on deep nesting.
+                parser = yaml.CBaseLoader(stream)
+                for name in ("check_event", "peek_event", "get_event"):
+                    setattr(self, name, getattr(parser, name))
 
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
             node = super().compose_mapping_node(anchor)

@@ -6,14 +6,14 @@ import asyncio
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.wire.calling import Caller
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import CODEC, Abort, AbortRequests, Drawn, Generate, Output, Result
-from kvtier.actors.wire.transport import BadMessage, Dealer
+from kvtier.actors.wire.messages import Abort, AbortRequests, Drawn, Generate, Output
+from kvtier.actors.wire.transport import BadMessage
 from kvtier.runtime.operations import Operation
 
 _GRACE_S = 15
@@ -29,11 +29,10 @@ A pair is a request's id and a `Drawn` token.
 class SchedulerClient:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._dealer: Dealer | None = None
+        self._dealer: Caller | None = None
         self._incarnation = 0
         self._absence = "the server is starting"
         self._inboxes: dict[int, Inbox] = {}
-        self._calls: dict[int, asyncio.Future[Result]] = {}
         self.ids = itertools.count()
         self.capacity = (
             link.settings.max_running_requests + link.settings.max_queued_requests
@@ -48,9 +47,11 @@ class SchedulerClient:
             self._disconnect("the server is restarting one of its processes")
         if cluster.ready and not self._dealer:
             self._incarnation = cluster.scheduler_incarnation
-            self._dealer = Dealer(self._link.scheduler_endpoint, CODEC, self._incarnation, self._receive)
+            self._dealer = Caller(
+                "the scheduler", self._link.scheduler_endpoint, self._incarnation, self._receive
+            )
 
-    def require_ready(self) -> Dealer:
+    def require_ready(self) -> Caller:
         if not self._dealer:
             raise Refusal(self._absence, 503)
         return self._dealer
@@ -79,33 +80,21 @@ class SchedulerClient:
 
     async def call(self, operation: Operation) -> Any:
         dealer = self.require_ready()
-        if len(self._calls) >= limits.OPEN_CALLS and not isinstance(operation, AbortRequests):
+        if len(dealer.open_calls) >= limits.OPEN_CALLS and not isinstance(operation, AbortRequests):
             raise Refusal("the server is overloaded: too many calls are open", 503)
-        call = replace(operation, id=next(self.ids))
         try:
-            dealer.send(call)
+            result = await dealer.call(operation, _GRACE_S)
         except BadMessage as error:
             raise Refusal(str(error)) from None
-        future = self._calls[call.id] = asyncio.get_running_loop().create_future()
-        wait_s = _GRACE_S + call.timeout_s
-        try:
-            result = await asyncio.wait_for(future, wait_s)
-        except TimeoutError:
-            raise Refusal(f"the call had no answer in {wait_s:g} s, and may yet happen", 503) from None
-        finally:
-            del self._calls[call.id]
         if result.error:
             raise Refusal(result.error, result.status if result.status >= 400 else 500)
         return result.value
 
-    def _receive(self, message: Output | Drawn | Result) -> None:
+    def _receive(self, message: Output | Drawn) -> None:
         if isinstance(message, Drawn):
             for pair in zip(message.ids, message.tokens, strict=True):
                 if inbox := self._inboxes.get(pair[0]):
                     inbox.put_nowait(pair)
-        elif isinstance(message, Result):
-            if (future := self._calls.get(message.id)) and not future.done():
-                future.set_result(message)
         elif inbox := self._inboxes.get(message.id):
             inbox.put_nowait(message)
             if message.finish:
@@ -117,10 +106,8 @@ class SchedulerClient:
             return
         # The scheduler may outlive this line, and must not go on working for nobody.
         self._dealer.send(*map(Abort, self._inboxes))
-        self._dealer.close(linger_s=0.2)
+        self._dealer.hang_up(reason, linger_s=0.2)
         self._dealer = None
         for inbox in self._inboxes.values():
             inbox.put_nowait(Refusal(reason, 503))
         self._inboxes.clear()
-        for call_id in self._calls:
-            self._receive(Result(call_id, error=reason, status=503))

@@ -51,6 +51,10 @@ class Generate:
     """Of a chat's tools and messages, as `scheduler/chats.py` takes it."""
     retained: list[tuple[int, float]] = field(default_factory=list)
     """Prefixes to pin: the tokens and the seconds of each."""
+    reports_admission: bool = False
+    """Send an `Output` without tokens when it is first admitted, so that the router learns its `reuse`."""
+    reuse: Reuse | None = None
+    """What it found on a replica that has since died. What it finds now may be its own pages."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""A cache's figures as Prometheus metrics."""
+"""The one table of kvtier's Prometheus metrics, for the server, an embedded cache and the plug-ins."""
 
 from __future__ import annotations
 
-import itertools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,94 +13,101 @@ from prometheus_client.registry import Collector
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError, Misuse
 
+_TABLE = {
+    # The name after `kvtier_`: where its value is in the stats, with each label in braces, and its help.
+    "prompt_tokens_total": ("requests.prompt_tokens", "Prompt tokens served."),
+    "hit_tokens_total": ("requests.hit_tokens.{tier}", "Prompt tokens reused."),
+    "local_hit_tokens_total": ("requests.local_hit_tokens", "Storage's hits from its local store."),
+    "misses_total": ("requests.misses.{reason}", "Requests whose reuse stopped early."),
+    "miss_tokens_total": ("requests.miss_tokens.{reason}", "Reusable tokens that were computed."),
+    "pool_tokens": ("{tier}.{state}", "Tokens in a pool."),
+    "evicted_tokens_total": ("evicted_tokens.{tier}", "Tokens evicted from a pool."),
+    "pinned_tokens": ("pinned_tokens", "Tokens that pins hold."),
+    "hung_tokens": ("hung_tokens", "Tokens that overdue I/O holds."),
+    "open_leases": ("open_leases", "Leases that are open."),
+    "queue_jobs": ("queues.{queue}", "Transfers in flight."),
+    "transfer_bytes_total": ("transfers.{queue}.bytes", "The bytes of finished transfers."),
+    "transfer_seconds_total": ("transfers.{queue}.seconds", "The seconds of finished transfers."),
+    "tenant_tokens": ("tenants.{tenant}.{tier}_tokens", "A tenant's tokens in a pool."),
+    "tenant_hit_tokens_total": ("tenants.{tenant}.hit_tokens.{tier}", "A tenant's reused tokens."),
+    "tenant_prompt_tokens_total": ("tenants.{tenant}.prompt_tokens", "A tenant's prompt tokens."),
+    "tenant_pinned_tokens": ("tenants.{tenant}.pinned_tokens", "Tokens that a tenant's pins hold."),
+    "tenant_storage_bytes": ("tenants.{tenant}.storage_bytes", "A tenant's bytes in the store."),
+    "storage_corrupt_total": ("storage.corrupt", "Records that failed their check."),
+    "storage_errors_total": ("storage.errors", "Calls to the store that failed."),
+    "storage_evictions_total": ("storage.evictions", "Records that the store evicted."),
+    "storage_skipped_tokens_total": ("storage.skipped_tokens", "Tokens not worth a full store's room."),
+    "storage_healthy": ("storage.healthy", "1 while the store is in use, 0 while it is failing."),
+    "storage_used_bytes": ("storage.used_bytes", "The store's used bytes."),
+    "storage_capacity_bytes": ("storage.capacity_bytes", "The store's capacity in bytes."),
+    "storage_local_healthy": ("storage.local.healthy", "1 while the local store is in use, else 0."),
+    "storage_local_used_bytes": ("storage.local.used_bytes", "The local store's used bytes."),
+    "storage_local_evictions_total": ("storage.local.evictions", "Records that the local store evicted."),
+    # Only `kvtier serve` has these.
+    "requests_total": ("requests.finished.{finish}", "Requests that have ended."),
+    "output_tokens_total": ("requests.output_tokens", "Tokens generated."),
+    "running_requests": ("running", "Requests in the batch."),
+    "queued_requests": ("queued", "Requests that wait."),
+    "retractions_total": ("retractions", "Requests put back for lack of pages."),
+    # Only the plug-ins have these.
+    "failed_loads_total": ("requests.failed_loads", "Loads that failed, and were computed."),
+    "local_read_bytes_total": ("storage.local_read_bytes", "Bytes read from the local store."),
+    "storage_paused": ("storage.paused", "1 after a detach, and while the weights are not known."),
+}
+_LABEL = re.compile(r"\{(\w+)\}")
+_LABEL_VALUES = {"tier": ("device", "host", "storage"), "state": ("free", "cached", "held")}
+"""Any other label takes each key that is at its place in the stats."""
+
+
+def is_counter(name: str) -> bool:
+    return name.endswith("_total")
+
+
+def describe(name: str) -> tuple[str, str, list[str]]:
+    """Return a metric's full name, its help text and the names of its labels."""
+    path, text = _TABLE[name]
+    return f"kvtier_{name}", text, _LABEL.findall(path)
+
+
+def samples(stats: Mapping[str, Any]) -> Iterator[tuple[str, tuple[str, ...], float]]:
+    """Yield the name, the labels' values and the value of each series that `stats` has a figure for."""
+    for name, (path, _) in _TABLE.items():
+        found: list[tuple[tuple[str, ...], Any]] = [((), stats)]
+        for step in path.split("."):
+            found = [((*labels, *more), item) for labels, part in found for more, item in _items(part, step)]
+        yield from ((name, labels, float(value)) for labels, value in found if value is not None)
+
+
+def _items(part: Mapping[str, Any], step: str) -> list[tuple[tuple[str, ...], Any]]:
+    """Return the items that one step of a path selects, each with the value of the step's label, if any."""
+    if not (label := _LABEL.search(step)):
+        return [((), part[step])] if step in part else []
+    keys = {value: step.replace(label[0], value) for value in _LABEL_VALUES.get(label[1], part)}
+    return [((value,), part[key]) for value, key in keys.items() if key in part]
+
+
+def families(stats: Mapping[str, Any]) -> list[Metric]:
+    """Return the samples of `stats` as a Prometheus collector gives them."""
+    by_name: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+    for name, labels, value in samples(stats):
+        if name not in by_name:
+            full_name, text, label_names = describe(name)
+            kind = CounterMetricFamily if is_counter(name) else GaugeMetricFamily
+            by_name[name] = kind(full_name, text, labels=label_names)
+        by_name[name].add_metric(labels, value)
+    if stats["storage"]["backend"] == "none":
+        del by_name["storage_healthy"]
+    return list(by_name.values())
+
 
 class Metrics(Collector):
-    """For `prometheus_client.REGISTRY.register`. A cache that has ended has no series."""
+    """A cache's collector, for `prometheus_client.REGISTRY.register`. An ended cache has no series."""
 
     def __init__(self, cache: Client) -> None:
         self._cache = cache
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> list[Metric]:
         try:
-            stats = self._cache.stats()
+            return families(self._cache.stats())
         except (CacheError, Misuse):
-            return
-        yield from hit_metrics(stats["requests"])
-        yield from cache_metrics(stats)
-
-
-def hit_metrics(hits: Mapping[str, Any]) -> Iterator[Metric]:
-    yield metric("prompt_tokens_total", "Prompt tokens served.", hits["prompt_tokens"])
-    yield metric("hit_tokens_total", "Prompt tokens reused.", hits["hit_tokens"], "tier")
-    yield metric("local_hit_tokens_total", "Storage's hits from its local store.", hits["local_hit_tokens"])
-    yield metric("misses_total", "Requests whose reuse stopped early.", hits["misses"], "reason")
-    yield metric("miss_tokens_total", "Reusable tokens that were computed.", hits["miss_tokens"], "reason")
-
-
-def cache_metrics(cache: Mapping[str, Any]) -> Iterator[Metric]:
-    pools = GaugeMetricFamily("kvtier_pool_tokens", "Tokens in a pool.", labels=["tier", "state"])
-    for tier, state in itertools.product(("device", "host"), ("free", "cached", "held")):
-        pools.add_metric([tier, state], cache[tier][state])
-    yield pools
-    yield metric("evicted_tokens_total", "Tokens evicted from a pool.", cache["evicted_tokens"], "tier")
-    yield metric("pinned_tokens", "Tokens that pins hold.", cache["pinned_tokens"])
-    yield metric("hung_tokens", "Tokens that overdue I/O holds.", cache["hung_tokens"])
-    yield metric("open_leases", "Leases that are open.", cache["open_leases"])
-    yield metric("queue_jobs", "Transfers in flight.", cache["queues"], "queue")
-    for unit in ("bytes", "seconds"):
-        totals = {queue: total[unit] for queue, total in cache["transfers"].items()}
-        yield metric(f"transfer_{unit}_total", f"The {unit} of finished transfers.", totals, "queue")
-    if tenants := cache.get("tenants"):
-        yield from _tenant_metrics(tenants)
-    storage = cache["storage"]
-    yield metric("storage_corrupt_total", "Records that failed their check.", storage["corrupt"])
-    yield metric("storage_errors_total", "Calls to the store that failed.", storage["errors"])
-    yield metric("storage_evictions_total", "Records that the store evicted.", storage["evictions"])
-    yield metric(
-        "storage_skipped_tokens_total", "Tokens not worth a full store's room.", storage["skipped_tokens"]
-    )
-    if local := storage.get("local"):
-        yield metric(
-            "storage_local_healthy", "1 while the local store is in use, 0 while it rests.", local["healthy"]
-        )
-        yield metric("storage_local_used_bytes", "The local store's used bytes.", local["used_bytes"])
-        yield metric(
-            "storage_local_evictions_total", "Records that the local store evicted.", local["evictions"]
-        )
-    if storage["backend"] != "none":
-        yield metric("storage_healthy", "1 while the store is in use, 0 while it rests.", storage["healthy"])
-    for name in ("used", "capacity"):
-        if storage[f"{name}_bytes"] is not None:
-            yield metric(f"storage_{name}_bytes", f"The store's {name} bytes.", storage[f"{name}_bytes"])
-
-
-def _tenant_metrics(tenants: Mapping[str, Any]) -> Iterator[Metric]:
-    pools = GaugeMetricFamily(
-        "kvtier_tenant_tokens", "A tenant's tokens in a pool.", labels=["tenant", "tier"]
-    )
-    hits = CounterMetricFamily(
-        "kvtier_tenant_hit_tokens", "A tenant's reused tokens.", labels=["tenant", "tier"]
-    )
-    for name, tenant in tenants.items():
-        for tier in ("device", "host"):
-            pools.add_metric([name, tier], tenant[f"{tier}_tokens"])
-        for tier, tokens in tenant["hit_tokens"].items():
-            hits.add_metric([name, tier], tokens)
-    yield from (pools, hits)
-    for field, ending, text in (
-        ("prompt_tokens", "_total", "A tenant's prompt tokens."),
-        ("pinned_tokens", "", "Tokens that a tenant's pins hold."),
-        ("storage_bytes", "", "A tenant's bytes in the store."),
-    ):
-        values = {name: tenant[field] for name, tenant in tenants.items() if tenant[field] is not None}
-        yield metric(f"tenant_{field}{ending}", text, values, "tenant")
-
-
-def metric(name: str, text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    if not isinstance(value, Mapping):
-        return kind(f"kvtier_{name}", text, value)
-    family = kind(f"kvtier_{name}", text, labels=[label])
-    for key, number in value.items():
-        family.add_metric([key], number)
-    return family
+            return []

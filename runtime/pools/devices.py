@@ -1,4 +1,4 @@
-"""Which device a rank's pool lies on."""
+"""Which device a rank's model and pool lie on."""
 
 from __future__ import annotations
 
@@ -8,24 +8,29 @@ from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.pools import cuda as driver
 
 
-def choose(config: CacheConfig, local_rank: int, *, in_engine: bool) -> torch.device:
-    """The settings decide. Only in an engine's own process does a card that it has chosen come first."""
-    name = config.device
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+def find(name: str, gpu_index: int) -> torch.device:
+    """Return the device that a `device` setting names, where `cuda` is the card at `gpu_index`.
+
+    It creates no CUDA context, and raises ValueError if there is no such device.
+    """
+    gpus = 0 if name == "cpu" else torch.cuda.device_count()  # asks NVML, unlike is_available
     try:
-        device = torch.device(name)
+        device = torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
     except RuntimeError:
         raise ValueError(f"device {name!r} is not one of auto, cpu, cuda or another torch device") from None
     if device.type != "cuda":
         return device
-    if not torch.cuda.is_available():
-        raise ValueError(f"device is {name}, but torch {torch.__version__} sees no GPU")
-    if name == "cuda":
-        chosen = _engines_card() if in_engine and not config.base_gpu_id else None
-        device = chosen or torch.device("cuda", config.base_gpu_id + local_rank)
-    if device.index >= (count := torch.cuda.device_count()):
-        raise ValueError(f"GPU {device.index} is needed, but torch sees {count} CUDA devices")
+    index = gpu_index if device.index is None else device.index
+    if not 0 <= index < gpus:
+        raise ValueError(f"GPU {index} is needed, but torch sees {gpus} CUDA devices")
+    return torch.device("cuda", index)
+
+
+def choose(config: CacheConfig, local_rank: int, *, in_engine: bool) -> torch.device:
+    """Find and claim a pool's device. In an engine's own process, a card that it has chosen comes first."""
+    name = "cpu" if config.device == "auto" and not torch.cuda.is_available() else config.device
+    chosen = _engines_card() if in_engine and not config.base_gpu_id else None
+    device = find(name, chosen.index if chosen else config.base_gpu_id + local_rank)
     if driver.drives(device):
         driver.claim(device)
     return device

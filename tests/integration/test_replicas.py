@@ -96,6 +96,32 @@ def test_a_dead_replicas_requests_move_and_hit_in_the_store(cluster, role):
     eventually(lambda: stopped not in cluster.pids("scheduler") and len(loads(cluster)) == 2)
 
 
+@pytest.mark.slow
+def test_a_moved_request_does_not_count_its_own_pages_as_a_hit(cluster):
+    def replicas():
+        return cluster.stats()["replicas"]
+
+    def read_bytes(rank):
+        return replicas()[rank]["transfers"]["prefetch"]["bytes"]
+
+    tokens = prompt(300, "moved")
+    cluster.generate(tokens[:40], 1)
+    cluster.drain()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(cluster.generate, tokens, 1500, LONG)
+        eventually(
+            lambda: cluster.post("/cache/lookup", {"input_ids": tokens}).json()["cached_tokens"] == 288
+        )
+        cluster.drain()
+        first = loads(cluster).index(1)
+        before = read_bytes(1 - first)
+        os.kill(victim := pid(cluster, "scheduler", first), signal.SIGKILL)
+        moved = running.result()
+    eventually(lambda: victim not in cluster.pids("scheduler") and len(loads(cluster)) == 2)
+    assert replica(moved) == 1 - first and read_bytes(1 - first) > before
+    assert (tiers(moved), moved["meta_info"]["miss_reason"]) == ((32, 0, 0), "never_seen")
+
+
 def test_the_pins_of_all_replicas_are_listed(cluster):
     for seed in range(4):
         block = {"type": "text", "text": f"{seed} " * 40, "cache_control": {"type": "ephemeral"}}

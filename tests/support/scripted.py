@@ -22,7 +22,7 @@ from kvtier.actors.tokenizer import actor
 from kvtier.actors.wire.link import ClusterState
 from kvtier.actors.wire.messages import CODEC, Finish, Generate, Output, Result, Reuse
 from kvtier.actors.wire.transport import Router
-from kvtier.runtime.operations import Lookup, Operation, Prefetch, Stats
+from kvtier.runtime.operations import Drain, Lookup, Operation, Prefetch, Stats
 from support.fake_tokenizer import FakeTokenizer
 
 WAIT_S = 30
@@ -51,7 +51,12 @@ class Scripted:
 
     def reset(self):
         self.script = "ok"
-        self.results = {Stats: {"page_size": 16, "storage": STORAGE}, Lookup: {}, Prefetch: {}}
+        self.results = {
+            Stats: {"page_size": 16, "storage": STORAGE},
+            Lookup: {},
+            Prefetch: {},
+            Drain: {"lost_tokens": 0},
+        }
         self._heard = queue.Queue()
 
     def __enter__(self):

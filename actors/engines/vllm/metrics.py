@@ -14,27 +14,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 from kvtier.actors.engines.vllm.scheduler import Requests
 from kvtier.runtime import CacheError
 from kvtier.runtime.api.client import Client
+from kvtier.runtime.observe.metrics import describe, is_counter, samples
 
-# Named as those of `kvtier serve`: the labels, and what each counts.
-_SERIES = {
-    "hit_tokens_total": (["tier"], "Prompt tokens loaded."),
-    "failed_loads_total": ([], "Loads that failed, and were computed."),
-    "transfer_bytes_total": (["queue"], "The bytes of finished transfers."),
-    "transfer_seconds_total": (["queue"], "The seconds of finished transfers."),
-    "evicted_tokens_total": (["tier"], "Tokens evicted from a pool."),
-    "storage_corrupt_total": ([], "Records that failed their check."),
-    "storage_errors_total": ([], "Calls to the store that failed."),
-    "storage_evictions_total": ([], "Records that the store evicted."),
-    "storage_skipped_tokens_total": ([], "Tokens not worth a full store's room."),
-    "local_hit_tokens_total": ([], "Storage's hits from its local store."),
-    "storage_local_healthy": ([], "1 while the local store is in use, 0 while it rests."),
-    "pool_tokens": (["tier", "state"], "Tokens in a pool."),
-    "open_leases": ([], "Leases that are open."),
-    "queue_jobs": (["queue"], "Transfers in flight."),
-    "storage_healthy": ([], "1 while the store is in use, 0 while it rests."),
-    "storage_used_bytes": ([], "The store's used bytes."),
-    "storage_capacity_bytes": ([], "The store's capacity."),
-}
 _BUSY_EVERY_S, _IDLE_EVERY_S = 1.0, 0.05
 _LINGER_S = 2.0
 
@@ -43,7 +24,7 @@ Figures = dict[str, float]
 
 
 def _is_counter(key: str) -> bool:
-    return key.partition("/")[0].endswith("_total")
+    return is_counter(key.partition("/")[0])
 
 
 class Watch:
@@ -78,14 +59,15 @@ class Watch:
         if self._answer is None or not self._answer.done():
             return None
         answer, self._answer = self._answer, None
-        now: Figures = {
-            f"hit_tokens_total/{tier}": count for tier, count in self._requests.hit_tokens.items()
-        }
-        now |= {"failed_loads_total": self._requests.failed_loads, "storage_healthy": 0}
+        stats: dict[str, Any] = {"storage": {"healthy": False}}
+        requests = {"hit_tokens": self._requests.hit_tokens, "failed_loads": self._requests.failed_loads}
         with suppress(CacheError, TimeoutError, ValueError):
             stats = answer.result()
-            now |= _figures(stats)
+            del stats["device"], stats["evicted_tokens"]["device"]  # The device pool is vLLM's.
+            requests["local_hit_tokens"] = stats["requests"]["local_hit_tokens"]
             self._outdated |= stats["pending_jobs"] > 0 and time.monotonic() < self._linger_until_s
+        shown = samples(stats | {"requests": requests, "tenants": {}})
+        now = {"/".join((name, *labels)): value for name, labels, value in shown}
         news = {
             key: value - self._told.get(key, 0) if _is_counter(key) else value for key, value in now.items()
         }
@@ -94,29 +76,6 @@ class Watch:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
-
-
-def _figures(stats: dict[str, Any]) -> Figures:
-    figures = {f"pool_tokens/host/{state}": stats["host"][state] for state in ("free", "cached", "held")}
-    figures |= {
-        "evicted_tokens_total/host": stats["evicted_tokens"]["host"],
-        "open_leases": stats["open_leases"],
-    }
-    figures |= {f"queue_jobs/{queue}": jobs for queue, jobs in stats["queues"].items()}
-    for unit in ("bytes", "seconds"):
-        figures |= {
-            f"transfer_{unit}_total/{queue}": total[unit] for queue, total in stats["transfers"].items()
-        }
-    storage = stats["storage"]
-    figures |= {
-        f"storage_{name}_total": storage[name]
-        for name in ("corrupt", "errors", "evictions", "skipped_tokens")
-    }
-    if local := storage.get("local"):
-        figures["storage_local_healthy"] = int(local["healthy"])
-        figures["local_hit_tokens_total"] = stats["requests"]["local_hit_tokens"]
-    gauges = ("healthy", "used_bytes", "capacity_bytes")
-    return figures | {f"storage_{name}": int(storage[name]) for name in gauges if storage[name] is not None}
 
 
 class Stats(KVConnectorStats):  # type: ignore[misc]
@@ -141,7 +100,7 @@ class Stats(KVConnectorStats):  # type: ignore[misc]
             "storage_errors": "storage_errors_total",
             "storage_healthy": "storage_healthy",
         }
-        return {f"kvtier_{name}": self.data.get(key, 0) for name, key in shown.items()}
+        return {f"kvtier_{name}": int(self.data.get(key, 0)) for name, key in shown.items()}
 
 
 class Series(KVConnectorPromMetrics):  # type: ignore[misc]
@@ -160,6 +119,6 @@ class Series(KVConnectorPromMetrics):  # type: ignore[misc]
 
 @functools.cache  # a second engine in this process finds them still registered
 def _family(kind: type[Counter | Gauge], name: str, *engine_labels: str) -> Any:
-    labels, text = _SERIES[name]
-    options: dict[str, Any] = {} if _is_counter(name) else {"multiprocess_mode": "mostrecent"}
-    return kind(name=f"kvtier_{name}", documentation=text, labelnames=[*engine_labels, *labels], **options)
+    full_name, text, labels = describe(name)
+    options: dict[str, Any] = {} if is_counter(name) else {"multiprocess_mode": "mostrecent"}
+    return kind(name=full_name, documentation=text, labelnames=[*engine_labels, *labels], **options)

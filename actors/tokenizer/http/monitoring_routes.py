@@ -21,7 +21,7 @@ from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.messages import Activity
-from kvtier.runtime.observe.metrics import cache_metrics, hit_metrics, metric
+from kvtier.runtime.observe.metrics import families
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _LATENCIES = {
@@ -37,22 +37,12 @@ class _Report(Collector):
         self._report = report
 
     def collect(self) -> Iterator[Metric]:
-        yield from _request_metrics(self._report)
-        yield from hit_metrics(self._report["requests"])
-        yield from cache_metrics(self._report["cache"])
-
-
-def _request_metrics(report: Json) -> Iterator[Metric]:
-    ledger = report["requests"]
-    yield metric("requests_total", "Requests that have ended.", ledger["finished"], "finish")
-    yield metric("running_requests", "Requests in the batch.", report["running"])
-    yield metric("queued_requests", "Requests that wait.", report["queued"])
-    yield metric("retractions_total", "Requests put back for lack of pages.", report["retractions"])
-    yield metric("output_tokens_total", "Tokens generated.", ledger["output_tokens"])
-    for key, (name, text) in _LATENCIES.items():
-        bounds, counts = [*map(str, ledger[key]["bounds_s"]), "+Inf"], ledger[key]["counts"]
-        buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
-        yield HistogramMetricFamily(f"kvtier_{name}_seconds", text, buckets, ledger[key]["sum_s"])
+        cache, ledger = self._report["cache"], self._report["requests"]
+        yield from families(cache | self._report | {"requests": cache["requests"] | ledger})
+        for key, (name, text) in _LATENCIES.items():
+            bounds, counts = [*map(str, ledger[key]["bounds_s"]), "+Inf"], ledger[key]["counts"]
+            buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
+            yield HistogramMetricFamily(f"kvtier_{name}_seconds", text, buckets, ledger[key]["sum_s"])
 
 
 async def metrics(service: Service, incoming: Incoming) -> Response:

@@ -1,6 +1,7 @@
 """Whatever a handler raises, the tokenizer gets an answer and the actor goes on."""
 
 import asyncio
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -74,10 +75,17 @@ def test_a_request_that_cannot_be_taken_ends_and_so_does_the_next_in_its_frame(f
 
 
 def test_the_router_gives_up_on_a_silent_replica(monkeypatch):
+    async def call():
+        cluster, endpoint = SimpleNamespace(replicas=[0, 0, 0, 1]), "inproc://nobody"
+        silent = replica.Replica(
+            SimpleNamespace(cluster=cluster, replica_endpoint=lambda _: endpoint), 3, None
+        )
+        silent.follow_cluster()
+        with closing(silent.dealer):
+            return await silent.call(Loads(timeout_s=0.01))
+
     monkeypatch.setattr(replica, "_GRACE_S", 0)
-    silent = replica.Replica(None, 3, None)
-    silent.dealer = SimpleNamespace(send=lambda call: None)
-    result = uvloop.run(silent.call(Loads(timeout_s=0.01)))
+    result = uvloop.run(call())
     assert result.status == 503 and "replica 3 gave no answer" in result.error
 
 

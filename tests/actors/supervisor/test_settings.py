@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from kvtier.actors import cli
 from kvtier.actors.cli import replay
+from kvtier.actors.settings.files import read_file
 from kvtier.actors.settings.reader import FILE_STORE_VARIABLES, UNNEEDED, flag, read_settings
 from kvtier.actors.settings.server import Settings
 from kvtier.backends.file.store import FileOptions
@@ -145,6 +146,24 @@ def test_files_as_windows_saves_them(file, refusal, name, text, encoding):
 def test_yaml_values_mean_what_they_would_as_flags(file):
     config = file("a.yaml", "api_key: 0123\nserved_model_name: no\npage_size: 010\ncontext_length:\n")
     assert read("--config", config) == Settings(api_key="0123", served_model_name="no", page_size=10)
+
+
+def test_a_large_yaml_file_is_read_and_refused_like_a_small_one(tmp_path):
+    def read_padded(text):
+        (tmp_path / "a.yaml").write_text(text + "\n#" * 50_000)
+        return read_file(tmp_path / "a.yaml")
+
+    assert read_padded("\ufeffa: &one {b: 010, c: }\r\nd: *one") == {
+        key: {"b": "010", "c": None} for key in "ad"
+    }
+    for text, cause in [
+        ("a: 1\na: 2", "a twice"),
+        ("a: " + "[" * 100_000, "too deeply|nesting depth"),
+        ("a: 'hunter2", "not YAML at line"),
+    ]:
+        with pytest.raises(ValueError, match=cause) as refusal:
+            read_padded(text)
+        assert "hunter2" not in str(refusal.value)
 
 
 def test_yaml_values_are_text_at_every_depth(file):

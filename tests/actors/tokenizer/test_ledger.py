@@ -34,9 +34,11 @@ def test_totals_leave_out_probes_and_what_never_ran():
 
     report = ledger.report()
     assert report["finished"] == {"length": 1, "stop": 0, "abort": 1, "error": 1}
-    assert (report["prompt_tokens"], report["output_tokens"]) == (133, 6)
-    assert report["hit_tokens"] == {"device": 48, "host": 32, "storage": 16}
-    assert (report["misses"]["corrupt"], report["miss_tokens"]["corrupt"]) == (1, 32)
+    assert report["output_tokens"] == 6
+    assert [(each["prompt_tokens"], *each["hit_tokens"].values()) for each in report["recent"]] == [
+        (33, 32, 0, 0),
+        (100, 16, 32, 16),
+    ]
     ttft = report["ttft"]
     assert [bound for bound, n in zip(ttft["bounds_s"], ttft["counts"], strict=False) if n] == [0.25, 1.0]
     assert ttft["sum_s"] == 1.25

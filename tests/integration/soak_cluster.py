@@ -71,7 +71,8 @@ def send_requests(cluster, known, pick, done):
     while not done.is_set():
         tokens, expected = pick.choice(known)
         sampling = {"max_new_tokens": 8, "temperature": 0}
-        body = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True}
+        logprobs = pick.random() < 0.5  # the others take the decode fast path, as ordinary traffic does
+        body = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": logprobs}
         impatient = pick.random() < 0.05
         try:
             if pick.random() < 0.1:
@@ -86,7 +87,10 @@ def send_requests(cluster, known, pick, done):
             assert reply.status_code in (200, 503), reply.text
             counts[f"status {reply.status_code}"] += 1
             if reply.is_success:
-                assert_same_output(reply.json(), expected)
+                assert reply.json()["output_ids"] == expected["output_ids"], "a wrong output"
+                if logprobs:
+                    assert_same_output(reply.json(), expected)
+                counts["with log-probs" if logprobs else "without log-probs"] += 1
                 counts.update(dict(zip(("device", "host", "storage"), tiers(reply.json()), strict=True)))
             else:
                 time.sleep(0.05)
@@ -176,6 +180,7 @@ def soak(folder, seconds, seed, **settings):
         print("faults:", dict(sorted(faults.items())))
         print("replies and reused tokens:", dict(sorted(counts.items())))
         assert counts["device"] and counts["host"] and counts["storage"], "a tier was never used"
+        assert counts["with log-probs"] and counts["without log-probs"], "a decode path was never taken"
         cluster.assert_idle()
         for pid, (name, size, files) in footprint(cluster).items():
             _, old_size, old_files = settled.get(pid, (name, size, files))

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from support.adapters import adapted, tiny_adapter
-from support.cluster import Cluster, eventually, prompt, tiers
-from support.models import oracle, tiny_model
+from support.cluster import Cluster, assert_same_output, eventually, prompt, tiers
+from support.models import OVERFLOWING_TOKEN, make_overflow, oracle, tiny_model
 
 TOKENS = prompt(40)
 
@@ -23,6 +23,7 @@ def check(cluster, reference, name, served_by):
     found = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
     assert found == pytest.approx(logprobs.tolist(), abs=2e-3)
     assert tiers(reply) == served_by
+    assert cluster.generate(TOKENS, 6, lora_path=name, return_logprob=False)["output_ids"] == tokens.tolist()
     cluster.assert_idle()
     return reply
 
@@ -103,3 +104,18 @@ def test_adapters_outlive_a_scheduler_and_hit_after_a_restart(tmp_path, adapters
             assert cluster.post("/v1/completions", {"model": name, "prompt": TOKENS}).status_code == 404
         cluster.restart(lora_paths=[f"b={first}"])
         check(cluster, of_first, "b", (0, 0, 32))
+
+
+@pytest.mark.slow
+def test_an_overflow_and_an_odd_adapter_leave_two_ranks_serving(tmp_path):
+    model = make_overflow(tiny_model(tmp_path / "model"), rows=slice(16, None))  # the second rank's head
+    folder = tiny_adapter(model, tmp_path / "adapter", lora_alpha=1e9)
+    with Cluster(tmp_path, tp_size=2, dtype="float16") as cluster:
+        pids, expected = cluster.pids("scheduler"), cluster.generate(TOKENS, cache_salt="cold")
+        refusal = load(cluster, "a", folder)
+        assert refusal.status_code == 400 and "not finite in float16" in refusal.text, refusal.text
+        failure = cluster.post("/generate", {"input_ids": [*TOKENS, OVERFLOWING_TOKEN, 7]})
+        assert failure.status_code == 500 and "NaN or infinity" in failure.text, failure.text
+        assert_same_output(reply := cluster.generate(TOKENS), expected)
+        assert (reply["meta_info"]["miss_reason"], cluster.pids("scheduler")) == ("never_seen", pids)
+        cluster.assert_idle()

@@ -4,6 +4,8 @@ import base64
 import functools
 import http.server
 import io
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +28,11 @@ def check(cluster, seer, text, pictures, new_tokens=5, **fields):
     assert (reply["meta_info"]["prompt_tokens"], reply["output_ids"]) == (length, tokens)
     found = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
     assert found == pytest.approx(logprobs, abs=2e-3)
+    fields["return_logprob"] = False  # for the decode fast path
+    assert (
+        cluster.generate(text, new_tokens, {"ignore_eos": True}, image_data=sources, **fields)["output_ids"]
+        == tokens
+    )
     return reply
 
 
@@ -221,3 +228,29 @@ def test_bad_images_are_refused_with_the_cause(cluster, files):
         assert reply.status_code == 400 and cause in reply.text
     check(cluster, Seer(cluster.model), TEXT, [FIRST])
     cluster.assert_idle()
+
+
+@slow
+def test_images_outlive_an_update_from_weights_alone_and_then_a_crash(tmp_path):
+    seer = Seer(model := tiny_seeing_model(tmp_path / "model", "gemma3"))
+    seer.model.save_pretrained(weights := tmp_path / "step-100")
+    assert list(model.glob("*processor_config.json")) and not list(weights.glob("*processor_config.json"))
+    with Cluster(tmp_path, **SETTINGS) as cluster:
+        cluster.call("POST", "/update_weights_from_disk", {"model_path": str(weights)})
+        os.kill(pid := cluster.pids("scheduler")[0], signal.SIGKILL)
+        cluster.wait_replaced("scheduler", pid)
+        check(cluster, seer, f"See {marker('gemma3')}?", [FIRST])
+
+
+@slow
+def test_an_image_whose_embedding_is_not_finite_is_refused_and_not_cached(tmp_path):
+    model = Seer(tiny_seeing_model(tmp_path / "model", "gemma3")).model
+    model.model.multi_modal_projector.mm_input_projection_weight.data.fill_(1e5)
+    model.save_pretrained(tmp_path / "model")
+    with Cluster(tmp_path, dtype="float16", **SETTINGS) as cluster:
+        body = {"text": f"See {marker('gemma3')}?", "image_data": data_url(FIRST)}
+        refusal = cluster.post("/generate", body)
+        assert refusal.status_code == 400 and "NaN or infinity" in refusal.text, refusal.text
+        cluster.drain()
+        stats = cluster.assert_idle()
+        assert (stats["encoder"]["used_bytes"], stats["storage"]["used_bytes"]) == (0, 0)

@@ -11,25 +11,33 @@ slow = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def check(cluster, tokens, expected, served_by):
-    reply = cluster.generate(tokens, len(expected[0]), {"ignore_eos": True})
+def check(cluster, tokens, expected, served_by, logprobs=True):
+    reply = cluster.generate(tokens, len(expected[0]), {"ignore_eos": True}, return_logprob=logprobs)
     assert reply["output_ids"] == expected[0]
-    logprobs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
-    assert logprobs == pytest.approx(expected[1], abs=1e-3)
+    if logprobs:
+        found = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+        assert found == pytest.approx(expected[1], abs=1e-3)
     assert tiers(reply) == served_by
     assert reply["meta_info"]["cached_tokens"] == sum(served_by)
     cluster.assert_idle()
 
 
+def both_ways(model):
+    """A prompt to run with log-probs, and one for the decode fast path, each with what is expected."""
+    prompts = {True: prompt(100), False: prompt(100, seed=2)}
+    return [(logprobs, tokens, reference(model, tokens, 8)) for logprobs, tokens in prompts.items()]
+
+
 def through_every_tier(cluster, **after_restart):
-    tokens = prompt(100)
-    expected = reference(cluster.model, tokens, 8)
-    check(cluster, tokens, expected, (0, 0, 0))
-    check(cluster, tokens, expected, (96, 0, 0))
-    cluster.generate(prompt(127, seed=1), 1)
-    check(cluster, tokens, expected, (0, 96, 0))
+    cases = both_ways(cluster.model)
+    for logprobs, tokens, expected in cases:
+        check(cluster, tokens, expected, (0, 0, 0), logprobs)
+        check(cluster, tokens, expected, (96, 0, 0), logprobs)
+        cluster.generate(prompt(127, seed=10 + logprobs), 1)
+        check(cluster, tokens, expected, (0, 96, 0), logprobs)
     cluster.restart(**after_restart)
-    check(cluster, tokens, expected, (0, 0, 96))
+    for logprobs, tokens, expected in cases:
+        check(cluster, tokens, expected, (0, 0, 96), logprobs)
 
 
 SMALL = {"max_total_tokens": 128, "hicache_ratio": 4, "chunked_prefill_size": 40, "dtype": "float32"}
@@ -69,12 +77,14 @@ def test_every_tier_with_transformers_modules(tmp_path, kind, tp_size):
 @slow
 @pytest.mark.parametrize(("kind", "tp_size"), [("qwen3_5_text", 1), ("gemma3_text", 2), ("deepseek_v3", 2)])
 def test_checkpoints_and_latent_pages_outlive_a_restart(tmp_path, kind, tp_size):
-    expected = reference(saved(tmp_path / "model", kind), prompt(100), 8)
+    cases = both_ways(saved(tmp_path / "model", kind))
     with Cluster(tmp_path, chunked_prefill_size=40, tp_size=tp_size) as cluster:
-        check(cluster, prompt(100), expected, (0, 0, 0))
-        check(cluster, prompt(100), expected, (96, 0, 0))
+        for logprobs, tokens, expected in cases:
+            check(cluster, tokens, expected, (0, 0, 0), logprobs)
+            check(cluster, tokens, expected, (96, 0, 0), logprobs)
         cluster.restart()
-        check(cluster, prompt(100), expected, (0, 0, 96))
+        for logprobs, tokens, expected in cases:
+            check(cluster, tokens, expected, (0, 0, 96), logprobs)
 
 
 @slow

@@ -68,6 +68,18 @@ def test_retracted_requests_end_right_and_count_no_reuse(cluster, uncached):
         assert tiers(reply) == (0, 0, 0)
 
 
+def test_the_decode_fast_path_ends_right_through_retractions_and_its_pages_are_sound(cluster, uncached):
+    prompts, before = [prompt(20, seed) for seed in range(210, 215)], retractions(cluster)
+    replies = together(cluster, prompts, 90, return_logprob=False)
+    assert retractions(cluster) > before
+    for tokens, reply, expected in zip(prompts, replies, together(uncached, prompts, 90), strict=True):
+        assert reply["output_ids"] == expected["output_ids"]
+        assert_same_output(
+            hit := cluster.generate(turn := tokens + reply["output_ids"]), uncached.generate(turn)
+        )
+        assert sum(tiers(hit)) == 96
+
+
 @pytest.mark.parametrize("new_tokens", [0, 1, 17])
 def test_the_totals_balance_around_page_boundaries(cluster, uncached, new_tokens):
     lengths = (1, 15, 16, 17, 33)

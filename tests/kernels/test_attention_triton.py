@@ -74,6 +74,19 @@ def test_a_write_leaves_the_same_bytes(kv, device):
     assert torch.equal(*results)
 
 
+@pytest.mark.parametrize("kv", [torch.float16, FP8], ids=str)
+def test_nan_is_neither_written_nor_read_as_a_number(kv, device):
+    """Or the check of a page, and of the logits, would pass."""
+    k_pool, v_pool = (pool.zero_() for pool in nan_pool(1, 1, 1, 1, 16, kv, device)[0])
+    zero, one = torch.tensor([[0], [1]], dtype=torch.int32, device=device).split(1)
+    k, out = torch.ones(1, 1, 16, device=device), torch.zeros(1, 1, 16, device=device)
+    kernels.write_kv(k, k * torch.nan, k_pool, v_pool, zero[0], zero[0])
+    assert v_pool.float().isnan().all() and k_pool.float().equal(k[None])
+    sequences = twins.Sequences(torch.cat([zero[0], one[0]]), one[0], zero[0], zero[0], 1)
+    kernels.attend(k, k_pool, v_pool, sequences, out)
+    assert out.isnan().all()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("page_size", [1, 64, 1024])
 @pytest.mark.parametrize("kv", [None, FP8], ids=str)

@@ -90,7 +90,10 @@ class Cluster(ServerProcess):
         return self.request("POST", path, body, **options)
 
     def generate(self, prompt, max_new_tokens=4, sampling_params=None, **fields):
-        """The greedy reply, with log-probs, to text or token ids. `fields` join the body."""
+        """The greedy reply, with log-probs, to text or token ids. `fields` join the body.
+
+        Only with `return_logprob=False` does it take the decode fast path, as ordinary traffic does.
+        """
         sampling = {"max_new_tokens": max_new_tokens, "temperature": 0} | (sampling_params or {})
         body = {"text" if isinstance(prompt, str) else "input_ids": prompt, "sampling_params": sampling}
         return self.call("POST", "/generate", body | {"return_logprob": True} | fields)

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 
@@ -109,3 +109,17 @@ def reference(folder, prompt_ids, max_new_tokens):
     logprobs, tokens = torch.cat(output.logits).log_softmax(-1).max(-1)
     assert tokens.tolist() == output.sequences[0, ids.shape[1] :].tolist()
     return tokens.tolist(), logprobs.tolist()
+
+
+OVERFLOWING_TOKEN = 300  # which no `prompt` has
+
+
+def make_overflow(folder, weight="model.layers.0.self_attn.v_proj.weight", rows=slice(None)):
+    """Edits a model so that in float16 these rows of a first layer's matrix overflow, for one token alone."""
+    weights = load_file(file := Path(folder, "model.safetensors"))
+    embedding = next(each for name, each in weights.items() if name.endswith("embed_tokens.weight"))
+    embedding[:, 0] = embedding[OVERFLOWING_TOKEN] = 0
+    embedding[OVERFLOWING_TOKEN, 0] = 1
+    weights[weight][rows, 0] = 6e4
+    save_file(weights, file, metadata={"format": "pt"})
+    return folder

@@ -13,6 +13,7 @@ from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.interface import Options
 from kvtier.actors.model.placement import resolve
 from kvtier.actors.model.runner import Runner
+from support.models import reference
 
 GREEDY = Sampling()
 
@@ -69,8 +70,8 @@ class Rig:
     def pages(self, tokens):
         return array("i", [self.free.pop() for _ in range(-(-tokens // self.page_size))])
 
-    def generate(self, prompts, new_tokens, chunk_size=1 << 20, sampling=GREEDY):
-        """Each prompt's tokens and log-probs. Prompts of unequal length make mixed batches."""
+    def generate(self, prompts, new_tokens, chunk_size=1 << 20, sampling=GREEDY, logprobs=True):
+        """Each prompt's tokens and, if asked for, log-probs. Prompts of unequal length make mixed batches."""
         tables = [self.pages(len(prompt) + new_tokens) for prompt in prompts]
         texts, done = [list(prompt) for prompt in prompts], [0] * len(prompts)
         results = [([], []) for _ in prompts]
@@ -79,15 +80,23 @@ class Rig:
             for i in running:
                 tokens = texts[i][done[i] : done[i] + chunk_size]
                 last = done[i] + len(tokens) == len(texts[i])
-                chunks.append(Chunk(tokens, done[i], tables[i], sampling if last else None, logprobs=True))
+                chunks.append(Chunk(tokens, done[i], tables[i], sampling if last else None, logprobs))
                 done[i] += len(tokens)
             for i, outcome in zip(running, self.runner.step(chunks), strict=True):
+                assert outcome.is_finite
                 if outcome.token is not None:
                     texts[i].append(outcome.token)
                     results[i][0].append(outcome.token)
-                    results[i][1].append(outcome.scored.logprob)
+                    results[i][1].extend([outcome.scored.logprob] if logprobs else [])
         self.free += [page for table in tables for page in table]
         return results
+
+    def assert_equals_transformers(self, folder, prompts, new_tokens, **options):
+        """With log-probs and without, since a batch in which no one asks for them is sampled another way."""
+        expected = [reference(folder, one, new_tokens) for one in prompts]
+        assert_same(self.generate(prompts, new_tokens, **options), expected)
+        plain = self.generate(prompts, new_tokens, logprobs=False, **options)
+        assert [tokens for tokens, _ in plain] == [tokens for tokens, _ in expected]
 
 
 def prompt(length, seed=0):

@@ -57,14 +57,17 @@ class Served:
         if self.cache:
             self.cache.close()
 
-    def run(self, prompts, new_tokens=4, adapters=None, **fields):
-        """Each prompt's last `Output`. They arrive together, and leave nothing held."""
+    def run(self, prompts, new_tokens=4, adapters=None, logprobs=True, **fields):
+        """Each prompt's last `Output`. They arrive together, and leave nothing held.
+
+        Only requests without `logprobs` take the decode fast path, as ordinary traffic does.
+        """
         requests = []
         for index, tokens in enumerate(prompts):
             namespace = Namespace(adapter=adapters[index] if adapters else "")
             data = array("i", tokens).tobytes()
             given = Generate(
-                0, "r", data, new_tokens, Sampling(), index, namespace=namespace, logprobs=True, **fields
+                0, "r", data, new_tokens, Sampling(), index, namespace=namespace, logprobs=logprobs, **fields
             )
             requests.append(Request(b"", given))
             self.batcher.arrived(requests[-1])
@@ -93,34 +96,39 @@ def tiers(output):
 
 
 @torch.no_grad()
-def assert_equals(model, tokens, output, tolerance=2e-3):
+def assert_equals(model, tokens, output, tolerance=2e-3, logprobs=True):
     """The output is greedy, and has the log-probs of `model` in one go, without any cache."""
     assert output.finish.type == "length", output.finish
     logits = model(input_ids=torch.tensor([[*tokens, *output.tokens[:-1]]]), use_cache=False).logits
     expected = logits[0, len(tokens) - 1 :].float().log_softmax(-1)
-    found = [scored.logprob for scored in output.scored]
-    assert found == pytest.approx(expected[range(len(found)), output.tokens].tolist(), abs=tolerance)
+    chosen = expected[range(len(expected)), output.tokens].tolist()
+    found = [scored.logprob for scored in output.scored] if logprobs else chosen
+    assert found == pytest.approx(chosen, abs=tolerance)
     assert found == pytest.approx(expected.max(-1).values.tolist(), abs=tolerance)
 
 
 def check_serving(served, model):
-    """Cold, in chunks, in a mixed batch, after a retraction, from each tier and after a restart."""
+    """Cold, in chunks, in a mixed batch, after a retraction, from each tier and after a restart.
 
-    def check(prompts, new_tokens=4):
-        outputs = served.run(prompts, new_tokens)
+    Requests run with log-probs and without. A later turn's log-probs check the KV that each way wrote.
+    """
+
+    def check(prompts, new_tokens=4, logprobs=True):
+        outputs = served.run(prompts, new_tokens, logprobs=logprobs)
         for tokens, output in zip(prompts, outputs, strict=True):
             assert len(output.tokens) == new_tokens
-            assert_equals(model, tokens, output)
+            assert_equals(model, tokens, output, logprobs=logprobs)
         return outputs
 
-    first = prompt(43)
     served.start(chunk=19)
-    cold, *_ = check([first, prompt(1, seed=1), prompt(27, seed=2)], 7)
-    assert tiers(cold) == (0, 0, 0)
-    assert any({len(chunk.tokens) > 1 for chunk in step} == {True, False} for step in served.steps)
-    turn = [*first, *cold.tokens, 9, 9]
-    assert tiers(check([turn])[0]) == (48, 0, 0)  # which decoding has reached
-    assert tiers(check([first])[0]) == (40, 0, 0)
+    for logprobs, seed in (False, 6), (True, 0):
+        first = prompt(43, seed)
+        cold, *_ = check([first, prompt(1, seed + 1), prompt(27, seed + 2)], 7, logprobs)
+        assert tiers(cold) == (0, 0, 0)
+        assert any({len(chunk.tokens) > 1 for chunk in step} == {True, False} for step in served.steps)
+        turn = [*first, *cold.tokens, 9, 9]
+        assert tiers(check([turn])[0]) == (48, 0, 0)  # which decoding has reached
+        assert tiers(check([first], logprobs=logprobs)[0]) == (40, 0, 0)
 
     served.start(tokens=96, states=4)
     assert tiers(check([turn])[0]) == (0, 0, 48)

@@ -4,6 +4,8 @@ import json
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from kvtier.actors.model.config import ModelError
 from support.adapters import adapted, tiny_adapter
@@ -45,6 +47,9 @@ def test_a_mixed_batch_equals_peft(tmp_path, kind, impl, targets):
                 assert_equals(reference, prompt(30), output)
                 assert tiers(output) == expected
             assert max(len({chunk.adapter for chunk in step} - {""}) for step in served.steps) == min(2, most)
+        plain = served.start().run([prompt(30)] * 3, 6, digests, logprobs=False)
+        for reference, output in zip(references, plain, strict=True):
+            assert_equals(reference, prompt(30), output, logprobs=False)
 
 
 @pytest.mark.parametrize(
@@ -118,3 +123,44 @@ def test_damaged_and_foreign_adapters_are_refused(served, tmp_path):
     refused(folder, "weights")
     (folder / "adapter_config.json").write_text("{")
     refused(folder, "adapter_config.json")
+
+
+def with_tensors(folder, ending, change):
+    file = folder / "adapter_model.safetensors"
+    tensors = {
+        name: change(each) if name.endswith(ending) else each for name, each in load_file(file).items()
+    }
+    save_file({name: each.clone() for name, each in tensors.items()}, file)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("ending", "change", "fields", "cause"),
+    [
+        ("base_layer.weight", lambda head: head.to(torch.int8), {}, "lm_head that is quantized"),
+        ("base_layer.weight", lambda head: head[0], {}, "no matrix"),
+        ("base_layer.weight", lambda head: head[:, :5], {}, "another model: its lm_head"),
+        ("base_layer.weight", lambda head: head * torch.inf, {}, "other weights for lm_head"),
+        ("lora_A.weight", lambda down: down.to(torch.int8), {}, "lora_A.weight is quantized"),
+        ("lora_A.weight", lambda down: down * torch.nan, {}, "not finite"),
+        ("lora_A.weight", lambda down: down.double() * 1e300, {}, "not finite in float32"),
+        (("A.weight", "B.weight"), lambda factor: factor * 1e25, {}, "not finite in float32"),
+        ((), None, {"lora_alpha": 1e300}, "scaled by 2.5e.299, is not finite"),
+        ((), None, {"lora_alpha": float("nan")}, "not finite"),
+        ((), None, {"lora_alpha": "8"}, "adapter_config.json"),
+        ((), None, {"r": 0}, "adapter_config.json"),
+        ((), None, {"rank_pattern": {"(": 2}}, "adapter_config.json"),
+    ],
+)
+def test_an_odd_adapter_is_refused_with_the_cause(served, tmp_path, ending, change, fields, cause):
+    folder = tiny_adapter(served.folder, tmp_path, target_modules=["v_proj", "lm_head"])
+    with pytest.raises(ModelError, match=cause):
+        served.runner.load_adapter(changed(with_tensors(folder, ending, change), **fields))
+
+
+@pytest.mark.parametrize("impl", ["native", "transformers"])
+def test_an_adapter_must_be_finite_in_the_models_dtype(served, tmp_path, impl):
+    folder = tiny_adapter(served.folder, tmp_path / "adapter", target_modules=["v_proj"], lora_alpha=1e8)
+    served.runner.load_adapter(folder)
+    with pytest.raises(ModelError, match="not finite in float16"):
+        Served(served.folder, tmp_path / "store", impl, "float16").runner.load_adapter(folder)

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.facts import ModelFacts
 from support.folders import write
-from support.models import oracle, reference, tiny_model
-from support.runners import Rig, assert_same, prompt
+from support.models import oracle, tiny_model
+from support.runners import Rig, prompt
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -62,7 +62,7 @@ def test_the_output_equals_transformers(tmp_path, name):
     tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
     file.unlink()
     SAVES[name](tmp_path, tensors)
-    assert_same(Rig(tmp_path).generate([prompt(9)], 4), [reference(tmp_path, prompt(9), 4)])
+    Rig(tmp_path).assert_equals_transformers(tmp_path, [prompt(9)], 4)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])
@@ -75,7 +75,7 @@ def test_a_model_saved_again_by_transformers_is_the_same_model(tmp_path, archite
     assert "rope_parameters" in json.loads((new / "config.json").read_text())
     ModelFacts.read(new).leave_in(tmp_path)
     assert ModelFacts.read(old) == ModelFacts.left_in(tmp_path)
-    assert_same(Rig(new).generate([prompt(9)], 4), [reference(old, prompt(9), 4)])
+    Rig(new).assert_equals_transformers(old, [prompt(9)], 4)
 
 
 @pytest.mark.parametrize("content", [b"", b"version https://git-lfs", print])

@@ -5,8 +5,8 @@ import torch
 
 from kvtier.actors.model.batch import Chunk, Sampling
 from kvtier.actors.model.files import fetch
-from support.models import oracle, reference, tiny_model
-from support.runners import GREEDY, Rig, assert_same, prompt
+from support.models import oracle, tiny_model
+from support.runners import GREEDY, Rig, prompt
 
 LLAMA3 = {
     "factor": 8.0,
@@ -29,6 +29,11 @@ MODELS = {
         "llama",
         {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}},
     ),
+    "yarn, null for false": ("llama", {"rope_scaling": YARN | {"truncate": None}}),
+    "yarn, length at the top level": (
+        "llama",
+        {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}, "original_max_position_embeddings": 64},
+    ),
     "yarn, given gain": ("llama", {"rope_scaling": YARN | {"attention_factor": 0.8, "beta_fast": 8}}),
 }
 
@@ -38,7 +43,7 @@ def test_chunked_and_mixed_batches_equal_transformers(tmp_path, name):
     architecture, overrides = MODELS[name]
     folder = tiny_model(tmp_path, architecture, num_hidden_layers=2, **overrides)
     prompts = [prompt(70), prompt(1), prompt(26)]
-    assert_same(Rig(folder).generate(prompts, 4, chunk_size=25), [reference(folder, p, 4) for p in prompts])
+    Rig(folder).assert_equals_transformers(folder, prompts, 4, chunk_size=25)
 
 
 def test_input_top_and_chosen_logprobs_in_a_mixed_batch(tmp_path):
@@ -71,8 +76,7 @@ def test_input_top_and_chosen_logprobs_in_a_mixed_batch(tmp_path):
 def test_smollm2():
     folder = fetch("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True, progress=print)
     prompts = [prompt(300), prompt(9)]
-    results = Rig(folder, page_size=64, tokens=512).generate(prompts, 5, chunk_size=280)
-    assert_same(results, [reference(folder, one, 5) for one in prompts])
+    Rig(folder, page_size=64, tokens=512).assert_equals_transformers(folder, prompts, 5, chunk_size=280)
 
 
 @pytest.mark.gpu
@@ -82,5 +86,5 @@ def test_on_a_card_through_graphs_and_an_update(tmp_path, architecture):
     folder = tiny_model(tmp_path / "new", architecture)
     rig.runner.update_weights(folder)
     prompts = [prompt(length) for length in (700, 1, 26, 3, 90, 9, 17)]
-    assert_same(rig.generate(prompts, 8, chunk_size=300), [reference(folder, one, 8) for one in prompts])
+    rig.assert_equals_transformers(folder, prompts, 8, chunk_size=300)
     assert rig.generate(prompts[:1], 4, sampling=Sampling(1.0, 0.9)) != rig.generate(prompts[:1], 4)

@@ -11,6 +11,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from kvtier.actors.model.files import fetch
+from support.adapters import tiny_adapter
 from support.model_ranks import observe
 from support.models import tiny_model
 from support.runners import Rig, assert_same
@@ -59,6 +60,7 @@ def test_tiny_models(tmp_path, device, sizes):
     tensors = load_file(broken / "model.safetensors")
     del tensors["model.layers.4.mlp.up_proj.weight"]  # only the last stage misses it
     save_file(tensors, broken / "model.safetensors")
+    tiny_adapter(llama, tmp_path / "adapter")
     qwen = tiny_model(tmp_path / "qwen", "qwen3", tie_word_embeddings=True, **UNEVEN)
     jobs = []
     for tp_size, pp_size in sizes:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ import transformers
 
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch
+from kvtier.actors.model.transformers import loading
 from support.architectures import saved, tiny
 from support.cluster import prompt
-from support.models import oracle
+from support.models import oracle, tiny_model
 from support.served import Served, assert_equals, check_serving, tiers
 
 slow = pytest.mark.slow
@@ -119,3 +121,33 @@ def test_what_cannot_be_served_is_refused_with_the_cause(tmp_path):
     refused(rewritten(folder, n_layer=7), r"lack transformer\.h\.6")
     refused(rewritten(folder, n_layer=6, quantization_config={"quant_method": "gptq", "bits": 4}), "(?i)gptq")
     refused(saved(tmp_path / "rwkv", "rwkv"), "cache of its own")
+
+
+def test_a_mistral_whose_yarn_reaches_beyond_its_window_keeps_the_window(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 8.0}
+    sizes = {"num_hidden_layers": 2, "max_position_embeddings": 16, "sliding_window": 16}
+    folder = tiny_model(tmp_path / "model", "mistral", rope_scaling=yarn, **sizes)
+    with Served(folder, tmp_path / "store") as served:
+        assert_equals(oracle(folder), prompt(60), *served.start().run([prompt(60)]))
+
+
+@pytest.mark.parametrize("at_top_level", [True, False])
+def test_only_a_config_that_hides_its_rope_limit_misses_pages_from_beyond_it(tmp_path, at_top_level):
+    rope, limit = {"rope_type": "longrope", "factor": 8.0}, {"original_max_position_embeddings": 64}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [8.0] * 8}
+    fields = {"rope_scaling": rope, **limit} if at_top_level else {"rope_scaling": rope | limit}
+    served = Served(folder := tiny_model(tmp_path, num_hidden_layers=1, **fields), tmp_path / "store")
+    assert served.facts.context_length == 64
+    as_released = replace(served.model._setup, facts=replace(served.facts, rope_limit_moved=False))
+    assert (served.runner.fingerprint != loading.load(folder, as_released, False)[1]) == at_top_level
+
+
+def test_no_code_is_taken_from_the_hub(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "set_use_kernels", lambda _, on, *rest: asked.append(on)
+    )
+    folder = tiny_model(tmp_path, num_hidden_layers=1, attn_implementation="someone/attention")
+    served = Served(folder, tmp_path / "store", "transformers", trust_remote_code=True)
+    assert (asked, served.model.module.config._attn_implementation) == ([False], "sdpa")

@@ -54,7 +54,10 @@ class Trial:
         self._line.settimeout(_TICK_S)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", __file__], stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL
+                [sys.executable, "-P", __file__],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=subprocess.DEVNULL,
             )
         self._end = weakref.finalize(self, _kill, self._process, self._line)
 

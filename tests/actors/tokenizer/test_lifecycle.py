@@ -1,5 +1,6 @@
 """Requests end properly when the scheduler, the client or the server goes away."""
 
+import asyncio
 import contextlib
 import json
 import subprocess
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvtier.actors.tokenizer import limits, scheduler_client
+from kvtier.actors.tokenizer.generation import Generation
 from kvtier.actors.wire.messages import (
     Abort,
     AbortRequests,
@@ -227,3 +229,16 @@ def test_only_unseeded_requests_get_fresh_seeds(server):
     first, second, *seeded = (request.sampling.seed for request in server.all_heard())
     assert first != second
     assert seeded == [7, 7]
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, SystemExit, asyncio.CancelledError, BaseException])
+@pytest.mark.parametrize("stream", [False, True])
+def test_whatever_a_request_raises_is_answered_in_its_dialect(server, monkeypatch, kind, stream):
+    """A panic in a Rust library, such as `tokenizers`, is no `Exception`."""
+
+    def fail(*_):
+        raise kind
+
+    monkeypatch.setattr(Generation, "add", fail)
+    reply = server.http.post("/generate", json={"text": "hi", "stream": stream})
+    assert reply.status_code == 500 and kind.__name__ in reply.json()["error"]["message"]

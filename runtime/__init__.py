@@ -28,23 +28,13 @@ __all__ = [
     "WaitSet",
 ]
 
-_MODULES = {
-    "Cache": "cache",
-    "CacheConfig": "config",
-    "CacheError": "errors",
-    "KVSpec": "spec",
-    "Lease": "api.lease",
-    "Metrics": "observe.metrics",
-    "Misuse": "errors",
-    "PoolFull": "errors",
-    "StateSpec": "spec",
-    "Transfer": "api.pending",
-    "WaitSet": "api.pending",
-}
+_MODULES = ("errors", "config", "spec", "api.pending", "api.lease", "cache", "observe.metrics")
+"""Where those names are. They are imported in this order, and only as far as the one that has the name."""
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that the tokenizer and trace replay never load torch."""
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    modules = (vars(import_module(f"{__name__}.{each}")) for each in _MODULES)
+    return next(module[name] for module in modules if name in module)

@@ -179,11 +179,8 @@ def main(argv: list[str]) -> int:
                 file=sys.stderr,
             )
     if arguments.json:
-        left_out = (
-            () if settings.storage_tokens else ("storage_tokens", "storage_hit_tokens", "stored_tokens")
-        )
-        for fields in map(asdict, results):
-            print(json.dumps({name: value for name, value in fields.items() if name not in left_out}))
+        for result in results:
+            print(json.dumps(asdict(result)))
         if not arguments.plot:
             return 0
     optimum, size = Optimum(trace, settings.page_size), settings.page_size

@@ -19,7 +19,7 @@ from typing import Any
 
 from kvtier.actors.settings.reader import read_settings
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.settings.tenants import read_tenants
+from kvtier.actors.settings.tenants import share_tenants
 from kvtier.actors.supervisor.actor_main import on_stop_signals, start_logging
 from kvtier.actors.supervisor.cluster import ClusterFailed, Supervisor
 from kvtier.actors.supervisor.machine import Machine, allow_more_open_files, listen, make_run_folder
@@ -69,7 +69,7 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
     atexit.register(shutil.rmtree, run_folder, ignore_errors=True)  # should no fork server start
     if settings.tenants_config and machine.node == 0:
         try:
-            read_tenants(settings, settings.hicache_storage_backend).leave_in(Path(run_folder))
+            share_tenants(settings, settings.hicache_storage_backend, Path(run_folder))
         except ValueError as error:
             raise StartError(str(error)) from None
     listener = listen(settings.host, settings.port) if machine.node == 0 else None

@@ -238,3 +238,10 @@ def _rope(config: Any) -> Rope:
     if kind == "yarn":
         given.setdefault("factor", config.max_position_embeddings / trained)
     return Rope.model_validate(given)
+
+
+def check_same_kind(folder: Path, old: object, new: object, names: list[str]) -> None:
+    """Refuse the new weights in `folder` unless their model has these attributes in common with the old."""
+    for name in names:
+        if (now := getattr(new, name)) != (before := getattr(old, name)):
+            raise ModelError(f"{folder} is another kind of model: its {name} is {now}, not {before}")

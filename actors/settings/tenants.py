@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import re
+import tempfile
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -33,11 +33,6 @@ class Tenants:
     def left_in(cls, run_folder: Path) -> Tenants:
         return TypeAdapter(cls).validate_json((run_folder / _LEFT_AS).read_bytes())
 
-    def leave_in(self, run_folder: Path) -> None:
-        draft = run_folder / f"{_LEFT_AS}.{os.getpid()}"
-        draft.write_bytes(TypeAdapter(Tenants).dump_json(self))
-        draft.replace(run_folder / _LEFT_AS)
-
 
 class _Entry(TenantLimits):
     api_keys: Annotated[
@@ -56,12 +51,18 @@ def key_digest(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
 
 
-def read_tenants(settings: Settings, backend: str) -> Tenants:
-    """Raises ValueError, with the cause. `backend` is the store in use."""
+def share_tenants(settings: Settings, backend: str, run_folder: Path) -> Tenants:
+    """Read and check the file, and leave its table in the run folder. `backend` is the store in use.
+
+    Raises ValueError, with the cause. The table that was there then stays.
+    """
     assert settings.tenants_config is not None
     try:
         tenants = _checked(_File.model_validate(read_file(Path(settings.tenants_config))).tenants, settings)
         check_capacities(tenants.limits, backend)
+        with tempfile.NamedTemporaryFile(dir=run_folder, delete=False) as draft:
+            draft.write(TypeAdapter(Tenants).dump_json(tenants))
+        Path(draft.name).replace(run_folder / _LEFT_AS)
     except ValidationError as error:
         first = error.errors()[0]
         parts = [part if _NAME.fullmatch(part) else name_in(part) for part in map(str, first["loc"])]
@@ -72,7 +73,7 @@ def read_tenants(settings: Settings, backend: str) -> Tenants:
             why = f"unknown; the fields are {', '.join(fields)}"
         place = ".".join(parts)
         raise ValueError(f"--tenants-config {settings.tenants_config}: {place}: {why}") from None
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         raise ValueError(f"--tenants-config {settings.tenants_config}: {error}") from None
     return tenants
 

@@ -11,9 +11,11 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.settings.tenants import share_tenants
 from kvtier.actors.supervisor.children import Actor, ForkServer
 from kvtier.actors.supervisor.machine import Machine
 from kvtier.actors.supervisor.watchdog import TICK_S
@@ -68,7 +70,6 @@ class Supervisor:
         self._model_folder = self._weights_folder = ""
         self._state = ClusterState(model_path=settings.model_path)
         self._adapters = self._told_adapters = [Adapters() for _ in self._replicas]
-        self._reloads = False
         self._storage: dict[str, Any] = {}  # only for controllers: tokenizers trust the launch's options
         self._launched = self._stop_in_order = self._stopping = False
         self._change = asyncio.Event()
@@ -135,9 +136,17 @@ class Supervisor:
                 keeper.cancel()
 
     def reload_tenants(self) -> None:
-        """A tokenizer does it, as for the route. If none is ready, the next one will."""
-        self._reloads = True
-        self._publish()
+        """Read the tenants' file again, on SIGHUP. Only the first machine has tenants."""
+        if self._machine.node:
+            return
+        backend = self._storage.get("hicache_storage_backend", self._settings.hicache_storage_backend)
+        try:
+            tenants = share_tenants(self._settings, backend, Path(self._run_folder))
+        except ValueError as error:
+            return log.error("nothing was changed: %s", error)
+        for actor in self._actors.values():
+            actor.send(Signal("tenants_changed"))
+        log.info("read %d tenants", len(tenants.limits))
 
     async def stop(self) -> None:
         """Stop the roles in turn, so that what was served is committed, and then written."""
@@ -230,13 +239,6 @@ class Supervisor:
             for role in ("router", "tokenizer", "scheduler", "controller"):
                 for actor in self._of(role):
                     actor.send(self._state_for(role, actor.dp_rank))
-        if (
-            self._reloads
-            and state.ready
-            and (workers := [each for each in self._of("tokenizer") if each.ready])
-        ):
-            self._reloads = False
-            workers[0].send(Signal("reload_tenants"))
         self._change.set()
         self._change.clear()
 

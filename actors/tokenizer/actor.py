@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import logging
 import socket
 import sys
 from collections.abc import Generator
@@ -43,8 +41,6 @@ _TABLES = (
 ROUTES = [route for table in _TABLES for route in table.ROUTES]
 
 _SHUTDOWN_S = 1
-
-log = logging.getLogger(__name__)
 
 
 async def run(link: Link) -> None:
@@ -104,19 +100,10 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Generator[None, None, None]:
         yield
 
-    def _begin_reload(self) -> None:
-        async def reload() -> None:
-            try:
-                log.info("read %d tenants", await self._service.reload_tenants())
-            except Refusal as refusal:
-                log.error("%s", refusal)
-
-        self._reloading = asyncio.create_task(reload())
-
     async def main_loop(self) -> None:
         link, scheduler = self._service.link, self._service.scheduler
         link.on_cluster = scheduler.follow_cluster
-        link.on_signal = {"forget_text": self._service.forget_text, "reload_tenants": self._begin_reload}
+        link.on_signal = {"forget_text": self._service.forget_text}
         scheduler.follow_cluster()
         link.ready()
         await link.stopping.wait()

@@ -14,7 +14,7 @@ from functools import cache, cached_property, partial
 from typing import TypeVar
 
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.settings.tenants import Tenants, read_tenants
+from kvtier.actors.settings.tenants import Tenants, share_tenants
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.chat.defaults import sampling_defaults
 from kvtier.actors.tokenizer.chat.formats import Formats
@@ -94,9 +94,8 @@ class Service:
         self.require_tenants()
         backend = (await self.scheduler.call(Stats(tenant="")))["storage"]["backend"]
         try:
-            tenants = await asyncio.to_thread(read_tenants, self.settings, backend)
-            tenants.leave_in(self.link.run_folder)
-        except (ValueError, OSError) as error:
+            tenants = await asyncio.to_thread(share_tenants, self.settings, backend, self.link.run_folder)
+        except ValueError as error:
             raise Refusal(f"nothing was changed: {error}") from None
         before = self.link.tenants
         self.link.send(Signal("tenants_changed"))

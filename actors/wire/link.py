@@ -91,9 +91,7 @@ class Start:
 class Signal:
     """A message with no content. An actor sends each `ping` back, and `terminated` on SIGTERM."""
 
-    name: Literal[
-        "ping", "stop", "freeze_gc", "terminated", "forget_text", "reload_tenants", "tenants_changed"
-    ]
+    name: Literal["ping", "stop", "freeze_gc", "terminated", "forget_text", "tenants_changed"]
 
 
 @dataclass(frozen=True)

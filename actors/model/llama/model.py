@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvtier.actors.model.adapters import Adapter, Factors, Mix
 from kvtier.actors.model.batch import Chunk, Sampling
-from kvtier.actors.model.config import ModelConfig, ModelError
+from kvtier.actors.model.config import ModelConfig, ModelError, check_same_kind
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.graphs import DecodeGraphs, cuda_capture
 from kvtier.actors.model.interface import Checkpoints, Pools, Setup
@@ -140,12 +140,7 @@ class Llama:
         ).native
         assert new is not None
         old, new = self._config, self._as_served(replace(new, dtype=self._config.dtype))
-        for name in (field.name for field in fields(old)):
-            if getattr(new, name) != getattr(old, name):
-                raise ModelError(
-                    f"{folder} is another kind of model: its {name} is {getattr(new, name)}, "
-                    f"not {getattr(old, name)}"
-                )
+        check_same_kind(folder, old, new, [field.name for field in fields(old)])
 
     @torch.inference_mode()
     def _overwrite(self, shard: weights.Weights) -> None:

@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kvtier.actors.model.adapters import Adapter, Factors, Mix
 from kvtier.actors.model.batch import Chunk
-from kvtier.actors.model.config import ModelError
+from kvtier.actors.model.config import ModelError, check_same_kind
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.interface import Checkpoints, Pools, Setup
 from kvtier.actors.model.step import Ints, Step
@@ -152,12 +152,7 @@ class Transformers:
         new = ModelFacts.read(
             folder, "transformers", needs_head=not options.embeds, trust_remote_code=options.trust_remote_code
         )
-        for name in "architecture", "vocab_size", "context_length", "image_token_id":
-            if getattr(new, name) != getattr(old, name):
-                raise ModelError(
-                    f"{folder} is another kind of model: its {name} is {getattr(new, name)}, "
-                    f"not {getattr(old, name)}"
-                )
+        check_same_kind(folder, old, new, ["architecture", "vocab_size", "context_length", "image_token_id"])
 
 
 def _shapes(model: Any) -> dict[str, torch.Size]:

@@ -58,6 +58,9 @@ def test_json_is_one_object_with_the_servers_defaults_and_no_torch(trace):
         "hit_tokens": HIT_TOKENS,
         "host_hit_tokens": 0,
         "hit_rate": HIT_TOKENS / 3854,
+        "storage_tokens": 0,
+        "storage_hit_tokens": 0,
+        "stored_tokens": 0,
     }
     assert "4 of 4 requests" in done.stderr
 

@@ -36,9 +36,9 @@ def open_store(
     """
     tuning = StorageTuning.model_validate(options)
     record_format = Format(tuning, shape)
-    open_level = partial(RecordStore, context=context, record_format=record_format, **settings)
+    open_level = partial(RecordStore, record_format=record_format, **settings)
     if (local := tuning.local) is None:
-        return open_level(backend, options)
+        return open_level(backend, options, context)
     with _blame_local():  # Check its options before either store is created or resized.
         folder = (parsed := FileOptions.parse(local)).location()
         parsed.check(replace(context, page_lengths=record_format.value_lengths(context.page_lengths)))
@@ -49,10 +49,10 @@ def open_store(
         other = FileOptions.parse({"path": options.get("path")}).location()
         if os.path.realpath(folder) == os.path.realpath(other):
             raise BackendError("option 'local': its path is that of the store behind it; give it another")
-    shared = open_level(backend, options)
+    shared = open_level(backend, options, context)
     try:
         with _blame_local():
-            return Stack([open_level("file", local, front_name="local"), shared])
+            return Stack([open_level("file", local, context, front_name="local"), shared])
     except BackendError:
         shared.close(1.0)
         raise

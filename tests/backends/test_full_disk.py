@@ -95,7 +95,7 @@ def shrinks(path, writer):
 
 
 def opens_format_1(path):
-    """The migration has to wait for room, while reads go on."""
+    """The migration has to wait for room, while reads and a clear go on."""
     shutil.copytree(Path(__file__).parents[1] / "fixtures" / "tenants-v1", path)
     status, text = command(path, "verify")
     assert status == 0 and text.endswith("is opened as it is\n4 records are intact. 0 were corrupt.\n"), text
@@ -106,6 +106,12 @@ def opens_format_1(path):
         assert all(store.put(chain("a", 1, length=8))) and store.info()["records"] == 6
         assert len(store.tenants_bytes()) == 1
     shutil.rmtree(path)
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "tenants-v1", path)
+    with next(path.rglob("320-1.slots")).open("ab") as file:  # A store that is worth clearing.
+        file.write(bytes(1 << 20))
+    clears(path, "closed")
+    shutil.rmtree(path)
+    (path.parent / "filler").unlink()
 
 
 def run(disk, writer):

@@ -130,8 +130,12 @@ class Admission:
         if lease.job:
             transfers.wait(lease, None)
         tiers.pin_for(lease, tail)
-        if run and not (load or more) and not self._worth_loading(lease, run[-1].end - tail.end):
-            run = []
+        if run and not (load or more):
+            stored_to = (
+                min(lease.stored_to, lease.limit) if lease.may_fetch else 0
+            )  # which will follow the run
+            if not self._worth_loading(lease, max(run[-1].end, stored_to) - tail.end):
+                run = []
         if lease.resume and not run and tail.end < lease.limit:
             return self._fall_back(lease, tail.end)
         wanted = self._wanted(lease, (run[-1] if run else tail).end) - tail.end

@@ -206,12 +206,8 @@ class Checkpoints:
 
     def used(self, lease: Lease, resume: Resume, runs: dict[int, list[Node]]) -> None:
         """The policy has stamped them."""
-        if resumed_from := runs.get(lease.cached):
-            for node in resumed_from:
-                node.storable |= lease.storable
-                node.hits += not lease.options.resumed
-            if self._options.storage:
-                self._touches.used(resumed_from, resume.found)
+        if (resumed_from := runs.get(lease.cached)) and self._options.storage:
+            self._touches.used(resumed_from, resume.found)
         for nodes in runs.values():
             for node in nodes:
                 self._tiers.settle(node)

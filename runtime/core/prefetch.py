@@ -43,8 +43,10 @@ class Prefetch:
         elif job is None and (lease.pending or lease.fetched_from is None):
             job = self._read(lease, reach)
         if job is None:
-            # With pages on the host, a load makes room. Without a load, only another read's end can.
-            if can_load and (lease.purpose is Purpose.RUN or not transfers.pages_in_flight[Kind.PREFETCH]):
+            # With pages on the host, a load makes room. Without a load, only a read's or a backup's end can.
+            is_backing_up = transfers.backups and self._saving.host_frees_soon()
+            frees_soon = is_backing_up or transfers.pages_in_flight[Kind.PREFETCH]
+            if can_load and (lease.purpose is Purpose.RUN or not frees_soon):
                 return False
             if not lease.pending or not transfers.jobs:
                 return False
@@ -82,6 +84,8 @@ class Prefetch:
         """Ask first, so that a prompt that storage lacks evicts nothing from the host."""
         tree, size = self._tiers.tree, self._tiers.tree.page_bytes
         job = self._transfers.begin(Kind.PROBE, reach.end, lease.limit - reach.end, lease.owner)
+        if lease.purpose is Purpose.LOOK:  # a hybrid probes several times, and the last is of its hit
+            lease.read = lease.read_locally = 0
         data = lease.key.data[reach.end * size : lease.limit * size]
         job.hashes = chain(tree.last_hash(reach), data, size, lease.key.marks, reach.end)
         return job

@@ -144,6 +144,9 @@ class State:
         if lease.admitted and last and last.alive and lease.purpose is self._request:
             nodes, storable = path(last), lease.storable
             reused = 0 if lease.options.resumed else lease.cached
+            if across := next((node for node in nodes if node.start < reused < node.end), None):
+                tiers.tree.cut(across, reused)  # another lease's close has joined its hit to later pages
+                nodes = path(last)
             for node in nodes:
                 node.storable |= storable
                 if node.end <= reused:
@@ -154,6 +157,9 @@ class State:
                 )
                 self.touches.used(nodes, lease.cached if self._touches_reads() else found)
             runs = self.checkpoints.runs(lease.resume) if lease.resume else {}
+            for node in runs.get(lease.cached, ()):  # the checkpoint that it resumed from
+                node.storable |= storable
+                node.hits += not lease.options.resumed
             tiers.policy.closed(nodes, lease, tiers.tree, runs)
             if tiers.unsaved.is_choosy:
                 self.keeping.closed(path(last), runs)

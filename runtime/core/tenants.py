@@ -83,7 +83,7 @@ class Tenants:
             for node in (nodes[0], *(node for node in nodes if node.end > job.start)):
                 node.born_s = min(node.born_s, born_s)
             self._sweep_s = min(self._sweep_s, born_s + tail.owner.tenant.ttl_s)
-            self._turn.wake_at(self._sweep_s)
+            self.expire()  # their time may have run out, or have been shortened, during the read
 
     def expire(self) -> None:
         """A prefix goes with its first page, which is no younger than any page after it."""
@@ -131,6 +131,7 @@ class Tenants:
         if not (heads := [head for head in root.children.values() if is_gone(head)]):
             return False
         jobs = [(job, tail) for job, tail in transfers.tails.items() if tail.alive]
+        found = {lease: [node for node in _nodes_of(lease) if node.alive] for lease in self._leases}
         removed = tiers.remove(heads)
         for job, tail in jobs:
             if not tail.alive and job.kind is Kind.PREFETCH:
@@ -139,12 +140,12 @@ class Tenants:
                 root.pins, removed.pins = root.pins - 1, removed.pins + 1
         for name in [name for name, (tail, _, _) in self._pins.entries.items() if not tail.alive]:
             self._pins.remove(name)
-        for lease in self._leases:
-            held = (lease.held, lease.resume.held if lease.resume else None)
-            nodes = [lease.tail or root, *(each[0] for each in held if each)]
+        for lease, nodes in found.items():
+            if all(node.alive for node in nodes):  # what it had lost before, it lost to eviction or a flush
+                continue
             if lease.admitted:
-                lease.insert &= all(node.alive for node in nodes)
-            elif not all(node.alive for node in (*nodes, lease.seen)):
+                lease.insert = False
+            else:
                 lease.forget_findings()
                 lease.may_fetch = False
                 if lease.job and lease.job.kind.source == "storage":
@@ -163,3 +164,10 @@ class Tenants:
             for name in (self.named if only is None else [only])
             if name and (tenant := self.named.get(name))
         }
+
+
+def _nodes_of(lease: Lease) -> list[Node]:
+    """The last node of each run that a lease holds, and of its match until it is admitted."""
+    held = (lease.held, lease.resume.held if lease.resume else None)
+    tails = (lease.tail, None if lease.admitted else lease.seen, *(each[0] for each in held if each))
+    return [node for node in tails if node]

@@ -131,6 +131,8 @@ class Transfers:
         if kind.target == "host" and not job.cancelled and (ended or kind is Kind.PREFETCH):
             self._publish_host(job, good)
         if not ended:
+            if kind is Kind.PROBE:  # its answer is known once the rank with the fewest pages has given it
+                job.good = good
             return
         del self.jobs[job.id], self.owners[job]
         if not (job.cancelled and kind is Kind.BACKUP):

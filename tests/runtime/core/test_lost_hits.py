@@ -1,0 +1,81 @@
+"""Coincidences that must cost a request neither its hit nor its pages' place in storage."""
+
+import pytest
+
+from kvtier.runtime import operations as ops
+from kvtier.runtime.core.jobs import Kind, Report
+from support.core_rig import Rig, prompt
+
+A, B = prompt(1, 8), prompt(2, 8)
+
+
+class TenantRig(Rig):
+    def namespace(self, salt):
+        return ops.Namespace(tenant=salt)
+
+
+@pytest.mark.parametrize("cause", ["clear", "ttl"])
+def test_removing_one_tenants_pages_leaves_anothers_queued_request_its_hit(cause):
+    rig = TenantRig(device_pages=16, host_pages=16, storage=True)
+    rig.operate(ops.SetTenants, tenants={"alice": {"ttl_s": 10}})
+    rig.serve(A, salt="bob")
+    queued = rig.open(A, salt="bob")
+    for name in range(3, 9):
+        rig.serve(prompt(name, 8), salt="bob")
+    rig.serve(B, salt="alice")
+    rig.operate(ops.ClearTenant, tenant="alice") if cause == "clear" else rig.sleep_until(11)
+    assert rig.in_memory(A, "bob") == rig.in_memory(B, "alice") == (0, 0)
+    rig.wait(rig.admit(queued))
+    assert queued.lease.cached == 8
+    rig.close(queued)
+    rig.assert_idle()
+
+
+def test_pages_whose_time_runs_out_during_their_read_are_not_used():
+    rig = TenantRig(host_pages=16, device_pages=0, storage=True)
+    rig.store(A, "alice")
+    request = rig.admit(rig.open(A, salt="alice"))
+    rig.finish(*rig.jobs(Kind.PROBE))
+    rig.operate(ops.SetTenants, tenants={"alice": {"ttl_s": 10}})
+    (read,) = rig.jobs(Kind.PREFETCH)
+    rig.work(read, 0, 9)
+    rig.stores[0].clear()  # it would refuse them from now on
+    del rig.transfers[read.id]
+    rig.handle(Report(read.id, 8, age_s=20))
+    rig.wait(request)
+    assert request.lease.cached == 0
+
+
+def test_a_probe_is_believed_before_the_slower_rank_has_ended_it():
+    rig = Rig(ranks=2, host_pages=16, storage=True)
+    rig.store(A[:5])
+    request = rig.admit(rig.open(A))
+    (probe,) = rig.jobs(Kind.PROBE)
+    rig.work(probe, 0, 9), rig.work(probe, 1, 5)
+    rig.report(probe)
+    rig.wait(request)
+    assert request.lease.tiers() == (0, 0, 5)
+
+
+def test_a_second_use_counts_though_the_hit_was_joined_to_later_pages():
+    rig = Rig(device_pages=32, host_pages=32, storage=True, write_policy="write_through_selective")
+    rig.serve(A[:4])
+    second = rig.admit(rig.open(A))
+    rig.wait(second)
+    rig.commit(second)
+    rig.serve(A, resumed=True)
+    rig.close(second)
+    rig.drain()
+    assert rig.restarted().serve(A) == (0, 0, 4)
+
+
+def test_an_engines_request_waits_for_a_backup_to_make_room_for_the_rest_of_its_hit():
+    rig = Rig(device_pages=0, host_pages=8, staging=True, storage=True, prefetch_fraction=1.0)
+    rig.store(A)
+    rig.hung = {"BACKUP"}
+    rig.serve(B[:4])
+    request = rig.admit(rig.open(A))
+    rig.run()
+    rig.hung.clear()
+    rig.wait(request)
+    assert request.lease.cached == 8

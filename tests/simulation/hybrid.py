@@ -5,7 +5,6 @@ from random import Random
 from simulation.simulator import Simulator
 
 from support.checkpoint_rig import CheckpointRig
-from support.core_rig import CORRUPT
 
 
 class HybridSimulator(Simulator, CheckpointRig):
@@ -21,14 +20,13 @@ class HybridSimulator(Simulator, CheckpointRig):
         for page in range(1, (len(tokens) - self.bigram) // self.size + 1):
             if random.random() < self.shared_rate / 3:  # perhaps without its chain, or on some ranks only
                 ranks = [rank for rank in self.ranks if random.random() < 0.9]
-                names = self.store_checkpoint(tokens, page, salt, spans, ranks)
-                self.saved.update(names if len(ranks) == len(self.ranks) else ())
+                self.store_checkpoint(tokens, page, salt, spans, ranks)
         asked = random.choices(range(len(tokens) + 1), k=random.choice([0, 0, 2]))
         return arguments | {"checkpoints": tuple(asked)}
 
-    def compute(self, request, limit):
+    def compute(self, request, limit, at_least=0):
         before, lease = request.lease.committed_tokens, request.lease
-        super().compute(request, limit)
+        super().compute(request, limit, at_least)
         for position in self.positions(request):
             if before < position <= lease.committed_tokens:
                 self.take_a_checkpoint(request, position // self.size)
@@ -47,8 +45,7 @@ class HybridSimulator(Simulator, CheckpointRig):
                 self.load_checkpoint(request)
             self.take(request, page)
         elif self.has_state_pages(request):
-            if self.is_due(request):
-                self.due.update(self.checkpoint(request.tags, request.hashes, page)[1])
+            self.owe(request, self.checkpoint(request.tags, request.hashes, page)[1])
             self.take(request, page)
             if self.random.random() < 0.8:
                 self.renew(request)
@@ -63,11 +60,9 @@ class HybridSimulator(Simulator, CheckpointRig):
                 "the device's share is untrue"
             )
 
-    def arrive(self, arguments=None):
-        on_device = self.held_hashes()[0]
-        if request := super().arrive(arguments):
-            self.stories[request].on_device = on_device
-        return request
+    def store_checkpoint(self, *arguments):
+        self.public.update(names := super().store_checkpoint(*arguments))
+        return names
 
     def tamper(self, arguments, names):
         """Or it has the prompt and two checkpoints, the later of them only in part."""
@@ -75,9 +70,9 @@ class HybridSimulator(Simulator, CheckpointRig):
         pages = range(1, min(arguments["limit"], len(tokens) - self.bigram) // self.size + 1)
         if len(pages) < 2 or self.random.random() < 0.5:
             return super().tamper(arguments, names)
-        self.saved.update(self.store(tokens, salt, spans))
+        self.store(tokens, salt, spans)
         for page in sorted(self.random.sample(pages, 2)):
-            self.saved.update(last := self.store_checkpoint(tokens, page, salt, spans))
+            last = self.store_checkpoint(tokens, page, salt, spans)
         return self.random.choice(self.stores).pop(last[-1])
 
     def route(self, tags, hashes, page):
@@ -87,15 +82,23 @@ class HybridSimulator(Simulator, CheckpointRig):
     def all_routes(self, tags, hashes):
         return [name for page in range(len(tags)) for name in self.route(tags, hashes, page + 1)]
 
-    def least_hit(self, tags, hashes, limit):
-        """The last checkpoint that memory has whole, or that every rank's store has whole."""
-        options, held = self.options, self.held_hashes()[1]
-        if not options.reuse or options.load_back_threshold:
+    def least_hit(self, request, story, stored):
+        """The last checkpoint whose whole route has been in memory all along, or in every rank's store."""
+        if (
+            story.may_miss_host
+        ):  # it may have given up those on the device too, had they been evicted just then
             return 0
-        reads = options.storage and not options.prefetch_threshold
-        for page in range(min(limit // self.size, len(tags)), 0, -1):
-            route = self.route(tags, hashes, page)
-            stored = all(store.get(name, CORRUPT) != CORRUPT for store in self.stores for name in route)
-            if held.issuperset(route) or (reads and stored):
-                return page
-        return 0
+        pages, (on_device, in_memory) = range(story.limit, 0, -1), self.held_hashes(with_saves=True)
+        routes = {page: set(self.route(request.tags, request.hashes, page)) for page in pages}
+
+        def last_in(present):
+            return next((page for page in pages if routes[page] <= present), 0)
+
+        hit, read = last_in(story.kept), last_in(stored)
+        if read and self.is_worth_reading(
+            request, read - last_in(in_memory | story.in_memory), len(routes[read])
+        ):
+            hit = read
+        if self.is_worth_loading(hit - last_in(on_device | story.on_device)):
+            return hit
+        return last_in(story.kept & story.on_device & on_device)

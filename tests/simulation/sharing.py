@@ -15,15 +15,16 @@ TENANTS = ("alice", "bob", "carol")
 
 
 class _Sharing:
-    """Pages leave in ways that a request cannot foresee, so the audits of hits and of drains are off."""
+    """Every oracle stays on. To those it adds that no page outlives its tenant's clear or its `ttl_s`."""
 
     def __init__(self, seed):
         self.made = {}  # by tag, the step and the time in which it was last computed
-        self.clears, self.cleared, self.steps, self.limits = {}, {}, 0, {}
+        self.clears, self.cleared, self.steps = {}, {}, 0
         self.tenants = {}  # by namespace
+        self.asked_to_clear = {}  # the tenant of each such operation
         super().__init__(seed)
         pick = self.random.choice
-        del self.weights[self.audit]
+        self.ttls_s = pick([[None], [None, 0.5, 20], [None, 0.5, 20]])
         self.weights |= {self.set_tenants: 1, self.clear_tenant: pick([0, 0.3, 1])}
         self.weights |= {self.share_host: pick([0, 0, 2]), self.visit: pick([0, 0.5])}
 
@@ -44,13 +45,20 @@ class _Sharing:
 
     def set_tenants(self):
         pick = self.random.choice
-        limits = {name: {"memory_share": pick([1, 1, 4]), "ttl_s": pick([None, 0.5, 20])} for name in TENANTS}
-        self.operate(ops.SetTenants, tenants=limits)
+        limits = {name: {"memory_share": pick([1, 1, 4]), "ttl_s": pick(self.ttls_s)} for name in TENANTS}
         self.limits = limits
+        self.operate(ops.SetTenants, tenants=limits)
 
-    def clear_tenant(self):
-        tenant = self.random.choice(TENANTS)
-        self.clears[self.submit(ops.ClearTenant, tenant=tenant)] = tenant, self.steps, self.options.storage
+    def serve_and_clear(self):
+        self.serve_another(salt=(tenant := self.random.choice(TENANTS)))
+        self.clear_tenant(tenant)
+
+    def clear_tenant(self, tenant=None):
+        tenant = tenant or self.random.choice(TENANTS)
+        number = self.submit(ops.ClearTenant, tenant=tenant)
+        self.asked_to_clear[number] = tenant
+        self.clears[number] = tenant, self.steps, self.options.storage
+        self.steps += 1
 
     def share_host(self):
         if self.options.host_tier:
@@ -93,6 +101,7 @@ class _Sharing:
         super().handle(event)
 
     def check_shares(self, request, story):
+        super().check_shares(request, story)
         tenant = story.arguments["salt"]
         ttl_s = self.limits.get(tenant, {}).get("ttl_s") or math.inf
         for tag in request.tags[: request.lease.cached] if self.options.paged else ():
@@ -100,8 +109,24 @@ class _Sharing:
             assert step > self.cleared.get(tenant, -1), "a page outlived its tenant's clear"
             assert self.now_s - made_s <= ttl_s, "a page outlived its ttl"
 
-    def is_due(self, request):
-        return False
+    def begin_story(self, arguments):
+        story = super().begin_story(arguments)
+        if any(tenant == story.tenant for tenant in self.clearing()):
+            story.is_private = story.may_miss_storage = True
+        return story
+
+    def clearing(self):
+        return [tenant for number, tenant in self.asked_to_clear.items() if number not in self.answers]
+
+    def readable(self, names):
+        return {
+            name
+            for name in super().readable(names)
+            if self.age_s(name) < self.ttl_s(self.tenants[self.truth[name][0]])
+        }
+
+    def interludes(self):
+        return [*super().interludes(), *[self.serve_and_clear] * 3, self.set_tenants, self.visit]
 
     def on_errand(self, order):
         if order.kind is not Kind.CLEAR or order.model:
@@ -115,7 +140,6 @@ class _Sharing:
         assert writing <= self.earlier_backups, "a page could come back after a clear"
 
     def watch(self):
-        self.steps += 1
         for number in self.clears.keys() & self.answers.keys():
             tenant, step, had_store = self.clears.pop(number)
             if (

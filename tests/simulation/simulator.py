@@ -1,9 +1,11 @@
 """Random traffic, operations and faults against the real core. A seed decides everything."""
 
-from dataclasses import dataclass, field
-from itertools import takewhile
 from random import Random
 from typing import get_args
+
+from simulation.audit import Auditor
+from simulation.learning import learned
+from simulation.story import Story
 
 from kvtier.runtime import operations as ops
 from kvtier.runtime.config import EvictionPolicy, PrefetchPolicy, WritePolicy
@@ -11,37 +13,22 @@ from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.machine import Joined, Left
 from kvtier.runtime.core.patience import LONGEST_WAIT_S
 from kvtier.runtime.faults import Retention
-from support.core_rig import CLIENT, CORRUPT, Rig, Subscriber, split
+from support.core_rig import CLIENT, CORRUPT, Subscriber, split
 
 _LONGEST_PENDING_S = 1.5 * LONGEST_WAIT_S
 
 
-@dataclass
-class Story:
-    """What the simulator knows of a request, beside what the rig does."""
+class Simulator(Auditor):
+    """It draws what happens next. Its base classes are the oracles, which judge what the core does."""
 
-    arguments: dict
-    device_at_open: int
-    on_host_at_open: set
-    alone: bool
-    read: set = field(default_factory=set)
-    """The tags that storage has supplied since it was opened."""
-    position: int = 0
-    committed: int = 0
-    """In pages. Their loss is told once."""
-    copy: object = None
-    """Its load or save in flight, without a device tier."""
-
-
-class Simulator(Rig):
     def __init__(self, seed, more_pages=0, **options):
         self.random = random = Random(seed)
         pick = random.choice
         device_pages = pick([0, 0, 4, 8, 8, 16, 16, 32, 70])
         host_pages = pick([0, 1, 2, 3, 5, 8, 16, 16, 40])
+        host_pages += host_pages and more_pages * pick([0, 5, 5])
         storage = host_pages > 0 and random.random() < 0.85
-        self.stories, self.prompts, self.pins = {}, [], []
-        self.lossy_roots = set()  # of the trees that may have pages that came through a codec
+        self.prompts, self.pins = [], []
         super().__init__(
             missing=storage and random.random() < 0.1,
             copies=random.random() < 0.5,
@@ -52,7 +39,7 @@ class Simulator(Rig):
             host_pages=host_pages,
             staging=host_pages > 0 and random.random() < 0.2,
             reuse=random.random() < 0.98,
-            eviction_policy=pick([*get_args(EvictionPolicy), *["adaptive"] * 4]),
+            eviction_policy=pick([*get_args(EvictionPolicy), *["adaptive"] * 6]),
             load_back_threshold=pick([0, 0, 0, 4]),
             prefetch_fraction=pick([0.3, 0.8, 1.0]),
             pin_fraction=pick([0.25, 0.75]),
@@ -63,21 +50,21 @@ class Simulator(Rig):
             local=random.random() < 0.3,
             **options,
         )
-        if random.random() < 0.8:  # no run is long enough to learn anything
-            self.state.keeping._keep = lambda rows, weight=1: pick([0, 0, 0.5, 1])
-        self.learned = pick([None, b"", b"rubbish"])
+        if random.random() < 0.8:
+            self.watch_keeping(self.state.keeping._keep)
+            self.learned = pick([None, b"", b"rubbish", *[learned()] * 9])
+        else:  # a policy that contradicts itself
+            self.watch_keeping(lambda rows, weight=1: pick([0, 0, 0.5, 1]))
+        self.fill_or_empty_store()
         self.subscriber = Subscriber(self) if random.random() < 0.3 else None
         self.longest = min(device_pages or 12, pick([6, 12, 24])) * self.size
         self.crowd = pick([1, 3, 6])
         self.fault_rate = pick([0, 0.02, 0.15])
-        self.shared_rate = pick([0, 0.3, 0.8])  # of prompts that another instance has stored
+        self.shared_rate = pick([0, 0.3, 0.8, 0.8])  # of prompts that another instance has stored
         self.hits = [0, 0, 0]
         self.guest = None  # a second client
         self.deadlines = {}  # of the operations that have no answer yet
         self.earlier_backups = set()  # the ids of those that went to a store that has been replaced
-        self.epoch, self.root = 1, self.state.tiers.tree.root
-        self.saved = set()  # hashes that have reached this store on every rank
-        self.due, self.lost_before_due, self.drains = set(), 0, {}
         upset = pick([0, 0.1, 0.3, 1])
         self.weights = {
             self.arrive: 10,
@@ -88,7 +75,7 @@ class Simulator(Rig):
             self.abort: 2 * upset,
             self.retract: upset,
             self.flush_or_change_model: 0.6 * upset,
-            self.change_store: 0.6 * upset,
+            self.change_store: pick([0.6, 0.6, 3]) * upset,
             self.damage_store: 10 * self.fault_rate,
             self.release_job: 0.5,
             self.fill_or_empty_store: pick([0, 1, 3]),
@@ -96,7 +83,7 @@ class Simulator(Rig):
             self.ask_for_stats: 0.3,
             self.step_errand: 6,
             self.join_or_leave: upset,
-            self.audit: pick([0, 0.5, 3]),
+            self.audit: pick([0, 1, 3]),
         }
 
     def play(self, steps):
@@ -108,23 +95,47 @@ class Simulator(Rig):
     # Requests
 
     def arrive(self, arguments=None):
-        if len(self.requests) >= self.crowd:
-            return
+        if arguments is None and len(self.requests) >= self.crowd:
+            return None
         arguments = arguments or self.invent_request()
-        on_host = set(self.host[0].values())
-        for job in self.jobs(Kind.WRITE):
-            on_host.update(self.transfers[job.id].sources)
-        story = Story(
-            arguments,
-            self.in_memory(arguments["tokens"], arguments["salt"], arguments["spans"])[0],
-            on_host,
-            alone=not self.state.leases and not self.transfers,
-        )
+        story = self.begin_story(arguments)
         for other in self.stories.values():
             other.alone = False
         request = self.open(**arguments, client=self.random.choice([CLIENT, self.guest or CLIENT]))
         self.stories[request] = story
         return request
+
+    def begin_story(self, arguments):
+        tokens, salt, spans = (arguments[name] for name in ("tokens", "salt", "spans"))
+        names = set(self.all_routes(*self.identify(tokens + arguments["output"], salt, spans)))
+        if arguments["store"]:
+            self.public |= names
+        on_device, in_memory = self.held_hashes(with_saves=True)
+        return Story(
+            arguments,
+            self.namespace(salt).tenant,
+            self.now_s,
+            names,
+            max(0, min(arguments["limit"], len(tokens) - self.bigram)) // self.size,
+            self.in_memory(tokens, salt, spans)[0],
+            on_device,
+            in_memory,
+            alone=not self.state.leases and not self.transfers,
+            kept=names & in_memory,
+            stored=self.readable(names),
+            is_private=not arguments["store"],
+        )
+
+    def admit(self, request, tokens=None, more=0):
+        story, lease = self.stories[request], request.lease
+        if not (request.granted or lease.pending):
+            if self.options.device_pages:
+                asked = lease.prompt_tokens if tokens is None else tokens
+                most = self.options.lease_pages + more // -self.size if more else asked // self.size
+                story.limit = min(story.limit, most)
+            if story.asked_s is None:
+                story.asked_s = story.opened_s if lease.job else self.now_s
+        return super().admit(request, tokens, more)
 
     def invent_request(self):
         random = self.random
@@ -140,7 +151,7 @@ class Simulator(Rig):
         output = random.choices(range(3), k=min(random.choice([0, 0, 5]), self.longest - len(tokens)))
         self.prompts.append((tokens + output, salt, spans))
         if random.random() < self.shared_rate:
-            self.saved.update(self.store(tokens[: random.randint(0, 3 * len(tokens))], salt, spans))
+            self.store(tokens[: random.randint(0, 3 * len(tokens))], salt, spans)
         return {
             "tokens": tokens,
             "output": output,
@@ -149,6 +160,7 @@ class Simulator(Rig):
             "limit": random.choice([len(tokens), len(tokens) - 1, random.randint(0, 4 * len(tokens))]),
             "priority": random.randrange(3),
             "store": random.random() < 0.9,
+            "always_store": random.random() < 0.15,
         }
 
     def step_request(self):
@@ -180,56 +192,26 @@ class Simulator(Rig):
         else:
             self.admit(request, self.random.randint(story.position + 1, total))
 
-    def compute(self, request, limit):
-        story, lease = self.stories[request], request.lease
-        story.position = self.random.choice([limit, self.random.randint(story.position + 1, limit)])
+    def compute(self, request, limit, at_least=0):
+        story = self.stories[request]
+        story.position = self.random.choice(
+            [limit, self.random.randint(at_least or story.position + 1, limit)]
+        )
         if self.random.random() < 0.1:
             return self.forward(request, story.position)
-        if self.is_due(request) and self.options.paged:
-            self.due.update(
-                request.hashes[max(lease.tail.end, story.committed) : story.position // self.size]
-            )
-        story.committed = story.position // self.size
+        first, end = max(request.lease.tail.end, story.committed), story.position // self.size
+        self.owe(request, request.hashes[first : end * self.options.paged])
+        story.committed = end
         story.copy = self.commit(request, story.position)
-
-    def is_due(self, request):
-        """Whether what it commits must reach storage, or be counted as lost."""
-        options, lease = self.options, request.lease
-        is_through = options.storage and options.host_pages and options.write_policy == "write_through"
-        return is_through and lease.options.store and lease.insert and not self.state.tiers.unsaved.is_choosy
+        if job := story.copy:  # which may try again with pages that an earlier commit lost
+            self.owe(request, request.hashes[job.start : job.start + job.count])
 
     def on_grant(self, request):
-        first = not request.granted
+        is_first = not request.granted
         super().on_grant(request)
-        if not first:
-            return
-        story, lease = self.stories[request], request.lease
-        story.position = request.computed * self.size
-        shares = lease.tiers()
-        assert min(shares) >= 0 and sum(shares) == lease.cached
-        assert lease.cached * self.size <= max(0, story.arguments["limit"])
-        reuse = self.state.reuse(lease)
-        assert 0 <= reuse.get("local", 0) <= reuse["storage"] and ("local" in reuse) == self.options.local
-        assert not shares[0] or self.options.device_pages, "a share for an absent device tier is untrue"
-        self.check_shares(request, story)
-        self.hits = [total + share for total, share in zip(self.hits, shares, strict=True)]
-
-    def check_shares(self, request, story):
-        lease = request.lease
-        device, host, storage = lease.tiers()
-        known = min(lease.cached, story.device_at_open)
-        rest = request.tags[known : lease.cached]
-        if story.alone:
-            assert device == known, "the device's share is untrue"
-            assert host <= sum(tag in story.on_host_at_open for tag in rest), "the host's share is untrue"
-            read = [at for at, tag in enumerate(rest) if tag in story.read]
-            assert storage <= (read[-1] + 1 - read[0] if read else 0), "storage's share is untrue"
-        else:  # others may have brought any of the rest since it arrived
-            assert device >= known and (story.read or not storage), "a share is untrue"
-
-    def close(self, request):
-        del self.stories[request]
-        super().close(request)
+        if is_first:
+            self.stories[request].position = request.computed * self.size
+            self.hits = [total + share for total, share in zip(self.hits, request.lease.tiers(), strict=True)]
 
     def abort(self):
         if self.requests:
@@ -269,8 +251,6 @@ class Simulator(Rig):
         self.submit(ops.GetBlob, namespace=ops.Namespace(), name=b"image")
 
     def flush_or_change_model(self):
-        for story in self.stories.values():
-            story.device_at_open, story.alone = 0, False
         self.flush(stale=not self.guest and self.random.random() < 0.4)
 
     def join_or_leave(self):
@@ -290,12 +270,11 @@ class Simulator(Rig):
     def change_store(self):
         """Clear, detach, attach or only retune, perhaps with other policies."""
         pick = self.random.choice
-        self.forget_dues()
         if self.random.random() < 0.4:
             return self.submit(ops.ClearStorage)
         options = {
             "path": pick("ab"),
-            "codec": pick(["none", "none", "int8"]),
+            "codec": "int8" if not self.lossy_roots and pick([0, 1]) else pick(["none", "none", "int8"]),
             "local": pick([None, None, {}]),
         }
         settings = self.settings(self.random.random() < 0.7, **options)
@@ -309,9 +288,8 @@ class Simulator(Rig):
 
     def _start(self, job):
         transfer = super()._start(job)
-        transfer.local = self.random.randint(0, job.count) * self.options.local
-        assert job.credit_s <= 0 and (not job.credit_s or self.options.eviction_policy == "adaptive")
         if job.kind is Kind.PREFETCH and self.options.local:
+            assert job.hashes[:32] in self.truth, "a wrong page is read"
             tag = self.truth[job.hashes[:32]]
             earlier = [self.truth[name] for name in split(job.earlier)]
             assert len(earlier) == job.start and all(tag[1].startswith(each[1]) for each in earlier)
@@ -321,18 +299,6 @@ class Simulator(Rig):
                 job.exact_from < job.start + job.count
             )
         return transfer
-
-    def watch_codec(self):
-        config, root = self.core.attachment.config, self.state.tiers.tree.root
-        if config.hicache_storage_backend == "none":
-            return
-        if config.hicache_storage_backend_extra_config.get("codec") == "int8":
-            self.lossy_roots.add(root)
-        else:
-            assert root not in self.lossy_roots, "an exact store could get a lossy page"
-
-    def forget_dues(self):
-        self.due, self.drains = set(), {}
 
     def on_errand(self, order):
         super().on_errand(order)
@@ -348,64 +314,6 @@ class Simulator(Rig):
             fails = order.kind not in (Kind.SWAP, Kind.DISCARD) and self.random.random() < 0.2
             self.finish_errand(order, "it failed" if fails else "")
 
-    def audit(self):
-        """In a quiet moment, a lookup foretells its request, and the pages that it hits end up stored."""
-        for request in list(self.requests):
-            self.close(request)
-        self.hung.clear()
-        self.run()
-        arguments = self.invent_request() | {"output": []}
-        tokens, salt, spans = (arguments[name] for name in ("tokens", "salt", "spans"))
-        (tags, hashes), options = self.identify(tokens, salt, spans), self.options
-        if self.state.pins.entries or len(tokens) <= self.bigram or not self.store_is_open:
-            return
-        self.tamper(arguments, names := self.all_routes(tags, hashes))
-        least = self.least_hit(tags, hashes, arguments["limit"])
-        foretold = self.result(
-            self.submit(ops.Lookup, prompt=self.prompt(tokens, salt, spans), limit=arguments["limit"])
-        )
-        evicted = dict(self.state.tiers.evicted_pages)
-        request = self.admit(self.arrive(arguments | {"store": True}))
-        self.wait(request)
-        found = self.state.reuse(request.lease)
-        for answer in (found, foretold):  # each job's share is drawn anew
-            answer.pop("local", None)
-        if evicted != self.state.tiers.evicted_pages and foretold["miss_reason"] == "never_seen":
-            # To make room, it may itself have evicted a run that begins as its miss does.
-            foretold["miss_reason"] = "evicted" if found["miss_reason"] == "evicted" else "never_seen"
-        needed = len(hashes) + max(options.checkpoint_pages, default=0)
-        roomy = options.host_pages >= 2 * needed and options.prefetch_policy in ("wait_complete", "timeout")
-        assert not roomy or request.lease.cached >= least, "a hit is too short"
-        if roomy and not any(store.get(name) == CORRUPT for store in self.stores for name in names):
-            assert found == foretold, "a lookup disagrees with its request"
-        was_choosy = self.state.tiers.unsaved.is_choosy
-        self.close(request)
-        told, reused = self.told_lost, self.route(tags, hashes, request.lease.cached)
-        if was_choosy or (self.retention and options.eviction_policy == "adaptive"):
-            kept = [node for node in self.state.tiers.tree.nodes() if node.note and node.note.keep]
-            names = {name for node in kept for name in split(node.hashes)}
-            reused = list(takewhile(names.__contains__, reused))
-        if options.storage and options.write_policy == "write_through" and self.drain() == told:
-            assert all(name in store for store in self.stores for name in reused), (
-                "a page in use is not stored"
-            )
-
-    def tamper(self, arguments, names):
-        """Before an audit, the store may lose a page that the prompt needs."""
-        if names and self.random.random() < 0.5:
-            lost = self.random.choice(names[: self.random.choice([1, len(names)])])
-            self.random.choice(self.stores).pop(lost, None)
-
-    def route(self, tags, hashes, page):
-        """The hashes of all that a hit of so many pages needs."""
-        return hashes[:page]
-
-    def all_routes(self, tags, hashes):
-        return hashes
-
-    def least_hit(self, tags, hashes, limit):
-        return 0
-
     def damage_store(self):
         if store := self.random.choice(self.stores):
             name = self.random.choice(list(store))
@@ -414,10 +322,9 @@ class Simulator(Rig):
             else:
                 del store[name]
 
-    def start_drain(self):
-        due, lost_before = self.due, self.lost_before_due
-        self.due, self.lost_before_due = set(), self.told_lost  # a page that is lost twice counts once
-        self.drains[self.submit(ops.Drain)] = (due, lost_before)
+    def store(self, tokens, salt="", spans=()):
+        self.public.update(hashes := super().store(tokens, salt, spans))
+        return hashes
 
     # Jobs and time
 
@@ -438,15 +345,6 @@ class Simulator(Rig):
         if random.random() < 0.8:
             self.report(job)
 
-    def report(self, job):
-        good = min(self.transfers[job.id].good)
-        if job.kind is Kind.PREFETCH:
-            for story in self.stories.values():
-                story.read.update(self.truth[job.hashes[at : at + 32]] for at in range(0, good * 32, 32))
-        elif job.kind is Kind.BACKUP:
-            self.saved.update(split(bytes(job.hashes))[job.start : job.start + good])
-        super().report(job)
-
     def release_job(self):
         if self.hung:
             self.hung.remove(self.random.choice(sorted(self.hung)))
@@ -457,19 +355,8 @@ class Simulator(Rig):
     # Checks
 
     def watch(self):
-        self.watch_codec()
-        if self.epoch != (epoch := self.state.tiers.unsaved.epoch):  # what was queued is dropped
-            self.epoch = epoch
-            self.forget_dues()
-        if self.root is not (root := self.state.tiers.tree.root):  # a change of codec flushes too
-            self.root = root
-            for story in self.stories.values():
-                story.device_at_open, story.alone = 0, False
         for number in self.deadlines.keys() & self.answers.keys():
             del self.deadlines[number]
-            due, lost_before = self.drains.pop(number, (set(), 0))
-            if not self.answers[number].error:
-                assert len(due - self.saved) <= self.told_lost - lost_before, "a drain ended early"
         assert all(self.now_s < deadline_s for deadline_s in self.deadlines.values()), "an operation is late"
         for lease in self.state.leases:
             assert not lease.pending or self.now_s < lease.deadline_s, "a lease outlived its deadline"
@@ -497,8 +384,12 @@ class Simulator(Rig):
         assert (tiers.device_cached, tiers.host_cached) == (0, 0)
 
 
-def simulate(seed, steps, kind=Simulator):
+def simulate(seed, steps, kind=Simulator, checks_core=True, focus=None):
+    """`focus` names an action that is drawn far more often than usual."""
     simulator = kind(seed)
+    simulator.checks_core = checks_core
+    if focus:
+        simulator.weights[getattr(simulator, focus)] = 8
     try:
         simulator.play(steps)
     except Exception as error:

@@ -2,9 +2,8 @@
 
 import argparse
 
-from simulation.hybrid import HybridSimulator
-from simulation.sharing import SharingHybridSimulator, SharingSimulator
-from simulation.simulator import Simulator, simulate
+from simulation.kinds import KINDS
+from simulation.simulator import simulate
 
 
 def main():
@@ -16,8 +15,7 @@ def main():
     parser.add_argument("--steps", type=int, default=1000, help="in each run")
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.runs)
-    kinds = Simulator, HybridSimulator, SharingSimulator, SharingHybridSimulator
-    hits = [simulate(seed, arguments.steps, kind).hits for seed in seeds for kind in kinds]
+    hits = [simulate(seed, arguments.steps, kind).hits for seed in seeds for kind in KINDS]
     device, host, storage = map(sum, zip(*hits, strict=True))
     print(f"{len(hits) * arguments.steps:,} steps without a fault.")
     print(f"Pages reused: {device:,} from the device, {host:,} from the host, {storage:,} from storage.")

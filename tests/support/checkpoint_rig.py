@@ -139,20 +139,6 @@ class CheckpointRig(Rig):
 
     # Checks
 
-    def held_hashes(self):
-        """Of the pages on the device, and in either pool."""
-        tree = self.state.tiers.tree
-        nodes = [node for node in tree.nodes() if node.device or node.host]
-        hashed = {node: node.hashes for node in tree.nodes()}
-        for node in nodes:
-            tree.last_hash(node)
-        held = [
-            {name for node in nodes if node.device or both for name in split(node.hashes)} for both in (0, 1)
-        ]
-        for node, hashes in hashed.items():  # leave the tree as it was
-            node.hashes = hashes
-        return held
-
     def check(self):
         super().check()
         for request, pages in self.reading.items():

@@ -83,6 +83,7 @@ class Transfer:
 
 class Rig:
     tenants = MappingProxyType({})
+    checks_core = True
 
     def __init__(
         self, ranks=1, stores=None, bigram=False, checked=True, missing=False, copies=False, **options
@@ -115,7 +116,7 @@ class Rig:
         self.retention = None  # set it to have the store say that it is full
         self.learned = None  # what the core has left in the store
         self.is_recalling = False
-        self.told_lost, self._drains = 0, set()
+        self.told_lost, self.told_skipped, self._drains = 0, 0, set()
         self.numbers, self._engine_pages = count(1), count()
         self.handle(Joined(CLIENT, copies))
 
@@ -263,7 +264,7 @@ class Rig:
 
     def drain(self):
         """Returns the pages lost so far."""
-        self.operate(ops.Drain)
+        self.operate(ops.Drain, itemized=True)
         return self.told_lost
 
     def in_memory(self, tokens, salt="", spans=()):
@@ -390,7 +391,7 @@ class Rig:
         self.handle(Asked(client, [command]))
 
     def handle(self, event):
-        for instruction in self.core.handle(event, self.now_s):
+        for instruction in self.decide(event):
             match instruction:
                 case Job():
                     self._start(instruction)
@@ -426,6 +427,10 @@ class Rig:
         if self.checked:
             self.check()
 
+    def decide(self, event):
+        """The core's step, before any of its instructions is carried out."""
+        return self.core.handle(event, self.now_s)
+
     def handle_reply(self, reply):
         """One that only a subclass cares for."""
 
@@ -443,9 +448,31 @@ class Rig:
     def on_answer(self, done):
         assert self.answers.setdefault(done.id, done) is done, "an operation was answered twice"
         if done.id in self._drains and not done.error:
-            self.told_lost += done.value // self.size
+            tokens = done.value if isinstance(done.value, dict) else {"lost_tokens": done.value}
+            self.told_lost += tokens["lost_tokens"] // self.size
+            self.told_skipped += tokens.get("skipped_tokens", 0) // self.size
 
     # Checks
+
+    def hashed_nodes(self):
+        """Each node with its pages' hashes. The tree is left as it was, since it hashes only when it must."""
+        tree, last, nodes = self.state.tiers.tree, {}, []
+        for node in tree.nodes():
+            previous, mark = last.get(node.parent, bytes(HASH_BYTES)), node.edge[: -tree.page_bytes]
+            hashes = split(node.hashes or chain(previous, node.data, tree.page_bytes, {0: mark}, 0))
+            last[node] = hashes[-1]
+            nodes.append((node, hashes))
+        return nodes
+
+    def held_hashes(self, with_saves=False):
+        """Of the pages on the device, and of those in either pool, or also on their way to the host."""
+        device, memory = set(), set()
+        for node, hashes in self.hashed_nodes():
+            if node.device:
+                device.update(hashes)
+            if node.device or node.host or (with_saves and node.job and node.job.kind is Kind.WRITE):
+                memory.update(hashes)
+        return device, memory
 
     def on_grant(self, request):
         lease = request.lease
@@ -470,7 +497,8 @@ class Rig:
             for pool in self.device:
                 found = [pool[page] for page in request.pages[: request.computed]]
                 assert found == request.tags[: request.computed], "a request has a wrong page"
-        check(self.state)
+        if self.checks_core:
+            check(self.state)
 
     def assert_idle(self):
         self.hung.clear()

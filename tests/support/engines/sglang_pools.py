@@ -56,7 +56,7 @@ def host_pool(
         )
         pool = MLATokenToKVPoolHost(info, PAGES, 0, PAGE, layout, target_layer_num=LAYERS, **options)
     for part in pool.kv_buffer:
-        part.normal_() if dtype.is_floating_point else part.random_()
+        part.normal_() if dtype.is_floating_point else part.random_(0x7C)  # finite as fp8 too
     return pool
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from support.architectures import saved
-from support.cluster import prompt
+from support.cluster import eventually, prompt
 from support.engines.vllm import VLLM
 from support.models import reference
 from support.peers import need
@@ -49,6 +49,10 @@ def test_turns_and_shared_starts_hit_the_host_and_after_a_restart_storage(tmp_pa
         engine.check(turn)
         engine.assert_idle()
         assert engine.metric("kvtier_failed_loads_total") == 1
+
+        engine.rpc("write_a_weight")
+        engine.generate(prompt(8), 1)
+        eventually(lambda: "the weights have changed" in engine.log)
 
     with VLLM(model, tmp_path, *FLAGS) as engine:
         assert engine.tiers(turn + prompt(3, 6)) == (0, 0, 192)

@@ -132,7 +132,8 @@ def _model_id(model: Any, state: _State) -> str:
 def _settings(model: Any) -> Settings:
     found: Settings = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        found[name] = settings = {"class": _full_name(type(module))}
+        settings: dict[str, object] = {"class": _full_name(type(module))}
+        found[name] = settings
         for key in vars(module).keys() - _MODULE_FIELDS:
             value = vars(module)[key]
             if key in _LABELS:

@@ -1,1 +1,1 @@
-"""Triton kernels, each beside its plain torch twin."""
+"""Kernels in Triton and C, each with a reference implementation in torch or numpy."""

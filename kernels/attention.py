@@ -1,6 +1,6 @@
 """KV writes and causal attention over a paged pool, in plain torch.
 
-These run the model on a CPU, and are the twins of the kernels in `attention_triton`. A pool is a view
+These run the model on a CPU, and are the reference for the kernels in `attention_triton`. A pool is a view
 `[pages, kv_heads, page_size, dim]` of contiguous vectors. K and V may differ in `dim` and in strides.
 Whatever lies beyond a sequence's length may be NaN, so it is never read.
 """
@@ -23,23 +23,23 @@ from torch import Tensor
 
 from kvtier.kernels import native
 
-_FLASH_QUERIES = 256
-_PRODUCT_QUERIES = 128
-_PROBE_KEYS = 2048
+_FLASH_QUERIES = 256  # query tokens in one block of `_by_flash`
+_MATMUL_QUERIES = 128  # query tokens in one block of `_by_matmul`
+_PROBE_KEYS = 2048  # the context length, in tokens, at which `_best_dense` times the two
 _ATTENTION = struct.Struct("P5q" * 4 + "4P5qP2d")  # as in c/attention.h
 
 
 class Scoring(NamedTuple):
-    """How a query weighs its keys."""
+    """The options that turn a query and its keys into attention scores."""
 
     scale: float | None = None
-    """By default one over the root of K's `dim`."""
+    """The softmax scale. By default it is `1 / sqrt(dim)` of K."""
     window: int = 0
-    """If set, a query sees so many keys, its own included."""
+    """The sliding window: a query sees this many keys, its own included. 0 means all."""
     soft_cap: float = 0.0
     """If set, a score becomes `soft_cap * tanh(score / soft_cap)`."""
     sinks: Tensor | None = None
-    """[heads] the score of one more key, whose value is zero."""
+    """Attention sinks: for each head, the score of one extra key whose value is zero."""
 
     def factor(self, dim: int) -> float:
         return 1 / math.sqrt(dim) if self.scale is None else self.scale
@@ -47,12 +47,15 @@ class Scoring(NamedTuple):
 
 PLAIN = Scoring()
 _Dense = Callable[[Tensor, Tensor, Tensor, Tensor, Scoring], None]
-"""Attends `[kv_heads, queries, group, dim]`, the last positions of K and V `[kv_heads, length, dim]`,
-into the fourth argument."""
+"""Attention over gathered K and V, as `dense(q, k, v, out, scoring)`.
+
+`q` is `[kv_heads, queries, group, dim]`. Its queries are the last positions of K and V, which are `[kv_heads,
+length, dim]`.
+"""
 
 
 class _Rows(NamedTuple):
-    """How a pool lies in its `_vectors`."""
+    """A pool's shape and strides, counted in rows of the matrix that `_vectors` returns."""
 
     total: int
     kv_heads: int
@@ -62,10 +65,10 @@ class _Rows(NamedTuple):
 
 @dataclass
 class Sequences:
-    """Whose queries these are. A sequence's queries are its last positions, and their KV is in the pool.
+    """The attention metadata of one step: each sequence's queries, length and page table.
 
-    Each column is contiguous int32. One serves one step: the first layer of each shape works out what all
-    such will read.
+    A sequence's queries are its last positions, and their KV is already in the pool. Each tensor is
+    contiguous int32. Indexes are computed for the first layer of each shape, and reused for the others.
     """
 
     query_starts: Tensor
@@ -80,7 +83,7 @@ class Sequences:
     _patterns: dict[object, Tensor] = field(default_factory=dict, init=False)
 
     def spans(self, rows: _Rows, window: int) -> list[tuple[slice, Tensor]]:
-        """Each sequence's rows of the queries, and the `[kv_heads, length]` vectors that they can see."""
+        """Return each sequence's rows of the queries, and the `[kv_heads, length]` pool rows they see."""
         if (rows, window) not in self._spans:
             spans = self._spans[rows, window] = []
             size, (page_stride, head_stride, token_stride) = rows.page_size, rows.strides
@@ -97,7 +100,7 @@ class Sequences:
         return self._spans[rows, window]
 
     def pattern(self, rows: _Rows, window: int, heads: int) -> Tensor:
-        """A sparse matrix that marks, for each query head of each decode, the vectors that it sees."""
+        """Return a sparse matrix that marks the pool rows that each query head of each decode sees."""
         if (key := (rows, window, heads)) not in self._patterns:
             group = heads // rows.kv_heads
             columns = torch.cat([seen.repeat(1, group).view(-1) for _, seen in self.spans(rows, window)])
@@ -118,7 +121,7 @@ def write_kv(k: Tensor, v: Tensor, k_pool: Tensor, v_pool: Tensor, pages: Tensor
 
 
 def write(fresh: Tensor, pool: Tensor, pages: Tensor, offsets: Tensor) -> None:
-    """Stores `[tokens, kv_heads, dim]` at each token's page and offset. A narrower dtype saturates."""
+    """Store `[tokens, kv_heads, dim]` at each token's page and offset. A narrower dtype saturates."""
     if fresh.dtype != pool.dtype:
         limit = torch.finfo(pool.dtype).max
         fresh = fresh.float().clamp(-limit, limit).to(pool.dtype)
@@ -128,7 +131,7 @@ def write(fresh: Tensor, pool: Tensor, pages: Tensor, offsets: Tensor) -> None:
 def attend(
     q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor, scoring: Scoring = PLAIN
 ) -> None:
-    """Attention of the sequences' rows of `q`, which is `[tokens, heads, dim]`, into those of `out`."""
+    """Compute attention for the sequences' rows of `q`, which is `[tokens, heads, dim]`, into `out`."""
     if q.is_cpu and _attend_in_c(q, k_pool, v_pool, sequences, out, scoring):
         return None
     (keys, k_rows), (values, v_rows) = _vectors(k_pool), _vectors(v_pool)
@@ -141,7 +144,7 @@ def attend(
     ):
         return _decode_in_place(q, keys, values, k_rows, v_rows, sequences, out, scoring)
     is_plain = not (scoring.window or scoring.soft_cap) and scoring.sinks is None
-    dense = _best_dense(q.dtype) if q.is_cpu and is_plain and q.shape[2] == out.shape[2] else _by_products
+    dense = _best_dense(q.dtype) if q.is_cpu and is_plain and q.shape[2] == out.shape[2] else _by_matmul
     q, out = (x.unflatten(1, (k_rows.kv_heads, -1)).transpose(0, 1) for x in (q, out))
     for (span, k_seen), (_, v_seen) in zip(
         sequences.spans(k_rows, scoring.window), sequences.spans(v_rows, scoring.window), strict=True
@@ -151,7 +154,7 @@ def attend(
 
 
 def gather(pool: Tensor, sequences: Sequences) -> list[Tensor]:
-    """A copy of each sequence's `[kv_heads, length, dim]`."""
+    """Return a copy of each sequence's K or V, as `[kv_heads, length, dim]`."""
     vectors, rows = _vectors(pool)
     return [_select(vectors, seen) for _, seen in sequences.spans(rows, 0)]
 
@@ -161,7 +164,7 @@ def _select(vectors: Tensor, seen: Tensor) -> Tensor:
 
 
 def _vectors(pool: Tensor) -> tuple[Tensor, _Rows]:
-    """The memory that a pool spans as `[rows, dim]`. Most rows belong to other layers.
+    """View the memory that a pool spans as `[rows, dim]`. Most rows belong to other layers.
 
     Rows overlap where the strides are not whole vectors.
     """
@@ -182,7 +185,7 @@ def _rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[_Rows, int]
 def _attend_in_c(
     q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor, scoring: Scoring
 ) -> bool:
-    """False if there is no such kernel, or none for these tensors."""
+    """Run a C kernel and return True, or return False if none is built or fits these tensors."""
     if not (library := native.library()) or k_pool.dtype != v_pool.dtype:
         return False
     if sequences.longest_query == 1:
@@ -194,11 +197,8 @@ def _attend_in_c(
     fields: list[float] = []
     for x in q, k_pool, v_pool, out:
         *strides, last_stride = x.stride()
-        if (
-            (kind := native.TYPES.get(x.dtype)) is None
-            or (dim := x.size(-1)) % native.LANES
-            or last_stride != 1
-        ):
+        kind, dim = native.TYPES.get(x.dtype), x.size(-1)
+        if kind is None or dim % native.LANES or last_stride != 1:
             return False
         fields += x.data_ptr(), kind, dim, *(*strides, 0)[:3]
     columns = sequences.query_starts, sequences.lengths, sequences.page_starts, sequences.pages
@@ -213,13 +213,10 @@ def _attend_in_c(
 
 @functools.cache
 def _prefills_in_c(library: object) -> bool:
-    """A CPU with AMX keeps torch's kernels, which use it."""
+    """Whether to use the C prefill kernel. On a CPU with AMX, torch's kernels are kept, as they use it."""
     capabilities = torch.cpu.get_capabilities()
-    return (
-        hasattr(library, "prefill")
-        and bool(capabilities.get("avx512_bf16"))
-        and not capabilities.get("amx_bf16")
-    )
+    is_suited = capabilities.get("avx512_bf16") and not capabilities.get("amx_bf16")
+    return bool(is_suited) and hasattr(library, "prefill")
 
 
 def _decode_in_place(
@@ -232,7 +229,7 @@ def _decode_in_place(
     out: Tensor,
     scoring: Scoring,
 ) -> None:
-    """Reads K and V where they lie, for the whole batch at once.
+    """Compute decode attention for the whole batch at once, reading K and V in place in the pool.
 
     A decode is bound by memory, and gathering the pages first would cost as much as attending. The
     scores are a sampled product with the pool, and the result is a weighted bag of its vectors.
@@ -262,7 +259,7 @@ def _cap(scores: Tensor, scoring: Scoring) -> None:
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> None:
-    """In place, along the last axis. There is a sink for each place on the axes before it."""
+    """Apply softmax in place along the last axis. `sinks` broadcasts over the other axes."""
     if sinks is None:
         torch.softmax(scores, -1, out=scores)
     else:
@@ -271,10 +268,11 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> None:
 
 
 def _by_flash(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scoring: Scoring) -> None:
-    """torch's CPU flash attention aligns a causal mask at the top left, and is slow with any other.
+    """Compute dense attention with torch's CPU flash attention.
 
-    So a block of queries attends to itself with that mask, and to all before it with none. The two are
-    merged by their log-sum-exps. Without a mask, a group's heads fold into the rows of one product.
+    That kernel aligns a causal mask at the top left, and is slow with any other mask. So a block of queries
+    attends to itself with that mask, and to all earlier keys with none. The two results are merged by their
+    log-sum-exps. Without a mask, a group's heads fold into the rows of one matmul.
     """
     flash = functools.partial(torch._scaled_dot_product_flash_attention_for_cpu, scale=scoring.scale)
     prefix = k.shape[1] - q.shape[1]
@@ -293,10 +291,10 @@ def _by_flash(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scoring: Scoring) ->
         out[:, first : first + _FLASH_QUERIES] = result.transpose(1, 2)
 
 
-def _by_products(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scoring: Scoring) -> None:
-    """Two batched products for each block of queries, with a group's heads folded into the rows."""
+def _by_matmul(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scoring: Scoring) -> None:
+    """Compute dense attention by two batched matmuls for each block of queries."""
     kv_heads, queries, group, dim = q.shape
-    size, window = min(queries, _PRODUCT_QUERIES), scoring.window
+    size, window = min(queries, _MATMUL_QUERIES), scoring.window
     future = torch.ones(size, size, dtype=torch.bool, device=q.device).triu_(1)[:, None]
     sinks = None if scoring.sinks is None else scoring.sinks.view(kv_heads, 1, group)
     for first in range(0, queries, size):
@@ -316,7 +314,7 @@ def _by_products(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scoring: Scoring)
 
 @functools.cache
 def _best_dense(dtype: torch.dtype) -> _Dense:
-    """Products can win where the CPU multiplies bfloat16 itself, and are many times slower elsewhere."""
+    """Return the faster dense attention. Matmuls are timed only with native bfloat16, where they can win."""
     if dtype != torch.bfloat16 or not cpu_has_bfloat16():
         return _by_flash
     q, kv = torch.ones(2, 256, 4, 64, dtype=dtype), torch.ones(2, _PROBE_KEYS, 64, dtype=dtype)
@@ -326,7 +324,7 @@ def _best_dense(dtype: torch.dtype) -> _Dense:
         dense(q, kv, kv, torch.empty_like(q), PLAIN)
         return time.perf_counter() - started
 
-    return min((_by_flash, _by_products), key=lambda dense: min(seconds(dense) for _ in range(4)))
+    return min((_by_flash, _by_matmul), key=lambda dense: min(seconds(dense) for _ in range(4)))
 
 
 def cpu_has_bfloat16() -> bool:

@@ -1,4 +1,4 @@
-"""KV writes and causal attention over a paged pool, in Triton. `attention` holds the torch twins.
+"""KV writes and causal attention over a paged pool, in Triton. `attention` is the torch reference.
 
 A launch depends on shapes alone and reads all lengths from tensors, so that a CUDA graph can replay it.
 Numbers that change from step to step are not specialised on: nothing compiles after the warm-up.
@@ -19,8 +19,8 @@ from torch import Tensor
 
 from kvtier.kernels.attention import PLAIN, Scoring, Sequences
 
-_MAX_SPLITS = 64
-_SHORTEST_SPLIT = 256  # tokens
+_MAX_SPLITS = 64  # the most programs among which one context is split
+_SHORTEST_SPLIT = 256  # the fewest context tokens that a program gets
 _PROGRAMS_PER_SM = 4
 _SHORT_QUERY_ROWS = 16  # the least that `tl.dot` takes
 
@@ -46,9 +46,11 @@ def write_kv(k: Tensor, v: Tensor, k_pool: Tensor, v_pool: Tensor, pages: Tensor
 def attend(
     q: Tensor, k_pool: Tensor, v_pool: Tensor, sequences: Sequences, out: Tensor, scoring: Scoring = PLAIN
 ) -> None:
-    """One kernel serves prefill and decode. A row of its tile is one query head of one token, so the
-    heads that share a KV head read it once. When the tiles are too few to fill the card, as for a
-    decode or a short question about a long cached prefix, the context is split among programs.
+    """Compute paged attention, with one kernel for both prefill and decode.
+
+    A row of a tile is one query head of one token, so the heads that share a KV head read it once. When the
+    tiles are too few to fill the GPU, as for a decode or a short question about a long cached prefix, the
+    context is split among programs, as in flash decoding.
     """
     _check_vectors(k_pool, v_pool, q, out)
     (_, heads, dim), v_dim = q.shape, out.shape[2]
@@ -102,12 +104,13 @@ def attend(
 
 
 def programs_to_fill(device: torch.device) -> int:
+    """Return how many Triton programs it takes to keep all of the GPU's SMs busy."""
     return _PROGRAMS_PER_SM * _card(device)[0]
 
 
 @functools.cache
 def _card(device: torch.device) -> tuple[int, bool]:
-    """Its SMs, and whether it converts e4m3 itself."""
+    """Return the GPU's number of SMs, and whether it converts fp8 e4m3 in hardware."""
     card = torch.cuda.get_device_properties(device)
     return card.multi_processor_count, (card.major, card.minor) >= (8, 9)
 
@@ -119,7 +122,7 @@ def _check_vectors(*tensors: Tensor) -> None:
 
 @triton.jit
 def _to_e4m3(x):
-    """The bits of float32 values within ±448 or NaN, rounded to even. Cards before sm_89 cannot convert."""
+    """Convert float32 within ±448, or NaN, to e4m3 bits, rounding to even. GPUs before sm_89 cannot."""
     bits = x.to(tl.int32, bitcast=True)
     size = bits & 0x7FFFFFFF
     normal = ((size + 0x7FFFF + ((size >> 20) & 1)) >> 20) - ((127 - 7) << 3)
@@ -190,11 +193,8 @@ def _attend(
         return
     prefix = tl.load(lengths + sequence) - queries
     table = pages + tl.load(page_starts + sequence)
-    rows, dims, v_dims = (
-        first_row + tl.arange(0, BLOCK_ROWS),
-        tl.arange(0, BLOCK_DIM),
-        tl.arange(0, BLOCK_V_DIM),
-    )
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
+    dims, v_dims = tl.arange(0, BLOCK_DIM), tl.arange(0, BLOCK_V_DIM)
     query, head = rows // GROUP, kv_head * GROUP + rows % GROUP
     token = (query_start + query).to(tl.int64)
     row_mask = (query < queries)[:, None] & (dims < DIM)[None, :]
@@ -250,10 +250,8 @@ def _attend(
     total = tl.where(found, total, 1.0)
     result = result / total[:, None]
     if SPLIT:
-        heads = tl.num_programs(1) * GROUP
-        slot = ((sequence * longest + query).to(tl.int64) * heads + head) * tl.num_programs(
-            2
-        ) + tl.program_id(2)
+        heads, splits = tl.num_programs(1) * GROUP, tl.num_programs(2)
+        slot = ((sequence * longest + query).to(tl.int64) * heads + head) * splits + tl.program_id(2)
         tl.store(weights + slot, tl.where(found, peak + tl.log2(total), float("-inf")), query < queries)
         tl.store(parts + slot[:, None] * V_DIM + v_dims[None, :], result, row_mask & found[:, None])
     else:
@@ -266,7 +264,7 @@ def _merge(
     out, parts, weights, query_starts, token_stride, head_stride, longest, splits,
     DIM: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    """Averages the splits of one query head. `weights` are log2 of their softmax denominators."""
+    """Merge the splits of one query head. `weights` holds log2 of each one's softmax denominator."""
     sequence, head = tl.program_id(0) // longest, tl.program_id(1)
     token = tl.load(query_starts + sequence) + tl.program_id(0) % longest
     if token >= tl.load(query_starts + sequence + 1):

@@ -1,6 +1,6 @@
 """The kernels in `c/`, which an install compiles for x86-64 Linux if it finds a C compiler.
 
-Each has a twin in torch or numpy, which runs where `library` is None.
+Each has a fallback in torch or numpy, which runs where `library()` returns None.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import torch
 log = logging.getLogger(__name__)
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-"""As in `c/vectors.h`."""
+"""The code of each dtype, as in `c/vectors.h`."""
 LANES = 16
 """The widths that the kernels take are multiples of this."""
 _ARGUMENTS = {  # `decode` and `prefill` take only bytes, which need no declaring
@@ -27,7 +27,7 @@ _ARGUMENTS = {  # `decode` and `prefill` take only bytes, which need no declarin
 
 @functools.cache
 def library(instructions: str = "") -> ctypes.CDLL | None:
-    """For `avx512` or `avx2`. By default for the one that torch uses."""
+    """Load the kernels built for `avx512` or `avx2`, by default as torch chooses. None if there are none."""
     found = find_spec(f"{__package__}._{instructions or torch.backends.cpu.get_cpu_capability().lower()}")
     if not (found and found.origin):
         return None

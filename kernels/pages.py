@@ -4,7 +4,7 @@ Each function moves one part of KV, such as K, for some layers:
     views   for each layer, [pages, heads, page_size, dim] with any strides
     packed  [layers, slots, heads, page_size, dim], whose last two dimensions are contiguous
 Page `pages[i]` pairs with slot `slots[i]`. Bits move as integers, so NaN payloads and fp8 survive.
-These are the twins of `pages_triton.PageKernel`. Between two CPU pools, a `Streamer` is faster.
+These are the reference for `pages_triton.PageKernel`. Between two CPU pools, a `Streamer` is faster.
 """
 
 from __future__ import annotations
@@ -46,14 +46,17 @@ def _move(source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Te
 
 
 class Streamer:
-    """Copies the blocks of some layers by `c/pages.c`. The caller keeps them alive, and checks the pages."""
+    """Copies pages between two CPU pools with the non-temporal stores of `c/pages.c`.
+
+    It holds only the blocks' addresses, so the caller keeps the blocks alive and checks the page ids.
+    """
 
     def __init__(self, rows: list[list[int]], layer_starts: list[int]) -> None:
         self._rows, self._layer_starts = np.array(rows, np.int64), layer_starts
 
     @classmethod
     def of(cls, layers: Sequence[Sequence[Block]]) -> Streamer | None:
-        """None if there is no such kernel, or none for these strides."""
+        """Make one for each layer's blocks. Return None if the C kernel is missing or cannot take them."""
         rows = [_describe(*block) for layer in layers for block in layer] if native.library() else []
         return cls(rows, [0, *accumulate(map(len, layers))]) if rows and all(rows) else None
 
@@ -65,7 +68,10 @@ class Streamer:
 
 
 def _describe(source: NDArray[Any], target: NDArray[Any]) -> list[int]:
-    """A `Block` of `c/pages.c`, whose loops follow the source's memory. Empty if two loops are too few."""
+    """Encode a block as the struct `Block` of `c/pages.c`, with loops in the source's memory order.
+
+    The result is empty if the block needs more than the kernel's two loops.
+    """
     run, loops = source.itemsize, list[tuple[int, int, int]]()
     axes = zip(source.strides[1:], target.strides[1:], source.shape[1:], strict=True)
     for source_stride, target_stride, count in sorted(axis for axis in axes if axis[2] != 1):

@@ -1,6 +1,6 @@
 """Page gather and scatter in Triton, straight between an engine's tensors and pinned host memory.
 
-`pages` describes the arguments and holds the torch twins.
+`pages` describes the arguments and holds the torch reference.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtier.kernels import pages as twins
+from kvtier.kernels import pages as reference
 from kvtier.kernels.pages import INTEGERS, as_integers
 
 # Bytes in flight fill the bus, so a few programs with large tiles do, and leave the other SMs to the model.
@@ -55,7 +55,7 @@ class PageKernel:
         }
 
     def __call__(self, pages: Tensor, slots: Tensor, layers: range) -> None:
-        """Launches on the current stream. `pages` and `slots` are int64, on the views' device."""
+        """Launch on the current stream. `pages` and `slots` are int64, on the views' device."""
         move_pages[(PROGRAMS,)](
             self._table,
             pages,
@@ -70,7 +70,7 @@ class PageKernel:
         )
 
     def check(self, scratch: Tensor) -> None:
-        """Raises unless the compiled kernel moves the bits that its twin moves on the CPU.
+        """Raise unless the compiled kernel moves the same bits as the reference does on the CPU.
 
         A miscompiled one would store wrong KV under a good checksum. `scratch` is like `packed`, with
         CHECK_PAGES slots. The engine's tensors are not touched.
@@ -88,16 +88,14 @@ class PageKernel:
         pages, slots = torch.tensor([2, 0]), torch.tensor([1, 2])
         same = PageKernel(views, packed, scatter=scatter, word_bytes=self._packed.element_size())
         same(pages.to(like.device), slots.to(like.device), range(len(views)))
-        (twins.scatter if scatter else twins.gather)(list(expected[0]), pages, expected[1], slots)
+        (reference.scatter if scatter else reference.gather)(list(expected[0]), pages, expected[1], slots)
         on_card = torch.stack(views).cpu()  # waits for the kernel
         if not (torch.equal(on_card, expected[0]) and torch.equal(packed, expected[1])):
-            raise RuntimeError(
-                f"the page kernel, as Triton {triton.__version__} compiles it, moves wrong bits"
-            )
+            raise RuntimeError(f"the page kernel, compiled by Triton {triton.__version__}, moves wrong bits")
 
 
 def _word_bytes(views: Sequence[Tensor], packed: Tensor) -> int:
-    """The widest integer, up to 8 bytes, in which every vector can be moved."""
+    """Return the size of the widest integer, up to 8 bytes, in which every vector can be moved."""
     item_bytes = packed.element_size()
     if any(view.stride(3) != 1 for view in views):
         return item_bytes

@@ -1,4 +1,4 @@
-"""A decode's products on a CPU, by `c/product.c`. Their twin is `torch.nn.functional.linear`."""
+"""The linear layers of a decode on a CPU, by `c/product.c`. The reference is torch's `F.linear`."""
 
 from __future__ import annotations
 
@@ -13,14 +13,13 @@ MOST_ROWS = 3
 
 
 def few_rows(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-    """For 1 to `MOST_ROWS` rows. None if there is no such kernel, or none for this matrix."""
+    """Return a function that applies this linear layer to 1 to `MOST_ROWS` rows of bfloat16.
+
+    Return None if the C kernel is missing or cannot take this matrix.
+    """
     library, (count, width), dtype = native.library(), weight.shape, torch.bfloat16
-    if (
-        not (library and weight.is_cpu)
-        or weight.dtype != dtype
-        or count % native.LANES
-        or width % (2 * native.LANES)
-    ):
+    is_aligned = count % native.LANES == 0 and width % (2 * native.LANES) == 0
+    if not (library and weight.is_cpu and weight.dtype == dtype and is_aligned):
         return None
     weight, bias = weight.contiguous(), None if bias is None else bias.to(dtype).contiguous()
 

@@ -42,7 +42,7 @@ def _gigabytes_or_size(value: object) -> int:
 
 
 def _with_unit(size: int, info: SerializationInfo) -> Any:
-    """A dump must not be read back as GB."""
+    """Serialize a size so that it is not read back as GB."""
     return f"{size}B" if info.mode_is_json() else ByteSize(size)
 
 
@@ -100,7 +100,7 @@ class StorageTuning(BaseModel):
 
     @classmethod
     def meant_by(cls, names: Iterable[str]) -> str | None:
-        """The key that one of these may be a misspelling of."""
+        """Return a tuning key that one of these names may be a misspelling of, or None."""
         near = (get_close_matches(name, cls.model_fields, 1, 0.75) for name in {*names} - {*cls.model_fields})
         return min((match for matches in near for match in matches), default=None)
 
@@ -158,6 +158,8 @@ TenantName = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x0
 
 
 class TenantLimits(BaseModel):
+    """One tenant's weight in memory, its most bytes in storage, and how long its pages may be reused."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
 
     memory_share: float = Field(default=1.0, ge=1e-6, le=1e6)
@@ -166,6 +168,7 @@ class TenantLimits(BaseModel):
 
 
 def check_capacities(tenants: Mapping[str, TenantLimits], backend: str) -> None:
+    """Refuse a `storage_capacity` if the backend has no index with which to enforce it."""
     limited = next((name for name, limits in tenants.items() if limits.storage_capacity), None)
     if limited and backend not in ("file", "nixl", "hf3fs", "none"):
         raise ValueError(
@@ -190,7 +193,7 @@ class EventsConfig(BaseModel):
     max_queue_size: int = Field(default=100_000, ge=1)
 
     def of_replica(self, dp_rank: int) -> EventsConfig:
-        """Each that binds a port takes the next, as in vLLM and SGLang."""
+        """Return a replica's config: each bound port is raised by `dp_rank`, as in vLLM and SGLang."""
         names = ["endpoint"] * self.bind + ["replay_endpoint"] * bool(self.replay_endpoint)
         ends = {name: getattr(self, name).rpartition(":") for name in names}
         return self.model_copy(
@@ -265,7 +268,7 @@ class CacheConfig(StorageConfig):
 
     @property
     def events(self) -> EventsConfig | None:
-        """None if no KV events are to be published."""
+        """The parsed `kv_events_config`, or None if no KV events are to be published."""
         config = EventsConfig.model_validate(self.kv_events_config)
         wanted = self.kv_events_config and config.publisher == "zmq" and config.enable_kv_cache_events
         return config if wanted else None

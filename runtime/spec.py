@@ -1,4 +1,4 @@
-"""What a page of KV holds, and what a checkpoint does. Pools, copies and records all work from this."""
+"""`KVSpec` describes what a page of KV and a checkpoint hold. Pools, copies and records work from it."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1, "uint8": 1}
 _STATE_ITEM_BYTES = ITEM_BYTES | {"float64": 8, "int64": 8, "int32": 4, "bool": 1}
-STATE_ALIGNMENT = 16
+STATE_ALIGNMENT = 16  # each state of a checkpoint is padded to a multiple of so many bytes
 _UNPAGED_TOKENS = 1024
 _ALIASES = {"bf16": "bfloat16", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
 def dtype_name(dtype: Dtype, known: dict[str, int] = ITEM_BYTES) -> str:
-    """torch's name for a dtype that KV can have."""
+    """Return torch's name for a dtype, or raise if it is not one of `known`."""
     name = str(dtype).removeprefix("torch.")
     name = _ALIASES.get(name, name)
     if name not in known:
@@ -68,15 +68,15 @@ class KVSpec:
     first_layer: int = 0
     first_head: int = 0
     replica: int = 0
-    """Counts the ranks that hold this same shard. Only replica 0 writes it to a shared store."""
+    """This rank's index among those that hold the same shard. Only replica 0 writes to a shared store."""
     bigram: bool = False
     """A position's KV depends on the next token too, as in an EAGLE draft model."""
     states: tuple[StateSpec, ...] = ()
     """What the model needs beside its pages to resume at a page boundary."""
     shapes: tuple[tuple[int, tuple[Part, ...]], ...] = ()
-    """Each layer's heads and parts, if they differ. The first fields then list a page as a single head."""
+    """Each layer's heads and parts, if layers differ. The other fields then describe one layer and head."""
     paged: bool = True
-    """If not, pages hold only checkpoints."""
+    """Whether any layer has paged KV. If none has, pages hold only checkpoints."""
 
     def __post_init__(self) -> None:
         parts = tuple(Part(name, dim, dtype_name(dtype)) for name, dim, dtype in self.parts)
@@ -137,7 +137,7 @@ class KVSpec:
 
     @classmethod
     def hybrid(cls, paged: Iterable[KVSpec], states: Iterable[StateSpec] = ()) -> KVSpec:
-        """The layers of several specs in turn, which may differ in shape, and what checkpoints hold.
+        """Join the layers of several specs, which may differ in shape, with the states of checkpoints.
 
         Without paged layers, a page is sized so that a checkpoint counts as its window, or 1,024 tokens.
         """
@@ -156,7 +156,7 @@ class KVSpec:
         return replace(specs[0], layers=1, heads=1, parts=parts, states=tuple(states), shapes=shapes)
 
     def shard(self, rank: int, tp_size: int = 1, pp_size: int = 1) -> KVSpec:
-        """The share of `rank`, which is `pp_rank * tp_size + tp_rank`.
+        """Return the shard of `rank`, which is `pp_rank * tp_size + tp_rank`.
 
         Heads are split, or replicated where they are fewer than `tp_size`.
         """
@@ -164,12 +164,7 @@ class KVSpec:
             raise ValueError(f"rank {rank} is outside tp_size {tp_size} by pp_size {pp_size}")
         if not self.is_plain and pp_size > 1:
             raise ValueError("a hybrid cannot be divided into pipeline stages; give each stage its own spec")
-        states = tuple(
-            state._replace(
-                shape=(_share(state.shape[0], tp_size, f"rows of {state.name!r}"), *state.shape[1:])
-            )
-            for state in self.states
-        )
+        states = tuple(_shard_state(state, tp_size) for state in self.states)
         if self.shapes or not self.paged:
             layers = [
                 KVSpec(1, _share(heads, tp_size), parts, bigram=self.bigram) for heads, parts in self.shapes
@@ -197,26 +192,31 @@ class KVSpec:
 
     @property
     def is_plain(self) -> bool:
-        """Whether a record of it means the same at any TP size."""
+        """Whether it has no states and all layers are alike, so that a record is valid at any TP size."""
         return not (self.states or self.shapes)
 
     @property
     def window(self) -> int:
-        """From so many tokens on, a checkpoint grows no more."""
+        """The largest sliding window among the states, in tokens. Beyond it a checkpoint stops growing."""
         return max((state.window for state in self.states), default=0)
 
     def checkpoint_pages(self, position: int, page_size: int) -> int:
-        """The pages that the checkpoint after so many tokens takes."""
-        return -(
-            -sum(state.padded_bytes(position) for state in self.states) // (self.token_bytes * page_size)
-        )
+        """Return how many pages the checkpoint after `position` tokens takes."""
+        size_bytes = sum(state.padded_bytes(position) for state in self.states)
+        return -(-size_bytes // (self.token_bytes * page_size))
 
 
 def _aligned(size_bytes: int) -> int:
     return -(-size_bytes // STATE_ALIGNMENT) * STATE_ALIGNMENT
 
 
+def _shard_state(state: StateSpec, tp_size: int) -> StateSpec:
+    rows, *rest = state.shape
+    return state._replace(shape=(_share(rows, tp_size, f"rows of {state.name!r}"), *rest))
+
+
 def _share(count: int, tp_size: int, what: str = "KV heads") -> int:
+    """Return how many of `count` heads or rows each TP rank holds: `max(1, count // tp_size)`."""
     if count % tp_size and tp_size % count:
         raise ValueError(f"tp_size {tp_size} must divide {count} {what} or be a multiple of them")
     return max(1, count // tp_size)

@@ -15,7 +15,7 @@ typedef struct {
     double scale, soft_cap;
 } Attention;
 
-// The addresses of `count` tokens. The last is repeated up to `padded`, as what lies beyond may be NaN.
+// Fills `rows` with the addresses of `count` tokens, padded with the last one, as what lies beyond may be NaN.
 static inline void locate(const Attention *d, const Tensor *pool, int64_t sequence, int64_t head, int64_t first,
                           int64_t count, int64_t padded, const char **rows) {
     const int32_t *page = d->pages + d->page_starts[sequence] + first / d->page_size;

@@ -1,13 +1,13 @@
-// Attention for sequences of one query, which reads each K and V once, where it lies in the pool.
+// Decode attention, for sequences of one query. It reads each K and V once, in place in the pool.
 //
-// A context is cut into pieces, which the threads draw. The cuts depend on its length alone, so the result
+// A context is cut into pieces, which threads take in turn. The cuts depend on its length alone, so the result
 // is the same in any batch and on any number of threads.
 #include <math.h>
 #include <stdlib.h>
 
 #include "attention.h"
 
-#define PIECE 512  // tokens
+#define PIECE 512  // tokens of context in one unit of work
 #define BLOCK 64   // tokens, between two rescalings of the running softmax
 
 // For each query head, a piece leaves its weighted values, its greatest score and the sum of its weights.
@@ -17,7 +17,7 @@ INLINE int64_t first_seen(const Attention *d, int64_t sequence) {
     return d->window && d->lengths[sequence] > d->window ? d->lengths[sequence] - d->window : 0;
 }
 
-// The processor's own prefetcher loses its way at each page.
+// Prefetches a cache line, since the hardware prefetcher cannot follow the jump from one KV page to the next.
 INLINE void fetch(const char *row, int64_t at, int type) {
     if (at * size_of(type) % 64 == 0) __builtin_prefetch(row + at * size_of(type), 0, 2);
 }
@@ -102,7 +102,7 @@ static void attend_any_piece(const Attention *d, int64_t sequence, int64_t head,
     }
 }
 
-// `partial` is this head's in the sequence's first piece.
+// Merges the pieces of one query head into the output. `partial` points at that head's result in the first piece.
 static void join_pieces(const Attention *d, int64_t sequence, int64_t head, const float *partial, int64_t pieces) {
     int64_t dim = d->v.dim, step = d->heads * partial_floats(d);
     float sink = d->sinks ? d->sinks[head] : -INFINITY, top = sink;

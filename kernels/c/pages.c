@@ -12,8 +12,8 @@ typedef struct {
 } Block;
 
 #define LINE 64
-#define LONG_RUN 2048  // after so many bytes of one, the processor's prefetcher has taken over
-#define AHEAD 32768    // what fits its first cache
+#define LONG_RUN 2048  // the bytes of a run after which the hardware prefetcher has taken over
+#define AHEAD 32768    // the most bytes to prefetch, which fit the L1 cache
 
 INLINE void stream(char *to, const char *from, int64_t size) {
     if (((uintptr_t)to | size) % LINE) {  // a part of a line is slower to stream than to store
@@ -27,7 +27,7 @@ INLINE void stream(char *to, const char *from, int64_t size) {
         X86(stream_ps)((float *)(to + at), X86(loadu_ps)((const float *)(from + at)));
 }
 
-// How much of a block to ask for while the one before it is copied. It reaches no further than the first gap.
+// Returns how many bytes of a block to prefetch while the one before it is copied. They end at its first gap.
 INLINE int64_t ahead(const Block *b) {
     if (b->run >= LONG_RUN) return LONG_RUN;
     int64_t size = b->run * (b->from.inner == b->run ? b->inner : 1);

@@ -1,7 +1,7 @@
 // Causal attention for sequences of many queries, in bfloat16, on a CPU that multiplies it. It reads K and V
 // where they lie, and no score leaves the first-level cache.
 //
-// A tile is some queries' heads that share a KV head. Each has a lane, so the softmax needs no shuffle, and K
+// A tile holds query heads that share a KV head, one in each SIMD lane. So the softmax needs no shuffle, and K
 // needs no packing: its pairs are broadcast. Without a window, a query's result is the same in any tile.
 #include <float.h>
 #include <math.h>
@@ -18,7 +18,7 @@
 #define BLOCK 64               // keys, between two rescalings of the running softmax
 #define LOG2_E 1.44269504f
 
-// sums[i] += the dot products of `count` pairs: each lane's from `lanes`, and for all those at each[i].
+// Adds to each lane of sums[i] a dot product over `count` bfloat16 pairs: its own in `lanes`, times each[i].
 INLINE void multiply(Floats sums[DEEP][WIDE], const Words (*lanes)[WIDE], const uint32_t *const each[DEEP],
                      int64_t step, int64_t count) {
     for (int64_t at = 0; at < count; at++) {
@@ -30,13 +30,13 @@ INLINE void multiply(Floats sums[DEEP][WIDE], const Words (*lanes)[WIDE], const 
     }
 }
 
-// 2 to the power of x, within 1e-4, which bfloat16 rounds away.
+// Returns 2 to the power of x, with an error under 1e-4, which bfloat16 rounds away.
 INLINE Floats power_of_two(Floats x) {
     Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
     return _mm512_scalef_ps(((0.0770672f * rest + 0.227645f) * rest + 0.695117f) * rest + 1, x);
 }
 
-// Each lane gets a's and b's, as a pair of bfloat16.
+// Packs each lane of a and the same lane of b into a pair of bfloat16.
 INLINE Words pairs_of(Floats a, Floats b) {
     return (Words)_mm512_permutexvar_epi16((__m512i)(((Words)evens() >> 1) * 0x10001 + (LANES << 16)),
                                            (__m512i)_mm512_cvtne2ps_pbh(b, a));
@@ -46,7 +46,7 @@ INLINE Words widened(const char *vector, int64_t at) {
     return (Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(vector + 2 * at)));
 }
 
-// A sequence's rows are its queries times the heads of a group. This tile has those from `first_row` on.
+// Computes one tile, from `first_row` on. A sequence has a row for each query token and each head of the group.
 static void attend_tile(const Attention *a, int64_t sequence, int64_t kv_head, int64_t first_row) {
     int64_t group = a->heads / a->kv_heads, k_pairs = a->k.dim / 2, v_dim = a->v.dim;
     int64_t first_query = a->query_starts[sequence], queries = a->query_starts[sequence + 1] - first_query;

@@ -1,4 +1,4 @@
-// A few rows times a matrix, all in bfloat16 but summed in float32. It waits for memory alone, whereas the
+// A few rows times a matrix, all in bfloat16 but summed in float32. It is bound by memory alone, whereas the
 // libraries' kernels, which are made for many rows, take twice as long.
 #include <stdlib.h>
 
@@ -6,7 +6,7 @@
 
 #define MOST_ROWS 3
 
-// LANES outputs of each row, from `first` on. The weights are read strictly in order, which the processor
+// Computes LANES outputs of each row, from `first` on. The weights are read strictly in order, which the CPU
 // prefetches best. A word of two bfloat16 falls into an even and an odd place, so `inputs` is in that order too.
 INLINE void outputs(const Floats *inputs, int rows, int64_t width, const uint16_t *weights, int64_t count,
                     int64_t first, const void *bias, void *out) {

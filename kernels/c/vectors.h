@@ -36,7 +36,7 @@ INLINE Floats load(const void *array, int64_t at, int type) {
     return (Floats)X86(slli_epi32)(X86(cvtepu16_epi32)(halves), 16);
 }
 
-// Rounds to the nearest, and ties to even, as torch does.
+// Stores x as `type`. It rounds to the nearest, and ties to even, as torch does.
 INLINE void store(void *array, int64_t at, int type, Floats x) {
     if (type == FLOAT32) return X86(storeu_ps)((float *)array + at, x);
     Words rounded = ((Words)x + 0x7fff + ((Words)x >> 16 & 1)) >> 16 | (Words)(x != x);
@@ -62,7 +62,7 @@ INLINE Ints evens(void) {
     return even;
 }
 
-// Lane i is the sum of x[i]. It overwrites x.
+// Returns a vector whose lane i is the sum of x[i]. It overwrites x.
 INLINE Floats sums_of(Floats x[LANES]) {
     UNROLL for (int count = LANES / 2; count; count /= 2) {
         UNROLL for (int i = 0; i < count; i++) {
@@ -73,7 +73,7 @@ INLINE Floats sums_of(Floats x[LANES]) {
     return x[0];
 }
 
-// Within a few ulps from -87 to 87, and 0 below. NaN stays NaN.
+// Returns e to the power of x, within a few ulps from -87 to 87, and 0 below. NaN stays NaN.
 INLINE Floats exp_of(Floats x) {
     Ints is_tiny = x < -87.0f;
     x = X86(min_ps)(all(87), x);

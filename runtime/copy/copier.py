@@ -40,10 +40,7 @@ class Copier:
         self._device = device
         self._host = host
         self._locks = {to_device: threading.Lock() for to_device in (False, True)}
-        self._movers = {
-            to_device: _choose_mover(device, host, to_device, io_backend, threads)
-            for to_device in self._locks
-        }
+        self._movers = {way: _choose_mover(device, host, way, io_backend, threads) for way in self._locks}
 
     def to_host(self, device_pages: Sequence[int], host_pages: Sequence[int]) -> None:
         self._copy(False, device_pages, host_pages, None)
@@ -51,7 +48,7 @@ class Copier:
     def to_device(
         self, host_pages: Sequence[int], device_pages: Sequence[int], on_layer: OnLayer | None = None
     ) -> None:
-        """Calls `on_layer(layer, event)` for each local layer in order.
+        """Load pages to the device, and call `on_layer(layer, event)` for each local layer in order.
 
         The layer has landed if `event` is None. Otherwise it is queued, and a stream can wait for that
         `torch.cuda.Event`. An adopted pool is then copied layer by layer; any other, by whole pages.
@@ -59,7 +56,7 @@ class Copier:
         self._copy(True, device_pages, host_pages, on_layer)
 
     def close(self) -> None:
-        """Waits for the copies that are running, and lets go of the pools' memory."""
+        """Wait for the copies that are running, and release the pools' memory."""
         for to_device, lock in self._locks.items():
             with lock:
                 if mover := self._movers.pop(to_device, None):
@@ -92,7 +89,10 @@ class Copier:
 
 
 def _checked(pages: Sequence[int], pool: Pool, tier: str, *, written: bool) -> Ids:
-    """Nothing below checks: a bad id would wrap around on a CPU, and reach other memory on a GPU."""
+    """Return the page ids as an array, if they are in range and no page is written twice.
+
+    Nothing below checks them: a bad id would wrap around on a CPU, and reach other memory on a GPU.
+    """
     ids = np.array(pages, np.int64)
     if len(ids):
         ordered = np.sort(ids)

@@ -1,4 +1,4 @@
-"""What moves pages for a `Copier` without CUDA: threads that run the C kernel or memcpy, or plain torch."""
+"""The movers that need no CUDA: threads that run the C kernel or memcpy, and plain torch."""
 
 from __future__ import annotations
 
@@ -23,12 +23,13 @@ _Index = int | slice | Ids
 _Work = Iterator[Callable[[], None]]
 
 _THREAD_BYTES = 1 << 20
-"""Less than this is copied sooner than another thread wakes."""
+"""The fewest bytes for which another thread is woken. Less is copied sooner than it wakes."""
 _RUN_BYTES = 24 << 10
-"""Shorter runs cost less to copy twice, through a buffer, than to visit one by one in Python."""
+"""The least mean size of contiguous runs that are copied one by one. Shorter ones go through a buffer."""
 _BUFFER_BYTES = 256 << 10
+"""The most bytes that go through that buffer at once."""
 _SHARES = 8
-"""Of the work, for each thread."""
+"""How many shares of a copy there are for each thread, so that a slow thread can take fewer."""
 
 
 class Mover:
@@ -42,11 +43,11 @@ class Mover:
         self.host_parts = split_parts(host.spec, host.page_size, host.data)
 
     def move(self, device_pages: Ids, host_pages: Ids, steps: list[range], on_layer: OnLayer | None) -> None:
-        """Copies and announces each range of layers in turn. Leaves nothing running, even if it raises."""
+        """Copy and announce each range of layers in turn. Leave nothing running, even after an error."""
         raise NotImplementedError
 
     def close(self) -> None:
-        """Ends the mover's threads."""
+        """End the mover's threads."""
 
 
 def announce(on_layer: OnLayer, layers: range, event: Any = None) -> None:
@@ -55,9 +56,9 @@ def announce(on_layer: OnLayer, layers: range, event: Any = None) -> None:
 
 
 def find_runs(first: Ids, second: Ids, max_pages: int, second_block: int = 0) -> tuple[Ids, Ids, Ids]:
-    """The stretches that are consecutive in both lists: their starts in each, and their lengths.
+    """Find the runs of ids that are consecutive in both lists. Return their first ids in each, and lengths.
 
-    One also begins where `second` is a multiple of `second_block`.
+    A run has at most `max_pages`, and a new one begins where `second` is a multiple of `second_block`.
     """
     begins = np.ones(len(first) + 1, bool)
     begins[1:-1] = (first[1:] != first[:-1] + 1) | (second[1:] != second[:-1] + 1)
@@ -70,7 +71,7 @@ def find_runs(first: Ids, second: Ids, max_pages: int, second_block: int = 0) ->
 
 
 class MemcpyMover(Mover):
-    """Between CPU pools. It copies without the GIL, and leaves torch's threads to the model."""
+    """Copies between two CPU pools. It runs without the GIL, and leaves torch's threads to the model."""
 
     def __init__(self, device: Pool, host: Pool, to_device: bool, threads: int) -> None:
         super().__init__(device, host, to_device)
@@ -113,24 +114,18 @@ class MemcpyMover(Mover):
                 announce(on_layer, layers)
 
     def _cut(self, sources: Ids, targets: Ids, threads: int) -> list[tuple[_Index, _Index]]:
-        """Indexes that cover the pages, each worth a call into numpy."""
+        """Split the pages into pairs of numpy indexes, each large enough to be worth a call."""
         if len(sources) == 1:
             return [(sources.item(), targets.item())]
         firsts, seconds, counts = find_runs(sources, targets, max_pages=-(-len(sources) // threads))
         if self._block_bytes * len(sources) >= _RUN_BYTES * len(counts):
-            return [
-                (source, target)
-                if count == 1
-                else (slice(source, source + count), slice(target, target + count))
-                for source, target, count in zip(
-                    firsts.tolist(), seconds.tolist(), counts.tolist(), strict=True
-                )
-            ]
+            runs = zip(firsts.tolist(), seconds.tolist(), counts.tolist(), strict=True)
+            return [(a, b) if n == 1 else (slice(a, a + n), slice(b, b + n)) for a, b, n in runs]
         count = _BUFFER_BYTES // self._block_bytes
         return [(sources[at : at + count], targets[at : at + count]) for at in range(0, len(sources), count)]
 
     def _spread(self, work: _Work, threads: int) -> None:
-        """All threads draw from one iterator, so one that is short of a core does less."""
+        """Run `work` on several threads. They share one iterator, so one that lacks a core does less."""
         helpers = []
         try:
             with suppress(RuntimeError):  # executors refuse work once Python is exiting, as a cache drains
@@ -158,7 +153,7 @@ def _assign(piece: tuple[tuple[_Block, _Block], tuple[_Index, _Index]]) -> None:
 
 
 class TorchMover(Mover):
-    """The kernels' torch twins, which run on any device."""
+    """Copies with the kernels' torch reference, which runs on any device."""
 
     @torch.inference_mode()  # Tensors that an engine made in this mode can be written only in it.
     def move(self, device_pages: Ids, host_pages: Ids, steps: list[range], on_layer: OnLayer | None) -> None:

@@ -1,4 +1,4 @@
-"""What moves pages for a `Copier` on an NVIDIA GPU: the copy engines, or a Triton kernel."""
+"""The movers for an NVIDIA GPU, which use its copy engines or a Triton kernel."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _STAGING_BYTES = 64 << 20
 
 
 class StreamMover(Mover):
-    """Queues its work on a stream of its own, so the two directions and the model overlap."""
+    """A mover with a CUDA stream of its own, so that the two directions and the model overlap."""
 
     def __init__(self, device: Pool, host: Pool, to_device: bool) -> None:
         super().__init__(device, host, to_device)
@@ -35,12 +35,12 @@ class StreamMover(Mover):
                     announce(on_layer, layers, self._record())
 
     def _issue(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
-        """Queues one range of layers each time it is advanced."""
+        """Return an iterator that queues the copies of one range of layers each time it is advanced."""
         raise NotImplementedError
 
     @contextmanager
     def _finishing(self) -> Iterator[None]:
-        """Ends when the stream's work has, and raises the card's errors."""
+        """On exit, wait for the stream's work, and raise the GPU's errors."""
         with torch.cuda.device(self.device.device):  # Or a new thread's wait makes a context on card 0.
             try:
                 yield
@@ -70,7 +70,7 @@ class StreamMover(Mover):
 
 
 class DirectMover(StreamMover):
-    """For a pool in kvtier's layout: one copy for each run of pages."""
+    """Moves the pages of a pool in kvtier's layout, with one copy for each run of pages."""
 
     def _issue(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:
         assert self.device.data is not None
@@ -79,9 +79,9 @@ class DirectMover(StreamMover):
 
 
 class StagedMover(StreamMover):
-    """For an engine's layout, whose pieces are too small for the copy engines.
+    """Moves the pages of an engine's layout, whose pieces are too small for the copy engines.
 
-    Those move packed pages to or from a buffer on the GPU, where torch rearranges them.
+    The copy engines move packed pages to or from a staging buffer on the GPU, where torch rearranges them.
     """
 
     def __init__(self, device: Pool, host: Pool, to_device: bool) -> None:
@@ -124,7 +124,7 @@ class StagedMover(StreamMover):
 
 
 class KernelMover(StreamMover):
-    """For any layout: a Triton kernel reads or writes the pinned host pool in place."""
+    """Moves the pages of any layout, with a Triton kernel that reads or writes the pinned host pool."""
 
     def __init__(self, device: Pool, host: Pool, to_device: bool) -> None:
         if not host.pinned:
@@ -143,9 +143,8 @@ class KernelMover(StreamMover):
                 for part, packed in enumerate(self.host_parts)
             ]
             # This compiles them now: the first job has a deadline, and `auto` can still choose another way.
-            for kernel, packed in zip(
-                self._kernels, split_parts(host.spec, host.page_size, scratch.data), strict=True
-            ):
+            parts = split_parts(host.spec, host.page_size, scratch.data)
+            for kernel, packed in zip(self._kernels, parts, strict=True):
                 kernel.check(packed)
 
     def _issue(self, device_pages: Ids, host_pages: Ids, steps: list[range]) -> Iterator[None]:

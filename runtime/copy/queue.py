@@ -15,12 +15,14 @@ from kvtier.runtime.store.lanes import Lane, OnError
 
 log = logging.getLogger(__name__)
 
-_FAILURES_TO_END = 3
+_MAX_FAILURES = 3  # so many failed copies in a row, in one direction, end the cache
 
 
 class CopyQueues:
+    """Runs copies in the background, in order within each direction."""
+
     def __init__(self, device: Pool, host: Pool, io_backend: str, threads: int, on_error: OnError) -> None:
-        """`on_error` hears when copies keep failing, since a CUDA context does not recover."""
+        """`on_error` is called when copies keep failing, since a CUDA context does not recover."""
         self.copier = Copier(device, host, io_backend, threads)
         self._lanes = {False: Lane("write", 1, on_error), True: Lane("load", 1, on_error)}
         self._failures = {False: 0, True: 0}
@@ -35,7 +37,7 @@ class CopyQueues:
         then: Callable[[int, float], None],
         on_layer: OnLayer | None = None,
     ) -> None:
-        """`then` is given the number of leading good pages, and the seconds that they took."""
+        """Queue a copy. `then` is called with the number of leading good pages, and the seconds taken."""
         lane = self._lanes[to_device]
 
         def work() -> None:
@@ -50,10 +52,8 @@ class CopyQueues:
                 log.exception("a %s of %d pages failed", lane.name, len(host))
                 self._failures[to_device] += 1
                 then(0, 0.0)
-                if self._failures[to_device] >= _FAILURES_TO_END:
-                    raise CacheError(
-                        f"{_FAILURES_TO_END} {lane.name}s in a row have failed: {error}"
-                    ) from None
+                if self._failures[to_device] >= _MAX_FAILURES:
+                    raise CacheError(f"{_MAX_FAILURES} {lane.name}s in a row have failed: {error}") from None
             else:
                 self._failures[to_device] = 0
                 then(good, time.perf_counter() - began_s)

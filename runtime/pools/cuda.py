@@ -34,10 +34,10 @@ _SOURCE_IN_STREAM_ORDER = 0x1
 _PREFER_OVERLAP_WITH_COMPUTE = 0x1
 _COMPUTE_MODE, _CAN_USE_HOST_POINTERS = 20, 91
 _EXCLUSIVE_PROCESS = 3
-_IPC_BLOCK_BYTES = 2 << 20
-_BATCH_COPIES = 1024
-_PIN_CHUNK_BYTES = 64 << 30
-_RETURN_S = 10.0
+_IPC_BLOCK_BYTES = 2 << 20  # the granularity at which an IPC handle exposes memory
+_BATCH_COPIES = 1024  # the most copies in one call to the driver
+_PIN_CHUNK_BYTES = 64 << 30  # the most that one call pins
+_RETURN_S = 10.0  # how long closing a lent pool waits for its borrowers to unmap it
 
 
 class _IpcHandle(ctypes.Structure):
@@ -61,12 +61,12 @@ class _Allocation:
 
 
 def drives(device: torch.device) -> bool:
-    """ROCm builds of torch also call their devices `cuda`."""
+    """Whether this is an NVIDIA GPU. ROCm builds of torch also call their devices `cuda`."""
     return device.type == "cuda" and torch.version.hip is None
 
 
 def claim(device: torch.device) -> None:
-    """Makes this process's context on the card, or says why it cannot."""
+    """Create this process's CUDA context on the GPU, or raise a `CacheError` that says why it cannot."""
     try:
         _context(device.index)
     except CacheError as error:
@@ -74,7 +74,7 @@ def claim(device: torch.device) -> None:
 
 
 def mode_advice(device: torch.device) -> str:
-    """What to add to the error of a card that took no context. Under MPS the mode is no obstacle."""
+    """Return advice to append to a failure to create a context, if the compute mode may be the cause."""
     with suppress(OSError, CacheError):
         if _attribute(device.index, _COMPUTE_MODE) == _EXCLUSIVE_PROCESS:
             return (
@@ -96,21 +96,22 @@ def pci_address(device: torch.device) -> str:
 
 
 def uuid(device: torch.device) -> str:
-    """Names a card in every process, whatever CUDA_VISIBLE_DEVICES says there."""
+    """Return a name for the GPU that is the same in every process, whatever CUDA_VISIBLE_DEVICES says."""
     return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def sees_host_addresses(device: torch.device) -> bool:
-    """Whether pinned memory has the same addresses on the card. Under WSL 2 it has not."""
+    """Whether pinned memory has the same addresses on the GPU. Under WSL 2 it does not."""
     return bool(_attribute(device.index, _CAN_USE_HOST_POINTERS))
 
 
 @contextmanager
 def pin(device: torch.device, data: torch.Tensor, page_bytes: int) -> Iterator[int]:
-    """Page-locks host memory in place; `pin_memory` would copy it and round up to a power of two.
+    """Page-lock host memory in place, and yield the size in bytes of the chunks in which it was locked.
 
-    One call fails from 512 GiB on, so it is done in chunks, whose size this gives. They are whole pages of
-    KV, as a copy must lie within one, and whole pages of memory, as no two may share one.
+    torch's `pin_memory` would copy it and round up to a power of two. One driver call fails from 512 GiB on,
+    hence the chunks. Each is whole KV pages, as a copy must lie within one chunk, and whole memory pages, as
+    no two chunks may share one.
     """
     unit = math.lcm(page_bytes, mmap.PAGESIZE)
     chunk_bytes = max(1, _PIN_CHUNK_BYTES // unit) * unit
@@ -124,7 +125,7 @@ def pin(device: torch.device, data: torch.Tensor, page_bytes: int) -> Iterator[i
 
 
 def allocate_shared(device: torch.device, size_bytes: int) -> tuple[torch.Tensor, bytes]:
-    """Device bytes, freed with their last view, and the handle by which other processes open them."""
+    """Allocate device bytes, which are freed with their last view. Return them and their IPC handle."""
     address, handle = c_uint64(), _IpcHandle()
     with _current(device):
         # A handle exposes whole blocks, so leave no room in them for another allocation.
@@ -136,9 +137,10 @@ def allocate_shared(device: torch.device, size_bytes: int) -> tuple[torch.Tensor
 
 @contextmanager
 def lend(data: torch.Tensor) -> Iterator[int]:
-    """Keeps `data` while any process has the descriptor that this gives open, and then waits a while.
+    """Yield a descriptor for borrowers, and keep `data` alive while any process has it open.
 
-    To free what another process has mapped is undefined, and the driver does not say who has.
+    Freeing memory that another process has mapped is undefined, and the driver does not say who has. On exit
+    this waits up to `_RETURN_S` for the borrowers.
     """
     watch, loan = os.pipe()
 
@@ -161,7 +163,7 @@ def lend(data: torch.Tensor) -> Iterator[int]:
 def open_shared(
     device: torch.device, handle: bytes, size_bytes: int, loans: Sequence[int] = ()
 ) -> torch.Tensor:
-    """Another process's bytes, unmapped with their last view. Copies of `loans` stay open until then."""
+    """Map another process's device bytes until their last view goes. Copies of `loans` stay open as long."""
     address = c_uint64()
     with _current(device):
         by_value = _IpcHandle.from_buffer_copy(handle)
@@ -175,7 +177,7 @@ def copy_async(
     sources: NDArray[np.int64],
     sizes: NDArray[np.int64],
 ) -> None:
-    """Queues copies between addresses for the copy engines, in batches where the driver can."""
+    """Queue copies between addresses for the copy engines, in batches where the driver can."""
     queue = c_void_p(stream.cuda_stream)
     with _current(stream.device):
         if not _can_batch(stream.device):
@@ -197,6 +199,7 @@ def copy_async(
 def _as_tensor(
     device: torch.device, address: c_uint64, size_bytes: int, release: str, loans: list[int]
 ) -> torch.Tensor:
+    """View driver memory as a tensor. When its last view goes, call the driver's function `release`."""
     allocation = _Allocation(address.value, size_bytes)
     weakref.finalize(allocation, _release, device, release, address, loans).atexit = False
     data = torch.as_tensor(allocation, device=device)
@@ -230,7 +233,7 @@ def _current(device: torch.device) -> Iterator[None]:
 
 @functools.cache
 def _context(index: int) -> c_void_p:
-    """The device's primary context, which is the one that torch uses."""
+    """Return the device's primary context, which is the one that torch uses."""
     torch.cuda.init()
     context = c_void_p()
     _call("cuDevicePrimaryCtxRetain", byref(context), _card(index))
@@ -239,7 +242,7 @@ def _context(index: int) -> c_void_p:
 
 @functools.cache
 def _can_batch(device: torch.device) -> bool:
-    """Batches came with CUDA 12.8. They fault where a GPU sees pinned memory at other addresses."""
+    """Whether batched copies work: they need CUDA 12.8, and pinned memory at the host's addresses."""
     return _version() >= 12080 and sees_host_addresses(device)
 
 

@@ -29,15 +29,18 @@ def find(name: str, gpu_index: int) -> torch.device:
 def choose(config: CacheConfig, local_rank: int, *, in_engine: bool) -> torch.device:
     """Find and claim a pool's device. In an engine's own process, a card that it has chosen comes first."""
     name = "cpu" if config.device == "auto" and not torch.cuda.is_available() else config.device
-    chosen = _engines_card() if in_engine and not config.base_gpu_id else None
+    chosen = _engine_gpu() if in_engine and not config.base_gpu_id else None
     device = find(name, chosen.index if chosen else config.base_gpu_id + local_rank)
     if driver.drives(device):
         driver.claim(device)
     return device
 
 
-def _engines_card() -> torch.device | None:
-    """Any use of any card initialises CUDA, and leaves card 0 current. `set_device` also makes a context."""
+def _engine_gpu() -> torch.device | None:
+    """Return the GPU that an engine in this process has selected, or None if it has selected none.
+
+    Any use of any GPU initialises CUDA and leaves GPU 0 current, so only a context proves a selection.
+    """
     if not torch.cuda.is_initialized():
         return None
     current = torch.device("cuda", torch.cuda.current_device())

@@ -35,7 +35,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def available_bytes() -> int:
-    """What this process can still fault in without swapping or being killed for a cgroup's limit."""
+    """Return the memory that this process can still fault in without swapping or passing a cgroup's limit."""
     if not _LINUX:
         import psutil
 
@@ -56,7 +56,7 @@ def available_bytes() -> int:
 
 
 def usable_cores(rounded: Callable[[float], int] = math.ceil) -> int:
-    """The cores that this process may keep busy, given its affinity and its cgroups' quotas."""
+    """Return how many cores this process may keep busy, given its affinity and its cgroups' quotas."""
     if not _LINUX:
         return os.cpu_count() or 1
     cores = len(os.sched_getaffinity(0))
@@ -71,7 +71,7 @@ def usable_cores(rounded: Callable[[float], int] = math.ceil) -> int:
 
 
 def streaming_copy_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """`environment` for a new process whose page copies should bypass the CPU's caches.
+    """Return `environment` with the setting that makes a new process's page copies bypass the CPU's caches.
 
     glibc's memcpy reads each line of the target before overwriting it, unless the copy is about as
     large as the last-level cache. No page is, and the threshold can only be set at a process's start.
@@ -83,9 +83,9 @@ def streaming_copy_environment(environment: Mapping[str, str]) -> dict[str, str]
 
 
 def keep_freed_memory() -> None:
-    """Or glibc returns a layer's activations to the kernel, and the next layer faults them in again.
+    """Have glibc keep freed memory, unless the user has tuned malloc.
 
-    A user's own options for malloc stand.
+    Otherwise it returns a layer's activations to the kernel, and the next layer faults them in again.
     """
     is_tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
         f"MALLOC_{name}_" in os.environ for name in ("TRIM_THRESHOLD", "TOP_PAD", "MMAP_THRESHOLD")
@@ -96,7 +96,7 @@ def keep_freed_memory() -> None:
 
 
 def create_shared(size_bytes: int) -> int:
-    """A descriptor of nameless zeroed memory, which lives until its last descriptor and mapping go."""
+    """Return a descriptor of anonymous zeroed memory. It lives until its last descriptor and mapping go."""
     if _LINUX:
         fd = os.memfd_create("kvtier-pool")
     else:
@@ -111,13 +111,13 @@ def create_shared(size_bytes: int) -> int:
 
 
 def map_resident(size_bytes: int, fd: int | None = None, numa_node: int | None = None) -> memoryview:
-    """Maps `fd`, or fresh private memory, and faults it in. It is unmapped with its last view."""
+    """Map `fd`, or fresh private memory, and fault it in. It is unmapped with its last view."""
     mapping = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE) if fd is None else mmap.mmap(fd, size_bytes)
     data = np.frombuffer(mapping, np.uint8)
     span = ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(size_bytes)
     if _LINUX:
         _libc.madvise(*span, _MADV_HUGEPAGE)  # A hint, which a kernel without huge pages refuses.
-        if fd is None:  # Or after a fork, the first write to each page would copy it, away from a GPU's DMA.
+        if fd is None:  # After a fork, copy-on-write would otherwise move pages away from a GPU's DMA.
             _libc.madvise(*span, _MADV_WIPEONFORK)
         if numa_node is not None:
             _prefer_node(span, numa_node)
@@ -130,7 +130,7 @@ def map_resident(size_bytes: int, fd: int | None = None, numa_node: int | None =
 
 
 def numa_node_of(pci_address: str) -> int | None:
-    """The NUMA node of a PCI device such as `0000:3b:00.0`, if the machine names one."""
+    """Return the NUMA node of a PCI device such as `0000:3b:00.0`, if the machine names one."""
     node = _numbers(_SYS / "bus/pci/devices" / pci_address / "numa_node")
     return node[0] if node else None
 
@@ -146,7 +146,7 @@ def _prefer_node(span: tuple[ctypes.c_void_p, ctypes.c_size_t], node: int) -> No
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroups and their ancestors, in versions 1 and 2.
+    """Yield the folders of this process's cgroups and their ancestors, in versions 1 and 2.
 
     A container may have its own group mounted as the root, and yet be told the path from the host's.
     """
@@ -160,7 +160,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """The numbers in a file; none if it is missing or says `max` or -1, which mean "not set"."""
+    """Return the numbers in a file, or none if it is missing or says `max` or -1, which mean "not set"."""
     words = _read(path).split()
     return [int(word) for word in words] if all(map(str.isdigit, words)) else []
 

@@ -43,7 +43,7 @@ class Pool:
         """All bytes as [pages, page_bytes]; None if the pool is adopted."""
         self.closed = self.pinned = False
         self.pinned_chunk_pages = pages
-        """No copy by the driver may cross a multiple of this."""
+        """The pages in each separately pinned chunk. No copy by the driver may span two chunks."""
         self._handle: dict[str, Any] | None = None
         self._fds: list[int] = []
         self._resources = ExitStack()
@@ -62,7 +62,7 @@ class Pool:
         near: torch.device | None = None,
         bind_numa: bool = True,
     ) -> Pool:
-        """A zeroed, resident pool, which can be exported if it is `shared`.
+        """Allocate a zeroed, resident pool, which can be exported if it is `shared`.
 
         A CPU pool `near` a GPU is pinned if the driver allows, and placed on that GPU's NUMA node.
         """
@@ -84,7 +84,7 @@ class Pool:
         *,
         near: torch.device | None = None,
     ) -> Pool:
-        """The pool that another process exported. Closes `fds`, also when it fails."""
+        """Map a pool that another process exported. This closes `fds`, also when it fails."""
         try:
             if handle["layout"] != (layout := _describe(spec, page_size)):
                 raise ValueError(f"the exported pool holds {handle['layout']}, not {layout}")
@@ -104,7 +104,7 @@ class Pool:
 
     @classmethod
     def adopt(cls, spec: KVSpec, page_size: int, layers: Sequence[Sequence[Tensor]]) -> Pool:
-        """An engine's own tensors, shaped like `Pool.layers`, with any strides."""
+        """Wrap an engine's own tensors, which are shaped like `Pool.layers` and may have any strides."""
         shapes = spec.shapes or [(spec.heads, spec.parts)] * spec.layers
         if len(layers) != len(shapes):
             raise ValueError(f"the spec has {len(shapes)} layers, but {len(layers)} were given")
@@ -124,7 +124,7 @@ class Pool:
         return pool
 
     def viewed_as(self, spec: KVSpec, page_size: int) -> Pool:
-        """This CPU pool's memory, as pages of another spec. It must not outlive this one."""
+        """View this CPU pool's memory as pages of another spec. The view must not outlive this pool."""
         pool = Pool(spec, page_size, self.size_bytes // (spec.token_bytes * page_size), self.device)
         _check_alignment(spec, page_size)
         assert self.data is not None
@@ -135,7 +135,7 @@ class Pool:
 
     @property
     def model_layers(self) -> list[tuple[Tensor, ...]]:
-        """`layers`, as the model has them. Where those differ in shape, each is some of one layer's parts."""
+        """The views of each of the model's layers. If those differ in shape, `layers` packs them as one."""
         if not self.spec.shapes:
             return self.layers if self.spec.paged else []
         heads = iter(self.layers[0])
@@ -155,16 +155,16 @@ class Pool:
         return self.data.view(-1).numpy().data
 
     def export(self) -> tuple[dict[str, Any], list[int]]:
-        """What `attach` needs, for any number of borrowers. The descriptors remain this pool's."""
+        """Return the handle and descriptors for `attach`, for any number of borrowers. The pool owns them."""
         if self._handle is None:
             raise ValueError("only an open pool that was allocated with shared=True can be exported")
         layout = _describe(self.spec, self.page_size)
         return {"layout": layout, "pages": self.pages, **self._handle}, list(self._fds)
 
     def close(self) -> None:
-        """Unpins the memory and lets go of it. A view that is still held stays valid, and frees it last.
+        """Unpin and release the memory. It stays valid until the last view goes, here or in a borrower.
 
-        So does a borrower's. On a GPU this waits some seconds for those, as the process may end next.
+        On a GPU this waits some seconds for the borrowers, since the process may end next.
         """
         self.closed, self.pinned = True, False
         self.layers, self.data, self._handle, self._fds = [], None, None, []
@@ -225,7 +225,7 @@ class Pool:
 
 
 def split_parts(spec: KVSpec, page_size: int, data: Tensor) -> list[Tensor]:
-    """Views [layers, pages, heads, page_size, dim] of each part in `data`, a row of bytes per page."""
+    """View each part of `data`, which is [pages, page_bytes], as [layers, pages, heads, page_size, dim]."""
     sizes = [page_size * part.token_bytes for part in spec.parts]
     blocks = data.view(len(data), spec.heads, -1, sum(sizes)).split(sizes, dim=-1)
     return [
@@ -235,7 +235,7 @@ def split_parts(spec: KVSpec, page_size: int, data: Tensor) -> list[Tensor]:
 
 
 def _joined(heads: list[Tensor]) -> Tensor:
-    """One view of evenly spaced heads."""
+    """Join the views of evenly spaced single heads into one view of all of them."""
     first, second = heads[0], heads[min(1, len(heads) - 1)]
     pages, _, tokens, dim = first.stride()
     strides = (pages, second.storage_offset() - first.storage_offset(), tokens, dim)
@@ -257,7 +257,7 @@ def _check_alignment(spec: KVSpec, page_size: int) -> None:
 
 
 def _misfit(view: object, page_shape: tuple[int, ...], dtype: str, first: Tensor) -> str | None:
-    """Why an engine's tensor cannot be adopted beside `first`, if it cannot."""
+    """Say why an engine's tensor cannot be adopted beside `first`, or return None if it can."""
     if not isinstance(view, Tensor):
         return f"is a {type(view).__name__}, not a tensor"
     if view.shape[1:] != page_shape or len(view) != len(first):
@@ -282,7 +282,7 @@ def _describe(spec: KVSpec, page_size: int) -> str:
 
 
 def _indexed(name: torch.device | str) -> torch.device:
-    """Resolves a bare `cuda` now, since each thread has its own current device."""
+    """Resolve a bare `cuda` to an index now, since each thread has its own current device."""
     device = torch.device(name)
     if device.type == "cpu":
         return torch.device("cpu")

@@ -1,4 +1,4 @@
-"""How large the pools are."""
+"""Chooses how many pages the device pool and the host pool get."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from kvtier.runtime.pools import host as memory
 
 log = logging.getLogger(__name__)
 
-_CPU_BYTES = 4 << 30
-_CPU_TOKENS = 1 << 18  # with a tiny model, more would only slow the start
+_CPU_BYTES = 4 << 30  # the most that both pools take by default on a CPU, over all local ranks
+_CPU_TOKENS = 1 << 18  # the largest default pool on a CPU; more would only slow a tiny model's start
 _STAGING_BYTES = 128 << 20
 
 
@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
 
 
 def is_staging(config: CacheConfig) -> bool:
-    """Without a host tier, pages still need a buffer on their way to and from storage."""
+    """Whether there is no host tier, so that the host pool is only a buffer to and from storage."""
     return not config.hicache_ratio and not config.hicache_size
 
 
@@ -37,7 +37,7 @@ def fit(
     local_ranks: int,
     least_pages: int = 1,
 ) -> Sizes:
-    """This rank's sizes. Raises if they do not fit its share of the machine's memory.
+    """Return this rank's pool sizes, or raise if they do not fit its share of the machine's memory.
 
     A device pool on a CPU whose size is not given has at least `least_pages`.
     """
@@ -82,9 +82,8 @@ def fit(
         by_default = config.max_total_tokens is None and config.hicache_ratio == CacheConfig().hicache_ratio
         if by_default and host_pages * page_bytes > available // 2:
             host_pages = max(1, available // 2 // page_bytes)
-            log.warning(
-                "the host pool is cut to %s, half of the memory", format_size(host_pages * page_bytes)
-            )
+            size = format_size(host_pages * page_bytes)
+            log.warning("the host pool is cut to %s, half of the memory", size)
 
     needed = (host_pages + (pages if on_cpu and device_tier and adopted_pages is None else 0)) * page_bytes
     if needed > available:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, as the bytes of some pages of a pool."""
+"""Reads and writes a checkpoint's tensors, which are packed into the bytes of some pages of a pool."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from kvtier.runtime.pools.pool import Pool, split_parts
 
 
 def read(pool: Pool, pages: Sequence[int], position: int) -> list[Tensor]:
+    """Return copies of the states that these pages hold, of the checkpoint after `position` tokens."""
     ids = _needed(pool, pages, position)
     rows = torch.empty(len(ids), pool.page_bytes, dtype=torch.uint8, device=pool.device)
-    for ours, theirs in _pairs(pool, rows):
-        ours.copy_(theirs[ids])
+    for packed, pooled in _pairs(pool, rows):
+        packed.copy_(pooled[ids])
     return _states(pool, rows, position)
 
 
 @torch.inference_mode()  # Tensors that an engine made in this mode can be written only in it.
 def write(pool: Pool, pages: Sequence[int], position: int, states: Sequence[Tensor]) -> None:
+    """Pack the states of the checkpoint after `position` tokens into these pages."""
     ids = _needed(pool, pages, position)
     # The padding is stored too, and must not be what another request left there.
     rows = torch.zeros(len(ids), pool.page_bytes, dtype=torch.uint8, device=pool.device)
@@ -35,11 +37,12 @@ def write(pool: Pool, pages: Sequence[int], position: int, states: Sequence[Tens
                 f"not {state.dtype} {list(state.shape)}"
             )
         target.copy_(state)
-    for ours, theirs in _pairs(pool, rows):
-        theirs[ids] = ours
+    for packed, pooled in _pairs(pool, rows):
+        pooled[ids] = packed
 
 
 def _needed(pool: Pool, pages: Sequence[int], position: int) -> Tensor:
+    """Return the ids of those pages that the checkpoint fills."""
     count = pool.spec.checkpoint_pages(position, pool.page_size)
     if not 0 < count <= len(pages) or not all(0 <= page < pool.pages for page in pages):
         raise Misuse(f"a checkpoint after {position} tokens lies in {count} of the pool's pages")
@@ -47,7 +50,7 @@ def _needed(pool: Pool, pages: Sequence[int], position: int) -> Tensor:
 
 
 def _pairs(pool: Pool, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Views of the rows and of the pool that hold the same bytes, in whatever order an engine keeps them."""
+    """Pair each view of the packed `rows` with the view of the pool that holds the same bytes."""
     if pool.data is not None:
         yield rows, pool.data
         return
@@ -58,6 +61,7 @@ def _pairs(pool: Pool, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _states(pool: Pool, rows: Tensor, position: int) -> list[Tensor]:
+    """View the packed `rows` as the checkpoint's tensors."""
     kept = pool.spec.states
     sizes = [state.padded_bytes(position) for state in kept]
     pieces = rows.view(-1)[: sum(sizes)].split(sizes)

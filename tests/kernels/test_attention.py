@@ -92,7 +92,7 @@ def test_any_dtype(shapes, dtype, kv):
 @BOTH
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_products_that_a_gpu_without_triton_uses(shapes, dtype, monkeypatch):
-    monkeypatch.setattr(attention, "_best_dense", lambda dtype: attention._by_products)
+    monkeypatch.setattr(attention, "_best_dense", lambda dtype: attention._by_matmul)
     monkeypatch.setattr(native, "library", lambda: None)
     Case(shapes, dtype=dtype, kv=torch.bfloat16).check(attention.attend)
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from kvtier.kernels import attention as twins
+from kvtier.kernels import attention as reference
 from support.attention import FP8, VARIANTS, Case
 from support.mutants import plant
 from support.runners import interpreted_attention, nan_pool
@@ -28,7 +28,7 @@ def device(request, monkeypatch):
 
 
 def check(case):
-    case.check(kernels.attend, case.run(twins.attend))
+    case.check(kernels.attend, case.run(reference.attend))
 
 
 @ALL
@@ -67,7 +67,7 @@ def test_a_write_leaves_the_same_bytes(kv, device):
     v = torch.cat([-k, k], dim=1)[:, :3]
     places = torch.tensor([[2, 0, 2, 3, 1], [0, 1, 2, 2, 0]], dtype=torch.int32, device=device)
     results = []
-    for write in twins.write_kv, kernels.write_kv:
+    for write in reference.write_kv, kernels.write_kv:
         layers = nan_pool(4, 3, 2, 3, 34, kv, device)
         write(k, v, *layers[1], *places)
         results.append(torch.stack([pool.view(torch.uint8) for layer in layers for pool in layer]))
@@ -82,7 +82,7 @@ def test_nan_is_neither_written_nor_read_as_a_number(kv, device):
     k, out = torch.ones(1, 1, 16, device=device), torch.zeros(1, 1, 16, device=device)
     kernels.write_kv(k, k * torch.nan, k_pool, v_pool, zero[0], zero[0])
     assert v_pool.float().isnan().all() and k_pool.float().equal(k[None])
-    sequences = twins.Sequences(torch.cat([zero[0], one[0]]), one[0], zero[0], zero[0], 1)
+    sequences = reference.Sequences(torch.cat([zero[0], one[0]]), one[0], zero[0], zero[0], 1)
     kernels.attend(k, k_pool, v_pool, sequences, out)
     assert out.isnan().all()
 
@@ -149,7 +149,7 @@ def test_offsets_beyond_32_bits():
     zero, one, page, bounds = (torch.tensor(x, device="cuda").int() for x in ([0], [1], [2099], [0, 1]))
     out = torch.empty_like(v)
     kernels.write_kv(v, v, *pools, page, zero)
-    kernels.attend(v, *pools, twins.Sequences(bounds, one, zero, page, 1), out)
+    kernels.attend(v, *pools, reference.Sequences(bounds, one, zero, page, 1), out)
     assert torch.equal(pools[1][2099, 0, 0], v[0, 0])
     assert torch.equal(out, v)
 

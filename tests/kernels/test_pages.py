@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvtier.kernels import pages as twins
+from kvtier.kernels import pages as reference
 from kvtier.runtime.pools.pool import Pool, split_parts
 from kvtier.runtime.spec import KVSpec
 from support.layouts import DEVICES, LAYOUTS, SPECS, engine_layers, needs_gpu, randomize, snapshot
@@ -24,7 +24,7 @@ def check_against_twin(spec, page_size, layout, device, pages=(5, 2), slots=(7, 
     """Both directions, on the last part, comparing every bit of both pools."""
     layers, pages, slots = layers or range(spec.layers), torch.tensor(pages), torch.tensor(slots)
     span = slice(layers.start, layers.stop)
-    for scatter, twin in [(False, twins.gather), (True, twins.scatter)]:
+    for scatter, move in [(False, reference.gather), (True, reference.scatter)]:
         results = []
         for use_kernel in (False, True):
             engine = engine_layers(spec, page_size, 9, layout, device)
@@ -37,7 +37,7 @@ def check_against_twin(spec, page_size, layout, device, pages=(5, 2), slots=(7, 
                     pages.to(device), slots.to(device), layers
                 )
             else:
-                twin(views[span], pages.to(device), packed[span], slots)
+                move(views[span], pages.to(device), packed[span], slots)
             results.append(snapshot(engine + host.layers))
         assert torch.equal(*results)
         assert not torch.equal(results[0], before)

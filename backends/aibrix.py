@@ -1,4 +1,4 @@
-"""AIBrix's L1 cache: memory of this process, with AIBrix's allocator and eviction."""
+"""The `aibrix` backend: AIBrix's L1 cache, in this process's memory, with its allocator and eviction."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from aibrix_kvcache.memory.allocator import CoalescingPoolAllocator
 
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, prefix_pattern
 from kvtier.backends.buffers import gather, length_of, scatter
-from kvtier.backends.options import Bytes, Options, check_capacity
+from kvtier.backends.options import BackendOptions, Bytes, check_capacity
 
 
-class AibrixOptions(Options):
+class AibrixOptions(BackendOptions):
     capacity: Bytes
-    """Over all ranks."""
+    """The cache's size in bytes, summed over all ranks."""
     eviction_policy: Literal["S3FIFO", "LRU", "FIFO"] = "LRU"
 
 
 class AibrixStore(Backend):
-    """Each value is a chain of one block, whose hash is its key."""
+    """Stores each value in AIBrix as a chain of one block, whose hash is the value's key."""
 
     clears_across_tenants = True
     is_shared = False
@@ -44,8 +44,8 @@ class AibrixStore(Backend):
         self._block_tokens = spec.block_ntokens
         self._lock = threading.Lock()  # Held for decisions, not for copies.
         self._keys: set[str] = set()  # AIBrix cannot list its keys.
-        self._has_ghosts = parsed.eviction_policy == "S3FIFO"
-        self._ghosts: deque[str] = deque()  # Evicted keys, which S3FIFO would remember for ever.
+        self._has_ghosts = parsed.eviction_policy == "S3FIFO"  # It has a ghost queue of evicted keys.
+        self._ghosts: deque[str] = deque()  # We trim that queue, as AIBrix never does.
         self._cache = L1Cache(parsed.eviction_policy, self._capacity, allocator, spec, on_evict=self._evicted)
 
     def exists(self, keys: Sequence[str]) -> list[bool]:

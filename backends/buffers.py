@@ -9,7 +9,7 @@ import numpy as np
 
 from kvtier.backends.base import Buffers
 
-_LARGE_BYTES = 1 << 16  # From here on a copy lets go of the GIL.
+_LARGE_BYTES = 1 << 16  # A copy of at least this size releases the GIL.
 
 
 def length_of(buffers: Buffers) -> int:
@@ -20,7 +20,7 @@ def length_of(buffers: Buffers) -> int:
 
 
 def by_length(values: Iterable[Buffers]) -> dict[int, list[int]]:
-    """The places of these values, by their lengths."""
+    """Group the indexes of these values by the values' lengths in bytes."""
     groups: dict[int, list[int]] = {}
     for index, buffers in enumerate(values):
         groups.setdefault(length_of(buffers), []).append(index)
@@ -39,6 +39,7 @@ def scatter(value: bytes | memoryview | None, buffers: Buffers) -> bool:
 
 
 def gather(buffers: Buffers, target: memoryview) -> None:
+    """Copy `buffers`, one after another, into `target`."""
     start = 0
     for buffer in buffers:
         _copy(target[start : start + buffer.nbytes], buffer)
@@ -46,7 +47,7 @@ def gather(buffers: Buffers, target: memoryview) -> None:
 
 
 def address_of(buffer: memoryview) -> int:
-    if buffer.readonly or not buffer.nbytes:  # Five times slower.
+    if buffer.readonly or not buffer.nbytes:  # ctypes refuses these, and numpy is five times slower.
         return int(np.frombuffer(buffer, np.uint8).ctypes.data)
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 

@@ -24,8 +24,8 @@ from kvtier.backends.base import Backend, BackendError, Context, Put
 __all__ = ["BackendContract", "Server"]
 
 _PAYLOAD_BYTES = 70_000
-_PATIENCE_S = 60.0
-_UNTOUCHED = 0xA5
+_TIMEOUT_S = 60.0  # how long a test waits for a call to fail, or for a store to recover
+_UNTOUCHED = 0xA5  # fills the pool before a read, so that a stray write shows
 
 
 class Server(Protocol):
@@ -64,7 +64,7 @@ class _Instance:
         return values
 
     def read(self, keys: Sequence[str], version: int = 0) -> list[bool]:
-        """Reads into every other page, in reverse. Fails on wrong bytes, or a change to any other page."""
+        """Read into every other page, in reverse. Fail on wrong bytes, or if another page changed."""
         self.pool[:] = bytes([_UNTOUCHED]) * self.pool.nbytes
         pages = [30 - 2 * index for index in range(len(keys))]
         targets = [(memoryview(bytearray(64)), self.page(page)) for page in pages]
@@ -77,7 +77,7 @@ class _Instance:
         return found
 
     def wait_until_it_works(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _TIMEOUT_S
         while time.monotonic() < deadline:
             keys = self.keys(2, uuid.uuid4().hex)
             with suppress(BackendError):
@@ -92,9 +92,11 @@ def _content(key: str, version: int) -> bytes:
 
 
 class BackendContract:
+    """The tests that every backend must pass. Override `open_store`, and the attributes that apply."""
+
     can_clear = True
     capacity_bytes: int | None = None
-    """What the store under test holds at most, if it has a bound. A few MB keep the test short."""
+    """The most that the store under test holds, if it is bounded. A few MB keep the test short."""
     evicts_by_use = False
     """Whether a full store makes room by dropping what was not used. Its `touch` must then count as a use."""
 
@@ -224,18 +226,15 @@ class BackendContract:
             targets = [(memoryview(bytearray(64)), one.page(2 * thread + index)) for index in range(2)]
             for keys in batches[thread:] + batches[:thread]:
                 assert len(one.store.exists(keys)) == len(one.store.touch(keys)) == len(keys)
-                for present, key, target in zip(
-                    one.store.get_each(keys, targets), keys, targets, strict=True
-                ):
+                found = one.store.get_each(keys, targets)
+                for present, key, target in zip(found, keys, targets, strict=True):
                     is_right = b"".join(target) == contents[key]
                     assert is_right or not present, f"wrong bytes for {key}"
 
         with ThreadPoolExecutor(10) as threads:
             for _ in range(2):  # The second time, every value is there.
-                calls = [threads.submit(write) for _ in range(2)] + [
-                    threads.submit(read, n) for n in range(8)
-                ]
-                for call in calls:
+                writes = [threads.submit(write) for _ in range(2)]
+                for call in writes + [threads.submit(read, thread) for thread in range(8)]:
                     call.result()
         assert all(all(one.read(keys)) for keys in batches)
 
@@ -276,7 +275,7 @@ class BackendContract:
             if one.store.evicted_values >= 4:
                 break
         assert one.store.exists(old + renewed + put + touched) == [True] * 4 + [False] * 4
-        assert 3600 <= (one.store.eviction_age_s or 0) < 3600 + 10 * _PATIENCE_S
+        assert 3600 <= (one.store.eviction_age_s or 0) < 3600 + 10 * _TIMEOUT_S
 
     def test_notes_are_replaced_and_cleared_with_their_model(self, one: _Instance) -> None:
         ours, theirs = one.prefix + "name", one.prefix[:-1] + "0/name"
@@ -299,7 +298,7 @@ class BackendContract:
         assert [value.key for value in listed] == ours
         for _, size_bytes, used_s in listed:
             assert _PAYLOAD_BYTES < size_bytes < 2 * _PAYLOAD_BYTES
-            assert used_s is None or abs(used_s - time.time()) < 10 * _PATIENCE_S
+            assert used_s is None or abs(used_s - time.time()) < 10 * _TIMEOUT_S
 
     def let_uses_count(self, store: Backend) -> None:
         """Override this if the store's clock is coarse, or if uses reach it late."""
@@ -322,7 +321,7 @@ class BackendContract:
             try:
                 for call in calls:
                     with pytest.raises(BackendError):
-                        thread.submit(call).result(_PATIENCE_S)
+                        thread.submit(call).result(_TIMEOUT_S)
             finally:
                 heal()
         one.wait_until_it_works()

@@ -10,13 +10,13 @@ import eic
 
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
 from kvtier.backends.buffers import address_of, gather, length_of, scatter
-from kvtier.backends.options import Options
+from kvtier.backends.options import BackendOptions
 
 _KEYS_PER_CALL = 1024
 _LENGTH_BYTES = 8  # The client does not say how much it read, so a value starts with its length.
 
 
-class EicOptions(Options):
+class EicOptions(BackendOptions):
     remote_url: str
     eic_instance_id: str
     eic_namespace: str = ""
@@ -27,6 +27,8 @@ class EicOptions(Options):
 
 
 class EicStore(Backend):
+    """Stores values in EIC, each behind a field that holds its length."""
+
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         self._options = parsed = EicOptions.parse(options)
         settings = eic.InitOption()
@@ -35,9 +37,8 @@ class EicStore(Backend):
         settings.transport_type = eic.TransportType(parsed.eic_trans_type)
         settings.flag_file = parsed.eic_flag_file
         self._client = eic.Client()
-        if code := self._client.init(
-            parsed.eic_instance_id, parsed.remote_url.removeprefix("eic://"), settings
-        ):
+        address = parsed.remote_url.removeprefix("eic://")
+        if code := self._client.init(parsed.eic_instance_id, address, settings):
             raise BackendError(
                 f"its client failed to start, with code {code}; check 'remote_url' and 'eic_instance_id'"
             )
@@ -46,26 +47,18 @@ class EicStore(Backend):
         found = []
         for start in range(0, len(keys), _KEYS_PER_CALL):
             some = keys[start : start + _KEYS_PER_CALL]
-            found += _successes(
-                len(some), *self._client.mexist(_strings(some), self._scoped(eic.ExistOption()))
-            )
+            status, outcome = self._client.mexist(_strings(some), self._scoped(eic.ExistOption()))
+            found += _successes(len(some), status, outcome)
         return found
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         if not keys:
             return []
         areas = [memoryview(bytearray(_LENGTH_BYTES + length_of(buffers))) for buffers in targets]
-        status, _, outcome = self._client.mget(
-            _strings(keys), self._scoped(eic.GetOption()), _io_buffers(areas)
-        )
-        return [
-            found
-            and area[:_LENGTH_BYTES] == _length_field(buffers)
-            and scatter(area[_LENGTH_BYTES:], buffers)
-            for found, area, buffers in zip(
-                _successes(len(keys), status, outcome), areas, targets, strict=True
-            )
-        ]
+        settings = self._scoped(eic.GetOption())
+        status, _, outcome = self._client.mget(_strings(keys), settings, _io_buffers(areas))
+        reads = zip(_successes(len(keys), status, outcome), areas, targets, strict=True)
+        return [found and _unpack(area, buffers) for found, area, buffers in reads]
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
         present = self.exists([value.key for value in values])
@@ -96,12 +89,16 @@ class EicStore(Backend):
 
 
 def _successes(count: int, status: Any, outcome: Any) -> list[bool]:
-    """The keys' codes count only if the call as a whole got through, or all say that the key is missing."""
+    """Return each key's success. Raise if the call failed as a whole, unless all keys were just missing."""
     known, codes = eic.StatusCode, list(outcome.status_codes)
     got_through = status in (known.SUCCESS, known.PARTIAL_FAILED)
     if len(codes) != count or not (got_through or all(code == known.KEY_NOT_EXIST for code in codes)):
         raise BackendError(f"EIC answered {status}")
     return [code == known.SUCCESS for code in codes]
+
+
+def _unpack(area: memoryview, buffers: Buffers) -> bool:
+    return area[:_LENGTH_BYTES] == _length_field(buffers) and scatter(area[_LENGTH_BYTES:], buffers)
 
 
 def _length_field(buffers: Buffers) -> memoryview:

@@ -22,7 +22,7 @@ from kvtier.backends.slots.files import SlotFiles
 from kvtier.backends.spares import Spares
 
 _WHOLE = (0, 1 << 62)  # The POSIX plug-in pins nothing, so all of memory or of a file is registered at once.
-_EAGER_POLLS = 64  # Each poll also submits more of a batch.
+_EAGER_POLLS = 64  # Polls before the first sleep. Each poll also submits more of a batch.
 
 
 class NixlOptions(FileOptions):
@@ -30,7 +30,7 @@ class NixlOptions(FileOptions):
 
 
 class _Agent:
-    """For one thread at a time."""
+    """A NIXL agent with the POSIX plug-in. Only one thread at a time may use it."""
 
     def __init__(self, use_uring: bool) -> None:
         config = nixl_agent_config(enable_prog_thread=False, backends=[])
@@ -45,6 +45,7 @@ class _Agent:
         self._registered: set[int] = set()  # NIXL keeps only a descriptor's number, so that may be reused.
 
     def move(self, transfers: Sequence[Transfer], read: bool) -> bool:
+        """Read or write a batch, and return whether all of it succeeded."""
         agent, memory, files = self._agent, [], []
         for fd, offset, buffers in transfers:
             if fd not in self._registered:
@@ -65,7 +66,7 @@ class _Agent:
                 if (polls := polls + 1) > _EAGER_POLLS:
                     time.sleep(0.0001)
                 state = agent.check_xfer_state(handle)
-        except Exception:  # As above. The caller repeats the batch, and learns the cause.
+        except Exception:  # The caller repeats the batch without NIXL, and so learns the cause.
             return False
         finally:
             agent.release_xfer_handle(handle)
@@ -73,6 +74,8 @@ class _Agent:
 
 
 class NixlStore(FileStore):
+    """A `file` store whose slots are read and written through NIXL."""
+
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = NixlOptions.parse(options)
         self._agents = Spares(lambda: _Agent(parsed.use_uring))

@@ -26,13 +26,14 @@ BytesOrZero = Annotated[int, Field(lt=1 << 53), BeforeValidator(parse_size)]
 Seconds = Annotated[float, Field(gt=0, le=3600)]
 
 
-class Options(BaseModel):
-    """One backend's options, as fields. Any other option is refused."""
+class BackendOptions(BaseModel):
+    """The base class of a backend's options. Each is a field, and any other option is refused."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
+        """Validate the options, or raise a `BackendError` that names the first bad one, but not its value."""
         try:
             return cls.model_validate({str(name).replace("-", "_"): value for name, value in options.items()})
         except ValidationError as error:
@@ -64,7 +65,7 @@ def without_credentials(text: str) -> str:
 
 
 def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:
-    """A client's error in one line, without `secrets` or the credentials of any URL."""
+    """Put a client's error in one line, without `secrets` or the credentials of any URL."""
     text = str(error)
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")

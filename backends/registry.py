@@ -47,7 +47,7 @@ def open_backend(name: str, options: Mapping[str, Any], context: Context) -> Bac
 
 
 def _find_class(name: str, options: dict[str, Any]) -> type[Backend]:
-    """Takes the options that name the class out of `options`."""
+    """Import the backend's class. For `dynamic`, this removes the options that name it from `options`."""
     if name in _BUILT_IN:
         class_name, remedy = _BUILT_IN[name]
         found = _load(f"kvtier.backends.{name}", class_name, remedy)
@@ -78,6 +78,7 @@ def _take_text(options: dict[str, Any], field: str) -> str:
 
 
 def _texts(value: object) -> Iterator[str]:
+    """Yield every string in the options that is long enough to be a secret."""
     if isinstance(value, str) and len(value) > 3:
         yield value
     elif isinstance(value, Mapping | list):

@@ -1,4 +1,4 @@
-"""Things that one call at a time may use, such as a staging buffer."""
+"""A pool of objects that only one call at a time may use, such as staging buffers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Spares(Generic[T]):
-    """Makes one more whenever all are in use, so there are at most as many as calling threads."""
+    """Lends out objects, and makes one more when all are in use. There is at most one for each thread."""
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make

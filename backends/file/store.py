@@ -21,7 +21,7 @@ from kvtier.backends.file.index import INDEX_NAME, Index
 from kvtier.backends.file.locks import held, is_writing, writer_number
 from kvtier.backends.file.rows import page_ids, slot_cost, slots_budget
 from kvtier.backends.file.transaction import Reservation, Transaction
-from kvtier.backends.options import Bytes, Folder, Options, check_capacity
+from kvtier.backends.options import BackendOptions, Bytes, Folder, check_capacity
 from kvtier.backends.slots.files import SlotFiles
 from kvtier.backends.slots.folder import claim_folder, default_path
 from kvtier.backends.slots.pages import Chain
@@ -48,7 +48,7 @@ _TRANSIENT_ERRORS = {
 _INDEX_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)  # SQLite's message may quote damaged text.
 
 
-class FileOptions(Options):
+class FileOptions(BackendOptions):
     """The options of the `file` backend, and of a `local` store."""
 
     path: Folder | None = None

@@ -21,18 +21,23 @@ from kvtier.backends.base import BackendError, Stored, prefix_pattern
 from kvtier.backends.slots.files import new_stamp, slot_bytes
 from kvtier.backends.slots.pages import Page, page_of
 from kvtier.backends.slots.uses import RecentUses, Use
-from kvtier.backends.valkey.connection import Server
+from kvtier.backends.valkey.connection import ValkeyServer
 
 _RESERVATION_S = 120  # After this a writer counts as dead, and its slots are taken back.
-_PAGES_PER_RUN = 256
-_FULL = 0.9  # Whole pages are evicted, which leaves some slots free.
+_PAGES_PER_RUN = 256  # The most pages in one run of the script, which blocks the server.
+_FULL = 0.9  # The share of slots from which the store counts as full. Evicting whole pages frees extras.
 _SCRIPT = Path(__file__).with_suffix(".lua").read_bytes()
 _SCRIPT_SHA1 = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
 
 class SharedIndex:
-    def __init__(self, server: Server, name: str, capacity_bytes: int) -> None:
-        memory = server.facts("memory")
+    """Maps keys to slots for all machines that share the store. Each change is one atomic script run.
+
+    A put reserves slots under a new stamp, writes them, and then confirms or abandons that stamp.
+    """
+
+    def __init__(self, server: ValkeyServer, name: str, capacity_bytes: int) -> None:
+        memory = server.info("memory")
         if memory.get("maxmemory") and (policy := memory["maxmemory_policy"]).startswith("allkeys"):
             raise BackendError(
                 f"{server.location} may evict parts of the index, which loses their slots for good: "
@@ -56,10 +61,11 @@ class SharedIndex:
         self._uses.add(map(page_of, compress(keys, found)), credit_s)
         return found
 
-    def ends_of(self, chain: Sequence[str], recent: int) -> list[str]:
-        """The keys that keep a chain whole, as a page stays for as long as the next one does.
+    def keys_to_protect(self, chain: Sequence[str], recent: int) -> list[str]:
+        """Return the few keys of a chain that must be spared from eviction to keep all of it.
 
-        Those are its `recent` last ones, where puts in flight leave gaps, and the end of its stored head.
+        A page stays for as long as the next one does. So these are the last `recent` keys, among which puts
+        in flight leave gaps, and the last key of the stored prefix before them.
         """
         head = max(0, len(chain) - recent)
         kept = list(chain[head:])
@@ -68,7 +74,7 @@ class SharedIndex:
         return [*kept, chain[head - 1]] if head else kept
 
     def find(self, keys: Sequence[str], length: int) -> dict[str, tuple[int, int]]:
-        """The slot number and stamp of each value of this length in these keys' pages. Counts as a use."""
+        """Return (slot number, stamp) by key for these keys' values of this length. This counts as a use."""
         names = list(set(map(page_of, keys)))
         with self._server.connection() as connection:
             connection.send_command("HMGET", f"{self._root}pages:{length}", *names)
@@ -77,7 +83,7 @@ class SharedIndex:
         return _records(zip(names, rows, strict=True))
 
     def reserve(self, pages: Sequence[Page], length: int, kept: Iterable[str] = ()) -> tuple[int, list[int]]:
-        """A new stamp, and slots for as many of the pages' values as fit beside the keys in `kept`."""
+        """Return a new stamp, and slots for as many of the pages' values as fit without evicting `kept`."""
         stamp, limit = new_stamp(), self._capacity_bytes // slot_bytes(length)
         count = sum([len(page.values) for page in pages])
         spared = {name for page in pages for name in (page.name, page.parent) if name}
@@ -107,7 +113,7 @@ class SharedIndex:
     def confirm(
         self, stamp: int, pages: Sequence[Page], credit_s: float = 0.0, limit: int | None = None
     ) -> set[str]:
-        """Publish a put's slots. Returns its keys, less those that were cleared or given up meanwhile.
+        """Publish a put's slots. Return its keys, less those that were cleared or given up meanwhile.
 
         `limit` is the most values that their tenant may have.
         """
@@ -119,6 +125,7 @@ class SharedIndex:
         return {key for key, digit in zip(keys, digits, strict=False) if digit == "1"}
 
     def abandon(self, stamp: int) -> None:
+        """Free the slots that were reserved under this stamp."""
         self._run("abandon", stamp)
 
     def drop(self, keys: Iterable[str]) -> None:
@@ -157,14 +164,12 @@ class SharedIndex:
         return note
 
     def _scan(self) -> Iterator[tuple[int, list[tuple[str, bytes]]]]:
-        """Every page's name and row, a few of one length at a time."""
+        """Yield every page's name and row, in batches that each have one value length."""
         for length in self._filled():
-            cursor = None
+            cursor, table = None, f"{self._root}pages:{length}"
             while cursor != 0:
                 with self._server.errors():
-                    cursor, rows = self._server.client.hscan(
-                        f"{self._root}pages:{length}", cursor or 0, count=_PAGES_PER_RUN
-                    )
+                    cursor, rows = self._server.client.hscan(table, cursor or 0, count=_PAGES_PER_RUN)
                 yield length, [(name.decode(), row) for name, row in rows.items()]
 
     def tenants_bytes(self) -> dict[str, int]:
@@ -181,13 +186,14 @@ class SharedIndex:
         self._uses.close()
 
     def _note_uses(self, uses: Mapping[str, Use]) -> None:
-        """A few at a time, as a script holds up the server."""
+        """Send the uses to the index, a few at a time, since a script blocks the server."""
         names = list(uses)
         for start in range(0, len(names), _PAGES_PER_RUN):
             some = names[start : start + _PAGES_PER_RUN]
             self._run("use", some, [uses[name].credit_ns // 1000 for name in some])
 
     def _filled(self) -> dict[int, int]:
+        """Return the number of slots in use for each value length."""
         counts = [int(number) for number in self._run("filled")]
         return dict(zip(counts[::2], counts[1::2], strict=True))
 
@@ -211,6 +217,7 @@ def _bytes_by_tenant(owned: Iterable[tuple[bytes, list[Any]]]) -> dict[str, int]
 
 
 def _records(rows: Iterable[tuple[str, bytes | None]]) -> dict[str, tuple[int, int]]:
+    """Unpack the rows of pages into (slot number, stamp) by key."""
     # Lua packs an empty table as a list.
     return {
         name + ending: slot

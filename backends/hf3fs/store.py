@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, Any
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored, tenant_of
 from kvtier.backends.buffers import by_length
 from kvtier.backends.hf3fs.index import SharedIndex
-from kvtier.backends.options import Bytes, Folder, Options, Seconds, check_capacity
+from kvtier.backends.options import BackendOptions, Bytes, Folder, Seconds, check_capacity
 from kvtier.backends.slots.batched import BatchedSlotFiles
 from kvtier.backends.slots.files import Slot, SlotFiles, slot_bytes
 from kvtier.backends.slots.folder import claim_folder
 from kvtier.backends.slots.pages import Chain
-from kvtier.backends.valkey.connection import Server
+from kvtier.backends.valkey.connection import ValkeyServer
 
 if TYPE_CHECKING:
     from kvtier.backends.hf3fs.usrbio import Usrbio
 
-_BATCHES_IN_FLIGHT = 8
+_BATCHES_IN_FLIGHT = 8  # How many earlier puts of a chain may be unfinished when the next begins.
 
 
-class Hf3fsOptions(Options):
+class Hf3fsOptions(BackendOptions):
     path: Folder
     url: str
     capacity: Bytes
@@ -36,6 +36,8 @@ class Hf3fsOptions(Options):
 
 
 class Hf3fsStore(Backend):
+    """Stores values in slot files on a shared mount, and finds them through a `SharedIndex`."""
+
     wants_ancestors = takes_credit = clears_across_tenants = True
     batch_bytes = 32 << 20  # Each call waits for the index, and opens its files on the mount anew.
 
@@ -43,7 +45,7 @@ class Hf3fsStore(Backend):
         self._options = parsed = Hf3fsOptions.parse(options)
         check_capacity(parsed.capacity, parsed.capacity, context, slot_bytes)
         self._ranks = context.ranks
-        self._server = Server(parsed.url, parsed.timeout_s)
+        self._server = ValkeyServer(parsed.url, parsed.timeout_s)
         with self._errors("; check the option 'path'"):
             parsed.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder = claim_folder(parsed.path, "hf3fs")
@@ -81,7 +83,7 @@ class Hf3fsStore(Backend):
         return [value.key in stored for value in values]
 
     def clear(self, prefix: str) -> None:
-        """A tenant's clear also overwrites all free slots, which include those it lost earlier."""
+        """Remove the keys. A tenant's clear also zeroes all free slots, where its evicted values may lie."""
         self._index.clear(prefix)
         if prefix and prefix == tenant_of(prefix):
             for length, stamp, numbers in self._index.reserve_free(self.batch_bytes):
@@ -118,11 +120,11 @@ class Hf3fsStore(Backend):
             self._usrbio.close()
 
     def _put(self, values: Sequence[Put], ancestors: Sequence[str], length: int) -> set[str]:
-        """A key that is there already keeps its slot, and the one written here is freed again."""
+        """Store values of one length, and return the stored keys. A key that exists keeps its old slot."""
         chain = Chain(values, ancestors)
         # Only a chain that nearly fills the store would evict its own pages.
         is_long = 2 * self._ranks * len(ancestors) * length > self._options.capacity
-        kept = self._index.ends_of(ancestors, _BATCHES_IN_FLIGHT * len(values)) if is_long else []
+        kept = self._index.keys_to_protect(ancestors, _BATCHES_IN_FLIGHT * len(values)) if is_long else []
         stamp, numbers = self._index.reserve(chain.pages, length, kept)
         slots = [(length, number, stamp) for number in numbers]
         buffers = [value.buffers for page in chain.pages for value in page.values.values()]
@@ -140,9 +142,10 @@ class Hf3fsStore(Backend):
                 raise
 
     def _open_files(self, access: int) -> SlotFiles:
-        """For one call. A network mount shows a machine's writes to those who open after it has closed.
+        """Open the files for one call only.
 
-        On 3FS, a file that is open for writing costs a session with the metadata service.
+        A network mount shows a machine's writes only to those who open the file after the writer has closed
+        it. And on 3FS, a file that is open for writing costs a session with the metadata service.
         """
         if self._usrbio:
             return BatchedSlotFiles(self._folder, self._usrbio.move, access)
@@ -157,7 +160,7 @@ class Hf3fsStore(Backend):
 
 
 def _index_name(folder: Path) -> str:
-    """The folder names its index, so that machines may mount it at different paths."""
+    """Return the index's name, which the folder holds so that machines may mount it at different paths."""
     link = folder / "index-name"
     with suppress(FileExistsError):  # A link gets its name and its content in one step.
         link.symlink_to(hashlib.sha256(os.fsencode(folder)).hexdigest()[:16])

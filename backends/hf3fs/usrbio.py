@@ -16,7 +16,7 @@ from kvtier.backends.buffers import gather, length_of, scatter
 from kvtier.backends.slots.batched import Transfer
 from kvtier.backends.spares import Spares
 
-_ENTRIES = 64
+_ENTRIES = 64  # The most transfers in a ring at once.
 _AREA_BYTES = 32 << 20
 
 
@@ -41,6 +41,8 @@ class _Channel:
 
 
 class Usrbio:
+    """Reads and writes batches of slots on a 3FS mount, with one channel for each calling thread."""
+
     def __init__(self, mount: str, timeout_s: float) -> None:
         self._timeout = timedelta(seconds=timeout_s)
         self._mount = mount
@@ -48,7 +50,7 @@ class Usrbio:
 
     @staticmethod
     def mount_of(folder: Path) -> str | None:
-        """None if `folder` is not on 3FS."""
+        """Return the 3FS mount point above `folder`, or None if it is not on 3FS."""
         return io.extract_mount_point(str(folder)) or None
 
     def move(self, transfers: Sequence[Transfer], read: bool) -> bool:
@@ -84,6 +86,5 @@ class Usrbio:
             raise BackendError(f"3FS did not answer within {self._timeout.total_seconds():g} s")
         if sum(each.result for each in done) != end:  # A result is a count of bytes, or minus an errno.
             return False
-        return not read or all(
-            map(scatter, (channel.area[span] for span in spans), (each[2] for each in transfers))
-        )
+        targets = zip(spans, transfers, strict=True)
+        return not read or all(scatter(channel.area[span], buffers) for span, (_, _, buffers) in targets)

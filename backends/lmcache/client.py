@@ -1,4 +1,4 @@
-"""LMCache's storage manager, as bytes by key. Its API is internal, so the extra pins its version."""
+"""Adapts LMCache's storage manager to bytes by key. Its API is internal, so the extra pins its version."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def open_manager(memory_bytes: int, folder: Path | None) -> Any:
 
 
 def object_key(key: str) -> Any:
-    """The key up to its model becomes LMCache's model name, and the rest its chunk hash.
+    """Convert a key to LMCache's: the part up to the model is its model name, and the rest its chunk hash.
 
     A file's name has that hash in hex, so a tenant's key would be too long with its model in there.
     """
@@ -60,7 +60,7 @@ def key_of_file(name: str) -> str | None:
 
 
 def key_of_unfinished_file(name: str) -> str | None:
-    """The key of a file that is being written, or whose writer was killed."""
+    """Return the key of a file that is being written, or whose writer was killed."""
     stem = name.removesuffix(_UNFINISHED_SUFFIX)
     return None if stem == name else key_of_file(stem + _FILE_SUFFIX)
 
@@ -74,9 +74,9 @@ def memory_of(stored: Any) -> memoryview:
 
 
 class Reader:
-    """Reads with a time-out.
+    """Reads objects from LMCache, with a time-out.
 
-    LMCache cannot call a read off. When one ends late, its objects stay locked in memory until they are
+    LMCache cannot cancel a read. When one ends late, its objects stay locked in memory until they are
     released, so its handle is kept for that.
     """
 
@@ -87,7 +87,7 @@ class Reader:
 
     @contextmanager
     def fetched(self, keys: Sequence[Any], length: int) -> Iterator[dict[Any, Any]]:
-        """The objects that any tier has, by their keys, locked in memory."""
+        """Yield, by key, the objects that any tier has. They stay locked in memory until the exit."""
         manager, overdue = self._manager, self.release_overdue()
         if overdue >= _MOST_OVERDUE_READS:
             raise BackendError(f"LMCache has not ended {overdue} earlier reads")

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _ABANDONED_S = 600  # After this long, the writer of an unfinished file counts as dead.
 _SWEEP_AFTER = 1 / 16  # The share of the capacity that this process writes between two sweeps.
-_SWEEP_TO = 7 / 8
+_SWEEP_TO = 7 / 8  # The share of the capacity down to which a sweep evicts.
 
 
 class Files:
@@ -27,7 +27,7 @@ class Files:
     """
 
     def __init__(self, folder: Path, capacity_bytes: int | None) -> None:
-        """The default capacity is half the room that it has on its disk, and at least what it holds."""
+        """The default capacity is `max(used, (used + free on its disk) / 2)` bytes, at the first sweep."""
         self.folder, self.capacity_bytes = folder, capacity_bytes
         self._written_bytes = 0
         self._is_closed = False

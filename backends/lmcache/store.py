@@ -13,24 +13,26 @@ from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, p
 from kvtier.backends.buffers import by_length, gather, length_of, scatter
 from kvtier.backends.lmcache import client
 from kvtier.backends.lmcache.files import Files
-from kvtier.backends.options import Bytes, Folder, Options, Seconds, check_capacity
+from kvtier.backends.options import BackendOptions, Bytes, Folder, Seconds, check_capacity
 from kvtier.backends.slots.folder import claim_folder
 
-_FULLEST = 0.75  # The rest of the memory takes reads from the files.
+_FULLEST = 0.75  # The share of the memory that writes may fill. The rest takes reads from the files.
 _ALIGNMENT = 4096
-_EVICT_BYTES = 64 << 20  # Each call to evict has a fixed cost.
+_EVICT_BYTES = 64 << 20  # How much one eviction aims to free, since each has a fixed cost.
 
 
-class LMCacheOptions(Options):
+class LMCacheOptions(BackendOptions):
     capacity: Bytes
-    """Of the memory tier, over all ranks."""
+    """The size of the memory tier in bytes, summed over all ranks."""
     path: Folder | None = None
     file_capacity: Bytes | None = None
-    """Of the files under `path`, over all processes that share them."""
+    """The most bytes of files under `path`, for all processes that share them."""
     timeout_s: Seconds = 5.0
 
 
 class LMCacheStore(Backend):
+    """Stores values in LMCache. It evicts from the memory tier itself, least recently used first."""
+
     clears_across_tenants = True
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
@@ -97,7 +99,7 @@ class LMCacheStore(Backend):
             if not self._files or time.monotonic() > deadline:
                 break
             time.sleep(0.001)
-        stored = self.touch(keys)  # Or the head, which was written first, would be evicted first.
+        stored = self.touch(keys)  # Otherwise the chain's head, written first, would be evicted first.
         if self._files:
             self._files.count_write(sum(length_of(value.buffers) for value in lacking))
         return stored

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from kvtier.backends.base import BackendError
-from kvtier.backends.options import BytesOrZero, Options, Seconds
+from kvtier.backends.options import BackendOptions, BytesOrZero, Seconds
 
 _FILE_VARIABLES = ("MOONCAKE_CONFIG_PATH", "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH")
 _VARIABLES = {
@@ -27,7 +27,7 @@ _VARIABLES = {
 }
 
 
-class MooncakeOptions(Options):
+class MooncakeOptions(BackendOptions):
     master_server_address: str
     local_hostname: str = "localhost"
     metadata_server: str = "P2PHANDSHAKE"
@@ -37,7 +37,7 @@ class MooncakeOptions(Options):
     """The memory that this instance lends to the store, over all its ranks. It may be 0."""
     local_buffer_size: BytesOrZero = 16 << 20
     replica_num: Annotated[int, Field(ge=1, le=16)] = 1
-    """How many segments get a copy of each record, as far as there are so many with room."""
+    """How many segments get a copy of each record, if so many have room."""
     master_metrics_port: Annotated[int, Field(ge=1, le=65535)] = 9003
     check_server: bool = False
     """Wait at the start until the store has a segment, for at most `start_timeout_s`."""
@@ -53,7 +53,7 @@ def read_options(inline: Mapping[str, Any]) -> MooncakeOptions:
 
 
 def _read_file(path: str) -> dict[str, Any]:
-    """Other programs read the same file, so fields that mean nothing here are passed over."""
+    """Read Mooncake's JSON file. Other programs read it too, so unknown fields are ignored."""
     try:
         fields = json.loads(Path(os.path.expanduser(path)).read_bytes())
     except OSError as error:

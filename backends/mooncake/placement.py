@@ -17,8 +17,8 @@ from typing import NamedTuple
 log = logging.getLogger(__name__)
 
 _TIMEOUT_S = 1.0  # A put waits for the list, and must not come to count as hung.
-_REUSE_S = 5.0
-_RETRY_S = 10.0
+_REUSE_S = 5.0  # How long a list of segments is cached.
+_RETRY_S = 10.0  # How long after a failure the master is asked again.
 _MOST_PREFERRED = 16  # The master tries them in turn for each record, and then chooses at random.
 
 
@@ -26,9 +26,9 @@ class Segment(NamedTuple):
     """The memory that one client lends."""
 
     name: str
-    """What a put calls it."""
+    """The name by which a put prefers this segment."""
     endpoint: str
-    """What the description of a stored value calls it."""
+    """The address by which a stored value's descriptor refers to this segment."""
     used_share: float
 
 
@@ -42,7 +42,7 @@ class SegmentList:
         self._is_failing = False
 
     def get(self, fresh: bool = False) -> list[Segment]:
-        """The segments in the order of their names, as the master last listed them. None if it never has."""
+        """Return the segments that the master last listed, sorted by name. Empty if it never has."""
         if time.monotonic() >= self._expires_s or (fresh and not self._is_failing):
             try:
                 self._segments, self._is_failing = self.fetch(), False
@@ -79,7 +79,7 @@ class SegmentList:
 
 
 def marker_of(first_key: str) -> str:
-    """The key of a chain's marker, from that of any record of its first page.
+    """Return the key of a chain's marker, given the key of any record of its first page.
 
     A marker is one byte, and matters only for where it lies. Mooncake keeps the first put of a key, so all
     ranks, threads and instances that begin a chain at the same time agree on its place.
@@ -88,12 +88,12 @@ def marker_of(first_key: str) -> str:
 
 
 def emptiest_first(segments: Sequence[Segment]) -> list[str]:
-    """The names of the segments to prefer for a new chain."""
+    """Return the names of the segments to prefer for a new chain."""
     return _names(sorted(segments, key=lambda segment: segment.used_share))
 
 
 def holders_first(segments: Sequence[Segment], endpoints: Sequence[str]) -> list[str]:
-    """The names of the segments to prefer for a chain that begins at `endpoints`. None if those are unknown.
+    """Return the segment names to prefer for a chain that begins at `endpoints`; empty if those are unknown.
 
     The other segments follow in an order that is the same for every writer, so that a chain that overflows
     its segment goes on in one other.
@@ -106,5 +106,5 @@ def holders_first(segments: Sequence[Segment], endpoints: Sequence[str]) -> list
 
 
 def _names(segments: Sequence[Segment]) -> list[str]:
-    """A client that lends much memory has several segments of one name."""
+    """Return the leading distinct names. A client that lends much memory has several segments of one name."""
     return list(dict.fromkeys(segment.name for segment in segments))[:_MOST_PREFERRED]

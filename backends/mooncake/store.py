@@ -24,12 +24,14 @@ from kvtier.backends.spares import Spares
 
 _RPC_FAILURES = range(-999, -899)
 _TRANSFER_FAILURE = -800
-_SICK_LENDER = "a client that lends a segment does not answer, or has a wrong 'local_hostname'"
-_GIVES_UP_S = 59.0  # At 60 s the client stops waiting for a transfer, but does not call it off.
+_LENDER_DOWN = "a client that lends a segment does not answer, or has a wrong 'local_hostname'"
+_GIVES_UP_S = 59.0  # At 60 s the client stops waiting for a transfer, but does not cancel it.
 _MARKER_WAIT_S = 0.5  # How long another writer gets to finish its put of a chain's marker.
 
 
 class MooncakeStore(Backend):
+    """Stores values in Mooncake, and keeps the records of one chain together on few segments."""
+
     wants_ancestors = clears_across_tenants = True
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
@@ -40,9 +42,7 @@ class MooncakeStore(Backend):
         self._context = context
         # Over TCP, the client lets anyone on the network read and write all the memory that is registered.
         self._pool = context.pool if _never_uses_tcp(parsed) else None
-        self._pool_addresses = range(0)
-        if self._pool is not None:
-            self._pool_addresses = range(address_of(self._pool), address_of(self._pool) + self._pool.nbytes)
+        self._pool_start = 0 if self._pool is None else address_of(self._pool)
         self._client: Any = None
         self._changed = threading.Condition()
         self._calls, self._is_closing = 0, False
@@ -58,7 +58,7 @@ class MooncakeStore(Backend):
                 raise
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        """The master renews each value's lease, and evicts the oldest leases first. So this is a touch."""
+        """Also counts as a use: the master renews each value's lease, and evicts the oldest leases first."""
         if not keys:
             return []
         with self._call():
@@ -73,7 +73,7 @@ class MooncakeStore(Backend):
                 # A short value fails so too. A whole one is no miss: it exists, so it would count as damage.
                 failed = codes.index(_TRANSFER_FAILURE)
                 if self._client.get_size(keys[failed]) == length_of(targets[failed]):
-                    raise BackendError(_SICK_LENDER)
+                    raise BackendError(_LENDER_DOWN)
             found = [code == length_of(buffers) for code, buffers in zip(codes, targets, strict=True)]
             for index, buffers, staging in staged:
                 if found[index]:
@@ -112,11 +112,11 @@ class MooncakeStore(Backend):
             keys = [value.key for value in values]
             codes = self._client.batch_put_from_multi_buffers(keys, addresses, sizes, config)
         if _TRANSFER_FAILURE in codes:
-            raise BackendError(_SICK_LENDER)
+            raise BackendError(_LENDER_DOWN)
         return [code == 0 for code in self._checked(codes)]
 
     def _place(self, first_key: str) -> list[str]:
-        """The names of the segments to prefer for the chain that begins with this record, the best first."""
+        """Return the segment names to prefer for the chain that begins with this record, the best first."""
         if not self._segments.get():
             return [self._client.get_hostname()]  # The master passes over a name that lends nothing.
         # Reads do not renew a marker, so it may be evicted long before the chain's first record.
@@ -133,7 +133,7 @@ class MooncakeStore(Backend):
         return holders_first(segments, endpoints) or emptiest_first(segments)
 
     def _endpoints_of(self, keys: list[str]) -> list[str]:
-        """Where the first of these values that exists lies. The client logs an error for a missing one."""
+        """Return where the first of these values that exists lies. Looking up a missing one is logged."""
         codes = self._checked(self._client.batch_is_exist(keys))
         if 1 not in codes:
             return []
@@ -170,9 +170,10 @@ class MooncakeStore(Backend):
 
     @contextmanager
     def _call(self) -> Iterator[None]:
-        """A transfer that the client gave up on could still fill a page that has since been reused.
+        """Wrap one use of the client, and replace the client after a transfer that it gave up on.
 
-        Only closing the client ends it. So such a call lasts until that is done, and the next opens another.
+        Such a transfer could still fill a page that has since been reused, and only closing the client ends
+        it. So that call returns only once the client is closed, and the next call opens a new one.
         """
         with self._changed:
             if self._is_closing:
@@ -199,7 +200,7 @@ class MooncakeStore(Backend):
     def _registered(
         self, values: Sequence[Buffers]
     ) -> Iterator[tuple[list[list[int]], list[list[int]], list[tuple[int, Buffers, memoryview]]]]:
-        """Each value's addresses and sizes in registered memory, and the copies that the caller must make.
+        """Yield each value's addresses and sizes in registered memory, and the copies for the caller to make.
 
         Each run of buffers outside the registered pool gets one piece of staging memory, and so one transfer.
         Those come as (the value's index, the buffers, the staging memory).
@@ -228,13 +229,11 @@ class MooncakeStore(Backend):
             yield addresses, sizes, staged
 
     def _is_in_pool(self, buffer: memoryview) -> bool:
-        return self._pool is not None and address_of(buffer) in self._pool_addresses
+        return self._pool is not None and 0 <= address_of(buffer) - self._pool_start < self._pool.nbytes
 
     def _register(self, memory: memoryview) -> memoryview:
         if code := self._client.register_buffer(address_of(memory), memory.nbytes):
-            raise BackendError(
-                f"its client failed to register {memory.nbytes} bytes of memory, with code {code}"
-            )
+            raise BackendError(f"its client failed to register {memory.nbytes} bytes, with code {code}")
         return memory
 
     def _checked(self, codes: list[int]) -> list[int]:
@@ -251,7 +250,7 @@ def _never_uses_tcp(options: MooncakeOptions) -> bool:
 
 
 def _limit_waits(timeout_s: float) -> None:
-    """The client takes these only from variables.
+    """Set the client's time-outs and queue limits, which it takes only from environment variables.
 
     Each transfer in a peer's queue waits out a time-out of its own, four at a time, whereas those that wait
     for admission to it expire together. So a short queue ends any batch within a few time-outs.
@@ -264,14 +263,17 @@ def _limit_waits(timeout_s: float) -> None:
         "MC_TCP_PROGRESS_TIMEOUT_SEC": transfer_s,
         "MC_TCP_ADMISSION_TIMEOUT_MS": transfer_s * 1000,
         "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": 4,
-        "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": 65535,  # Its most. The default refuses a busy rank's reads.
+        "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": 65535,  # The maximum; the default refuses busy ranks.
     }
     for name, value in limits.items():
         os.environ.setdefault(name, str(value))
 
 
 def _reach_master(options: MooncakeOptions, wait_s: float) -> str:
-    """The master's host. The client itself would retry for long, holding the GIL, and not say why."""
+    """Check that the master accepts connections within `wait_s`, and return its host.
+
+    The client itself would retry for a long time, holding the GIL, and not say why.
+    """
     address = options.master_server_address
     if "://" in address:  # A coordination service names the master.
         if options.check_server:

@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import chain
@@ -29,7 +29,7 @@ from kvtier.backends.base import (
     tenant_of,
 )
 from kvtier.backends.buffers import scatter
-from kvtier.backends.options import Options, Seconds, describe
+from kvtier.backends.options import BackendOptions, Seconds, describe
 
 _VARIABLES = {
     "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
@@ -38,13 +38,13 @@ _VARIABLES = {
     "secret_access_key": ("AWS_SECRET_ACCESS_KEY",),
     "session_token": ("AWS_SESSION_TOKEN", "AWS_TOKEN"),
 }
-_MOST_RETRIES = 1 << 16  # Only time ends the retries.
+_MAX_RETRIES = 1 << 16  # Only time ends the retries.
 _FIRST_BACKOFF = timedelta(milliseconds=20)
 _BACKOFF = {"init_backoff": _FIRST_BACKOFF, "max_backoff": timedelta(milliseconds=250), "base": 2}
 
 
 def _like(pattern: str, expected: str) -> AfterValidator:
-    """The client panics on text that does not fit into a URL or a header."""
+    """Require an option to match `pattern`, as the client panics on text unfit for a URL or a header."""
 
     def check(value: object) -> object:
         if not re.fullmatch(pattern, str(value), re.ASCII):
@@ -58,7 +58,7 @@ _Name = Annotated[str, _like(r"[\w.-]+", "a name of letters, digits, '.', '-' an
 _Key = Annotated[str, _like(r"[ -~]+", "one line of ASCII, with no line break at its end")]
 
 
-class S3Options(Options):
+class S3Options(BackendOptions):
     bucket: _Name
     endpoint: Annotated[AnyHttpUrl, _like(r"[^@?#]+", "http[s]://HOST[:PORT][/PATH]")] | None = None
     region: _Name | None = None
@@ -71,6 +71,8 @@ class S3Options(Options):
 
 
 class S3Store(Backend):
+    """Stores each value as one object, with a pool of threads for each kind of request."""
+
     asks_key_by_key = clears_across_tenants = True
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
@@ -93,6 +95,7 @@ class S3Store(Backend):
         self._location = f"{endpoint}/{parsed.bucket}" if endpoint else f"s3://{parsed.bucket}"
         self._options = parsed
         timeout = timedelta(seconds=parsed.timeout_s)
+        timeouts = {"timeout": timeout, "connect_timeout": timeout}
         # The client reads the variables too. Only in these forms do our settings outrank them all.
         config = {"aws_endpoint_url_s3": endpoint, "region": parsed.region}
         with self._errors("; check the options 'bucket' and 'endpoint', and the keys"):
@@ -100,17 +103,9 @@ class S3Store(Backend):
                 parsed.bucket,
                 config={name: value for name, value in config.items() if value},
                 credential_provider=(lambda: keys) if has_keys else None,
-                client_options={
-                    "allow_http": endpoint.startswith("http:"),
-                    "timeout": timeout,
-                    "connect_timeout": timeout,
-                },
+                client_options={"allow_http": endpoint.startswith("http:"), **timeouts},
                 # A batch takes two rounds of requests, so each may go on trying for half the time.
-                retry_config={
-                    "max_retries": _MOST_RETRIES,
-                    "retry_timeout": timeout / 2,
-                    "backoff": _BACKOFF,
-                },
+                retry_config={"max_retries": _MAX_RETRIES, "retry_timeout": timeout / 2, "backoff": _BACKOFF},
             )
             next(iter(self._bucket.list("kvtier/probe", chunk_size=1)), None)
         self.batch_keys = 2 * parsed.connections  # A call takes a few round trips.
@@ -120,37 +115,17 @@ class S3Store(Backend):
         )
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        return self._find(self._probes, keys)
+        return self._each(self._probes, self._exists, keys)
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
-        """Objects expire by their age, whatever their use."""
-        return self._find(self._touches, keys)
+        """Do as `exists`. Objects expire by their age, so a use changes nothing."""
+        return self._each(self._touches, self._exists, keys)
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
-        def get(index: int) -> bool:
-            with suppress(FileNotFoundError):
-                return scatter(memoryview(self._bucket.get(keys[index]).bytes()), targets[index])
-            return False
-
-        return self._each(self._reads, get, len(keys))
+        return self._each(self._reads, self._get, keys, targets)
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
-        def put(index: int) -> bool:
-            value = values[index]
-            mode = "overwrite" if value.replace else "create"
-            deadline = time.monotonic() + self._options.timeout_s / 2
-            while True:
-                try:
-                    with suppress(AlreadyExistsError, PreconditionError):
-                        self._bucket.put(value.key, b"".join(value.buffers), mode=mode, use_multipart=False)
-                    return True
-                except GenericError as error:
-                    # The client does not repeat a conditional put whose connection broke. Ours are safe.
-                    if "HTTP error" not in str(error) or time.monotonic() > deadline:
-                        raise
-                time.sleep(_FIRST_BACKOFF.total_seconds())
-
-        return self._each(self._writes, put, len(values))
+        return self._each(self._writes, self._put, values)
 
     def clear(self, prefix: str) -> None:
         """Delete the objects, so that reads miss from now on, and then any versions that the bucket kept."""
@@ -175,7 +150,7 @@ class S3Store(Backend):
         return None
 
     def list_values(self, prefix: str) -> Iterator[Stored]:
-        """The only use that an object knows of is its write."""
+        """List the objects. The time of use that is given is that of the write, the only one S3 knows."""
         with self._errors():
             for objects in self._bucket.list(prefix.rpartition("/")[0], chunk_size=1000):
                 for each in objects:
@@ -207,26 +182,42 @@ class S3Store(Backend):
             settings["aws_session_token"] = options.session_token
         remove_versions(options.bucket, settings, options.timeout_s, prefixes, pattern)
 
-    def _find(self, threads: ThreadPoolExecutor, keys: Sequence[str]) -> list[bool]:
-        def find(index: int) -> bool:
-            with suppress(FileNotFoundError):
-                return bool(self._bucket.head(keys[index]))
-            return False
+    def _exists(self, key: str) -> bool:
+        with suppress(FileNotFoundError):
+            return bool(self._bucket.head(key))
+        return False
 
-        return self._each(threads, find, len(keys))
+    def _get(self, key: str, target: Buffers) -> bool:
+        with suppress(FileNotFoundError):
+            return scatter(memoryview(self._bucket.get(key).bytes()), target)
+        return False
 
-    def _each(self, threads: ThreadPoolExecutor, request: Callable[[int], bool], count: int) -> list[bool]:
-        """Make the requests in parallel. The first failure calls off those that have not begun."""
+    def _put(self, value: Put) -> bool:
+        mode = "overwrite" if value.replace else "create"
+        deadline = time.monotonic() + self._options.timeout_s / 2
+        while True:
+            try:
+                with suppress(AlreadyExistsError, PreconditionError):
+                    self._bucket.put(value.key, b"".join(value.buffers), mode=mode, use_multipart=False)
+                return True
+            except GenericError as error:
+                # The client does not repeat a conditional put whose connection broke. Repeating ours is safe.
+                if "HTTP error" not in str(error) or time.monotonic() > deadline:
+                    raise
+            time.sleep(_FIRST_BACKOFF.total_seconds())
+
+    def _each(self, threads: Executor, request: Callable[..., bool], *columns: Sequence[Any]) -> list[bool]:
+        """Make the requests in parallel. The first failure cancels those that have not begun."""
         failed = threading.Event()
 
-        def attempt(index: int) -> bool:
+        def attempt(*arguments: Any) -> bool:
             try:
-                return not failed.is_set() and request(index)
+                return not failed.is_set() and request(*arguments)
             except BaseException:
                 failed.set()
                 raise
 
-        futures = [threads.submit(attempt, index) for index in range(count)]
+        futures = [threads.submit(attempt, *row) for row in zip(*columns, strict=True)]
         wait(futures)  # None may touch its buffers after this call has ended.
         with self._errors():
             return [future.result() for future in futures]

@@ -18,7 +18,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from kvtier.backends.base import BackendError
 
-# Not allowed, or not implemented by this service.
+# The HTTP statuses which say that listing versions is not allowed, or not implemented by this service.
 _CANNOT_LIST = (400, 403, 404, 405, 501)
 _GONE = ("NoSuchKey", "NoSuchVersion")
 _ATTEMPTS = 5

@@ -13,13 +13,14 @@ from kvtier.backends.base import BackendError
 from kvtier.backends.options import describe
 
 
-class Server:
+class ValkeyServer:
+    """A Valkey or Redis server, as a pool of connections. Making one checks that the server answers."""
+
     def __init__(self, url: str, timeout_s: float) -> None:
         try:
             parts = urlsplit(url)
-            if "@" in parts.path + parts.query + parts.fragment or not (
-                parts.hostname or parts.scheme == "unix"
-            ):
+            has_address = parts.hostname or parts.scheme == "unix"
+            if "@" in parts.path + parts.query + parts.fragment or not has_address:
                 raise ValueError  # Part of a password would be taken for the host.
             settings: dict[str, Any] = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
             if parts.scheme in ("valkeys", "rediss"):  # The client would take any name its authority signed.
@@ -32,15 +33,14 @@ class Server:
                 "with any special character of the password percent-encoded"
             ) from None
         self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        self._secrets = [
-            unquote(parts.password or ""),
-            self.client.get_connection_kwargs().get("password") or "",
-        ]
+        password = self.client.get_connection_kwargs().get("password") or ""
+        self._secrets = [unquote(parts.password or ""), password]
         with self.errors("; check the option 'url'"):
             self.client.ping()
 
     @contextmanager
     def errors(self, advice: str = "") -> Iterator[None]:
+        """Turn the client's errors into a `BackendError` that holds no password."""
         try:
             yield
         except (valkey.ValkeyError, OSError) as error:
@@ -48,7 +48,7 @@ class Server:
 
     @contextmanager
     def connection(self) -> Iterator[Any]:
-        """One of the client's connections, for commands that need none of its slower conveniences."""
+        """Lend one raw connection, for commands that need none of its slower conveniences."""
         pool = self.client.connection_pool
         with self.errors():
             connection = pool.get_connection("")
@@ -60,8 +60,8 @@ class Server:
             finally:
                 pool.release(connection)
 
-    def facts(self, section: str) -> dict[str, Any]:
-        """A section of the server's INFO. Empty if this user may not ask."""
+    def info(self, section: str) -> dict[str, Any]:
+        """Return a section of the server's INFO, or nothing if this user may not ask."""
         with self.errors(), suppress(valkey.ResponseError):
             return dict(self.client.info(section))
         return {}
@@ -71,5 +71,5 @@ class Server:
 
 
 def glob_of(prefix: str) -> str:
-    """The pattern of every key that starts with `prefix`."""
+    """Return the SCAN pattern of every key that starts with `prefix`."""
     return "".join(f"\\{char}" if char in "\\*?[]" else char for char in prefix) + "*"

@@ -11,29 +11,31 @@ import valkey
 
 from kvtier.backends.base import Backend, Buffers, Context, Put, Stored, prefix_pattern
 from kvtier.backends.buffers import length_of, scatter
-from kvtier.backends.options import Options, Seconds
-from kvtier.backends.valkey.connection import Server, glob_of
+from kvtier.backends.options import BackendOptions, Seconds
+from kvtier.backends.valkey.connection import ValkeyServer, glob_of
 
-_LOOK_EVERY_S = 1.0
-_SAMPLED_KEYS = 40
-_FULL = 0.9
+_POLL_EVERY_S = 1.0  # The least time between two polls of the server's evictions.
+_SAMPLED_KEYS = 40  # How many random keys' idle times estimate the eviction age.
+_FULL = 0.9  # The share of `maxmemory` from which the server counts as full.
 
 
-class ValkeyOptions(Options):
+class ValkeyOptions(BackendOptions):
     url: str
     timeout_s: Seconds = 5.0
 
 
 class ValkeyStore(Backend):
+    """Stores each value as one string, and estimates the server's eviction age from idle times."""
+
     clears_across_tenants = True
     batch_bytes = 2 << 20  # Large replies cost the server and the client extra copies.
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = ValkeyOptions.parse(options)
-        self._server = Server(parsed.url, parsed.timeout_s)
+        self._server = ValkeyServer(parsed.url, parsed.timeout_s)
         self._client = self._server.client
-        self._looks = context.rank == 0  # The server counts its evictions for all ranks.
-        self._look_s = 0.0
+        self._polls = context.rank == 0  # The server counts its evictions for all ranks.
+        self._next_poll_s = 0.0
         self._evicted_before: int | None = None
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
@@ -55,9 +57,9 @@ class ValkeyStore(Backend):
             return map(scatter, self._client.mget(keys) if keys else [], targets)
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
-        if self._looks and time.monotonic() >= self._look_s:
-            self._look_s = time.monotonic() + _LOOK_EVERY_S
-            self._look_at_evictions()
+        if self._polls and time.monotonic() >= self._next_poll_s:
+            self._next_poll_s = time.monotonic() + _POLL_EVERY_S
+            self._poll_evictions()
         with self._server.connection() as connection:
             connection.send_packed_command([piece for value in values for piece in _set_command(value)])
             return [_was_stored(connection) for _ in values]
@@ -82,29 +84,30 @@ class ValkeyStore(Backend):
     def list_values(self, prefix: str) -> Iterator[Stored]:
         with self._server.errors():
             for keys in self._scan(glob_of(prefix)):
-                # STRLEN would count as a use.
-                sizes, idle_s = (
-                    self._ask_each(keys, "MEMORY USAGE"),
-                    self._ask_each(keys, "OBJECT", "IDLETIME"),
-                )
+                sizes = self._ask_each(keys, "MEMORY USAGE")  # STRLEN would count as a use.
+                idle_s = self._ask_each(keys, "OBJECT", "IDLETIME")
                 for key, size, idle in zip(keys, sizes, idle_s, strict=True):
                     used_s = None if idle is None else time.time() - idle
                     yield Stored(key.decode(errors="replace"), size or 0, used_s)
 
     def info(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"location": self._server.location}
-        if not (memory := self._server.facts("memory")):
-            return facts
-        if memory.get("maxmemory"):
-            facts["capacity_bytes"] = memory["maxmemory"]
-        return facts | {"used_bytes": memory["used_memory"]}
+        if memory := self._server.info("memory"):
+            if memory.get("maxmemory"):
+                facts["capacity_bytes"] = memory["maxmemory"]
+            facts["used_bytes"] = memory["used_memory"]
+        return facts
 
     def close(self) -> None:
         self._server.close()
 
-    def _look_at_evictions(self) -> None:
-        """Under LRU, keys lie idle for any time up to the retention, and a few stragglers for longer."""
-        if (evicted := self._server.facts("stats").get("evicted_keys")) is None:
+    def _poll_evictions(self) -> None:
+        """Update `evicted_values` and `eviction_age_s` from the server.
+
+        Under LRU, idle times are spread evenly up to the eviction age, with a few stragglers beyond it. So
+        the age in seconds is estimated as the 80th percentile of a sample, divided by 0.8.
+        """
+        if (evicted := self._server.info("stats").get("evicted_keys")) is None:
             return
         before, self._evicted_before = self._evicted_before, evicted
         if before is not None and evicted > before:
@@ -129,7 +132,7 @@ class ValkeyStore(Backend):
                 yield keys
 
     def _ask_each(self, keys: Sequence[bytes], *command: str) -> list[int | None]:
-        """None for a key that is gone, and where the server's policy or this user's rights forbid it."""
+        """Return a command's number for each key. None if the key is gone or the server refuses."""
         with self._server.connection() as connection:
             connection.send_packed_command(connection.pack_commands([(*command, key) for key in keys]))
             return [_number(connection) for _ in keys]
@@ -142,7 +145,7 @@ class ValkeyStore(Backend):
 
 
 def _set_command(value: Put) -> list[bytes | memoryview]:
-    """The command around the value's own buffers. The client's packer would copy them twice."""
+    """Encode a SET around the value's own buffers, which the client's packer would copy twice."""
     key = value.key.encode()
     words, end = (3, b"\r\n") if value.replace else (4, b"\r\n$2\r\nNX\r\n")
     start = b"*%d\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n" % (words, len(key), key, length_of(value.buffers))

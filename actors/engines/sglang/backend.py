@@ -21,7 +21,7 @@ from kvtier.actors.engines.sglang.transfers import Transfers
 from kvtier.actors.engines.sglang.weights import Unknown, Weights, in_server, watch
 from kvtier.actors.settings.reader import read_plug_in_settings
 from kvtier.backends.base import BackendError
-from kvtier.backends.options import Options
+from kvtier.backends.options import BackendOptions
 from kvtier.backends.sizes import format_size
 from kvtier.runtime.config import CacheConfig
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _lossy_pools: WeakSet[Any] = WeakSet()
 
 
-class _Options(Options):
+class _Options(BackendOptions):
     """What is left of the extra config once SGLang has taken its own keys."""
 
     backend_name: str

@@ -395,6 +395,8 @@ class Rig:
             match instruction:
                 case Job():
                     self._start(instruction)
+                case Order(kind=Kind.SET_TTLS):
+                    pass  # The core does not wait for it, and only real stores erase what expires.
                 case Order():
                     self.on_errand(instruction)
                 case Tell(client, messages.Copy(job=job)):

@@ -51,6 +51,7 @@ class Attachment:
             raise Misuse(str(error)) from None
         self._state.tenants.configure(tenants)
         self._tenants = tenants
+        self._turn.order(Kind.SET_TTLS, {name: limits.ttl_s for name, limits in tenants.items()})
 
     def request(self, task: Task) -> None:
         if tenant := self._tenant_of(task):

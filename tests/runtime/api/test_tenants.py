@@ -119,6 +119,29 @@ def test_a_ttl_runs_from_when_a_page_was_computed_in_every_tier(tmp_path, monkey
         assert assert_idle(cache)["storage"]["corrupt"] == 0
 
 
+@pytest.mark.parametrize("given", ["before the write", "after a restart", "before a change of store"])
+def test_expired_bytes_leave_the_disk_though_nobody_asks(tmp_path, monkeypatch, given):
+    late_s, clock = 0, time.time
+    monkeypatch.setattr(time, "time", lambda: clock() + late_s)
+    monkeypatch.setattr("kvtier.backends.file.store._EXPIRY_INTERVAL_S", 0.01)
+    settings = with_options(tmp_path, {"local": {"path": tmp_path / "local", "capacity": "8MiB"}})
+    limits = {"alice": {"ttl_s": 1000}, "bob": {"ttl_s": 5000}}
+    with Cache(SPEC, settings, model_id="m") as cache:
+        cache.set_tenants(limits if given == "before the write" else {})
+        for tenant in limits:
+            serve(cache, A, tenant, tenant=tenant)
+    with Cache(SPEC, settings, model_id="m") as cache:
+        if given == "before a change of store":
+            cache.set_storage(hicache_storage_backend="none")
+        cache.set_tenants({} if given == "before the write" else limits)
+        cache.set_storage(hicache_storage_backend="file")
+        assert is_on_disk(tmp_path / "store", A, "alice") and is_on_disk(tmp_path / "local", A, "alice")
+        late_s = 1001
+        eventually(lambda: not is_on_disk(tmp_path, A, "alice"))
+        assert serve(cache, A, "bob", tenant="bob") == (0, 0, 32)
+        assert_idle(cache)
+
+
 def test_a_cleared_tenant_has_nothing_in_any_tier_or_of_any_weights(tmp_path):
     local = {"local": {"path": tmp_path / "local", "capacity": "8MiB"}}
     with Cache(SPEC, with_options(tmp_path, local), model_id="old") as cache:

@@ -361,6 +361,8 @@ class Simulator(Auditor):
         for lease in self.state.leases:
             assert not lease.pending or self.now_s < lease.deadline_s, "a lease outlived its deadline"
         if self.subscriber:
+            named = (name for change in self.changes for name in split(change.hashes))
+            assert all(name in self.truth for name in named), "an event names a wrong page"
             self.subscriber.check()
 
     def wind_down(self):

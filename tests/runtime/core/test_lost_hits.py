@@ -63,7 +63,7 @@ def test_a_second_use_counts_though_the_hit_was_joined_to_later_pages():
     second = rig.admit(rig.open(A))
     rig.wait(second)
     rig.commit(second)
-    rig.serve(A, resumed=True)
+    rig.serve(A + B, resumed=True)
     rig.close(second)
     rig.drain()
     assert rig.restarted().serve(A) == (0, 0, 4)

@@ -1,0 +1,173 @@
+"""Proof that the oracles can fail: every simulator that a planted fault concerns must notice it."""
+
+from typing import NamedTuple
+
+import pytest
+from simulation.kinds import HYBRID, KINDS, PLAIN, WITH_TENANTS
+from simulation.learning import learned
+from simulation.simulator import simulate
+
+from kvtier.runtime.core.admission import Admission
+from kvtier.runtime.core.attachment import Attachment
+from kvtier.runtime.core.backlog import Backlog
+from kvtier.runtime.core.checkpoints import Checkpoints
+from kvtier.runtime.core.eviction.fair import FairLeaves
+from kvtier.runtime.core.keeping import Keeping
+from kvtier.runtime.core.leases import Lease
+from kvtier.runtime.core.machine import Core
+from kvtier.runtime.core.operations import Operations
+from kvtier.runtime.core.prefetch import Prefetch
+from kvtier.runtime.core.resuming import Resuming, Routes
+from kvtier.runtime.core.saving import Saving
+from kvtier.runtime.core.state import State
+from kvtier.runtime.core.tenants import Tenants
+from kvtier.runtime.core.touches import Touches
+from kvtier.runtime.core.transfers import Transfers
+from support.mutants import plant
+
+
+class Planted(NamedTuple):
+    function: object
+    old: str
+    new: str
+    complaint: str
+    kinds: tuple = KINDS
+    focus: str = "audit"
+    """The action that shows it soonest."""
+
+
+# fmt: off
+FAULTS = {
+    # Wrong pages and leaks
+    "a failed transfer is believed": Planted(
+        Transfers.report, "min(good, job.count)", "job.count if ended and kind.target else good",
+        "wrong page|wrong checkpoint|source changed|untrue|not stored"),
+    "a cancelled read frees its pages at once": Planted(
+        Transfers.cancel, "self._leave_nodes(job)",
+        "self._leave_nodes(job); self.tiers.host.give(job.host[job.good :])", "host page is in one place"),
+    "pages are loaded in the wrong order": Planted(
+        Transfers.load, "host_pages(nodes)", "host_pages(nodes)[::-1]", "sources stay"),
+    "the namespace is ignored": Planted(
+        Core._owned, "prompt.namespace, self._model", "ops.Namespace(), self._model",
+        "wrong|untrue|too short|private|not stored"),
+    "duplicates are forgotten at the close": Planted(
+        State.close, "tiers.device.give(lease.duplicates)", "pass", "device page is in one place"),
+    "a clear does not wait for writes": Planted(
+        Attachment._clear, "job.id > self._swapped_at", "False", "come back", focus="change_store"),
+    "an exact store gets lossy pages": Planted(
+        Attachment._ends_lossiness, "self._has_lossy_pages", "False", "a lossy page", focus="change_store"),
+    "private pages are stored": Planted(Backlog._lacks, "node.storable and ", "", "private page"),
+    "a checkpoint has the state of the boundary before": Planted(
+        Routes.last_leg, "self.hash_at(resume, page)", "self.hash_at(resume, max(1, page - 1))",
+        "wrong|untrue|private|too short", HYBRID),
+    "a checkpoint is let go before it is read": Planted(
+        Checkpoints.admitted, "resume.pages = device_pages(path(tail, base))",
+        "resume.pages = device_pages(path(tail, base)); self.let_go(lease, resume)",
+        "wrong checkpoint", HYBRID),
+
+    # Waits
+    "leases that lack pages are not woken": Planted(
+        Admission._wait_for_pages, "self.short[lease] = None", "pass", "will wake"),
+    "nobody looks at a load once it is stuck": Planted(
+        Admission._wait_for_load, "self._transfers.stuck_s(load)", "lease.deadline_s", "stuck copy"),
+    "a lease waits for the pages of stuck jobs": Planted(
+        Transfers.any_may_end, "self.turn.now_s < self.stuck_s(job)", "True", "stuck jobs"),
+
+    # Hits
+    "every plain hit is cut by a page": Planted(
+        Admission.match, "lease.limit, node)",
+        "max(0, tree.find(lease.key, lease.limit, tree.root)[1] - 1), tree.root)",
+        "too short|untrue", PLAIN),
+    "the last page is never reused": Planted(
+        State.open, "(limit_tokens, tokens)", "(limit_tokens, tokens) - options.page_size",
+        "too short|no reason"),
+    "a read stops a page early": Planted(
+        Prefetch.learn, "stored_to = end if", "stored_to = max(job.start, end - 1) if", "too short"),
+    "a queued request is not probed for again": Planted(
+        Prefetch.fetch, " and lease.probed_from <= reach.end",
+        " and (lease.probed_from <= reach.end or not setattr(lease, 'stored_to', 0))", "too short", PLAIN),
+    "a flush takes a queued request's hit in storage": Planted(
+        State.flush, "forget_findings()", "forget_findings(); lease.may_fetch = False", "too short"),
+    "a hybrid gives up instead of falling back": Planted(
+        Resuming.fall_back, "resume.target - 1", "0", "too short", HYBRID),
+    "the device is credited with every hit": Planted(
+        Lease.tiers, "self.cached - below, below - storage, storage", "self.cached, 0, 0", "untrue"),
+    "the host is credited with storage's hits": Planted(
+        Lease.tiers, "below - storage, storage", "below, 0", "untrue|disagrees"),
+    "a lookup counts the last page too": Planted(
+        Operations.look_up, "open(key, limit,", "open(key, len(key.data),", "lookup disagrees"),
+    "a request calls every miss evicted": Planted(
+        Admission._find_out, "self._tiers.was_evicted(lease.key, cached)",
+        "(lease.purpose is not _LOOK or self._tiers.was_evicted(lease.key, cached))",
+        "lookup disagrees"),
+    "a lookup forgets the local store": Planted(
+        State._follow_levels, "lease.read_locally += local",
+        "lease.read_locally += local * (job.kind is Kind.PREFETCH)", "lookup disagrees"),
+
+    # Storage
+    "a drain ends while pages are queued": Planted(
+        Saving.drained, "(sent, self._tiers.unsaved.values())", "(sent,)", "not stored"),
+    "lost pages are not counted": Planted(
+        Backlog.lose, "node.end - node.start", "0", "not stored"),
+    "skipped pages are not counted": Planted(
+        Keeping.closed, "if self._unsaved.skips(node)", "if False", "hid skipped"),
+    "storage is told of no hit": Planted(Touches.used, "node.start < end", "False", "in use is not stored"),
+    "a page that was lost is never saved again": Planted(
+        Backlog._lacks, "node.alive and", "node.alive and not node.lost and", "not stored"),
+    "a full store gets nothing": Planted(
+        Backlog.is_due, "(node.note and node.note.keep)", "False", "not stored"),
+    "a full store skips what is warmed": Planted(
+        Backlog.is_due, "node.storable & MUST_STORE or ", "", "not stored"),
+    "a prefetch stores nothing": Planted(
+        State.close, "self.saving.insist(path(last))", "pass", "in use is not stored"),
+
+    # Tenants
+    "a clear empties every tenant's memory": Planted(
+        Tenants.retire, "is_gone(head.owner)", "True", "for no reason", WITH_TENANTS),
+    "an expiry empties every tenant's memory": Planted(
+        Tenants.expire, "lambda head: is_over(head.born_s, head.owner)",
+        "lambda head: any(is_over(each.born_s, each.owner) for each in head.parent.children.values())",
+        "for no reason", WITH_TENANTS),
+    "pages expire at half their time": Planted(
+        Tenants.expire, "ttl_s * TTL_SHARE", "ttl_s / 2", "for no reason|caches nothing", WITH_TENANTS),
+    "a clear leaves the tenant's pages in memory": Planted(
+        Tenants.retire, "is_gone(head.owner)", "False", "outlived|untrue", WITH_TENANTS),
+    "a clear stops every tenant's requests from caching": Planted(
+        Tenants.retire, " if is_gone(lease.owner)", "", "caches nothing|too short", WITH_TENANTS),
+    "a clear takes another's hit in storage": Planted(
+        Tenants._remove, "_nodes_of(lease) if node.alive", "_nodes_of(lease)", "too short", WITH_TENANTS),
+    "a visitor's new weights empty the cache": Planted(
+        Core._set_model_id, "owner.model == old", "True", "for no reason", WITH_TENANTS),
+    "no tenant's page is ever stored": Planted(
+        Backlog._lacks, "node.alive and", "node.alive and not node.owner.tenant.name and", "not stored",
+        WITH_TENANTS),
+    "every tenant's request is private": Planted(
+        Tenants.opened, "if tenant.clearing:", "if tenant.name:", "not stored|too short", WITH_TENANTS),
+    "the emptiest tenant gives way": Planted(
+        FairLeaves._take_changes, "-pages /", "pages /", "wrong tenant", WITH_TENANTS),
+    "a tenant's weight is ignored": Planted(
+        FairLeaves._take_changes, " / tenant.weight", "", "wrong tenant", WITH_TENANTS),
+}
+# fmt: on
+
+_BROKEN_INVARIANTS = ("in one place", "sources stay", "will wake")
+
+
+def cases():
+    """`make test` tries each fault on one simulator, and `make test-slow` on the others."""
+    for name, fault in FAULTS.items():
+        for kind in fault.kinds:
+            marks = () if kind is fault.kinds[0] else pytest.mark.slow
+            yield pytest.param(name, kind, id=f"{name}-{kind.__name__}", marks=marks)
+
+
+@pytest.mark.parametrize("name, kind", list(cases()))
+def test_a_planted_fault_is_caught(monkeypatch, name, kind):
+    fault = FAULTS[name]
+    learned()  # by a sound core
+    plant(monkeypatch, fault.function, fault.old, fault.new)
+    # The core's own `check` takes half of the time, so it runs only for the faults that it is to find.
+    checks_core = fault.complaint.endswith(_BROKEN_INVARIANTS)
+    with pytest.raises(AssertionError, match=fault.complaint):
+        for seed in range(300):
+            simulate(seed, 400, kind, checks_core, fault.focus)

@@ -74,7 +74,7 @@ class Picture:
         return self.start, self.end, self.outline.digest
 
 
-class Sight(Protocol):
+class ImageEmbeds(Protocol):
     """A prompt's images, as the model has encoded them."""
 
     def covers(self, position: int) -> bool:
@@ -108,7 +108,7 @@ class Chunk:
     adapter: str = ""
     """The digest of a loaded one."""
     state: State | None = None
-    sight: Sight | None = None
+    image_embeds: ImageEmbeds | None = None
     """A chunk lies wholly within one image, or outside all."""
     steer: Callable[[Any], None] | None = None
     """Changes the logits of its draw, in place."""

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvtier.actors.model.batch import Chunk, Sight, State
+from kvtier.actors.model.batch import Chunk, ImageEmbeds, State
 from kvtier.kernels.attention import Sequences
 
 Ints = NDArray[np.int64]
@@ -34,7 +34,7 @@ class Step:
     adapters: Sequence[str] = ()
     """For each chunk, if any has one. So are the next two."""
     states: Sequence[State] = ()
-    sights: Sequence[Sight | None] = ()
+    image_embeds: Sequence[ImageEmbeds | None] = ()
     """These stay on rank 0."""
 
     @classmethod
@@ -60,13 +60,13 @@ class Step:
             )
         page_starts = bounds_of(needed)[:-1]
         step = cls(counts, starts, wanted, page_starts, np.array(tokens, np.int64), np.array(pages, np.int64))
-        if not [chunk for chunk in chunks if chunk.adapter or chunk.state or chunk.sight]:
+        if not [chunk for chunk in chunks if chunk.adapter or chunk.state or chunk.image_embeds]:
             return step
         return replace(
             step,
             adapters=[chunk.adapter for chunk in chunks] if any(chunk.adapter for chunk in chunks) else (),
             states=[chunk.state for chunk in chunks if chunk.state],
-            sights=[chunk.sight for chunk in chunks] if any(chunk.sight for chunk in chunks) else (),
+            image_embeds=embeds if any(embeds := [chunk.image_embeds for chunk in chunks]) else (),
         )
 
     def pack(self) -> Ints:
@@ -87,10 +87,10 @@ class Step:
         return len(self.tokens) == len(self.counts) and bool(self.wanted.all())
 
     @property
-    def sight_of_image(self) -> Sight | None:
+    def covering_image_embeds(self) -> ImageEmbeds | None:
         """If its chunk, which is then its only one, lies in an image."""
-        sight = self.sights[0] if self.sights else None
-        return sight if sight and sight.covers(int(self.starts[0])) else None
+        image_embeds = self.image_embeds[0] if self.image_embeds else None
+        return image_embeds if image_embeds and image_embeds.covers(int(self.starts[0])) else None
 
     def padded(self, size: int, null_page: int) -> Step:
         """These decodes, followed by others that touch only the null page."""

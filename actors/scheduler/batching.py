@@ -79,7 +79,7 @@ class Batcher:
         self._page_size, self._chunk_tokens, self._max_running = page_size, chunk_tokens, max_running
         self._reuse, self._max_adapters = reuse, max_adapters
         self._free_slots = list(range(max_running))  # for a hybrid model's state; the lowest go first
-        self._blind: list[Request] = []
+        self._needing_embeds: list[Request] = []
         self._waiting = Waiting(lpm)
         self._asking: dict[Request, bool] = {}  # whether no other request has held pages since it asked
         self._running: list[Request] = []  # by `order`
@@ -108,10 +108,10 @@ class Batcher:
         news, self._news = self._news, {}
         return list(news)
 
-    def blind(self) -> list[Request]:
-        """The requests that have begun to wait for their `sight` since the last call."""
-        blind, self._blind = self._blind, []
-        return blind
+    def needing_image_embeds(self) -> list[Request]:
+        """The requests that have begun to wait for their `image_embeds` since the last call."""
+        requests, self._needing_embeds = self._needing_embeds, []
+        return requests
 
     def is_stepping(self, request: Request) -> bool:
         return request in self._stepping
@@ -181,8 +181,8 @@ class Batcher:
                 self._news[request] = None
             request.start(reuse, held, self._page_size)
             if request.generate.pictures:
-                request.sight = None  # that of an earlier lease may lack what this one's hit does
-                self._blind.append(request)
+                request.image_embeds = None  # that of an earlier lease may lack what this one's hit does
+                self._needing_embeds.append(request)
             request.order = (not request.output_tokens, self._waiting.place(request))
             insort(self._running, request, key=_order)
             self._retracted.discard(request)
@@ -269,7 +269,7 @@ class Batcher:
     def _chunk(self, request: Request, budget: int, adapters: set[str]) -> Chunk | None:
         """None while it waits: for images, a grammar, its adapter's turn, a slot, or pages for its state."""
         generate, checkpoints = request.generate, request.checkpoints
-        if (generate.pictures and not request.sight) or (request.guide and not request.guide.is_ready):
+        if (generate.pictures and not request.image_embeds) or (request.guide and not request.guide.is_ready):
             return None
         if checkpoints and checkpoints.slot is None:
             if not self._free_slots:

@@ -17,7 +17,7 @@ from typing import Any
 import msgpack
 import safetensors.torch
 
-from kvtier.actors.model.batch import Outline, Picture, Sight
+from kvtier.actors.model.batch import ImageEmbeds, Outline, Picture
 from kvtier.actors.model.transformers.vision import Features, Vision
 from kvtier.actors.scheduler.recent import Recent
 from kvtier.actors.wire.messages import Generate
@@ -91,16 +91,16 @@ class Images:
         async with self._preprocessing:
             return self._outlines.get(key) or (await self._preprocess(key, data))[0]
 
-    async def see(self, generate: Generate, computed: int) -> Sight:
+    async def see(self, generate: Generate, computed: int) -> ImageEmbeds:
         features = {
             index: await self._features_of(generate, picture)
             for index, picture in enumerate(generate.pictures)
             if picture.end > computed
         }
-        sight: Sight = await self._on_model_thread(
-            self._vision.sight, generate.tokens, generate.pictures, features
+        image_embeds: ImageEmbeds = await self._on_model_thread(
+            self._vision.embeds, generate.tokens, generate.pictures, features
         )
-        return sight
+        return image_embeds
 
     async def _features_of(self, generate: Generate, picture: Picture) -> Features:
         key = generate.namespace, picture.content

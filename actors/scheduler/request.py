@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from typing import TYPE_CHECKING
 
-from kvtier.actors.model.batch import Chunk, Outcome, Penalties, Picture, Scored, Sight
+from kvtier.actors.model.batch import Chunk, ImageEmbeds, Outcome, Penalties, Picture, Scored
 from kvtier.actors.model.steering import Steering
 from kvtier.actors.scheduler.checkpoints import Checkpoints, Held
 from kvtier.actors.wire.messages import Change, Finish, Generate, Output, Reuse
@@ -32,7 +32,7 @@ class Request:
         self._scored: list[Scored] = []
         self._sent = 0
         self._embedding = b""
-        self.sight: Sight | None = None
+        self.image_embeds: ImageEmbeds | None = None
         self.turn: float | None = None  # its place in the queue, where there are tenants
         self.turn_length = 1.0
         self.change: Change | None = None
@@ -169,7 +169,7 @@ class Request:
             targets,
             generate.namespace.adapter,
             checkpoints.state(end, decodes) if checkpoints else None,
-            self.sight,
+            self.image_embeds,
             self._steering,
         )
 

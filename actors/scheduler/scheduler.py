@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from kvtier.actors.model.batch import Chunk, Outcome, Sight
+from kvtier.actors.model.batch import Chunk, ImageEmbeds, Outcome
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.scheduler.batching import Batch, Batcher
 from kvtier.actors.scheduler.conversations import Conversations
@@ -44,7 +44,7 @@ class Scheduler:
         self.batcher, self.ledger = batcher, ledger
         self._requests: dict[tuple[bytes, int], Request] = {}
         self.answer: Callable[[Operation], Awaitable[Result]]
-        self.see: Callable[[Generate, int], Awaitable[Sight]]
+        self.see: Callable[[Generate, int], Awaitable[ImageEmbeds]]
         """Encodes a request's images that end after so many tokens."""
         self.adapters: set[str] = set()
         """The digests that a new request may have."""
@@ -94,7 +94,7 @@ class Scheduler:
             if stopping.done():
                 for request in self._requests.values():
                     batcher.end(request, Finish("error", "the server is shutting down", 503))
-            for request in batcher.blind():
+            for request in batcher.needing_image_embeds():
                 self._begin_to_see(request)
             batcher.admit(time.monotonic())
             if step is None:
@@ -167,8 +167,8 @@ class Scheduler:
     def _begin_to_see(self, request: Request) -> None:
         async def see(computed: int) -> None:
             try:
-                sight = await self.see(request.generate, computed)
-                request.sight = sight if request.computed >= computed else None
+                image_embeds = await self.see(request.generate, computed)
+                request.image_embeds = image_embeds if request.computed >= computed else None
             except ValueError as error:
                 self.batcher.end(request, Finish("error", f"an image cannot be encoded: {error!s:.300}", 400))
             except BaseException as error:

@@ -168,11 +168,11 @@ class Traffic:
         self._collect()
 
     def _encode_images(self):
-        for request in self.batcher.blind():
+        for request in self.batcher.needing_image_embeds():
             self._encoded_s[request] = self.later(8) + STEP_S * request.prompt_tokens / 2
         for request, ready_s in list(self._encoded_s.items()):
             if self.now_s >= ready_s:
-                request.sight = True
+                request.image_embeds = True
                 del self._encoded_s[request]
 
     def _collect(self):
@@ -203,7 +203,7 @@ class Traffic:
         assert list(chunk.tokens) == request.tokens[start:end].tolist() != []
         assert not request.guide or request.guide.is_ready, "a chunk ran before its mask was ready"
         for picture in request.generate.pictures:
-            assert chunk.sight, "a chunk ran before its images were encoded"
+            assert chunk.image_embeds, "a chunk ran before its images were encoded"
             assert not (start < picture.start < end or start < picture.end < end)
             assert not (picture.outline.is_whole and picture.start < start < picture.end)
         assert kv[list(chunk.pages)].ravel()[:start].tolist() == truth[:start], "a wrong page was served"

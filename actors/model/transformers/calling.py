@@ -38,9 +38,9 @@ class Caller:
 
 def text_positions(step: Step, indices: Indices) -> Tensor:
     """Of each token, as the model counts them."""
-    if not step.sights:
+    if not step.image_embeds:
         return indices.positions.long()
     shifts = [
-        sight.shift(start) if sight else 0 for sight, start in zip(step.sights, step.starts, strict=True)
+        each.shift(start) if each else 0 for each, start in zip(step.image_embeds, step.starts, strict=True)
     ]
     return indices.positions + torch.from_numpy(np.repeat(shifts, step.counts)).to(indices.positions.device)

@@ -84,8 +84,8 @@ class Copied:
         given: dict[str, Any] = {}
         if self._takes_positions:
             given["position_ids"] = text_positions(step, indices).view(rows, count)
-        if sight := step.sight_of_image:
-            given |= sight.inputs(columns, columns + count)
+        if image_embeds := step.covering_image_embeds:
+            given |= image_embeds.inputs(columns, columns + count)
         inputs: dict[str, Any] = self._call.model.prepare_inputs_for_generation(
             ids, next_sequence_length=count, cache=kv, attention_mask=mask, use_cache=True, **given
         )

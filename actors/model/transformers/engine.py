@@ -57,14 +57,14 @@ class Engine:
             chunk = chunks[place]
             decodes = len(chunk.tokens) == 1 and chunk.start > 0
             shares = (decodes or not self._is_recurrent) if self._paged else (decodes and self._pads)
-            if not shares or (chunk.sight and chunk.sight.covers(chunk.start)):
+            if not shares or (chunk.image_embeds and chunk.image_embeds.covers(chunk.start)):
                 groups[place] = [place]
             else:
                 groups.setdefault(chunk.adapter if chunk.adapter in apart else "", []).append(place)
         return [part for group in groups.values() for part in self._bounded(chunks, group)]
 
     def run(self, step: Step, homes: Homes) -> Tensor:
-        kind = self._paged if self._paged and not step.sight_of_image else self._copied
+        kind = self._paged if self._paged and not step.covering_image_embeds else self._copied
         return kind.run(step, Indices.of(step, self._page_size, self.call.device), homes)
 
     def _bounded(self, chunks: Sequence[Chunk], group: list[int]) -> Iterator[list[int]]:

@@ -120,7 +120,9 @@ class Vision:
         return features
 
     @torch.inference_mode()
-    def sight(self, tokens: bytes, pictures: Sequence[Picture], features: dict[int, Features]) -> Sight:
+    def embeds(
+        self, tokens: bytes, pictures: Sequence[Picture], features: dict[int, Features]
+    ) -> ImageEmbeds:
         """`features` are by the place in `pictures`, for those that are still to be computed."""
         if len(pictures) > 1 and not self._takes_several:
             raise ValueError(
@@ -138,7 +140,7 @@ class Vision:
             positions = module._prepare_position_ids_for_generation(ids, given)
         except (RuntimeError, LookupError, StopIteration) as error:  # as if no token parts two images
             raise ValueError(f"the prompt does not mark it as the model expects ({error!s:.100})") from error
-        return Sight(pictures, features, types, self._types, positions, module.device)
+        return ImageEmbeds(pictures, features, types, self._types, positions, module.device)
 
     def _try_processor(self) -> bool:
         """Whether it makes the same of images together as of each alone. With one it must."""
@@ -175,7 +177,7 @@ class Vision:
 
 
 @dataclass(frozen=True)
-class Sight:
+class ImageEmbeds:
     pictures: Sequence[Picture]
     features: dict[int, Features]
     types: Tensor

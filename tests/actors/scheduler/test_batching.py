@@ -258,7 +258,13 @@ PLANTED = {
         "pass",
         "wrong state",
     ),
-    "images are never encoded": ("images", Batcher.granted, "self._blind.append(request)", "pass", "starved"),
+    "images are never encoded": (
+        "images",
+        Batcher.granted,
+        "self._needing_embeds.append(request)",
+        "pass",
+        "starved",
+    ),
     "images are left out of the key": ("images", Request.spans, "each.start < tokens", "False", "wrong page"),
     "no step waits for a mask": ("grammars", Batcher._chunk, "not request.guide.is_ready", "False", "mask"),
 }
@@ -290,8 +296,8 @@ def test_a_request_whose_images_take_long_is_not_retracted_by_later_ones_for_eve
         while loop.batcher.counts()["queued"] < 2:
             loop.add("small", [1], step, new_tokens=60)
         loop.step(step)
-        encoded_at = step + 60 if loop.batcher.blind() else encoded_at
-        slow.sight = step >= encoded_at
+        encoded_at = step + 60 if loop.batcher.needing_image_embeds() else encoded_at
+        slow.image_embeds = step >= encoded_at
     assert slow.finish == Finish("length")
 
 

@@ -6,9 +6,9 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from kvtier.runtime.config import CacheConfig, StorageConfig
-from kvtier.runtime.core.jobs import TRANSFERS, Cancel, Order, Report
+from kvtier.runtime.core.jobs import BLOBS, TRANSFERS, Cancel, Order, Report
 from kvtier.runtime.core.keeping import Recall, Recalled, Remember
 from kvtier.runtime.core.machine import (
     AllowHost,
@@ -32,19 +32,19 @@ from kvtier.runtime.core.machine import (
     Tick,
 )
 from kvtier.runtime.core.messages import Admit, Command, Done, Ended, Open, Refused, Reply, Transferring
-from kvtier.runtime.core.tasks import Carry, Describe, Tell
+from kvtier.runtime.core.tasks import Describe, Tell
 from kvtier.runtime.core.tiers import Change
 from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.errors import CacheError
-from kvtier.runtime.faults import Fault, Tenancy
+from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import Namespace
+from kvtier.runtime.observe.tenants import TenantRows
 from kvtier.runtime.observe.trace import TraceWriter
-from kvtier.runtime.operations import Drain, GetBlob, Operation, PutBlob, Sync
+from kvtier.runtime.operations import Drain, Operation, Sync
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.ranks.build import build
 from kvtier.runtime.ranks.ticker import Ticker
 from kvtier.runtime.spec import KVSpec
-from kvtier.runtime.store.blobs import Blob
 from kvtier.runtime.store.stack import Stack
 
 log = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ class Controller:
         self.on_storage: Callable[[StorageConfig], None] = lambda _: None
         """Hears of each change of the store or its policies, before the caller does. It must not block."""
         self._clients: dict[int, Callable[[Reply], None]] = {}
-        self._numbers = count(1)
+        self._numbers, self._tenant_rows = count(1), TenantRows()
         self._listeners: dict[bool, Callable[[list[Change]], None]] = {}
         self._inbox: deque[Event] = deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
@@ -286,17 +286,14 @@ class Controller:
         if isinstance(instruction, Tell):
             if deliver := self._clients.get(instruction.client):
                 deliver(instruction.reply)
+        elif isinstance(instruction, Order) and instruction.kind in BLOBS:
+            self.shard.move_blob(instruction, self.post)
         elif isinstance(instruction, Order):
             self._workers.submit(instruction)
         elif isinstance(instruction, Cancel):
             self._workers.cancel(instruction.id)
         elif isinstance(instruction, Describe):
-            with self._answering_errors(core, instruction.client, instruction.id):
-                stats = self._with_counts(instruction.stats)
-                self._carry_out(core, Tell(instruction.client, Done(instruction.id, stats)))
-        elif isinstance(instruction, Carry):
-            with self._answering_errors(core, instruction.client, instruction.operation.id):
-                self._carry_blob(core, *instruction)
+            self._carry_out(core, Tell(instruction.client, self._describe(instruction)))
         elif isinstance(instruction, Remember):
             if store := self.shard.storage:
                 store.remember(*instruction)
@@ -321,29 +318,17 @@ class Controller:
                 ]:
                     listener(changes)
 
-    @contextmanager
-    def _answering_errors(self, core: Core, client: int, request: int) -> Iterator[None]:
-        """For work that leaves the core alone, whose failure need therefore not end the cache."""
+    def _describe(self, asked: Describe) -> Done:
+        """This leaves the core alone, so a failure need not end the cache."""
         try:
-            yield
+            stats, store = self._with_counts(asked.stats), self.shard.storage
+            if asked.tenants is not None:
+                self._tenant_rows.update(asked.tenants, store.usage if store else None)
+                stats["tenants"] = self._tenant_rows.select(asked.operation.tenant)
         except Exception as error:
-            log.exception("an operation has failed")
-            self._carry_out(core, Tell(client, Done(request, None, f"the operation has failed: {error!r}")))
-
-    def _carry_blob(
-        self, core: Core, client: int, operation: GetBlob, model: str, tenant: Tenancy | None
-    ) -> None:
-        def done(value: object) -> None:
-            self._carry_out(core, Tell(client, Done(operation.id, value)))
-
-        if not (self.shard.storage and (host := self.shard.host)):
-            return done(None)
-        name = operation.namespace.mark(model) + operation.name
-        blob = Blob(self.shard.storage, model, name, host.record_bytes, host.spec.heads, tenant)
-        if isinstance(operation, PutBlob):
-            blob.put(operation.data, done)
-        else:
-            blob.get(done)
+            log.exception("stats have failed")
+            return Done(asked.operation.id, None, f"the operation has failed: {error!r}")
+        return Done(asked.operation.id, stats)
 
     def _with_counts(self, stats: dict[str, Any]) -> dict[str, Any]:
         counts, store, by_clients = self._workers.counts(), self.shard.storage, stats["transfers"]
@@ -360,8 +345,6 @@ class Controller:
                 "evictions": counts["local_evictions"],
                 "healthy": not counts["local_sick"],
             }
-        for name, tenant in stats.get("tenants", {}).items():
-            tenant["storage_bytes"] = store.usage.bytes_of(name) if store else None
         stats["transfers"] = {}
         for kind in TRANSFERS:
             pages, seconds = by_clients.get(kind, (0, 0.0))

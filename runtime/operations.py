@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 from pydantic import ConfigDict, Field
@@ -39,6 +40,16 @@ class LeaseOptions:
     """Write its pages to storage even where the write policy or a full store would skip them.
 
     This is for a prompt that is warmed on purpose. It does not override `store=False`.
+    """
+    pins: tuple[tuple[int, float], ...] = ()
+    """Pairs of a position and seconds. At its close, the prompt is pinned up to there for so long.
+
+    Such a pin replaces the shorter ones that earlier turns left on the same prompt, unless they last longer.
+    """
+    arrived_s: float | None = None
+    """When its request arrived, by `time.monotonic`. If its tenant was cleared after that, it caches nothing.
+
+    By default that is now, or for a `resumed` lease before any clear.
     """
 
 
@@ -148,8 +159,9 @@ class GetBlob(Operation):
 
     namespace: Namespace
     name: bytes
+    arrived_s: float = math.inf
+    """When its request arrived, by `time.monotonic`. It does nothing if its tenant was cleared after that."""
     timeout_s: float = 5.0
-    """The caller's to keep."""
 
 
 @dataclass(kw_only=True)

@@ -86,7 +86,7 @@ class Batcher:
         self._computing: dict[Request, None] = {}  # asking, or running and still in their prompts
         self._stepping: set[Request] = set()
         self._growing: set[Request] = set()  # running, and asking for more
-        self._short: set[Request] = set()  # running, and refused more
+        self._short: dict[Request, bool] = {}  # running, and refused more; whether for its tenant's share
         self._retracted: set[Request] = set()  # and not running again yet
         self._skipped_adapters: dict[str, None] = {}  # left out of the last step; the longest waiting first
         self._decisions: list[Decision] = []
@@ -147,6 +147,7 @@ class Batcher:
     def pause(self) -> None:
         """Only the requests that have begun go on."""
         self._paused = True
+        self._waiting.try_all()
 
     def resume(self) -> None:
         """The model may have changed, so every waiting request takes a new lease."""
@@ -187,18 +188,23 @@ class Batcher:
             insort(self._running, request, key=_order)
             self._retracted.discard(request)
             self._waiting.forget_refusal(request)
+            self._waiting.try_next_of(request.tenant)
             self._most_asks = min(self._most_asks + 1, max(_FEWEST_ASKS, self._max_running))
             self._advanced(request)
 
-    def refused(self, request: Request, now_s: float) -> None:
+    def refused(self, request: Request, now_s: float, over_share: bool = False) -> None:
+        """With `over_share`, only its own tenant's requests can make room, so it holds up no other's."""
         if request in self._growing:
             self._growing.remove(request)
             if request.checkpoints:
                 request.checkpoints.answered(None)
-            return self._short.add(request)
+            self._short[request] = over_share
+            return
         if self._asking.pop(request) and request.stuck_s is None:
             request.stuck_s = now_s
         del self._computing[request]
+        if over_share and self._running_of(request.tenant):
+            return self._waiting.wait_for_share(request)
         self._waiting.refused(request, now_s)
         self._too_much = request.needed if self._too_much is None else min(self._too_much, request.needed)
         self._most_asks = _FEWEST_ASKS
@@ -223,6 +229,8 @@ class Batcher:
                 return
             if self._paused and request not in self._retracted:
                 waiting.hold(request)
+            elif waiting.is_behind_its_tenant(request):
+                waiting.wait_for_share(request)
             elif not self._follows(request):
                 waiting.remove(request)
                 self._asking[request] = not self._running and not self._asking
@@ -233,12 +241,13 @@ class Batcher:
         """The next step: every decode that has a page, and prompts up to the chunk size."""
         for request in [request for request in self._running if request.runs_low]:
             if request.reserved and request not in self._growing:  # It may have just been retracted.
-                if request in self._short and request.reserved < len(request.tokens):
+                over_share = self._short.pop(request, None)
+                if over_share or (over_share is not None and request.reserved < len(request.tokens)):
                     # The latest gives way, so the earliest always gets to its end, however long its prompt.
-                    self._retract(latest := max(reversed(self._running), key=lambda each: each.order[1]))
+                    others = self._running_of(request.tenant) if over_share else self._running
+                    self._retract(latest := max(reversed(others), key=lambda each: each.order[1]))
                     if latest is request:
                         continue
-                self._short.discard(request)
                 self._growing.add(request)
                 self._decisions.append(Ask(request, request.wanted))
         batch = self._fill_batch()
@@ -344,6 +353,9 @@ class Batcher:
             request.order = (False, request.order[1])
             insort(self._running, request, key=_order)
 
+    def _running_of(self, tenant: str) -> list[Request]:
+        return [request for request in self._running if request.tenant == tenant]
+
     def _stop_running(self, request: Request) -> None:
         running = self._running
         del running[running.index(request, bisect_left(running, request.order, key=_order))]
@@ -366,8 +378,10 @@ class Batcher:
         self._waiting.release_followers(request)
         self._asking.pop(request, None)
         self._computing.pop(request, None)
-        for group in self._growing, self._short, self._retracted:
-            group.discard(request)
+        self._waiting.try_next_of(request.tenant)
+        self._short.pop(request, None)
+        self._growing.discard(request)
+        self._retracted.discard(request)
         self.try_again()
 
     def _retract(self, request: Request) -> None:

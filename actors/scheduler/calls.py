@@ -29,7 +29,7 @@ from kvtier.actors.wire.messages import (
     UpdateWeights,
 )
 from kvtier.runtime.api.client import Client
-from kvtier.runtime.operations import ClearStorage, ClearTenant, Drain, Flush, Operation, SetModelId, Stats
+from kvtier.runtime.operations import ClearTenant, Drain, Flush, Operation, SetModelId, Stats
 
 if TYPE_CHECKING:
     from kvtier.actors.scheduler.images import Images
@@ -85,13 +85,10 @@ class Calls:
                 return await images.outline(call.namespace, call.content, call.data)
             case Stats() if images:
                 return await cache.submit(call) | {"encoder": images.stats()}
-            case Drain() | ClearStorage() if images:
-                await images.drain()
             case ClearTenant():
                 scheduler.forget(call.tenant)
                 if images:
                     images.forget_tenant(call.tenant)
-                    await images.drain()
             case Flush():
                 drain = Drain(
                     timeout_s=_FLUSH_DRAIN_S, tallies=False

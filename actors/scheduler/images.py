@@ -48,7 +48,6 @@ class Images:
         self._thread = ThreadPoolExecutor(1, "kvtier-images")
         # One image at a time, so that steps get their turns, and an image that many send is handled once.
         self._preprocessing, self._encoding = asyncio.Lock(), asyncio.Lock()
-        self._writes: set[asyncio.Task[None]] = set()
         self._counts = Counter(dict.fromkeys(("preprocessed", "encoded", "memory_hits", "storage_hits"), 0))
         self._forgotten_s: dict[str, float] = {}
         self.forget()
@@ -70,13 +69,9 @@ class Images:
             **self._counts,
         }
 
-    async def drain(self) -> None:
-        await asyncio.gather(*self._writes)
-
     @asynccontextmanager
     async def changing_weights(self) -> AsyncIterator[None]:
         async with self._encoding:
-            await self.drain()
             try:
                 yield
             finally:
@@ -124,8 +119,7 @@ class Images:
                 return encoded
             self._features.put(key, encoded, encoded.rows.nbytes)
             if generate.options.store and encoded.rows.nbytes < MAX_BLOB_BYTES - _size_of(outline):
-                self._writes.add(write := asyncio.ensure_future(self._write(key, outline, encoded)))
-                write.add_done_callback(self._writes.discard)
+                self._write(key, outline, encoded, generate.arrived_s)
             return encoded
 
     async def _preprocess(self, key: _Key, data: bytes) -> tuple[Outline, dict[str, Any]]:
@@ -138,9 +132,8 @@ class Images:
 
     async def _read(self, key: _Key) -> Features | None:
         outlines, in_memory, blob = self._outlines, self._features, None
-        read = GetBlob(namespace=key[0], name=self._name(key))
         with suppress(CacheError, TimeoutError):
-            blob = await asyncio.wait_for(self._cache.submit(read), read.timeout_s)
+            blob = await self._cache.submit(GetBlob(namespace=key[0], name=self._name(key)))
         if blob is None:
             return None
         fields, is_stacked, rows = msgpack.unpackb(blob)
@@ -152,12 +145,14 @@ class Images:
         in_memory.put(key, features, features.rows.nbytes)
         return features
 
-    async def _write(self, key: _Key, outline: Outline, features: Features) -> None:
+    def _write(self, key: _Key, outline: Outline, features: Features, arrived_s: float) -> None:
+        """Nobody waits for the answer. The cache's drains and clears wait for the write."""
         rows = safetensors.torch.save({"rows": features.rows})
         data = msgpack.packb([astuple(outline), features.is_stacked, rows])
-        write = PutBlob(namespace=key[0], name=self._name(key), data=data)
-        with suppress(CacheError, TimeoutError):
-            await asyncio.wait_for(self._cache.submit(write), write.timeout_s)
+        with suppress(CacheError):
+            self._cache.submit(
+                PutBlob(namespace=key[0], name=self._name(key), data=data, arrived_s=arrived_s)
+            )
 
     def _name(self, key: _Key) -> bytes:
         return digest(b"image", self._vision.identity, key[1])

@@ -77,7 +77,7 @@ class Leases:
             if request.finish:
                 continue
             if lease.refused:
-                batcher.refused(request, now_s)
+                batcher.refused(request, now_s, lease.over_share)
                 continue
             try:
                 lease.wait(0)

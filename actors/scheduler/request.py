@@ -23,7 +23,7 @@ class Request:
     def __init__(self, peer: bytes, generate: Generate, guide: Guide | None = None) -> None:
         self.peer, self.generate, self.guide = peer, generate, guide
         self.tokens = page_ids(generate.tokens)  # the prompt, then the output
-        self.prompt_tokens = len(self.tokens)
+        self.prompt_tokens, self.tenant = len(self.tokens), generate.namespace.tenant
         self.reuse = generate.reuse  # as of its first admission
         self.finish: Finish | None = None
         self.stuck_s: float | None = None  # since when it has found no room, though no other request held any

@@ -17,7 +17,6 @@ from kvtier.actors.scheduler.conversations import Conversations
 from kvtier.actors.scheduler.leases import Leases
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.request import Request
-from kvtier.actors.scheduler.retention import Retention
 from kvtier.actors.scheduler.turns import Turns
 from kvtier.actors.settings.tenants import Tenants
 from kvtier.actors.wire.answering import Answerer, unforeseen
@@ -48,7 +47,7 @@ class Scheduler:
         """Encodes a request's images that end after so many tokens."""
         self.adapters: set[str] = set()
         """The digests that a new request may have."""
-        self.conversations, self._retention = Conversations(), Retention(cache)
+        self.conversations = Conversations()
         self._cache, self._turns = cache, Turns() if link.tenants else None
         self._tenants: Tenants | None = None
         self._seeing: dict[Request, asyncio.Task[None]] = {}
@@ -267,8 +266,6 @@ class Scheduler:
                     self._turns.ended(request)
                 if request.guide:
                     request.guide.cancel()
-                if request.generate.retained and request.computed >= request.prompt_tokens:
-                    self._retention.retain(request, time.monotonic())
                 later = request.tokens[request.prompt_tokens : request.computed].tobytes()
                 tokens, now_s = request.output_tokens, time.monotonic()
                 self.ledger.finished(request.generate, output.reuse, tokens, output.finish, now_s, later)

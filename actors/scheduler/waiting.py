@@ -15,13 +15,17 @@ _PASSED_FOR_S = 5.0  # smaller requests may take the room that a refused one nee
 
 
 class Waiting:
-    """Each request is in line, or aside: behind a leader whose pages it will reuse, or held by a pause."""
+    """Each request is in line, or aside: behind a leader whose pages it will reuse, or held by a pause.
+
+    A request is also aside while its tenant has used up its share of the pool.
+    """
 
     def __init__(self, lpm: bool) -> None:
         self._lpm = lpm
         self._queues: dict[Request, Queue[Request]] = {}  # the one that each is in
         self._line, self._held = Queue[Request](), Queue[Request]()
         self._followers: dict[Request, Queue[Request]] = {}  # by leader; a place is the tokens they share
+        self._over_share: dict[str, Queue[Request]] = {}  # by tenant
         self._passed: OrderedDict[Request, float] = OrderedDict()  # since when, for those not yet overdue
         self._overdue: set[Request] = set()
         self._unpassable = Queue[Request]()  # the overdue ones that are in line, or asking
@@ -52,6 +56,28 @@ class Waiting:
     def hold(self, request: Request) -> None:
         self._move(request, self._held, 0)
         self.release_followers(request)
+
+    def wait_for_share(self, request: Request) -> None:
+        self.forget_refusal(request)
+        self._move(request, self._over_share.setdefault(request.tenant, Queue()), self.place(request))
+        self.release_followers(request)
+
+    def is_behind_its_tenant(self, request: Request) -> bool:
+        """Whether an earlier request of its tenant waits for the share."""
+        first = self._over_share[request.tenant].first() if request.tenant in self._over_share else None
+        return first is not None and self.place(first) < self.place(request)
+
+    def try_next_of(self, tenant: str) -> None:
+        """Put back in line the first that waits for this tenant's share, of which some may be free now."""
+        if tenant in self._over_share and (first := self._over_share[tenant].first()):
+            self.line_up(first)
+        if not self._over_share.get(tenant):
+            self._over_share.pop(tenant, None)
+
+    def try_all(self) -> None:
+        for queue in self._over_share.values():
+            for request in list(queue):
+                self.line_up(request)
 
     def follow(self, request: Request, leader: Request, shared: int) -> None:
         if leader not in self._followers:

@@ -358,6 +358,8 @@ def _request(
             fields.priority,
             fields.store,
             checkpoints=tuple(tokens for tokens, _ in retained),
+            pins=tuple(retained),
+            arrived_s=ask.arrived_s,
             always_store=ask.max_new_tokens == 0 and not ask.embeds,  # it is warmed on purpose
         ),
         logprobs=ask.logprobs,
@@ -369,5 +371,4 @@ def _request(
         penalties=_penalties(service, sampling),
         grammar=ask.grammar or "",
         sketch=b"" if sample else ask.sketch,
-        retained=retained,
     )

@@ -49,8 +49,6 @@ class Generate:
     """In llguidance's Lark."""
     sketch: bytes = b""
     """Of a chat's tools and messages, as `scheduler/chats.py` takes it."""
-    retained: list[tuple[int, float]] = field(default_factory=list)
-    """Prefixes to pin: the tokens and the seconds of each."""
     reports_admission: bool = False
     """Send an `Output` without tokens when it is first admitted, so that the router learns its `reuse`."""
     reuse: Reuse | None = None

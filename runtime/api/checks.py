@@ -176,6 +176,9 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
             raise Misuse(f"a checkpoint at {position} is not within the prompt")
     numbers = {"priority": check_integer("priority", options.priority), "checkpoints": positions}
     checked: LeaseOptions = validated(_validate_options, vars(options) | numbers)
+    for position, ttl_s in check_items("pins", checked.pins, MAX_CHECKPOINTS):
+        if not (0 <= position * TOKEN_BYTES <= len(prompt.tokens) and 0 < ttl_s < math.inf):
+            raise Misuse("a pin needs a position within the prompt, and a positive number of seconds")
     return checked
 
 

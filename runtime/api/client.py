@@ -117,6 +117,7 @@ class Client(ABC):
         always_store: bool = False,
         resumed: bool = False,
         checkpoints: Iterable[int] = (),
+        arrived_s: float | None = None,
     ) -> Lease:
         """Begin a request, and start to fetch its prefix from storage. Holds no device page.
 
@@ -126,17 +127,18 @@ class Client(ABC):
         `store=False` keeps its pages out of storage, and with `always_store` no policy skips their write.
         `resumed` says that it carries on a retracted request, whose own pages are no sign of reuse.
         `checkpoints` are positions that later requests will want to resume from, such as the end of a
-        system prompt.
+        system prompt. `arrived_s` is when the request arrived, as in `LeaseOptions`.
         """
         prompt, options = make_prompt(tokens, salt, adapter, tenant, spans), PLAIN
         is_plain = type(priority) is int and not priority and type(checkpoints) is tuple and not checkpoints
-        if not (is_plain and store is True and resumed is always_store is False):
+        if not (is_plain and store is True and resumed is always_store is False and arrived_s is None):
             asked = LeaseOptions(
                 priority=priority,
                 store=check_flag("store", store),
                 resumed=check_flag("resumed", resumed),
                 checkpoints=tuple(checks.check_items("checkpoints", checkpoints, checks.MAX_CHECKPOINTS)),
                 always_store=check_flag("always_store", always_store),
+                arrived_s=arrived_s,
             )
             options = checks.check_options(asked, prompt)
         return self._open(prompt, options, limit)

@@ -25,6 +25,9 @@ class Lease(Pending[None]):
     `ready` turns true when the last `admit` or `reserve` is answered, with pages or with a refusal.
     """
 
+    over_share = False
+    """The last refusal was for its tenant's share, so only the end of that tenant's leases makes room."""
+
     # Only a model with checkpoints changes these.
     _resumed = messages.Resumed(0, b"", [], b"", 0)
     _positions: Sequence[int] = ()
@@ -346,6 +349,8 @@ class Lease(Pending[None]):
         elif reply.misuse:
             error = Misuse(reply.misuse)
         else:
-            error = PoolFull(f"other leases leave no room for {self._asked_tokens} tokens")
+            self.over_share = reply.over_share
+            cause = "other tenants' shares" if reply.over_share else "other leases"
+            error = PoolFull(f"{cause} leave no room for {self._asked_tokens} tokens")
         if not self._closed and self._ask == (0 if isinstance(reply, messages.Opened) else reply.ask):
             self._settle(error=error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kvtier.runtime.core.checkpoints import Checkpoints
 from kvtier.runtime.core.demotion import Demotion
+from kvtier.runtime.core.fetch import Miss
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.owners import DEVICE
@@ -56,10 +57,10 @@ class Admission:
         """Make the lease pending, and answer it if nothing has to be waited for."""
         now_s = self._turn.now_s
         if not lease.pending:
-            lease.pending, lease.refused = True, False
+            lease.pending, lease.refused, lease.over_share = True, False, False
             lease.deadline_s = now_s + timeout_s
             if lease.job is None:
-                lease.fetch_began_s = now_s
+                lease.fetch.began_s = now_s
         self.advance(lease)
         if lease.pending:
             self.pending[lease] = None
@@ -93,7 +94,8 @@ class Admission:
             if now_s < until_s:
                 self._turn.wake_at(until_s)
             else:  # that client may be frozen
-                writing, lease.may_fetch, lease.miss_reason = None, False, "timed_out"
+                writing = None
+                lease.fetch.stop(Miss.TIMED_OUT)
         load = run[0].job if run and lease.pending and lease.purpose is _RUN else None
         if load and now_s >= transfers.stuck_s(load):
             run, writing = [], None
@@ -131,9 +133,7 @@ class Admission:
             transfers.wait(lease, None)
         tiers.pin_for(lease, tail)
         if run and not (load or more):
-            stored_to = (
-                min(lease.stored_to, lease.limit) if lease.may_fetch else 0
-            )  # which will follow the run
+            stored_to = min(lease.fetch.readable_to, lease.limit)  # these pages will follow the run
             if not self._worth_loading(lease, max(run[-1].end, stored_to) - tail.end):
                 run = []
         if lease.resume and not run and tail.end < lease.limit:
@@ -164,7 +164,7 @@ class Admission:
 
         A hybrid tries no earlier checkpoint on the host, since that load would queue behind the stuck one.
         """
-        lease.may_fetch, lease.miss_reason = False, "timed_out"
+        lease.fetch.stop(Miss.TIMED_OUT)
         if resume := lease.resume:
             resume.ceiling = min(resume.ceiling, resume.on_device)
 
@@ -175,12 +175,12 @@ class Admission:
         and then one eviction would have it read again.
         """
         tiers, read = self._tiers, lease.job
-        is_last = read is not None and read.start + read.count >= min(lease.stored_to, lease.limit)
+        is_last = read is not None and read.start + read.count >= min(lease.fetch.stored_to, lease.limit)
         is_alone = self._options.host_tier and len(self.pending) == 1
         if lease.resume or not (is_last and is_alone) or any(node.job for node in run):
             return
         tiers.pin(tail)
-        if self._wanted(lease, lease.stored_to) - tail.end <= self._room():
+        if self._wanted(lease, lease.fetch.stored_to) - tail.end <= self._room():
             count = run[-1].end - tail.end
             count = min(count, self._demotion.load_step(self.promised + count))
             self._demotion.make_room(self.promised + count)
@@ -207,8 +207,8 @@ class Admission:
 
     def _worth_loading(self, lease: Lease, pages: int) -> bool:
         is_few = 0 < pages * self._options.page_size < self._options.load_back_threshold
-        if is_few and lease.fetched_from is None and not lease.resume:
-            lease.may_fetch, lease.miss_reason = False, "below_threshold"
+        if is_few and lease.fetch.read_from is None and not lease.resume:
+            lease.fetch.stop(Miss.BELOW_THRESHOLD)
             return False
         return True
 
@@ -219,9 +219,8 @@ class Admission:
             return
         self._transfers.wait(lease, None)
         cached = reach.end
-        if lease.may_fetch and min(lease.stored_to, lease.limit) > cached:
-            lease.fetched_from, cached = cached, min(lease.stored_to, lease.limit)
-            lease.fetched_to = cached
+        if (stored_to := min(lease.fetch.readable_to, lease.limit)) > cached:
+            lease.fetch.read_from, lease.fetch.read_to, cached = cached, stored_to, stored_to
             for node in path(lease.seen, cached):  # storage may bridge a hole
                 if node.host is None:
                     break
@@ -242,6 +241,7 @@ class Admission:
             assert lease.tail is not None
             self._find_out(lease, lease.tail.end)
             lease.pages = device_pages(path(lease.tail))
+            lease.owner.tenant.running[lease] = None
         lease.pages += self._tiers.device.take(lease.promised)
         if lease.resume:
             self._checkpoints.granted(lease, lease.resume)
@@ -259,13 +259,15 @@ class Admission:
         lease.committed_tokens = cached * options.page_size
         lease.committed_s = self._turn.now_s
         if not options.reuse:
-            lease.miss_reason = "disabled"
-        elif cached >= lease.limit:
-            lease.miss_reason = None
-        elif lease.miss_reason is None and self._tiers.was_evicted(lease.key, cached):
-            lease.miss_reason = "evicted"
-        elif lease.miss_reason is None:
-            lease.miss_reason = "not_stored" if options.storage and not lease.options.store else "never_seen"
+            lease.miss_reason = Miss.DISABLED
+        elif cached < lease.limit:
+            lease.miss_reason = lease.fetch.reason or self._why_absent(lease)
+
+    def _why_absent(self, lease: Lease) -> Miss:
+        """Why no tier has the page after the lease's hit."""
+        if self._tiers.was_evicted(lease.key, lease.cached):
+            return Miss.EVICTED
+        return Miss.NOT_STORED if self._options.storage and not lease.options.store else Miss.NEVER_SEEN
 
     def _answer(self, lease: Lease, refused: bool = False) -> None:
         self._set_promise(lease, 0)
@@ -281,6 +283,7 @@ class Admission:
         self._set_promise(lease, 0)
         self.short.pop(lease, None)
         self.pending.pop(lease, None)
+        lease.owner.tenant.running.pop(lease, None)
         self._tiers.pin_for(lease, None)
         self._tiers.hold_for(lease, None)
 
@@ -295,7 +298,10 @@ class Admission:
 
     def _promise(self, lease: Lease, count: int) -> bool:
         """Set `count` pages aside, or refuse the lease."""
-        if count > 0 and count > self._room() + lease.promised:
+        fits = count <= 0 or count <= self._room() + lease.promised
+        if fits and count > lease.promised and self._tiers.shared and not self._options.host_tier:
+            lease.over_share = not self._demotion.make_fair_room(lease, count - lease.promised, self.promised)
+        if lease.over_share or not fits:
             self._answer(lease, refused=True)
             return False
         self._set_promise(lease, max(0, count))
@@ -341,7 +347,7 @@ class Admission:
         waiters = list(self._transfers.waiters.get(job, ()))
         for lease in waiters:
             if job.kind is Kind.PREFETCH:
-                lease.fetched_to = max(lease.fetched_to, end)
+                lease.fetch.read_to = max(lease.fetch.read_to, end)
             if ended:
                 self._transfers.wait(lease, None)
                 if job.kind.source == "storage":

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvtier.runtime.config import StorageConfig, StorageTuning, TenantLimits, check_capacities
-from kvtier.runtime.core.jobs import Kind, Report
+from kvtier.runtime.core.jobs import BLOBS, Kind, Report
 from kvtier.runtime.core.owners import Tenant
 from kvtier.runtime.core.state import State
 from kvtier.runtime.core.tasks import NOBODY, Task
 from kvtier.runtime.errors import Misuse
+from kvtier.runtime.faults import HUNG_S
 from kvtier.runtime.operations import ClearTenant, SetStorage
 from kvtier.runtime.store.changes import KEY_FILE, changed_options
 
@@ -39,7 +40,6 @@ class Attachment:
         """Memory may hold pages that came through a codec, or were computed after such pages."""
         self._key_file = config.hicache_storage_backend_extra_config.get(KEY_FILE)
         self._retry_s = 0.0
-        self._tenants: Mapping[str, TenantLimits] = {}
         if missing:
             self._turn.wake_at(self._retry_s)
 
@@ -50,18 +50,27 @@ class Attachment:
         except ValueError as error:
             raise Misuse(str(error)) from None
         self._state.tenants.configure(tenants)
-        self._tenants = tenants
         self._turn.order(Kind.SET_TTLS, {name: limits.ttl_s for name, limits in tenants.items()})
+        self._state.removal.limits_changed()
 
     def request(self, task: Task) -> None:
         if tenant := self._tenant_of(task):
             tenant.clearing += 1
-            self._state.tenants.retire(lambda owner: owner.tenant is tenant)
+            self._state.removal.clear(tenant)
         if self.tasks and self.tasks[0].client == NOBODY:
             self._end()
         self.tasks.append(task)
         self._turn.wake_at(task.deadline_s)
+        self._make_way()
         self.step()
+
+    def _make_way(self) -> None:
+        """Give up the clears that have held up a change of store for `HUNG_S`, as on a hung store."""
+        while self._step is Kind.CLEAR and (change := next(filter(_changes_store, self.tasks), None)):
+            if self._turn.now_s < (patient_until_s := change.began_s + HUNG_S):
+                return self._turn.wake_at(patient_until_s)
+            self._end().fail("the clear was given up for a change of store, and records may be left")
+            self.step()
 
     def step(self) -> None:
         while self.tasks and self._step is None:
@@ -76,7 +85,7 @@ class Attachment:
     def _clear(self, task: Task) -> None:
         """Only once the backups have ended, or their pages would come back. So would a read's, locally."""
         tenant = self._tenant_of(task)
-        kinds = (Kind.BACKUP, Kind.PREFETCH) if tenant or self._state.options.local else (Kind.BACKUP,)
+        kinds = [Kind.BACKUP, *BLOBS, *([Kind.PREFETCH] if tenant or self._state.options.local else [])]
         for job, owner in self._state.transfers.owners.items():
             if job.kind in kinds and job.id > self._swapped_at and tenant in (None, owner.tenant):
                 return
@@ -87,7 +96,9 @@ class Attachment:
         if isinstance(task.operation, SetStorage):
             self._begin_change(task.operation)
         elif self.config.hicache_storage_backend == "none" and self._tenant_of(task):
-            self._end().finish()
+            if self._last_options.keys() == {"none"}:  # there has never been a store
+                return self._end().finish()
+            self._end().fail("only memory was cleared, as the store is detached; attach it, and clear again")
         elif self.config.hicache_storage_backend == "none":
             self._end().fail("no storage backend is attached", "misuse")
         elif self.missing:
@@ -107,7 +118,7 @@ class Attachment:
             self._new = new = StorageConfig.model_validate(old | {_OPTIONS: options} | change.settings)
             if _OPTIONS in change.settings:  # which replaces every other option
                 self._new = new.model_copy(update={_OPTIONS: sealed | getattr(new, _OPTIONS)})
-            check_capacities(self._tenants, backend)
+            check_capacities(self._state.tenants.limits, backend)
         except ValueError as error:
             return self._end().fail(error, "misuse")
         if _store(self._new) == _store(self.config) and not (self.missing and _BACKEND in change.settings):
@@ -144,6 +155,7 @@ class Attachment:
                 else:
                     self._leave(task)
                 task.time_out()
+        self._make_way()
         if self.missing and not self.tasks:
             if self._turn.now_s < self._retry_s:
                 return self._turn.wake_at(self._retry_s)
@@ -186,6 +198,14 @@ class Attachment:
         return (
             self._has_lossy_pages and self._new.hicache_storage_backend != "none" and not _is_lossy(self._new)
         )
+
+
+def _changes_store(task: Task) -> bool:
+    """Whether it concerns the store itself, and not only the policies."""
+    change = task.operation
+    return isinstance(change, SetStorage) and bool(
+        change.option_changes or change.settings.keys() & {_BACKEND, _OPTIONS}
+    )
 
 
 def _is_lossy(config: StorageConfig) -> bool:

@@ -99,10 +99,10 @@ def _check_pages(state: State, nodes: list[Node]) -> None:
 
 
 def _check_pins(state: State, roots: list[Node], nodes: list[Node]) -> None:
-    pinned = [tail for tail, _, _ in state.pins.entries.values()]
+    pinned = [pin.tail for pin in state.pins.entries.values()]
     _require(state.pins.pages == sum(tail.end for tail in pinned), "pinned pages are counted")
     _require(
-        all(until_s >= state.turn.wake_s for _, until_s, _ in state.pins.entries.values()),
+        all(pin.until_s >= state.turn.wake_s for pin in state.pins.entries.values()),
         "pins expire on time",
     )
     pins = Counter(roots + [node.parent for node in nodes if node.pins])
@@ -218,7 +218,7 @@ def _check_leases(state: State) -> None:
 
 
 def _check_tenants(state: State, nodes: list[Node]) -> None:
-    counts = {tenant: [0, 0, 0] for tenant in state.tenants.named.values()}
+    counts = {tenant: [0, 0, 0, 0] for tenant in state.tenants.named.values()}
     for node in nodes:
         tenant = node.owner.tenant
         counts[tenant][0] += len(node.device or ())
@@ -227,7 +227,9 @@ def _check_tenants(state: State, nodes: list[Node]) -> None:
         _require(not node.alive or node.born_s + tenant.ttl_s >= state.turn.wake_s, "pages expire on time")
     for lease in state.leases:
         counts[lease.owner.tenant][2] += lease.promised
-    counted = {tenant: [*tenant.pages, tenant.promised] for tenant in counts}
+    for pin in state.pins.entries.values():
+        counts[pin.tail.owner.tenant][3] += pin.tail.end
+    counted = {tenant: [*tenant.pages, tenant.promised, tenant.pinned_pages] for tenant in counts}
     _require(counts == counted, "each tenant's pages are counted")
     for leaves in state.tiers.shared:
         _require(bool(leaves.first()) == bool(leaves.members), "some tenant gives way")

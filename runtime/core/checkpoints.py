@@ -8,7 +8,7 @@ from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.history import History
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.leases import REWRITTEN_TOKENS, Lease, Purpose, Resume
-from kvtier.runtime.core.pins import Pins
+from kvtier.runtime.core.pins import AwaitedPin, Pins
 from kvtier.runtime.core.resuming import Routes
 from kvtier.runtime.core.saving import Saving
 from kvtier.runtime.core.tiers import device_pages, host_pages
@@ -45,7 +45,9 @@ class Checkpoints:
         if lease.purpose not in (Purpose.RUN, Purpose.HOLD):
             return
         if page and tail:
-            resume.held, anchor = (tail, base), path(tail, base)[0].parent
+            resume.held, anchor = (tail, base), (head := path(tail, base)[0]).parent
+            if not base:  # its state carries on that checkpoint's, and no page before it will expire first
+                lease.born_s = min(lease.born_s, head.born_s)
             if lease.purpose is Purpose.RUN:
                 tiers.pin(tail)
                 tiers.pin_for(lease, anchor)
@@ -73,15 +75,20 @@ class Checkpoints:
             run.used_at = self._requests
         resume.asked = {position // size for position in lease.options.checkpoints}
         resume.asked.update(
-            page
-            for page, prefix, _ in self._pins.awaited.values()
-            if lease.cached < page <= last and prefix == self._routes.hash_at(resume, page)
+            pin.pages
+            for pin in self._pins.awaited.values()
+            if lease.cached < pin.pages <= last and self._is_for(pin, lease, resume)
         )
         ends = [(tokens - short) // size for short in (0, 1, REWRITTEN_TOKENS)]
         spacing = _SPACING * self._options.checkpoint_pages[-1]
         spaced = range(lease.cached + spacing, last - spacing // 2, spacing)
         places = {*ends, max(known, resume.matched), resume.damaged, *spaced, *resume.asked}
         return sorted(page for page in places if lease.cached < page <= last)
+
+    def _is_for(self, pin: AwaitedPin, lease: Lease, resume: Resume) -> bool:
+        """Whether the lease's prompt begins with the pin's prefix."""
+        is_own = pin.owner.namespace == lease.owner.namespace
+        return is_own and pin.prefix_hash == self._routes.hash_at(resume, pin.pages)
 
     # While it runs
 
@@ -114,7 +121,7 @@ class Checkpoints:
         tiers.device.give(unused)
         tiers.pin(nodes[-1])
         tiers.unpin(nodes[-1])
-        self._taken(resume, page, nodes)
+        self._taken(lease, resume, page, nodes)
 
     def save(self, lease: Lease, tokens: int, pages: Pages) -> Job | None:
         """Copy the state after `tokens` from an engine's pages, if the host lacks it and has room."""
@@ -141,7 +148,7 @@ class Checkpoints:
         if nodes := path(last, base):
             for node in nodes:
                 node.storable |= lease.storable
-            self._taken(resume, page, nodes)
+            self._taken(lease, resume, page, nodes)
         tiers.unpin_host(reach, base)
         self._saving.count_unsaved(lease, end - last.end)
         return job
@@ -173,15 +180,15 @@ class Checkpoints:
             return tree.root if lease.insert else None
         return tree.cut(path(tail, page - 1)[0], page) if tail and tail.end >= page else None
 
-    def _taken(self, resume: Resume, page: int, nodes: list[Node]) -> None:
+    def _taken(self, lease: Lease, resume: Resume, page: int, nodes: list[Node]) -> None:
         tail, pins = nodes[-1], self._pins
         resume.used[page] = tail
         if self._options.host_pages:
             self._saving.write_through(nodes)
-        for name, (at, prefix, until_s) in list(pins.awaited.items()):
-            if at == page and tail.end == tail.checkpoint and prefix == self._routes.hash_at(resume, page):
+        for name, pin in list(pins.awaited.items()):
+            if pin.pages == page and tail.end == tail.checkpoint and self._is_for(pin, lease, resume):
                 with suppress(Misuse):  # the budget is spent
-                    pins.add(name, tail, until_s, page)
+                    pins.add(name, tail, pin.until_s, pin.prompt_tokens, page)
                     self._saving.insist(path(tail))
 
     # At its end
@@ -190,9 +197,11 @@ class Checkpoints:
         """Pin what a warming found. If that is short, the pin moves on to a checkpoint that it asks for."""
         pins, tail, pages = self._pins, resume.used.get(lease.cached), 0
         if tail and (pins.on_host or tail.device is not None):
-            pages = pins.add(name, tail, until_s, lease.cached)
+            pages = pins.add(name, tail, until_s, lease.prompt_tokens, lease.cached)
         if pages < resume.limit:
-            pins.ask(name, resume.limit, self._routes.hash_at(resume, resume.limit), until_s)
+            prefix_hash = self._routes.hash_at(resume, resume.limit)
+            awaited = AwaitedPin(lease.owner, until_s, resume.limit, lease.prompt_tokens, prefix_hash)
+            pins.await_checkpoint(name, awaited)
         return pages
 
     def runs(self, resume: Resume) -> dict[int, list[Node]]:

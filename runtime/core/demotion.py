@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from kvtier.runtime.core.jobs import Kind
+from kvtier.runtime.core.leases import Lease
+from kvtier.runtime.core.owners import DEVICE, Tenant
 from kvtier.runtime.core.saving import Saving
 from kvtier.runtime.core.transfers import Transfers
 from kvtier.runtime.core.tree import Node
@@ -38,6 +40,37 @@ class Demotion:
             node = tiers.device_leaves.first()
             if node is None or not self._evict(node, lacking):
                 return
+
+    def make_fair_room(self, lease: Lease, count: int, promised: int) -> bool:
+        """Whether a lease may have `count` more pages, beside those `promised`. This is for a lone pool.
+
+        Running requests cannot be evicted, so they could push other tenants' pages out for good. A tenant
+        beyond its share therefore gets only its own pages, idle tenants' and others' excess, which this
+        evicts. Its only request is exempt, since that may need more than the share.
+        """
+        tiers, tenant = self._tiers, lease.owner.tenant
+        is_alone = len(tenant.running) <= (lease in tenant.running) and tenant.promised == lease.promised
+        if is_alone or promised + count <= len(tiers.device.free):
+            return True
+        if count + sum(map(_own_pages, tenant.running)) + self._excess(tenant) <= 0:
+            return True
+        while (lacking := promised + count - len(tiers.device.free) - self._transfers.leaving_pages) > 0:
+            node = tiers.shared[DEVICE].first()
+            if node and (other := node.owner.tenant) is not tenant and not other.is_idle:
+                if (excess := self._excess(other)) > 0:
+                    lacking = min(lacking, excess)
+                else:
+                    node = tiers.shared[DEVICE].first_or_idle(tenant)
+            if node is None:
+                return False
+            if not self._evict(node, lacking):
+                break  # the staging buffer must catch up first
+        return True
+
+    def _excess(self, tenant: Tenant) -> int:
+        """Its cached and promised pages, less its share: `capacity * weight / the active tenants' weight`."""
+        share = self._options.device_pages * tenant.weight / max(tenant.weight, self._tiers.active_weight)
+        return tenant.pages[DEVICE] + tenant.promised - round(share)
 
     def demote_ahead(self, promised: int) -> None:
         """Keep a few pages free where freeing them takes a copy, so that a request seldom waits for one."""
@@ -85,3 +118,9 @@ class Demotion:
         else:
             tiers.device.give(tiers.evict_device(node))
         return True
+
+
+def _own_pages(lease: Lease) -> int:
+    """The device pages that a running lease holds outside the tree."""
+    uncommitted = len(lease.pages) - (lease.tail.end if lease.tail else 0)
+    return uncommitted + len(lease.duplicates) + (len(lease.resume.spare) if lease.resume else 0)

@@ -5,17 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-_MISS_REASONS = (
-    "never_seen",
-    "not_stored",
-    "evicted",
-    "no_checkpoint",
-    "below_threshold",
-    "timed_out",
-    "corrupt",
-    "store_down",
-    "disabled",
-)
+from kvtier.runtime.core.fetch import Miss
 
 
 class Hits:
@@ -24,8 +14,8 @@ class Hits:
         self._prompt_tokens = 0
         self._hit_tokens = {"device": 0, "host": 0, "storage": 0}
         self._local_hit_tokens = 0
-        self._misses = dict.fromkeys(_MISS_REASONS, 0)
-        self._miss_tokens = dict.fromkeys(_MISS_REASONS, 0)
+        self._misses = {reason.value: 0 for reason in Miss}
+        self._miss_tokens = {reason.value: 0 for reason in Miss}
 
     def add(self, prompt_tokens: int, reuse: Mapping[str, Any]) -> None:
         """`reuse` has the form of a lookup's result."""

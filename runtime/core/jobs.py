@@ -21,6 +21,8 @@ class Kind(Enum):
     PROBE = "probe", "storage", "", True  # how many leading pages storage has
     TOUCH = "touch", "", "storage", True  # the same, and it counts as a use of them
     SEARCH = "search", "storage", "", True  # how many there are up to the last that storage has
+    PUT_BLOB = "put_blob", "", "storage", True  # rank 0 alone moves a blob, and through no pool
+    GET_BLOB = "get_blob", "storage", "", True
 
     # These concern the store as a whole. Their result is 1 or an error.
     OPEN = "open", "", "", False  # a new store, which stands by
@@ -37,6 +39,7 @@ class Kind(Enum):
 
 
 TRANSFERS = tuple(kind for kind in Kind if kind.source and kind.target)
+BLOBS = Kind.PUT_BLOB, Kind.GET_BLOB
 
 
 @dataclass(slots=True, eq=False)
@@ -53,7 +56,10 @@ class Order:
     hashes: bytes | bytearray = b""
     """Of its pages. A backup has its whole chain's, in a buffer that later backups may lengthen."""
     settings: dict[str, Any] | None = None
-    """The fields of a `StorageConfig`, for `OPEN`. For `CLEAR`, the `tenants` that it concerns."""
+    """The fields of a `StorageConfig`, for `OPEN`. For `CLEAR`, the `tenants` that it concerns.
+
+    For a blob, its `name` and any `data`.
+    """
     credit_s: float = 0.0
     """A backup or a touch counts as a use so much later than it is. It is never positive."""
     exact_from: int = sys.maxsize
@@ -104,3 +110,5 @@ class Report(NamedTuple):
     """None while the store has room."""
     age_s: float = 0.0
     """Since the oldest page that a prefetch has read was computed, if they are a tenant's."""
+    blob: bytes | None = None
+    """What a `GET_BLOB` has found."""

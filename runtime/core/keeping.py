@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kvtier.runtime.core.eviction.adaptive import Adaptive, Span
 from kvtier.runtime.core.eviction.policy import Runs
 from kvtier.runtime.core.eviction.rival import Rival
+from kvtier.runtime.core.fetch import Miss
 from kvtier.runtime.core.history import HORIZON
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
@@ -26,7 +27,7 @@ _LEARNING_REQUESTS = 768
 _WORTH_WINNING = 0.15
 _MOST_SPANS = 4 * HORIZON
 _LEARNED = struct.Struct("<5d")  # the retention in requests, and the guard's record; the model follows
-_NOT_ASKED = ("below_threshold", "timed_out", "store_down", "corrupt")
+_NOT_ASKED = Miss.BELOW_THRESHOLD, Miss.TIMED_OUT, Miss.STORE_DOWN, Miss.CORRUPT
 
 
 class Remember(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from kvtier.runtime.core.allocator import Pages, page_ids
+from kvtier.runtime.core.fetch import Fetch, Miss
 from kvtier.runtime.core.jobs import Job
 from kvtier.runtime.core.owners import Owner
 from kvtier.runtime.core.tree import MAY_STORE, MUST_STORE, Node
@@ -44,7 +45,7 @@ class Resume:
     matched: int = 0
     """How far any tier had the prompt's pages."""
     damaged: int = 0
-    reason: str | None = None
+    reason: Miss | None = None
     """Why it first had to do with less."""
 
     # Once it is admitted
@@ -87,6 +88,9 @@ class Lease:
     options: LeaseOptions
     owner: Owner
     opened_s: float
+    born_s: float
+    """A tenant's time limit counts from here for the pages that it computes."""
+    fetch: Fetch
     insert: bool = True
     client: int = 0
     resume: Resume | None = None
@@ -94,6 +98,8 @@ class Lease:
     pending: bool = False
     admitted: bool = False
     refused: bool = False
+    over_share: bool = False
+    """It was refused because the room belongs to other tenants."""
     closed: bool = False
     wanted: int = 0
     """The device pages that it asks for in all."""
@@ -125,17 +131,8 @@ class Lease:
     cached: int = 0
     admitted_at: int = 0
     """By the eviction policy's clock."""
-    miss_reason: str | None = None
-
-    # Its reads from storage
-    may_fetch: bool = False
-    fetch_began_s: float = 0.0
-    probed_from: int | None = None
-    hashes: bytes = b""
-    """Of the pages from `probed_from` on."""
-    stored_to: int = 0
-    fetched_from: int | None = None
-    fetched_to: int = 0
+    miss_reason: Miss | None = None
+    """Why it has no longer hit, once it is admitted."""
     read: int = 0
     read_locally: int = 0
     """The pages that storage has supplied while it waited, and those of them from the local store."""
@@ -158,8 +155,8 @@ class Lease:
 
     def forget_findings(self) -> None:
         """What it has found in memory is gone."""
-        self.device_at_open = self.memory_at_open = self.host_to = self.fetched_to = 0
-        self.fetched_from = None
+        self.device_at_open = self.memory_at_open = self.host_to = self.fetch.read_to = 0
+        self.fetch.read_from = None
         if self.resume:
             self.resume.on_device = self.resume.in_memory = 0
 
@@ -168,9 +165,11 @@ class Lease:
 
         Pages on the host between two reads count for storage.
         """
-        end = min(self.cached, max(self.memory_at_open, self.host_to, self.fetched_to))
+        end = min(self.cached, max(self.memory_at_open, self.host_to, self.fetch.read_to))
         below = max(0, end - self.device_at_open)
         storage = 0
-        if self.fetched_from is not None:
-            storage = max(0, min(self.cached, self.fetched_to) - max(self.fetched_from, self.memory_at_open))
+        if self.fetch.read_from is not None:
+            storage = max(
+                0, min(self.cached, self.fetch.read_to) - max(self.fetch.read_from, self.memory_at_open)
+            )
         return self.cached - below, below - storage, storage

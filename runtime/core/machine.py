@@ -12,14 +12,14 @@ from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.attachment import Attachment
-from kvtier.runtime.core.jobs import Cancel, Job, Kind, Order, Report
+from kvtier.runtime.core.jobs import BLOBS, Cancel, Job, Kind, Order, Report
 from kvtier.runtime.core.keeping import Recall, Recalled, Remember
 from kvtier.runtime.core.leases import Lease, Resume
 from kvtier.runtime.core.operations import Operations
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.owners import Owner
 from kvtier.runtime.core.state import State
-from kvtier.runtime.core.tasks import Carry, Describe, Task, Tell
+from kvtier.runtime.core.tasks import Describe, Task, Tell
 from kvtier.runtime.core.tiers import Change
 from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.errors import Misuse
@@ -77,7 +77,7 @@ class Record(NamedTuple):
 
 
 Event = Asked | Report | Joined | Left | Tick | Restate | Recalled | AllowHost
-Instruction = Tell | Order | Cancel | Describe | Carry | Publish | Record | Remember | Recall
+Instruction = Tell | Order | Cancel | Describe | Publish | Record | Remember | Recall
 
 
 @dataclass(eq=False)
@@ -164,7 +164,7 @@ class Core:
 
     def _answer(self, lease: Lease, admit: messages.Admit) -> messages.Reply:
         if lease.refused:
-            return messages.Refused(admit.lease, admit.ask)
+            return messages.Refused(admit.lease, admit.ask, over_share=lease.over_share)
         gained, lease.told_pages = lease.pages[lease.told_pages :], len(lease.pages)
         return messages.Granted(admit.lease, admit.ask, gained.tobytes(), **self.state.reuse(lease))
 
@@ -180,7 +180,9 @@ class Core:
     def _take(self, report: Report) -> None:
         if job := self.state.transfers.jobs.get(report.id):
             self.state.report(report)
-            if report.ended and (asker := self._transfers.pop(job.id, None)):
+            if job.kind in BLOBS:
+                self.operations.blobs.report(job, report)
+            elif report.ended and (asker := self._transfers.pop(job.id, None)):
                 client, request, position = asker
                 tokens = position * (job.good == job.count) if position else job.good * self._model.page_size
                 self._tell(client, messages.Done(request, tokens))
@@ -263,8 +265,8 @@ class Core:
 
     def _count(self, lease: Lease) -> None:
         self.operations.hits.add(lease.prompt_tokens, reuse := self.state.reuse(lease))
-        if name := lease.owner.tenant.name:
-            self.state.tenants.hits[name].add(lease.prompt_tokens, reuse)
+        if lease.owner.tenant.name:
+            self.state.tenants.count_request(lease.owner.tenant, lease.prompt_tokens, reuse)
         if self.state.options.tracing:
             data, at = bytes(lease.key.data), lease.prompt_tokens * TOKEN_BYTES
             later = data[at : lease.committed_tokens * TOKEN_BYTES]
@@ -314,11 +316,9 @@ class Core:
             case ops.SetModelId():
                 self._set_model_id(self.clients[task.client], operation.model_id)
                 task.finish()
-            case ops.GetBlob() if self.state.options.storage:
-                if (tenant := self.state.tenants.get(operation.namespace.tenant)).clearing:
-                    return task.finish()
-                self._turn.instructions.append(Carry(task.client, operation, task.model, tenant.tenancy(0)))
-            case ops.Sync() | ops.GetBlob():
+            case ops.GetBlob():
+                operations.blobs.begin(task, operation)
+            case ops.Sync():
                 task.finish()
             case _:
                 raise Misuse(f"a cache has no operation {type(operation).__name__}")
@@ -329,7 +329,7 @@ class Core:
             raise Misuse("a prompt needs at least one token")
         namespace, model = prompt.namespace, self._model
         key = Key(prompt.tokens, namespace.mark(name), model.page_size, prompt.spans, model.bigram)
-        return key, Owner(name, self.state.tenants.get(namespace.tenant))
+        return key, Owner(name, self.state.tenants.get(namespace.tenant), namespace)
 
     def _set_model_id(self, client: _Client, model_id: str, is_joining: bool = False) -> None:
         """Other clients keep theirs. Pages that none can ask for go, unless their engine may come back."""
@@ -344,9 +344,9 @@ class Core:
             state.flush(stale=True)
             return self._follow_up()
         if is_joining or old in others:
-            state.tenants.outdate(client.leases.values())
+            state.removal.outdate(client.leases.values())
         else:
-            state.tenants.retire(lambda owner: owner.model == old)
+            state.removal.retire(lambda owner: owner.model == old)
         if old == self._turn.model and not (is_joining and old in others):
             self._turn.model = new
             if state.tiers.changes is not None:

@@ -138,6 +138,7 @@ class Refused:
     ask: int
     misuse: str = ""
     """Empty if there was only no room."""
+    over_share: bool = False
 
 
 @dataclass

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, cast
 
 from kvtier.runtime.core.attachment import Attachment
+from kvtier.runtime.core.blobs import Blobs
 from kvtier.runtime.core.hits import Hits
 from kvtier.runtime.core.jobs import Job, Kind, Report
 from kvtier.runtime.core.leases import Lease, Purpose
@@ -16,7 +16,7 @@ from kvtier.runtime.core.state import State
 from kvtier.runtime.core.tasks import Describe, Task
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.keys import TOKEN_BYTES, Key, digest
-from kvtier.runtime.operations import Drain, Lookup, Namespace, Pin, Stats
+from kvtier.runtime.operations import Drain, Lookup, Pin, Stats
 
 
 @dataclass
@@ -34,16 +34,18 @@ class Operations:
         self._state, self._attachment, self._turn = state, attachment, state.turn
         self.leases: dict[Lease, Task] = {}
         self.drains: dict[Task, _Queued] = {}
-        self._pinners: dict[Hashable, tuple[Namespace, int]] = {}  # of pins, some ended, with their lengths
         self._told_skipped = 0  # the skipped pages that drains have reported
         self._stats: list[Task] = []
         self._refresh = 0  # the job that they wait for
+        self.blobs = Blobs(state)
         self.hits = Hits(state.options.page_size)
         self.copied = {Kind.WRITE: [0, 0.0], Kind.LOAD: [0, 0.0]}
         """The pages that clients have copied themselves, and the seconds that it took."""
 
     def __len__(self) -> int:
-        return len(self.leases) + len(self.drains) + len(self._stats) + len(self._attachment.tasks)
+        return sum(
+            map(len, (self.leases, self.drains, self._stats, self._attachment.tasks, self.blobs.tasks))
+        )
 
     # Through a lease
 
@@ -71,11 +73,10 @@ class Operations:
                 if lease.resume:
                     pages = state.checkpoints.pin(lease, lease.resume, name, until_s)
                 else:
-                    pages = state.pins.add(name, tail, until_s)
+                    pages = state.pins.add(name, tail, until_s, lease.prompt_tokens)
             except Misuse as error:
                 task.fail(error, "misuse")
             else:
-                self._note_pinner(name, pin)
                 task.finish(pages * state.options.page_size)
         else:
             task.finish(state.reuse(lease))
@@ -86,28 +87,26 @@ class Operations:
         self._state.move_on()
 
     def list_pins(self, task: Task, salt: str, tenant: str) -> None:
-        listed = []
-        for name, (_, until_s, pages) in self._state.pins.entries.items():
-            namespace, tokens = self._pinners.get(name, (None, 0))
-            if namespace and (namespace.salt, namespace.tenant) == (salt, tenant):
-                sizes = {"prompt_tokens": tokens, "pinned_tokens": pages * self._state.options.page_size}
-                ttl_s = until_s - self._turn.now_s
-                listed.append(sizes | {"extra_key": namespace.label, "ttl_s": ttl_s, "name": name})
-        task.finish(listed)
-
-    def _note_pinner(self, name: Hashable, pin: Pin) -> None:
-        pins, pinners = self._state.pins, self._pinners
-        pinners[name] = pin.prompt.namespace, len(pin.prompt.tokens) // TOKEN_BYTES
-        if len(pinners) > 2 * (len(pins.entries) + len(pins.awaited)):
-            self._pinners = {
-                name: pinners[name] for name in (*pins.entries, *pins.awaited) if name in pinners
-            }
+        state = self._state
+        task.finish(
+            [
+                {
+                    "prompt_tokens": pin.prompt_tokens,
+                    "pinned_tokens": pin.pages * state.options.page_size,
+                    "extra_key": namespace.label,
+                    "ttl_s": pin.until_s - self._turn.now_s,
+                    "name": name if isinstance(name, bytes) else state.tiers.tree.last_hash(pin.tail),
+                }
+                for name, pin in state.pins.entries.items()
+                if (namespace := pin.tail.owner.namespace).salt == salt and namespace.tenant == tenant
+            ]
+        )
 
     # Drains
 
     def drain(self, task: Task) -> None:
         state = self._state
-        writes = [job for job in state.transfers.jobs.values() if job.kind is Kind.WRITE]
+        writes = [job for job in state.transfers.jobs.values() if job.kind in (Kind.WRITE, Kind.PUT_BLOB)]
         self.drains[task] = _Queued(state.tiers.unsaved.ticket, writes)
         self._turn.wake_at(task.deadline_s)
         state.keeping.remember()
@@ -181,14 +180,14 @@ class Operations:
             "skipped_tokens": self._state.keeping.skipped_pages * self._state.options.page_size,
         }
         stats["requests"] = self.hits.report()
-        if self._state.tiers.shared:
-            stats["tenants"] = self._state.tenants.stats(cast(Stats, task.operation).tenant)
         stats["transfers"] = {kind: tuple(copied) for kind, copied in self.copied.items()}
-        self._turn.instructions.append(Describe(task.client, task.operation.id, stats))
+        tenants = self._state.tenants.take_changes() if self._state.tiers.shared else None
+        self._turn.instructions.append(Describe(task.client, cast(Stats, task.operation), stats, tenants))
 
     # Time
 
     def expire(self) -> None:
+        self.blobs.expire()
         if any([task.is_late() for task in self._stats]):  # noqa: C419
             self._end_stats()
         for task in [task for task in self.drains if task.is_late()]:

@@ -1,11 +1,12 @@
-"""Prefixes that are kept in memory for a time, whatever the policy says."""
+"""Pins keep prefixes in memory for a time, whatever the eviction policy says."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
+from typing import NamedTuple
 
-from kvtier.runtime.core.owners import Tenant
+from kvtier.runtime.core.owners import Owner, Tenant
 from kvtier.runtime.core.transfers import Transfers
 from kvtier.runtime.core.tree import Node, locate, path
 from kvtier.runtime.errors import Misuse
@@ -13,35 +14,56 @@ from kvtier.runtime.errors import Misuse
 _MOST_AWAITED = 256
 
 
-class Pins:
-    """A pin holds host pages, so that it takes no room from running requests.
+class PinEntry(NamedTuple):
+    """A pin on the path from the root to `tail`."""
 
-    Only where there is no host tier does it hold device pages.
+    tail: Node
+    until_s: float
+    pages: int
+    """The pages of tokens that it keeps. If `tail` is a checkpoint's, that is the checkpoint's boundary."""
+    prompt_tokens: int
+
+
+class AwaitedPin(NamedTuple):
+    """A pin that waits for some request to take the checkpoint at the end of its prefix."""
+
+    owner: Owner
+    until_s: float
+    pages: int
+    prompt_tokens: int
+    prefix_hash: bytes
+
+
+class Pins:
+    """All pins, by name, within a budget of `pin_fraction` of their pool.
+
+    A pin holds host pages, so that it takes no room from running requests. Only where there is no host tier
+    does it hold device pages.
     """
 
     def __init__(self, transfers: Transfers) -> None:
-        options = transfers.options
         self._transfers, self._tiers, self._turn = transfers, transfers.tiers, transfers.turn
-        self._page_size = options.page_size
-        self.on_host = options.host_tier
-        self.entries: dict[Hashable, tuple[Node, float, int]] = {}
-        """Each pin's tail, its end in time, and the pages of tokens that it keeps."""
-        self.awaited: dict[Hashable, tuple[int, bytes, float]] = {}
-        """The boundary, the prefix's hash and the end in time of each that waits for a checkpoint."""
+        self._options = transfers.options
+        self.on_host = self._options.host_tier
+        self.entries: dict[Hashable, PinEntry] = {}
+        self.awaited: dict[Hashable, AwaitedPin] = {}
         self.pages = 0
 
-    def add(self, name: Hashable, tail: Node, until_s: float, boundary: int = 0) -> int:
-        """Pin the path to `tail`, in place of any pin of that name. A checkpoint comes with its boundary."""
-        tiers = self._tiers
+    def add(self, name: Hashable, tail: Node, until_s: float, prompt_tokens: int, boundary: int = 0) -> int:
+        """Pin the path to `tail`, in place of any pin of that name. Returns the token pages that it keeps.
+
+        A checkpoint comes with its `boundary`. Raises `Misuse` if the budget has no room.
+        """
+        tiers, options = self._tiers, self._options
         if not self.on_host:
             tail = locate(tail)[0]
         if not tail.alive or not tail.end:
             return 0
-        others = self.pages - (self.entries[name][0].end if name in self.entries else 0)
-        options = self._transfers.options
+        growth = tail.end - (self.entries[name].tail.end if name in self.entries else 0)
         budget = int((options.host_pages if self.on_host else options.device_pages) * options.pin_fraction)
-        if others + tail.end > budget and not self._take_share(name, tail, others + tail.end - budget):
-            asked, left = tail.end * self._page_size, max(0, budget - others) * self._page_size
+        lacking = self.pages + growth - budget
+        if lacking > 0 and not self._take_share(tail.owner.tenant, growth, lacking):
+            asked, left = tail.end * options.page_size, max(0, tail.end - lacking) * options.page_size
             raise Misuse(f"a pin of {asked} tokens exceeds the {left} left of the budget (pin_fraction)")
         if self.on_host:
             tiers.pin_host(tail, 0)
@@ -52,60 +74,61 @@ class Pins:
         else:
             tiers.pin(tail)
         self.remove(name)
-        self.entries[name] = (tail, until_s, boundary or tail.end)
-        self.pages += tail.end
+        self.entries[name] = PinEntry(tail, until_s, boundary or tail.end, prompt_tokens)
+        self._count(tail.owner.tenant, tail.end)
         self._turn.wake_at(until_s)
         return boundary or tail.end
 
-    def _take_share(self, name: Hashable, tail: Node, lacking: int) -> bool:
-        """End pins of tenants that have more than this one would, if that makes the room."""
+    def _count(self, tenant: Tenant, pages: int) -> None:
+        self.pages += pages
+        tenant.pinned_pages += pages
+        self._tiers.changed_tenants[tenant] = None
+
+    def _take_share(self, own: Tenant, growth: int, lacking: int) -> bool:
+        """Free `lacking` pages, if tenants that have more for their weight than `own` would hold so many."""
         if not self._tiers.shared:
             return False
-        own, pages, ended = tail.owner.tenant, self.pages_by_tenant(), []
-        pages[own] += tail.end - (self.entries[name][0].end if name in self.entries else 0)
-        others: dict[Tenant, list[Hashable]] = {}
-        for other, (node, _, _) in sorted(self.entries.items(), key=lambda entry: -entry[1][1]):
-            others.setdefault(node.owner.tenant, []).append(other)
+        names: dict[Tenant, list[Hashable]] = {}  # the pin that would end first is last
+        for name, pin in sorted(self.entries.items(), key=lambda entry: -entry[1].until_s):
+            names.setdefault(pin.tail.owner.tenant, []).append(name)
+        pages = {tenant: tenant.pinned_pages for tenant in names} | {own: own.pinned_pages + growth}
+        ended = []
         while lacking > 0:
-            fullest = max([own, *others], key=lambda tenant: pages[tenant] / tenant.weight)
+            fullest = max([own, *names], key=lambda tenant: pages[tenant] / tenant.weight)
             if fullest is own:
                 return False
-            ended.append(others[fullest].pop())
-            pages[fullest] -= (count := self.entries[ended[-1]][0].end)
+            ended.append(names[fullest].pop())
+            pages[fullest] -= (count := self.entries[ended[-1]].tail.end)
             lacking -= count
-        for other in ended:
-            self.remove(other)
+        for name in ended:
+            self.remove(name)
         return True
 
-    def pages_by_tenant(self) -> Counter[Tenant]:
-        pages = Counter[Tenant]()
-        for tail, _, _ in self.entries.values():
-            pages[tail.owner.tenant] += tail.end
-        return pages
-
-    def ask(self, name: Hashable, boundary: int, prefix: bytes, until_s: float) -> None:
-        self.awaited[name] = (boundary, prefix, until_s)
+    def await_checkpoint(self, name: Hashable, pin: AwaitedPin) -> None:
+        """If too many wait, the tenant with the most loses its oldest."""
+        self.awaited[name] = pin
         if len(self.awaited) > _MOST_AWAITED:
-            del self.awaited[next(iter(self.awaited))]
-        self._turn.wake_at(until_s)
+            [(fullest, _)] = Counter(each.owner.tenant for each in self.awaited.values()).most_common(1)
+            del self.awaited[
+                next(name for name, each in self.awaited.items() if each.owner.tenant is fullest)
+            ]
+        self._turn.wake_at(pin.until_s)
 
     def remove(self, name: Hashable) -> int:
+        """Returns the pages of tokens that it kept."""
         self.awaited.pop(name, None)
-        if name not in self.entries:
+        if not (pin := self.entries.pop(name, None)):
             return 0
-        tail, _, kept = self.entries.pop(name)
-        self.pages -= tail.end
+        self._count(pin.tail.owner.tenant, -pin.tail.end)
         if self.on_host:
-            self._tiers.unpin_host(tail, 0)
+            self._tiers.unpin_host(pin.tail, 0)
         else:
-            self._tiers.unpin(tail)
-        return kept
+            self._tiers.unpin(pin.tail)
+        return pin.pages
 
     def expire(self) -> None:
-        ends = {name: until_s for name, (_, until_s, _) in self.entries.items()}
-        ends |= {name: until_s for name, (_, _, until_s) in self.awaited.items() if name not in ends}
-        for name, until_s in ends.items():
-            if until_s <= self._turn.now_s:
+        for name, pin in {**self.awaited, **self.entries}.items():
+            if pin.until_s <= self._turn.now_s:
                 self.remove(name)
             else:
-                self._turn.wake_at(until_s)
+                self._turn.wake_at(pin.until_s)

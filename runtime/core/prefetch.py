@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kvtier.runtime.core.allocator import page_ids
+from kvtier.runtime.core.fetch import Miss
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.patience import LONGEST_WAIT_S, Patience
@@ -12,7 +13,7 @@ from kvtier.runtime.core.tree import Node, path
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES, chain
 
-_MISS_REASONS = {Fault.CORRUPT: "corrupt", Fault.FAILED: "store_down"}
+_MISS_REASONS = {Fault.CORRUPT: Miss.CORRUPT, Fault.FAILED: Miss.STORE_DOWN}
 
 
 class Prefetch:
@@ -24,23 +25,23 @@ class Prefetch:
     def fetch(self, lease: Lease, reach: Node, hole: Node | None, can_load: bool) -> bool:
         """Ask storage for what follows `reach`. True if the lease should wait: for its job, or for pages."""
         transfers = self._transfers
-        if not (self._options.storage and lease.may_fetch) or reach.end >= lease.limit:
+        if not (self._options.storage and lease.fetch.may_read) or reach.end >= lease.limit:
             return False
         job = hole.job if hole and hole.job and hole.job.kind is Kind.PREFETCH else None
         if job is None and lease.job and lease.job.kind is Kind.PROBE:
             job = lease.job
-        probed = lease.probed_from is not None and lease.probed_from <= reach.end
-        if job is None and probed and (reach.end >= lease.stored_to or lease.purpose is Purpose.LOOK):
+        probed = lease.fetch.probed_from <= reach.end
+        if job is None and probed and (reach.end >= lease.fetch.stored_to or lease.purpose is Purpose.LOOK):
             return False
         if job is None and not (probed or lease.resume or self.worth_reading(lease.limit - reach.end)):
             if self._tiers.was_evicted(lease.key, reach.end):
-                lease.miss_reason = "below_threshold"
+                lease.fetch.reason = Miss.BELOW_THRESHOLD
             return False
         if lease.pending and not self.is_patient(lease, reach.end):
             return False
         if job is None and not probed:
             job = self.probe(lease, reach)
-        elif job is None and (lease.pending or lease.fetched_from is None):
+        elif job is None and (lease.pending or lease.fetch.read_from is None):
             job = self._read(lease, reach)
         if job is None:
             # With pages on the host, a load makes room. Without a load, only a read's or a backup's end can.
@@ -51,10 +52,12 @@ class Prefetch:
             if not lease.pending or not transfers.jobs:
                 return False
             if not transfers.any_may_end():
-                lease.may_fetch, lease.miss_reason = False, "timed_out"
+                lease.fetch.stop(Miss.TIMED_OUT)
                 return False
-        elif job.kind is Kind.PREFETCH and (lease.fetched_from is None or reach.end < lease.fetched_from):
-            lease.fetched_from = reach.end
+        elif job.kind is Kind.PREFETCH and (
+            lease.fetch.read_from is None or reach.end < lease.fetch.read_from
+        ):
+            lease.fetch.read_from = reach.end
         transfers.wait(lease, job)
         return True
 
@@ -64,20 +67,21 @@ class Prefetch:
     def is_patient(self, lease: Lease, reach: int) -> bool:
         size, now_s = self._options.page_size, self._turn.now_s
         if lease.purpose is Purpose.WARM:
-            deadline_s = lease.fetch_began_s + LONGEST_WAIT_S
+            deadline_s = lease.fetch.began_s + LONGEST_WAIT_S
         elif lease.purpose is Purpose.LOOK:
             deadline_s = lease.deadline_s
         else:
             first = min(reach, lease.memory_at_open)
-            tokens = ((lease.stored_to if lease.stored_to > reach else lease.limit) - first) * size
-            deadline_s = self.patience.deadline_s(lease.fetch_began_s, tokens, (reach - first) * size)
-            if lease.fetch_began_s < deadline_s <= now_s:
+            tokens = (
+                (lease.fetch.stored_to if lease.fetch.stored_to > reach else lease.limit) - first
+            ) * size
+            deadline_s = self.patience.deadline_s(lease.fetch.began_s, tokens, (reach - first) * size)
+            if lease.fetch.began_s < deadline_s <= now_s:
                 self.patience.gave_up(now_s)
         if now_s < min(deadline_s, lease.deadline_s):
             self._turn.wake_at(deadline_s)
             return True
-        lease.may_fetch = False
-        lease.miss_reason = "store_down" if lease.purpose is Purpose.LOOK else "timed_out"
+        lease.fetch.stop(Miss.STORE_DOWN if lease.purpose is Purpose.LOOK else Miss.TIMED_OUT)
         return False
 
     def probe(self, lease: Lease, reach: Node) -> Job:
@@ -96,15 +100,15 @@ class Prefetch:
         budget -= self._transfers.pages_in_flight[Kind.PREFETCH]
         if lease.held and lease.purpose is Purpose.RUN and lease.pending:
             budget -= start - lease.held[1]  # leave a way down for the pages that its load will evict
-        host = self._saving.take_host(max(0, min(min(lease.stored_to, lease.limit) - start, budget)))
+        host = self._saving.take_host(max(0, min(min(lease.fetch.stored_to, lease.limit) - start, budget)))
         nodes = tiers.holes(lease, lease.key, reach, start + len(host))
         count = nodes[-1].end - start if nodes else 0
         tiers.host.give(host[count:])
         if not nodes:
             return None
         job = self._transfers.fill(Kind.PREFETCH, nodes, page_ids(), host[:count])
-        at = (start - (lease.probed_from or 0)) * HASH_BYTES
-        job.hashes = lease.hashes[at : at + count * HASH_BYTES]
+        at = (start - lease.fetch.probed_from) * HASH_BYTES
+        job.hashes = lease.fetch.hashes[at : at + count * HASH_BYTES]
         if lease.key.checkpoint:
             job.exact_from = lease.key.checkpoint.start
         if options.local:
@@ -116,11 +120,11 @@ class Prefetch:
         """A probe or a read that the lease waited for has ended."""
         end = job.start + job.good
         if job.kind is Kind.PROBE:
-            lease.probed_from, lease.hashes = job.start, bytes(job.hashes)
-            lease.stored_to = end if lease.resume or self.worth_reading(job.good) else job.start
-            lease.miss_reason = _MISS_REASONS.get(fault, "below_threshold" if lease.stored_to < end else None)
+            stored_to = end if lease.resume or self.worth_reading(job.good) else job.start
+            reason = _MISS_REASONS.get(fault, Miss.BELOW_THRESHOLD if stored_to < end else None)
+            lease.fetch.probed(job.start, stored_to, bytes(job.hashes), reason)
         elif lease.resume and job.kind is Kind.SEARCH:
             lease.resume.stored = end if job.good else 0
-            lease.miss_reason = _MISS_REASONS.get(fault, lease.miss_reason)
+            lease.fetch.reason = _MISS_REASONS.get(fault, lease.fetch.reason)
         elif job.good < job.count:
-            lease.may_fetch, lease.miss_reason = False, _MISS_REASONS.get(fault, "evicted")
+            lease.fetch.stop(_MISS_REASONS.get(fault, Miss.EVICTED))

@@ -9,14 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from kvtier.runtime.core.fetch import FetchState, Miss
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.leases import Lease, Purpose, Resume
 from kvtier.runtime.core.prefetch import Prefetch
 from kvtier.runtime.core.transfers import Transfers
 from kvtier.runtime.core.tree import Node, path
 from kvtier.runtime.keys import CHECKPOINT_MARK, HASH_BYTES, Key, chain
-
-_DAMAGE = ("corrupt", "evicted")  # after which storage may still have an earlier checkpoint
 
 
 class Routes:
@@ -71,15 +70,18 @@ class Routes:
         previous, mark = (prefix, CHECKPOINT_MARK) if self._options.paged else (bytes(HASH_BYTES), prefix)
         return chain(previous, self._blank, len(self._blank), {0: mark}, 0)
 
-    def heads(self, resume: Resume, reach: Node) -> Iterator[tuple[int, Node]]:
-        """The boundaries that have a checkpoint's first node in the tree, and that node. The last first."""
+    def heads(self, resume: Resume, reach: Node, ceiling: int) -> Iterator[tuple[int, Node]]:
+        """The boundaries that have a checkpoint's first node in the tree, and that node. The last first.
+
+        They lie along the path to `reach`, or up to `ceiling` if the model has no paged layers.
+        """
         if self._options.paged:
             edge = CHECKPOINT_MARK + self._blank
             found = ((node.end, node.children.get(edge)) for node in reversed(path(reach)))
         else:
             found = (
                 (page, reach.children.get(self.hash_at(resume, page) + self._blank))
-                for page in range(resume.ceiling, 0, -1)
+                for page in range(ceiling, 0, -1)
             )
         return ((page, head) for page, head in found if head)
 
@@ -106,8 +108,7 @@ class Resuming:
             if not in_memory <= target <= resume.ceiling:
                 self._leave(lease, resume)
             elif lease.limit < lease.key.checkpoint.stop or not (in_memory == target or self._comes(lease)):
-                stored_to = lease.stored_to if lease.may_fetch else 0
-                self.fall_back(lease, resume, min(lease.limit, max(reach.end, stored_to)))
+                self.fall_back(lease, resume, min(lease.limit, max(reach.end, lease.fetch.readable_to)))
                 return self.aim(lease, resume)
             else:
                 return True
@@ -125,8 +126,8 @@ class Resuming:
         resume.ceiling = min(resume.ceiling, resume.target - 1)
         if self._options.paged:
             resume.ceiling = min(resume.ceiling, reached)
-        if lease.miss_reason in _DAMAGE:
-            lease.may_fetch, resume.damaged = True, resume.damaged or resume.target
+        if lease.fetch.met_damage:
+            resume.damaged = resume.damaged or resume.target
         self._leave(lease, resume)
 
     def arrive(self, lease: Lease, resume: Resume) -> int:
@@ -136,12 +137,12 @@ class Resuming:
         """
         cached, lease.cached = resume.target or 0, lease.limit
         _, from_host, from_storage = lease.tiers()
-        resume.found, reason = lease.cached - from_storage, resume.reason or lease.miss_reason
+        resume.found, reason = lease.cached - from_storage, resume.reason or lease.fetch.reason
         lease.key, lease.limit, lease.seen = resume.key, resume.limit, self._tiers.tree.root
-        lease.miss_reason = reason or ("no_checkpoint" if resume.matched > cached else None)
+        lease.fetch.reason = reason or (Miss.NO_CHECKPOINT if resume.matched > cached else None)
         lease.device_at_open = min(cached, resume.on_device) if from_host or from_storage else cached
         lease.memory_at_open = min(cached, resume.in_memory) if from_storage else cached
-        lease.host_to, lease.fetched_from, lease.fetched_to = 0, 0, cached if from_storage else 0
+        lease.host_to, lease.fetch.read_from, lease.fetch.read_to = 0, 0, cached if from_storage else 0
         return cached
 
     def _survey(self, lease: Lease, resume: Resume) -> tuple[Node, int, int]:
@@ -162,7 +163,7 @@ class Resuming:
                 reach = node
             resume.matched = max(resume.matched, reach.end)
         in_memory = 0
-        for page, node in self.routes.heads(resume, reach):
+        for page, node in self.routes.heads(resume, reach, resume.ceiling):
             while is_there(node) and node.children:
                 (node,) = node.children.values()
             if is_there(node) and node.end == node.checkpoint:
@@ -175,23 +176,25 @@ class Resuming:
 
     def _comes(self, lease: Lease) -> bool:
         """Whether storage may yet supply what memory lacks of a route."""
-        unprobed = lease.probed_from is None
-        return self._options.storage and lease.may_fetch and (unprobed or lease.stored_to >= lease.limit)
+        is_unasked = lease.fetch.state is FetchState.UNASKED
+        return self._options.storage and (is_unasked or lease.fetch.readable_to >= lease.limit)
 
     def _ask_storage(self, lease: Lease, resume: Resume, reach: Node) -> Job | None:
         """First for how far it has the prompt's pages, and then for its last checkpoint up to there."""
         options, prefetch, first, last = self._options, self._prefetch, resume.in_memory, resume.ceiling
-        if not (options.storage and lease.may_fetch) or (resume.stored is not None and resume.stored <= last):
+        if not (options.storage and lease.fetch.may_read) or (
+            resume.stored is not None and resume.stored <= last
+        ):
             return None
         probes = options.paged and reach.end < last
-        if probes and lease.probed_from is not None:
-            probes, last = False, min(last, max(reach.end, lease.stored_to))
+        if probes and lease.fetch.is_probed:
+            probes, last = False, min(last, max(reach.end, lease.fetch.stored_to))
             resume.matched = max(resume.matched, last)
         if last <= first:
             return None
         if not prefetch.worth_reading(last - first):
             if not probes and options.paged:
-                lease.miss_reason = "below_threshold"
+                lease.fetch.reason = Miss.BELOW_THRESHOLD
             return None
         if lease.pending and not prefetch.is_patient(lease, first):
             return None
@@ -203,16 +206,16 @@ class Resuming:
 
     def _set_route(self, lease: Lease, resume: Resume) -> None:
         options, target = self._options, resume.in_memory
-        if resume.stored and lease.may_fetch and target < resume.stored <= resume.ceiling:
+        if resume.stored and lease.fetch.may_read and target < resume.stored <= resume.ceiling:
             if self._prefetch.worth_reading(resume.stored - target):
                 target = resume.stored
             else:
-                lease.miss_reason = "below_threshold"
+                lease.fetch.reason = Miss.BELOW_THRESHOLD
         loaded_tokens = (target - resume.on_device) * options.page_size
         if target == resume.in_memory and 0 < loaded_tokens < options.load_back_threshold:
             if options.device_pages and lease.purpose is not Purpose.WARM:
                 target = resume.ceiling = resume.on_device
-                lease.miss_reason = "below_threshold"
+                lease.fetch.reason = Miss.BELOW_THRESHOLD
         self._leave(lease, resume)
         resume.target = target
         if target:
@@ -223,7 +226,6 @@ class Resuming:
         self._transfers.wait(lease, None)
         self._tiers.pin_for(lease, None)
         self._tiers.hold_for(lease, None)
-        resume.target, resume.reason = None, resume.reason or lease.miss_reason
-        lease.key, lease.seen, lease.miss_reason = resume.key, self._tiers.tree.root, None
-        lease.probed_from = lease.fetched_from = None
-        lease.stored_to = lease.fetched_to = lease.host_to = 0
+        resume.target, resume.reason = None, resume.reason or lease.fetch.reason
+        lease.key, lease.seen, lease.host_to = resume.key, self._tiers.tree.root, 0
+        lease.fetch = lease.fetch.for_next_route()

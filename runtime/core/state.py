@@ -6,17 +6,20 @@ from typing import Any
 
 from kvtier.runtime.core.admission import Admission
 from kvtier.runtime.core.allocator import Pages
+from kvtier.runtime.core.breakpoints import Breakpoints
 from kvtier.runtime.core.checkpoints import Checkpoints
 from kvtier.runtime.core.demotion import Demotion
 from kvtier.runtime.core.eviction.adaptive import Adaptive
 from kvtier.runtime.core.eviction.policy import RANKS, Policy
-from kvtier.runtime.core.jobs import TRANSFERS, Job, Kind, Report
+from kvtier.runtime.core.fetch import Fetch, FetchState
+from kvtier.runtime.core.jobs import BLOBS, TRANSFERS, Job, Kind, Report
 from kvtier.runtime.core.keeping import Keeping
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.owners import Owner
 from kvtier.runtime.core.pins import Pins
 from kvtier.runtime.core.prefetch import Prefetch
+from kvtier.runtime.core.removal import Removal
 from kvtier.runtime.core.saving import Saving
 from kvtier.runtime.core.tenants import Tenants
 from kvtier.runtime.core.tiers import Tiers, host_pages
@@ -48,10 +51,12 @@ class State:
         self.prefetch = Prefetch(transfers, self.saving)
         self.pins = Pins(transfers)
         self.checkpoints = Checkpoints(transfers, self.saving, self.touches, self.pins)
+        self._breakpoints = Breakpoints(transfers, self.pins, self.saving)
         demotion = Demotion(transfers, self.saving)
         self.admission = Admission(transfers, demotion, self.prefetch, self.checkpoints)
         self.leases: dict[Lease, None] = {}
-        self.tenants = Tenants(transfers, self.admission, self.pins, self.leases)
+        self.tenants = Tenants(transfers, self.pins, self.leases)
+        self.removal = Removal(transfers, self.admission, self.pins, self.leases)
         self._anyone = Owner("", self.tenants.get(""))
         self._request = Purpose.RUN if options.device_pages else Purpose.HOLD
 
@@ -82,18 +87,19 @@ class State:
             asked,
             owner or self._anyone,
             self.turn.now_s,
+            self.turn.now_s,
+            Fetch(FetchState.UNASKED if options.host_pages else FetchState.STOPPED, self.turn.now_s),
             options.reuse,
         )
-        lease.may_fetch = options.host_pages > 0
         if self.tiers.shared:
-            self.tenants.opened(lease)
+            self.tenants.opened(lease.owner.tenant)
+            self.removal.opened(lease)
         self.leases[lease] = None
         if options.checkpoint_pages:
             self.admission.resuming.begin(lease)
         else:
             self.admission.survey(lease)
         if options.storage and purpose is None:
-            lease.fetch_began_s = self.turn.now_s
             self.admission.advance(lease)
         return lease
 
@@ -172,6 +178,8 @@ class State:
                 if lease.resume and tiers.unsaved.is_choosy:  # these too have waited for their `keep`
                     for page in runs:
                         self.saving.write_through(self.checkpoints.run(lease.resume, page))
+            if lease.options.pins and lease.insert:
+                self._breakpoints.pin(lease, last)
         elif lease.admitted and last and last.alive and lease.purpose is Purpose.WARM:
             if self.options.storage:  # the touch finds out whether the store still has what it once got
                 self.touches.used(path(last), last.end)
@@ -290,10 +298,10 @@ class State:
             tiers.host.give(tiers.take_host(options.host_pages))
         self.prefetch.patience.forget_store()
         for lease in self.leases:
-            lease.probed_from, lease.stored_to = None, 0
+            lease.fetch.forget_store()
             if lease.resume:
                 lease.resume.stored = None
-        self._interrupt(Kind.PROBE, Kind.SEARCH, Kind.PREFETCH, Kind.BACKUP)
+        self._interrupt(Kind.PROBE, Kind.SEARCH, Kind.PREFETCH, Kind.BACKUP, *BLOBS)
 
     def _interrupt(self, *kinds: Kind) -> None:
         self.touches.forget()
@@ -310,7 +318,7 @@ class State:
             self.keeping.heard(report.retention)
         before = job.good
         if report.age_s and job.kind is Kind.PREFETCH:
-            self.tenants.read(job, report.good, report.age_s)
+            self.removal.read(job, report.good, report.age_s)
         self.transfers.report(job, report.good, ended)
         over = ended or fault is not Fault.NONE  # nobody waits for I/O that will bring no more
         if self.options.local:
@@ -336,7 +344,7 @@ class State:
 
     def expire(self) -> None:
         self.pins.expire()
-        self.tenants.expire()
+        self.removal.expire()
         self.admission.look_again()
         self.saving.save()
         self.touches.step()
@@ -350,7 +358,7 @@ class State:
             "device": device * size,
             "host": host * size,
             "storage": storage * size,
-            "miss_reason": lease.miss_reason,
+            "miss_reason": lease.miss_reason and lease.miss_reason.value,
         }
         if self.options.local:  # by their shares, since a checkpoint's pages stand for other tokens
             reuse["local"] = storage * lease.read_locally // max(1, lease.read) * size

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from kvtier.runtime.core.messages import Done, Reply
+from kvtier.runtime.core.owners import TenantChange
 from kvtier.runtime.core.turn import Turn
-from kvtier.runtime.faults import Tenancy
-from kvtier.runtime.operations import GetBlob, Operation
+from kvtier.runtime.operations import Operation, Stats
 
 NOBODY = 0
 """The client of what the core does of its own accord."""
@@ -24,17 +24,10 @@ class Describe(NamedTuple):
     """Answer `Stats`, once the ranks' own counts have been added to these."""
 
     client: int
-    id: int
+    operation: Stats
     stats: dict[str, Any]
-
-
-class Carry(NamedTuple):
-    """Pass a blob between a client and rank 0's store, and answer."""
-
-    client: int
-    operation: GetBlob
-    model: str
-    tenant: Tenancy | None
+    tenants: list[TenantChange] | None
+    """None if the cache has never had any."""
 
 
 @dataclass(eq=False)
@@ -46,7 +39,8 @@ class Task:
     """The name of the client's."""
 
     def __post_init__(self) -> None:
-        self.deadline_s = self.turn.now_s + self.operation.timeout_s
+        self.began_s = self.turn.now_s
+        self.deadline_s = self.began_s + self.operation.timeout_s
 
     def is_late(self) -> bool:
         """If not, the core wakes when it is."""

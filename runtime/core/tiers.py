@@ -12,7 +12,7 @@ from kvtier.runtime.core.eviction.fair import FairLeaves
 from kvtier.runtime.core.eviction.policy import Leaves, Policy, orphans_first
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.owners import DEVICE, HOST
+from kvtier.runtime.core.owners import DEVICE, HOST, Tenant
 from kvtier.runtime.core.tree import Node, Tree, path
 from kvtier.runtime.keys import Key
 
@@ -47,6 +47,8 @@ class Tiers:
         self.device_leaves, self.host_leaves = Leaves(policy.rank), Leaves(policy.rank)
         policy.order(self.device_leaves, self.host_leaves)
         self.shared: list[FairLeaves] = []  # those two, once there are tenants
+        self.active_weight = 1.0  # the sum of the weights of the tenants that are not idle
+        self.changed_tenants: dict[Tenant, None] = {}  # those whose figures have, since the last stats
         self.duplicates: dict[Node, None] = {}  # unpinned host copies of nodes on the device
         self.unsaved = Backlog(options)
         # Stored nodes with a use that storage has not heard of, and the backlog's last ticket at that time.
@@ -69,11 +71,11 @@ class Tiers:
         tenant = node.owner.tenant
         tenant.pages[tier] += pages
         if self.shared:
-            self.shared[tier].changed[tenant] = None
+            self.shared[tier].changed[tenant] = self.changed_tenants[tenant] = None
 
     def _grow(self, lease: Lease, key: Key, limit: int, parent: Node) -> Node:
         node = self.tree.grow(key, limit, parent)
-        node.owner, node.born_s = lease.owner, max(lease.opened_s, parent.born_s)
+        node.owner, node.born_s = lease.owner, max(lease.born_s, parent.born_s)
         self.policy.inserted(node, lease)
         return node
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from kvtier.runtime.core.allocator import Pages
-from kvtier.runtime.core.jobs import Cancel, Job, Kind
+from kvtier.runtime.core.jobs import BLOBS, Cancel, Job, Kind
 from kvtier.runtime.core.leases import Lease
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.owners import Owner
@@ -121,6 +121,7 @@ class Transfers:
         return any(
             self.turn.now_s < self.stuck_s(job) or (job.kind.source == "storage" and job in self.waiters)
             for job in reversed(self.jobs.values())
+            if job.kind not in BLOBS
         )
 
     # Results

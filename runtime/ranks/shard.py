@@ -17,6 +17,7 @@ from kvtier.runtime.core.jobs import TRANSFERS, Kind, Order, Report
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.ranks.pages import task_of
+from kvtier.runtime.store.blobs import Blob
 from kvtier.runtime.store.format import Shape
 from kvtier.runtime.store.lanes import OnError, log_error
 from kvtier.runtime.store.stack import Stack, Store, open_store
@@ -90,6 +91,23 @@ class Shard:
             self.report(Report(order.id, 1))
         else:
             self.report(Report(order.id, 0, fault=Fault.FAILED, error="no store is open"))
+
+    def move_blob(self, order: Order, report: Callable[[Report], None]) -> None:
+        """Carry out a `PUT_BLOB` or a `GET_BLOB`. No other rank takes part, so it has its own `report`."""
+        if not (self.storage and (host := self.host) and order.settings):
+            return report(Report(order.id, 0))
+        blob = Blob(
+            self.storage,
+            order.model,
+            order.settings["name"],
+            host.record_bytes,
+            host.spec.heads,
+            order.tenant,
+        )
+        if order.kind is Kind.PUT_BLOB:
+            blob.put(order.settings["data"], lambda is_stored: report(Report(order.id, int(is_stored))))
+        else:
+            blob.get(lambda data: report(Report(order.id, int(data is not None), blob=data)))
 
     def cancel(self, job: int) -> None:
         if task := self._tasks.get(job):

@@ -134,8 +134,7 @@ class HitOracle(MemoryOracle):
         device, memory = (run_end(hashes, 0, held) for held in self.held_hashes())
         if story.may_miss_host:
             return min(device, run_end(hashes, 0, story.kept & story.on_device))
-        probed_from = request.lease.probed_from
-        read = run_end(hashes, memory if probed_from is None else min(memory, probed_from), stored)
+        read = run_end(hashes, min(memory, request.lease.fetch.probed_from), stored)
         hit = read if self.is_worth_reading(request, read - memory, read) else memory
         return hit if self.is_worth_loading(hit - device) else device
 

@@ -8,6 +8,8 @@ from simulation.simulator import Simulator
 from kvtier.runtime import operations as ops
 from kvtier.runtime.core.jobs import Kind, Report
 from kvtier.runtime.core.machine import AllowHost, Joined
+from kvtier.runtime.core.messages import Refused
+from kvtier.runtime.core.tasks import Tell
 from kvtier.runtime.faults import Fault
 from support.core_rig import CLIENT, split
 
@@ -22,6 +24,7 @@ class _Sharing:
         self.clears, self.cleared, self.steps = {}, {}, 0
         self.tenants = {}  # by namespace
         self.asked_to_clear = {}  # the tenant of each such operation
+        self.cleared_s = {}  # by tenant, when it was last asked for
         super().__init__(seed)
         pick = self.random.choice
         self.ttls_s = pick([[None], [None, 0.5, 20], [None, 0.5, 20]])
@@ -56,7 +59,7 @@ class _Sharing:
     def clear_tenant(self, tenant=None):
         tenant = tenant or self.random.choice(TENANTS)
         number = self.submit(ops.ClearTenant, tenant=tenant)
-        self.asked_to_clear[number] = tenant
+        self.asked_to_clear[number], self.cleared_s[tenant] = tenant, self.now_s
         self.clears[number] = tenant, self.steps, self.options.storage
         self.steps += 1
 
@@ -113,7 +116,26 @@ class _Sharing:
         story = super().begin_story(arguments)
         if any(tenant == story.tenant for tenant in self.clearing()):
             story.is_private = story.may_miss_storage = True
+        if arguments.get("resumed") and story.tenant in self.cleared_s:
+            story.predates_clear = (arguments["arrived_s"] or 0) <= self.cleared_s[story.tenant]
         return story
+
+    def arrive(self, arguments=None):
+        if request := super().arrive(arguments):
+            assert not (self.stories[request].predates_clear and request.lease.insert), "a clear is undone"
+        return request
+
+    def decide(self, event):
+        instructions = super().decide(event)
+        for each in instructions:
+            if isinstance(each, Tell) and isinstance(each.reply, Refused) and each.reply.over_share:
+                self._check_refusal(self.core.clients[each.client].leases[each.reply.lease].owner.tenant)
+        return instructions
+
+    def _check_refusal(self, tenant):
+        """Only a tenant that has other leases is held to its share, and only where eviction loses pages."""
+        others = [lease for lease in self.state.leases if lease.owner.tenant is tenant]
+        assert len(others) > 1 and not self.options.host_tier, "a request was refused for no share"
 
     def clearing(self):
         return [tenant for number, tenant in self.asked_to_clear.items() if number not in self.answers]
@@ -131,6 +153,7 @@ class _Sharing:
     def on_errand(self, order):
         if order.kind is not Kind.CLEAR or order.model:
             return super().on_errand(order)
+        self.check_blobs_have_ended(order.settings["tenants"])
         self.errands[order.id] = order
         writing = {
             job.id

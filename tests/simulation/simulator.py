@@ -3,7 +3,7 @@
 from random import Random
 from typing import get_args
 
-from simulation.audit import Auditor
+from simulation.blob_oracle import BlobOracle
 from simulation.learning import learned
 from simulation.story import Story
 
@@ -18,7 +18,7 @@ from support.core_rig import CLIENT, CORRUPT, Subscriber, split
 _LONGEST_PENDING_S = 1.5 * LONGEST_WAIT_S
 
 
-class Simulator(Auditor):
+class Simulator(BlobOracle):
     """It draws what happens next. Its base classes are the oracles, which judge what the core does."""
 
     def __init__(self, seed, more_pages=0, **options):
@@ -81,6 +81,7 @@ class Simulator(Auditor):
             self.fill_or_empty_store: pick([0, 1, 3]),
             self.ask_about_a_prompt: 3,
             self.ask_for_stats: 0.3,
+            self.move_blob: 1,
             self.step_errand: 6,
             self.join_or_leave: upset,
             self.audit: pick([0, 1, 3]),
@@ -161,6 +162,7 @@ class Simulator(Auditor):
             "priority": random.randrange(3),
             "store": random.random() < 0.9,
             "always_store": random.random() < 0.15,
+            "pins": [(random.randint(0, len(tokens)), random.choice([0.5, 100]))] * (random.random() < 0.1),
         }
 
     def step_request(self):
@@ -220,7 +222,8 @@ class Simulator(Auditor):
     def retract(self):
         if self.requests:
             request = self.random.choice(self.requests)
-            arguments = self.stories[request].arguments
+            story = self.stories[request]
+            arguments = {"arrived_s": self.random.choice([story.opened_s, None])} | story.arguments
             self.close(request)
             tokens = {"tokens": request.tokens[: request.given], "output": request.tokens[request.given :]}
             self.arrive(arguments | tokens | {"resumed": True})
@@ -248,7 +251,14 @@ class Simulator(Auditor):
     def ask_for_stats(self):
         self.submit(ops.Stats)
         self.submit(ops.ListPins, salt="")
-        self.submit(ops.GetBlob, namespace=ops.Namespace(), name=b"image")
+
+    def move_blob(self):
+        salt = self.random.choice([salt for _, salt, _ in self.prompts[-5:]] or [""])
+        self.key([0], salt)  # so that the rig knows whose namespace it is
+        fields = {"namespace": self.namespace(salt), "name": b"image"}
+        if self.random.random() < 0.5:
+            return self.submit(ops.GetBlob, **fields)
+        self.submit(ops.PutBlob, data=repr((salt, self.model)).encode(), **fields)
 
     def flush_or_change_model(self):
         self.flush(stale=not self.guest and self.random.random() < 0.4)

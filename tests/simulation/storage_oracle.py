@@ -48,7 +48,8 @@ class StorageOracle(HitOracle):
     def stores_pages(self, request):
         """Whether it may give pages to storage. If it cannot, it must have a reason."""
         story, lease = self.stories[request], request.lease
-        assert lease.insert or story.is_outdated or not self.options.reuse, "a request caches nothing"
+        has_reason = story.is_outdated or story.predates_clear or not self.options.reuse
+        assert lease.insert or has_reason, "a request caches nothing"
         assert lease.options.store != story.is_private, "a request's pages are not stored"
         return self.options.storage and self.options.host_pages and lease.insert and not story.is_private
 

@@ -31,6 +31,8 @@ class Story:
     # The reasons that it may have to get less than the tiers hold, or to store less than it computes
     is_outdated: bool = False
     """Its pages were flushed, cleared or expired, or its model has changed."""
+    predates_clear: bool = False
+    """It was retracted, and may have arrived before its tenant's last clear."""
     is_private: bool = False
     may_miss_host: bool = False
     may_miss_storage: bool = False

@@ -13,15 +13,16 @@ from kvtier.runtime import operations as ops
 from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.check import check
-from kvtier.runtime.core.jobs import Job, Kind, Order, Report
+from kvtier.runtime.core.jobs import BLOBS, Job, Kind, Order, Report
 from kvtier.runtime.core.keeping import Recall, Recalled, Remember
 from kvtier.runtime.core.leases import Lease, Purpose
 from kvtier.runtime.core.machine import Asked, Core, Joined, Publish, Restate, Tick
 from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.tasks import Carry, Describe, Tell
+from kvtier.runtime.core.tasks import Describe, Tell
 from kvtier.runtime.core.tree import locate
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, Model, chain
+from kvtier.runtime.observe.tenants import TenantRows
 
 CLIENT = 1
 POISON = "poison"
@@ -110,9 +111,10 @@ class Rig:
         self.transfers = {}
         self.history = []  # every job
         self.hung = set()  # kinds of job, or ids, that `run` leaves alone
-        self.errands = {}  # the orders that concern the store as a whole
+        self.errands = {}  # the orders that concern the store as a whole, and those for blobs
         self.answers = {}  # by request id
-        self.changes = []
+        self.changes, self.tenant_rows = [], TenantRows()
+        self.blobs = {}  # in the store, by name
         self.retention = None  # set it to have the store say that it is full
         self.learned = None  # what the core has left in the store
         self.is_recalling = False
@@ -345,7 +347,16 @@ class Rig:
                 marks = {mark for mark, name in self.tenants.items() if name in order.settings["tenants"]}
                 for name in [name for name in store if order.model or self.truth[name][0] in marks]:
                     del store[name]
-        self.handle(Report(order.id, int(not error), error=error))
+            self.blobs = {
+                name: blob
+                for name, blob in self.blobs.items()
+                if not (order.model or name[:HASH_BYTES] in marks)
+            }
+        elif order.kind is Kind.PUT_BLOB and not error:
+            self.blobs[order.settings["name"]] = order.settings["data"]
+        blob = self.blobs.get(order.settings["name"]) if order.kind is Kind.GET_BLOB and not error else None
+        is_good = not error and (order.kind is not Kind.GET_BLOB or blob is not None)
+        self.handle(Report(order.id, int(is_good), error=error, blob=blob))
 
     def finish(self, job, good=None):
         """End a job on every rank. With `good`, it fails after so many pages."""
@@ -393,6 +404,8 @@ class Rig:
     def handle(self, event):
         for instruction in self.decide(event):
             match instruction:
+                case Job() if instruction.kind in BLOBS:
+                    self.on_errand(instruction)
                 case Job():
                     self._start(instruction)
                 case Order(kind=Kind.SET_TTLS):
@@ -411,12 +424,11 @@ class Rig:
                     self.on_answer(done)
                 case Tell(_, reply):
                     self.handle_reply(reply)
-                case Describe(_, number, stats):
-                    self.on_answer(messages.Done(number, stats))
-                case Carry(_, operation, model, _):
-                    assert self.core.state.options.storage
-                    assert model == Model(str(self.model), (), self.size, self.bigram).name
-                    self.on_answer(messages.Done(operation.id, None))
+                case Describe(_, operation, stats, tenants):
+                    self.tenant_rows.update(tenants or [], None)
+                    self.on_answer(
+                        messages.Done(operation.id, stats | {"tenants": self.tenant_rows.select(None)})
+                    )
                 case Publish(changes):
                     self.changes += changes
                 case Remember(_, learned):

@@ -145,7 +145,7 @@ class Adaptive(Policy):
         now, begin, size = self.clock, self.hazard.begin, self._page_size
         pages = runs[-1].end
         # Storage may have more than the history does: from another instance, or from before a restart.
-        found = min(pages, lease.cached) if lease.fetched_to > known and not lease.resume else known
+        found = min(pages, lease.cached) if lease.fetch.read_to > known and not lease.resume else known
         fresh = min(_FRESH - 1, (max(0, lease.prompt_tokens - max(known, found) * size) // 512).bit_length())
         reply = min(_REPLY - 1, max(0, lease.committed_tokens - lease.prompt_tokens).bit_length())
         seen = runs if known == pages else runs[:-1]

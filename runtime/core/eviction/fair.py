@@ -38,6 +38,12 @@ class FairLeaves(Leaves):
         if self._entries > 2 * len(self.members) + 64:
             self._sort()
 
+    def forget(self, tenant: Tenant) -> None:
+        """It has no page left, and leaves the cache."""
+        self._entries -= len(self._heaps.pop(tenant, ()))
+        for table in (self._turns, self.changed, self.idle):
+            table.pop(tenant, None)
+
     def rank_anew(self) -> None:
         rank = self._rank
         self.members = {node: (rank(node), serial, node) for _, serial, node in self.members.values()}
@@ -60,11 +66,16 @@ class FairLeaves(Leaves):
                 heappop(fullest)
             elif not (entry := self._first_of(tenant)):
                 del turns[tenant]
-        while entry and self.idle:
-            tenant = next(iter(self.idle))
-            if tenant.is_idle and (rival := self._first_of(tenant)):
-                return min(entry, rival)[2]
-            del self.idle[tenant]
+        return self.first_or_idle(entry[2].owner.tenant) if entry else None
+
+    def first_or_idle(self, tenant: Tenant) -> Node | None:
+        """The next to go of this tenant's leaves and an idle tenant's."""
+        entry = self._first_of(tenant)
+        while self.idle:
+            idle = next(iter(self.idle))
+            if idle.is_idle and (other := self._first_of(idle)):
+                return min(entry or other, other)[2]
+            del self.idle[idle]
         return entry[2] if entry else None
 
     def _take_changes(self) -> None:

@@ -133,6 +133,25 @@ def test_a_request_that_pins_keep_out_is_refused_and_holds_up_no_other(cache):
     assert loop.step(40.0) == ["small", "large"]
 
 
+def test_a_tenant_at_its_share_waits_for_itself_and_leaves_anothers_pages(cache):
+    cache.flush()
+    loop, kept = Loop(cache, max_running=16), prompt(33, "kept")
+    serve(cache, kept, tenant="bob")
+    flood = [
+        loop.add(f"a{n}", prompt(8, n), 0.0, new_tokens=50, namespace=Namespace(tenant="alice"))
+        for n in range(12)
+    ]
+    for step in range(20):
+        loop.step(10.0 * step)  # long enough for a refused request to hold up all later ones
+    loop.add("bob", kept, 200.0, namespace=Namespace(tenant="bob"))
+    assert loop.step(200.0) == ["bob"]
+    for _ in range(1000):
+        loop.step(300.0)
+    assert [request.finish.type for request in flood] == ["length"] * 12
+    assert cache.lookup(kept, tenant="bob")["device"] == 32 and loop.batcher.counts()["retractions"]
+    assert_idle(cache)
+
+
 def test_a_request_that_waits_for_storage_delays_no_other(tmp_path):
     faults = Faults(tmp_path)
     with Cache(SPEC, config(tmp_path, **faults.settings), model_id="m") as cache:

@@ -148,10 +148,10 @@ def test_cache_control_marks_its_places_and_leaves_the_prompt_alone(server):
         return server.heard(Generate)
 
     plain, marked = ask(), ask(cache_control={"type": "ephemeral"})
-    assert (plain.tokens, plain.retained) == (marked.tokens, [])
+    assert (plain.tokens, plain.options.pins) == (marked.tokens, ())
     system_end = len(FakeTokenizer().encode(text_of(plain).partition("Weather?")[0])) - 1
-    assert marked.retained == [(system_end, 3600), (len(prompt_of(plain)) - 1, 300)]
-    assert list(marked.options.checkpoints) == [tokens for tokens, _ in marked.retained]
+    assert list(marked.options.pins) == [(system_end, 3600), (len(prompt_of(plain)) - 1, 300)]
+    assert list(marked.options.checkpoints) == [tokens for tokens, _ in marked.options.pins]
 
 
 @pytest.mark.parametrize("streams", [False, True])

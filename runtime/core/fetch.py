@@ -1,0 +1,110 @@
+"""The state of one lease's reads from storage, and the reasons for which a hit ends."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+
+
+class Miss(StrEnum):
+    """Why a request reused no more than it did. docs/monitoring.md explains each to users."""
+
+    NEVER_SEEN = auto()
+    NOT_STORED = auto()
+    EVICTED = auto()
+    NO_CHECKPOINT = auto()
+    BELOW_THRESHOLD = auto()
+    TIMED_OUT = auto()
+    CORRUPT = auto()
+    STORE_DOWN = auto()
+    DISABLED = auto()
+
+
+class FetchState(Enum):
+    """What a lease may still ask of storage.
+
+    UNASKED ──a probe ends──> PROBED ──a page is lost or damaged──> BROKEN
+       ^───another store────────┘                                     │
+       ^────────────────────────a hybrid's next route─────────────────┘
+
+    Any other `stop` leads from each of these to STOPPED, which is final.
+    """
+
+    UNASKED = auto()
+    """It has no answer from this store. A probe may be under way."""
+    PROBED = auto()
+    """It knows how far storage has its pages, and may read them."""
+    BROKEN = auto()
+    """A read met a gap. The store works, so an earlier checkpoint is still worth a try."""
+    STOPPED = auto()
+    """It reads nothing more."""
+
+
+_STATE_AFTER_STOP = {
+    Miss.EVICTED: FetchState.BROKEN,
+    Miss.CORRUPT: FetchState.BROKEN,
+    Miss.STORE_DOWN: FetchState.STOPPED,
+    Miss.TIMED_OUT: FetchState.STOPPED,
+    Miss.BELOW_THRESHOLD: FetchState.STOPPED,
+    None: FetchState.STOPPED,  # its tenant was cleared, or its pages have expired
+}
+_READING = FetchState.UNASKED, FetchState.PROBED
+
+
+@dataclass(slots=True)
+class Fetch:
+    """One lease's dealings with storage, for one key. Positions are in pages."""
+
+    state: FetchState
+    began_s: float = 0.0
+    """The prefetch policy's deadline counts from here."""
+    reason: Miss | None = None
+    """Why it cannot bring more, if that is known."""
+
+    probed_from: int = sys.maxsize
+    stored_to: int = 0
+    """Storage has the pages from `probed_from` up to here, and they are worth reading."""
+    hashes: bytes = b""
+    """The hashes of the pages from `probed_from` on."""
+
+    read_from: int | None = None
+    read_to: int = 0
+    """The span from its first read to the end of its last."""
+
+    @property
+    def may_read(self) -> bool:
+        return self.state in _READING
+
+    @property
+    def is_probed(self) -> bool:
+        return self.state is FetchState.PROBED
+
+    @property
+    def met_damage(self) -> bool:
+        return _STATE_AFTER_STOP.get(self.reason) is FetchState.BROKEN
+
+    @property
+    def readable_to(self) -> int:
+        """The end of what it can still expect from storage."""
+        return self.stored_to if self.is_probed else 0
+
+    def probed(self, start: int, end: int, hashes: bytes, reason: Miss | None) -> None:
+        self.probed_from, self.stored_to, self.hashes, self.reason = start, end, hashes, reason
+        if self.may_read:
+            self.state = FetchState.PROBED
+
+    def stop(self, reason: Miss | None = None) -> None:
+        self.reason = reason or self.reason
+        if self.state is not FetchState.STOPPED:
+            self.state = _STATE_AFTER_STOP[reason]
+
+    def forget_store(self) -> None:
+        """Drop the probe's answer, since the store was replaced or emptied."""
+        self.probed_from, self.stored_to = sys.maxsize, 0
+        if self.is_probed:
+            self.state = FetchState.UNASKED
+
+    def for_next_route(self) -> Fetch:
+        """A fresh one for another checkpoint, under the same deadline."""
+        return Fetch(self.state if self.state is FetchState.STOPPED else FetchState.UNASKED, self.began_s)

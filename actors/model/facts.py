@@ -152,7 +152,7 @@ def _rope_limit(rope: dict[str, Any], longest: int | None) -> int | None:
     """The length up to which a lengthwise RoPE does not change. `longest` is the config's context."""
     if "dynamic" in rope["rope_type"]:
         return longest
-    return rope.get("original_max_position_embeddings", longest)  # type: ignore[no-any-return]
+    return rope.get("original_max_position_embeddings", longest)
 
 
 def _has_model_code(saved: dict[str, Any]) -> bool:

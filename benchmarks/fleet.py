@@ -25,7 +25,7 @@ from report import Row, show
 from served import server
 
 from kvtier.actors.replay.player import serve
-from kvtier.actors.replay.trace import BLOCK_SIZE, Request, Trace, read_trace
+from kvtier.actors.replay.trace import BLOCK_SIZE, Trace, TraceRequest, read_trace
 from kvtier.actors.router.policy import Load, Policy
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import State
@@ -41,7 +41,7 @@ def _core(tokens: int, policy: str = "adaptive", page_size: int = BLOCK_SIZE) ->
     return State(Options(page_size, tokens // page_size, eviction_policy=policy))
 
 
-def _prompt(trace: Trace, request: Request) -> bytes:
+def _prompt(trace: Trace, request: TraceRequest) -> bytes:
     return trace.tokens(request)[
         : min(request.prompt_tokens, _TOKENS // _REPLICAS - 2 * BLOCK_SIZE) * TOKEN_BYTES
     ]

@@ -19,7 +19,7 @@ from report import Row, show
 from workloads import WORKLOADS, make_trace
 
 from kvtier.actors.replay.optimum import Optimum
-from kvtier.actors.replay.player import Result, replay
+from kvtier.actors.replay.player import ReplayResult, replay
 from kvtier.actors.replay.trace import Trace, read_trace
 from kvtier.runtime.core.options import Options
 
@@ -44,7 +44,7 @@ def play(
     host_ratio: int = 0,
     hybrid: bool = False,
     stored: float = 0,
-) -> Result:
+) -> ReplayResult:
     pages, sizes = int(millions * 1e6) // page_size, (CHECKPOINT_TOKENS // page_size,) if hybrid else ()
     options = Options(page_size, pages, pages * host_ratio, eviction_policy=policy, checkpoint_pages=sizes)
     return replay(trace, options, storage_pages=int(stored * 1e6) // page_size)
@@ -56,10 +56,12 @@ def trace_rows(name: str, path: str | None, plots: Path | None) -> list[Row]:
     trace = read_trace(path)
 
     @cache
-    def result(policy: str, millions: float, page_size: int = 512, host_ratio: int = 0) -> Result:
+    def result(policy: str, millions: float, page_size: int = 512, host_ratio: int = 0) -> ReplayResult:
         return play(trace, policy, millions, page_size, host_ratio)
 
-    def versus(what: str, one: Result, other: Result, at_least: float | None, ratio: bool = False) -> Row:
+    def versus(
+        what: str, one: ReplayResult, other: ReplayResult, at_least: float | None, ratio: bool = False
+    ) -> Row:
         first, second = one.hit_rate, other.hit_rate
         value = first / second if ratio and second else first - second
         return Row(f"{name}: {what}", value, f"{first:.4f} and {second:.4f}", at_least)

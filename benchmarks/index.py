@@ -29,7 +29,7 @@ import peers
 from report import Row, show
 
 from kvtier.actors.replay.player import serve
-from kvtier.actors.replay.trace import BLOCK_SIZE, Request, read_trace
+from kvtier.actors.replay.trace import BLOCK_SIZE, TraceRequest, read_trace
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import State
 
@@ -39,7 +39,7 @@ REQUESTS = 3000
 TURN_REQUESTS = 100
 
 
-def token_ids(request: Request) -> Any:
+def token_ids(request: TraceRequest) -> Any:
     ids = request.blocks[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE, dtype=np.int32)
     return ids.reshape(-1)[: request.prompt_tokens]
 
@@ -48,7 +48,7 @@ class Kvtier:
     def __init__(self, policy: str, tokens: int) -> None:
         self.core = State(Options(PAGE_SIZE, tokens // PAGE_SIZE, eviction_policy=policy))
 
-    def prepare(self, request: Request) -> Any:
+    def prepare(self, request: TraceRequest) -> Any:
         return token_ids(request).tobytes(), request.output_tokens
 
     def serve(self, prompt: Any) -> int:
@@ -75,7 +75,7 @@ class Sglang:
         if "rust" not in type(self.cache.tree_core).__name__.lower():
             raise RuntimeError(f"SGLang fell back to {type(self.cache.tree_core).__name__}")
 
-    def prepare(self, request: Request) -> Any:
+    def prepare(self, request: TraceRequest) -> Any:
         ids = token_ids(request)[: request.prompt_tokens // PAGE_SIZE * PAGE_SIZE]
         return self.key(array("q", ids.astype(np.int64).tobytes()))
 

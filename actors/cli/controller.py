@@ -1,4 +1,4 @@
-"""`kvtier controller`: a cache alone, for other engines to connect to."""
+"""`kvtier controller` runs a cache without a model, for other engines to connect to."""
 
 from __future__ import annotations
 

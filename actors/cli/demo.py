@@ -1,4 +1,4 @@
-"""`kvtier demo`: one long document, asked about cold and then from each tier."""
+"""`kvtier demo` asks about one long document: first cold, and then with its KV in each tier."""
 
 from __future__ import annotations
 
@@ -70,6 +70,7 @@ def _say(text: str) -> None:
 
 
 def _ask_each_tier(settings: Settings, length: int, store: str) -> Iterator[tuple[str, _Answer]]:
+    """Run a server, and yield each step's name with its timed answer."""
     trusts = settings.trust_remote_code
     folder = fetch(settings.model_path, weights=False, progress=_say, revision=settings.revision, code=trusts)
     tokenizer = load_tokenizer(settings.tokenizer, folder, trusts)
@@ -105,6 +106,7 @@ def _ask_each_tier(settings: Settings, length: int, store: str) -> Iterator[tupl
 
 
 def _logbook(tokenizer: Tokenizer, ship: str, length: int) -> list[int]:
+    """Return the token ids of a made-up ship's log, `length` tokens long."""
     pick = random.Random(ship).choice
     days = [
         f"Day {day}. The {ship} made {pick(range(40, 200))} miles under a {pick(['clear', 'grey', 'low'])} "

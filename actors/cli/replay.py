@@ -14,7 +14,7 @@ from decimal import Decimal
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 from rich.console import Console
@@ -23,18 +23,13 @@ from rich.table import Table
 
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.replay.optimum import Optimum
-from kvtier.actors.replay.player import Result, pages_to_hold, replay
+from kvtier.actors.replay.player import ReplayResult, pages_to_hold, replay
 from kvtier.actors.replay.trace import BLOCK_SIZE, Trace, TraceError, read_trace
 from kvtier.actors.settings.reader import read_settings
-from kvtier.actors.settings.server import Settings
+from kvtier.actors.settings.server import KVDtype, Settings, WeightDtype
 from kvtier.backends.base import BackendError
 from kvtier.backends.sizes import parse_size
-from kvtier.runtime.config import (
-    EvictionPolicy,
-    JsonObject,
-    StorageConfig,
-    StorageTuning,
-)
+from kvtier.runtime.config import EvictionPolicy, JsonObject, StorageConfig, StorageTuning
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.spec import KVSpec
@@ -46,12 +41,15 @@ _LOG_EVERY_S = 5.0
 
 
 def _items(value: object) -> list[str]:
+    """Split a comma-separated value, or take a list, without repeats."""
     items = value if isinstance(value, list) else str(value).split(",")
     return list(dict.fromkeys(str(item).strip() for item in items))
 
 
 @dataclass(frozen=True)
 class _Size:
+    """A tier's size as the user gave it, in tokens or in bytes."""
+
     count: int
     is_bytes: bool = False
 
@@ -59,10 +57,8 @@ class _Size:
         return f"{self.count}{'B' * self.is_bytes}"
 
 
-_AS_TEXT = PlainSerializer(lambda sizes: sizes and list(map(str, sizes)))
-
-
 def _sizes(value: object, least: int = 1) -> list[_Size] | None:
+    """Parse a list of sizes. `least` is 0 for a tier that may be absent."""
     if value is None:
         return None
     sizes = []
@@ -82,21 +78,22 @@ def _sizes(value: object, least: int = 1) -> list[_Size] | None:
     return sizes
 
 
+_Sizes = Annotated[list[_Size] | None, PlainSerializer(lambda sizes: sizes and list(map(str, sizes)))]
+
+
 class _Settings(StorageConfig):
     """A server's settings, of which some may be lists."""
 
     page_size: int = _SERVER["page_size"]
-    max_total_tokens: Annotated[list[_Size] | None, BeforeValidator(_sizes), _AS_TEXT] = Field(
+    max_total_tokens: Annotated[_Sizes, BeforeValidator(_sizes)] = Field(
         default=None,
         description="Tokens in the device pool, or several sizes: 500k,1M,2M. By default all fits.",
     )
     hicache_ratio: float = _SERVER["hicache_ratio"]
     hicache_size: int = _SERVER["hicache_size"]
-    storage_tokens: Annotated[list[_Size] | None, BeforeValidator(partial(_sizes, least=0)), _AS_TEXT] = (
-        Field(
-            default=None,
-            description="Tokens in a storage tier, or several sizes: 0,2M,4M. By default it has none.",
-        )
+    storage_tokens: Annotated[_Sizes, BeforeValidator(partial(_sizes, least=0))] = Field(
+        default=None,
+        description="Tokens in a storage tier, or several sizes: 0,2M,4M. By default it has none.",
     )
     hicache_storage_backend_extra_config: JsonObject = Field(
         default={}, repr=False, description="A store's options. Only `codec` and `prefetch_threshold` count."
@@ -106,10 +103,8 @@ class _Settings(StorageConfig):
         description="With a model, whose config is all that is read, sizes may be in bytes: 40GiB.",
     )
     revision: str | None = _SERVER["revision"]
-    dtype: Literal["auto", "float32", "bfloat16", "bf16", "float16"] = _SERVER["dtype"]
-    kv_cache_dtype: Literal["auto", "float32", "bfloat16", "bf16", "float16", "fp8_e4m3"] = _SERVER[
-        "kv_cache_dtype"
-    ]
+    dtype: WeightDtype = _SERVER["dtype"]
+    kv_cache_dtype: KVDtype = _SERVER["kv_cache_dtype"]
     radix_eviction_policy: Annotated[list[EvictionPolicy], BeforeValidator(_items)] = Field(
         default=_SERVER["radix_eviction_policy"].default,
         validate_default=True,
@@ -215,7 +210,7 @@ def _check(settings: _Settings, arguments: argparse.Namespace) -> None:
 
 
 def _spec(settings: _Settings) -> KVSpec | None:
-    """A server's file names a model too. It is read only if a size needs it."""
+    """Read the model's KV spec if a size in bytes needs it. A server's file may name a model regardless."""
     sizes = {"--max-total-tokens": settings.max_total_tokens, "--storage-tokens": settings.storage_tokens}
     in_bytes = [flag for flag, given in sizes.items() if any(size.is_bytes for size in given or ())]
     if not (in_bytes := in_bytes + ["--hicache-size"] * bool(settings.hicache_size)):
@@ -228,7 +223,7 @@ def _spec(settings: _Settings) -> KVSpec | None:
 
 
 def _runs(trace: Trace, settings: _Settings, spec: KVSpec | None) -> list[tuple[Options, int]]:
-    """Each with the pages of its store."""
+    """Return the core's options and the store's pages for each combination of sizes and policy."""
     size, ratio = settings.page_size, settings.hicache_ratio
     tuning = StorageTuning.model_validate(settings.hicache_storage_backend_extra_config)
     checkpoint = -(-settings.checkpoint_tokens // size)
@@ -243,27 +238,28 @@ def _runs(trace: Trace, settings: _Settings, spec: KVSpec | None) -> list[tuple[
             count = given.count // (spec.token_bytes * size)
             if flag == "--storage-tokens":
                 count = stored_pages(given.count, spec, size, tuning)
-        if (given.count and not count) or (flag == "--max-total-tokens" and not count):
+        if not count and (given.count or flag == "--max-total-tokens"):
             raise argparse.ArgumentError(None, f"{flag} must hold at least one page of {size} tokens")
         return count
 
     devices = {pages("--max-total-tokens", given) for given in settings.max_total_tokens or ()}
     stores = {pages("--storage-tokens", given) for given in settings.storage_tokens or ()}
     host = pages("--hicache-size", _Size(settings.hicache_size, True))
-    return [
-        (
-            Options(
-                size,
-                device,
-                host or (max(1, int(device * ratio)) if ratio else 0),
-                eviction_policy=policy,
-                write_policy=settings.hicache_write_policy,
-                checkpoint_pages=(checkpoint,) if checkpoint else (),
-                paged=spec is None or spec.paged,
-                prefetch_threshold=tuning.prefetch_threshold,
-            ),
-            stored,
+
+    def options(device: int, policy: EvictionPolicy) -> Options:
+        return Options(
+            size,
+            device,
+            host or (max(1, int(device * ratio)) if ratio else 0),
+            eviction_policy=policy,
+            write_policy=settings.hicache_write_policy,
+            checkpoint_pages=(checkpoint,) if checkpoint else (),
+            paged=spec is None or spec.paged,
+            prefetch_threshold=tuning.prefetch_threshold,
         )
+
+    return [
+        (options(device, policy), stored)
         for device in sorted(devices or [pages_to_hold(trace, size, checkpoint)])
         for stored in sorted(stores or [0])
         for policy in settings.radix_eviction_policy
@@ -272,7 +268,7 @@ def _runs(trace: Trace, settings: _Settings, spec: KVSpec | None) -> list[tuple[
 
 @contextmanager
 def _progress(doing: str, requests: int | None) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each request. A terminal gets a bar, and a log a line now and then."""
+    """Yield a function to call after each request. A terminal gets a bar, and a log a line now and then."""
     console = Console(stderr=True)
     if console.is_interactive:
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -291,7 +287,8 @@ def _progress(doing: str, requests: int | None) -> Iterator[Callable[[], None]]:
     yield advance
 
 
-def _show(results: list[Result], best: dict[int, float], unbounded: float) -> None:
+def _show(results: list[ReplayResult], best: dict[int, float], unbounded: float) -> None:
+    """Print the table of hit rates. `best` is the optimum's for each total capacity in tokens."""
     first = results[0]
     policies = dict.fromkeys(result.radix_eviction_policy for result in results)
     table, has_storage = Table(box=None, pad_edge=False), any(result.storage_tokens for result in results)

@@ -1,4 +1,4 @@
-"""`kvtier serve`."""
+"""`kvtier serve` starts a server, and supervises it until a signal stops it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ MODULES: dict[Role, str] = {
     "scheduler": "kvtier.actors.scheduler.actor",
     "controller": "kvtier.actors.controller.actor",
 }
-_ECHO_S = 0.5  # `timeout` and `make` can deliver one signal twice
+_ECHO_S = 0.5  # signals this close count as one, since `timeout` and `make` can deliver one twice
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
 
 
 def _on_signals() -> tuple[asyncio.Event, asyncio.Event]:
-    """Events for the first signal and for the second. Another machine's stop does not count as one."""
+    """Return an event for the first stop signal, and one for a second, which asks to stop at once."""
     first, second = asyncio.Event(), asyncio.Event()
     first_at = 0.0
 
@@ -114,6 +114,7 @@ def _on_signals() -> tuple[asyncio.Event, asyncio.Event]:
 
 
 async def _until(event: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:
+    """Run `work` until it ends or `event` is set, which cancels it."""
     working, waiting = asyncio.create_task(work), asyncio.create_task(event.wait())
     await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
     waiting.cancel()

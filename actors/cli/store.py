@@ -1,4 +1,4 @@
-"""`kvtier store info|verify|clear`. Each is safe beside a running server."""
+"""`kvtier store` shows, verifies or clears a store. Each action is safe beside a running server."""
 
 from __future__ import annotations
 
@@ -67,10 +67,9 @@ def main(argv: list[str]) -> int:
     if arguments.level:
         levels = {arguments.level: levels[arguments.level]}
     if arguments.action == "verify":
-        if not (levels := {level: each for level, each in levels.items() if each[0] in _FILE_STORES}):
-            parser.error(
-                "verify reads only the file store; any store's records are verified when they are used"
-            )
+        levels = {level: each for level, each in levels.items() if each[0] in _FILE_STORES}
+    if not levels:
+        parser.error("verify reads only the file store; any store's records are verified when they are used")
 
     statuses: list[int] = []
     for level, (backend, options) in levels.items():
@@ -87,6 +86,7 @@ def main(argv: list[str]) -> int:
 
 
 def _visit(arguments: argparse.Namespace, name: str, options: dict[str, Any], tag: str) -> int:
+    """Open one level of the store, run the action on it, and return the exit status."""
     if is_file := name in _FILE_STORES:
         if name == "nixl":
             options.pop("use_uring", None)
@@ -100,7 +100,7 @@ def _visit(arguments: argparse.Namespace, name: str, options: dict[str, Any], ta
 
 
 def _holds_a_store(folder: Path) -> bool:
-    """A start on a full disk leaves the folder, with nothing in it to look after."""
+    """Whether the folder has an index or slots. A start on a full disk leaves it with neither."""
     return (folder / INDEX_NAME).exists() or any(folder.glob("*.slots"))
 
 
@@ -112,9 +112,7 @@ def _act(arguments: argparse.Namespace, name: str, store: Backend) -> int:
         return _clear_model(store, arguments.model)
     elif arguments.action == "verify":
         assert isinstance(store, FileStore)
-        good, bad = store.verify(
-            lambda key, value: is_intact(key, value[:HEADER_BYTES], value[HEADER_BYTES:])
-        )
+        good, bad = store.verify(lambda key, data: is_intact(key, data[:HEADER_BYTES], data[HEADER_BYTES:]))
         print(f"{good} records are intact. {bad} were corrupt" + (" and have been dropped." if bad else "."))
         return 1 if bad else 0
     elif arguments.all and isinstance(store, FileStore):

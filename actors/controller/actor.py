@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from kvtier.actors.controller.holdings import Teller
+from kvtier.actors.controller.holdings import HoldingsReporter
 from kvtier.actors.controller.protocol import Hello
-from kvtier.actors.controller.server import Server
+from kvtier.actors.controller.server import ControllerServer
 from kvtier.actors.wire.link import Link, StorageChanged
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.controller import Controller
@@ -53,7 +53,7 @@ async def serve(
         on_made(controller)
         return controller
 
-    server = Server(endpoint, make_controller)
+    server = ControllerServer(endpoint, make_controller)
     try:
         listening()
         waits = [asyncio.create_task(event.wait()) for event in (stopping, server.broken)]
@@ -61,9 +61,8 @@ async def serve(
         for wait in waits:
             wait.cancel()
         if not stopping.is_set():
-            raise CacheError(
-                next(each.failure.result() for each in server.controllers if each.failure.done())
-            )
+            failures = (each.failure for each in server.controllers)
+            raise CacheError(next(failure.result() for failure in failures if failure.done()))
     finally:
         await server.close()
     for controller in reversed(server.controllers):  # the first owns the host memory
@@ -71,20 +70,21 @@ async def serve(
 
 
 async def run(link: Link) -> None:
+    """Run the controller actor of one rank, until the supervisor stops it."""
     os.environ.update(
         LOCAL_RANK=str(link.local_rank), LOCAL_WORLD_SIZE=str(link.local_ranks * link.settings.dp_size)
     )
     await asyncio.to_thread(link.join_group)
-    # A store that cannot be opened is a mistake at the launch, but only a fault to outlast after it.
+    # A store that cannot be opened ends the launch. After a restart, the cache runs without it until it can.
     first_start = not link.is_restart and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
     config = link.settings.model_copy(update={"record_trace": None})  # the scheduler knows requests better
     name = config.served_model_name or config.model_path
-    teller = Teller(link) if link.rank == 0 and config.dp_size > 1 else None
+    reporter = HoldingsReporter(link) if link.rank == 0 and config.dp_size > 1 else None
 
     def on_made(controller: Controller) -> None:
         controller.on_storage = lambda storage: link.send(StorageChanged(storage.model_dump_json()))
-        if teller:
-            teller.follow(controller)
+        if reporter:
+            reporter.follow(controller)
 
     sent = link.run_folder / f"events-sent{link.dp_rank}"
     with publishing(config.events if link.rank == 0 else None, sent, link.dp_rank) as events:

@@ -15,7 +15,7 @@ import torch
 import zmq
 
 from kvtier.actors.controller import protocol
-from kvtier.actors.controller.protocol import CODEC, Hello, Unwelcome, Welcome
+from kvtier.actors.controller.protocol import CODEC, Hello, Rejection, Welcome
 from kvtier.actors.wire.transport import BadMessage, open_socket
 from kvtier.runtime.api.checks import check_label, check_seconds
 from kvtier.runtime.api.client import Client
@@ -54,34 +54,40 @@ def connect(
         check_label("model_id", model_id, required=True)
     if not isinstance(spec, KVSpec | None):
         raise Misuse(f"spec must be a KVSpec, not {type(spec).__name__}")
-    path, deadline_s = protocol.door_path(endpoint), time.monotonic() + check_seconds("timeout_s", timeout_s)
+    path, deadline_s = (
+        protocol.control_path(endpoint),
+        time.monotonic() + check_seconds("timeout_s", timeout_s),
+    )
     with ExitStack() as undo:
-        line = undo.enter_context(socket.socket(socket.AF_UNIX))
-        protocol.close_after_fork(line)
-        while line.connect_ex(path):
+        control = undo.enter_context(socket.socket(socket.AF_UNIX))
+        protocol.close_after_fork(control)
+        while control.connect_ex(path):
             if time.monotonic() > deadline_s:
                 raise CacheError(f"no controller is listening at {endpoint}")
             time.sleep(0.02)
         try:
-            line.settimeout(_ALLOCATION_S)
-            protocol.send_greeting(line, Hello(spec, model_id, tensors is not None))
-            answer, fds = protocol.receive_greeting(line)
+            control.settimeout(_ALLOCATION_S)
+            protocol.send_greeting(control, Hello(spec, model_id, tensors is not None))
+            answer, fds = protocol.receive_greeting(control)
         except (OSError, BadMessage) as error:
             raise CacheError(f"the controller at {endpoint} did not answer: {error}") from None
-        if isinstance(answer, Unwelcome):
+        if isinstance(answer, Rejection):
             raise (Misuse if answer.misuse else CacheError)(answer.reason)
-        cache = _RemoteCache(endpoint, line, answer, fds, tensors)
+        cache = _RemoteCache(endpoint, control, answer, fds, tensors)
         undo.pop_all()
     return cache
 
 
 class _RemoteCache(Client):
-    """It has a socket for each direction, since a ZeroMQ socket cannot be read and written at once."""
+    """A client of a controller in another process.
+
+    It has a ZeroMQ socket for each direction, since one cannot be read and written at once.
+    """
 
     def __init__(
         self,
         endpoint: str,
-        line: socket.socket,
+        control: socket.socket,
         welcome: Welcome,
         fds: list[int],
         tensors: Sequence[Sequence[torch.Tensor]] | None,
@@ -91,7 +97,7 @@ class _RemoteCache(Client):
         )
         connection.transmit = self._transmit
         super().__init__(connection, None)
-        self._line, self._incarnation = line, welcome.incarnation
+        self._control, self._incarnation = control, welcome.incarnation
         self._pool: Pool | None = None
         try:
             own = None if tensors is None else Pool.adopt(self.spec, self.page_size, tensors)
@@ -118,7 +124,7 @@ class _RemoteCache(Client):
         connection.expect(request := next(connection.numbers), heard := Pending[None](connection))
         incoming.send(CODEC.encode(self._incarnation, [Sync(id=request)]))
         self._reader = threading.Thread(
-            target=self._read, args=(incoming,), name="kvtier-replies", daemon=True
+            target=self._read, args=[incoming], name="kvtier-replies", daemon=True
         )
         self._reader.start()
         heard.wait()
@@ -137,12 +143,13 @@ class _RemoteCache(Client):
                 self._outgoing.send(frame)
 
     def _fail(self, error: Exception) -> None:
-        """This process can copy no more. That need not concern the controller's other clients."""
+        """End this client after its own copies have failed. The controller's other clients go on."""
         log.error("the cache has failed: %s", error, exc_info=not isinstance(error, CacheError))
         self._connection.end(CacheError(str(error)))
 
     def _read(self, incoming: zmq.Socket[bytes]) -> None:
-        sockets: list[tuple[Any, int]] = [(incoming, zmq.POLLIN), (self._line.fileno(), zmq.POLLIN)]
+        """Deliver replies until the control socket closes. This runs on a thread of its own."""
+        sockets: list[tuple[Any, int]] = [(incoming, zmq.POLLIN), (self._control.fileno(), zmq.POLLIN)]
         try:
             while zmq.zmq_poll(sockets, -1)[0][0] is incoming:
                 for reply in CODEC.decode(self._incarnation, incoming.recv()):
@@ -177,8 +184,8 @@ class _RemoteCache(Client):
             connection.copies.close(_CLOSE_S)  # before the controller may reuse their pages
         with self._sending:
             self._outgoing.close()
-        with self._line:
-            self._line.shutdown(socket.SHUT_RDWR)
+        with self._control:
+            self._control.shutdown(socket.SHUT_RDWR)
             self._reader.join()
         self._view(None)
         if self._pool:

@@ -12,8 +12,8 @@ from kvtier.runtime.controller import Controller
 from kvtier.runtime.core.tiers import Change
 
 
-class Teller:
-    """A router that replaces another is told everything anew."""
+class HoldingsReporter:
+    """Sends the router each change to a replica's pages. A restarted router gets all of them again."""
 
     def __init__(self, link: Link) -> None:
         self._link, self._loop = link, asyncio.get_running_loop()
@@ -23,7 +23,7 @@ class Teller:
         link.on_cluster = self._connect
 
     def follow(self, controller: Controller) -> None:
-        """On any thread."""
+        """Start to report on this controller. Any thread may call this."""
         self._controller = controller
         self._loop.call_soon_threadsafe(self._connect)
 
@@ -38,10 +38,9 @@ class Teller:
 
         def tell(changes: list[Change]) -> None:
             names = [(each.kind, each.tier, page_names(each.hashes)) for each in changes]
+            holdings = Holdings(self._link.dp_rank, controller.model_name, names)
             with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(
-                    self._send, Holdings(self._link.dp_rank, controller.model_name, names)
-                )
+                self._loop.call_soon_threadsafe(self._send, holdings)
 
         controller.listen(tell, is_trusted=True)
 

@@ -1,8 +1,8 @@
-"""How a client and a controller meet.
+"""The handshake between a client and a controller.
 
-Beside the ZeroMQ socket at `ipc://PATH` is a plain Unix socket, `PATH.fd`. It carries one greeting each
-way, with the pool's descriptor, and then stays open and silent: its end tells each side that the other's
-process has let go.
+Beside the ZeroMQ socket at `ipc://PATH` is the control socket, a plain Unix socket at `PATH.fd`. It carries
+one greeting each way, with the pool's descriptor, and then stays open and silent. When it closes, each side
+knows that the other has gone.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _MAX_GREETING_BYTES = 1 << 20
 
 
 class _ServerCodec(Codec):
-    """Hands on the error of a frame that it cannot read, as the frame's only message, for an answer."""
+    """Decodes an unreadable frame as one message, its error, so that the server can answer it."""
 
     def decode(self, incarnation: int | None, frame: bytes | memoryview) -> list[Any]:
         try:
@@ -40,6 +40,8 @@ SERVER_CODEC = _ServerCodec(*_MESSAGES)
 
 @dataclass
 class Hello:
+    """A client's greeting, with the arguments of `connect`."""
+
     spec: KVSpec | None
     model_id: str | None
     has_tensors: bool
@@ -47,6 +49,8 @@ class Hello:
 
 @dataclass
 class Welcome:
+    """The controller's greeting to a client that it accepts."""
+
     incarnation: int
     token: bytes
     """The client sends from the identity `token + b">"`, and receives at `token + b"<"`."""
@@ -56,53 +60,56 @@ class Welcome:
     engine_pages: int
     io_backend: str
     pool: dict[str, Any] = field(default_factory=dict)
-    """The device pool; or the host pool, for a client with tensors; or nothing."""
+    """The handle of the device pool, or of the host pool for a client with tensors. It may be empty."""
 
 
 @dataclass
-class Unwelcome:
+class Rejection:
+    """The controller's greeting to a client that it refuses."""
+
     reason: str
     misuse: bool
 
 
-_GREETINGS = Codec(Hello, Welcome, Unwelcome)
+_GREETINGS = Codec(Hello, Welcome, Rejection)
 
 
-_lines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_controls: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
-def close_after_fork(line: socket.socket) -> None:
+def close_after_fork(control: socket.socket) -> None:
     """Have a forked child close its copy, which would hide from the other side that the parent has gone."""
-    _lines.add(line)
+    _controls.add(control)
 
 
-def _close_lines() -> None:
-    for line in _lines:
-        line.close()
+def _close_controls() -> None:
+    for control in _controls:
+        control.close()
 
 
-os.register_at_fork(after_in_child=_close_lines)
+os.register_at_fork(after_in_child=_close_controls)
 
 
-def door_path(endpoint: str) -> str:
+def control_path(endpoint: str) -> str:
+    """Check an endpoint, and return the path of its control socket."""
     is_ipc = isinstance(endpoint, str) and endpoint.startswith("ipc://")
     if not is_ipc or not 6 < len(os.fsencode(endpoint)) <= 106:
         raise Misuse(f"an endpoint is ipc://PATH, with a path of at most 100 bytes, not {endpoint!r}")
     return endpoint.removeprefix("ipc://") + ".fd"
 
 
-def send_greeting(line: socket.socket, greeting: object, fds: Sequence[int] = ()) -> None:
+def send_greeting(control: socket.socket, greeting: object, fds: Sequence[int] = ()) -> None:
     frame = _GREETINGS.encode(0, [greeting])
-    socket.send_fds(line, [len(frame).to_bytes(4)], list(fds))
-    line.sendall(frame)
+    socket.send_fds(control, [len(frame).to_bytes(4)], list(fds))
+    control.sendall(frame)
 
 
-def receive_greeting(line: socket.socket) -> tuple[Any, list[int]]:
-    header, fds, _, _ = socket.recv_fds(line, 4, 4)
+def receive_greeting(control: socket.socket) -> tuple[Any, list[int]]:
+    header, fds, _, _ = socket.recv_fds(control, 4, 4)
     size, frame = int.from_bytes(header), b""
     if size > _MAX_GREETING_BYTES:
         raise BadMessage(f"a greeting of {size} bytes is too long")
-    while len(frame) < size and (more := line.recv(size - len(frame))):
+    while len(frame) < size and (more := control.recv(size - len(frame))):
         frame += more
     if len(header) < 4 or len(frame) < size:
         raise ConnectionResetError("the other side hung up")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import os
 import secrets
 import socket
 import threading
@@ -18,7 +17,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from kvtier.actors.controller import protocol, tenants
-from kvtier.actors.controller.protocol import Hello, Unwelcome, Welcome
+from kvtier.actors.controller.protocol import Hello, Rejection, Welcome
 from kvtier.actors.controller.sharing import HostShares
 from kvtier.actors.wire.transport import BadMessage, Router, printable
 from kvtier.runtime.controller import Controller
@@ -30,16 +29,17 @@ from kvtier.runtime.pools.pool import Pool
 log = logging.getLogger(__name__)
 
 _GREETING_S = 10.0
-_MOST_SPECS = 64
-_SHARE_EVERY_S = 1.0
-_SERVERS_OWN = frozenset((*get_args(tenants.TenantCall), SetModelId, BadMessage))
+_MAX_SPECS = 64
+_REBALANCE_EVERY_S = 1.0
+_INTERCEPTED = frozenset((*get_args(tenants.TenantCall), SetModelId, BadMessage))
 """The messages that the server looks at, and does not merely pass on."""
 
 
-class Server:
-    """Serves on the running loop. Each spec's first greeting is given to `make_controller`, off the loop.
+class ControllerServer:
+    """Serves clients over sockets, on the running loop, with one `Controller` for each KV spec.
 
-    For a later spec, it is also given the host pool whose memory that one is to share.
+    `make_controller` is called off the loop with the first greeting of each spec. For a later spec it is also
+    given the host pool whose memory that controller is to share.
     """
 
     def __init__(self, endpoint: str, make_controller: Callable[[Hello, Pool | None], Controller]) -> None:
@@ -59,51 +59,52 @@ class Server:
         self._clients: set[asyncio.Task[None]] = set()
         self._outbox: deque[tuple[bytes, Reply]] = deque()
         self._sending_soon = False
-        self._paths = [Path(door := protocol.door_path(endpoint)), Path(door.removesuffix(".fd"))]
-        self._door = self._open_door()
+        self._control_path = Path(protocol.control_path(endpoint))
+        self._path = Path(endpoint.removeprefix("ipc://"))
+        self._listener = self._listen()
         self._router = Router(endpoint, protocol.SERVER_CODEC, self._incarnation, self._receive)
-        self._paths[1].chmod(0o600)
-        self._loop.add_reader(self._door, self._accept)
+        self._path.chmod(0o600)
+        self._loop.add_reader(self._listener, self._accept)
 
     @property
     def controller(self) -> Controller | None:
-        """The first."""
+        """The first spec's controller, or None until a client has come."""
         return self.controllers[0] if self.controllers else None
 
-    def _open_door(self) -> socket.socket:
+    def _listen(self) -> socket.socket:
         with socket.socket(socket.AF_UNIX) as probe:
-            if not probe.connect_ex(str(self._paths[0])):
-                raise CacheError(f"a controller is already listening at ipc://{self._paths[1]}")
-        for path in self._paths:
+            if not probe.connect_ex(str(self._control_path)):
+                raise CacheError(f"a controller is already listening at ipc://{self._path}")
+        for path in (self._control_path, self._path):
             if path.exists() and not path.is_socket():
                 raise CacheError(f"{path} exists, and is no socket")
             path.unlink(missing_ok=True)
-        protocol.close_after_fork(door := socket.socket(socket.AF_UNIX))
+        protocol.close_after_fork(listener := socket.socket(socket.AF_UNIX))
         try:
-            door.bind(str(self._paths[0]))
+            listener.bind(str(self._control_path))
         except OSError as error:
-            door.close()
-            raise CacheError(f"cannot listen at ipc://{self._paths[1]}: {error.strerror}") from None
-        self._paths[0].chmod(0o600)  # before it listens; and only who gets in here learns a token
-        door.listen()
-        return door
+            listener.close()
+            raise CacheError(f"cannot listen at ipc://{self._path}: {error.strerror}") from None
+        self._control_path.chmod(0o600)  # before it listens, since whoever connects is given a token
+        listener.listen()
+        return listener
 
     def _accept(self) -> None:
-        self._start(self._serve(self._door.accept()[0]))
+        self._start(self._serve(self._listener.accept()[0]))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
         self._clients.add(task)
         task.add_done_callback(self._clients.discard)
 
-    async def _serve(self, line: socket.socket) -> None:
+    async def _serve(self, control: socket.socket) -> None:
         token = b"k" + secrets.token_bytes(15)
-        protocol.close_after_fork(line)
-        with line:
+        protocol.close_after_fork(control)
+        with control:
             try:
-                await asyncio.to_thread(self._greet, line, token)
-                line.setblocking(False)
-                await self._loop.sock_recv(line, 1)
+                await asyncio.to_thread(self._greet, control, token)
+                control.setblocking(False)
+                await self._loop.sock_recv(control, 1)
             except (OSError, BadMessage) as error:
                 log.debug("a client has gone: %s", error)
             finally:
@@ -111,15 +112,15 @@ class Server:
                 if client := self._numbers.pop(token, None):
                     client[0].leave(client[1])
 
-    def _greet(self, line: socket.socket, token: bytes) -> None:
-        line.settimeout(_GREETING_S)
+    def _greet(self, control: socket.socket, token: bytes) -> None:
+        control.settimeout(_GREETING_S)
         try:
-            answer, fds = self._welcome(protocol.receive_greeting(line)[0], token)
+            answer, fds = self._welcome(protocol.receive_greeting(control)[0], token)
         except Exception as error:  # such as a driver's; the client shows it to the user
             log.debug("refused a client", exc_info=True)
-            refusal = Unwelcome(printable(str(error) or repr(error)), isinstance(error, ValueError))
-            return protocol.send_greeting(line, refusal)
-        protocol.send_greeting(line, answer, fds)
+            refusal = Rejection(printable(str(error) or repr(error)), isinstance(error, ValueError))
+            return protocol.send_greeting(control, refusal)
+        protocol.send_greeting(control, answer, fds)
 
     def _welcome(self, hello: object, token: bytes) -> tuple[Welcome, list[int]]:
         """Join a client to its controller. Returns the answer, with the descriptors of its pool."""
@@ -132,21 +133,16 @@ class Server:
         number = controller.join(partial(self._deliver, token), model_id, hello.has_tensors)
         self._numbers[token] = controller, number
         self._note_model(token, model_id)
-        self._share()
+        self._rebalance()
         shard, config = controller.shard, controller.config
         capacity_tokens = controller.options.lease_pages * config.page_size
         pool = shard.host if hello.has_tensors else shard.device if capacity_tokens else None
         handle, fds = pool.export() if pool else ({}, [])
-        facts = (
-            controller.spec,
-            config.page_size,
-            capacity_tokens,
-            shard.device.pages if shard.device else 0,
-        )
+        facts = controller.spec, config.page_size, capacity_tokens, shard.device.pages if shard.device else 0
         return Welcome(self._incarnation, token, *facts, config.hicache_io_backend, handle), fds
 
     def _first_model_id(self) -> str:
-        """The model of a client that names none. It is refused if it could as well mean newer weights."""
+        """Return the model id for a client that gives none. Refuse if it could also mean newer weights."""
         if self._is_first_model_replaced and not self._first_model_clients:
             raise Misuse("the controller's first model has been replaced by set_model_id, so give a model_id")
         return self.controllers[0].model_id
@@ -159,6 +155,7 @@ class Server:
             self._is_first_model_replaced = True
 
     def _controller_for(self, hello: Hello) -> Controller:
+        """Find or make the controller for a greeting, or raise `Misuse` if it fits none."""
         first, known = self.controller, self._by_model.get(hello.model_id or "")
         if first and hello.has_tensors != (first.shard.device is None):
             does = "has a pool already, so give no" if hello.has_tensors else "has no device tier, so give"
@@ -183,8 +180,8 @@ class Server:
                 raise Misuse(
                     "the spec differs from the controller's, whose pool fills the card; give tensors"
                 )
-            if len(self.controllers) >= _MOST_SPECS:
-                raise Misuse(f"a controller serves at most {_MOST_SPECS} specs")
+            if len(self.controllers) >= _MAX_SPECS:
+                raise Misuse(f"a controller serves at most {_MAX_SPECS} specs")
         host_of = first.shard.host if first and first.options.host_tier else None
         controller = self._make_controller(hello, host_of)
         controller.failure.add_done_callback(lambda _: self._call_soon(self.broken.set))
@@ -193,17 +190,17 @@ class Server:
             tenants.ask(controller, self._limits)
         if first and host_of and not self._shares:
             self._shares = HostShares(first)
-            self._call_soon(lambda: self._start(self._keep_sharing()))
+            self._call_soon(lambda: self._start(self._keep_rebalancing()))
         return controller
 
-    def _share(self) -> None:
+    def _rebalance(self) -> None:
         if self._shares:
             self._shares.step(dict.fromkeys(controller for controller, _ in list(self._numbers.values())))
 
-    async def _keep_sharing(self) -> None:
+    async def _keep_rebalancing(self) -> None:
         while True:
-            await asyncio.sleep(_SHARE_EVERY_S)
-            await asyncio.to_thread(self._share)
+            await asyncio.sleep(_REBALANCE_EVERY_S)
+            await asyncio.to_thread(self._rebalance)
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -222,7 +219,7 @@ class Server:
     def _pass_on(self, token: bytes, controller: Controller, number: int, batch: list[Any]) -> None:
         start = 0
         for at, command in enumerate(batch):
-            if type(command) not in _SERVERS_OWN:
+            if type(command) not in _INTERCEPTED:
                 continue
             if isinstance(command, BadMessage):
                 raise command
@@ -257,7 +254,7 @@ class Server:
                 self._send_to(token + b"<", batch)
 
     def _send_to(self, peer: bytes, batch: list[Reply]) -> None:
-        """A reply that no frame can carry becomes an error, and costs the others nothing."""
+        """Send replies. One that no frame can carry becomes an error, and the others still arrive."""
         try:
             self._router.send(peer, *batch)
         except BadMessage as error:
@@ -270,19 +267,18 @@ class Server:
                 self._router.send(peer, _ended(error))
 
     async def close(self) -> None:
-        """Hang up on all clients. The controllers are their maker's to close."""
-        self._loop.remove_reader(self._door)
-        self._door.close()
+        """Disconnect all clients. Whoever made the controllers closes them."""
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
         for task in self._clients:
             task.cancel()
         await asyncio.gather(*self._clients, return_exceptions=True)
         self._router.close()
-        for path in self._paths:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+        self._control_path.unlink(missing_ok=True)
+        self._path.unlink(missing_ok=True)
 
 
 def _ended(error: Exception) -> Ended:
-    """The answer to a client whose messages are lost. It cannot go on, but the other clients can."""
+    """Make the answer to a client whose messages are lost. It cannot go on, but the other clients can."""
     log.error("a client's messages are lost", exc_info=error)
     return Ended(printable(f"the controller has lost this client's messages: {error!r}"))

@@ -1,4 +1,4 @@
-"""A tenant is the same for every spec of a controller, so an operation on tenants reaches them all."""
+"""Sends an operation on tenants to the controller of every KV spec, since they all have the same tenants."""
 
 from __future__ import annotations
 
@@ -16,14 +16,13 @@ TenantCall = ClearTenant | SetTenants
 
 
 def ask(controller: Controller, call: TenantCall) -> Future[Done]:
-    """As a client of its own. The controller has taken the call when this returns."""
+    """Send a call to a controller, as a client of its own. The controller has taken it when this returns."""
     answer = Future[Done]()
 
     def hear(reply: Reply) -> None:
+        done = reply if isinstance(reply, Done) else Done(call.id, None, "the cache has ended")
         with suppress(InvalidStateError):
-            answer.set_result(
-                reply if isinstance(reply, Done) else Done(call.id, None, "the cache has ended")
-            )
+            answer.set_result(done)
 
     with suppress(CacheError):
         client = controller.join(hear)
@@ -35,4 +34,5 @@ def ask(controller: Controller, call: TenantCall) -> Future[Done]:
 
 
 async def worst(answers: Sequence[Future[Done]]) -> Done:
+    """Wait for all answers, and return the first that has an error, or else the first."""
     return max(await asyncio.gather(*map(asyncio.wrap_future, answers)), key=lambda done: bool(done.error))

@@ -10,9 +10,9 @@ from kvtier.actors.replay.trace import Trace
 
 
 class Optimum:
-    """Evicts the pages whose next use is furthest away.
+    """Computes the best possible hit rate, by evicting the pages whose next use is furthest away.
 
-    A page is never needed later than one below it, so the rule needs no tree: only, for each request,
+    A page is never needed later than its descendants, so the rule needs no tree: only, for each request,
     the count of pages that are being kept for it.
     """
 
@@ -36,7 +36,7 @@ class Optimum:
         self._runs.reverse()
 
     def hit_rate(self, capacity_pages: int) -> float:
-        """For one pool of this size."""
+        """Return the share of prompt tokens that hit, with one pool of this size."""
         kept = [0] * len(self._runs)
         furthest: list[int] = []  # a heap of negated request numbers
         total = hits = 0

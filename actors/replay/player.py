@@ -1,4 +1,4 @@
-"""Running a trace through the core, one request at a time, with no KV bytes."""
+"""Runs a trace through the cache's core, one request at a time and without any KV bytes."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ _STAGING_TOKENS = 16384
 
 
 @dataclass(frozen=True)
-class Result:
-    """Its fields are those that `--json` prints."""
+class ReplayResult:
+    """The outcome of one replay. Its fields are those that `--json` prints."""
 
     radix_eviction_policy: str
     page_size: int
@@ -29,7 +29,7 @@ class Result:
     host_tokens: int
     requests: int
     oversized_requests: int
-    """Longer than the device pool. Only the part that fits was replayed, and the rest is a miss."""
+    """The prompts longer than the device pool. Only the part that fits is replayed; the rest is a miss."""
     prompt_tokens: int
     hit_tokens: int
     host_hit_tokens: int
@@ -38,7 +38,7 @@ class Result:
     storage_tokens: int = 0
     storage_hit_tokens: int = 0
     stored_tokens: int = 0
-    """All that was written to storage."""
+    """The tokens that were written to storage, over the whole replay."""
 
     @property
     def tokens(self) -> int:
@@ -88,7 +88,7 @@ def serve(
 def _take_checkpoints(
     state: State, lease: Lease, resume: Resume, tokens: int, later: bytes, store: Store | None
 ) -> None:
-    """Where the lease names them, and at the output's last boundary."""
+    """Commit the tokens, and checkpoints where the lease asks for them and at the output's last boundary."""
     size = state.options.page_size
     state.commit(lease, tokens, later)
     for page in sorted({*resume.places, tokens // size} - {lease.cached}):
@@ -100,6 +100,7 @@ def _take_checkpoints(
 
 
 def _end_jobs(state: State, store: Store | None) -> None:
+    """Report every job that the core has started as done. Storage jobs go through the simulated store."""
     for job in state.turn.instructions:  # which grows meanwhile
         if not isinstance(job, Job):
             continue
@@ -110,8 +111,8 @@ def _end_jobs(state: State, store: Store | None) -> None:
     state.turn.instructions.clear()
 
 
-def _wait(state: State, store: Store, until_s: float) -> None:
-    """Touches go in rounds, at times of their own."""
+def _advance_clock(state: State, store: Store, until_s: float) -> None:
+    """Move the core's clock to `until_s`, and run the timers on the way, such as the rounds of touches."""
     turn = state.turn
     while turn.wake_s <= until_s:
         turn.now_s, turn.wake_s = turn.wake_s, NEVER
@@ -121,28 +122,28 @@ def _wait(state: State, store: Store, until_s: float) -> None:
 
 
 def pages_to_hold(trace: Trace, page_size: int, checkpoint_pages: int) -> int:
-    """A pool of so many evicts nothing. A request takes up to five checkpoints, and more if it is long."""
+    """Return a pool size at which the trace evicts nothing.
+
+    For a hybrid model it adds room for five checkpoints a request, and doubles the pages for those that long
+    requests take.
+    """
     pages = trace.pages_to_hold(page_size)
     return pages + (pages + (5 * len(trace.requests) + 2) * checkpoint_pages if checkpoint_pages else 0)
 
 
 def replay(
     trace: Trace, options: Options, advance: Callable[[], None] = lambda: None, storage_pages: int = 0
-) -> Result:
-    """`advance` is called after each request."""
+) -> ReplayResult:
+    """Replay the trace with these pools and `storage_pages` of storage. Call `advance` after each request."""
     size = options.page_size
     # Pages that the trace could never fill change nothing, but listing them would take memory.
     most = 2 * pages_to_hold(trace, size, max(options.checkpoint_pages, default=0))
     if storage_pages and not options.host_pages:  # as on a server, a small buffer takes the host's place
         buffer_pages = max(8, min(_STAGING_TOKENS // size, options.device_pages // 8))
         options = replace(options, host_pages=buffer_pages, staging=True)
+    device_pages, host_pages = min(options.device_pages, most), min(options.host_pages, most)
     state = State(
-        replace(
-            options,
-            device_pages=min(options.device_pages, most),
-            host_pages=min(options.host_pages, most),
-            storage=storage_pages > 0,
-        )
+        replace(options, device_pages=device_pages, host_pages=host_pages, storage=storage_pages > 0)
     )
     longest = options.lease_pages * size
     store = Store(storage_pages) if storage_pages else None
@@ -154,7 +155,7 @@ def replay(
         prompt, later = tokens[:end], tokens[end:]
         began_s = time.perf_counter()
         if store:
-            _wait(state, store, arrival_s)
+            _advance_clock(state, store, arrival_s)
         lease = serve(state, prompt, request.output_tokens, later, store)
         spent_s += time.perf_counter() - began_s
         reuse = state.reuse(lease)
@@ -163,7 +164,7 @@ def replay(
         storage_tokens += reuse["storage"]
         advance()
     prompt_tokens = sum(request.prompt_tokens for request in trace.requests)
-    return Result(
+    return ReplayResult(
         radix_eviction_policy=options.eviction_policy,
         page_size=size,
         device_tokens=options.device_pages * size,

@@ -1,4 +1,4 @@
-"""Hit-rate curves, and what each tier adds. It needs the `plot` extra."""
+"""Draws hit-rate curves, and what each tier adds. It needs the `plot` extra."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from kvtier.actors.replay.player import Result
+from kvtier.actors.replay.player import ReplayResult
 
 
-def draw(results: list[Result], optimum: dict[int, float], title: str, path: Path) -> None:
-    """`optimum` is its hit rate for each capacity, in tokens."""
+def draw(results: list[ReplayResult], optimum: dict[int, float], title: str, path: Path) -> None:
+    """Save the figure at `path`. `optimum` maps each total capacity, in tokens, to the best hit rate."""
     has_tiers = any(result.host_tokens or result.storage_tokens for result in results)
     figure = Figure(figsize=(6.4, 4 + has_tiers * min(40, 1 + len(results) / 4)), layout="constrained")
     heights = [4, figure.get_figheight() - 4][: 1 + has_tiers]
@@ -24,8 +24,8 @@ def draw(results: list[Result], optimum: dict[int, float], title: str, path: Pat
     figure.savefig(path, dpi=120)
 
 
-def _draw_curves(axes: Axes, results: list[Result], optimum: dict[int, float]) -> None:
-    sizes, curves = sorted(optimum), dict[str, list[Result]]()
+def _draw_curves(axes: Axes, results: list[ReplayResult], optimum: dict[int, float]) -> None:
+    sizes, curves = sorted(optimum), dict[str, list[ReplayResult]]()
     axes.plot(sizes, [optimum[size] for size in sizes], ".--", color="gray", label="offline optimum")
     is_grid = min(len({each.device_tokens for each in results}), len({e.storage_tokens for e in results})) > 1
     for result in results:
@@ -44,8 +44,8 @@ def _draw_curves(axes: Axes, results: list[Result], optimum: dict[int, float]) -
     axes.legend()
 
 
-def _draw_tiers(axes: Axes, results: list[Result]) -> None:
-    """A bar for each run."""
+def _draw_tiers(axes: Axes, results: list[ReplayResult]) -> None:
+    """Draw a stacked bar for each run, with each tier's part of its hit rate."""
     places, lefts = range(len(results)), [0.0] * len(results)
     for at, tier in enumerate(("device", "host", "storage")):
         if any(result.sizes[at] for result in results):
@@ -53,9 +53,8 @@ def _draw_tiers(axes: Axes, results: list[Result]) -> None:
             axes.barh(places, shares, left=lefts, label=tier, color=f"C{at + 7}")
             lefts = [left + share for left, share in zip(lefts, shares, strict=True)]
     sizes = [" + ".join(map(_short, filter(None, result.sizes))) for result in results]
-    axes.set_yticks(
-        places, [f"{e.radix_eviction_policy}, {size}" for e, size in zip(results, sizes, strict=True)]
-    )
+    labels = [f"{run.radix_eviction_policy}, {size}" for run, size in zip(results, sizes, strict=True)]
+    axes.set_yticks(places, labels)
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel="what each tier adds")

@@ -15,11 +15,11 @@ from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.spec import KVSpec, dtype_name
 from kvtier.runtime.store.format import Format, Shape
 
-_TOKENS = 8
+_TOKENS = 8  # the length of the prompt with which a model is traced
 
 
 def spec_of(model_path: str, revision: str | None, dtype: str, kv_dtype: str) -> KVSpec:
-    """From the config alone. `auto` is what a server takes on a GPU."""
+    """Work out a model's KV spec from its config alone. `auto` is the dtype that a server takes on a GPU."""
     folder = fetch(model_path, weights=False, progress=lambda text: None, revision=revision)
     facts = ModelFacts.read(folder, needs_head=False)
     if dtype == "auto":
@@ -29,33 +29,30 @@ def spec_of(model_path: str, revision: str | None, dtype: str, kv_dtype: str) ->
 
 
 def stored_pages(capacity_bytes: int, spec: KVSpec, page_size: int, tuning: StorageTuning) -> int:
+    """Return how many pages fit into a `file` store of this capacity, with the codec of `tuning`."""
     form = Format(tuning.model_copy(update={"encryption_key_file": None}), Shape.of(spec, page_size))
     [length] = form.value_lengths([spec.token_bytes * page_size // spec.heads])
     return slots_budget(capacity_bytes) // (spec.heads * slot_cost(length))
 
 
 def _traced(folder: Path, facts: ModelFacts, dtype: str, kv_dtype: str) -> KVSpec:
-    """The model runs a few tokens on tensors that have shapes and no values, and its cache is looked at."""
+    """Find the KV spec by running the model for a few tokens on meta tensors, and inspecting its cache."""
     import transformers
 
     from kvtier.actors.model.transformers.engine import as_stored
     from kvtier.actors.model.transformers.layout import Layout
 
-    sees = facts.image_token_id is not None
-    kind: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    has_vision = facts.image_token_id is not None
+    kind: Any = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
     transformers.logging.set_verbosity_error()
     try:
         config = transformers.AutoConfig.from_pretrained(folder)
         with torch.device("meta"), torch.no_grad():
             model = kind.from_config(
-                config,
-                dtype=getattr(torch, dtype_name(dtype)),
-                attn_implementation="eager",
+                config, dtype=getattr(torch, dtype_name(dtype)), attn_implementation="eager"
             )
-            kv, ids = (
-                transformers.DynamicCache(config=model.config),
-                torch.zeros(1, _TOKENS, dtype=torch.long),
-            )
+            kv = transformers.DynamicCache(config=model.config)
+            ids = torch.zeros(1, _TOKENS, dtype=torch.long)
             given = model.prepare_inputs_for_generation(
                 ids, next_sequence_length=_TOKENS, cache=kv, use_cache=True
             )

@@ -1,4 +1,4 @@
-"""Reading traces in Mooncake's format: one JSON object a line."""
+"""Reads traces in Mooncake's format, which has one JSON object on each line."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,22 +22,24 @@ from numpy.typing import NDArray
 from kvtier.runtime.observe.trace import BLOCK_SIZE as BLOCK_SIZE
 from kvtier.runtime.observe.trace import PAGE_HASH_CHARS
 
-_LONGEST_TOKENS = 2**27
-_LONGEST_S = 1e9
+_LONGEST_TOKENS = 2**27  # the limit on a prompt, an output or a whole session
+_LONGEST_S = 1e9  # later arrivals are clipped to this
 
 
 class TraceError(ValueError):
-    """The message names the file, and the line if there is one."""
+    """A trace cannot be read. The message names the file, and the line if there is one."""
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class TraceRequest:
+    """One request of a trace, whose tokens are known only as numbered blocks."""
+
     prompt_tokens: int
     output_tokens: int
     named_tokens: int
-    """The prompt's, and those of the output that the trace lets a later prompt reuse."""
+    """The tokens that `blocks` cover: the prompt, and any output that a later prompt may reuse."""
     blocks: NDArray[np.int32]
-    """Cover the named tokens. Two requests have the same number only where all before it is equal too."""
+    """Each block's number. Two requests share a number only if all blocks before it are equal too."""
     block_sizes: int | NDArray[np.int32]
 
     def block_ends(self) -> NDArray[np.int64]:
@@ -46,6 +49,8 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class _Row:
+    """One line of a trace. `names` are its block hashes, which are not yet numbered."""
+
     input_tokens: int
     output_tokens: int
     named_tokens: int
@@ -58,9 +63,9 @@ class Trace:
 
     def __init__(self, block_size: int = BLOCK_SIZE) -> None:
         self.block_size = block_size
-        self.requests: list[Request] = []
+        self.requests: list[TraceRequest] = []
         self.page_size: int | None = None
-        """That of the last server that recorded into it."""
+        """The page size of the last server that recorded into the trace, if one did."""
         self.joined_sessions = 0
         self._numbers: dict[tuple[int, object], int] = {}
         self._blocks_by_size = Counter[int]()
@@ -72,11 +77,15 @@ class Trace:
         return len(self._numbers)
 
     def pages_to_hold(self, page_size: int) -> int:
-        """A pool of this size evicts nothing."""
+        """Return a pool size that holds every block of the trace at once."""
         return sum(count * -(-size // page_size) for size, count in self._blocks_by_size.items()) + 1
 
     def arrivals_s(self) -> list[float]:
-        """Rising, from 0. Requests with one timestamp share the time up to the next, or take 1 s each."""
+        """Return each request's arrival time, rising from 0.
+
+        Requests with one timestamp are spread evenly up to the next. If all have the same, they are 1 s
+        apart.
+        """
         times_ms, firsts = np.unique(np.maximum.accumulate(self._arrivals_ms), return_index=True)
         count = len(self.requests)
         if len(firsts) == 1:
@@ -86,8 +95,8 @@ class Trace:
         spread: list[float] = np.interp(np.arange(count), [*firsts, count], [*times_s, end_s]).tolist()
         return spread
 
-    def tokens(self, request: Request) -> bytes:
-        """What stands for the request's named tokens: each is the number of its block."""
+    def tokens(self, request: TraceRequest) -> bytes:
+        """Return stand-in token ids for the request's named tokens. Each is the number of its block."""
         return request.blocks.repeat(request.block_sizes)[: request.named_tokens].tobytes()
 
     def add(self, record: object) -> None:
@@ -103,22 +112,17 @@ class Trace:
         self._arrivals_ms.append(self._arrival_ms(record, turns))
         turns.append((len(self.requests), row))
         blocks = self._number(row.names, row.block_size)
-        self.requests.append(
-            Request(row.input_tokens, row.output_tokens, row.named_tokens, blocks, row.block_size)
-        )
+        request = TraceRequest(row.input_tokens, row.output_tokens, row.named_tokens, blocks, row.block_size)
+        self.requests.append(request)
 
     def join_sessions(self) -> None:
-        """After the last row: put each turn behind its session's history, and all in order of arrival.
+        """Put each turn behind its session's history, and sort all requests by arrival. Call this last.
 
         That is how AIPerf sends them. Other tools write whole prompts beside a `session_id`. Most of their
         turns begin with the same block as the turn before, and such a trace is left as it is.
         """
         sessions = [turns for turns in self._sessions.values() if len(turns) > 1]
-        repeats = [
-            turns[at][1].names[:1] == turns[at - 1][1].names[:1]
-            for turns in sessions
-            for at in range(1, len(turns))
-        ]
+        repeats = [a.names[:1] == b.names[:1] for turns in sessions for (_, a), (_, b) in pairwise(turns)]
         if 2 * sum(repeats) < len(repeats):
             for turns in sessions:
                 self._join(turns)
@@ -146,10 +150,10 @@ class Trace:
                     blocks = np.append(blocks, self._number(names[: len(lengths)], size, parent))
                     sizes = np.append(sizes, lengths)
             named_tokens = max(prompt_tokens, history_tokens - 1)  # an output's last token is never computed
-            self.requests[at] = Request(prompt_tokens, row.output_tokens, named_tokens, blocks, sizes)
+            self.requests[at] = TraceRequest(prompt_tokens, row.output_tokens, named_tokens, blocks, sizes)
 
     def _arrival_ms(self, record: dict[str, Any], turns: list[tuple[int, _Row]]) -> float:
-        """A row that gives no time follows the row before it."""
+        """Return a row's time: its `timestamp`, its `delay` after the last turn, or the last row's."""
         earliest_ms = self._arrivals_ms[turns[-1][0]] if turns else -math.inf
         if (timestamp := _time(record, "timestamp")) is not None:
             return max(earliest_ms, timestamp)
@@ -158,7 +162,7 @@ class Trace:
         return max(earliest_ms, self._arrivals_ms[-1] if self._arrivals_ms else 0)
 
     def _number(self, names: Sequence[object], block_size: int, number: int = -1) -> NDArray[np.int32]:
-        """The blocks with these names, after the block `number`."""
+        """Return the numbers of the blocks with these names, which follow the block `number`."""
         numbers, known = self._numbers, len(self._numbers)
         blocks = [number := numbers.setdefault((number, name), len(numbers)) for name in names]
         self._blocks_by_size[block_size] += len(numbers) - known
@@ -201,7 +205,7 @@ def _field(record: dict[str, Any], name: str) -> Any:
 
 
 def _time(record: dict[str, Any], name: str) -> float | None:
-    """Times are optional, so one that is no number is passed over."""
+    """Return an optional time field in ms, or None if it is missing or is not a finite number."""
     with suppress(TypeError, ValueError):
         if math.isfinite(time_ms := float(record.get(name, "nan"))):
             return time_ms
@@ -222,7 +226,7 @@ def _length(record: dict[str, Any], name: str, least: int = 0) -> int:
 
 
 def _lines(path: str) -> Iterator[str]:
-    """The content, not the name, tells whether a file is compressed and how it is encoded."""
+    """Yield a file's lines. Its content, not its name, tells whether it is compressed and its encoding."""
     with ExitStack() as stack:
         source = sys.stdin.fileno() if path == "-" else Path(path).expanduser()
         file: io.BufferedReader | gzip.GzipFile = stack.enter_context(open(source, "rb", closefd=path != "-"))
@@ -233,7 +237,7 @@ def _lines(path: str) -> Iterator[str]:
 
 
 def read_trace(path: str, block_size: int = BLOCK_SIZE, advance: Callable[[], None] = lambda: None) -> Trace:
-    """`path` may be `-`, for standard input. `advance` is called for each request."""
+    """Read a trace from a file, or from standard input if `path` is `-`. Call `advance` for each request."""
     trace, number = Trace(block_size), 0
     try:
         for number, line in enumerate(_lines(path), 1):  # noqa: B007

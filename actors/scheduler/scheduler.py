@@ -18,7 +18,7 @@ from kvtier.actors.scheduler.leases import Leases
 from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.request import Request
 from kvtier.actors.scheduler.turns import Turns
-from kvtier.actors.settings.tenants import Tenants
+from kvtier.actors.settings.tenants import TenantTable
 from kvtier.actors.wire.answering import Answerer, unforeseen
 from kvtier.actors.wire.link import Link
 from kvtier.actors.wire.messages import Abort, Drawn, Finish, Generate, Output, Result, Reuse
@@ -49,7 +49,7 @@ class Scheduler:
         """The digests that a new request may have."""
         self.conversations = Conversations()
         self._cache, self._turns = cache, Turns() if link.tenants else None
-        self._tenants: Tenants | None = None
+        self._tenants: TenantTable | None = None
         self._seeing: dict[Request, asyncio.Task[None]] = {}
         self._link, self._leases, self._step = link, Leases(cache, batcher), step
         self._most_requests = link.settings.max_running_requests + link.settings.max_queued_requests

@@ -18,7 +18,7 @@ _QUOTED = re.compile(r""" ['"].*['"]""")
 
 
 def read_file(path: Path) -> dict[Any, Any]:
-    """Raises ValueError, with the cause."""
+    """Read a TOML, YAML or JSON file that holds a mapping, or raise a ValueError with the cause."""
     loaders = {".toml": _load_toml, ".yaml": _load_yaml, ".yml": _load_yaml, ".json": _load_json}
     if path.suffix.lower() not in loaders:
         raise ValueError(f"the name must end in {', '.join(loaders)}")
@@ -39,19 +39,19 @@ def read_file(path: Path) -> dict[Any, Any]:
     return values
 
 
-def name_in(spelled: str) -> str:
-    """What follows a stray `=` or `:` is a value, and may be a secret."""
+def safe_name(spelled: str) -> str:
+    """Cut a name where a stray `=` or `:` begins a value, which may be a secret, so that it can be quoted."""
     return re.split(r"[^\w.-]", spelled.strip())[0][:60]
 
 
 def _refuse_repeats(keys: Iterable[str]) -> None:
     for key, count in Counter(keys).items():
         if count > 1:
-            raise _Repeated(f"it gives {name_in(key)} twice")
+            raise _Repeated(f"it gives {safe_name(key)} twice")
 
 
 class _Repeated(ValueError):
-    """JSON's and YAML's loaders would keep the last value without a word."""
+    """A key is given twice. JSON's and YAML's loaders would silently keep the last value."""
 
 
 def _load_toml(data: bytes) -> Any:

@@ -17,10 +17,9 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
-from kvtier.actors.settings.files import name_in, read_file
+from kvtier.actors.settings.files import read_file, safe_name
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.settings.sglang import LACKING, NEUTRAL, SPELLINGS, look_up
-from kvtier.actors.settings.sglang import UNNEEDED as UNNEEDED
+from kvtier.actors.settings.sglang import NEUTRAL, SPELLINGS, UNNEEDED, UNSUPPORTED, look_up
 from kvtier.backends.registry import backend_names
 from kvtier.runtime.config import CacheConfig, StorageTuning
 
@@ -61,7 +60,7 @@ def read_settings(
     parser: argparse.ArgumentParser,
     only: Collection[str] | None = None,
 ) -> tuple[Model, argparse.Namespace]:
-    """The settings, and the arguments that `parser` had already. Bad input exits with status 2.
+    """Return the settings, and the arguments that `parser` already defined. Bad input exits with status 2.
 
     `only` limits the fields that are offered. Variables and files may also hold the other settings
     of a server, so that one file serves every command.
@@ -71,7 +70,7 @@ def read_settings(
     try:
         flags, arguments = _from_flags(fields, known, argv, parser)
         given = _from_environment(known, arguments.config) | flags
-        _pass_over_sglang_settings(given, known)
+        _check_sglang_settings(given, known)
         settings = _validate(kind, {name: given[name] for name in fields if name in given})
         return (_with_sglang_variables(settings) if _EXTRA in fields else settings), arguments
     except (SettingsError, argparse.ArgumentError) as error:
@@ -81,10 +80,10 @@ def read_settings(
 def read_plug_in_settings(
     explicit: Mapping[str, Any], ignored: Collection[str] = (), defaults: Mapping[str, Any] | None = None
 ) -> CacheConfig:
-    """The settings of a plug-in's cache, in which `explicit` ones take the place of flags.
+    """Return the settings of a plug-in's cache, in which `explicit` ones take the place of flags.
 
     Variables and the file may also hold a server's settings, and `ignored` ones that the engine chooses
-    itself. Both are passed over. Bad input raises ValueError.
+    itself. Both are skipped. Bad input raises ValueError.
     """
     wanted = CacheConfig.model_fields.keys() - {*ignored, *explicit}
     found = _from_environment(Settings.model_fields)
@@ -104,6 +103,7 @@ def flags_of(name: str) -> list[str]:
 
 
 def allowed_values(name: str, field: FieldInfo) -> str:
+    """Describe the values that a setting takes, for --help and for errors."""
     if get_origin(field.annotation) is Literal:
         return ", ".join(get_args(field.annotation))
     if name == "hicache_storage_backend":
@@ -135,11 +135,13 @@ def _name_of(spelled: str) -> str:
 
 
 def _is_sglangs(name: str, known: Collection[str]) -> bool:
-    listed = name not in known and (look_up(UNNEEDED, name) or look_up(LACKING, name))
+    """Whether this names one of SGLang's settings that kvtier does not have."""
+    listed = name not in known and (look_up(UNNEEDED, name) or look_up(UNSUPPORTED, name))
     return bool(listed) and re.fullmatch(r"[\w*]{1,80}", name) is not None
 
 
-def _pass_over_sglang_settings(given: Given, known: Collection[str]) -> None:
+def _check_sglang_settings(given: Given, known: Collection[str]) -> None:
+    """Refuse SGLang's settings that kvtier cannot honour, and print a notice for the harmless ones."""
     notices = []
     for name, (value, spelled) in given.items():
         if name in known:
@@ -149,23 +151,22 @@ def _pass_over_sglang_settings(given: Given, known: Collection[str]) -> None:
         same_folder = name == "tokenizer_path" and value == given.get("model_path", [None])[0]
         reason = look_up(UNNEEDED, name) or ((idle or same_folder) and "this value asks for nothing")
         if not reason:
-            raise SettingsError(f"{spelled} is SGLang's, and kvtier lacks it: {look_up(LACKING, name)}")
+            raise SettingsError(f"{spelled} is SGLang's, and kvtier lacks it: {look_up(UNSUPPORTED, name)}")
         notices.append(f"{spelled} is not needed: {reason}")
     for notice in notices:
         _notice(notice)
 
 
 def _unknown(spelled: str, name: str, offered: dict[str, str], place: str = "") -> SettingsError:
-    """`offered` maps the names of settings to their spelling. Only a slip of the hand gets a suggestion."""
-    name = name_in(name)
-    alike = {
-        _SWITCH.sub("", each): each for each in offered if _SWITCH.findall(each) == _SWITCH.findall(name)
-    }
+    """Make the error for an unknown setting. `offered` maps names to spellings, to suggest one for a typo."""
+    name = safe_name(name)
+    switch = _SWITCH.findall(name)
+    alike = {_SWITCH.sub("", each): each for each in offered if _SWITCH.findall(each) == switch}
     close = difflib.get_close_matches(_SWITCH.sub("", name), alike, 1, 0.75 if len(name) < 6 else 0.85)
     advice = f"did you mean {offered[alike[close[0]]]}?" if close else "--help lists the settings"
     if name in StorageTuning.model_fields:
         advice = f"it is an option of the store, and goes in {flag(_EXTRA)}"
-    return SettingsError(f"unknown setting {name_in(spelled)!r}{place}; {advice}")
+    return SettingsError(f"unknown setting {safe_name(spelled)!r}{place}; {advice}")
 
 
 def _from_flags(
@@ -182,11 +183,8 @@ def _from_flags(
             shape = {"metavar": "VALUE"}
             if field.annotation == list[str]:
                 shape |= {"nargs": "+", "action": "extend"}
-            default = (
-                ""
-                if field.default in (None, {}, []) or field.is_required()
-                else f"; default: {field.default}"
-            )
+            has_default = field.default not in (None, {}, []) and not field.is_required()
+            default = f"; default: {field.default}" if has_default else ""
             text += f" [{allowed_values(name, field)}{default}]"
         group.add_argument(*flags_of(name), default=argparse.SUPPRESS, help=text.replace("%", "%%"), **shape)
 
@@ -206,7 +204,7 @@ def _from_flags(
     arguments, unknown = parser.parse_known_intermixed_args(rest)
     for word in unknown:
         if word.startswith("--"):
-            if (name := _name_of(name_in(word))) in known and name not in fields:
+            if (name := _name_of(safe_name(word))) in known and name not in fields:
                 raise SettingsError(f"{flag(name)} is not a setting of this command; --help lists them")
             raise _unknown(word, name, {each: flag(each) for each in [*fields, "config"]})
     if unknown:
@@ -231,9 +229,8 @@ def _from_variables(known: Collection[str]) -> Given:
         if name in known or _is_sglangs(name, known):
             given[name] = value, variable
         elif name != "config":
-            raise _unknown(
-                variable, name, {each: f"KVTIER_{each.upper()}" for each in known}, " in the environment"
-            )
+            offered = {each: f"KVTIER_{each.upper()}" for each in known}
+            raise _unknown(variable, name, offered, " in the environment")
     return given
 
 
@@ -285,6 +282,7 @@ def _validate(kind: type[Model], given: Given) -> Model:
 
 
 def _with_sglang_variables(settings: Model) -> Model:
+    """Fill in the `file` store's options from SGLang's variables, and name those that have no effect."""
     values = dict(settings)
     backend, extra = values["hicache_storage_backend"], dict(values[_EXTRA])
     for variable, value in sorted(os.environ.items()):

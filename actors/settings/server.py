@@ -10,14 +10,14 @@ from kvtier.runtime.config import CacheConfig, Size
 
 
 def _words(value: object) -> object:
-    """A variable has them in one text, and a file may have a table of names."""
+    """Accept a list as text with spaces, as in a variable, or as a table of NAME: VALUE, as in a file."""
     if isinstance(value, dict):
         return [f"{name}={each}" for name, each in value.items()]
     return value.split() if isinstance(value, str) else value
 
 
 def _by_name(entries: list[str]) -> dict[str, str]:
-    """A path alone is its own name."""
+    """Split entries of the form NAME=PATH. A bare path is its own name."""
     return {entry.partition("=")[0]: entry.split("=", 1)[-1] for entry in entries}
 
 
@@ -28,9 +28,13 @@ def _named_once(entries: list[str]) -> list[str]:
 
 
 Words = Annotated[list[str], BeforeValidator(_words)]
+WeightDtype = Literal["auto", "float32", "bfloat16", "bf16", "float16"]
+KVDtype = Literal[WeightDtype, "fp8_e4m3"]
 
 
 class Settings(CacheConfig):
+    """All settings of `kvtier serve`. Each field is a flag, a `KVTIER_*` variable and a key of the file."""
+
     model_path: str = Field(
         default="HuggingFaceTB/SmolLM2-135M-Instruct", description="A hub name or a folder."
     )
@@ -68,10 +72,8 @@ class Settings(CacheConfig):
     load_format: Literal["auto", "dummy"] = Field(
         default="auto", description="`dummy` makes seeded random weights from the config alone."
     )
-    dtype: Literal["auto", "float32", "bfloat16", "bf16", "float16"] = Field(
-        default="auto", description="The dtype of the weights."
-    )
-    kv_cache_dtype: Literal["auto", "float32", "bfloat16", "bf16", "float16", "fp8_e4m3"] = Field(
+    dtype: WeightDtype = Field(default="auto", description="The dtype of the weights.")
+    kv_cache_dtype: KVDtype = Field(
         default="auto", description="The dtype of KV. By default that of the weights."
     )
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
@@ -149,7 +151,7 @@ class Settings(CacheConfig):
 
     @model_validator(mode="after")
     def _store_only_reused_embeddings(self) -> Self:
-        """A corpus is mostly embedded once, and its pages would push others' out of a shared store."""
+        """Default to `write_through_selective`, as most of a corpus is embedded once and never read again."""
         if self.is_embedding and "hicache_write_policy" not in self.model_fields_set:
             object.__setattr__(self, "hicache_write_policy", "write_through_selective")  # it is frozen
             self.model_fields_set.add("hicache_write_policy")

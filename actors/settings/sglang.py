@@ -55,9 +55,9 @@ UNNEEDED = _by_name(
         "one layout serves every tier": "hicache_mem_layout",
     }
 )
-"""These change no result, and are accepted with a notice."""
+"""The settings that change no result, with the reason. They are accepted with a notice."""
 
-LACKING = _by_name(
+UNSUPPORTED = _by_name(
     {
         "it runs weights as they are stored, in --dtype": "quantiz* modelopt_* torchao_config",
         "it does not decode speculatively": "speculative_* enable_multi_layer_eagle decoupled_spec_*",
@@ -91,7 +91,7 @@ LACKING = _by_name(
         "it has /metrics and --record-trace, but no OpenTelemetry": "enable_trace otlp_* trace_modules",
     }
 )
-"""These would change what is served, or how it is reached, and end the start."""
+"""The settings that would change what is served or how it is reached, with the reason. They are refused."""
 
 NEUTRAL = _by_name(
     {
@@ -102,7 +102,7 @@ NEUTRAL = _by_name(
         "{}": "json_model_override_args",
     }
 )
-"""The value at which one of those asks for nothing."""
+"""The value at which an unsupported setting asks for nothing, and is accepted."""
 
 SPELLINGS = {
     "dtype": {"half": "float16", "float": "float32"},
@@ -117,4 +117,5 @@ SPELLINGS = {
 
 
 def look_up(table: dict[str, str], name: str) -> str | None:
+    """Return the value of the first pattern in `table` that matches `name`."""
     return next((value for pattern, value in table.items() if fnmatchcase(name, pattern)), None)

@@ -1,4 +1,4 @@
-"""The file of `--tenants-config`. No message quotes a key."""
+"""Reads and checks the file of `--tenants-config`. No message quotes an API key."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
-from kvtier.actors.settings.files import name_in, read_file
+from kvtier.actors.settings.files import read_file, safe_name
 from kvtier.actors.settings.server import Settings
 from kvtier.runtime.config import MAX_TENANTS, TenantLimits, check_capacities
 
@@ -22,15 +22,15 @@ _LEFT_AS = "tenants.json"
 
 
 @dataclass(frozen=True)
-class Tenants:
+class TenantTable:
     """The checked table of tenants. It may be megabytes long, so actors share it as a file."""
 
     limits: dict[str, TenantLimits]
     by_key: dict[str, str]
-    """Their names, by the `key_digest` of each key."""
+    """Each tenant's name, by the `key_digest` of each of its API keys."""
 
     @classmethod
-    def left_in(cls, run_folder: Path) -> Tenants:
+    def left_in(cls, run_folder: Path) -> TenantTable:
         return TypeAdapter(cls).validate_json((run_folder / _LEFT_AS).read_bytes())
 
 
@@ -47,11 +47,11 @@ class _File(BaseModel):
 
 
 def key_digest(key: bytes) -> str:
-    """Digests have one length, and the time that a comparison takes tells nothing of the key."""
+    """Hash an API key, so that the time of a lookup tells nothing about the key."""
     return hashlib.sha256(key).hexdigest()
 
 
-def share_tenants(settings: Settings, backend: str, run_folder: Path) -> Tenants:
+def share_tenants(settings: Settings, backend: str, run_folder: Path) -> TenantTable:
     """Read and check the file, and leave its table in the run folder. `backend` is the store in use.
 
     Raises ValueError, with the cause. The table that was there then stays.
@@ -61,11 +61,11 @@ def share_tenants(settings: Settings, backend: str, run_folder: Path) -> Tenants
         tenants = _checked(_File.model_validate(read_file(Path(settings.tenants_config))).tenants, settings)
         check_capacities(tenants.limits, backend)
         with tempfile.NamedTemporaryFile(dir=run_folder, delete=False) as draft:
-            draft.write(TypeAdapter(Tenants).dump_json(tenants))
+            draft.write(TypeAdapter(TenantTable).dump_json(tenants))
         Path(draft.name).replace(run_folder / _LEFT_AS)
     except ValidationError as error:
         first = error.errors()[0]
-        parts = [part if _NAME.fullmatch(part) else name_in(part) for part in map(str, first["loc"])]
+        parts = [part if _NAME.fullmatch(part) else safe_name(part) for part in map(str, first["loc"])]
         why = first["msg"].removeprefix("Value error, ").partition(" or instance of")[0]
         if first["type"] == "extra_forbidden":  # it may be a key whose list lacks its brackets
             fields = (_Entry if len(parts) > 1 else _File).model_fields
@@ -78,8 +78,8 @@ def share_tenants(settings: Settings, backend: str, run_folder: Path) -> Tenants
     return tenants
 
 
-def _checked(entries: dict[str, _Entry], settings: Settings) -> Tenants:
-    tenants = Tenants({}, {})
+def _checked(entries: dict[str, _Entry], settings: Settings) -> TenantTable:
+    tenants = TenantTable({}, {})
     for name, entry in entries.items():
         if not _NAME.fullmatch(name):
             raise ValueError(

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def start_logging(level: str, speaker: str) -> None:
-    """Libraries are heard from `warning` up: at `debug` some of them log credentials."""
+    """Log kvtier at `level`, and libraries from `warning` up, as some log credentials at `debug`."""
     number = logging.getLevelNamesMapping()[level.upper()]
     pattern = f"%(asctime)s %(levelname)-7s {speaker}: %(message)s"
     logging.basicConfig(level=max(number, logging.WARNING), format=pattern, datefmt="%H:%M:%S", force=True)
@@ -41,27 +41,26 @@ def start_logging(level: str, speaker: str) -> None:
 
 
 def on_stop_signals(handler: Callable[[], None]) -> None:
-    """For a command's own process. Under `nohup`, SIGHUP stays ignored."""
+    """Call `handler` on SIGINT, SIGTERM and SIGHUP. Under `nohup`, SIGHUP stays ignored."""
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
         asyncio.get_running_loop().add_signal_handler(number, handler)
 
 
-def run_actor(module: str, parent: int, line_fd: int, listen_fd: int = -1) -> int:
-    """The process's exit code."""
+def run_actor(module: str, parent: int, link_fd: int, listen_fd: int = -1) -> int:
+    """Set up a freshly forked process, run `module.run(link)` in it, and return its exit code."""
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         return 1
     try:
-        link = Link(socket.socket(fileno=line_fd), listen_fd)
+        link = Link(socket.socket(fileno=link_fd), listen_fd)
     except ConnectionError:
         return 1
     _prctl(_PR_SET_NAME, f"kv-{link.role}{link.rank}".encode())
     faulthandler.enable()
     is_one_of_several = link.settings.dp_size > 1 and link.role in ("scheduler", "controller")
-    start_logging(
-        link.settings.log_level, f"replica {link.dp_rank} " * is_one_of_several + f"{link.role} {link.rank}"
-    )
+    replica = f"replica {link.dp_rank} " if is_one_of_several else ""
+    start_logging(link.settings.log_level, f"{replica}{link.role} {link.rank}")
     if link.settings.gc_warning_threshold_secs:
         _warn_of_slow_collections(link.settings.gc_warning_threshold_secs)
     if link.settings.random_seed is not None:
@@ -99,7 +98,7 @@ def _crash(error: BaseException) -> Failed:
 
 
 def _end_on_failed_callback(link: Link, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """Has the actor restarted if one of its loop's callbacks raises, where asyncio would only log that.
+    """Have the actor restarted if one of its loop's callbacks raises, where asyncio would only log that.
 
     The callback may have held requests' outputs, so those requests would otherwise wait for ever.
     """
@@ -122,10 +121,7 @@ def _warn_of_slow_collections(threshold_s: float) -> None:
         if phase == "start":
             began = time.monotonic()
         elif (took_s := time.monotonic() - began) > threshold_s:
-            log.warning(
-                "garbage collection of generation %d took %.4f s; POST /freeze_gc shortens it",
-                info["generation"],
-                took_s,
-            )
+            text = "garbage collection of generation %d took %.4f s; POST /freeze_gc shortens it"
+            log.warning(text, info["generation"], took_s)
 
     gc.callbacks.append(watch)

@@ -33,7 +33,10 @@ log = logging.getLogger(__name__)
 
 
 class ForkServer:
-    """Starts at once, so that its imports overlap the rest of the start. If it dies, it is replaced."""
+    """The supervisor's handle on a fork server, which is replaced if it dies.
+
+    It starts at once, so that its imports overlap the rest of the start.
+    """
 
     def __init__(self, run_folder: str, *modules: str) -> None:
         self._arguments = [run_folder, *modules]
@@ -54,8 +57,8 @@ class ForkServer:
             )
         self._watchdog, self._has_answered = Watchdog(), False
 
-    def check_pulse(self) -> None:
-        """Called once in each of the watchdog's ticks. A frozen server would hide its actors' deaths.
+    def check_health(self) -> None:
+        """Ping the server once a tick, and kill it if it is frozen, as it would hide its actors' deaths.
 
         Killing it also kills its actors, and so empties the pools. So a stopped one is first told to go on.
         """
@@ -70,9 +73,8 @@ class ForkServer:
         else:
             with contextlib.suppress(ConnectionError):
                 self._control.send(bytes(REQUEST_BYTES))
-        if self._process.returncode is None and self._watchdog.tick(
-            psutil.Process(self._process.pid), serving=self._has_answered
-        ):
+        is_alive = self._process.returncode is None
+        if is_alive and self._watchdog.tick(psutil.Process(self._process.pid), serving=self._has_answered):
             log.error("a fork server (pid %d) froze, and is killed with its actors", self._process.pid)
             self._process.kill()
 
@@ -93,7 +95,10 @@ class ForkServer:
 
 
 class Actor:
-    """One life of one actor. `changed` is called when it gets a pid, is ready, fails or has exited."""
+    """The supervisor's handle on one actor process. A restart makes a new one.
+
+    `changed` is called when the process gets a pid, is ready, fails or has exited.
+    """
 
     def __init__(
         self,
@@ -108,7 +113,7 @@ class Actor:
         self.incarnation, self.weights_folder = start.incarnation, start.weights_folder
         self.pid = 0
         self.facts: dict[str, Any] | None = None
-        """None until it is ready."""
+        """What the actor reported when it became ready, and None until then."""
         self.failure: Failed | None = None
         self.exit_code: int | None = None
         self._changed, self._receive = changed, receive
@@ -117,12 +122,12 @@ class Actor:
         self._watchdog, self._start_watchdog = Watchdog(), StartWatchdog()
         self._unsent = [pack(start)]
         self._writer: asyncio.StreamWriter | None = None
-        line, their_line = socket.socketpair()
+        link, their_link = socket.socketpair()
         reports, their_reports = socket.socketpair()
-        with their_line, their_reports:
-            sockets = [their_reports, their_line, *([listener] if listener else [])]
+        with their_link, their_reports:
+            sockets = [their_reports, their_link, *([listener] if listener else [])]
             server.fork(module, [each.fileno() for each in sockets])
-        self.life = asyncio.create_task(self._live(line, reports))
+        self.exited = asyncio.create_task(self._watch(link, reports))
 
     @property
     def ended(self) -> bool:
@@ -133,7 +138,7 @@ class Actor:
         return self.facts is not None and not self.ended
 
     @property
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         if self.failure:
             return "failed: " + " ".join(self.failure.reason.split())
         if self.exit_code is not None and self.exit_code < 0:
@@ -149,7 +154,7 @@ class Actor:
             self._writer.write(pack(message))
 
     def stop(self) -> None:
-        """Ask it to finish. One that is still starting has nothing to save."""
+        """Ask the actor to finish. One that is still starting has nothing to save, and is killed."""
         self._stopping = True
         if self.ready:
             self.send(Signal("stop"))
@@ -162,18 +167,18 @@ class Actor:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._process.kill()
 
-    def check_pulse(self) -> None:
-        """Called once in each of the watchdog's ticks."""
+    def check_health(self) -> None:
+        """Ping the actor once a tick, and kill it if it is frozen or its start has stalled."""
         if self._process is None or self.ended:
             return
         if not self._watchdog.silent_ticks:
             self.send(Signal("ping"))
         if self._watchdog.tick(self._process, serving=self.ready and not self._stopping):
-            self.condemn("it froze, and was killed")
+            self.fail_and_kill("it froze, and was killed")
         elif self.facts is None and self._start_watchdog.tick(self._process):
-            self.condemn("its start made no progress for an hour, and it was killed")
+            self.fail_and_kill("its start made no progress for an hour, and it was killed")
 
-    def condemn(self, reason: str) -> None:
+    def fail_and_kill(self, reason: str) -> None:
         self._fail(Failed(reason))
         self.kill()
 
@@ -181,9 +186,10 @@ class Actor:
         self.failure = self.failure or failure
         self._changed()
 
-    async def _live(self, line: socket.socket, reports: socket.socket) -> None:
+    async def _watch(self, link: socket.socket, reports: socket.socket) -> None:
+        """Follow the process until it exits. The fork server writes its pid and exit code to `reports`."""
         numbers, numbers_writer = await asyncio.open_unix_connection(sock=reports)
-        messages, self._writer = await asyncio.open_unix_connection(sock=line)
+        messages, self._writer = await asyncio.open_unix_connection(sock=link)
         self._writer.writelines(self._unsent)
         listening = asyncio.create_task(self._listen(messages))
         try:
@@ -195,10 +201,10 @@ class Actor:
                     self.kill()
                 self._changed()
             if code := await numbers.readline():
-                await asyncio.wait([listening], timeout=0.5)  # for its last words
+                await asyncio.wait([listening], timeout=0.5)  # for a last message, which may say why
             else:
-                self.condemn("its fork server ended")
-                await listening  # the line closes when the process exits
+                self.fail_and_kill("its fork server ended")
+                await listening  # the link closes when the process exits
             self.exit_code = int(code or 1)
             self._changed()
         finally:
@@ -214,9 +220,9 @@ class Actor:
             while data := await messages.read(READ_BYTES):
                 stream.feed(data)
                 for message in unpack(stream):
-                    self._hear(message)
+                    self._handle(message)
 
-    def _hear(self, message: object) -> None:
+    def _handle(self, message: object) -> None:
         match message:
             case Signal("ping"):
                 self._watchdog.answered()

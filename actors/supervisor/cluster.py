@@ -10,7 +10,6 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +31,13 @@ from kvtier.actors.wire.link import (
 )
 
 STOP_DEADLINES_S: dict[Role, float] = {"tokenizer": 5, "router": 5, "scheduler": 5, "controller": 35}
-"""In the order of stopping. A controller drains its writes for up to 30 s."""
+"""How long each role gets to stop, in the order of stopping. A controller drains for up to 30 s."""
 BACKOFF_S = (0, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
-"""The wait before each restart in a row. One more crash ends the cluster."""
+"""The wait before each of the restarts in a row. One more crash ends the cluster."""
 STABLE_S = 10.0
-"""Serving for this long ends a row of crashes."""
+"""Serving for this long resets the count of crashes in a row."""
 _KILL_DEADLINE_S = 30.0
-_SETTLE_S = 0.1
+_SETTLE_S = 0.1  # how long after one exit or signal to wait for related ones
 _RANKS: tuple[Role, ...] = ("controller", "scheduler")
 
 log = logging.getLogger(__name__)
@@ -49,6 +48,8 @@ class ClusterFailed(Exception):
 
 
 class Supervisor:
+    """Starts this machine's actors, tells them the cluster's state, restarts them and stops them."""
+
     def __init__(
         self,
         settings: Settings,
@@ -73,7 +74,7 @@ class Supervisor:
         self._storage: dict[str, Any] = {}  # only for controllers: tokenizers trust the launch's options
         self._launched = self._stop_in_order = self._stopping = False
         self._change = asyncio.Event()
-        self._pulse = asyncio.create_task(self._check_pulses())
+        self._health_checks = asyncio.create_task(self._check_health())
 
     async def launch(self) -> dict[str, Any]:
         """Start every actor, and return the scheduler's facts once all are ready."""
@@ -83,7 +84,7 @@ class Supervisor:
         assert reader.facts
         self._model_folder = self._weights_folder = reader.facts["folder"]
         reader.kill()
-        await reader.life
+        await reader.exited
         self._actors.clear()
         if len(self._replicas) > 1:
             self._start("router", [0])
@@ -101,8 +102,8 @@ class Supervisor:
         if not await self._all_ready(actors):
             culprit = await self._culprit(actors)
             if not self._has_peers(culprit) and culprit.failure and not culprit.failure.traceback:
-                raise ClusterFailed(culprit.fate.removeprefix("failed: "))
-            raise ClusterFailed(self._obituary(culprit))
+                raise ClusterFailed(culprit.exit_reason.removeprefix("failed: "))
+            raise ClusterFailed(self._describe_exit(culprit))
 
     def _has_peers(self, actor: Actor) -> bool:
         settings = self._settings
@@ -111,29 +112,24 @@ class Supervisor:
     def _name(self, actor: Actor) -> str:
         return f"replica {actor.dp_rank}'s " * (actor.role in _RANKS and len(self._replicas) > 1) + actor.role
 
-    def _obituary(self, actor: Actor) -> str:
+    def _describe_exit(self, actor: Actor) -> str:
         noun = "worker" if actor.role == "tokenizer" else "rank"
-        return f"{self._name(actor)} {noun} {actor.rank} {actor.fate}"
+        return f"{self._name(actor)} {noun} {actor.rank} {actor.exit_reason}"
 
     async def keep_running(self) -> None:
-        """Restart what crashes, until that is hopeless."""
-        keepers = [
-            asyncio.create_task(
-                self._keep(partial(self._ranks, replica), partial(self._start_ranks, replica))
-            )
-            for replica in self._replicas
-        ]
+        """Restart actors that crash. Raise `ClusterFailed` when a restart cannot help."""
+        tasks = [asyncio.create_task(self._supervise_replica(replica)) for replica in self._replicas]
         for actor in self._of("tokenizer") + self._of("router"):
-            keepers.append(asyncio.create_task(self._keep_one(actor.role, actor.rank)))
+            tasks.append(asyncio.create_task(self._supervise_one(actor.role, actor.rank)))
         try:
-            await asyncio.gather(*keepers)
+            await asyncio.gather(*tasks)
         except ClusterFailed:
             # An orderly stop would tell the other machines that all is well.
             self._stop_in_order = self._machine.nodes == 1
             raise
         finally:
-            for keeper in keepers:
-                keeper.cancel()
+            for task in tasks:
+                task.cancel()
 
     def reload_tenants(self) -> None:
         """Read the tenants' file again, on SIGHUP. Only the first machine has tenants."""
@@ -166,11 +162,11 @@ class Supervisor:
             for actor in serving:
                 if actor.failure or actor.exit_code:
                     traceback = actor.failure.traceback if actor.failure else ""
-                    log.error("%s", f"{self._obituary(actor)}\n{traceback}".rstrip())
+                    log.error("%s", f"{self._describe_exit(actor)}\n{traceback}".rstrip())
 
     async def close(self) -> None:
         """Kill whatever is left."""
-        self._pulse.cancel()
+        self._health_checks.cancel()
         for actor in self._actors.values():
             actor.kill()
         await _survivors([actor for actor in self._actors.values() if actor.pid], _KILL_DEADLINE_S)
@@ -187,9 +183,8 @@ class Supervisor:
     def _start(self, role: Role, ranks: Iterable[int], replica: int = 0) -> None:
         incarnation, machine, settings = next(self._incarnations), self._machine, self._settings
         if replica:
-            settings = settings.model_copy(
-                update={"base_gpu_id": settings.base_gpu_id + replica * len(machine.ranks)}
-            )
+            first_gpu = settings.base_gpu_id + replica * len(machine.ranks)
+            settings = settings.model_copy(update={"base_gpu_id": first_gpu})
         given = settings.model_dump(mode="json", exclude_unset=True)
         for rank in ranks:
             start = Start(
@@ -230,7 +225,7 @@ class Supervisor:
             scheduler_incarnation=front.incarnation if front else 0,
             model_path=self._settings.model_path,
             facts=next((first.facts for first in firsts if first and first.facts), self._state.facts),
-            adapters=_in_common(self._adapters),
+            adapters=_common_adapters(self._adapters),
             replicas=replicas,
         )
         if (state, self._adapters) != (self._state, self._told_adapters):
@@ -245,9 +240,8 @@ class Supervisor:
     def _receive(self, actor: Actor, message: object) -> None:
         match message:
             case Progress(text):
-                log.info(
-                    "%s%s", f"{self._name(actor)} {actor.rank}: " if self._has_peers(actor) else "", text
-                )
+                speaker = f"{self._name(actor)} {actor.rank}: " if self._has_peers(actor) else ""
+                log.info("%s%s", speaker, text)
             case WeightsUpdated(model_path, folder):
                 # An update changes the weights alone: not their dtype, nor the tokenizer or the stop tokens.
                 kept = {"model_path": model_path, "load_format": "auto", "dtype": self._state.facts["dtype"]}
@@ -255,14 +249,13 @@ class Supervisor:
                 self._weights_folder = folder
                 for other in self._of("scheduler"):
                     if other.facts is None and other.weights_folder != folder:
-                        other.condemn("the weights were updated while it started")
+                        other.fail_and_kill("the weights were updated while it started")
                 self._publish()
             case StorageChanged(settings_json):
                 self._storage = json.loads(settings_json)
             case Adapters():
-                self._adapters = [
-                    message if at == actor.dp_rank else each for at, each in enumerate(self._adapters)
-                ]
+                self._adapters = list(self._adapters)  # a copy, since `_publish` compares it with the old one
+                self._adapters[actor.dp_rank] = message
                 self._publish()
             case Signal("freeze_gc" | "forget_text" | "tenants_changed"):
                 # The sender hears last, so that it knows when all the others have been told.
@@ -274,20 +267,20 @@ class Supervisor:
                 asyncio.get_running_loop().call_later(_SETTLE_S, self._terminate, actor)
 
     def _terminate(self, actor: Actor) -> None:
-        """A service manager may have signalled every process, and then they still stop in order."""
+        """Treat an actor's SIGTERM as a crash, unless the whole server was signalled and stops in order."""
         if not self._stopping:
-            actor.condemn("it was sent SIGTERM")
+            actor.fail_and_kill("it was sent SIGTERM")
 
-    async def _check_pulses(self) -> None:
+    async def _check_health(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
             for server in set(self._servers.values()):
-                server.check_pulse()
+                server.check_health()
             for actor in list(self._actors.values()):
-                actor.check_pulse()
+                actor.check_health()
 
     async def _all_ready(self, actors: list[Actor]) -> bool:
-        """False as soon as one of them ends."""
+        """Wait until all the actors are ready, or return False as soon as one ends."""
         while not any(actor.ended for actor in actors):
             if all(actor.ready for actor in actors):
                 return True
@@ -295,7 +288,10 @@ class Supervisor:
         return False
 
     async def _culprit(self, actors: list[Actor]) -> Actor:
-        """Wait for an actor to end. Its peers may fail before it is reaped, so the first is not always it."""
+        """Wait for an actor to end, and return the likeliest cause among those that end together.
+
+        That is one that died without a message, else one with an expected error, else the first.
+        """
         while not (first := [actor for actor in actors if actor.ended]):
             await self._change.wait()
         await asyncio.sleep(_SETTLE_S)
@@ -309,29 +305,37 @@ class Supervisor:
                 log.log(level, "%s %d: %s", actor.role, actor.rank, actor.failure.traceback.rstrip())
         return culprit
 
-    async def _keep_one(self, role: Role, rank: int) -> None:
-        await self._keep(lambda: [self._actors[role, 0, rank]], lambda: self._start(role, [rank]))
+    async def _supervise_replica(self, replica: int) -> None:
+        await self._supervise(lambda: self._ranks(replica), lambda: self._start_ranks(replica))
 
-    async def _keep(self, group: Callable[[], list[Actor]], restart: Callable[[], None]) -> None:
+    async def _supervise_one(self, role: Role, rank: int) -> None:
+        await self._supervise(lambda: [self._actors[role, 0, rank]], lambda: self._start(role, [rank]))
+
+    async def _supervise(self, group: Callable[[], list[Actor]], restart: Callable[[], None]) -> None:
+        """Restart a group of actors, with backoff, whenever one of them ends."""
         crashes = 0
         ready_at: float | None = time.monotonic()
         while True:
             culprit = await self._culprit(group())
             if self._machine.nodes > 1 and culprit.role != "tokenizer":
-                raise ClusterFailed(self._obituary(culprit))  # torchrun restarts a group that spans machines
+                raise ClusterFailed(
+                    self._describe_exit(culprit)
+                )  # torchrun restarts a group that spans machines
             crashes = 1 if ready_at and time.monotonic() - ready_at >= STABLE_S else crashes + 1
             if crashes > len(BACKOFF_S):
-                raise ClusterFailed(f"giving up after {crashes} crashes in a row: {self._obituary(culprit)}")
-            log.error("%s; restarting", self._obituary(culprit))
-            await self._clear_away(group())
+                raise ClusterFailed(
+                    f"giving up after {crashes} crashes in a row: {self._describe_exit(culprit)}"
+                )
+            log.error("%s; restarting", self._describe_exit(culprit))
+            await self._kill_group(group())
             await asyncio.sleep(BACKOFF_S[crashes - 1])
             restart()
             ready_at = time.monotonic() if await self._all_ready(group()) else None
             if ready_at:
                 log.info("recovered")
 
-    async def _clear_away(self, group: list[Actor]) -> None:
-        """Controllers outlive their schedulers, and so keep the cache warm. All else ends together."""
+    async def _kill_group(self, group: list[Actor]) -> None:
+        """Kill a crashed group. If only schedulers ended, the controllers stay and keep the cache warm."""
         spare_controllers = not any(actor.ended for actor in group if actor.role == "controller")
         doomed = [actor for actor in group if not (spare_controllers and actor.role == "controller")]
         for actor in doomed:
@@ -340,13 +344,13 @@ class Supervisor:
             raise ClusterFailed(f"{stuck.role} {stuck.rank} (pid {stuck.pid}) cannot be killed")
 
     def _start_ranks(self, replica: int) -> None:
-        if all(actor.life.done() for actor in self._ranks(replica) if actor.role == "controller"):
+        if all(actor.exited.done() for actor in self._ranks(replica) if actor.role == "controller"):
             self._start("controller", self._machine.ranks, replica)
         self._start("scheduler", self._machine.ranks, replica)
 
 
-def _in_common(replicas: list[Adapters]) -> Adapters:
-    """A name that only some have is not served."""
+def _common_adapters(replicas: list[Adapters]) -> Adapters:
+    """Return the adapters that every replica has loaded. One that only some have counts as unloaded."""
     loaded = {
         name: adapter
         for name, adapter in replicas[0].loaded.items()
@@ -359,5 +363,5 @@ def _in_common(replicas: list[Adapters]) -> Adapters:
 async def _survivors(actors: list[Actor], deadline_s: float) -> list[Actor]:
     """Wait for actors to exit, and return those that have not."""
     if actors:
-        await asyncio.wait([actor.life for actor in actors], timeout=deadline_s)
-    return [actor for actor in actors if not actor.life.done()]
+        await asyncio.wait([actor.exited for actor in actors], timeout=deadline_s)
+    return [actor for actor in actors if not actor.exited.done()]

@@ -4,7 +4,7 @@ Importing torch takes seconds, and a fork milliseconds. This process runs no ten
 asks CUDA nothing, since neither OpenMP nor CUDA survives a fork.
 
 A request is a module's name, with descriptors: a pipe for the actor's pid and later its exit code,
-its line to the supervisor, and perhaps the HTTP socket. A request without descriptors is a ping.
+its link to the supervisor, and perhaps the HTTP socket. A request without descriptors is a ping.
 When the supervisor is gone, however it ended, this process kills its actors and removes the run folder.
 """
 
@@ -78,6 +78,7 @@ def _report(fd: int, number: int) -> None:
 
 
 def _reap(reports: dict[int, int]) -> None:
+    """Report the exit code of each child that has ended. `reports` has each child's pipe, by pid."""
     for pid in list(reports):
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:

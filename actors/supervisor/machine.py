@@ -23,6 +23,8 @@ _MAX_TEMP_PATH_BYTES = 60  # a socket's whole path has 103 at most
 
 @dataclass(frozen=True)
 class Machine:
+    """This machine's place among `nodes` machines, and the ranks that it runs."""
+
     node: int
     nodes: int
     ranks: range
@@ -30,7 +32,7 @@ class Machine:
 
     @classmethod
     def find(cls, all_ranks: int, replicas: int = 1) -> Machine:
-        """Under torchrun there is one supervisor on each machine, and each takes an equal share of ranks."""
+        """Work out this machine's part. Under torchrun each machine takes an equal share of the ranks."""
         node, nodes = 0, 1
         if "TORCHELASTIC_RUN_ID" in os.environ:
             for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
@@ -52,13 +54,13 @@ class Machine:
 
 
 def _cores() -> int:
-    """The physical cores that this process may use."""
+    """Count the physical cores that this process may use."""
     # Rounded down: a rank's threads wait for each other, so one that is throttled stalls them all.
     return min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, usable_cores(math.floor))
 
 
 def allow_more_open_files() -> None:
-    """Each client takes one, and the usual soft limit is 1,024. Child processes inherit the new limit."""
+    """Raise the limit on open files, for child processes too. Each client takes one, of usually 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
     if 0 <= soft < wanted:
@@ -67,6 +69,7 @@ def allow_more_open_files() -> None:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Bind the HTTP port, preferring IPv4, or raise a `StartError` that names the cause."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -80,7 +83,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def make_run_folder() -> str:
-    """A private folder for sockets. The supervisor removes it, or else its fork servers do."""
+    """Make a private folder for sockets. The supervisor removes it, or else its fork servers do."""
     try:
         short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
         return tempfile.mkdtemp(prefix="kvtier-", dir=None if short else "/tmp")

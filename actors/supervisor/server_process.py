@@ -53,7 +53,7 @@ class ServerProcess:
 
     @property
     def process(self) -> subprocess.Popen[bytes]:
-        """The supervisor."""
+        """The supervisor's process."""
         assert self._process, "the server was never started"
         return self._process
 
@@ -86,7 +86,7 @@ class ServerProcess:
         return self.wait_ready(progress)
 
     def wait_ready(self, progress: Callable[[str], None] | None = None) -> Self:
-        """`progress` is given each line that the server prints meanwhile."""
+        """Wait until the server is ready. `progress` is given each line that it prints meanwhile."""
         deadline, shown = time.monotonic() + _START_DEADLINE_S, 0
         try:
             while not (ready := _READY.search(log := self.log)):
@@ -105,7 +105,7 @@ class ServerProcess:
         return self
 
     def stop(self) -> int:
-        """Let it store its queued writes and end. Returns its exit status."""
+        """Let the server store its queued writes and end, and return its exit status."""
         self.process.send_signal(signal.SIGTERM)
         try:
             return self.process.wait(_STOP_DEADLINE_S)
@@ -113,7 +113,7 @@ class ServerProcess:
             self.process.kill()
 
     def open(self, method: str, path: str, body: object = None) -> HTTPResponse:
-        """A reply that can be read as it streams. An error status raises `ServerError`."""
+        """Send a request, and return a reply that can be read as it streams. An error status raises."""
         headers = {"Content-Type": "application/json"}
         if key := self.settings.get("admin_api_key") or self.settings.get("api_key"):
             headers["Authorization"] = f"Bearer {key}"
@@ -128,6 +128,6 @@ class ServerProcess:
         return reply
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        """The reply's JSON."""
+        """Send a request, and return the reply's JSON."""
         with self.open(method, path, body) as reply:
             return json.loads(reply.read() or "null")

@@ -10,31 +10,37 @@ import psutil
 
 TICK_S = 1.0
 STOPPED_TICKS = 2
-"""Stopped by a signal or a debugger."""
+"""The silent ticks allowed to a process that a signal or a debugger has stopped."""
 ASLEEP_TICKS = 10
-"""Blocked, with no thread at work: a deadlock."""
+"""The silent ticks allowed to a process that is blocked with no thread at work, as in a deadlock."""
 BUSY_TICKS = 120
-"""Running, waiting for a core or waiting for the disk: a starved machine, or an endless loop."""
+"""The silent ticks allowed to one that runs or waits for a core or the disk, as in an endless loop."""
 UNSERVING_TICKS = 3600
-"""Starting or stopping, when an actor may block its loop."""
+"""The silent ticks allowed to an actor that is starting or stopping, when it may block its loop."""
 STALLED_START_TICKS = 3600
-"""Starting, with a loop that answers but no work done. Machines wait half as long for each other."""
+"""The idle ticks allowed to a start whose loop still answers. Machines wait half as long for each other."""
 _WORK_S = 0.02 * TICK_S
 """A process that uses less CPU time than this in a tick is idle."""
 
 
 class Watchdog:
+    """Decides when a process that does not answer pings counts as frozen.
+
+    Each silent tick uses up `1 / limit` of a budget, where `limit` is the number of ticks allowed in the
+    process's current state. An answer refills the budget.
+    """
+
     def __init__(self) -> None:
         self.silent_ticks = 0
-        self._patience = UNSERVING_TICKS
+        self._budget = UNSERVING_TICKS
         self._cpu_s = 0.0
 
     def answered(self) -> None:
         self.silent_ticks = 0
-        self._patience = UNSERVING_TICKS
+        self._budget = UNSERVING_TICKS
 
     def tick(self, process: psutil.Process, serving: bool) -> bool:
-        """Whether the process is frozen. The first tick after an answer is the one that asks again."""
+        """Count a tick, and return whether the process is frozen. The first after an answer sends a ping."""
         self.silent_ticks += 1
         if self.silent_ticks == 1:
             return False
@@ -51,8 +57,8 @@ class Watchdog:
             limit = ASLEEP_TICKS
         else:
             limit = BUSY_TICKS
-        self._patience -= UNSERVING_TICKS // limit
-        return self._patience <= 0
+        self._budget -= UNSERVING_TICKS // limit
+        return self._budget <= 0
 
 
 class StartWatchdog:
@@ -66,7 +72,7 @@ class StartWatchdog:
         self._idle_ticks = 0
 
     def tick(self, process: psutil.Process) -> bool:
-        """Whether the start has stalled."""
+        """Count a tick, and return whether the start has stalled."""
         try:
             cpu_s = sum(process.cpu_times()[:2])
         except psutil.NoSuchProcess:

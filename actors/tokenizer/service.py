@@ -14,7 +14,7 @@ from functools import cache, cached_property, partial
 from typing import TypeVar
 
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.settings.tenants import Tenants, share_tenants
+from kvtier.actors.settings.tenants import TenantTable, share_tenants
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.chat.defaults import sampling_defaults
 from kvtier.actors.tokenizer.chat.formats import Formats
@@ -84,7 +84,7 @@ class Service:
     def circle(self, salt: str) -> str:
         return Namespace(salt, tenant=TENANT.get()).circle
 
-    def require_tenants(self) -> Tenants:
+    def require_tenants(self) -> TenantTable:
         if not (tenants := self.link.tenants):
             raise Refusal("this server has no tenants: it was started without --tenants-config", 404)
         return tenants

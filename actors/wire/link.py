@@ -18,7 +18,7 @@ import msgpack
 
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.settings.tenants import Tenants
+from kvtier.actors.settings.tenants import TenantTable
 from kvtier.actors.wire.transport import Codec
 
 Role = Literal["tokenizer", "scheduler", "controller", "reader", "router"]
@@ -206,9 +206,9 @@ class Link:
         self._stop_other_machines: Callable[[], None] = lambda: None
 
     @cached_property
-    def tenants(self) -> Tenants | None:
+    def tenants(self) -> TenantTable | None:
         """The table of tenants, which only the first machine has. Each reload makes it a new object."""
-        return Tenants.left_in(self.run_folder) if self.settings.tenants_config else None
+        return TenantTable.left_in(self.run_folder) if self.settings.tenants_config else None
 
     def replica_endpoint(self, dp_rank: int) -> str:
         return (

@@ -41,16 +41,18 @@ def build(
     needs_store: bool,
     host_of: Pool | None,
 ) -> tuple[Shard, Group | None, Options, Model]:
-    """The arguments are `Controller`'s. There is a group only if it has several ranks."""
+    """Make this rank's shard, the group of ranks if there are several, the core's options and the model's
+    key.
+
+    The arguments are those of `Controller`.
+    """
     size = config.page_size
     group = Group(process_group) if process_group is not None and process_group.size() > 1 else None
     model = Model(model_id, spec.parts if spec.is_plain else (), size, spec.bigram)
     rank, ranks = local_rank, local_ranks = (group.rank, group.size) if group else (0, 1)
     if group:
-        local_rank, local_ranks = (
-            int(os.environ.get("LOCAL_RANK", rank)),
-            int(os.environ.get("LOCAL_WORLD_SIZE", ranks)),
-        )
+        local_rank = int(os.environ.get("LOCAL_RANK", rank))
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
 
     def plan() -> tuple[Pool | None, torch.device, sizing.Sizes]:
         adopted = None if tensors is None else Pool.adopt(spec, size, tensors)
@@ -93,9 +95,8 @@ def build(
         checkpoint_pages: tuple[int, ...] = ()
         if not spec.is_plain:
             specs = group.gather(spec) if group else [spec]
-            model = replace(
-                model, shards=digest(*(json.dumps(astuple(each)).encode() for each in specs)).hex()
-            )
+            shards = digest(*(json.dumps(astuple(each)).encode() for each in specs))
+            model = replace(model, shards=shards.hex())
             checkpoint_pages = _checkpoint_pages(specs, size)
         adopted, device, sizes = _on_all_ranks(group, plan)
         if group:
@@ -130,7 +131,7 @@ def build(
 
 
 def _checkpoint_pages(specs: list[KVSpec], size: int) -> tuple[int, ...]:
-    """At each boundary until the windows are full, the most that any rank needs."""
+    """Return the most pages of any rank's checkpoint, at each page boundary until the windows fill."""
     if not any(spec.states for spec in specs):
         return ()
     positions = range(size, max(1, *(spec.window for spec in specs)) + size, size)
@@ -139,6 +140,7 @@ def _checkpoint_pages(specs: list[KVSpec], size: int) -> tuple[int, ...]:
 
 
 def _on_all_ranks(group: Group | None, stage: Callable[[], T]) -> T:
+    """Run a stage on this rank, and raise on every rank if it failed on any."""
     if group is None:
         return stage()
     try:

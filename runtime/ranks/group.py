@@ -1,4 +1,4 @@
-"""The cache's collectives."""
+"""The collective operations between the ranks of one cache."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kvtier.runtime.errors import CacheError
 from kvtier.runtime.spec import KVSpec
 
 _TIMEOUT = timedelta(minutes=10)  # a dead rank is noticed at once; this is for one that loads or hangs
-_TEXT_WORDS = 64
+_TEXT_WORDS = 64  # an error's text is cut to so many 8-byte words
 _OTHERS = np.iinfo(np.int64).max  # what a rank puts in the others' slots, so that MIN gathers
 
 
@@ -31,29 +31,28 @@ class Group:
         self._group = dist.new_group(members, _TIMEOUT, "gloo", use_local_synchronization=True)
 
     def agree(self, numbers: list[int], error: str) -> list[int]:
-        """The least of each number. If any rank has an error, all raise it."""
+        """Return the minimum of each number over the ranks. If any rank has an `error`, all raise it."""
         *least, all_well = self.reduce([*numbers, not error], torch.zeros(1))[0]
         if not all_well:
             raise CacheError(self.errors(error)[0])
         return least
 
     def errors(self, error: str) -> list[str]:
-        """Those of all ranks that have one."""
+        """Gather the errors of all ranks that have one."""
         rows = self.reduce([], _words(error.encode(), _TEXT_WORDS))[1]
         texts = [words.numpy().tobytes().rstrip(b"\0").decode(errors="ignore") for words in rows]
         return [f"rank {rank}: {text}" for rank, text in enumerate(texts) if text]
 
     def check_shards(self, spec: KVSpec, identity: bytes) -> None:
-        """Ranks that wrote different KV under the same keys would serve each other's pages."""
+        """Refuse ranks that differ in model or claim the same layer and head: they would mix up their KV."""
         own = [spec.first_layer, spec.layers, spec.first_head, spec.heads, spec.replica]
         rows = self.reduce([], torch.cat([torch.tensor(own), _words(identity, 1)]))[1].tolist()
         writers: dict[tuple[int, int], int] = {}
         for rank, (first_layer, layers, first_head, heads, replica, word) in enumerate(rows):
             if word != rows[0][-1]:
                 raise ValueError(f"ranks 0 and {rank} differ in model_id, page size, parts or device_tier")
-            for cell in product(
-                range(first_layer, first_layer + layers), range(first_head, first_head + heads)
-            ):
+            cells = product(range(first_layer, first_layer + layers), range(first_head, first_head + heads))
+            for cell in cells:
                 if spec.is_plain and not replica and writers.setdefault(cell, rank) != rank:
                     raise ValueError(
                         f"ranks {writers[cell]} and {rank} both claim layer {cell[0]}, head {cell[1]}; "
@@ -61,7 +60,7 @@ class Group:
                     )
 
     def gather(self, spec: KVSpec) -> list[KVSpec]:
-        """Every rank's."""
+        """Return every rank's spec."""
         codec = TypeAdapter(KVSpec)
         data = codec.dump_json(spec)
         (longest,) = self.reduce([-len(data)], torch.zeros(1))[0]
@@ -69,7 +68,7 @@ class Group:
         return [codec.validate_json(words.numpy().tobytes().rstrip(b"\0")) for words in rows]
 
     def reduce(self, numbers: list[int], own: torch.Tensor) -> tuple[list[int], torch.Tensor]:
-        """The least of each number, and every rank's `own` words as rows."""
+        """In one all-reduce, get the minimum of each number, and every rank's `own` int64 words as rows."""
         words = torch.full((len(numbers) + self.size * len(own),), _OTHERS)
         words[: len(numbers)] = torch.tensor(numbers, dtype=torch.int64)
         rows = words[len(numbers) :].view(self.size, -1)
@@ -78,6 +77,7 @@ class Group:
         return words[: len(numbers)].tolist(), rows
 
     def broadcast(self, data: bytes) -> bytes:
+        """Return rank 0's `data` on every rank."""
         size = torch.tensor([len(data)])
         dist.broadcast(size, self._leader, self._group)
         if not size:

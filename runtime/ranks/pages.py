@@ -1,4 +1,4 @@
-"""An order's page hashes and host pages, as the keys and buffers of this rank's records."""
+"""Turns an order's page hashes and host pages into the keys and buffers of this rank's records."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from kvtier.runtime.store.task import Task
 def task_of(
     order: Order, pool: Pool, rank: int, form: Format, report: Callable[[int, int, bool, Fault], None]
 ) -> Task:
-    """A backup's hashes begin at its chain's head. Those before its own are neither read nor copied."""
+    """Make the storage task for an order. It builds keys and buffers only for the pages that it is asked for.
+
+    A backup's hashes begin at its chain's first page. Those before its own pages are neither read nor copied.
+    """
     start = order.start if order.kind is Kind.BACKUP or order.earlier else 0
     hashes = order.earlier + order.hashes if order.earlier else order.hashes
-    spec, host, prefix = (
-        pool.spec,
-        order.host,
-        form.prefix(order.model, order.tenant.name if order.tenant else ""),
-    )
+    spec, host = pool.spec, order.host
+    prefix = form.prefix(order.model, order.tenant.name if order.tenant else "")
     buffer, page_bytes, size = pool.buffer, pool.page_bytes, pool.record_bytes
     # Ranks that hold the same heads still differ in their states.
     layers = (spec.first_layer, spec.layers) if spec.is_plain else (rank, 1)

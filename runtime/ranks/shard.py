@@ -40,6 +40,8 @@ _STORE_CALLS = {
 
 
 class Shard:
+    """Carries out the core's orders on one rank, with its pools, copy queues and store, and reports each."""
+
     def __init__(
         self, device: Pool | None, host: Pool | None, io_backend: str, rank: int, ranks: int, threads: int
     ) -> None:
@@ -61,22 +63,20 @@ class Shard:
         self._standby_lock = threading.Lock()
 
     def submit(self, order: Order) -> None:
-        """The order's end is reported once, perhaps before this returns."""
+        """Start an order. Its end is reported exactly once, perhaps before this returns."""
         storage, kind = self.storage, order.kind
         if "device" in (kind.source, kind.target) and self.copies:
             self.copies.submit(kind is Kind.LOAD, order.device, order.host, partial(self._copied, order))
         elif kind in _STORE_CALLS and storage and self.host:
-            self._tasks[order.id] = task = task_of(
-                order, self.host, self._place[0], storage.format, partial(self._stored, storage)
-            )
+            report = partial(self._stored, storage)
+            self._tasks[order.id] = task = task_of(order, self.host, self._place[0], storage.format, report)
             if kind in (Kind.BACKUP, Kind.PREFETCH):
                 task.model_name = self.model_name or json.loads(order.model)[0]
             getattr(storage, _STORE_CALLS[kind])(task)
         elif kind is Kind.OPEN and order.settings:
             self._attempt = order.id
-            self._call(
-                order, partial(self.prepare, StorageConfig.model_construct(**order.settings), order.id)
-            )
+            config = StorageConfig.model_construct(**order.settings)
+            self._call(order, partial(self.prepare, config, order.id))
         elif kind is Kind.CLEAR and storage and order.settings:
             self._call(order, partial(storage.clear, order.model, *order.settings["tenants"]))
         elif kind is Kind.REFRESH and storage:
@@ -140,7 +140,7 @@ class Shard:
         return counts
 
     def _call(self, order: Order, operation: Callable[[], None]) -> None:
-        """Whatever calls a backend gets a thread of its own, so that a hung store can still be replaced."""
+        """Run a backend operation on a thread of its own, so that a hung store can still be replaced."""
 
         def work() -> None:
             try:
@@ -170,7 +170,7 @@ class Shard:
             with self._standby_lock:
                 if self._attempt == attempt:
                     self._standby = storage
-                else:  # it took too long, and was called off
+                else:  # it took too long, and was cancelled
                     self._retire(storage)
 
     def swap(self) -> None:
@@ -181,6 +181,7 @@ class Shard:
         self.discard()
 
     def discard(self) -> None:
+        """Close the store that stands by, and cancel one that is still opening."""
         with self._standby_lock:
             old, self._standby, self._attempt = self._standby, None, None
         if old:
@@ -203,6 +204,6 @@ class Shard:
 
 
 def _totals(storage: Store) -> dict[str, int]:
-    """The counts that a store keeps by itself."""
+    """Return the counts that a store keeps by itself."""
     local = storage.local.evictions if isinstance(storage, Stack) else 0
     return {"errors": storage.errors, "evictions": storage.evictions, "local_evictions": local}

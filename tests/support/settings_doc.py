@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvtier.actors.settings.reader import allowed_values, flag, flags_of
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.settings.sglang import LACKING, UNNEEDED
+from kvtier.actors.settings.sglang import UNNEEDED, UNSUPPORTED
 from kvtier.runtime.config import CacheConfig, StorageTuning
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
@@ -39,7 +39,7 @@ def current_page():
             setting_rows(Settings, CacheConfig.model_fields, flags_of),
             setting_rows(StorageTuning, StorageTuning.model_fields, lambda name: [name]),
             reason_rows(UNNEEDED),
-            reason_rows(LACKING),
+            reason_rows(UNSUPPORTED),
         ]
     )
     return re.sub(

@@ -17,7 +17,7 @@ from torch import Tensor
 from vllm.distributed import parallel_state
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec
 
-from kvtier.actors.controller.server import Server
+from kvtier.actors.controller.server import ControllerServer
 from kvtier.actors.engines.finite import count_finite, finite_check, kv_dtype
 from kvtier.actors.engines.identity import Identity
 from kvtier.actors.engines.vllm import groups, naming
@@ -179,7 +179,7 @@ def _serve(endpoint: str, controller: Controller, undo: ExitStack) -> None:
 
     async def run() -> None:
         try:
-            server = Server(endpoint, lambda *_: controller)
+            server = ControllerServer(endpoint, lambda *_: controller)
         except Exception as error:
             return listening.set_exception(error)
         listening.set_result(None)

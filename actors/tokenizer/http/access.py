@@ -9,7 +9,7 @@ from typing import Literal
 from starlette.datastructures import Headers
 
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.settings.tenants import Tenants, key_digest
+from kvtier.actors.settings.tenants import TenantTable, key_digest
 from kvtier.actors.tokenizer.refusal import Refusal
 
 Level = Literal["open", "user", "admin", "admin_key"]
@@ -18,7 +18,7 @@ Level = Literal["open", "user", "admin", "admin_key"]
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
-def tenant_of(tenants: Tenants | None, headers: Headers) -> str:
+def tenant_of(tenants: TenantTable | None, headers: Headers) -> str:
     return next(filter(None, map(tenants.by_key.get, _digests(headers))), "") if tenants else ""
 
 

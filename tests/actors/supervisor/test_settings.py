@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from kvtier.actors import cli
 from kvtier.actors.cli import replay
 from kvtier.actors.settings.files import read_file
-from kvtier.actors.settings.reader import FILE_STORE_VARIABLES, UNNEEDED, flag, read_settings
+from kvtier.actors.settings.reader import FILE_STORE_VARIABLES, flag, read_settings
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.settings.sglang import UNNEEDED
 from kvtier.backends.file.store import FileOptions
 from kvtier.backends.mooncake.options import MooncakeOptions
 from kvtier.runtime.config import CacheConfig, StorageConfig, StorageTuning

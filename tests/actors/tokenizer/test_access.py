@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.actors.settings.tenants import Tenants, key_digest
+from kvtier.actors.settings.tenants import TenantTable, key_digest
 from kvtier.actors.tokenizer.actor import ROUTES
 from kvtier.actors.tokenizer.http import store_options
 from kvtier.actors.wire.messages import Activity, Result
@@ -126,7 +126,7 @@ def test_off_loopback_admin_routes_need_the_admin_key(folder, settings, expected
 
 def test_with_tenants_only_the_admin_key_opens_admin_routes_and_totals(folder):
     with Scripted(folder, tenants_config="tenants.yaml", api_key="key") as server:
-        server.tenants = Tenants({}, {key_digest(b"alice"): "alice"})
+        server.tenants = TenantTable({}, {key_digest(b"alice"): "alice"})
         assert reachable(server) == OPEN - TOTALS
         assert reachable(server, bearer("alice")) == (OPEN | USER) - TOTALS
         assert reachable(server, bearer("key")) == (OPEN | USER) - TOTALS

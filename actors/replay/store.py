@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 
 from kvtier.runtime.core.jobs import Kind, Order, Report
-from kvtier.runtime.faults import Fault, Retention
+from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES
+from kvtier.runtime.retention import Retention
 
 
 @dataclass(slots=True)

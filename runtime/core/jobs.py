@@ -8,7 +8,9 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from kvtier.runtime.core.allocator import Pages, page_ids
-from kvtier.runtime.faults import Fault, Retention, Tenancy
+from kvtier.runtime.faults import Fault
+from kvtier.runtime.retention import Retention
+from kvtier.runtime.tenancy import Tenancy
 
 
 class Kind(Enum):

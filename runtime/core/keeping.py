@@ -18,7 +18,7 @@ from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.tiers import Tiers
 from kvtier.runtime.core.tree import MUST_STORE, Node
 from kvtier.runtime.core.turn import Turn
-from kvtier.runtime.faults import Retention
+from kvtier.runtime.retention import Retention
 
 _PRICE_REQUESTS = 16
 _REMEMBER_REQUESTS = 1024

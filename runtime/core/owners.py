@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvtier.runtime.faults import Tenancy
 from kvtier.runtime.keys import Namespace
+from kvtier.runtime.tenancy import Tenancy
 
 DEVICE, HOST = range(2)
 TTL_SHARE = 31 / 32

@@ -18,10 +18,11 @@ import torch
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.jobs import Kind, Order, Report
 from kvtier.runtime.errors import CacheError
-from kvtier.runtime.faults import Fault, Tenancy
+from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES
 from kvtier.runtime.ranks.group import Group
 from kvtier.runtime.ranks.shard import COUNTS, Shard
+from kvtier.runtime.tenancy import Tenancy
 
 log = logging.getLogger(__name__)
 

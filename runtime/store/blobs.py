@@ -13,10 +13,11 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_128_digest
 
-from kvtier.runtime.faults import Fault, Tenancy
+from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import digest
 from kvtier.runtime.store.stack import Store
 from kvtier.runtime.store.task import Task
+from kvtier.runtime.tenancy import Tenancy
 
 _HEAD = struct.Struct("<Q16s")
 

@@ -15,7 +15,8 @@ from kvtier.backends.base import BackendError, Context
 from kvtier.backends.buffers import gather, length_of
 from kvtier.backends.file.store import FileOptions
 from kvtier.runtime.config import StorageTuning
-from kvtier.runtime.faults import HUNG_S, Fault, Retention
+from kvtier.runtime.faults import HUNG_S, Fault
+from kvtier.runtime.retention import Retention
 from kvtier.runtime.store.format import Format, Shape
 from kvtier.runtime.store.store import RecordStore
 from kvtier.runtime.store.task import OnReport, Task

@@ -18,7 +18,8 @@ from kvtier.backends.options import describe
 from kvtier.backends.registry import open_backend
 from kvtier.backends.spares import Spares
 from kvtier.runtime.config import StorageTuning
-from kvtier.runtime.faults import Fault, Retention
+from kvtier.runtime.faults import Fault
+from kvtier.runtime.retention import Retention
 from kvtier.runtime.store import records
 from kvtier.runtime.store.format import Format, Scratch
 from kvtier.runtime.store.inventory import clear_model

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvtier.runtime.faults import Fault, Tenancy
+from kvtier.runtime.faults import Fault
+from kvtier.runtime.tenancy import Tenancy
 
 OnReport = Callable[[int, bool, Fault], None]
 """Takes how many leading pages have succeeded, whether the task has ended, and why no more pages will."""

@@ -3,7 +3,7 @@
 from functools import cache
 from random import Random
 
-from kvtier.runtime.faults import Retention
+from kvtier.runtime.retention import Retention
 from support.core_rig import Rig, prompt
 
 

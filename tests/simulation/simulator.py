@@ -12,7 +12,7 @@ from kvtier.runtime.config import EvictionPolicy, PrefetchPolicy, WritePolicy
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.machine import Joined, Left
 from kvtier.runtime.core.patience import LONGEST_WAIT_S
-from kvtier.runtime.faults import Retention
+from kvtier.runtime.retention import Retention
 from support.core_rig import CLIENT, CORRUPT, Subscriber, split
 
 _LONGEST_PENDING_S = 1.5 * LONGEST_WAIT_S

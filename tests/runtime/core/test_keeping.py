@@ -12,7 +12,7 @@ from kvtier.runtime.core.eviction.adaptive import Adaptive
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.options import Options
 from kvtier.runtime.core.state import State
-from kvtier.runtime.faults import Retention
+from kvtier.runtime.retention import Retention
 from support.checkpoint_rig import CheckpointRig
 from support.core_rig import Rig, pack, prompt
 

@@ -37,7 +37,7 @@ def open_store(
     """
     tuning = StorageTuning.model_validate(options)
     record_format = Format(tuning, shape)
-    open_level = partial(RecordStore, record_format=record_format, **settings)
+    open_level: Callable[..., RecordStore] = partial(RecordStore, record_format=record_format, **settings)
     if (local := tuning.local) is None:
         return open_level(backend, options, context)
     with _blame_local():  # Check its options before either store is created or resized.

@@ -27,7 +27,7 @@ from kvtier.actors.tokenizer.http import (
     session_routes,
     tenant_routes,
 )
-from kvtier.actors.tokenizer.http.connection import Connection, in_turn
+from kvtier.actors.tokenizer.http.connection import HttpConnection, in_turn
 from kvtier.actors.tokenizer.http.gate import BodyBudget, Gate
 from kvtier.actors.tokenizer.http.replies import Dialect, error_response
 from kvtier.actors.tokenizer.refusal import Refusal
@@ -41,6 +41,7 @@ _TABLES = (
 ROUTES = [route for table in _TABLES for route in table.ROUTES]
 
 _SHUTDOWN_S = 1
+"""How long a stop waits for open replies."""
 
 
 async def run(link: Link) -> None:
@@ -49,7 +50,7 @@ async def run(link: Link) -> None:
         # Connections inherit this: the kernel drops a client that has stopped reading, or has vanished.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limits.UNREAD_TIMEOUT_S * 1000)
     with listener, contextlib.closing(Service(link)) as service:
-        await _Server(service).serve([listener])
+        await _HttpServer(service).serve([listener])
 
 
 def _app(service: Service) -> Starlette:
@@ -70,20 +71,19 @@ async def _no_route(request: Request, _: Exception) -> Response:
     methods = ", ".join(method for route in known for method in route.methods.split())
     if not methods:
         return error_response(Refusal(f"there is no route {path!r:.100}", 404), Dialect())
-    response = error_response(
-        Refusal(f"{path:.100} takes {methods}, not {request.method}", 405), known[0].dialect
-    )
+    refusal = Refusal(f"{path:.100} takes {methods}, not {request.method}", 405)
+    response = error_response(refusal, known[0].dialect)
     response.headers["Allow"] = methods
     return response
 
 
-class _Server(uvicorn.Server):
-    """It leaves signals to the link, and sleeps while idle, where uvicorn's own loop would poll."""
+class _HttpServer(uvicorn.Server):
+    """uvicorn's server, which here leaves signals to the link, and does not poll while it is idle."""
 
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
             in_turn(_app(service)),
-            http=Connection,
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -1,4 +1,4 @@
-"""From a chat to its prompt, and to the generations of its reply."""
+"""Renders a chat into a prompt, and starts the generations of its reply."""
 
 from __future__ import annotations
 
@@ -13,41 +13,49 @@ from kvtier.actors.model.batch import Picture
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.chat.grammar import reply_grammar
-from kvtier.actors.tokenizer.chat.reply import Part, Reply
+from kvtier.actors.tokenizer.chat.reply import Reply, ReplyPart
 from kvtier.actors.tokenizer.chat.request import Breakpoints, Chat
-from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, answer_grammar
+from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams, answer_grammar
 from kvtier.actors.tokenizer.pictures import expanded, pictured, require_images
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.lark import Lark
 
 
-class Rendered(NamedTuple):
+class RenderedChat(NamedTuple):
+    """A chat's prompt, as text and as tokens, with its images."""
+
     text: str
     tokens: array[int]
     pictures: list[Picture]
 
 
-class Step(NamedTuple):
+class PartEvent(NamedTuple):
+    """A streaming event: the part with the index `at` opens, grows by `text`, or closes."""
+
     kind: Literal["open", "grow", "close"]
     at: int
-    part: Part
+    part: ReplyPart
     text: str = ""
 
 
-async def render(service: Service, chat: Chat, owner: Namespaced, size: int, most: int = 0) -> Rendered:
-    """`size` is about its characters. `most` is as for `Service.tokens`."""
+async def render(
+    service: Service, chat: Chat, owner: Namespaced, chars: int, max_tokens: int = 0
+) -> RenderedChat:
+    """Render and tokenize a chat. `chars` is its rough size, and `max_tokens` is as for `Service.tokens`."""
     service.require_tokenizer()
     if images := chat.images:
         require_images(service)
-    text = await service.off_loop(size, partial(_text, service, chat))
+    text = await service.off_loop(chars, partial(_render_text, service, chat))
     # The template has written the special tokens.
-    return Rendered(text, *await pictured(service, text, owner, images, add_special_tokens=False, most=most))
+    return RenderedChat(
+        text, *await pictured(service, text, owner, images, add_special_tokens=False, most=max_tokens)
+    )
 
 
-async def counted(service: Service, chat: Chat, owner: Namespaced, size: int) -> array[int]:
-    """Its tokens, also beyond the context."""
-    tokens = (await render(service, chat, owner, size, limits.COUNTED_TOKENS)).tokens
+async def tokenize(service: Service, chat: Chat, owner: Namespaced, chars: int) -> array[int]:
+    """Return a chat's tokens for counting, even if they exceed the context length."""
+    tokens = (await render(service, chat, owner, chars, limits.COUNTED_TOKENS)).tokens
     check_counted(len(tokens))
     return tokens
 
@@ -57,12 +65,14 @@ def check_counted(tokens: int) -> None:
         raise Refusal(f"this exceeds the limit of {limits.COUNTED_TOKENS} tokens")
 
 
-async def generate(service: Service, chat: Chat, ask: Ask, size: int, samples: int = 1) -> Batch:
-    """Each generation has a `reply`. Raises TooLong, which each dialect has its words for."""
+async def generate(
+    service: Service, chat: Chat, ask: GenerationParams, chars: int, samples: int = 1
+) -> Batch:
+    """Return the batch of a chat's `samples`, each with a `reply`. Raises `TooLong` if it does not fit."""
     service.require_task(embeds=False)
-    batch, formats, tools = Batch(service, samples), service.formats, chat.callable
+    batch, formats, tools = Batch(service, samples), service.formats, chat.callable_tools
     _check_choice(chat)
-    text, tokens, pictures = await render(service, chat, ask.fields, size)
+    text, tokens, pictures = rendered = await render(service, chat, ask.fields, chars)
     if tools and not formats.finds_calls:
         raise Refusal("tools: the format of this model's calls is not known; name it with --tool-call-parser")
 
@@ -70,35 +80,23 @@ async def generate(service: Service, chat: Chat, ask: Ask, size: int, samples: i
         lark = Lark(service.token_of)
         return reply_grammar(lark, formats, chat, answer_grammar(lark, ask.sampling), text), chat.sketch()
 
-    grammar, sketch = await service.off_loop(size, constraints)
-    sampling = ask.sampling.model_copy(
-        update={
-            name: value
-            for name, value in service.sampling_defaults.items()
-            if name not in ask.sampling.model_fields_set
-        }
-    )
+    grammar, sketch = await service.off_loop(chars, constraints)
+    given = ask.sampling.model_fields_set
+    defaults = {name: value for name, value in service.sampling_defaults.items() if name not in given}
     ask = replace(
         ask,
-        sampling=sampling,
+        sampling=ask.sampling.model_copy(update=defaults),
         continues_prompt=chat.continued is not None,
         pictures=pictures,
         grammar=grammar,
         sketch=sketch,
         row_names=chat.row_names,
-        retained=await _retained(
-            service, chat.breakpoints, ask.fields, size, Rendered(text, tokens, pictures)
-        ),
+        retained=await _breakpoint_tokens(service, chat.breakpoints, ask.fields, chars, rendered),
     )
-    schemas = [
-        {"function": {name: tool["function"].get(name) for name in ("name", "parameters")}} for tool in tools
-    ]
-    batch.add(
-        tokens,
-        ask,
-        samples,
-        partial(Reply, formats, schemas, chat.choice.is_single, formats.lead(text, chat.continued)),
-    )
+    # A waiting request keeps these, so the descriptions are left out.
+    schemas = [{"function": {k: tool["function"].get(k) for k in ("name", "parameters")}} for tool in tools]
+    prefix = formats.parser_prefix(text, chat.continued)
+    batch.add(tokens, ask, samples, partial(Reply, formats, schemas, chat.choice.is_single, prefix))
     return batch
 
 
@@ -107,58 +105,66 @@ def reply_of(generation: Generation) -> Reply:
     return generation.reply
 
 
-async def steps(batch: Batch) -> AsyncGenerator[Step, None]:
-    """Of a batch of one, for the dialects that stream a part at a time. There is at least one part."""
+async def part_events(batch: Batch) -> AsyncGenerator[PartEvent, None]:
+    """Yield the events of a batch's one reply, for the dialects that stream a part at a time."""
     reply = reply_of(batch.generations[0])
     async with aclosing(batch.updates()) as updates:
         async for _ in updates:
-            for at, part, is_new, text in reply.news():
+            for at, part, is_new, text in reply.deltas():
                 if is_new and at:
-                    yield Step("close", at - 1, reply.parts[at - 1])
+                    yield PartEvent("close", at - 1, reply.parts[at - 1])
                 if is_new:
-                    yield Step("open", at, part)
+                    yield PartEvent("open", at, part)
                 if text:
-                    yield Step("grow", at, part, text)
-    yield Step("close", len(reply.parts) - 1, reply.parts[-1])
+                    yield PartEvent("grow", at, part, text)
+    yield PartEvent("close", len(reply.parts) - 1, reply.parts[-1])
 
 
 def _check_choice(chat: Chat) -> None:
     if unknown := set(chat.choice.allowed or ()) - {tool["function"]["name"] for tool in chat.tools}:
         raise Refusal(f"tool_choice: there is no tool named {min(unknown)!r:.100}")
-    if chat.choice.mode == "required" and not chat.callable:
+    if chat.choice.mode == "required" and not chat.callable_tools:
         raise Refusal("tool_choice: a call is required, but there are no tools")
 
 
-def _text(service: Service, chat: Chat) -> str:
-    """Tools that may not be called stay in the prompt if they can, so that it keeps its prefix."""
+def _render_text(service: Service, chat: Chat) -> str:
+    """Apply the chat template.
+
+    Tools that may not be called stay in the prompt if it takes them, which keeps the cached prefix.
+    """
     messages = chat.without_sources()
     try:
         return service.chat_template.render(messages, chat.tools, chat.options, chat.is_lenient)
     except Refusal:
-        if chat.callable or not chat.tools:
+        if chat.callable_tools or not chat.tools:
             raise
     return service.chat_template.render(messages, [], chat.options, chat.is_lenient)
 
 
-async def _retained(
-    service: Service, breakpoints: Breakpoints | None, owner: Namespaced, size: int, rendered: Rendered
+async def _breakpoint_tokens(
+    service: Service, breakpoints: Breakpoints | None, owner: Namespaced, chars: int, rendered: RenderedChat
 ) -> list[tuple[int, float]]:
-    if not breakpoints or not breakpoints.twin:
+    """Return the position in tokens and the time to live of each `cache_control` breakpoint."""
+    if not breakpoints or not breakpoints.marked:
         return []
     text, tokens, pictures = rendered
-    signed, retained = await service.off_loop(size, partial(_text, service, breakpoints.twin)), []
-    for length, ttl_s in _signed_lengths(signed, breakpoints):
+    marked, retained = await service.off_loop(chars, partial(_render_text, service, breakpoints.marked)), []
+    for length, ttl_s in _breakpoint_offsets(marked, breakpoints):
         if length >= len(text):
             retained.append((len(tokens), ttl_s))
             continue
         head = expanded(service, text[:length], [picture.outline for picture in pictures])
-        with suppress(Refusal):  # if it is empty. Its last token may differ from the prompt's.
+        # An empty head is refused. The head's last token is left out, as it may differ from the prompt's.
+        with suppress(Refusal):
             retained.append((len(await service.tokens(head, owner, add_special_tokens=False)) - 1, ttl_s))
     return retained
 
 
-def _signed_lengths(signed: str, breakpoints: Breakpoints) -> Iterator[tuple[int, float]]:
-    """The characters before each breakpoint. One without a sign is at the end."""
-    for sign, ttl_s in breakpoints.ttls_s.items():
-        before = signed.rpartition(sign)[0] if sign in signed else signed
+def _breakpoint_offsets(marked: str, breakpoints: Breakpoints) -> Iterator[tuple[int, float]]:
+    """Yield each breakpoint's offset in characters, with its time to live.
+
+    One whose marker is absent is at the end.
+    """
+    for marker, ttl_s in breakpoints.ttls_s.items():
+        before = marked.rpartition(marker)[0] if marker in marked else marked
         yield len(before) - sum(len(each) * before.count(each) for each in breakpoints.ttls_s), ttl_s

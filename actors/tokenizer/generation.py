@@ -1,4 +1,4 @@
-"""One prompt's way from a validated request to its finished text, whichever route it came by."""
+"""Takes a prompt from a validated request to its finished text, for every route that generates."""
 
 from __future__ import annotations
 
@@ -25,9 +25,11 @@ from kvtier.actors.wire.messages import Abort, Change, Generate, Output, Reuse, 
 from kvtier.runtime.operations import LeaseOptions
 
 _GREEDY_BELOW = 1e-5
-"""Dividing logits by a smaller temperature could overflow."""
-_PROMPT_TOKENS_OF_CONTEXT = 4
-_TOKENS_PER_TURN = 256
+"""A lower temperature or `top_p` means greedy sampling. Dividing logits by less could overflow."""
+_DETOKENIZER_CONTEXT_TOKENS = 4
+"""How many of the prompt's last tokens are decoded before the output, whose text depends on them."""
+_TOKENS_PER_YIELD = 256
+"""How many tokens of one `Output` are detokenized before other tasks get a turn."""
 _CHANGES = {
     "changed": "{} differs from that of the cached chat",
     "moved": "{} has another place than in the cached chat",
@@ -37,7 +39,7 @@ _CHANGES = {
 
 
 @dataclass(frozen=True)
-class Ask:
+class GenerationParams:
     """What a route wants generated from a prompt."""
 
     fields: RequestFields
@@ -46,7 +48,7 @@ class Ask:
     arrived_s: float
     max_new_tokens: int | None
     default_new_tokens: int
-    """Stands in for an unset `max_new_tokens`, and is cut to fit."""
+    """The limit if `max_new_tokens` is None. It is lowered silently to fit the context."""
     continues_prompt: bool = True
     echoes_prompt: bool = False
     logprobs: bool = False
@@ -57,13 +59,15 @@ class Ask:
     embeds: bool = False
     pictures: Sequence[Picture] = ()
     grammar: str | None = None
-    """In place of that of `sampling`. This and the next two are as in `Generate`."""
+    """If set, it replaces the schema or regex of `sampling`."""
     sketch: bytes = b""
+    """The chat's fingerprint, from `Chat.sketch`."""
     retained: Sequence[tuple[int, float]] = ()
+    """The position in tokens and the time to live of each `cache_control` breakpoint."""
     row_names: bytes = b""
-    """What the client calls the rows of the sketch."""
+    """The client's name for each row of the sketch."""
     on_finish: Callable[[Generation], Awaitable[None]] | None = None
-    """Awaited before the client hears of the finish."""
+    """A callback that is awaited before the client hears of the finish."""
 
     @property
     def logprobs_per_token(self) -> int:
@@ -73,13 +77,13 @@ class Ask:
 class Generation:
     """What one prompt has produced so far. Its lists and its text only grow.
 
-    It may wait long, so it keeps no more of the prompt than its reply needs.
+    A request may wait long in the queue, so this keeps no more of the prompt than the reply needs.
     """
 
     def __init__(
         self,
         service: Service,
-        ask: Ask,
+        ask: GenerationParams,
         prompt: array[int],
         request: Generate,
         index: int,
@@ -103,7 +107,7 @@ class Generation:
         self.embedding = b""
         self.finish_reason: dict[str, Any] | None = None
         self._service = service
-        self.before = prompt[-_PROMPT_TOKENS_OF_CONTEXT:].tolist() if ask.continues_prompt else []
+        self.before = prompt[-_DETOKENIZER_CONTEXT_TOKENS:].tolist() if ask.continues_prompt else []
         self._detokenizer: Detokenizer | None = None
         if (service.has_tokenizer or ask.sampling.stop) and not ask.embeds:
             skip = ask.sampling.skip_special_tokens
@@ -118,10 +122,11 @@ class Generation:
 
     @property
     def logprobs(self) -> int:
-        """How many it has."""
+        """The number of log-probs so far, including the top ones."""
         return (len(self.inputs) + len(self.scored)) * self.ask.logprobs_per_token
 
     async def take(self, output: Output) -> None:
+        """Add a message from the scheduler, up to the token that ends the text. Raises its error, if any."""
         finish = output.finish
         if finish and finish.type == "error":
             raise Refusal(finish.message, finish.status if finish.status >= 400 else 500)
@@ -134,7 +139,7 @@ class Generation:
             self.add(token)
             if self.finish_reason:
                 return
-            if count % _TOKENS_PER_TURN == 0:
+            if count % _TOKENS_PER_YIELD == 0:
                 await asyncio.sleep(0)
         if finish:
             self._finish({"type": finish.type})
@@ -167,20 +172,23 @@ class Generation:
 
     @property
     def reuse_fields(self) -> dict[str, Any]:
-        return reuse_fields(self.prompt_tokens, self.reuse) | miss_detail(
-            self.reuse, self.change, self.ask.row_names
-        )
+        return reuse_fields(self.prompt_tokens, self.reuse, self.change, self.ask.row_names)
+
+    @property
+    def meta_info(self) -> dict[str, Any]:
+        """The fields of SGLang's `meta_info` that generations and embeddings share."""
+        return {"id": self.ask.rid, "truncated": self.truncated} | self.reuse_fields
 
     @property
     def newly_cached_tokens(self) -> int:
-        """How many more the same prompt would now reuse."""
+        """How many more tokens the same prompt would reuse now than this request did."""
         if self._service.settings.disable_radix_cache:
             return 0
         page_size = self._service.link.cluster.facts["page_size"]
         return max(0, int((self.prompt_tokens - 1) // page_size * page_size) - self.reuse.tokens)
 
     def _closer(self, reply: Reply, matched: int | str | None) -> str:
-        """A model's own response template may end a part with the token that ends the reply."""
+        """Return the stop token's text if the model's response template closes a part with it, or else ""."""
         name = self._service.speller.spell(matched).text if isinstance(matched, int) else ""
         return name if name in reply.closers else ""
 
@@ -198,33 +206,37 @@ class Batch:
         self._tokens = self._logprobs = self._image_bytes = 0
 
     def add(
-        self, prompt: array[int], ask: Ask, samples: int = 1, new_reply: Callable[[], Reply] | None = None
+        self,
+        prompt: array[int],
+        ask: GenerationParams,
+        samples: int = 1,
+        new_reply: Callable[[], Reply] | None = None,
     ) -> None:
+        """Add `samples` generations of a prompt. Nothing is sent until `updates` or `finished` is called."""
         service = self._service
         prompt, max_new_tokens, truncated = _fit(service, prompt, ask)
         if ask.grammar is None and (answer := answer_grammar(lark := Lark(), ask.sampling)):
             service.require_tokenizer()
             ask = replace(ask, grammar=lark.whole(answer))
-        # A route's own body also has the prompt, as objects that take many times its size.
+        # Drop the rest of the route's body, which holds the prompt as objects of many times its size.
         ask = replace(ask, fields=ask.fields.only(RequestFields), sampling=ask.sampling.only(SamplingFields))
         kept = replace(ask, pictures=(), grammar=None, sketch=b"")
         for sample in range(samples):
             reply = new_reply() if new_reply else None
             request = _request(service, ask, prompt, max_new_tokens, sample, reply)
-            self._count(request, len(prompt))
+            self._check_limits(request, len(prompt))
             self._unsent.append(request)
             self.generations.append(
                 Generation(service, kept, prompt, request, len(self.generations), truncated, reply)
             )
 
-    def _count(self, request: Generate, prompt_tokens: int) -> None:
+    def _check_limits(self, request: Generate, prompt_tokens: int) -> None:
+        """Add a request to the batch's totals, and refuse the batch if any exceeds its limit."""
         self._tokens += prompt_tokens
         if request.logprobs:
             positions = request.max_new_tokens + prompt_tokens - (request.logprob_start or prompt_tokens)
             self._logprobs += positions * (1 + request.top_logprobs + len(request.logprob_ids))
-        self._image_bytes += sum(len(picture.data) for picture in request.pictures) + len(
-            request.grammar.encode()
-        )
+        self._image_bytes += sum(len(each.data) for each in request.pictures) + len(request.grammar.encode())
         if self._image_bytes > limits.BATCH_IMAGE_BYTES:
             raise Refusal(f"all images and grammars exceed the limit of {limits.BATCH_IMAGE_BYTES} bytes")
         if self._tokens > limits.BATCH_TOKENS:
@@ -233,7 +245,7 @@ class Batch:
             raise Refusal(f"the reply could exceed the limit of {limits.BATCH_LOGPROBS} log-probs")
 
     async def updates(self) -> AsyncGenerator[Generation, None]:
-        """Yields a generation when it has changed. A slow consumer sees several changes as one."""
+        """Submit the batch, and yield each generation when it changes. A slow reader sees changes merged."""
         scheduler = self._service.scheduler
         running = {generation.id: generation for generation in self.generations}
         changed: dict[int, Generation] = {}
@@ -256,9 +268,14 @@ class Batch:
                 changed[generation.id] = generation
                 if generation.finish_reason:
                     del running[generation.id]
-                    scheduler.abort(Abort(generation.id, stopped=True))  # if only its text has ended
+                    scheduler.abort(Abort(generation.id, stopped=True))  # A stop string ends it only here.
                     if generation.ask.on_finish:
                         await generation.ask.on_finish(generation)
+
+    @property
+    def truncated_field(self) -> dict[str, bool]:
+        """The field that OpenAI's and Anthropic's replies get only if `--allow-auto-truncate` cut one."""
+        return {"truncated": True} if any(each.truncated for each in self.generations) else {}
 
     async def finished(self) -> list[Generation]:
         async with aclosing(self.updates()) as updates:
@@ -267,32 +284,38 @@ class Batch:
         return self.generations
 
 
-def reuse_fields(prompt_tokens: int, reuse: Reuse) -> dict[str, Any]:
-    return {
+def reuse_fields(prompt_tokens: int, reuse: Reuse, change: Change | None, row_names: bytes) -> dict[str, Any]:
+    """Return the fields with which a reply reports its cache hit, and why the hit was no longer."""
+    fields: dict[str, Any] = {
         "prompt_tokens": prompt_tokens,
         "cached_tokens": reuse.tokens,
         "cached_tokens_details": {"device": reuse.device, "host": reuse.host, "storage": reuse.storage},
         "miss_reason": reuse.miss_reason,
         "miss_position": reuse.tokens if reuse.miss_reason else None,
-        **({} if reuse.local is None else {"local_cached_tokens": reuse.local}),
     }
-
-
-def miss_detail(reuse: Reuse, change: Change | None, row_names: bytes) -> dict[str, str]:
-    return (
-        {"miss_detail": _CHANGES[change.kind].format(from_json(row_names)[change.row])}
-        if change and reuse.miss_reason
-        else {}
-    )
+    if reuse.local is not None:
+        fields["local_cached_tokens"] = reuse.local
+    if change and row_names and reuse.miss_reason:
+        fields["miss_detail"] = _CHANGES[change.kind].format(from_json(row_names)[change.row])
+    return fields
 
 
 def answer_grammar(lark: Lark, sampling: SamplingFields) -> str:
-    """Empty if any answer will do."""
+    """Return the expression for the request's JSON schema or regex, or "" if it has neither."""
     if sampling.json_schema is not None and sampling.regex is not None:
         raise Refusal("give at most one of a JSON schema and a regex")
     if sampling.json_schema is not None:
         return lark.json(sampling.json_schema)
     return lark.regex(sampling.regex) if sampling.regex else ""
+
+
+def _sampling(sampling: SamplingFields, sample: int) -> Sampling:
+    """Return the sampling parameters of one of a request's `n` samples, each of which has its own seed."""
+    if min(sampling.temperature, sampling.top_p) < _GREEDY_BELOW:
+        return Sampling()
+    seed = sampling.sampling_seed if sampling.seed is None else sampling.seed
+    seed = random.getrandbits(63) if seed is None else (seed + sample) % 2**63
+    return Sampling(sampling.temperature, sampling.top_p, sampling.top_k, seed, sampling.min_p)
 
 
 def _penalties(service: Service, sampling: SamplingFields) -> Penalties | None:
@@ -307,8 +330,8 @@ def _penalties(service: Service, sampling: SamplingFields) -> Penalties | None:
     return None if penalties == Penalties() else penalties
 
 
-def _fit(service: Service, prompt: array[int], ask: Ask) -> tuple[array[int], int, bool]:
-    """The prompt, the most tokens to generate, and whether either is less than was asked for."""
+def _fit(service: Service, prompt: array[int], ask: GenerationParams) -> tuple[array[int], int, bool]:
+    """Fit a request to the token limit. Return its prompt, its `max_new_tokens`, and whether it was cut."""
     limit, limiter = service.token_limit()
     length = len(prompt)
     wanted = ask.default_new_tokens if ask.max_new_tokens is None else ask.max_new_tokens
@@ -322,14 +345,17 @@ def _fit(service: Service, prompt: array[int], ask: Ask) -> tuple[array[int], in
 
 
 def _request(
-    service: Service, ask: Ask, prompt: array[int], max_new_tokens: int, sample: int, reply: Reply | None
+    service: Service,
+    ask: GenerationParams,
+    prompt: array[int],
+    max_new_tokens: int,
+    sample: int,
+    reply: Reply | None,
 ) -> Generate:
     fields, sampling = ask.fields, ask.sampling
     service.check_vocabulary(sampling.stop_token_ids, "stop_token_ids")
     service.check_vocabulary(ask.logprob_ids, "token_ids_logprob")
-    is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_p < _GREEDY_BELOW
-    seed = sampling.sampling_seed if sampling.seed is None else sampling.seed
-    seed = random.getrandbits(63) if seed is None else (seed + sample) % 2**63
+    end_ids = service.chat_end_ids if reply or ask.grammar else service.end_ids
     # Nothing predicts the first token, so it has no log-prob.
     logprob_start = len(prompt) if ask.logprob_start is None else max(1, ask.logprob_start)
     retained = [(min(tokens, len(prompt) - 1), ttl_s) for tokens, ttl_s in ask.retained]
@@ -338,20 +364,9 @@ def _request(
         rid=ask.rid,
         tokens=prompt.tobytes(),
         max_new_tokens=max_new_tokens,
-        sampling=Sampling()
-        if is_greedy
-        else Sampling(sampling.temperature, sampling.top_p, sampling.top_k, seed, sampling.min_p),
+        sampling=_sampling(sampling, sample),
         arrived_s=ask.arrived_s,
-        stop_token_ids=[
-            *sampling.stop_token_ids,
-            *(
-                ()
-                if sampling.ignore_eos
-                else service.chat_end_ids
-                if reply or ask.grammar
-                else service.end_ids
-            ),
-        ],
+        stop_token_ids=[*sampling.stop_token_ids, *(() if sampling.ignore_eos else end_ids)],
         stream=fields.stream or bool(sampling.stop or (reply and reply.is_single)),
         namespace=service.namespace(fields),
         options=LeaseOptions(
@@ -360,7 +375,7 @@ def _request(
             checkpoints=tuple(tokens for tokens, _ in retained),
             pins=tuple(retained),
             arrived_s=ask.arrived_s,
-            always_store=ask.max_new_tokens == 0 and not ask.embeds,  # it is warmed on purpose
+            always_store=ask.max_new_tokens == 0 and not ask.embeds,  # It only warms the cache.
         ),
         logprobs=ask.logprobs,
         logprob_start=logprob_start if logprob_start < len(prompt) else None,

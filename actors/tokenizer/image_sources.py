@@ -1,4 +1,4 @@
-"""From what a request gives for an image to its checked bytes. No image is decoded here."""
+"""Reads an image's bytes from base64, a file or a URL, and checks its header. No pixels are decoded here."""
 
 from __future__ import annotations
 
@@ -18,25 +18,25 @@ from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.refusal import Refusal
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_JPEG_IN_BASE64 = "/9j/"  # which would pass for a path
+_JPEG_IN_BASE64 = "/9j/"  # Every JPEG starts so in base64, which would pass for a path.
 
 
 def read_image(source: str, settings: Settings) -> tuple[bytes, bytes]:
-    """Its bytes, and a digest of them. It blocks."""
+    """Return an image's bytes and their SHA-256. This blocks, so call it on a thread."""
     scheme = source[:8].partition(":")[0].lower()
     if scheme in ("http", "https"):
-        data = _fetched(source, settings.allowed_media_domains)
+        data = _from_url(source, settings.allowed_media_domains)
     elif scheme == "file" or (source.startswith("/") and not source.startswith(_JPEG_IN_BASE64)):
         data = _from_file(unquote(urlsplit(source).path) if scheme == "file" else source, settings)
     else:
-        data = _decoded(source.partition(";base64,")[2] if scheme == "data" else source)
+        data = _from_base64(source.partition(";base64,")[2] if scheme == "data" else source)
     if len(data) > limits.IMAGE_BYTES:
         raise Refusal(f"it exceeds the limit of {limits.IMAGE_BYTES} bytes")
     _check_header(data)
     return data, hashlib.sha256(data).digest()
 
 
-def _decoded(text: str) -> bytes:
+def _from_base64(text: str) -> bytes:
     try:
         return base64.b64decode("".join(text.split()), validate=True)
     except ValueError:
@@ -57,13 +57,13 @@ def _from_file(name: str, settings: Settings) -> bytes:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """One could lead to any host."""
+    """Refuses redirects, since one could lead to a host that is not allowed."""
 
     def redirect_request(self, *_: object) -> None:
         return None
 
 
-def _fetched(url: str, allowed: list[str]) -> bytes:
+def _from_url(url: str, allowed: list[str]) -> bytes:
     deadline_s, data = time.monotonic() + limits.FETCH_TIMEOUT_S, bytearray()
     try:
         place = urlsplit(url)

@@ -1,7 +1,7 @@
-"""The first actor of a start: it fetches the model, reads its config for the others, and is done.
+"""The reader, the first actor of a start. It fetches the model and reads its config for the other actors.
 
-It is forked from the tokenizers' fork server, which imports this module first. So transformers is imported
-in that one process, while another imports torch.
+It is forked from the tokenizers' fork server, which imports this module first. So transformers is imported in
+that one process, while another imports torch.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from kvtier.actors.model.facts import check_pooling
 from kvtier.actors.model.files import fetch
 from kvtier.actors.wire.link import Link, facts_of
 
-os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing, for one
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would warn that torch is missing.
 # Where it finds torch, transformers imports much of it for any config, which triples its time and memory.
 sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig  # noqa: E402, F401
@@ -35,7 +35,7 @@ async def run(link: Link) -> None:
     )
     folder = await asyncio.to_thread(find, weights=False)
     facts = facts_of(folder, settings)
-    # Before gigabytes are downloaded in vain.
+    # These checks come before the weights, so that gigabytes are not downloaded in vain.
     facts.check_sizes(settings.tp_size, settings.pp_size, settings.context_length)
     if settings.is_embedding:
         check_pooling(folder)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 500: "server_error", 503: "unavailable_error"}
 
 
 class Refusal(Exception):
-    """The message names the cause, and quotes no value that could be a secret."""
+    """An HTTP error for the client.
+
+    Its message names the cause, and quotes no value that could be a secret.
+    """
 
     def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
         """`code` is OpenAI's name for the error, where its clients look for one."""
@@ -22,7 +27,7 @@ class Refusal(Exception):
 
 
 class TooLong(Refusal):
-    """A prompt and its output do not fit."""
+    """A prompt and its output exceed `limit` tokens. `limiter` names what sets that limit."""
 
     def __init__(self, prompt_tokens: int, new_tokens: int, limit: int, limiter: str) -> None:
         both = f"{prompt_tokens} prompt and {new_tokens} new tokens exceed"
@@ -36,10 +41,13 @@ class TooLong(Refusal):
         return f"prompt is too long: {prompt_tokens} tokens > {limit - new_tokens} maximum, by {limiter}"
 
     def in_openai_words(self, part: str) -> Refusal:
-        """Agents match on these words to compact their history. `part` is `messages` or `prompt`."""
+        """Reword the error as OpenAI does, since agents match on its words to compact their history.
+
+        `part` is the request's field, such as `messages` or `prompt`.
+        """
         prompt_tokens, new_tokens, limit, limiter = self._facts
         asked = (
-            f"your {part} resulted in at least {prompt_tokens} tokens"  # a text is read only so far
+            f"your {part} resulted in at least {prompt_tokens} tokens"  # Tokenizing stopped early.
             if prompt_tokens > limit
             else f"you requested {prompt_tokens + new_tokens} tokens "
             f"({prompt_tokens} in the {part}, {new_tokens} in the completion)"
@@ -49,3 +57,12 @@ class TooLong(Refusal):
             f"Please reduce the length of the {part}. The limit is {limiter}.",
             code="context_length_exceeded",
         )
+
+
+@contextmanager
+def openai_words(part: str) -> Iterator[None]:
+    """Reword a `TooLong` that the block raises as OpenAI does."""
+    try:
+        yield
+    except TooLong as refusal:
+        raise refusal.in_openai_words(part) from None

@@ -1,4 +1,4 @@
-"""A tokenizer's line to the scheduler, across the scheduler's restarts."""
+"""A tokenizer's connection to the scheduler, which is made again after each restart of the scheduler."""
 
 from __future__ import annotations
 
@@ -17,54 +17,57 @@ from kvtier.actors.wire.transport import BadMessage
 from kvtier.runtime.operations import Operation
 
 _GRACE_S = 15
-"""Beyond an operation's own deadline, so that its more exact error comes first."""
+"""How long a call waits beyond its operation's deadline, so that the operation's own error comes first."""
 
 Inbox = asyncio.Queue[Output | tuple[int, int] | Refusal]
-"""Bounded by its requests' `max_new_tokens`, so a slow reader never holds up the socket.
+"""The queue of one batch's outputs. A pair is a request's id and a token from a `Drawn`.
 
-A pair is a request's id and a `Drawn` token.
+Its requests' `max_new_tokens` bound it, so a slow reader never holds up the socket.
 """
 
 
 class SchedulerClient:
+    """Sends requests and calls to the scheduler, and hands each output to its request's inbox."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._dealer: Caller | None = None
+        self._caller: Caller | None = None
         self._incarnation = 0
-        self._absence = "the server is starting"
+        self._down_reason = "the server is starting"
         self._inboxes: dict[int, Inbox] = {}
         self.ids = itertools.count()
-        self.capacity = (
-            link.settings.max_running_requests + link.settings.max_queued_requests
-        ) * link.settings.dp_size
+        settings = link.settings
+        self.capacity = (settings.max_running_requests + settings.max_queued_requests) * settings.dp_size
 
     def follow_cluster(self) -> None:
+        """Connect or disconnect, to match the state that the supervisor last sent."""
         cluster = self._link.cluster
         if self._link.stopping.is_set():
             self._disconnect("the server is shutting down")
             return
-        if self._dealer and not (cluster.ready and cluster.scheduler_incarnation == self._incarnation):
+        if self._caller and not (cluster.ready and cluster.scheduler_incarnation == self._incarnation):
             self._disconnect("the server is restarting one of its processes")
-        if cluster.ready and not self._dealer:
-            self._incarnation = cluster.scheduler_incarnation
-            self._dealer = Caller(
-                "the scheduler", self._link.scheduler_endpoint, self._incarnation, self._receive
-            )
+        if cluster.ready and not self._caller:
+            endpoint, self._incarnation = self._link.scheduler_endpoint, cluster.scheduler_incarnation
+            self._caller = Caller("the scheduler", endpoint, self._incarnation, self._receive)
 
     def require_ready(self) -> Caller:
-        if not self._dealer:
-            raise Refusal(self._absence, 503)
-        return self._dealer
+        if not self._caller:
+            raise Refusal(self._down_reason, 503)
+        return self._caller
 
     @contextmanager
     def submit(self, requests: list[Generate]) -> Iterator[Inbox]:
-        """Empties `requests`, to let go of their prompts. Leaving the block aborts the unfinished ones."""
-        dealer = self.require_ready()
+        """Send `requests`, and empty the list to free their prompts.
+
+        Leaving the block aborts the unfinished.
+        """
+        caller = self.require_ready()
         # The scheduler refuses first, and counts it. This bounds what piles up while it does not answer.
         if len(self._inboxes) + len(requests) > self.capacity + limits.BATCH:
             raise Refusal("the server is overloaded: its queue is full", 503)
         inbox: Inbox = asyncio.Queue()
-        dealer.send(*requests)
+        caller.send(*requests)
         ids = [request.id for request in requests]
         requests.clear()
         self._inboxes.update(dict.fromkeys(ids, inbox))
@@ -74,16 +77,17 @@ class SchedulerClient:
             self.abort(*map(Abort, ids))
 
     def abort(self, *aborts: Abort) -> None:
-        """Outputs that are still on their way are dropped."""
+        """Abort those of the requests that still run. Outputs that are on their way are dropped."""
         if due := [abort for abort in aborts if self._inboxes.pop(abort.id, None)]:
             self.require_ready().send(*due)
 
     async def call(self, operation: Operation) -> Any:
-        dealer = self.require_ready()
-        if len(dealer.open_calls) >= limits.OPEN_CALLS and not isinstance(operation, AbortRequests):
+        """Return the operation's value, or raise its error as a `Refusal`."""
+        caller = self.require_ready()
+        if len(caller.open_calls) >= limits.OPEN_CALLS and not isinstance(operation, AbortRequests):
             raise Refusal("the server is overloaded: too many calls are open", 503)
         try:
-            result = await dealer.call(operation, _GRACE_S)
+            result = await caller.call(operation, _GRACE_S)
         except BadMessage as error:
             raise Refusal(str(error)) from None
         if result.error:
@@ -101,13 +105,13 @@ class SchedulerClient:
                 del self._inboxes[message.id]
 
     def _disconnect(self, reason: str) -> None:
-        self._absence = reason
-        if not self._dealer:
+        self._down_reason = reason
+        if not self._caller:
             return
-        # The scheduler may outlive this line, and must not go on working for nobody.
-        self._dealer.send(*map(Abort, self._inboxes))
-        self._dealer.hang_up(reason, linger_s=0.2)
-        self._dealer = None
+        # The scheduler may outlive this connection, and must not go on working for nobody.
+        self._caller.send(*map(Abort, self._inboxes))
+        self._caller.hang_up(reason, linger_s=0.2)
+        self._caller = None
         for inbox in self._inboxes.values():
             inbox.put_nowait(Refusal(reason, 503))
         self._inboxes.clear()

@@ -1,1 +1,1 @@
-"""One chat request and one reply, whichever dialect they are spoken in."""
+"""Chat requests and replies, in one form that the OpenAI and Anthropic routes share."""

@@ -1,53 +1,59 @@
-"""A reply as its parts: reasoning, text and tool calls. It is the same however its text is cut."""
+"""Splits a model's output into reasoning, text and tool calls, however the output is chunked."""
 
 from __future__ import annotations
 
-import json
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from kvtier.actors.tokenizer.chat.calls import CallText, Steps
+from kvtier.actors.tokenizer.chat.calls import CallParser, Parsing, emit_call
 from kvtier.actors.tokenizer.chat.formats import Formats
 
 Kind = Literal["reasoning", "text", "call"]
 _KINDS: dict[str, Kind] = {"reasoning_content": "reasoning", "content": "text"}
-_UNPARSABLE = (ValueError, LookupError, TypeError)  # what transformers raises for a text or a template
+_UNPARSABLE = (ValueError, LookupError, TypeError)
+"""What transformers' parser raises for a malformed text or template."""
 
 
 @dataclass
-class Part:
+class ReplyPart:
+    """One run of reasoning or of text, or one tool call."""
+
     kind: Kind
     text: str = ""
-    """A call's arguments, as JSON unless the model has failed at that."""
+    """For a call, the arguments. They are JSON unless the model wrote them wrongly."""
     name: str = ""
     id: str = ""
 
 
-class Growth(NamedTuple):
+class Delta(NamedTuple):
+    """The `text` that was added to the part with the index `at`."""
+
     at: int
-    part: Part
+    part: ReplyPart
     is_new: bool
     text: str
 
 
 class Reply:
-    """`parts` only grows, and only at its end. Blank space around reasoning and calls is dropped."""
+    """An incremental parser of one reply. Its `parts` grow only at the end.
 
-    def __init__(self, formats: Formats, tools: list[dict[str, Any]], is_single: bool, lead: str) -> None:
-        """`tools` are those that may be called. If it `is_single`, it ends after one call."""
-        self.parts: list[Part] = []
+    Whitespace around reasoning and calls is dropped, so trailing whitespace is held until more text follows.
+    """
+
+    def __init__(self, formats: Formats, tools: list[dict[str, Any]], is_single: bool, prefix: str) -> None:
+        """`tools` are those that may be called. With `is_single`, the reply is done after one call."""
+        self.parts: list[ReplyPart] = []
         self.is_done = False
         self.markers, self.closers = formats.markers(bool(tools)), formats.closers
         self._calls, self._tools, self.is_single = formats.calls, tools, is_single and bool(tools)
         self._template = formats.template(bool(tools))
-        self._call: tuple[CallText, Steps[bool]] | None = None
-        self._blank, self._trims, self._unparsed = "", False, ""
-        self._read_parts = self._read_chars = 0
+        self._call: tuple[CallParser, Parsing, emit_call[bool]] | None = None
+        self._held_space, self._strips_left, self._unparsed = "", False, ""
+        self._sent_parts = self._sent_chars = 0
         try:
-            self._restart(lead)
+            self._restart(prefix)
         except _UNPARSABLE:
             self._restart()
 
@@ -67,26 +73,26 @@ class Reply:
             if not self._call or (rest := self._read_call(text, is_last)) is None:
                 break
             text = rest
-        if is_last and ((self._blank and not self.is_done) or not self.parts):
-            self._add("text", self._blank)
+        if is_last and ((self._held_space and not self.is_done) or not self.parts):
+            self._add("text", self._held_space)
 
-    def news(self) -> Iterator[Growth]:
-        """What has come since the last call."""
-        for index in range(max(0, self._read_parts - 1), len(self.parts)):
-            part, is_new = self.parts[index], index >= self._read_parts
-            text = part.text[0 if is_new else self._read_chars :]
-            self._read_parts, self._read_chars = index + 1, len(part.text)
+    def deltas(self) -> Iterator[Delta]:
+        """Yield what has been added since the last call."""
+        for index in range(max(0, self._sent_parts - 1), len(self.parts)):
+            part, is_new = self.parts[index], index >= self._sent_parts
+            text = part.text[0 if is_new else self._sent_chars :]
+            self._sent_parts, self._sent_chars = index + 1, len(part.text)
             if text or is_new:
-                yield Growth(index, part, is_new, text)
+                yield Delta(index, part, is_new, text)
 
-    def _restart(self, lead: str = "") -> None:
+    def _restart(self, prefix: str = "") -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self._parser = ResponseParser(self._template, prefix=lead, tools=[*self._tools])
+        self._parser = ResponseParser(self._template, prefix=prefix, tools=[*self._tools])
         self._field = self._unparsed = ""
         for event in self._parser.initial_events:
             self._field = "" if event["type"] == "region_close" else event["field"]
-        self._trims |= self.is_reasoning
+        self._strips_left |= self.is_reasoning
 
     def _parse(self, text: str, is_last: bool) -> None:
         events: list[dict[str, Any]] = []
@@ -94,85 +100,79 @@ class Reply:
             events += self._parser.feed(text)
             text = ""
             events += self._parser.finalize()[1] if is_last else []
-        except _UNPARSABLE:  # by the model's own template: a malformed call stays text
-            self._hear(events)
-            self._say("text", self._unparsed + text)
+        except _UNPARSABLE:  # A call that the model's own template cannot parse stays text.
+            self._on_events(events)
+            self._add_text("text", self._unparsed + text)
             self._restart()
         else:
-            self._hear(events)
+            self._on_events(events)
 
-    def _hear(self, events: list[dict[str, Any]]) -> None:
+    def _on_events(self, events: list[dict[str, Any]]) -> None:
         for event in events:
             kind, field = event["type"], event["field"]
             self._field = "" if kind == "region_close" else field
             if field == "tool_calls" and self._calls:
                 if kind == "region_open":
-                    schemas = {
-                        tool["function"]["name"]: tool["function"].get("parameters") for tool in self._tools
-                    }
-                    call = CallText(schemas, self._begin_call, self._add_arguments)
-                    self._call = call, self._calls.read(call)
+                    functions = (tool["function"] for tool in self._tools)
+                    schemas = {each["name"]: each.get("parameters") for each in functions}
+                    call = CallParser(schemas, self._begin_call, self._add_arguments)
+                    self._call = call, self._calls.parse(call)
                 elif kind == "region_chunk" and self._call:
                     self._call[0].text += event["text"]
             elif field == "tool_calls":
                 self._unparsed = self._unparsed + event["text"] if kind == "region_chunk" else ""
                 if kind == "region_close":
-                    self._whole_calls(event["value"])
+                    self._add_parsed_calls(event["value"])
             elif kind == "region_chunk" and field in _KINDS:
-                self._say(_KINDS[field], event["text"])
+                self._add_text(_KINDS[field], event["text"])
             elif field == "reasoning_content":
-                self._blank, self._trims = "", True
+                self._held_space, self._strips_left = "", True
 
     def _read_call(self, text: str, is_last: bool) -> str | None:
-        """Returns the text after the call, once it has ended."""
+        """Feed the call's parser. Return the text after the call, or None while the call goes on."""
         assert self._call and self._calls
         call, steps = self._call
-        call.text, call.is_over = call.text + text, is_last
+        call.text, call.is_complete = call.text + text, is_last
         try:
             next(steps)
         except StopIteration as end:
             if end.value:
                 self.is_done = self.is_single
             else:
-                self._say("text", self._calls.opener + call.taken)
+                self._add_text("text", self._calls.opener + call.consumed)
             self._call = None
             self._restart()
             return call.text
         return None
 
-    def _whole_calls(self, value: Any) -> None:
+    def _add_parsed_calls(self, value: Any) -> None:
+        """Add the call, or the list of calls, that the model's own response template has parsed."""
         for call in value if isinstance(value, list) else [value]:
-            function = call.get("function", call) if isinstance(call, Mapping) else {}
-            with suppress(AttributeError):
-                if isinstance(function.get("name"), str) and not self.is_done:
-                    arguments = function.get("arguments", function.get("parameters", {}))
-                    self._begin_call(function["name"])
-                    self._add_arguments(
-                        arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-                    )
-                    self.is_done = self.is_single
+            function = call.get("function", call) if isinstance(call, Mapping) else None
+            if not self.is_done and emit_call(function, self._begin_call, self._add_arguments):
+                self.is_done = self.is_single
 
     def _begin_call(self, name: str) -> None:
         if self.is_single and self.has_calls:
             self.is_done = True
             return
-        number = uuid.uuid4().hex  # Mistral's templates take nine letters and digits, and no others
+        number = uuid.uuid4().hex  # Mistral's templates accept only ids of nine letters and digits.
         is_short = self._calls and self._calls.has_short_ids
-        self.parts.append(Part("call", "", name, number[:9] if is_short else f"call_{number[:24]}"))
-        self._blank, self._trims = "", True
+        self.parts.append(ReplyPart("call", "", name, number[:9] if is_short else f"call_{number[:24]}"))
+        self._held_space, self._strips_left = "", True
 
     def _add_arguments(self, text: str) -> None:
         if not self.is_done:
             self.parts[-1].text += text
 
-    def _say(self, kind: Kind, text: str) -> None:
-        text = text.lstrip() if self._trims else self._blank + text
+    def _add_text(self, kind: Kind, text: str) -> None:
+        text = text.lstrip() if self._strips_left else self._held_space + text
         certain = text.rstrip()
-        self._blank, self._trims = text[len(certain) :], self._trims and not text
+        self._held_space, self._strips_left = text[len(certain) :], self._strips_left and not text
         if certain and not self.is_done:
             self._add(kind, certain)
 
     def _add(self, kind: Kind, text: str) -> None:
         if not self.parts or self.parts[-1].kind != kind:
-            self.parts.append(Part(kind))
+            self.parts.append(ReplyPart(kind))
         self.parts[-1].text += text

@@ -1,4 +1,4 @@
-"""A chat as templates take it. Each dialect's body becomes one."""
+"""A chat request in the form that chat templates take. Every dialect's body is converted to it."""
 
 from __future__ import annotations
 
@@ -14,42 +14,45 @@ from xxhash import xxh3_64_digest
 Message = dict[str, Any]
 
 _END_CHARS = 48
+"""How many characters of a message's start and of its end are hashed, to recognize it after an edit."""
 
 
-class Choice(NamedTuple):
+class ToolChoice(NamedTuple):
     """Which tools a reply may call."""
 
     mode: Literal["auto", "none", "required"] = "auto"
     allowed: list[str] | None = None
-    """The names of the only ones."""
+    """The names of the only tools that may be called, or None for all."""
     is_single: bool = False
-    """Whether it has one call at most."""
+    """Whether the reply has at most one call."""
 
 
 @dataclass
 class Chat:
+    """The messages, tools and template options of one chat request."""
+
     messages: list[Message]
-    """Made by `message`."""
+    """Each is made by `message`."""
     places: list[str]
-    """What the client calls each."""
+    """Where each message stood in the client's body, such as `messages[3]`."""
     tools: list[dict[str, Any]] = field(default_factory=list)
-    choice: Choice = field(default_factory=Choice)
+    choice: ToolChoice = field(default_factory=ToolChoice)
     options: dict[str, Any] = field(default_factory=dict)
-    """For the template."""
+    """Keyword arguments for the chat template."""
     breakpoints: Breakpoints | None = None
     deferred: list[dict[str, Any]] = field(default_factory=list)
-    """Tools that may be called, but that a message describes, so that the prompt keeps its prefix."""
+    """Tools that may be called but are described only in a message, so that the prompt keeps its prefix."""
     is_lenient: bool = False
-    """As for `ChatTemplate.render`."""
+    """Whether the messages may be reshaped to fit the template; see `ChatTemplate.render`."""
 
     @property
-    def callable(self) -> list[dict[str, Any]]:
+    def callable_tools(self) -> list[dict[str, Any]]:
         tools, allowed = [] if self.choice.mode == "none" else self.tools + self.deferred, self.choice.allowed
         return tools if allowed is None else [tool for tool in tools if tool["function"]["name"] in allowed]
 
     @property
     def continued(self) -> str | None:
-        """The start of the reply, if the last message is one."""
+        """The text of the last message if the reply is to continue it, or else None."""
         return _text_of(self.messages[-1]) if self.options.get("continue_final_message") else None
 
     @property
@@ -57,7 +60,7 @@ class Chat:
         return [part["image"] for each in self.messages for part in _parts(each) if part["type"] == "image"]
 
     def without_sources(self) -> list[Message]:
-        """So that no template writes an image's source out."""
+        """Return the messages without their images' URLs and data, which a template might print."""
         return [
             each | {"content": [part if "text" in part else {"type": "image"} for part in parts]}
             if (parts := _parts(each))
@@ -66,12 +69,16 @@ class Chat:
         ]
 
     def sketch(self) -> bytes:
-        """As `scheduler/chats.py` takes it."""
+        """Return the fingerprint from which the scheduler works out a `miss_detail`.
+
+        It has a row of three 8-byte hashes for each tool and message: of the whole, of its start and of its
+        end. A tool's name stands for both its start and its end.
+        """
         return b"".join(map(xxh3_64_digest, self._sketched()))
 
     @property
     def row_names(self) -> bytes:
-        """Of its sketch. They are JSON, since a waiting request keeps them."""
+        """The client's name for each row of the sketch, as JSON, which is compact while a request waits."""
         names = [f"tools[{at}] ({tool['function']['name']:.64})" for at, tool in enumerate(self.tools)]
         roles = (each["role"] for each in self.messages)
         names += (at if at == role else f"{at} ({role})" for at, role in zip(self.places, roles, strict=True))
@@ -89,19 +96,23 @@ class Chat:
 
 @dataclass
 class Breakpoints:
-    """Where `cache_control` stands. A template is opaque, so it is shown a twin of the chat with signs."""
+    """The places of a chat's `cache_control` blocks.
 
-    twin: Chat | None = None
+    A template is opaque, so a `marked` copy of the chat, with a random marker at each place, is rendered too.
+    """
+
+    marked: Chat | None = None
     ttls_s: dict[str, float] = field(default_factory=dict)
-    """By sign."""
+    """The time to live of each breakpoint, by its marker."""
 
-    def sign(self, ttl_s: float) -> str:
-        self.ttls_s[sign := uuid.uuid4().hex] = ttl_s
-        return sign
+    def add(self, ttl_s: float) -> str:
+        """Add a breakpoint, and return its marker."""
+        self.ttls_s[marker := uuid.uuid4().hex] = ttl_s
+        return marker
 
 
 def message(role: str, content: str | list[dict[str, str]], reasoning: str = "", /, **more: Any) -> Message:
-    """Its content becomes a string, unless it has images."""
+    """Make a message for a chat template. The content becomes one string, unless it has images."""
     if isinstance(content, list) and all(part["type"] == "text" for part in content):
         content = "\n".join(part["text"] for part in content)
     made = {"role": "system" if role == "developer" else role, "content": content}
@@ -113,7 +124,7 @@ def message(role: str, content: str | list[dict[str, str]], reasoning: str = "",
 
 
 def past_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
-    """Templates expect its arguments as an object. Bad JSON that a model wrote stays as it was."""
+    """Make a tool call of an earlier turn. Its arguments become an object, unless they are bad JSON."""
     if isinstance(arguments, str):
         with suppress(ValueError):
             arguments = from_json(arguments or "{}")
@@ -126,6 +137,7 @@ def function_tool(name: str, description: str | None, parameters: Any, strict: b
 
 
 def effort_options(effort: str | None) -> dict[str, Any]:
+    """Translate a reasoning effort into the variables that chat templates read."""
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 

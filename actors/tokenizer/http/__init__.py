@@ -1,1 +1,1 @@
-"""The routes, and what each request passes on its way to them."""
+"""The HTTP routes, with the access checks and limits that every request passes first."""

@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Authentication, and which routes each key may call."""
 
 from __future__ import annotations
 
@@ -13,18 +13,23 @@ from kvtier.actors.settings.tenants import TenantTable, key_digest
 from kvtier.actors.tokenizer.refusal import Refusal
 
 Level = Literal["open", "user", "admin", "admin_key"]
-"""`admin` needs no key on a loopback server that has none, and no tenants. `admin_key` always needs it."""
+"""What a route requires.
+
+`admin_key` always needs the admin key. `admin` needs it too, except on a loopback server that has neither
+that key nor tenants.
+"""
 
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
 def tenant_of(tenants: TenantTable | None, headers: Headers) -> str:
+    """Return the tenant whose key the request carries, or "" if there is none."""
     return next(filter(None, map(tenants.by_key.get, _digests(headers))), "") if tenants else ""
 
 
 def denial(settings: Settings, headers: Headers, level: Level, tenant: str = "") -> Refusal | None:
-    """Why a request with these headers may not do something of this level, if it may not."""
-    if level == "open" or _bears(headers, settings.admin_api_key):
+    """Return the error for a request that may not call a route of this level, or None if it may."""
+    if level == "open" or _has_key(headers, settings.admin_api_key):
         return None
     is_local = _is_loopback(settings.host)
     if level != "user":
@@ -33,7 +38,7 @@ def denial(settings: Settings, headers: Headers, level: Level, tenant: str = "")
         if level == "admin_key" or not is_local or settings.tenants_config:
             return Refusal("this needs the admin key, and the server has none: set --admin-api-key", 403)
     if settings.api_key or settings.tenants_config:
-        if tenant or _bears(headers, settings.api_key):
+        if tenant or _has_key(headers, settings.api_key):
             return None
         return Refusal("this needs the API key: send 'Authorization: Bearer KEY'", 401)
 
@@ -53,23 +58,23 @@ def denial(settings: Settings, headers: Headers, level: Level, tenant: str = "")
 
 def is_confined(settings: Settings, headers: Headers) -> bool:
     """Whether the caller may see only what is its own. With tenants, that holds for all but the admin."""
-    return bool(settings.tenants_config) and not _bears(headers, settings.admin_api_key)
+    return bool(settings.tenants_config) and not _has_key(headers, settings.admin_api_key)
 
 
 def refuse_if_confined(settings: Settings, headers: Headers) -> None:
-    """Guards the totals of a whole server, from which one tenant could work out the others' traffic."""
+    """Refuse a tenant the server's totals, from which it could work out the others' traffic."""
     if settings.tenants_config and (refusal := denial(settings, headers, "admin")):
         raise refusal
 
 
-def _bears(headers: Headers, key: str | None) -> bool:
+def _has_key(headers: Headers, key: str | None) -> bool:
     return key is not None and any(
         hmac.compare_digest(each, key_digest(key.encode())) for each in _digests(headers)
     )
 
 
 def _digests(headers: Headers) -> list[str]:
-    """Anthropic's clients send either header, or both."""
+    """Return the digests of the bearer token and of `x-api-key`. Anthropic's clients send either or both."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     given = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
     return [key_digest(text.strip().encode("latin-1")) for text in given]

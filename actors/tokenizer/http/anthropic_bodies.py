@@ -1,4 +1,4 @@
-"""The body of Anthropic's `/v1/messages`, and the chat that it holds."""
+"""The body of Anthropic's `/v1/messages`, and its conversion to a `Chat`."""
 
 from __future__ import annotations
 
@@ -10,15 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import Body, Count, Name, RequestFields, SamplingFields, Stops
-from kvtier.actors.tokenizer.chat.request import (
-    Breakpoints,
-    Chat,
-    Choice,
-    Message,
-    function_tool,
-    message,
-    past_call,
-)
+from kvtier.actors.tokenizer.chat import request
+from kvtier.actors.tokenizer.chat.request import Breakpoints, Chat, Message, ToolChoice, message
 from kvtier.actors.tokenizer.http.openai_bodies import AnswerSchema
 from kvtier.actors.tokenizer.refusal import Refusal
 
@@ -41,25 +34,25 @@ class _Output(_Effort):
     format: AnswerSchema = None
 
 
-class _Turn(Body):
+class _InputMessage(Body):
     role: Literal["user", "assistant", "system"]
     content: Blocks
     output_config: _Effort = Field(default_factory=_Effort)
 
 
-def _choice(given: object) -> Choice:
+def _tool_choice(given: object) -> ToolChoice:
     is_single = isinstance(given, dict) and bool(given.get("disable_parallel_tool_use"))
     match given:
         case {"type": "auto" | "none" as mode}:
-            return Choice(mode, None, is_single)
+            return ToolChoice(mode, None, is_single)
         case {"type": "any"}:
-            return Choice("required", None, is_single)
+            return ToolChoice("required", None, is_single)
         case {"type": "tool", "name": str(name)}:
-            return Choice("required", [name], is_single=True)
+            return ToolChoice("required", [name], is_single=True)
     raise ValueError("the type must be 'auto', 'none', 'any', or 'tool' with a name")
 
 
-def _thinks(given: object) -> bool:
+def _enables_thinking(given: object) -> bool:
     match given:
         case {"type": "enabled" | "adaptive" | "disabled" as kind}:
             return bool(kind != "disabled")
@@ -67,14 +60,16 @@ def _thinks(given: object) -> bool:
 
 
 class CountBody(RequestFields, SamplingFields):
+    """The body of `/v1/messages/count_tokens`, which needs no `max_tokens`."""
+
     neutral: ClassVar[dict[str, Any]] = {"mcp_servers": []}
 
     model: Name = ""
-    messages: list[_Turn] = Field(min_length=1, fail_fast=True)
+    messages: list[_InputMessage] = Field(min_length=1, fail_fast=True)
     system: Blocks = Field(default_factory=list)
     tools: list[dict[str, Any]] = Field(default=[], fail_fast=True)
-    tool_choice: Annotated[Any, AfterValidator(_choice)] = Choice()
-    thinking: Annotated[bool | None, BeforeValidator(_thinks)] = None
+    tool_choice: Annotated[Any, AfterValidator(_tool_choice)] = ToolChoice()
+    thinking: Annotated[bool | None, BeforeValidator(_enables_thinking)] = None
     output_config: _Output = Field(default_factory=_Output)
     output_format: AnswerSchema = None
     cache_control: dict[str, Any] | None = None
@@ -87,19 +82,19 @@ class CountBody(RequestFields, SamplingFields):
     context_management: dict[str, Any] | None = None
 
     @model_validator(mode="after")
-    def _in_our_names(self) -> Self:
+    def _apply_aliases(self) -> Self:
         self.stop = self.stop_sequences or self.stop
         self.follow_schema(self.output_config.format or self.output_format)
         return self
 
     def chat(self) -> Chat:
-        signed = _Reader(self, breakpoints := Breakpoints()).chat()
+        marked = _ChatBuilder(self, breakpoints := Breakpoints()).chat()
         if not breakpoints.ttls_s:
-            return signed
+            return marked
         if len(breakpoints.ttls_s) > limits.BREAKPOINTS:
             raise Refusal(f"at most {limits.BREAKPOINTS} blocks may have cache_control")
-        chat = _Reader(self, None).chat()
-        chat.breakpoints, breakpoints.twin = breakpoints, signed
+        chat = _ChatBuilder(self, None).chat()
+        chat.breakpoints, breakpoints.marked = breakpoints, marked
         return chat
 
 
@@ -107,16 +102,19 @@ class MessagesBody(CountBody):
     max_tokens: Count
 
 
-class _Reader:
-    """With `breakpoints`, it writes a sign for each `cache_control` before the next text."""
+class _ChatBuilder:
+    """Converts a body to a `Chat`.
+
+    With `breakpoints`, each `cache_control` puts a marker before the next text.
+    """
 
     def __init__(self, body: CountBody, breakpoints: Breakpoints | None) -> None:
         self._body, self._breakpoints = body, breakpoints
         self._messages: list[Message] = []
         self._places: list[str] = []
-        self._names: dict[str, str] = {}
+        self._call_names: dict[str, str] = {}
         self._tools: dict[str, dict[str, Any]] = {}
-        self._signs = self._place = ""
+        self._markers = self._place = ""
 
     def chat(self) -> Chat:
         body = self._body
@@ -127,11 +125,11 @@ class _Reader:
         if tools and not shown:
             raise Refusal("tools: at least one must be without defer_loading")
         if system := [block for block in body.system if not str(block.get("text")).startswith(_BILLING)]:
-            self._turn("system", "system", system)
+            self._add_turn("system", "system", system)
         for at, turn in enumerate(body.messages):
-            self._turn(f"messages[{at}]", turn.role, turn.content)
+            self._add_turn(f"messages[{at}]", turn.role, turn.content)
         self._place = "the body"
-        self._sign({"cache_control": body.cache_control})
+        self._marker({"cache_control": body.cache_control})
         options: dict[str, Any] = {} if body.thinking is None else {"enable_thinking": body.thinking}
         for each in (body.output_config, *(turn.output_config for turn in body.messages)):
             options |= {"reasoning_effort": each.effort} if each.effort else {}
@@ -145,14 +143,14 @@ class _Reader:
         self._place = f"tools[{at}]"
         match tool:
             case {"type": str(kind)} if kind != "custom":
-                raise Refusal(f"{self._place}: tools of the type {kind!r:.40} are not supported")
+                raise self._refusal(f"tools of the type {kind!r:.40} are not supported")
             case {"name": str(name), "input_schema": dict(schema)}:
-                description = f"{tool.get('description') or ''}{self._sign(tool)}"
-                return function_tool(name, description, schema, tool.get("strict"))
-        raise Refusal(f"{self._place}: a tool must have a name and an input_schema")
+                description = f"{tool.get('description') or ''}{self._marker(tool)}"
+                return request.function_tool(name, description, schema, tool.get("strict"))
+        raise self._refusal("a tool must have a name and an input_schema")
 
-    def _turn(self, place: str, role: str, blocks: list[dict[str, Any]]) -> None:
-        """Each result of a tool is a message of its own."""
+    def _add_turn(self, place: str, role: str, blocks: list[dict[str, Any]]) -> None:
+        """Add the messages for one turn's blocks. Each tool result becomes a message of its own."""
         self._place, known = place, len(self._messages)
         parts: list[dict[str, str]] = []
         thoughts, calls = [], []
@@ -162,22 +160,15 @@ class _Reader:
                     thoughts.append(thought)
                 case {"type": "redacted_thinking"}, "assistant":
                     pass
-                case {
-                    "type": "tool_use",
-                    "id": str(call),
-                    "name": str(name),
-                    "input": dict(given),
-                }, "assistant":
-                    self._names[call] = name
-                    calls.append(past_call(call, name, given))
+                case {"type": "tool_use", "id": str(call), "name": str(name), "input": dict()}, "assistant":
+                    self._call_names[call] = name
+                    calls.append(request.past_call(call, name, block["input"]))
                 case {"type": "tool_result", "tool_use_id": str(call)}, "user":
-                    result = self._result(block.get("content") or "")
-                    self._messages.append(
-                        message("tool", result, tool_call_id=call, name=self._names.get(call))
-                    )
+                    result, tool = self._result(block.get("content") or ""), self._call_names.get(call)
+                    self._messages.append(message("tool", result, tool_call_id=call, name=tool))
                 case _:
                     parts += self._parts(block)
-            self._signs += self._sign(block)
+            self._markers += self._marker(block)
         if parts or (len(self._messages) == known and (role != "system" or not known)):
             self._messages.append(message(role, parts, "\n".join(thoughts), tool_calls=calls))
         self._places += [place] * (len(self._messages) - known)
@@ -186,38 +177,38 @@ class _Reader:
         parts = []
         for block in content if isinstance(content, list) else [{"type": "text", "text": content}]:
             parts += self._parts(block)
-            self._signs += self._sign(block)
+            self._markers += self._marker(block)
         return parts
 
     def _parts(self, block: object) -> list[dict[str, str]]:
-        signs, self._signs = self._signs, ""
+        markers, self._markers = self._markers, ""
         match block:
             case {"type": "text", "text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
-                return [{"type": "text", "text": signs + text}]
+                return [{"type": "text", "text": markers + text}]
             case {"type": "tool_reference", "tool_name": str(name)}:
                 if name not in self._tools:
-                    raise Refusal(
-                        f"{self._place}: a tool_reference names {name!r:.100}, which is not in tools"
-                    )
-                return [{"type": "text", "text": signs + json.dumps(self._tools[name], ensure_ascii=False)}]
+                    raise self._refusal(f"a tool_reference names {name!r:.100}, which is not in tools")
+                return [{"type": "text", "text": markers + json.dumps(self._tools[name], ensure_ascii=False)}]
             case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
                 source = f"data:image;base64,{data}"
             case {"type": "image", "source": {"type": "url", "url": str(source)}}:
                 pass
             case {"type": "text" | "image" | "thinking" | "tool_use" | "tool_result" as kind}:
-                raise Refusal(f"{self._place}: a {kind} block lacks a field, or is in another role's message")
+                raise self._refusal(f"a {kind} block lacks a field, or is in another role's message")
             case {"type": str(kind)}:
-                raise Refusal(f"{self._place}: blocks of the type {kind!r:.40} are not supported")
+                raise self._refusal(f"blocks of the type {kind!r:.40} are not supported")
             case _:
-                raise Refusal(f"{self._place}: a block must have a type")
-        return [{"type": "text", "text": signs}] * bool(signs) + [{"type": "image", "image": source}]
+                raise self._refusal("a block must have a type")
+        return [{"type": "text", "text": markers}] * bool(markers) + [{"type": "image", "image": source}]
 
-    def _sign(self, block: dict[str, Any]) -> str:
+    def _marker(self, block: dict[str, Any]) -> str:
+        """Add a breakpoint for the block's `cache_control` and return its marker, or "" if there is none."""
         if (control := block.get("cache_control")) is None or not self._breakpoints:
             return ""
         is_valid = isinstance(control, dict) and control.get("type") == "ephemeral"
         if not is_valid or not (ttl_s := _TTLS_S.get(str(control.get("ttl") or "5m"))):
-            raise Refusal(
-                f"{self._place}: cache_control must have the type 'ephemeral', and a ttl of 5m or 1h"
-            )
-        return self._breakpoints.sign(ttl_s)
+            raise self._refusal("cache_control must have the type 'ephemeral', and a ttl of 5m or 1h")
+        return self._breakpoints.add(ttl_s)
+
+    def _refusal(self, problem: str) -> Refusal:
+        return Refusal(f"{self._place}: {problem}")

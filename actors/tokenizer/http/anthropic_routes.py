@@ -1,4 +1,4 @@
-"""Anthropic's routes."""
+"""Anthropic's `/v1/messages` and its token count."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from pydantic_core import from_json
 
 from kvtier.actors.tokenizer import chatting
 from kvtier.actors.tokenizer.bodies import parse
-from kvtier.actors.tokenizer.chat.reply import Part
-from kvtier.actors.tokenizer.generation import Ask, Batch, Generation
+from kvtier.actors.tokenizer.chat.reply import ReplyPart
+from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
 from kvtier.actors.tokenizer.http.anthropic_bodies import CountBody, MessagesBody
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Dialect, Events, Json
@@ -50,40 +50,45 @@ def _read(service: Service, kind: type[B], incoming: Incoming) -> B:
 
 async def count_tokens(service: Service, incoming: Incoming) -> Json:
     body = _read(service, CountBody, incoming)
-    return {"input_tokens": len(await chatting.counted(service, body.chat(), body, len(incoming.body)))}
+    return {"input_tokens": len(await chatting.tokenize(service, body.chat(), body, len(incoming.body)))}
 
 
 async def messages(service: Service, incoming: Incoming) -> Answer:
     body = _read(service, MessagesBody, incoming)
     # Agents ask for more tokens than most contexts have, so `max_tokens` is cut to fit.
-    ask = Ask(body, body, body.rid or f"msg_{uuid.uuid4().hex}", incoming.arrived_s, None, body.max_tokens)
+    ask = GenerationParams(
+        body, body, body.rid or f"msg_{uuid.uuid4().hex}", incoming.arrived_s, None, body.max_tokens
+    )
     batch = await chatting.generate(service, body.chat(), ask, len(incoming.body))
-    # Claude Code drops the thinking of any other model than it asked for, and a resumed session would miss.
+    # Echo the request's `model`: Claude Code drops another model's thinking, so a resumed session would miss.
     return (_events if body.stream else _whole)(body.model or body.lora_path or service.model_name, batch)
 
 
 async def _whole(model: str, batch: Batch) -> Json:
     [generation] = await batch.finished()
     content = [_block(part, part.text) for part in chatting.reply_of(generation).parts]
-    return _head(model, generation) | {"content": content} | _end(generation)
+    return _message(model, batch) | {"content": content} | _stop_fields(generation)
 
 
 async def _events(model: str, batch: Batch) -> Events:
-    """The first waits for the first token, since only then is the usage known."""
+    """Yield a stream's events.
+
+    `message_start` waits for the first token, since only then is the usage known.
+    """
     [generation] = batch.generations
-    async with aclosing(chatting.steps(batch)) as steps:
-        async for step, index, part, text in steps:
-            if step == "open" and not index:
-                yield {"type": "message_start", "message": _head(model, generation)}
-            if step == "open":
+    async with aclosing(chatting.part_events(batch)) as events:
+        async for kind, index, part, text in events:
+            if kind == "open" and not index:
+                yield {"type": "message_start", "message": _message(model, batch)}
+            if kind == "open":
                 yield {"type": "content_block_start", "index": index, "content_block": _block(part, "")}
-            elif step == "grow":
+            elif kind == "grow":
                 yield _delta(index, *_DELTAS[part.kind], text)
             else:
                 if part.kind == "reasoning":
                     yield _delta(index, "signature_delta", "signature", _SIGNATURE)
                 yield {"type": "content_block_stop", "index": index}
-    yield {"type": "message_delta", "delta": _end(generation), "usage": _usage(generation)}
+    yield {"type": "message_delta", "delta": _stop_fields(generation), "usage": _usage(generation)}
     yield {"type": "message_stop"}
 
 
@@ -91,7 +96,8 @@ def _delta(index: int, kind: str, name: str, text: str) -> Json:
     return {"type": "content_block_delta", "index": index, "delta": {"type": kind, name: text}}
 
 
-def _head(model: str, generation: Generation) -> Json:
+def _message(model: str, batch: Batch) -> Json:
+    [generation] = batch.generations
     return {
         "id": generation.ask.rid,
         "type": "message",
@@ -101,26 +107,22 @@ def _head(model: str, generation: Generation) -> Json:
         "stop_reason": None,
         "stop_sequence": None,
         "usage": _usage(generation),
-    } | ({"truncated": True} if generation.truncated else {})
+    } | batch.truncated_field
 
 
-def _block(part: Part, text: str) -> Json:
+def _block(part: ReplyPart, text: str) -> Json:
     if part.kind == "text":
         return {"type": "text", "text": text}
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
-    given = None
-    with suppress(ValueError):  # of a call that was cut off, as much as a client makes of its stream
-        given = from_json(text, allow_inf_nan=False, allow_partial=True)
-    return {
-        "type": "tool_use",
-        "id": part.id,
-        "name": part.name,
-        "input": given if isinstance(given, dict) else {},
-    }
+    block: Json = {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
+    with suppress(ValueError):  # A call that was cut off keeps as much as a client could parse of its stream.
+        if isinstance(given := from_json(text, allow_inf_nan=False, allow_partial=True), dict):
+            block["input"] = given
+    return block
 
 
-def _end(generation: Generation) -> Json:
+def _stop_fields(generation: Generation) -> Json:
     finish = generation.finish_reason or {}
     if isinstance(finish.get("matched"), str):
         return {"stop_reason": "stop_sequence", "stop_sequence": finish["matched"]}
@@ -129,7 +131,7 @@ def _end(generation: Generation) -> Json:
 
 
 def _usage(generation: Generation) -> Json:
-    """The three kinds of input add up to the prompt."""
+    """Return the usage. Uncached, read and newly cached input tokens add up to the prompt."""
     reuse, created = generation.reuse_fields, generation.newly_cached_tokens
     read = reuse.pop("cached_tokens")
     return {

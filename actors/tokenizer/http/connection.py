@@ -1,4 +1,4 @@
-"""One HTTP connection. It stands before uvicorn's protocol, and passes on one plain request at a time.
+"""The protocol of one HTTP connection, which passes one plain request at a time on to uvicorn's.
 
 uvicorn bounds neither the size of a head nor its time, drops the body of a request that offers an upgrade,
 and tells only the last of several pipelined requests that its client has gone.
@@ -20,7 +20,7 @@ from kvtier.actors.tokenizer.refusal import Refusal
 
 
 def in_turn(app: ASGIApp) -> ASGIApp:
-    """`app`, which tells each `Connection` when it may pass on its next request."""
+    """Wrap `app`, so that the end of each reply lets its `HttpConnection` pass on the next request."""
 
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -31,22 +31,27 @@ def in_turn(app: ASGIApp) -> ASGIApp:
     return answer
 
 
-class Connection(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
+    """Parses a connection's bytes, enforces the limits on heads, and queues pipelined requests."""
+
     def __init__(self, app_state: dict[str, Any], **arguments: Any) -> None:
         state = app_state | {"next_request": self._next_request}
         self._http = HttpToolsProtocol(app_state=state, **arguments)
         self._parser = httptools.HttpRequestParser(self)
         self._head_deadline: asyncio.TimerHandle | None = None
-        """Runs whenever no request is being answered, however many bytes arrive."""
+        """Closes an idle connection.
+
+        It runs while no request is being answered, however many bytes arrive.
+        """
         self._head_bytes = 0
-        """Of the reads that held neither the end of a head nor any of a body."""
+        """The bytes read since the last end of a head or piece of a body."""
         self._plain_head = b""
         """The head of a request that offered an upgrade, without the offer, until it is parsed again."""
         self._is_in_body = False
         self._pipelined: deque[bytearray] = deque()
         self._pipelined_bytes = 0
-        self._last_words = ""
-        """An error that waits for the replies before it. Nothing more is read."""
+        self._pending_error = ""
+        """An error to send after the replies before it. Once it is set, nothing more is read."""
 
     # What the transport calls
 
@@ -67,7 +72,7 @@ class Connection(asyncio.Protocol):
         self._http.resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        if self._last_words:
+        if self._pending_error:
             return
         self._head_bytes += len(data)
         try:
@@ -80,7 +85,10 @@ class Connection(asyncio.Protocol):
             self._refuse(f"pipelined requests exceed the limit of {limits.PIPELINED_BYTES} bytes")
 
     def _parse(self, data: bytes) -> None:
-        """Java's client and `curl --http2` offer an upgrade, at which the parser skips the body."""
+        """Feed the parser, and ignore offers of an upgrade, which Java's client and `curl --http2` make.
+
+        The parser skips the body of such a request, so a new parser is given the head without the offer.
+        """
         while data:
             try:
                 return self._parser.feed_data(data)
@@ -143,7 +151,7 @@ class Connection(asyncio.Protocol):
             request = self._pipelined.popleft()
             self._pipelined_bytes -= len(request)
             self._http.data_received(bytes(request))
-        elif self._last_words:
+        elif self._pending_error:
             self._close()
         else:
             self._head_deadline = asyncio.get_running_loop().call_later(
@@ -156,14 +164,14 @@ class Connection(asyncio.Protocol):
             self._head_deadline = None
 
     def _refuse(self, message: str) -> None:
-        self._last_words = message
+        self._pending_error = message
         if self._is_in_body and self._pipelined:
             self._pipelined.pop()
         elif self._is_in_body or self._head_deadline:
             self._close()
 
     def _close(self) -> None:
-        body = json.dumps(Refusal(self._last_words).body()).encode()
+        body = json.dumps(Refusal(self._pending_error).body()).encode()
         self._transport.write(
             b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
             b"content-length: %d\r\n\r\n%b" % (len(body), body)

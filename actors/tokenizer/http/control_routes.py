@@ -1,4 +1,4 @@
-"""The routes that look into a server or change it."""
+"""The routes that inspect a server or change it."""
 
 from __future__ import annotations
 
@@ -13,15 +13,8 @@ from typing import Any, ClassVar
 from pydantic_core import to_json
 
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.tokenizer.bodies import (
-    Body,
-    Name,
-    RequestFields,
-    Rid,
-    SamplingFields,
-    validate,
-)
-from kvtier.actors.tokenizer.generation import Ask, Batch
+from kvtier.actors.tokenizer.bodies import Body, Name, RequestFields, Rid, SamplingFields, validate
+from kvtier.actors.tokenizer.generation import Batch, GenerationParams
 from kvtier.actors.tokenizer.http.access import denial, is_confined, refuse_if_confined
 from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
@@ -73,7 +66,7 @@ class _Unload(Body):
 class _Load(_Unload):
     lora_path: Rid
     pinned: bool = False
-    """SGLang evicts adapters that are not. Here all stay."""
+    """SGLang evicts adapters that are not pinned. Here every adapter stays, so this changes nothing."""
 
 
 class _Attach(Body):
@@ -83,8 +76,8 @@ class _Attach(Body):
     hicache_write_policy: str | None = None
 
 
-async def destroy(service: Service, incoming: Incoming, what: str, operation: ops.Operation) -> Any:
-    """A call that can cost pages or requests. It is logged first, as its caller may not stay."""
+async def logged_call(service: Service, incoming: Incoming, what: str, operation: ops.Operation) -> Any:
+    """Make a call that can drop pages or abort requests. It is logged first, since its client may hang up."""
     scope = incoming.scope
     caller = f"{scope['method']} {scope['path']} from {(scope['client'] or '?')[0]}"
     log.warning("%s: %s", caller, what)
@@ -97,7 +90,7 @@ async def destroy(service: Service, incoming: Incoming, what: str, operation: op
 
 
 def without_secrets(value: Any) -> Any:
-    """JSON whose URLs have lost their user, password and query."""
+    """Return a JSON value with the user, password and query removed from each of its URLs."""
     if isinstance(value, dict):
         return {name: without_secrets(item) for name, item in value.items()}
     return _URL_SECRETS.sub("", value) if isinstance(value, str) and "://" in value else value
@@ -112,7 +105,7 @@ async def health_generate(service: Service, incoming: Incoming) -> Json:
     batch = Batch(service, 1)
     # The empty rid keeps the probe out of the metrics and the trace.
     fields, sampling = RequestFields(store=False), SamplingFields(temperature=0)
-    batch.add(array("i", [0]), Ask(fields, sampling, "", incoming.arrived_s, 1, 1))
+    batch.add(array("i", [0]), GenerationParams(fields, sampling, "", incoming.arrived_s, 1, 1))
     try:
         await asyncio.wait_for(batch.finished(), _PROBE_DEADLINE_S)
     except TimeoutError:
@@ -174,18 +167,18 @@ async def abort(service: Service, incoming: Incoming) -> Json:
         return {"aborted": await service.scheduler.call(call)}
     if refusal:
         raise refusal
-    return {"aborted": await destroy(service, incoming, "aborting all requests", AbortRequests(rid=None))}
+    return {"aborted": await logged_call(service, incoming, "aborting all requests", AbortRequests(rid=None))}
 
 
 async def flush(service: Service, incoming: Incoming) -> Json:
     incoming.read(_Flush, ignored_parameter="timeout")
-    await destroy(service, incoming, "emptying the device and the host", ops.Flush())
+    await logged_call(service, incoming, "emptying the device and the host", ops.Flush())
     return {"success": True}
 
 
 async def clear_storage(service: Service, incoming: Incoming) -> Json:
     incoming.read(Body)
-    await destroy(service, incoming, "removing this model's records, of every salt", ops.ClearStorage())
+    await logged_call(service, incoming, "removing this model's records, of every salt", ops.ClearStorage())
     return {"success": True}
 
 
@@ -198,7 +191,7 @@ async def drain(service: Service, incoming: Incoming) -> Json:
 async def update_weights(service: Service, incoming: Incoming) -> Json:
     path = incoming.read(_Weights).model_path
     what = f"loading the weights {without_secrets(path)!r}"
-    await destroy(service, incoming, what, UpdateWeights(model_path=path))
+    await logged_call(service, incoming, what, UpdateWeights(model_path=path))
     return {"success": True}
 
 
@@ -207,13 +200,13 @@ async def load_adapter(service: Service, incoming: Incoming) -> Json:
     if body.lora_name == service.model_name:
         raise Refusal("lora_name is the name of the base model")
     what = f"loading the adapter {body.lora_name!r} from {without_secrets(body.lora_path)!r}"
-    await destroy(service, incoming, what, LoadAdapter(name=body.lora_name, path=body.lora_path))
+    await logged_call(service, incoming, what, LoadAdapter(name=body.lora_name, path=body.lora_path))
     return _adapters(service)
 
 
 async def unload_adapter(service: Service, incoming: Incoming) -> Json:
     name = incoming.read(_Unload).lora_name
-    await destroy(service, incoming, f"unloading the adapter {name!r}", UnloadAdapter(name=name))
+    await logged_call(service, incoming, f"unloading the adapter {name!r}", UnloadAdapter(name=name))
     return _adapters(service)
 
 
@@ -245,7 +238,7 @@ async def _storage(service: Service) -> Json:
 
 
 async def change_storage(service: Service, incoming: Incoming) -> Json:
-    """Only what is given is sent on. The cache has the rest, secrets included, and keeps it."""
+    """Send on only the settings that the request gives. The cache keeps the rest, secrets included."""
     given = incoming.read(_Attach).model_dump(exclude_none=True)
     options: Json = {}
     text = given.pop("hicache_storage_backend_extra_config_json")
@@ -257,22 +250,18 @@ async def change_storage(service: Service, incoming: Incoming) -> Json:
         options = read_options(given["hicache_storage_backend"], text, service.settings)
     values = {name: value for name, value in options.items() if value is not None}
     validate(StorageConfig, given | {"hicache_storage_backend_extra_config": values})
-    changes = [
-        *(f"{name} to {value}" for name, value in given.items()),
-        *(f"the option {o}" for o in options),
-    ]
+    changes = [f"{name} to {value}" for name, value in given.items()] + [f"the option {o}" for o in options]
     if not changes:
         raise Refusal("give a backend, its options or a policy")
     what = f"setting {', '.join(changes)}"
-    await destroy(service, incoming, what, ops.SetStorage(settings=given, option_changes=options))
+    await logged_call(service, incoming, what, ops.SetStorage(settings=given, option_changes=options))
     return {"success": True} | await _storage(service)
 
 
 async def detach_storage(service: Service, incoming: Incoming) -> Json:
     incoming.read(Body)
-    await destroy(
-        service, incoming, "detaching the store", ops.SetStorage(settings={"hicache_storage_backend": "none"})
-    )
+    detach = ops.SetStorage(settings={"hicache_storage_backend": "none"})
+    await logged_call(service, incoming, "detaching the store", detach)
     return {"success": True} | await _storage(service)
 
 

@@ -1,4 +1,4 @@
-"""SGLang's `/encode` and OpenAI's `/v1/embeddings`: the last token's hidden state, of length 1."""
+"""SGLang's `/encode` and OpenAI's `/v1/embeddings`, which return the last token's normalized hidden state."""
 
 from __future__ import annotations
 
@@ -14,42 +14,42 @@ from pydantic import Field
 
 from kvtier.actors.model.batch import Picture
 from kvtier.actors.tokenizer.bodies import Images, Prompted, RequestFields, SamplingFields, parse, read_object
-from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, reuse_fields
+from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.generate_route import batch_of
 from kvtier.actors.tokenizer.http.openai_bodies import Prompts
-from kvtier.actors.tokenizer.http.openai_routes import openai_words, usage
+from kvtier.actors.tokenizer.http.openai_routes import usage
 from kvtier.actors.tokenizer.http.replies import Json, encoded
 from kvtier.actors.tokenizer.pictures import pictured
-from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.refusal import Refusal, openai_words
 from kvtier.actors.tokenizer.service import Service
 
 
-class _Fields(RequestFields):
+class _EmbeddingFields(RequestFields):
     neutral: ClassVar[dict[str, Any]] = {"log_metrics": True, "background": False}
 
     stream: Literal[False] = False
     dimensions: int | None = Field(default=None, ge=1)
 
 
-class _Item(Prompted, _Fields):
+class _EncodeItem(Prompted, _EmbeddingFields):
     image_data: Images = Field(default_factory=list)
 
 
-class _Embeddings(_Fields):
+class _EmbeddingsBody(_EmbeddingFields):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     model: str = ""
     user: str = ""
 
 
-def _ask(fields: _Fields, arrived_s: float, pictures: Sequence[Picture] = ()) -> Ask:
-    rid = fields.rid or uuid.uuid4().hex
-    return Ask(fields, SamplingFields(temperature=0), rid, arrived_s, 0, 0, embeds=True, pictures=pictures)
+def _ask(fields: _EmbeddingFields, arrived_s: float, pictures: Sequence[Picture] = ()) -> GenerationParams:
+    rid, greedy = fields.rid or uuid.uuid4().hex, SamplingFields(temperature=0)
+    return GenerationParams(fields, greedy, rid, arrived_s, 0, 0, embeds=True, pictures=pictures)
 
 
 def _vector(generation: Generation, dimensions: int | None) -> array[float]:
-    """With `dimensions`, its first so many, scaled to length 1 again."""
+    """Return the embedding. With `dimensions`, it is cut to that many and normalized again."""
     vector = array("f", generation.embedding)
     if not vector:
         raise Refusal("the request was aborted")
@@ -72,24 +72,22 @@ async def encode(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=True)
     dimensions, arrived_s = [], incoming.arrived_s
 
-    async def add(service: Service, batch: Batch, item: _Item) -> None:
+    async def add(service: Service, batch: Batch, item: _EncodeItem) -> None:
         prompt, pictures = await pictured(service, item.prompt, item, item.image_data)
         batch.add(prompt, _ask(item, arrived_s, pictures))
         dimensions.append(item.dimensions)
 
     def replies(vectors: list[array[float]]) -> Iterator[Json]:
         for generation, vector in zip(batch.generations, vectors, strict=True):
-            about = {"id": generation.ask.rid, "truncated": generation.truncated}
-            about |= reuse_fields(generation.prompt_tokens, generation.reuse)
-            yield {"embedding": vector.tolist(), "meta_info": about}
+            yield {"embedding": vector.tolist(), "meta_info": generation.meta_info}
 
-    batch, is_batched = await batch_of(service, read_object(incoming.body), _Item, add)
+    batch, is_batched = await batch_of(service, read_object(incoming.body), _EncodeItem, add)
     return _reply(batch, dimensions, replies if is_batched else lambda vectors: next(replies(vectors)))
 
 
 async def embeddings(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=True)
-    body = parse(_Embeddings, incoming.body)
+    body = parse(_EmbeddingsBody, incoming.body)
     service.choose_adapter(body, body.model)
     batch, name = Batch(service, len(body.input)), body.lora_path or service.model_name
     for prompt in body.input:
@@ -100,8 +98,12 @@ async def embeddings(service: Service, incoming: Incoming) -> Answer:
     def reply(vectors: list[array[float]]) -> Json:
         spelled = (base64.b64encode(vector).decode() if in_base64 else vector.tolist() for vector in vectors)
         data = ({"object": "embedding", "index": at, "embedding": each} for at, each in enumerate(spelled))
-        cut = {"truncated": True} if any(each.truncated for each in batch.generations) else {}
-        return {"object": "list", "data": data, "model": name, "usage": usage(batch, 1), **cut}
+        return {
+            "object": "list",
+            "data": data,
+            "model": name,
+            "usage": usage(batch, 1),
+        } | batch.truncated_field
 
     return _reply(batch, [body.dimensions] * len(body.input), reply)
 

@@ -1,4 +1,4 @@
-"""`/generate`, with SGLang's fields."""
+"""SGLang's `/generate`."""
 
 from __future__ import annotations
 
@@ -12,19 +12,9 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from kvtier.actors.model.batch import Scored
-from kvtier.actors.tokenizer.bodies import (
-    Count,
-    Images,
-    ListedTokenIds,
-    Model,
-    Prompted,
-    RequestFields,
-    SamplingFields,
-    TopLogprobs,
-    read_object,
-    validate,
-)
-from kvtier.actors.tokenizer.generation import Ask, Batch, Generation, reuse_fields
+from kvtier.actors.tokenizer import bodies
+from kvtier.actors.tokenizer.bodies import Model, Prompted, RequestFields, SamplingFields, validate
+from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
 from kvtier.actors.tokenizer.pictures import pictured
@@ -38,45 +28,42 @@ _DEFAULT_NEW_TOKENS = 128
 class _SamplingParams(SamplingFields):
     neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {"n": 1, "stream_interval": 1}
 
-    max_new_tokens: Count | None = None
+    max_new_tokens: bodies.Count | None = None
 
 
-class _Item(Prompted, RequestFields):
-    """One prompt of a body."""
+class _GenerateItem(Prompted, RequestFields):
+    """The fields of one prompt. In a batch, each field has one value for all prompts, or a list."""
 
     neutral: ClassVar[dict[str, Any]] = {
-        "background": False,
         "log_metrics": True,
-        "no_logs": False,
-        "require_reasoning": False,
-        "return_bytes": False,
-        "return_entropy": False,
-        "return_hidden_states": False,
-        "return_routed_experts": False,
+        **dict.fromkeys(["background", "no_logs", "require_reasoning", "return_bytes"], False),
+        **dict.fromkeys(["return_entropy", "return_hidden_states", "return_routed_experts"], False),
     }
 
     sampling_params: _SamplingParams = Field(default_factory=_SamplingParams)
     return_logprob: bool = False
     return_text_in_logprobs: bool = False
     logprob_start_len: int = Field(default=-1, ge=-1)
-    top_logprobs_num: TopLogprobs = 0
-    token_ids_logprob: ListedTokenIds = Field(default_factory=list)
-    image_data: Images = Field(default_factory=list)
+    top_logprobs_num: bodies.TopLogprobs = 0
+    token_ids_logprob: bodies.ListedTokenIds = Field(default_factory=list)
+    image_data: bodies.Images = Field(default_factory=list)
     session_params: SessionParams | None = None
 
 
 async def generate(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=False)
-    batch, is_batched = await batch_of(
-        service, fields := read_object(incoming.body), _Item, partial(_add, incoming.arrived_s)
-    )
+    fields = bodies.read_object(incoming.body)
+    batch, is_batched = await batch_of(service, fields, _GenerateItem, partial(_add, incoming.arrived_s))
     return (_events if fields.get("stream") else _whole)(service, batch, is_batched)
 
 
 async def batch_of(
     service: Service, fields: Json, kind: type[Model], add: Callable[[Service, Batch, Model], Awaitable[None]]
 ) -> tuple[Batch, bool]:
-    """A body's one prompt or its several, each `add`ed as a `kind`, and whether they came as a list."""
+    """Validate each of a body's prompts as a `kind` and `add` it.
+
+    Return the batch, and whether it was a list.
+    """
     size = next((len(fields[name]) for name in ("text", "input_ids") if _is_batched(fields, name)), None)
     batch = Batch(service, 1 if size is None else size)
     if size is None:
@@ -94,9 +81,8 @@ def _is_batched(fields: Json, name: str) -> bool:
     value = fields.get(name)
     if not isinstance(value, list) or name == "stream":
         return False
-    return name not in ("input_ids", "token_ids_logprob") or (
-        bool(value) and isinstance(value[0], list | None)
-    )
+    is_nested = bool(value) and isinstance(value[0], list | None)
+    return is_nested or name not in ("input_ids", "token_ids_logprob")
 
 
 def _item_fields(fields: Json, kind: type[Model], index: int, size: int) -> Json:
@@ -109,7 +95,7 @@ def _item_fields(fields: Json, kind: type[Model], index: int, size: int) -> Json
     return item
 
 
-async def _add(arrived_s: float, service: Service, batch: Batch, item: _Item) -> None:
+async def _add(arrived_s: float, service: Service, batch: Batch, item: _GenerateItem) -> None:
     turn = await Turn.after(service, item, item.session_params) if item.session_params else None
     prompt, pictures = await pictured(
         service, item.prompt, item, item.image_data, add_special_tokens=not (turn and turn.history.tokens)
@@ -121,7 +107,7 @@ async def _add(arrived_s: float, service: Service, batch: Batch, item: _Item) ->
     scores = item.return_logprob
     if scores and item.return_text_in_logprobs:
         service.require_tokenizer()
-    ask = Ask(
+    ask = GenerationParams(
         fields=item,
         sampling=item.sampling_params,
         rid=item.rid or uuid.uuid4().hex,
@@ -148,7 +134,7 @@ async def _whole(service: Service, batch: Batch, is_batched: bool) -> bytes:
 
 
 async def _events(service: Service, batch: Batch, is_batched: bool) -> Events:
-    """As in SGLang, each event holds the whole reply so far."""
+    """Yield a stream's events. As in SGLang, each holds the whole reply so far."""
 
     def event(generation: Generation) -> Json:
         return _reply(service, generation) | ({"index": generation.index} if is_batched else {})
@@ -159,27 +145,22 @@ async def _events(service: Service, batch: Batch, is_batched: bool) -> Events:
 
 
 def _reply(service: Service, generation: Generation) -> Json:
-    meta_info = {
-        "id": generation.ask.rid,
-        "finish_reason": generation.finish_reason,
-        "completion_tokens": len(generation.tokens),
-        **reuse_fields(generation.prompt_tokens, generation.reuse),
-        "truncated": generation.truncated,
-    }
+    ask, meta_info = generation.ask, generation.meta_info
+    meta_info |= {"finish_reason": generation.finish_reason, "completion_tokens": len(generation.tokens)}
     if generation.dp_rank is not None:
         meta_info["dp_rank"] = generation.dp_rank
-    if generation.ask.logprobs:
-        meta_info |= _logprob_fields(
-            service, "input", generation.ask, generation.echoed[:1], generation.inputs
-        )
-        meta_info |= _logprob_fields(service, "output", generation.ask, (), generation.scored)
+    if ask.logprobs:
+        meta_info |= _logprob_fields(service, "input", ask, generation.echoed[:1], generation.inputs)
+        meta_info |= _logprob_fields(service, "output", ask, (), generation.scored)
     text = {"text": generation.text} if service.has_tokenizer else {}
     return {**text, "output_ids": generation.tokens, "meta_info": meta_info}
 
 
 def _logprob_fields(
-    service: Service, side: str, ask: Ask, unscored: Sequence[int], scored: Sequence[Scored]
+    service: Service, side: str, ask: GenerationParams, unscored: Sequence[int], scored: Sequence[Scored]
 ) -> Json:
+    """Return the log-prob fields of the "input" or "output" `side`, whose first tokens may be `unscored`."""
+
     def triple(logprob: float | None, token: int) -> tuple[float | None, int, str | None]:
         return logprob, token, service.speller.spell(token).text if ask.logprob_texts else None
 

@@ -1,4 +1,4 @@
-"""`/metrics` and the live page. Both show the scheduler's report, so all workers show the same."""
+"""`/metrics` and the dashboard. Both show the scheduler's report, so every tokenizer shows the same."""
 
 from __future__ import annotations
 
@@ -61,6 +61,7 @@ async def activity(service: Service, incoming: Incoming) -> Json:
 
 
 async def page(_: Service, __: Incoming) -> Response:
+    """Serve the dashboard, with a content security policy that allows only its own script."""
     html = files("kvtier.actors.tokenizer.http").joinpath("dashboard.html").read_text("utf-8")
     (script,) = re.findall(r"<script>(.*)</script>", html, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from logging import getLogger
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from kvtier.actors.tokenizer import limits
-from kvtier.actors.tokenizer.bodies import (
-    Body,
-    Count,
-    Name,
-    RequestFields,
-    SamplingFields,
-    TokenIds,
-    TopLogprobs,
-)
-from kvtier.actors.tokenizer.chat.request import Chat, Choice, Message, effort_options, message, past_call
+from kvtier.actors.tokenizer import bodies, limits
+from kvtier.actors.tokenizer.bodies import Body, Count, Name, SamplingFields, TokenIds, TopLogprobs
+from kvtier.actors.tokenizer.chat.request import Chat, Message, ToolChoice, effort_options, message, past_call
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.messages import Inherited
 
@@ -32,8 +25,8 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class OpenAIFields(RequestFields, SamplingFields):
-    """Those of `/v1/responses` too."""
+class OpenAIFields(bodies.RequestFields, SamplingFields):
+    """The fields that completions, chat completions and `/v1/responses` share."""
 
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     model: str = ""
@@ -48,8 +41,8 @@ class OpenAIFields(RequestFields, SamplingFields):
     prompt_cache_options: dict[str, Any] | None = None
     metadata: dict[str, Any] | None = None
 
-    def settle(self, service: Service, earlier: Inherited | None = None) -> None:
-        """Decides whether the request's KV may go to storage, and which adapter runs it."""
+    def resolve(self, service: Service, earlier: Inherited | None = None) -> None:
+        """Decide whether the request's KV may go to storage, and which adapter runs it."""
         self.store |= service.settings.ignore_openai_store
         if not self.store:
             _log_once_that_nothing_is_stored()
@@ -68,7 +61,7 @@ def _log_once_that_nothing_is_stored() -> None:
 
 
 def answer_schema(form: object) -> dict[str, Any] | None:
-    """Of a `response_format`, or of the flat ones of `/v1/responses` and `/v1/messages`."""
+    """Return the JSON schema of a `response_format`, or of the flat format of the other two dialects."""
     match form:
         case {"type": "text"}:
             return None
@@ -85,6 +78,8 @@ AnswerSchema = Annotated[dict[str, Any] | None, BeforeValidator(answer_schema)]
 
 
 class OpenAIBody(OpenAIFields):
+    """The fields that completions and chat completions share."""
+
     neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {
         "best_of": 1,
         "suffix": "",
@@ -104,7 +99,7 @@ class OpenAIBody(OpenAIFields):
     response_format: AnswerSchema = None
 
     @model_validator(mode="after")
-    def _one_schema(self) -> Self:
+    def _apply_response_format(self) -> Self:
         self.follow_schema(self.response_format)
         return self
 
@@ -126,19 +121,23 @@ class CompletionBody(OpenAIBody):
 
 
 def _message(given: dict[str, Any]) -> Message:
+    """Validate one of a chat's messages, and convert it to the form that templates take."""
     more = {name: value for name, value in given.items() if value is not None}
     if (role := more.pop("role", None)) not in _ROLES:
         raise ValueError(f"the role must be one of {', '.join(_ROLES)}")
-    content = more.pop("content", "" if role == "assistant" else None)
-    if not isinstance(content, str | list):
-        raise ValueError("the content must be a string or a list of parts")
+    content = read_content(more.pop("content", "" if role == "assistant" else None), _part)
     reasoning = more.pop("reasoning", ""), more.pop("reasoning_content", "")
     if not all(isinstance(each, str) for each in reasoning):
         raise ValueError("reasoning_content must be a string")
     if not isinstance(calls := more.pop("tool_calls", []), list):
         raise ValueError("tool_calls must be a list")
-    parts = content if isinstance(content, str) else [_part(part) for part in content]
-    return message(role, parts, reasoning[1] or reasoning[0], **more, tool_calls=[*map(_past_call, calls)])
+    return message(role, content, reasoning[1] or reasoning[0], **more, tool_calls=[*map(_past_call, calls)])
+
+
+def read_content(content: object, convert: Callable[[object], dict[str, str]]) -> str | list[dict[str, str]]:
+    if not isinstance(content, str | list):
+        raise ValueError("the content must be a string or a list of parts")
+    return content if isinstance(content, str) else [*map(convert, content)]
 
 
 def _part(part: object) -> dict[str, str]:
@@ -174,16 +173,16 @@ def _function(tool: object) -> dict[str, Any]:
     raise ValueError("a tool and a tool call must have a function with a name")
 
 
-def _choice(given: Any) -> Choice:
-    """In the form of either chats or responses."""
+def _tool_choice(given: Any) -> ToolChoice:
+    """Convert a `tool_choice` in the form of either chat completions or `/v1/responses`."""
     match given:
         case "auto" | "none" | "required":
-            return Choice(given)
+            return ToolChoice(given)
         case {"type": "allowed_tools", "allowed_tools": dict(inner)} if "allowed_tools" not in inner:
-            return _choice(inner | {"type": "allowed_tools"})
+            return _tool_choice(inner | {"type": "allowed_tools"})
         case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
-            return Choice(mode, [*map(_chosen_name, tools)])
-    return Choice("required", [_chosen_name(given)], is_single=True)
+            return ToolChoice(mode, [*map(_chosen_name, tools)])
+    return ToolChoice("required", [_chosen_name(given)], is_single=True)
 
 
 def _chosen_name(given: object) -> str:
@@ -193,19 +192,21 @@ def _chosen_name(given: object) -> str:
     raise ValueError("it must be 'auto', 'none', 'required', a function with a name, or allowed_tools")
 
 
-class ToolRules(Body):
-    tool_choice: Annotated[Any, AfterValidator(_choice)] = Choice()
+class ToolFields(Body):
+    """The fields for tools and the template that chat completions and `/v1/responses` share."""
+
+    tool_choice: Annotated[Any, AfterValidator(_tool_choice)] = ToolChoice()
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @property
-    def choice(self) -> Choice:
-        choice: Choice = self.tool_choice
+    def choice(self) -> ToolChoice:
+        choice: ToolChoice = self.tool_choice
         return choice if self.parallel_tool_calls else choice._replace(is_single=True)
 
 
-class ChatFields(ToolRules):
-    """All that shapes a chat's prompt."""
+class ChatFields(ToolFields):
+    """The fields that determine a chat's prompt."""
 
     messages: list[Annotated[dict[str, Any], AfterValidator(_message)]] = Field(
         default=[], min_length=1, fail_fast=True
@@ -217,7 +218,7 @@ class ChatFields(ToolRules):
 
     def chat(self) -> Chat:
         options = effort_options(self.reasoning_effort)
-        # SGLang goes on from the last message only if it is the assistant's.
+        # As in SGLang, the last message is continued only if it is the assistant's.
         if self.continue_final_message and self.messages[-1]["role"] == "assistant":
             options["continue_final_message"] = True
         elif not self.add_generation_prompt:
@@ -232,7 +233,7 @@ class ChatBody(OpenAIBody, ChatFields):
     top_logprobs: TopLogprobs = 0
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_complete(self) -> Self:
         if not self.messages:
             raise ValueError("messages: Field required")
         if self.top_logprobs and not self.logprobs:

@@ -1,35 +1,38 @@
-"""OpenAI's routes. A whole reply is made by the code that makes a stream's chunks, so the two agree."""
+"""OpenAI's completion and model routes.
+
+A whole reply is made by the code that makes a stream's chunks, so the two always agree.
+"""
 
 from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import Sequence
+from contextlib import aclosing
 from itertools import chain
 
 from kvtier.actors.model.batch import Scored
 from kvtier.actors.tokenizer import chatting
 from kvtier.actors.tokenizer.bodies import parse
-from kvtier.actors.tokenizer.generation import Ask, Batch, Generation
+from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.openai_bodies import ChatBody, CompletionBody, OpenAIBody, StreamOptions
 from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
-from kvtier.actors.tokenizer.refusal import Refusal, TooLong
+from kvtier.actors.tokenizer.refusal import Refusal, openai_words
 from kvtier.actors.tokenizer.service import Service
-from kvtier.actors.tokenizer.text.spelling import Place, Spelling, Transcript
+from kvtier.actors.tokenizer.text.spelling import PlacedToken, Spelling, Transcript
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
 
 class _Choice:
-    """A reader of one generation."""
+    """Presents one generation as an entry of `choices`, and remembers how much of it has been sent."""
 
     def __init__(self, generation: Generation, service: Service) -> None:
         self._generation = generation
         self._speller = service.speller
-        self._skips = generation.ask.sampling.skip_special_tokens
-        self._transcript = Transcript(self._speller, self._skips, generation.before)
+        self._skips_special = generation.ask.sampling.skip_special_tokens
+        self._transcript = Transcript(self._speller, self._skips_special, generation.before)
         self._is_first = True
         self._read_chars = self._read_scores = self._read_logprobs = 0
 
@@ -37,8 +40,8 @@ class _Choice:
     def unread_logprobs(self) -> int:
         return self._generation.logprobs - self._read_logprobs
 
-    def news(self) -> Json:
-        """The choice, with what came since the last call. Its longest lists are made as they are encoded."""
+    def delta(self) -> Json:
+        """Return the choice with what came since the last call. Its long lists are generators."""
         generation = self._generation
         text, scored = generation.text[self._read_chars :], generation.scored[self._read_scores :]
         self._read_chars, self._read_scores = len(generation.text), len(generation.scored)
@@ -52,8 +55,8 @@ class _Choice:
     def _content(self, text: str, scored: Sequence[Scored]) -> Json:
         raise NotImplementedError
 
-    def _places(self, scored: Sequence[Scored]) -> list[Place]:
-        """Of the newest tokens."""
+    def _places(self, scored: Sequence[Scored]) -> list[PlacedToken]:
+        """Spell the newest tokens, one for each of `scored`."""
         tokens, finish = self._generation.tokens, self._generation.finish_reason
         newest = tokens[len(tokens) - len(scored) :]
         return self._transcript.read(newest, bool(finish), finish and finish.get("matched"))
@@ -63,32 +66,30 @@ class _TextChoice(_Choice):
     def _content(self, text: str, scored: Sequence[Scored]) -> Json:
         generation = self._generation
         echoed = generation.echoed if self._is_first else ()
-        prompt = self._speller.tokenizer.decode(list(echoed), self._skips)
+        prompt = self._speller.tokenizer.decode(list(echoed), self._skips_special)
         if not generation.ask.logprobs:
             return {"text": prompt + text}
         self._transcript.offset += len(prompt)
-        given, sampled = Transcript(self._speller, self._skips).read(echoed, True), self._places(scored)
+        given, sampled = (
+            Transcript(self._speller, self._skips_special).read(echoed, True),
+            self._places(scored),
+        )
         inputs = generation.inputs if echoed else ()
         gap = [None] if echoed else []  # nothing predicts the first token
+        # A sampled token is always among its own top log-probs. A prompt's token need not be.
+        input_tops, tops = (at.top for at in inputs), ([*at.top, (at.logprob, at.token)] for at in scored)
         logprobs = {
             "tokens": [place.spelling.text for place in given + sampled],
             "token_logprobs": chain(gap, (at.logprob for at in chain(inputs, scored))),
-            "top_logprobs": chain(
-                gap,
-                (self._top(place, at.top) for place, at in zip(given[1:], inputs, strict=False)),
-                (
-                    self._top(place, [*at.top, (at.logprob, at.token)])
-                    for place, at in zip(sampled, scored, strict=True)
-                ),
-            ),
+            "top_logprobs": chain(gap, map(self._top, given[1:], input_tops), map(self._top, sampled, tops)),
             "text_offset": [place.offset for place in given + sampled],
         }
         return {"text": prompt + text, "logprobs": logprobs}
 
-    def _top(self, place: Place, choices: Sequence[tuple[float, int]]) -> dict[str, float]:
+    def _top(self, place: PlacedToken, choices: Sequence[tuple[float, int]]) -> dict[str, float]:
         top: dict[str, float] = {}
         for logprob, token in choices:
-            top.setdefault(self._speller.at(place, token).text, logprob)  # of those alike, the likeliest
+            top.setdefault(self._speller.at(place, token).text, logprob)  # The likeliest of equal texts.
         return top
 
 
@@ -100,7 +101,7 @@ class _ChatChoice(_Choice):
         is_stream, finish_reason = generation.ask.fields.stream, generation.finish_reason
         message: Json = {"role": "assistant", "content": ""} if self._is_first else {"content": ""}
         choice: Json = {"delta" if is_stream else "message": message}
-        for _, part, is_new, more in reply.news():
+        for _, part, is_new, more in reply.deltas():
             if part.kind != "call":
                 name = "content" if part.kind == "text" else "reasoning_content"
                 message[name] = message.get(name, "") + more
@@ -109,25 +110,19 @@ class _ChatChoice(_Choice):
             call: Json = {"function": {"arguments": more}}
             if is_new:
                 call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": more}}
-            message.setdefault("tool_calls", []).append(
-                call | {"index": self._calls - 1} if is_stream else call
-            )
+            call |= {"index": self._calls - 1} if is_stream else {}
+            message.setdefault("tool_calls", []).append(call)
         if "tool_calls" in message:
             message["content"] = message["content"] or None
         if self._calls and finish_reason and finish_reason["type"] == "stop":
             choice["finish_reason"] = "tool_calls"
         if generation.ask.logprobs:
-            content = (
-                _entry(at.logprob, place.spelling)
-                | {
-                    "top_logprobs": [
-                        _entry(logprob, self._speller.at(place, token)) for logprob, token in at.top
-                    ]
-                }
-                for place, at in zip(self._places(scored), scored, strict=True)
-            )
-            choice["logprobs"] = {"content": content}
+            choice["logprobs"] = {"content": map(self._logprobs, self._places(scored), scored)}
         return choice
+
+    def _logprobs(self, place: PlacedToken, scored: Scored) -> Json:
+        top = [_entry(logprob, self._speller.at(place, token)) for logprob, token in scored.top]
+        return _entry(scored.logprob, place.spelling) | {"top_logprobs": top}
 
 
 def _entry(logprob: float, spelling: Spelling) -> Json:
@@ -138,33 +133,31 @@ def _entry(logprob: float, spelling: Spelling) -> Json:
 async def completions(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=False)
     body = parse(CompletionBody, incoming.body)
-    body.settle(service)
-    rid = body.rid or f"cmpl-{uuid.uuid4().hex}"
+    body.resolve(service)
     batch = Batch(service, len(body.prompt) * body.n)
-    for prompt in body.prompt:
-        ask = Ask(
-            fields=body,
-            sampling=body,
-            rid=rid,
-            arrived_s=incoming.arrived_s,
-            max_new_tokens=body.max_tokens,
-            default_new_tokens=_DEFAULT_COMPLETION_TOKENS,
-            echoes_prompt=body.echo,
-            logprobs=body.logprobs is not None,
-            logprob_start=0 if body.echo and body.logprobs is not None else None,
-            top_logprobs=body.logprobs or 0,
-        )
-        with openai_words("prompt"):
+    ask = GenerationParams(
+        fields=body,
+        sampling=body,
+        rid=body.rid or f"cmpl-{uuid.uuid4().hex}",
+        arrived_s=incoming.arrived_s,
+        max_new_tokens=body.max_tokens,
+        default_new_tokens=_DEFAULT_COMPLETION_TOKENS,
+        echoes_prompt=body.echo,
+        logprobs=body.logprobs is not None,
+        logprob_start=0 if body.echo and body.logprobs is not None else None,
+        top_logprobs=body.logprobs or 0,
+    )
+    with openai_words("prompt"):
+        for prompt in body.prompt:
             batch.add(await service.tokens(prompt, body), ask, body.n)
-    choices = [_TextChoice(generation, service) for generation in batch.generations]
-    return _answer(service, body, batch, choices, "text_completion")
+    return _Completion(service, body, batch, _TextChoice, "text_completion").answer()
 
 
 async def chat_completions(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=False)
     body = parse(ChatBody, incoming.body)
-    body.settle(service)
-    ask = Ask(
+    body.resolve(service)
+    ask = GenerationParams(
         fields=body,
         sampling=body,
         rid=body.rid or f"chatcmpl-{uuid.uuid4().hex}",
@@ -176,60 +169,43 @@ async def chat_completions(service: Service, incoming: Incoming) -> Answer:
     )
     with openai_words("messages"):
         batch = await chatting.generate(service, body.chat(), ask, len(incoming.body), body.n)
-    choices = [_ChatChoice(generation, service) for generation in batch.generations]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return _answer(service, body, batch, choices, kind)
+    return _Completion(service, body, batch, _ChatChoice, kind).answer()
 
 
-@contextmanager
-def openai_words(part: str) -> Iterator[None]:
-    try:
-        yield
-    except TooLong as refusal:
-        raise refusal.in_openai_words(part) from None
+class _Completion:
+    """The reply to one request, whole or in chunks. It keeps no reference to the body and its prompt."""
 
+    def __init__(self, service: Service, body: OpenAIBody, batch: Batch, choice: type[_Choice], kind: str):
+        self._batch, self._samples = batch, body.n
+        self._stream = body.stream_options if body.stream else None
+        self._choices = [choice(generation, service) for generation in batch.generations]
+        rid, model = batch.generations[0].ask.rid, body.lora_path or service.model_name
+        self._head: Json = {"id": rid, "object": kind, "created": int(time.time()), "model": model}
+        self._head |= batch.truncated_field
 
-def _answer(
-    service: Service, body: OpenAIBody, batch: Batch, choices: Sequence[_Choice], kind: str
-) -> Answer:
-    head: Json = {
-        "id": batch.generations[0].ask.rid,
-        "object": kind,
-        "created": int(time.time()),
-        "model": body.lora_path or service.model_name,
-    }
-    if any(generation.truncated for generation in batch.generations):
-        head["truncated"] = True
-    if body.stream:
-        return _chunks(head, batch, choices, body.n, body.stream_options)
-    return _whole(head, batch, choices, body.n)
+    def answer(self) -> Answer:
+        return self._chunks(self._stream) if self._stream else self._whole()
 
+    async def _whole(self) -> bytes:
+        await self._batch.finished()
+        return await self._encode(self._choices, with_usage=True)
 
-async def _whole(head: Json, batch: Batch, choices: Sequence[_Choice], samples: int) -> bytes:
-    await batch.finished()
-    return await _news(head, choices, usage(batch, samples))
+    async def _chunks(self, options: StreamOptions) -> Events:
+        async with aclosing(self._batch.updates()) as updates:
+            async for generation in updates:
+                yield await self._encode([self._choices[generation.index]], options.continuous_usage_stats)
+        if options.include_usage:
+            yield await self._encode([], with_usage=True)
 
-
-async def _chunks(
-    head: Json, batch: Batch, choices: Sequence[_Choice], samples: int, options: StreamOptions
-) -> Events:
-    async with aclosing(batch.updates()) as updates:
-        async for generation in updates:
-            used = usage(batch, samples) if options.continuous_usage_stats else None
-            yield await _news(head, [choices[generation.index]], used)
-    if options.include_usage:
-        yield await _news(head, [], usage(batch, samples))
-
-
-async def _news(head: Json, choices: Sequence[_Choice], used: Json | None) -> bytes:
-    logprobs = sum(choice.unread_logprobs for choice in choices)
-    return await encoded(
-        lambda: head | {"choices": [choice.news() for choice in choices], "usage": used}, logprobs
-    )
+    async def _encode(self, choices: Sequence[_Choice], with_usage: bool) -> bytes:
+        head = self._head | {"usage": usage(self._batch, self._samples) if with_usage else None}
+        logprobs = sum(choice.unread_logprobs for choice in choices)
+        return await encoded(lambda: head | {"choices": [choice.delta() for choice in choices]}, logprobs)
 
 
 def usage(batch: Batch, samples: int) -> Json:
-    """A prompt counts once, however many samples were drawn from it."""
+    """Return the `usage` field. A prompt counts once, however many samples were drawn from it."""
     prompts = [first.reuse_fields for first in batch.generations[::samples]]
     prompt_tokens = sum(prompt["prompt_tokens"] for prompt in prompts)
     completion_tokens = sum(len(generation.tokens) for generation in batch.generations)

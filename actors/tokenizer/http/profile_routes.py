@@ -27,7 +27,7 @@ class _Start(Body):
 
     output_dir: str | None = Field(default=None, max_length=1024, pattern=r"^[^\x00]*$")
     start_step: Count = 0
-    num_steps: int = Field(default=100, ge=1, le=1000)  # each takes about 5 MB until the trace is written
+    num_steps: int = Field(default=100, ge=1, le=1000)  # Each holds about 5 MB until the trace is written.
     activities: list[Literal["CPU", "GPU", "MEM"]] = Field(default=["CPU", "GPU"], max_length=3)
     with_stack: bool = False
     record_shapes: bool = False

@@ -13,7 +13,7 @@ from starlette.datastructures import QueryParams
 from kvtier.actors.model.batch import Picture
 from kvtier.actors.tokenizer import chatting, limits
 from kvtier.actors.tokenizer.bodies import Body, Name, Namespaced, Prompted, TokenIds, parse, validate
-from kvtier.actors.tokenizer.generation import miss_detail, reuse_fields
+from kvtier.actors.tokenizer.generation import reuse_fields
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.openai_bodies import ChatFields
 from kvtier.actors.tokenizer.http.replies import Json
@@ -21,13 +21,19 @@ from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import TENANT, Service
 from kvtier.actors.wire.messages import Change, CompareChat, Reuse
 from kvtier.runtime import operations as ops
+from kvtier.runtime.keys import TOKEN_BYTES
 
 
 class _MaybeChat(ChatFields, Namespaced):
+    """A body that gives its prompt either as `messages` or in a field of its own."""
+
     model: str = ""
 
     def is_chat(self, service: Service, *others: str) -> bool:
-        """`others` are the fields that it may have in place of `messages`."""
+        """Resolve the adapter, and return whether the prompt is a chat.
+
+        `others` are its other possible fields.
+        """
         service.choose_adapter(self, self.model)
         given = self.model_fields_set
         if len(given & {"messages", *others}) != 1:
@@ -61,11 +67,13 @@ class _Pins(Body):
 
 
 def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "") -> Route:
-    """The call's value is a number of tokens, which the reply calls `counts`, or else a lookup's."""
+    """Make the route of an operation on a prompt.
 
-    async def call(
-        service: Service, operation: ops.OnPrompt, length: int, sketch: bytes, rows: bytes
-    ) -> Json:
+    With `counts`, the operation returns a number of tokens, and the reply's field has that name. Otherwise
+    the reply has the fields of a lookup.
+    """
+
+    async def call(service: Service, operation: ops.OnPrompt, sketch: bytes, rows: bytes) -> Json:
         value = await service.scheduler.call(operation)
         if counts:
             return {counts: value}
@@ -74,7 +82,8 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
             change = await service.scheduler.call(
                 CompareChat(namespace=operation.prompt.namespace, sketch=sketch)
             )
-        return reuse_fields(length, reuse) | miss_detail(reuse, Change(**change) if change else None, rows)
+        length = len(operation.prompt.tokens) // TOKEN_BYTES
+        return reuse_fields(length, reuse, Change(**change) if change else None, rows)
 
     async def handle(service: Service, incoming: Incoming) -> Answer:
         body, size = incoming.read(model), len(incoming.body)
@@ -91,9 +100,7 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
         del tokens[limit:]
         spans = [each.span for each in pictures]
         prompt = ops.Prompt(tokens.tobytes(), service.namespace(body), spans)
-        return call(
-            service, kind(prompt=prompt, **body.model_dump(include={"ttl_s"})), len(tokens), sketch, rows
-        )
+        return call(service, kind(prompt=prompt, **body.model_dump(include={"ttl_s"})), sketch, rows)
 
     return Route("POST", f"/cache/{kind.__name__.lower()}", handle, takes_prompts=True)
 
@@ -110,13 +117,11 @@ async def tokenize(service: Service, incoming: Incoming) -> Json:
     service.require_tokenizer()
     made: list[array[int]] = []
     if body.is_chat(service, "prompt"):
-        made.append(await chatting.counted(service, body.chat(), body, len(incoming.body)))
+        made.append(await chatting.tokenize(service, body.chat(), body, len(incoming.body)))
     else:
+        adds, most = body.add_special_tokens, limits.COUNTED_TOKENS
         for text in [body.prompt] if isinstance(body.prompt, str) else body.prompt:
-            most = limits.COUNTED_TOKENS
-            made.append(
-                await service.tokens(text, body, body.add_special_tokens, most) if text else array("i")
-            )
+            made.append(await service.tokens(text, body, adds, most) if text else array("i"))
             chatting.check_counted(sum(map(len, made)))
     each = partial(_each, isinstance(body.prompt, list), made)
     return {"tokens": each(array.tolist), "count": each(len), "max_model_len": service.token_limit()[0]}

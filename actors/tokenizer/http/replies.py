@@ -1,4 +1,4 @@
-"""The forms of a reply: JSON, a stream of events, or an error."""
+"""Sends a route's reply: JSON, a stream of server-sent events, or an error."""
 
 from __future__ import annotations
 
@@ -19,16 +19,19 @@ from kvtier.actors.wire.answering import unforeseen
 Json = dict[str, Any]
 Events = AsyncGenerator[bytes | Json, None]
 Reply = Json | bytes | Events | Response
-"""Bytes, here and as an event, are `encoded` JSON. An event that is `Json` is named by its `type`."""
+"""Bytes, as a reply or as an event, are JSON from `encoded`. A `Json` event is named by its `type`."""
 
 
 class Dialect(NamedTuple):
+    """How one API writes an error before a stream, an error within one, and a stream's end."""
+
     error: Callable[[Refusal], Json] = Refusal.body
     error_event: Callable[[Refusal], bytes | Json] = lambda refusal: _json(refusal.body())
     stream_end: bytes = b"data: [DONE]\n\n"
 
 
 _INLINE_LOGPROBS = 2048
+"""The most log-probs in a reply that is encoded on the event loop."""
 _PIECE_BYTES = 1 << 20
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _STREAM_HEADERS = [
@@ -36,14 +39,14 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-# Few, as each takes turns at the GIL with the loop. Two, so that one huge reply does not hold up the rest.
+# Each thread competes with the loop for the GIL. With two, one huge reply does not hold up the rest.
 _ENCODERS = ThreadPoolExecutor(2, "encode")
 
 
 async def encoded(make: Callable[[], object], logprobs: int) -> bytes:
-    """The JSON of a reply with so many log-probs. If they are many, a thread makes and encodes it.
+    """Return the JSON of what `make` returns. If that has many `logprobs`, a thread makes and encodes it.
 
-    The encoder keeps the GIL except within Python code, so a reply's long lists must be generators.
+    The encoder releases the GIL only within Python code, so a reply's long lists must be generators.
     """
     if logprobs <= _INLINE_LOGPROBS:
         return _json(make())
@@ -67,16 +70,16 @@ def error_response(error: BaseException, dialect: Dialect) -> Response:
 
 
 class _Stream:
-    """Its head waits for the first event or comment, so that a refusal up to then has its own status."""
+    """Sends server-sent events. The HTTP head waits for the first, so an earlier error keeps its status."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._turn = asyncio.Lock()
+        self._sending = asyncio.Lock()
         self._has_begun = False
         self._is_silent = True
 
     async def run(self, events: Events, dialect: Dialect) -> None:
-        beats = asyncio.create_task(self._beat())
+        keep_alive = asyncio.create_task(self._keep_alive())
         try:
             async for event in events:
                 await self._emit(_framed(event))
@@ -85,11 +88,11 @@ class _Stream:
                 raise
             await self._emit(_framed(dialect.error_event(_as_refusal(error))))
         finally:
-            beats.cancel()
+            keep_alive.cancel()
         await self._send({"type": "http.response.body", "body": dialect.stream_end})
 
-    async def _beat(self) -> None:
-        """Proxies cut a silent stream, such as one that waits in the queue."""
+    async def _keep_alive(self) -> None:
+        """Send a comment while the stream is silent, as it is in the queue, since proxies cut silent ones."""
         while True:
             await asyncio.sleep(limits.STREAM_BEAT_S)
             if self._is_silent:
@@ -98,7 +101,7 @@ class _Stream:
 
     async def _emit(self, data: bytes) -> None:
         self._is_silent = False
-        async with self._turn:
+        async with self._sending:
             if not self._has_begun:
                 self._has_begun = True
                 await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

@@ -1,4 +1,4 @@
-"""The body of OpenAI's `/v1/responses`, and the chat that its items make."""
+"""The body of OpenAI's `/v1/responses`, and the conversion of its items to a `Chat`."""
 
 from __future__ import annotations
 
@@ -15,35 +15,29 @@ from kvtier.actors.tokenizer.chat.request import (
     message,
     past_call,
 )
-from kvtier.actors.tokenizer.http.openai_bodies import AnswerSchema, OpenAIFields, ToolRules
+from kvtier.actors.tokenizer.http.openai_bodies import AnswerSchema, OpenAIFields, ToolFields, read_content
 
 _ROLES = ("system", "developer", "user", "assistant")
 
 
 def as_message(item: dict[str, Any]) -> Message:
-    """Several of the assistant's make one turn."""
+    """Convert one input item to a message. `ResponsesBody.chat` merges the assistant's into turns."""
     match {"type": "message"} | item:
         case {"type": "message", "role": str(role), "content": content} if role in _ROLES:
-            return message(role, _content(content))
+            return message(role, read_content(content, _part))
         case {"type": "function_call", "call_id": str(call), "name": str(name), "arguments": str(given)}:
             called = past_call(call, _full_name(item.get("namespace"), name), given)
             return message("assistant", "", tool_calls=[called])
         case {"type": "function_call_output", "call_id": str(call), "output": output}:
-            return message("tool", _content(output), tool_call_id=call)
+            return message("tool", read_content(output, _part), tool_call_id=call)
         case {"type": "reasoning"}:
-            thought = message("assistant", _content(item.get("content") or item.get("summary") or ""))
-            return message("assistant", "", str(thought["content"]))
+            thought = read_content(item.get("content") or item.get("summary") or "", _part)
+            return message("assistant", "", str(message("assistant", thought)["content"]))
         case {"type": "message"}:
             raise ValueError(f"a message must have content, and a role among {', '.join(_ROLES)}")
         case {"type": "function_call" | "function_call_output" as kind}:
             raise ValueError(f"a {kind} must have a call_id, and a name and arguments or an output")
     raise ValueError(f"items of the type {item['type']!r:.40} are not supported")
-
-
-def _content(content: object) -> str | list[dict[str, str]]:
-    if not isinstance(content, str | list):
-        raise ValueError("the content must be a string or a list of parts")
-    return content if isinstance(content, str) else [_part(part) for part in content]
 
 
 def _part(part: object) -> dict[str, str]:
@@ -56,7 +50,7 @@ def _part(part: object) -> dict[str, str]:
 
 
 def call_name(tools: list[dict[str, Any]], full_name: str) -> dict[str, str]:
-    """The fields that name a call to one of a request's `tools`."""
+    """Return the `name` of a call, and its `namespace` if the request's `tools` put it in one."""
     for space in tools:
         for tool in space["tools"] if space["type"] == "namespace" else ():
             if _full_name(space["name"], tool["name"]) == full_name:
@@ -65,7 +59,7 @@ def call_name(tools: list[dict[str, Any]], full_name: str) -> dict[str, str]:
 
 
 def _full_name(namespace: object, name: str) -> str:
-    """Templates know no namespaces."""
+    """Prefix a tool's name with its namespace, since templates know no namespaces."""
     return f"{namespace}__{name}" if namespace else name
 
 
@@ -88,6 +82,12 @@ def _function(tool: Any, namespace: str = "") -> dict[str, Any]:
     raise ValueError("a tool must have the type 'function', a name, and a JSON schema as its parameters")
 
 
+_Items = Annotated[
+    list[Annotated[dict[str, Any], AfterValidator(as_message)]],
+    BeforeValidator(lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value),
+]
+
+
 class _Text(Body):
     format: AnswerSchema = None
     verbosity: str = ""
@@ -96,22 +96,17 @@ class _Text(Body):
 class _Reasoning(Body):
     effort: Name = ""
     summary: str = ""
-    """The reasoning itself is returned, and never a summary."""
+    """This is ignored: the reasoning itself is returned, and never a summary."""
 
 
-class ResponsesBody(OpenAIFields, ToolRules):
+class ResponsesBody(OpenAIFields, ToolFields):
     neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {
         "background": False,
         "top_logprobs": 0,
         "truncation": "disabled",
     }
 
-    input: Annotated[
-        list[Annotated[dict[str, Any], AfterValidator(as_message)]],
-        BeforeValidator(
-            lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value
-        ),
-    ] = Field(default=[], fail_fast=True)
+    input: _Items = Field(default=[], fail_fast=True)
     instructions: str = ""
     previous_response_id: Name = ""
     tools: list[Annotated[Any, AfterValidator(_functions)]] = Field(default=[], fail_fast=True)
@@ -123,7 +118,7 @@ class ResponsesBody(OpenAIFields, ToolRules):
     client_metadata: dict[str, Any] | None = None
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_complete(self) -> Self:
         if not (self.input or self.previous_response_id):
             raise ValueError("input: Field required")
         if "message.output_text.logprobs" in self.include:
@@ -132,6 +127,7 @@ class ResponsesBody(OpenAIFields, ToolRules):
         return self
 
     def chat(self, earlier: list[Message]) -> Chat:
+        """Build the chat from the instructions, the items of `earlier` responses and the input."""
         items = [("instructions", message("system", self.instructions))] * bool(self.instructions)
         items += [(f"item {at} of the earlier responses", each) for at, each in enumerate(earlier)]
         items += [(f"input[{at}]", each) for at, each in enumerate(self.input)]
@@ -140,7 +136,7 @@ class ResponsesBody(OpenAIFields, ToolRules):
         for place, each in items:
             names |= {call["id"]: call["function"]["name"] for call in each.get("tool_calls", ())}
             name = {"name": names[each["tool_call_id"]]} if each.get("tool_call_id") in names else {}
-            if runs and _goes_on(runs[-1][-1], each, is_first=len(runs) == 1):
+            if runs and _merges_into(runs[-1][-1], each, is_first=len(runs) == 1):
                 runs[-1].append(each)
             else:
                 runs.append([each | name])
@@ -150,8 +146,11 @@ class ResponsesBody(OpenAIFields, ToolRules):
         return Chat([*map(_joined, runs)], places, tools, self.choice, options, is_lenient=True)
 
 
-def _goes_on(last: Message, each: Message, is_first: bool) -> bool:
-    """Many templates take one system message, and only at the start."""
+def _merges_into(last: Message, each: Message, is_first: bool) -> bool:
+    """Whether `each` belongs to the same turn as `last`.
+
+    The assistant's items do, and so do the leading system messages, since many templates take only one.
+    """
     is_text = isinstance(last["content"], str) and isinstance(each["content"], str)
     role = each["role"]
     return bool(is_text and role == last["role"] and (role == "assistant" or (role == "system" and is_first)))

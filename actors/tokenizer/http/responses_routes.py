@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -13,13 +13,12 @@ from pydantic_core import from_json, to_json
 
 from kvtier.actors.tokenizer import chatting
 from kvtier.actors.tokenizer.bodies import read_object, validate
-from kvtier.actors.tokenizer.chat.reply import Part
-from kvtier.actors.tokenizer.generation import Ask, Batch
+from kvtier.actors.tokenizer.chat.reply import ReplyPart
+from kvtier.actors.tokenizer.generation import Batch, GenerationParams
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
-from kvtier.actors.tokenizer.http.openai_routes import openai_words
 from kvtier.actors.tokenizer.http.replies import Dialect, Events, Json
 from kvtier.actors.tokenizer.http.responses_bodies import ResponsesBody, as_message, call_name
-from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.refusal import Refusal, openai_words
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.messages import Inherited, KeepResponse, RecallResponse
 
@@ -32,18 +31,19 @@ _ECHOED: Json = {
     "tool_choice": "auto",
     "tools": [],
 }
-_STEMS = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_GROWS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+"""The request's fields that a response repeats, each with its default."""
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_TYPES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
 async def responses(service: Service, incoming: Incoming) -> Answer:
     body = validate(ResponsesBody, fields := read_object(incoming.body))
     is_kept, name = body.store, f"resp_{uuid.uuid4().hex}"
     chain, size = await _earlier(service, body)
-    body.settle(service, _inherited(chain, body.model))
+    body.resolve(service, _inherited(chain, body.model))
     earlier = [item for each in chain for item in each["input"] + each["output"]]
     most = service.token_limit()[0]
-    ask = Ask(body, body, body.rid or name, incoming.arrived_s, body.max_output_tokens, most)
+    ask = GenerationParams(body, body, body.rid or name, incoming.arrived_s, body.max_output_tokens, most)
     with openai_words("messages"):
         batch = await chatting.generate(service, body.chat(earlier), ask, len(incoming.body) + size)
     echo = {name: default if fields.get(name) is None else fields[name] for name, default in _ECHOED.items()}
@@ -52,7 +52,7 @@ async def responses(service: Service, incoming: Incoming) -> Answer:
 
 
 async def _earlier(service: Service, body: ResponsesBody) -> tuple[list[Json], int]:
-    """What was kept of each response that this one follows, and about the characters of all."""
+    """Return the stored responses that this one follows, oldest first, and their total size in bytes."""
     if not (name := body.previous_response_id):
         return [], 0
     chain = await service.scheduler.call(RecallResponse(circle=service.circle(body.cache_salt), name=name))
@@ -64,7 +64,10 @@ async def _earlier(service: Service, body: ResponsesBody) -> tuple[list[Json], i
 
 
 def _inherited(chain: list[Json], model: str) -> Inherited | None:
-    """The SDKs send `model` with every request, so only a change of it gives up the earlier adapter."""
+    """Return the settings that carry over from the previous response, if there is one.
+
+    The SDKs send `model` with every request, so only a change of it gives up the earlier adapter.
+    """
     if not chain:
         return None
     inherited = Inherited(**chain[-1]["inherited"])
@@ -73,11 +76,19 @@ def _inherited(chain: list[Json], model: str) -> Inherited | None:
 
 
 class _Response:
+    """The reply to one request, whole or as events.
+
+    It is stored when it has finished, unless `store` is false.
+    """
+
     def __init__(
         self, service: Service, batch: Batch, name: str, echo: Json, model: str, given: bytes | None
     ) -> None:
-        """`model` is the request's. `given` is its input, if it is to be kept."""
-        self._model = model
+        """`model` is the request's field.
+
+        `given` is its input as JSON, or None if nothing is to be stored.
+        """
+        self._model, self._numbers = model, itertools.count()
         self._service, self._batch, self._name, self._given = service, batch, name, given
         [self._generation] = batch.generations
         ask = self._generation.ask
@@ -91,7 +102,7 @@ class _Response:
             "status": "in_progress",
             "output": [],
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
-            **({"truncated": True} if self._generation.truncated else {}),
+            **batch.truncated_field,
         }
 
     async def whole(self) -> Json:
@@ -99,24 +110,21 @@ class _Response:
         return await self._finished()
 
     async def events(self) -> Events:
-        numbers = itertools.count()
-        async with aclosing(self._events()) as events:
-            async for kind, fields in events:
-                yield {"type": f"response.{kind}", "sequence_number": next(numbers)} | fields
-
-    async def _events(self) -> AsyncGenerator[tuple[str, Json], None]:
-        """The first waits for the first token, so that a refusal still has its own status."""
-        async with aclosing(chatting.steps(self._batch)) as steps:
+        """Yield the stream. Its first event waits for a token, so that an earlier error keeps its status."""
+        async with aclosing(chatting.part_events(self._batch)) as steps:
             async for step in steps:
                 if step.kind == "open" and not step.at:
-                    yield "created", {"response": self._head}
-                    yield "in_progress", {"response": self._head}
-                for kind, fields in self._of_step(step):
-                    yield kind, fields | {"output_index": step.at}
+                    yield self._event("created", {"response": self._head})
+                    yield self._event("in_progress", {"response": self._head})
+                for kind, fields in self._part_events(step):
+                    yield self._event(kind, fields | {"output_index": step.at})
         response = await self._finished()
-        yield response["status"], {"response": response}
+        yield self._event(response["status"], {"response": response})
 
-    def _of_step(self, step: chatting.Step) -> Iterator[tuple[str, Json]]:
+    def _event(self, kind: str, fields: Json) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers)} | fields
+
+    def _part_events(self, step: chatting.PartEvent) -> Iterator[tuple[str, Json]]:
         _, index, part, text = step
         is_call = part.kind == "call"
         place: Json = {"item_id": self._id(index, part)} | ({} if is_call else {"content_index": 0})
@@ -126,37 +134,32 @@ class _Response:
             if not is_call:
                 yield "content_part.added", place | {"part": _content(part, "")}
         elif step.kind == "grow":
-            yield f"{_GROWS[part.kind]}.delta", place | more | {"delta": text}
+            yield f"{_TYPES[part.kind]}.delta", place | more | {"delta": text}
         else:
-            whole = (
-                {"name": self._named(part)["name"], "arguments": part.text}
-                if is_call
-                else {"text": part.text}
-            )
-            yield f"{_GROWS[part.kind]}.done", place | more | whole
+            more |= {"name": self._named(part)["name"]} if is_call else {}
+            more["arguments" if is_call else "text"] = part.text
+            yield f"{_TYPES[part.kind]}.done", place | more
             if not is_call:
                 yield "content_part.done", place | {"part": _content(part, part.text)}
             yield "output_item.done", {"item": self._item(index, part, is_done=True)}
 
-    def _named(self, call: Part) -> dict[str, str]:
+    def _named(self, call: ReplyPart) -> dict[str, str]:
         return call_name(self._head["tools"], call.name)
 
-    def _id(self, index: int, part: Part) -> str:
-        return f"{self._name.replace('resp', _STEMS[part.kind])}_{index}"
+    def _id(self, index: int, part: ReplyPart) -> str:
+        return f"{self._name.replace('resp', _ID_PREFIXES[part.kind])}_{index}"
 
     @property
-    def _is_cut(self) -> bool:
+    def _is_incomplete(self) -> bool:
         return bool((finish := self._generation.finish_reason) and finish["type"] != "stop")
 
-    def _item(self, index: int, part: Part, is_done: bool) -> Json:
-        is_cut = self._is_cut and part is chatting.reply_of(self._generation).parts[-1]
+    def _item(self, index: int, part: ReplyPart, is_done: bool) -> Json:
+        is_cut = self._is_incomplete and part is chatting.reply_of(self._generation).parts[-1]
         status = ("incomplete" if is_cut else "completed") if is_done else "in_progress"
         item: Json = {"id": self._id(index, part), "status": status}
         if part.kind == "call":
-            given = part.text if is_done else ""
-            return (
-                item | {"type": "function_call", "call_id": part.id, "arguments": given} | self._named(part)
-            )
+            item |= {"type": "function_call", "call_id": part.id, "arguments": part.text if is_done else ""}
+            return item | self._named(part)
         item["content"] = [_content(part, part.text)] if is_done else []
         if part.kind == "text":
             return item | {"type": "message", "role": "assistant"}
@@ -193,23 +196,19 @@ class _Response:
             "total_tokens": prompt_tokens + len(generation.tokens),
         }
         response = self._head | {"status": "completed", "output": output, "usage": usage}
-        if self._is_cut:
+        if self._is_incomplete:
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return response
 
 
-def _content(part: Part, text: str) -> Json:
-    return {"type": _GROWS[part.kind], "text": text} | ({"annotations": []} if part.kind == "text" else {})
+def _content(part: ReplyPart, text: str) -> Json:
+    return {"type": _TYPES[part.kind], "text": text} | ({"annotations": []} if part.kind == "text" else {})
 
 
 def _error_event(refusal: Refusal) -> Json:
-    """The protocol has its fields at the top, and the SDK raises on those under `error`."""
-    return {
-        "type": "error",
-        "code": str(refusal.code),
-        "message": str(refusal),
-        "param": None,
-    } | refusal.body()
+    """Give the error both at the top, as the protocol has it, and under `error`, where the SDK looks."""
+    fields = {"code": str(refusal.code), "message": str(refusal), "param": None}
+    return {"type": "error", **fields, **refusal.body()}
 
 
 _DIALECT = Dialect(Refusal.body, _error_event, b"")

@@ -15,29 +15,29 @@ from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.messages import CloseSession, OpenSession
 
 
-class _Open(Body):
+class _OpenBody(Body):
     neutral: ClassVar[dict[str, Any]] = {"streaming": False}
 
     cache_salt: Name = ""
     session_id: Name = ""
     timeout: float = Field(default=3600.0, gt=0, le=limits.SESSION_TTL_S)
     capacity_of_str_len: Count = 0
-    """SGLang asks for it, and goes by it no more than this does."""
+    """SGLang requires this field. Both servers ignore it."""
 
 
-class _Close(Body):
+class _CloseBody(Body):
     cache_salt: Name = ""
     session_id: Rid
 
 
 async def open_session(service: Service, incoming: Incoming) -> bytes:
-    body = parse(_Open, incoming.body or b"{}")
+    body = parse(_OpenBody, incoming.body or b"{}")
     call = OpenSession(circle=service.circle(body.cache_salt), session=body.session_id, ttl_s=body.timeout)
     return to_json(await service.scheduler.call(call))
 
 
 async def close_session(service: Service, incoming: Incoming) -> Json:
-    body = parse(_Close, incoming.body)
+    body = parse(_CloseBody, incoming.body)
     await service.scheduler.call(
         CloseSession(circle=service.circle(body.cache_salt), session=body.session_id)
     )

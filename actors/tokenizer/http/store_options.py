@@ -1,4 +1,4 @@
-"""Which of a store's options a request may set. None of them imports a module or names a file to read."""
+"""Checks the store's options in a request. None that is allowed imports a module or names a file to read."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ _URL_PARAMETERS = {"db", "username", "password"}
 
 
 def read_options(backend: str, text: str, at_start: StorageConfig) -> dict[str, Any]:
-    """A request may also repeat an option as the operator gave it, so a detached store can come back."""
+    """Parse and check the options' JSON.
+
+    A request may also repeat any option exactly as it was given `at_start`, so a detached store can come
+    back.
+    """
     if backend == "dynamic" and (text or at_start.hicache_storage_backend != "dynamic"):
         raise Refusal("the dynamic backend imports a module, so it can be chosen only at the start", 403)
     if text.lstrip().startswith("@"):

@@ -1,11 +1,11 @@
-"""The routes with which an admin looks after tenants."""
+"""The admin's routes that list tenants, reload their file and clear a tenant's cache."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from kvtier.actors.tokenizer.bodies import Body
-from kvtier.actors.tokenizer.http.control_routes import destroy
+from kvtier.actors.tokenizer.http.control_routes import logged_call
 from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.refusal import Refusal
@@ -27,14 +27,16 @@ async def reload(service: Service, incoming: Incoming) -> Json:
 
 
 async def clear(service: Service, incoming: Incoming) -> Json:
-    """Also for one that has left the file, if the store still has its pages."""
+    """Clear a tenant's cache. That also works for one that has left the file, if it still has pages."""
     incoming.read(Body)
     name = incoming.scope["path_params"]["name"]
     if name not in service.require_tenants().limits:
         if not (await service.scheduler.call(ops.Stats(tenant=name))).get("tenants"):
             raise Refusal(f"there is no tenant {name!r:.100}; list it again, with no keys, to clear it", 404)
     service.link.send(Signal("forget_text"))
-    await destroy(service, incoming, f"removing all that {name!r} has cached", ops.ClearTenant(tenant=name))
+    await logged_call(
+        service, incoming, f"removing all that {name!r} has cached", ops.ClearTenant(tenant=name)
+    )
     return {"success": True}
 
 

@@ -1,1 +1,1 @@
-"""Text to tokens and back."""
+"""Tokenization, detokenization, chat templates and grammars."""

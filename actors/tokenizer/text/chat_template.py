@@ -1,4 +1,4 @@
-"""Has transformers render a conversation, with any tokenizer's templates."""
+"""Renders a conversation with any tokenizer's chat templates, through transformers."""
 
 from __future__ import annotations
 
@@ -12,15 +12,17 @@ from jinja2 import Environment, TemplateError
 from kvtier.actors.tokenizer.refusal import Refusal
 
 _PROBE = "kvtier"
-_LOOSE_ROLES = ("user", "user", "system", "assistant", "user")  # many templates refuse or drop some of these
+_IRREGULAR_ROLES = ("user", "user", "system", "assistant", "user")
+"""An order of roles that strict templates refuse, or from which they drop messages."""
 
 
 @functools.cache
-def _names_tools(source: str) -> bool:
+def _uses_tools(source: str) -> bool:
     return any(token[1:] == ("name", "tools") for token in Environment().lex(source))
 
 
-def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """Return the message with its content as a list of parts."""
     content = message["content"]
     return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
@@ -28,11 +30,11 @@ def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
 def _joined(run: list[dict[str, Any]]) -> dict[str, Any]:
     if all(isinstance(each["content"], str) for each in run):
         return run[0] | {"content": "\n\n".join(each["content"] for each in run)}
-    return run[0] | {"content": [part for each in run for part in _in_parts(each)["content"]]}
+    return run[0] | {"content": [part for each in run for part in _with_parts(each)["content"]]}
 
 
-def _in_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """With a system message only at the start, and with no two of the user in a row."""
+def _alternating(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Merge messages, so that a system message stands only at the start and no user speaks twice in a row."""
     runs: list[list[dict[str, Any]]] = []
     for each in messages:
         last, role = runs[-1][0]["role"] if runs else "", each["role"]
@@ -44,6 +46,8 @@ def _in_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 class ChatTemplate:
+    """A model's chat templates. They are probed once, to learn which shapes of messages they accept."""
+
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         from transformers import PreTrainedTokenizerBase
 
@@ -51,12 +55,12 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self._apply: Any = PreTrainedTokenizerBase().apply_chat_template  # rendering needs no vocabulary
         self._needs_parts = False
-        with suppress(Refusal):  # a template for images may pass over content that is a string
+        with suppress(Refusal):  # A vision model's template may skip content that is a string.
             self._needs_parts = _PROBE not in self.render([{"role": "user", "content": _PROBE}], [], {})
-        self._needs_turns = True
+        self._needs_alternation = True
         with suppress(Refusal):
-            loose = [{"role": role, "content": _PROBE} for role in _LOOSE_ROLES]
-            self._needs_turns = self.render(loose, [], {}).count(_PROBE) < len(loose)
+            irregular = [{"role": role, "content": _PROBE} for role in _IRREGULAR_ROLES]
+            self._needs_alternation = self.render(irregular, [], {}).count(_PROBE) < len(irregular)
 
     def render(
         self,
@@ -65,9 +69,13 @@ class ChatTemplate:
         options: Mapping[str, Any],
         is_lenient: bool = False,
     ) -> str:
-        """Coding agents know nothing of the template. If it `is_lenient`, what they send is made to fit."""
-        if is_lenient and self._needs_turns:
-            messages = _in_turns(messages)
+        """Return the prompt's text, or raise a `Refusal`.
+
+        Coding agents know nothing of the template. So with `is_lenient`, messages are merged if the template
+        needs that, and a `reasoning_effort` that it refuses is dropped.
+        """
+        if is_lenient and self._needs_alternation:
+            messages = _alternating(messages)
         if is_lenient and "reasoning_effort" in options:
             with suppress(Refusal):
                 return self.render(messages, tools, options)
@@ -76,14 +84,14 @@ class ChatTemplate:
         if source is None:
             raise Refusal("this model has no chat template; use /v1/completions")
         if self._needs_parts:
-            messages = [_in_parts(message) for message in messages]
+            messages = [_with_parts(message) for message in messages]
         # These come last, so that no request can bring a template of its own.
         fixed = {**self._special_tokens, "chat_template": source, "tools": tools or None, "tokenize": False}
-        prompts = not options.get("continue_final_message")
+        adds_prompt = not options.get("continue_final_message")
         try:
-            if tools and not _names_tools(source):
+            if tools and not _uses_tools(source):
                 raise Refusal("tools: not supported, as this model's chat template has no place for them")
-            text: str = self._apply(messages, **{"add_generation_prompt": prompts, **options, **fixed})
+            text: str = self._apply(messages, **{"add_generation_prompt": adds_prompt, **options, **fixed})
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
             raise Refusal(f"the model's chat template refused the messages: {error!s:.300}") from None
         return text

@@ -1,12 +1,13 @@
-"""Turns tokens into text as they come, and finds stop strings."""
+"""Incremental detokenization, with stop strings."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-BROKEN = "\ufffd"
+REPLACEMENT = "\ufffd"
 """What the bytes of an unfinished character decode to."""
 _TOKENS_PER_CHARACTER = 4
+"""The most tokens that one character takes, since UTF-8 has at most four bytes for it."""
 
 
 def overlap(text: str, marker: str) -> int:
@@ -20,10 +21,10 @@ def overlap(text: str, marker: str) -> int:
 
 
 class Detokenizer:
-    """`text` only grows, and never shows half a character or any part of a stop string.
+    """Turns tokens into `text`, which only grows and never shows half a character or part of a stop string.
 
-    A token's text depends on its neighbours, so new tokens are decoded behind the last few, whose text is
-    then cut off. That takes constant time for each token.
+    A token's text depends on its neighbours, so new tokens are decoded after the last few, whose text is then
+    cut off. That takes constant time for each token.
     """
 
     def __init__(
@@ -36,38 +37,40 @@ class Detokenizer:
         self._stops = stops
         self._held = ""
         self._pending: list[int] = []
-        self._context = [] if decode(before).endswith(BROKEN) else list(before)
+        self._context = [] if decode(before).endswith(REPLACEMENT) else list(before)
         self._context_chars = len(decode(self._context))
 
     def add(self, token: int) -> None:
-        """Not to be called once a stop string has `matched`."""
+        """Add a token. The caller must add no more once a stop string has `matched`."""
         self._pending.append(token)
-        fresh = self._fresh(self._pending)
-        if fresh and not fresh.endswith(BROKEN):
-            self._advance(len(self._pending), fresh)
-        elif fresh and self._find_stop(self._held + fresh.rstrip(BROKEN)):
+        new = self._decode_new(self._pending)
+        if new and not new.endswith(REPLACEMENT):
+            self._advance(len(self._pending), new)
+        elif new and self._find_stop(self._held + new.rstrip(REPLACEMENT)):
             return
         elif len(self._pending) > 2 * _TOKENS_PER_CHARACTER:
             # A run of invalid bytes or of skipped tokens must not be decoded again and again.
-            earlier, alone = self._fresh(self._pending[:-1]), self._decode([token])
-            if earlier == fresh and not alone:
+            earlier, alone = self._decode_new(self._pending[:-1]), self._decode([token])
+            if earlier == new and not alone:
                 self._pending.pop()
-            elif earlier + alone == fresh:
+            elif earlier + alone == new:
                 self._advance(len(self._pending) - 1, earlier)
 
     def finish(self) -> None:
+        """Release the text that was held back as the possible start of a character or a stop string."""
         if self.matched is None:
-            rest = self._held + self._fresh(self._pending)
+            rest = self._held + self._decode_new(self._pending)
             if not self._find_stop(rest):
                 self.text += rest
 
-    def _fresh(self, tokens: list[int]) -> str:
+    def _decode_new(self, tokens: list[int]) -> str:
         return self._decode(self._context + tokens)[self._context_chars :]
 
-    def _advance(self, tokens: int, fresh: str) -> None:
+    def _advance(self, tokens: int, new: str) -> None:
+        """Make the first `tokens` pending tokens the context, and release their text, which is `new`."""
         self._context, self._pending = self._pending[:tokens], self._pending[tokens:]
         self._context_chars = len(self._decode(self._context))
-        unsent = self._held + fresh
+        unsent = self._held + new
         if not self._find_stop(unsent):
             safe = len(unsent) - max((overlap(unsent, stop) for stop in self._stops), default=0)
             self.text += unsent[:safe]

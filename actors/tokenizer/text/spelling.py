@@ -1,4 +1,7 @@
-"""Each token's share of a text, for log-probs. A token that is decoded alone can lose its leading space."""
+"""Finds each token's text and bytes, for log-probs and grammars.
+
+A token cannot simply be decoded alone, since it may then lose its leading space.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +9,24 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from kvtier.actors.tokenizer.text.detokenizer import BROKEN, Detokenizer
+from kvtier.actors.tokenizer.text.detokenizer import REPLACEMENT, Detokenizer
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer, Tokenizer
 from kvtier.actors.wire.vocabulary import Vocabulary
 
-# Between them, these have every byte that UTF-8 has.
-_LETTERS = [*range(0x80, 0x800), 0x800, *range(0x1000, 0x10000, 0x1000), *range(0x10000, 0x110000, 0x30000)]
+# The encodings of these code points contain every byte above 127 that UTF-8 uses.
+_CODE_POINTS = [*range(0x80, 0x801), *range(0x1000, 0x10000, 0x1000), *range(0x10000, 0x110000, 0x30000)]
 
 
 class Spelling(NamedTuple):
+    """A token's text and bytes."""
+
     text: str
     encoded: bytes | None
     """None for a part of a character, if the tokenizer does not tell its bytes."""
 
 
-class Place(NamedTuple):
-    """A token in its text."""
+class PlacedToken(NamedTuple):
+    """A token with its spelling, and its offset in characters within the whole text."""
 
     token: int
     spelling: Spelling
@@ -30,32 +35,33 @@ class Place(NamedTuple):
 
 
 class Speller:
-    """The vocabulary bounds what it remembers."""
+    """Spells single tokens. Its cache holds at most two entries for each token of the vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.spell = functools.cache(self._spell)
         self._word = functools.cache(lambda: tokenizer.encode("a", False))
 
-    def at(self, place: Place, token: int) -> Spelling:
-        """How any token would read there."""
+    def at(self, place: PlacedToken, token: int) -> Spelling:
+        """Spell `token` as it would read in the place of another."""
         return place.spelling if token == place.token else self.spell(token, place.opens_text)
 
     def _spell(self, token: int, opens_text: bool = False) -> Spelling:
         tokenizer, before = self.tokenizer, [] if opens_text else self._word()
         text = tokenizer.decode([*before, token], False)[len(tokenizer.decode(before, False)) :]
-        if BROKEN not in text:
+        if REPLACEMENT not in text:
             return Spelling(text, text.encode())
         return Spelling(text, tokenizer.raw_bytes(token) if isinstance(tokenizer, ModelTokenizer) else None)
 
 
 def vocabulary_of(speller: Speller, size: int, end_ids: Collection[int]) -> Vocabulary:
+    """Describe the tokenizer's first `size` tokens for the scheduler's grammar engine."""
     tokenizer = speller.tokenizer
     ends = sorted(token for token in end_ids if token < size and tokenizer.decode([token], False))
     if isinstance(tokenizer, ModelTokenizer) and (definition := tokenizer.definition):
         return Vocabulary(ends, definition, [], [])
     spellings = [speller.spell(token).encoded or b"" for token in range(size)]
-    for letter in map(chr, _LETTERS):  # a token for one byte of a character shows only so
+    for letter in map(chr, _CODE_POINTS):  # Only encoding reveals the tokens that stand for one byte.
         for token, byte in zip(ids := tokenizer.encode(letter, False), letter.encode(), strict=False):
             if len(ids) == len(letter.encode()) and token < size:
                 spellings[token] = bytes([byte])
@@ -64,10 +70,10 @@ def vocabulary_of(speller: Speller, size: int, end_ids: Collection[int]) -> Voca
 
 
 class Transcript:
-    """Spells one sequence's tokens, so that the spellings add up to its text, and so do their bytes.
+    """Spells one sequence's tokens, so that their texts add up to its text, and their bytes to its bytes.
 
     A character of several tokens belongs to the last of them. A token that the text leaves out is spelled by
-    its name, has no bytes and takes no room.
+    its name, has no bytes and does not move the offset.
     """
 
     def __init__(self, speller: Speller, skip_special_tokens: bool, before: Sequence[int] = ()) -> None:
@@ -79,8 +85,8 @@ class Transcript:
         self._detokenizer = Detokenizer(self._decode, (), before)
         self._is_empty = all(map(self._is_skipped, before))
 
-    def read(self, tokens: Sequence[int], is_end: bool, stop: object = None) -> list[Place]:
-        """The next tokens. `stop` is the one that ended the text, if one did."""
+    def read(self, tokens: Sequence[int], is_end: bool, stop: object = None) -> list[PlacedToken]:
+        """Spell the next tokens. `stop` is the stop token that ended the text, if one did."""
         places, detokenizer = [], self._detokenizer
         for count, token in enumerate(tokens, 1):
             is_left_out = token == stop or self._is_skipped(token)
@@ -91,7 +97,7 @@ class Transcript:
             text, detokenizer.text = detokenizer.text, ""
             own = self._spell(token, self._is_empty)
             spelling = Spelling(text + own.text, b"") if is_left_out else Spelling(text, own.encoded)
-            places.append(Place(token, spelling, self.offset, self._is_empty))
+            places.append(PlacedToken(token, spelling, self.offset, self._is_empty))
             self.offset += len(text)
             self._is_empty &= is_left_out
         return places

@@ -1,4 +1,4 @@
-"""Text to token ids and back: the model's own tokenizer, or one that the settings name.
+"""Loads the tokenizer: the model's own, or the one that `--tokenizer` names.
 
 transformers is imported on use, since it brings torch unless `reader.py` has imported it first.
 """
@@ -47,11 +47,11 @@ class ModelTokenizer:
         loaded: Any = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=trust_remote_code, mistral_format=False
         )
-        if loaded.vocab_size <= len(loaded.all_special_ids):  # what a folder without its files gives
+        if loaded.vocab_size <= len(loaded.all_special_ids):  # A folder without tokenizer files loads so.
             raise ValueError("it has no vocabulary")
         self.special_tokens: dict[str, str] = loaded.special_tokens_map
         templates = loaded.chat_template or {}
-        if (folder / "chat_template.json").exists():  # a processor's, which knows of images
+        if (folder / "chat_template.json").exists():  # The processor's template also places images.
             from transformers.processing_utils import ProcessorMixin
 
             templates = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") or templates
@@ -60,7 +60,7 @@ class ModelTokenizer:
         self.added_ids: dict[str, int] = loaded.get_added_vocab()
         self.response_template: dict[str, Any] | None = loaded.response_template
         self._loaded = loaded
-        # Calling it directly is faster, and safe for threads. A model's own code may do more, or lack it.
+        # The Rust backend is faster and thread-safe. A model's remote code may add to it, or have none.
         is_stock = type(loaded).__module__.startswith("transformers.")
         self._backend = getattr(loaded, "backend_tokenizer", None) if is_stock else None
         if self._backend:
@@ -86,11 +86,11 @@ class ModelTokenizer:
 
     @property
     def definition(self) -> str:
-        """As in `tokenizer.json`, if `tokenizers` runs it."""
+        """The content of `tokenizer.json`, or "" unless the `tokenizers` library runs this tokenizer."""
         return str(self._backend.to_str()) if self._backend else ""
 
     def raw_bytes(self, token: int) -> bytes | None:
-        """Of a token that is no whole text, if the vocabulary tells them."""
+        """Return the bytes of a token that is only part of a character, if the vocabulary gives them."""
         name = self._loaded.convert_ids_to_tokens(token)
         if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
@@ -108,9 +108,8 @@ def load_tokenizer(factory_name: str | None, folder: Path, trust_remote_code: bo
     except Exception as error:  # `tokenizers` raises the base class, and a factory may raise anything
         reason = " ".join(str(error).split())
         if factory_name or (folder / "tokenizer.json").exists():
-            raise StartError(
-                f"cannot load the tokenizer {factory_name or f'in {folder}'}: {reason}"
-            ) from error
+            which = factory_name or f"in {folder}"
+            raise StartError(f"cannot load the tokenizer {which}: {reason}") from error
         raise StartError(
             f"{folder} has no tokenizer.json, and no other tokenizer that loads ({reason:.300}); "
             "pass --skip-tokenizer-init to serve token ids"

@@ -16,12 +16,12 @@ def read(formats, text, tools=TOOLS, prompt="", is_single=False):
     """Its parts, which must be the same for any cuts, and add up from the news."""
     generator, results = random.Random(0), []
     for sizes in ([1], [len(text) or 1], *[[1, 2, 3, 7, 20]] * 6):
-        reply, rest, told = Reply(formats, tools, is_single, formats.lead(prompt, None)), text, {}
+        reply, rest, told = Reply(formats, tools, is_single, formats.parser_prefix(prompt, None)), text, {}
         while True:
             size = generator.choice(sizes)
             piece, rest = rest[:size], rest[size:]
             reply.feed(piece, is_last=not piece)
-            for growth in reply.news():
+            for growth in reply.deltas():
                 told[growth.at] = told.get(growth.at, "") + growth.text
             if not piece:
                 break

@@ -13,7 +13,7 @@ from kvtier.actors.scheduler.grammars import Grammars, Guide
 from kvtier.actors.tokenizer.chat.formats import Formats
 from kvtier.actors.tokenizer.chat.grammar import reply_grammar
 from kvtier.actors.tokenizer.chat.reply import Reply
-from kvtier.actors.tokenizer.chat.request import Chat, Choice, function_tool, message
+from kvtier.actors.tokenizer.chat.request import Chat, ToolChoice, function_tool, message
 from kvtier.actors.tokenizer.text.lark import Lark
 from kvtier.actors.wire.messages import Generate
 from kvtier.actors.wire.vocabulary import Vocabulary
@@ -101,7 +101,7 @@ def test_a_required_call_is_valid(model, name):
     generator = np.random.default_rng(0)
     hints = ["\n</parameter>", *re.findall(MARKERS, "".join(FORMATS[name]))]
     for _ in range(10):
-        text = model.babble(model.guide(Choice("required", is_single=True)), generator, hints)
+        text = model.babble(model.guide(ToolChoice("required", is_single=True)), generator, hints)
         reply = Reply(model.formats, TOOLS, True, "")
         reply.feed(text, is_last=True)
         [call] = (part for part in reply.parts if part.kind != "reasoning")
@@ -115,14 +115,14 @@ def test_strict_tools_leave_reasoning_and_text_free(model, name):
     call = call.replace('[<|"|>a<|"|>,<|"|>b<|"|>]', '["a", "b"]')
     say = "<|channel|>final<|message|>" * (name == "gpt-oss")
     for text in (call, thinking % "Hm." + call, f"{say}No need.", thinking % "Hm." + f"{say}No need."):
-        assert model.allows(model.guide(Choice()), text), text
-    assert not model.allows(model.guide(Choice()), call.replace("3", "3.5"))
-    assert not model.allows(model.guide(Choice("required")), f"{say}No need.")
-    assert not model.allows(model.guide(Choice("required", ["nested"])), call)
+        assert model.allows(model.guide(ToolChoice()), text), text
+    assert not model.allows(model.guide(ToolChoice()), call.replace("3", "3.5"))
+    assert not model.allows(model.guide(ToolChoice("required")), f"{say}No need.")
+    assert not model.allows(model.guide(ToolChoice("required", ["nested"])), call)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_schema_holds_only_after_the_reasoning(model, name):
     say = FORMATS[name][1] % "Hm." + "<|channel|>final<|message|>" * (name == "gpt-oss")
-    assert model.allows(model.guide(Choice("none"), CODED), say + '{"code": "AB"}')
-    assert not model.allows(model.guide(Choice("none"), CODED), say + '{"code": "AD"}')
+    assert model.allows(model.guide(ToolChoice("none"), CODED), say + '{"code": "AB"}')
+    assert not model.allows(model.guide(ToolChoice("none"), CODED), say + '{"code": "AD"}')

@@ -192,7 +192,5 @@ async def run(link: Link) -> None:
         link.send(update)  # only now, since the supervisor ends a scheduler that is starting on old weights
     await scheduler.run()
     ledger.close()
-    if images:
-        await images.drain()
     await asyncio.to_thread(cache.close)
     await on_model_thread(runner.stop)

@@ -49,7 +49,7 @@ class Reply:
         self.markers, self.closers = formats.markers(bool(tools)), formats.closers
         self._calls, self._tools, self.is_single = formats.calls, tools, is_single and bool(tools)
         self._template = formats.template(bool(tools))
-        self._call: tuple[CallParser, Parsing, emit_call[bool]] | None = None
+        self._call: tuple[CallParser, Parsing[bool]] | None = None
         self._held_space, self._strips_left, self._unparsed = "", False, ""
         self._sent_parts = self._sent_chars = 0
         try:

@@ -10,7 +10,7 @@ BUILT_FROM := setup.cfg setup.py constraints.txt $(wildcard kernels/c/*)
 # With this folder on sys.path, transformers would take kernels/ for the PyPI package of that name.
 export PYTHONSAFEPATH := 1
 
-.PHONY: help install run demo test test-slow test-install test-gpu test-backends test-engines lint bench bench-gpu sweep soak soak-cluster settings-doc
+.PHONY: help install run demo test test-slow test-install test-gpu test-backends test-engines lint bench bench-gpu sweep soak soak-cluster reference
 
 help: ## List the targets. ARGS="..." passes arguments to any of them
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-15s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -67,8 +67,8 @@ soak: $(DEV) ## Run the fault simulator for a million steps
 soak-cluster: $(DEV) ## Kill actors and damage the store under traffic, for ten minutes
 	PYTHONPATH=tests $(BIN)/python tests/integration/soak_cluster.py $(ARGS)
 
-settings-doc: $(DEV) ## Write the table in docs/settings.md anew from the declared settings
-	$(BIN)/python tests/support/settings_doc.py
+reference: $(DEV) ## Write the tables in docs/reference/ anew from the code
+	$(BIN)/python tests/support/reference_pages.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvtier needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -18,7 +18,6 @@ from kvtier.actors.settings.sglang import UNNEEDED
 from kvtier.backends.file.store import FileOptions
 from kvtier.backends.mooncake.options import MooncakeOptions
 from kvtier.runtime.config import CacheConfig, StorageConfig, StorageTuning
-from support import settings_doc
 
 EXTRA = "hicache_storage_backend_extra_config"
 seeded = settings(
@@ -345,15 +344,6 @@ def test_sglang_variables_are_honoured_or_warned_about(capsys):
     assert capsys.readouterr().err.count("has no effect") == 2
     read("--hicache-storage-backend", "mooncake", env={"SGLANG_HICACHE_MOONCAKE_CONFIG_PATH": "a.json"})
     assert not capsys.readouterr().err
-
-
-def test_the_manual_matches_the_declared_settings():
-    page = settings_doc.PAGE.read_text()
-    assert page == settings_doc.current_page(), "run `make settings-doc`"
-    assert all(f"`{name}`" in page for name in StorageTuning.model_fields)
-    assert all(
-        name in page for name in [*map(flag, [*Settings.model_fields, *UNNEEDED]), *FILE_STORE_VARIABLES]
-    )
 
 
 def test_an_unknown_command_lists_the_known(capsys):

@@ -70,7 +70,11 @@ def test_grafana_and_the_docs_name_the_metrics_that_exist(cluster):
     served = names(cluster.get("/metrics").text)
     panels = json.loads((DOCS / "grafana.json").read_text())["panels"]
     assert {"kvtier_hit_tokens_total"} < names(json.dumps(panels)) <= served
-    assert names((DOCS / "monitoring.md").read_text()) == served
+    listed = names((DOCS / "reference" / "metrics.md").read_text())
+    # This server has no tenants and no local store, and is no plug-in.
+    absent = re.compile(r"kvtier_(tenant_|storage_local_|failed_loads|local_read_bytes|storage_paused)")
+    assert {name for name in listed if not absent.match(name)} == served
+    assert names((DOCS / "monitoring.md").read_text()) <= listed
 
 
 def page_in_chromium(url, profile):

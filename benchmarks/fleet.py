@@ -27,8 +27,8 @@ from served import server
 from kvtier.actors.replay.player import serve
 from kvtier.actors.replay.trace import BLOCK_SIZE, Trace, TraceRequest, read_trace
 from kvtier.actors.router.policy import Load, Policy
-from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.state import State
+from kvtier.runtime.core.options import CoreOptions
+from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.keys import TOKEN_BYTES, Key
 
 _TOKENS, _REPLICAS, _TENANTS = 2_000_000, 4, 1000
@@ -37,8 +37,8 @@ _TINY = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 16, "num
 _TINY |= {"num_attention_heads": 1, "vocab_size": 256, "max_position_embeddings": 16384}
 
 
-def _core(tokens: int, policy: str = "adaptive", page_size: int = BLOCK_SIZE) -> State:
-    return State(Options(page_size, tokens // page_size, eviction_policy=policy))
+def _core(tokens: int, policy: str = "adaptive", page_size: int = BLOCK_SIZE) -> CoreState:
+    return CoreState(CoreOptions(page_size, tokens // page_size, eviction_policy=policy))
 
 
 def _prompt(trace: Trace, request: TraceRequest) -> bytes:
@@ -47,7 +47,7 @@ def _prompt(trace: Trace, request: TraceRequest) -> bytes:
     ]
 
 
-def _hit_tokens(trace: Trace, core: State, floods: int = 0) -> int:
+def _hit_tokens(trace: Trace, core: CoreState, floods: int = 0) -> int:
     pages, fresh = 0, count(1)
     for request in trace.requests:
         prompt = _prompt(trace, request)

@@ -21,7 +21,7 @@ from workloads import WORKLOADS, make_trace
 from kvtier.actors.replay.optimum import Optimum
 from kvtier.actors.replay.player import ReplayResult, replay
 from kvtier.actors.replay.trace import Trace, read_trace
-from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.options import CoreOptions
 
 MILLIONS = (0.5, 1, 2, 4, 8, 16)
 POLICIES = ("lru", "adaptive")
@@ -46,7 +46,9 @@ def play(
     stored: float = 0,
 ) -> ReplayResult:
     pages, sizes = int(millions * 1e6) // page_size, (CHECKPOINT_TOKENS // page_size,) if hybrid else ()
-    options = Options(page_size, pages, pages * host_ratio, eviction_policy=policy, checkpoint_pages=sizes)
+    options = CoreOptions(
+        page_size, pages, pages * host_ratio, eviction_policy=policy, checkpoint_pages=sizes
+    )
     return replay(trace, options, storage_pages=int(stored * 1e6) // page_size)
 
 

@@ -30,8 +30,8 @@ from report import Row, show
 
 from kvtier.actors.replay.player import serve
 from kvtier.actors.replay.trace import BLOCK_SIZE, TraceRequest, read_trace
-from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.state import State
+from kvtier.runtime.core.options import CoreOptions
+from kvtier.runtime.core.state import CoreState
 
 PAGE_SIZE = 64
 SMALL, LARGE = 1_000_000, 10_000_000
@@ -46,7 +46,7 @@ def token_ids(request: TraceRequest) -> Any:
 
 class Kvtier:
     def __init__(self, policy: str, tokens: int) -> None:
-        self.core = State(Options(PAGE_SIZE, tokens // PAGE_SIZE, eviction_policy=policy))
+        self.core = CoreState(CoreOptions(PAGE_SIZE, tokens // PAGE_SIZE, eviction_policy=policy))
 
     def prepare(self, request: TraceRequest) -> Any:
         return token_ids(request).tobytes(), request.output_tokens

@@ -17,8 +17,10 @@ import torch
 import torch.distributed as dist
 
 from kvtier.runtime.config import CacheConfig, StorageConfig
+from kvtier.runtime.core.context import NEVER
+from kvtier.runtime.core.control.tasks import Describe, Tell
+from kvtier.runtime.core.down.write_admission import LoadPolicy, PolicyLoaded, SavePolicy
 from kvtier.runtime.core.jobs import BLOBS, TRANSFERS, Cancel, Order, Report
-from kvtier.runtime.core.keeping import Recall, Recalled, Remember
 from kvtier.runtime.core.machine import (
     AllowHost,
     Asked,
@@ -28,13 +30,11 @@ from kvtier.runtime.core.machine import (
     Joined,
     Left,
     Record,
-    Restate,
+    Snapshot,
     Tick,
 )
+from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.core.messages import Admit, Command, Done, Ended, Open, Refused, Reply, Transferring
-from kvtier.runtime.core.tasks import Describe, Tell
-from kvtier.runtime.core.tiers import Change
-from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import Namespace
@@ -108,7 +108,7 @@ class Controller:
         """Hears of each change of the store or its policies, before the caller does. It must not block."""
         self._clients: dict[int, Callable[[Reply], None]] = {}
         self._numbers, self._tenant_rows = count(1), TenantRows()
-        self._listeners: dict[bool, Callable[[list[Change]], None]] = {}
+        self._listeners: dict[bool, Callable[[list[TierChange]], None]] = {}
         self._inbox: deque[Event] = deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._turn = threading.RLock()
@@ -156,14 +156,14 @@ class Controller:
         del self._clients[client]
         self._take(Left(client))
 
-    def listen(self, listener: Callable[[list[Change]], None], is_trusted: bool = False) -> None:
+    def listen(self, listener: Callable[[list[TierChange]], None], is_trusted: bool = False) -> None:
         """It hears of the pages in each tier, and then of each change. It must not block.
 
         Unless it `is_trusted`, only of the public ones. It takes the place of the last of its kind.
         """
         with self._turn:
             self._listeners[is_trusted] = listener
-            self._take(Restate())
+            self._take(Snapshot())
 
     def allow_host(self, allowed: bytes) -> list[int]:
         """Keep to these host pages, as in `AllowHost`. Returns the others that it no longer uses."""
@@ -175,7 +175,7 @@ class Controller:
     @property
     def model_name(self) -> str:
         """As it enters page hashes. Only rank 0 has it."""
-        return self._core.state.turn.model if self._core else ""
+        return self._core.state.context.model if self._core else ""
 
     def close(self, drain_s: float = DRAIN_S) -> None:
         """Drain the writes, then let go of the pools. Other ranks wait here for rank 0."""
@@ -294,18 +294,18 @@ class Controller:
             self._workers.cancel(instruction.id)
         elif isinstance(instruction, Describe):
             self._carry_out(core, Tell(instruction.client, self._describe(instruction)))
-        elif isinstance(instruction, Remember):
+        elif isinstance(instruction, SavePolicy):
             if store := self.shard.storage:
                 store.remember(*instruction)
-        elif isinstance(instruction, Recall):
+        elif isinstance(instruction, LoadPolicy):
             if store := self.shard.storage:
-                store.recall(instruction.model, lambda learned: self.post(Recalled(learned)))
+                store.recall(instruction.model, lambda learned: self.post(PolicyLoaded(learned)))
         elif isinstance(instruction, Record):
             assert self._trace is not None
             self._trace.append(*instruction[:3], time.time() - time.monotonic() + instruction.opened_s)
         else:
             # Others' tokens stay private, and an outside router would count them as hits for everyone.
-            public = Namespace().mark(core.state.turn.model)
+            public = Namespace().mark(core.state.context.model)
             for is_trusted, listener in self._listeners.items():
                 if changes := [
                     change

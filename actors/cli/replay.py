@@ -30,7 +30,7 @@ from kvtier.actors.settings.server import KVDtype, Settings, WeightDtype
 from kvtier.backends.base import BackendError
 from kvtier.backends.sizes import parse_size
 from kvtier.runtime.config import EvictionPolicy, JsonObject, StorageConfig, StorageTuning
-from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.spec import KVSpec
 
@@ -222,7 +222,7 @@ def _spec(settings: _Settings) -> KVSpec | None:
     return spec_of(settings.model_path, settings.revision, settings.dtype, settings.kv_cache_dtype)
 
 
-def _runs(trace: Trace, settings: _Settings, spec: KVSpec | None) -> list[tuple[Options, int]]:
+def _runs(trace: Trace, settings: _Settings, spec: KVSpec | None) -> list[tuple[CoreOptions, int]]:
     """Return the core's options and the store's pages for each combination of sizes and policy."""
     size, ratio = settings.page_size, settings.hicache_ratio
     tuning = StorageTuning.model_validate(settings.hicache_storage_backend_extra_config)
@@ -246,8 +246,8 @@ def _runs(trace: Trace, settings: _Settings, spec: KVSpec | None) -> list[tuple[
     stores = {pages("--storage-tokens", given) for given in settings.storage_tokens or ()}
     host = pages("--hicache-size", _Size(settings.hicache_size, True))
 
-    def options(device: int, policy: EvictionPolicy) -> Options:
-        return Options(
+    def options(device: int, policy: EvictionPolicy) -> CoreOptions:
+        return CoreOptions(
             size,
             device,
             host or (max(1, int(device * ratio)) if ratio else 0),

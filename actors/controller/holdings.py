@@ -9,7 +9,7 @@ from kvtier.actors.wire.link import Link
 from kvtier.actors.wire.messages import CODEC, Holdings, page_names
 from kvtier.actors.wire.transport import Dealer
 from kvtier.runtime.controller import Controller
-from kvtier.runtime.core.tiers import Change
+from kvtier.runtime.core.memory.tiers import TierChange
 
 
 class HoldingsReporter:
@@ -36,7 +36,7 @@ class HoldingsReporter:
         self._dealer = Dealer(self._link.scheduler_endpoint, CODEC, incarnation, lambda _: None)
         self._incarnation = incarnation
 
-        def tell(changes: list[Change]) -> None:
+        def tell(changes: list[TierChange]) -> None:
             names = [(each.kind, each.tier, page_names(each.hashes)) for each in changes]
             holdings = Holdings(self._link.dp_rank, controller.model_name, names)
             with suppress(RuntimeError):  # the loop has closed

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from kvtier.actors.replay.store import Store
 from kvtier.actors.replay.trace import Trace
+from kvtier.runtime.core.context import NEVER
+from kvtier.runtime.core.index.leases import Lease, Resume
+from kvtier.runtime.core.index.owners import Owner
 from kvtier.runtime.core.jobs import Job, Report
-from kvtier.runtime.core.leases import Lease, Resume
-from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.owners import Owner
-from kvtier.runtime.core.state import State
-from kvtier.runtime.core.turn import NEVER
+from kvtier.runtime.core.options import CoreOptions
+from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.keys import TOKEN_BYTES, Key
 
 _STAGING_TOKENS = 16384
@@ -56,7 +56,7 @@ class ReplayResult:
 
 
 def serve(
-    state: State,
+    state: CoreState,
     prompt: bytes,
     output_tokens: int,
     later: bytes = b"",
@@ -71,7 +71,7 @@ def serve(
     owner = Owner("", state.tenants.get(tenant)) if tenant else None
     lease = state.open(Key(prompt, tenant.encode(), state.options.page_size), None, owner=owner)
     state.admit(lease, count + more)
-    if state.turn.instructions:
+    if state.context.instructions:
         _end_jobs(state, store)
     if lease.resume:
         _take_checkpoints(state, lease, lease.resume, count + more, later, store)
@@ -79,14 +79,14 @@ def serve(
         state.commit(lease, count + more, later)
     lease.committed_tokens += output_tokens - more  # `adaptive` learns from the output's whole length
     state.close(lease)
-    if state.turn.instructions:
+    if state.context.instructions:
         _end_jobs(state, store)
-    state.turn.answered.clear()
+    state.context.answered.clear()
     return lease
 
 
 def _take_checkpoints(
-    state: State, lease: Lease, resume: Resume, tokens: int, later: bytes, store: Store | None
+    state: CoreState, lease: Lease, resume: Resume, tokens: int, later: bytes, store: Store | None
 ) -> None:
     """Commit the tokens, and checkpoints where the lease asks for them and at the output's last boundary."""
     size = state.options.page_size
@@ -99,26 +99,26 @@ def _take_checkpoints(
         state.checkpoints.commit(lease, page * size)
 
 
-def _end_jobs(state: State, store: Store | None) -> None:
+def _end_jobs(state: CoreState, store: Store | None) -> None:
     """Report every job that the core has started as done. Storage jobs go through the simulated store."""
-    for job in state.turn.instructions:  # which grows meanwhile
+    for job in state.context.instructions:  # which grows meanwhile
         if not isinstance(job, Job):
             continue
         if store is None or "device" in (job.kind.source, job.kind.target):
             state.report(Report(job.id, job.count))
         else:
-            state.report(store.carry_out(job, state.turn.now_s))
-    state.turn.instructions.clear()
+            state.report(store.carry_out(job, state.context.now_s))
+    state.context.instructions.clear()
 
 
-def _advance_clock(state: State, store: Store, until_s: float) -> None:
+def _advance_clock(state: CoreState, store: Store, until_s: float) -> None:
     """Move the core's clock to `until_s`, and run the timers on the way, such as the rounds of touches."""
-    turn = state.turn
-    while turn.wake_s <= until_s:
-        turn.now_s, turn.wake_s = turn.wake_s, NEVER
+    context = state.context
+    while context.wake_s <= until_s:
+        context.now_s, context.wake_s = context.wake_s, NEVER
         state.expire()
         _end_jobs(state, store)
-    turn.now_s = until_s
+    context.now_s = until_s
 
 
 def pages_to_hold(trace: Trace, page_size: int, checkpoint_pages: int) -> int:
@@ -132,7 +132,7 @@ def pages_to_hold(trace: Trace, page_size: int, checkpoint_pages: int) -> int:
 
 
 def replay(
-    trace: Trace, options: Options, advance: Callable[[], None] = lambda: None, storage_pages: int = 0
+    trace: Trace, options: CoreOptions, advance: Callable[[], None] = lambda: None, storage_pages: int = 0
 ) -> ReplayResult:
     """Replay the trace with these pools and `storage_pages` of storage. Call `advance` after each request."""
     size = options.page_size
@@ -142,7 +142,7 @@ def replay(
         buffer_pages = max(8, min(_STAGING_TOKENS // size, options.device_pages // 8))
         options = replace(options, host_pages=buffer_pages, staging=True)
     device_pages, host_pages = min(options.device_pages, most), min(options.host_pages, most)
-    state = State(
+    state = CoreState(
         replace(options, device_pages=device_pages, host_pages=host_pages, storage=storage_pages > 0)
     )
     longest = options.lease_pages * size

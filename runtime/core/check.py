@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
+from kvtier.runtime.core.context import NEVER
+from kvtier.runtime.core.index.leases import Purpose
+from kvtier.runtime.core.index.tree import Node, path
 from kvtier.runtime.core.jobs import Kind
-from kvtier.runtime.core.leases import Purpose
-from kvtier.runtime.core.state import State
-from kvtier.runtime.core.tree import Node, path
-from kvtier.runtime.core.turn import NEVER
+from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.keys import HASH_BYTES
 
 
@@ -17,7 +17,7 @@ def _require(holds: object, invariant: str) -> None:
         raise AssertionError(f"broken invariant: {invariant}")
 
 
-def check(state: State) -> None:
+def check(state: CoreState) -> None:
     """Raise AssertionError if any is broken. It walks the whole tree."""
     roots = _roots(state)
     nodes = [node for root in roots for node in state.tiers.tree.nodes(root)]
@@ -30,7 +30,7 @@ def check(state: State) -> None:
     _check_tenants(state, nodes)
 
 
-def _roots(state: State) -> list[Node]:
+def _roots(state: CoreState) -> list[Node]:
     """The root, and those of the flushed trees that something still holds."""
     tails = list[Node | None](state.transfers.tails.values())
     for lease in state.leases:
@@ -40,7 +40,7 @@ def _roots(state: State) -> list[Node]:
     return list(dict.fromkeys((state.tiers.tree.root, *flushed)))
 
 
-def _check_tree(state: State, nodes: list[Node]) -> None:
+def _check_tree(state: CoreState, nodes: list[Node]) -> None:
     size = state.tiers.tree.page_bytes
     for node in nodes:
         parent, count = node.parent, node.end - node.start
@@ -72,7 +72,7 @@ def _check_tree(state: State, nodes: list[Node]) -> None:
             _require(node.host is None or node.host_pins, "flushed host pages go when unheld")
 
 
-def _check_pages(state: State, nodes: list[Node]) -> None:
+def _check_pages(state: CoreState, nodes: list[Node]) -> None:
     tiers = state.tiers
     device, host = list(tiers.device.free), list(tiers.host.free + tiers.host.aside)
     for node in nodes:
@@ -98,11 +98,11 @@ def _check_pages(state: State, nodes: list[Node]) -> None:
     _require(tiers.host_cached == cached, "cached host pages are counted")
 
 
-def _check_pins(state: State, roots: list[Node], nodes: list[Node]) -> None:
+def _check_pins(state: CoreState, roots: list[Node], nodes: list[Node]) -> None:
     pinned = [pin.tail for pin in state.pins.entries.values()]
     _require(state.pins.pages == sum(tail.end for tail in pinned), "pinned pages are counted")
     _require(
-        all(pin.until_s >= state.turn.wake_s for pin in state.pins.entries.values()),
+        all(pin.until_s >= state.context.wake_s for pin in state.pins.entries.values()),
         "pins expire on time",
     )
     pins = Counter(roots + [node.parent for node in nodes if node.pins])
@@ -132,7 +132,7 @@ def _check_pins(state: State, roots: list[Node], nodes: list[Node]) -> None:
     _require(host_pins == counted, "host pins equal their holders")
 
 
-def _check_candidates(state: State, nodes: list[Node]) -> None:
+def _check_candidates(state: CoreState, nodes: list[Node]) -> None:
     tiers = state.tiers
     alive = [node for node in nodes if node.alive]
     leaves = {node for node in alive if node.device is not None and not (node.pins or node.device_children)}
@@ -153,13 +153,13 @@ def _check_candidates(state: State, nodes: list[Node]) -> None:
     for node in tiers.untouched:
         stored = node.alive and node.storable and node.stored == tiers.unsaved.epoch
         _require(stored, "only a stored node awaits a touch")
-    kept_pages, counted_pages = state.keeping.kept_pages()
+    kept_pages, counted_pages = state.write_admission.kept_pages()
     _require(kept_pages == counted_pages, "what the store is taken to hold is counted")
-    touching = not tiers.untouched or state.touches.jobs or state.turn.wake_s < NEVER
+    touching = not tiers.untouched or state.touches.jobs or state.context.wake_s < NEVER
     _require(touching, "a use is told in time")
 
 
-def _check_jobs(state: State, nodes: list[Node]) -> None:
+def _check_jobs(state: CoreState, nodes: list[Node]) -> None:
     transfers = state.transfers
     jobs = transfers.jobs.values()
     in_flight = dict.fromkeys(Kind, 0)
@@ -190,7 +190,7 @@ def _check_jobs(state: State, nodes: list[Node]) -> None:
     _require(transfers.leaving_pages == sum(len(job.leaving) for job in jobs), "leaving pages are counted")
 
 
-def _check_leases(state: State) -> None:
+def _check_leases(state: CoreState) -> None:
     admission, jobs = state.admission, state.transfers.jobs
     pending = {lease for lease in state.leases if lease.pending}
     _require(pending == set(admission.pending) and pending.issuperset(admission.short), "pending is exact")
@@ -204,7 +204,7 @@ def _check_leases(state: State) -> None:
         if lease.pending:
             _require(job or (jobs and lease in admission.short), "some job will wake a pending lease")
             _require(
-                state.turn.wake_s <= lease.deadline_s and lease.promised >= 0,
+                state.context.wake_s <= lease.deadline_s and lease.promised >= 0,
                 "a pending lease has a deadline",
             )
             continue
@@ -217,14 +217,14 @@ def _check_leases(state: State) -> None:
             _require(min(lease.tiers()) >= 0, "the tiers' shares make up a hit")
 
 
-def _check_tenants(state: State, nodes: list[Node]) -> None:
+def _check_tenants(state: CoreState, nodes: list[Node]) -> None:
     counts = {tenant: [0, 0, 0, 0] for tenant in state.tenants.named.values()}
     for node in nodes:
         tenant = node.owner.tenant
         counts[tenant][0] += len(node.device or ())
         counts[tenant][1] += len(node.host or ())
         _require(not node.start or node.owner == node.parent.owner, "a prefix has one owner")
-        _require(not node.alive or node.born_s + tenant.ttl_s >= state.turn.wake_s, "pages expire on time")
+        _require(not node.alive or node.born_s + tenant.ttl_s >= state.context.wake_s, "pages expire on time")
     for lease in state.leases:
         counts[lease.owner.tenant][2] += lease.promised
     for pin in state.pins.entries.values():

@@ -11,17 +11,17 @@ from kvtier.runtime import operations as ops
 from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
-from kvtier.runtime.core.attachment import Attachment
+from kvtier.runtime.core.context import NEVER
+from kvtier.runtime.core.control.attachment import Attachment
+from kvtier.runtime.core.control.operations import Operations
+from kvtier.runtime.core.control.tasks import Describe, Task, Tell
+from kvtier.runtime.core.down.write_admission import LoadPolicy, PolicyLoaded, SavePolicy
+from kvtier.runtime.core.index.leases import Lease, Resume
+from kvtier.runtime.core.index.owners import Owner
 from kvtier.runtime.core.jobs import BLOBS, Cancel, Job, Kind, Order, Report
-from kvtier.runtime.core.keeping import Recall, Recalled, Remember
-from kvtier.runtime.core.leases import Lease, Resume
-from kvtier.runtime.core.operations import Operations
-from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.owners import Owner
-from kvtier.runtime.core.state import State
-from kvtier.runtime.core.tasks import Describe, Task, Tell
-from kvtier.runtime.core.tiers import Change
-from kvtier.runtime.core.turn import NEVER
+from kvtier.runtime.core.memory.tiers import TierChange
+from kvtier.runtime.core.options import CoreOptions
+from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.keys import TOKEN_BYTES, Key, Model
 
@@ -59,12 +59,12 @@ class AllowHost(NamedTuple):
     allowed: bytes
 
 
-class Restate:
+class Snapshot:
     """Publish all that each tier holds, and from now on each change."""
 
 
 class Publish(NamedTuple):
-    changes: list[Change]
+    changes: list[TierChange]
 
 
 class Record(NamedTuple):
@@ -76,8 +76,8 @@ class Record(NamedTuple):
     opened_s: float
 
 
-Event = Asked | Report | Joined | Left | Tick | Restate | Recalled | AllowHost
-Instruction = Tell | Order | Cancel | Describe | Publish | Record | Remember | Recall
+Event = Asked | Report | Joined | Left | Tick | Snapshot | PolicyLoaded | AllowHost
+Instruction = Tell | Order | Cancel | Describe | Publish | Record | SavePolicy | LoadPolicy
 
 
 @dataclass(eq=False)
@@ -93,14 +93,16 @@ class _Client:
 class Core:
     """A client's mistake is answered, and changes nothing. After any exception the core must not be used."""
 
-    def __init__(self, options: Options, model: Model, storage: StorageConfig, missing: bool = False) -> None:
+    def __init__(
+        self, options: CoreOptions, model: Model, storage: StorageConfig, missing: bool = False
+    ) -> None:
         """`storage` is what the ranks have opened, or with `missing` have failed to."""
-        self.state = State(options)
+        self.state = CoreState(options)
         self.attachment = Attachment(self.state, storage, missing)
         self.operations = Operations(self.state, self.attachment)
         self.clients: dict[int, _Client] = {}
-        self._turn = self.state.turn
-        self._model, self._turn.model = model, model.name
+        self._context = self.state.context
+        self._model, self._context.model = model, model.name
         self._is_mixed = False  # whether the tree may have pages of several models
         self._asks: dict[Lease, tuple[int, messages.Admit]] = {}  # the last that is unanswered, and whose
         # By job: who asked, the request's id, and for a checkpoint the tokens that it stands for.
@@ -108,11 +110,11 @@ class Core:
 
     @property
     def wake_s(self) -> float:
-        return self._turn.wake_s
+        return self._context.wake_s
 
     def handle(self, event: Event, now_s: float) -> list[Instruction]:
-        turn, tiers = self._turn, self.state.tiers
-        turn.now_s = now_s
+        context, tiers = self._context, self.state.tiers
+        context.now_s = now_s
         if isinstance(event, Asked):
             client = self.clients[event.client]
             for command in event.commands:
@@ -120,45 +122,45 @@ class Core:
         elif isinstance(event, Report):
             self._take(event)
         elif isinstance(event, Joined):
-            self.clients[event.client] = client = _Client(event.client, event.copies, turn.model)
+            self.clients[event.client] = client = _Client(event.client, event.copies, context.model)
             if event.model_id is not None:
                 self._set_model_id(client, event.model_id, is_joining=True)
         elif isinstance(event, Left):
             self._leave(self.clients[event.client])
-        elif isinstance(event, Restate):
-            tiers.restate()
+        elif isinstance(event, Snapshot):
+            tiers.snapshot()
         elif isinstance(event, AllowHost):
             self.state.allow_host(event.allowed)
             self._follow_up()
-        elif isinstance(event, Recalled):
-            self.state.keeping.recalled(event.learned)
-        while now_s >= turn.wake_s:
-            turn.wake_s = NEVER
+        elif isinstance(event, PolicyLoaded):
+            self.state.write_admission.recalled(event.learned)
+        while now_s >= context.wake_s:
+            context.wake_s = NEVER
             self.attachment.expire()
             self.operations.expire()
             self.state.expire()
             self._follow_up()
         if tiers.changes:
-            turn.instructions.append(Publish(tiers.changes))
+            context.instructions.append(Publish(tiers.changes))
             tiers.changes = []
-        instructions, turn.instructions = turn.instructions, []
+        instructions, context.instructions = context.instructions, []
         return instructions
 
     def _follow_up(self) -> None:
         """Answer what the last step has settled."""
-        turn = self._turn
+        context = self._context
         if self.attachment.tasks:
             self.attachment.step()
-        for lease in turn.answered:  # which grows meanwhile
+        for lease in context.answered:  # which grows meanwhile
             if lease.pending:
                 continue
             if asked := self._asks.pop(lease, None):
                 if lease.resume and not lease.refused:
                     self._tell(asked[0], self._resumed(lease, lease.resume, asked[1].lease))
-                turn.instructions.append(Tell(asked[0], self._answer(lease, asked[1])))
+                context.instructions.append(Tell(asked[0], self._answer(lease, asked[1])))
             elif lease in self.operations.leases:
                 self.operations.answered(lease)
-        turn.answered.clear()
+        context.answered.clear()
         if self.operations.drains:
             self.operations.end_drains()
 
@@ -175,7 +177,7 @@ class Core:
         return messages.Resumed(number, resume.pages.tobytes(), positions, state, resume.sets)
 
     def _tell(self, client: int, reply: messages.Reply) -> None:
-        self._turn.instructions.append(Tell(client, reply))
+        self._context.instructions.append(Tell(client, reply))
 
     def _take(self, report: Report) -> None:
         if job := self.state.transfers.jobs.get(report.id):
@@ -251,7 +253,7 @@ class Core:
                 copied[1] += command.seconds
                 self._take(Report(job_id, good))
             case ops.Operation():
-                self._operate(Task(self._turn, client.number, command, client.model))
+                self._operate(Task(self._context, client.number, command, client.model))
             case messages.Renew(number):
                 state.checkpoints.renew(_lease(client, number))
             case messages.CommitCheckpoint(number):
@@ -270,7 +272,7 @@ class Core:
         if self.state.options.tracing:
             data, at = bytes(lease.key.data), lease.prompt_tokens * TOKEN_BYTES
             later = data[at : lease.committed_tokens * TOKEN_BYTES]
-            self._turn.instructions.append(Record(lease.key.namespace, data[:at], later, lease.opened_s))
+            self._context.instructions.append(Record(lease.key.namespace, data[:at], later, lease.opened_s))
 
     def _await(self, client: _Client, request: int, job: Job | None, position: int = 0) -> None:
         if job is None:
@@ -279,7 +281,7 @@ class Core:
         if client.copies:  # so the job goes to the client, not to the ranks
             client.jobs.add(job.id)
             job.client = client.number
-            instructions = self._turn.instructions
+            instructions = self._context.instructions
             at = next(at for at in reversed(range(len(instructions))) if instructions[at] is job)
             copy = messages.Copy(
                 request, job.id, job.kind is Kind.LOAD, job.device.tobytes(), job.host.tobytes()
@@ -340,17 +342,17 @@ class Core:
         others = {each.model for each in self.clients.values() if each is not client}
         self._is_mixed |= bool(others) or (is_joining and not state.options.device_pages)
         if not self._is_mixed:
-            self._turn.model = new
+            self._context.model = new
             state.flush(stale=True)
             return self._follow_up()
         if is_joining or old in others:
             state.removal.outdate(client.leases.values())
         else:
             state.removal.retire(lambda owner: owner.model == old)
-        if old == self._turn.model and not (is_joining and old in others):
-            self._turn.model = new
+        if old == self._context.model and not (is_joining and old in others):
+            self._context.model = new
             if state.tiers.changes is not None:
-                state.tiers.restate()
+                state.tiers.snapshot()
         self._follow_up()
 
 

@@ -9,7 +9,7 @@ from kvtier.runtime.errors import Misuse
 
 
 @dataclass
-class Options:
+class CoreOptions:
     page_size: int
     device_pages: int
     """0 where an engine owns the device pages."""

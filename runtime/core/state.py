@@ -4,29 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
-from kvtier.runtime.core.admission import Admission
 from kvtier.runtime.core.allocator import Pages
-from kvtier.runtime.core.breakpoints import Breakpoints
-from kvtier.runtime.core.checkpoints import Checkpoints
-from kvtier.runtime.core.demotion import Demotion
+from kvtier.runtime.core.context import EventContext
+from kvtier.runtime.core.down.demotion import Demotion
+from kvtier.runtime.core.down.saving import Saving
+from kvtier.runtime.core.down.touches import Touches
+from kvtier.runtime.core.down.write_admission import WriteAdmission
 from kvtier.runtime.core.eviction.adaptive import Adaptive
-from kvtier.runtime.core.eviction.policy import RANKS, Policy
-from kvtier.runtime.core.fetch import Fetch, FetchState
+from kvtier.runtime.core.eviction.policy import RANKS, Evictor
+from kvtier.runtime.core.index.fetch import Fetch, FetchState
+from kvtier.runtime.core.index.leases import Lease, Purpose
+from kvtier.runtime.core.index.owners import Owner
+from kvtier.runtime.core.index.tree import path
 from kvtier.runtime.core.jobs import BLOBS, TRANSFERS, Job, Kind, Report
-from kvtier.runtime.core.keeping import Keeping
-from kvtier.runtime.core.leases import Lease, Purpose
-from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.owners import Owner
-from kvtier.runtime.core.pins import Pins
-from kvtier.runtime.core.prefetch import Prefetch
-from kvtier.runtime.core.removal import Removal
-from kvtier.runtime.core.saving import Saving
-from kvtier.runtime.core.tenants import Tenants
-from kvtier.runtime.core.tiers import Tiers, host_pages
-from kvtier.runtime.core.touches import Touches
-from kvtier.runtime.core.transfers import Transfers
-from kvtier.runtime.core.tree import path
-from kvtier.runtime.core.turn import Turn
+from kvtier.runtime.core.memory.pins import Pins
+from kvtier.runtime.core.memory.tiers import Tiers, host_pages
+from kvtier.runtime.core.memory.transfers import Transfers
+from kvtier.runtime.core.options import CoreOptions
+from kvtier.runtime.core.tenancy.removal import Removal
+from kvtier.runtime.core.tenancy.tenants import Tenants
+from kvtier.runtime.core.up.admission import Admission
+from kvtier.runtime.core.up.breakpoints import Breakpoints
+from kvtier.runtime.core.up.checkpoints import Checkpoints
+from kvtier.runtime.core.up.prefetch import Prefetcher
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.faults import HUNG_S, Fault
 from kvtier.runtime.keys import TOKEN_BYTES, Key
@@ -35,20 +35,20 @@ from kvtier.runtime.operations import LeaseOptions
 _PLAIN = LeaseOptions()
 
 
-class State:
-    """The time comes from `turn`, and jobs and answered leases go there."""
+class CoreState:
+    """The time comes from `context`, and jobs and answered leases go there."""
 
-    def __init__(self, options: Options) -> None:
-        self.options, self.turn = options, Turn()
+    def __init__(self, options: CoreOptions) -> None:
+        self.options, self.context = options, EventContext()
         name = options.eviction_policy
         self.tiers = Tiers(
-            options, Adaptive(options.page_size) if name == "adaptive" else Policy(RANKS[name])
+            options, Adaptive(options.page_size) if name == "adaptive" else Evictor(RANKS[name])
         )
-        self.transfers = transfers = Transfers(self.tiers, options, self.turn)
-        self.keeping = Keeping(self.tiers, options, self.turn)
-        self.saving = Saving(transfers, self.keeping)
-        self.touches = Touches(transfers, self.saving, self.keeping)
-        self.prefetch = Prefetch(transfers, self.saving)
+        self.transfers = transfers = Transfers(self.tiers, options, self.context)
+        self.write_admission = WriteAdmission(self.tiers, options, self.context)
+        self.saving = Saving(transfers, self.write_admission)
+        self.touches = Touches(transfers, self.saving, self.write_admission)
+        self.prefetch = Prefetcher(transfers, self.saving)
         self.pins = Pins(transfers)
         self.checkpoints = Checkpoints(transfers, self.saving, self.touches, self.pins)
         self._breakpoints = Breakpoints(transfers, self.pins, self.saving)
@@ -86,9 +86,9 @@ class State:
             purpose or self._request,
             asked,
             owner or self._anyone,
-            self.turn.now_s,
-            self.turn.now_s,
-            Fetch(FetchState.UNASKED if options.host_pages else FetchState.STOPPED, self.turn.now_s),
+            self.context.now_s,
+            self.context.now_s,
+            Fetch(FetchState.UNASKED if options.host_pages else FetchState.STOPPED, self.context.now_s),
             options.reuse,
         )
         if self.tiers.shared:
@@ -123,13 +123,13 @@ class State:
 
     def commit(self, lease: Lease, tokens: int, more: bytes) -> None:
         """Publish the whole pages among the first `tokens`. `more` extends the lease's key first."""
-        options, tiers, now_s = self.options, self.tiers, self.turn.now_s
+        options, tiers, now_s = self.options, self.tiers, self.context.now_s
         if not lease.admitted or (tokens > len(lease.pages) * options.page_size and options.paged):
             raise Misuse(f"{tokens} tokens exceed the {len(lease.pages) * options.page_size} reserved")
         _extend(lease, tokens, more)
         if tokens > lease.committed_tokens:
             if tokens <= lease.prompt_tokens:
-                self.prefetch.patience.prefilled(tokens - lease.committed_tokens, now_s - lease.committed_s)
+                self.prefetch.policy.prefilled(tokens - lease.committed_tokens, now_s - lease.committed_s)
             lease.committed_tokens, lease.committed_s = tokens, now_s
         tail, limit = lease.tail, tokens // options.page_size
         assert tail is not None
@@ -167,15 +167,15 @@ class State:
                 node.storable |= storable
                 node.hits += not lease.options.resumed
             tiers.policy.closed(nodes, lease, tiers.tree, runs)
-            if tiers.unsaved.is_choosy:
-                self.keeping.closed(path(last), runs)
+            if tiers.unsaved.filters_writes:
+                self.write_admission.closed(path(last), runs)
             if lease.resume:
                 self.checkpoints.used(lease, lease.resume, runs)
             if self.options.host_pages:
                 if not self.touches.jobs:  # which find their nodes again by way of their parents
                     tiers.mend(path(last))
                 self.saving.write_through(path(last))
-                if lease.resume and tiers.unsaved.is_choosy:  # these too have waited for their `keep`
+                if lease.resume and tiers.unsaved.filters_writes:  # these too have waited for their `keep`
                     for page in runs:
                         self.saving.write_through(self.checkpoints.run(lease.resume, page))
             if lease.options.pins and lease.insert:
@@ -196,7 +196,7 @@ class State:
 
     def _touches_reads(self) -> bool:
         """A read is a use, but it carries no credit, and a local one does not reach the shared store."""
-        return self.options.local or self.tiers.unsaved.is_choosy
+        return self.options.local or self.tiers.unsaved.filters_writes
 
     def move_on(self) -> None:
         """Pages may have become free."""
@@ -293,10 +293,10 @@ class State:
         options, tiers = self.options, self.tiers
         options.storage = attached
         tiers.unsaved.forget_storage()
-        self.keeping.forget_store()
+        self.write_admission.forget_store()
         if not options.host_tier:
             tiers.host.give(tiers.take_host(options.host_pages))
-        self.prefetch.patience.forget_store()
+        self.prefetch.policy.forget_store()
         for lease in self.leases:
             lease.fetch.forget_store()
             if lease.resume:
@@ -315,7 +315,7 @@ class State:
     def report(self, report: Report) -> None:
         job, ended, fault = self.transfers.jobs[report.id], report.ended, report.fault
         if job.kind is Kind.BACKUP and ended and not job.cancelled:
-            self.keeping.heard(report.retention)
+            self.write_admission.heard(report.retention)
         before = job.good
         if report.age_s and job.kind is Kind.PREFETCH:
             self.removal.read(job, report.good, report.age_s)
@@ -382,7 +382,7 @@ class State:
             "pending_jobs": len(jobs),
             "pinned_tokens": self.pins.pages * size,
             "hung_tokens": size
-            * sum(len(job.host) for job in jobs if self.turn.now_s - job.began_s > HUNG_S),
+            * sum(len(job.host) for job in jobs if self.context.now_s - job.began_s > HUNG_S),
             "evicted_tokens": {tier: pages * size for tier, pages in tiers.evicted_pages.items()},
             "queues": {kind.label: sum(job.kind is kind for job in jobs) for kind in TRANSFERS},
         }

@@ -21,7 +21,7 @@ import msgpack
 import zmq
 
 from kvtier.runtime.config import EventsConfig
-from kvtier.runtime.core.tiers import Change
+from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES
 
@@ -63,17 +63,17 @@ class Publisher:
         self._bell.setblocking(False)
         self._history: deque[bytes] = deque()
         self._history_bytes = 0
-        self._queue: deque[list[Change]] = deque()
-        self._restate: Callable[[], None] = lambda: self._hand_over([Change("cleared")])
+        self._queue: deque[list[TierChange]] = deque()
+        self._snapshot: Callable[[], None] = lambda: self._hand_over([TierChange("cleared")])
         self._rung = self._in_doubt = self._closing = False
-        self._restate()
+        self._snapshot()
         self._thread = threading.Thread(target=self._run, name="kvtier-events", daemon=True)
         self._thread.start()
 
-    def follow(self, listen: Callable[[Callable[[list[Change]], None]], None]) -> None:
+    def follow(self, listen: Callable[[Callable[[list[TierChange]], None]], None]) -> None:
         """`listen` is a controller's."""
-        self._restate = lambda: listen(self._hand_over)
-        self._restate()
+        self._snapshot = lambda: listen(self._hand_over)
+        self._snapshot()
 
     def close(self) -> None:
         self._closing = True
@@ -81,7 +81,7 @@ class Publisher:
         self._thread.join()
         self._resources.close()
 
-    def _hand_over(self, events: list[Change]) -> None:
+    def _hand_over(self, events: list[TierChange]) -> None:
         if len(self._queue) < self._config.max_queue_size:
             self._queue.append(events)
         else:
@@ -109,10 +109,10 @@ class Publisher:
                 self._answer(self._replay, self._replay.recv_multipart())
             if self._in_doubt and time.monotonic() >= restate_s:
                 self._in_doubt, restate_s = False, time.monotonic() + _RESTATE_EVERY_S
-                self._restate()
-        self._publish([Change("cleared")])
+                self._snapshot()
+        self._publish([TierChange("cleared")])
 
-    def _publish(self, events: list[Change]) -> None:
+    def _publish(self, events: list[TierChange]) -> None:
         batch, tokens = [], 0
         for number, event in enumerate(events, 1):
             batch.append(_fields(event))
@@ -144,7 +144,7 @@ class Publisher:
             else:  # a newcomer can only be served by a new count, which others take for a restart
                 self._count[:], self._history_bytes, oldest = bytes(8), 0, 0
                 self._history.clear()
-                self._publish([Change("cleared")])
+                self._publish([TierChange("cleared")])
         blanks = repeat(msgpack.packb([time.time(), [], self._dp_rank]), oldest - first)
         for sequence, payload in enumerate(chain(blanks, self._history), min(first, oldest)):
             if sequence >= first:
@@ -173,7 +173,7 @@ def _open(context: zmq.Context[Any], kind: int, endpoint: str, bind: bool, room:
     return end
 
 
-def _fields(event: Change) -> dict[str, Any]:
+def _fields(event: TierChange) -> dict[str, Any]:
     if event.kind == "cleared":
         return {"type": "AllBlocksCleared"}
     pages = _page_names(event.hashes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from kvtier.runtime.core.owners import TenantChange
+from kvtier.runtime.core.index.owners import TenantChange
 from kvtier.runtime.store.usage import TenantUsage
 
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from kvtier.backends.base import BackendError
 from kvtier.runtime.config import CacheConfig
-from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.keys import Model, digest
 from kvtier.runtime.pools import devices, sizing
@@ -40,7 +40,7 @@ def build(
     shared: bool,
     needs_store: bool,
     host_of: Pool | None,
-) -> tuple[Shard, Group | None, Options, Model]:
+) -> tuple[Shard, Group | None, CoreOptions, Model]:
     """Make this rank's shard, the group of ranks if there are several, the core's options and the model's
     key.
 
@@ -102,7 +102,7 @@ def build(
         if group:
             sizes = sizing.Sizes(*group.agree(list(sizes), ""))
         has_store = sizes.host_pages > 0 and config.hicache_storage_backend != "none"
-        options = Options(
+        options = CoreOptions(
             size,
             *sizes,
             staging=sizing.is_staging(config),

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from kvtier.runtime import controller
+from kvtier.runtime.core.context import NEVER
 from kvtier.runtime.core.jobs import Report
 from kvtier.runtime.core.machine import Tick
-from kvtier.runtime.core.turn import NEVER
 from kvtier.runtime.faults import Fault
 
 

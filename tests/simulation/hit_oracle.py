@@ -2,8 +2,8 @@
 
 from simulation.memory_oracle import MemoryOracle
 
+from kvtier.runtime.core.index.leases import Purpose
 from kvtier.runtime.core.jobs import Kind
-from kvtier.runtime.core.leases import Purpose
 from kvtier.runtime.core.machine import Tick
 from kvtier.runtime.faults import Fault
 from support.core_rig import CORRUPT, split
@@ -75,7 +75,7 @@ class HitOracle(MemoryOracle):
 
     def _note_delays(self, request, story):
         policy, now_s = self.options.prefetch_policy, self.now_s
-        is_paused = policy == "auto" and story.asked_s < self.state.prefetch.patience._paused_until_s
+        is_paused = policy == "auto" and story.asked_s < self.state.prefetch.policy._paused_until_s
         story.may_miss_storage |= is_paused or now_s >= story.asked_s + _LEAST_PATIENCE_S[policy]
         story.may_miss_host |= now_s >= request.lease.deadline_s
         for transfer in self.transfers.values():

@@ -6,10 +6,10 @@ from simulation.hybrid import HybridSimulator
 from simulation.simulator import Simulator
 
 from kvtier.runtime import operations as ops
+from kvtier.runtime.core.control.tasks import Tell
 from kvtier.runtime.core.jobs import Kind, Report
 from kvtier.runtime.core.machine import AllowHost, Joined
 from kvtier.runtime.core.messages import Refused
-from kvtier.runtime.core.tasks import Tell
 from kvtier.runtime.faults import Fault
 from support.core_rig import CLIENT, split
 

@@ -11,7 +11,7 @@ from kvtier.runtime import operations as ops
 from kvtier.runtime.config import EvictionPolicy, PrefetchPolicy, WritePolicy
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.machine import Joined, Left
-from kvtier.runtime.core.patience import LONGEST_WAIT_S
+from kvtier.runtime.core.up.deadlines import LONGEST_WAIT_S
 from kvtier.runtime.retention import Retention
 from support.core_rig import CLIENT, CORRUPT, Subscriber, split
 
@@ -51,7 +51,7 @@ class Simulator(BlobOracle):
             **options,
         )
         if random.random() < 0.8:
-            self.watch_keeping(self.state.keeping._keep)
+            self.watch_keeping(self.state.write_admission._keep)
             self.learned = pick([None, b"", b"rubbish", *[learned()] * 9])
         else:  # a policy that contradicts itself
             self.watch_keeping(lambda rows, weight=1: pick([0, 0, 0.5, 1]))

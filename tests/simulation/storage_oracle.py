@@ -38,7 +38,7 @@ class StorageOracle(HitOracle):
             self._is_judged_worthless |= not share
             return share
 
-        self.state.keeping._keep = watched
+        self.state.write_admission._keep = watched
 
     def debts(self):
         return self.debt, *self.drains.values()

@@ -7,22 +7,22 @@ from simulation.kinds import HYBRID, KINDS, PLAIN, WITH_TENANTS
 from simulation.learning import learned
 from simulation.simulator import simulate
 
-from kvtier.runtime.core.admission import Admission
-from kvtier.runtime.core.attachment import Attachment
-from kvtier.runtime.core.backlog import Backlog
-from kvtier.runtime.core.checkpoints import Checkpoints
+from kvtier.runtime.core.control.attachment import Attachment
+from kvtier.runtime.core.control.operations import Operations
+from kvtier.runtime.core.down.saving import Saving
+from kvtier.runtime.core.down.touches import Touches
+from kvtier.runtime.core.down.write_admission import WriteAdmission
 from kvtier.runtime.core.eviction.fair import FairLeaves
-from kvtier.runtime.core.keeping import Keeping
-from kvtier.runtime.core.leases import Lease
+from kvtier.runtime.core.index.leases import Lease
 from kvtier.runtime.core.machine import Core
-from kvtier.runtime.core.operations import Operations
-from kvtier.runtime.core.prefetch import Prefetch
-from kvtier.runtime.core.resuming import Resuming, Routes
-from kvtier.runtime.core.saving import Saving
-from kvtier.runtime.core.state import State
-from kvtier.runtime.core.tenants import Tenants
-from kvtier.runtime.core.touches import Touches
-from kvtier.runtime.core.transfers import Transfers
+from kvtier.runtime.core.memory.backlog import Backlog
+from kvtier.runtime.core.memory.transfers import Transfers
+from kvtier.runtime.core.state import CoreState
+from kvtier.runtime.core.tenancy.tenants import Tenants
+from kvtier.runtime.core.up.admission import Admission
+from kvtier.runtime.core.up.checkpoints import Checkpoints
+from kvtier.runtime.core.up.prefetch import Prefetcher
+from kvtier.runtime.core.up.resuming import Resuming, Routes
 from support.mutants import plant
 
 
@@ -51,7 +51,7 @@ FAULTS = {
         Core._owned, "prompt.namespace, self._model", "ops.Namespace(), self._model",
         "wrong|untrue|too short|private|not stored"),
     "duplicates are forgotten at the close": Planted(
-        State.close, "tiers.device.give(lease.duplicates)", "pass", "device page is in one place"),
+        CoreState.close, "tiers.device.give(lease.duplicates)", "pass", "device page is in one place"),
     "a clear does not wait for writes": Planted(
         Attachment._clear, "job.id > self._swapped_at", "False", "come back", focus="change_store"),
     "an exact store gets lossy pages": Planted(
@@ -71,7 +71,7 @@ FAULTS = {
     "nobody looks at a load once it is stuck": Planted(
         Admission._wait_for_load, "self._transfers.stuck_s(load)", "lease.deadline_s", "stuck copy"),
     "a lease waits for the pages of stuck jobs": Planted(
-        Transfers.any_may_end, "self.turn.now_s < self.stuck_s(job)", "True", "stuck jobs"),
+        Transfers.any_may_end, "self.context.now_s < self.stuck_s(job)", "True", "stuck jobs"),
 
     # Hits
     "every plain hit is cut by a page": Planted(
@@ -79,15 +79,15 @@ FAULTS = {
         "max(0, tree.find(lease.key, lease.limit, tree.root)[1] - 1), tree.root)",
         "too short|untrue", PLAIN),
     "the last page is never reused": Planted(
-        State.open, "(limit_tokens, tokens)", "(limit_tokens, tokens) - options.page_size",
+        CoreState.open, "(limit_tokens, tokens)", "(limit_tokens, tokens) - options.page_size",
         "too short|no reason"),
     "a read stops a page early": Planted(
-        Prefetch.learn, "stored_to = end if", "stored_to = max(job.start, end - 1) if", "too short"),
+        Prefetcher.learn, "stored_to = end if", "stored_to = max(job.start, end - 1) if", "too short"),
     "a queued request is not probed for again": Planted(
-        Prefetch.fetch, " and lease.probed_from <= reach.end",
+        Prefetcher.fetch, " and lease.probed_from <= reach.end",
         " and (lease.probed_from <= reach.end or not setattr(lease, 'stored_to', 0))", "too short", PLAIN),
     "a flush takes a queued request's hit in storage": Planted(
-        State.flush, "forget_findings()", "forget_findings(); lease.may_fetch = False", "too short"),
+        CoreState.flush, "forget_findings()", "forget_findings(); lease.may_fetch = False", "too short"),
     "a hybrid gives up instead of falling back": Planted(
         Resuming.fall_back, "resume.target - 1", "0", "too short", HYBRID),
     "the device is credited with every hit": Planted(
@@ -101,7 +101,7 @@ FAULTS = {
         "(lease.purpose is not _LOOK or self._tiers.was_evicted(lease.key, cached))",
         "lookup disagrees"),
     "a lookup forgets the local store": Planted(
-        State._follow_levels, "lease.read_locally += local",
+        CoreState._follow_levels, "lease.read_locally += local",
         "lease.read_locally += local * (job.kind is Kind.PREFETCH)", "lookup disagrees"),
 
     # Storage
@@ -110,7 +110,7 @@ FAULTS = {
     "lost pages are not counted": Planted(
         Backlog.lose, "node.end - node.start", "0", "not stored"),
     "skipped pages are not counted": Planted(
-        Keeping.closed, "if self._unsaved.skips(node)", "if False", "hid skipped"),
+        WriteAdmission.closed, "if self._unsaved.skips(node)", "if False", "hid skipped"),
     "storage is told of no hit": Planted(Touches.used, "node.start < end", "False", "in use is not stored"),
     "a page that was lost is never saved again": Planted(
         Backlog._lacks, "node.alive and", "node.alive and not node.lost and", "not stored"),
@@ -119,7 +119,7 @@ FAULTS = {
     "a full store skips what is warmed": Planted(
         Backlog.is_due, "node.storable & MUST_STORE or ", "", "not stored"),
     "a prefetch stores nothing": Planted(
-        State.close, "self.saving.insist(path(last))", "pass", "in use is not stored"),
+        CoreState.close, "self.saving.insist(path(last))", "pass", "in use is not stored"),
 
     # Tenants
     "a clear empties every tenant's memory": Planted(

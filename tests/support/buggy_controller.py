@@ -10,9 +10,9 @@ if __name__ == "__main__":
     sys.exit(command.main(sys.argv[1:], command.MODULES | {"controller": "support.buggy_controller"}))
 
 from kvtier.actors.controller.actor import run  # noqa: F401
-from kvtier.runtime.core.state import State
+from kvtier.runtime.core.state import CoreState
 
-commit = State.commit
+commit = CoreState.commit
 
 
 def buggy_commit(*arguments):
@@ -22,4 +22,4 @@ def buggy_commit(*arguments):
     commit(*arguments)
 
 
-State.commit = buggy_commit
+CoreState.commit = buggy_commit

@@ -13,13 +13,13 @@ from kvtier.runtime import operations as ops
 from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.check import check
+from kvtier.runtime.core.control.tasks import Describe, Tell
+from kvtier.runtime.core.down.write_admission import LoadPolicy, PolicyLoaded, SavePolicy
+from kvtier.runtime.core.index.leases import Lease, Purpose
+from kvtier.runtime.core.index.tree import locate
 from kvtier.runtime.core.jobs import BLOBS, Job, Kind, Order, Report
-from kvtier.runtime.core.keeping import Recall, Recalled, Remember
-from kvtier.runtime.core.leases import Lease, Purpose
-from kvtier.runtime.core.machine import Asked, Core, Joined, Publish, Restate, Tick
-from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.tasks import Describe, Tell
-from kvtier.runtime.core.tree import locate
+from kvtier.runtime.core.machine import Asked, Core, Joined, Publish, Snapshot, Tick
+from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, Model, chain
 from kvtier.runtime.observe.tenants import TenantRows
@@ -90,7 +90,7 @@ class Rig:
         self, ranks=1, stores=None, bigram=False, checked=True, missing=False, copies=False, **options
     ):
         defaults = {"page_size": 1, "device_pages": 8, "prefetch_threshold": 0}
-        self.options = Options(**defaults | options)
+        self.options = CoreOptions(**defaults | options)
         self.size = self.options.page_size
         config = StorageConfig(**self.settings(self.options.storage))
         self.core = Core(self.options, Model("0", (), self.size, bigram), config, missing)
@@ -431,13 +431,13 @@ class Rig:
                     )
                 case Publish(changes):
                     self.changes += changes
-                case Remember(_, learned):
+                case SavePolicy(_, learned):
                     self.learned = learned
-                case Recall():
+                case LoadPolicy():
                     self.is_recalling = self.learned is not None
         if self.is_recalling:
             self.is_recalling = False
-            self.handle(Recalled(self.learned))
+            self.handle(PolicyLoaded(self.learned))
         if self.checked:
             self.check()
 
@@ -533,7 +533,7 @@ class Subscriber:
     def __init__(self, rig):
         self._rig = rig
         self.pages = {"device": set(), "host": set()}
-        rig.handle(Restate())
+        rig.handle(Snapshot())
 
     def check(self):
         tiers, page_bytes = self._rig.state.tiers, self._rig.size * TOKEN_BYTES

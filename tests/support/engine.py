@@ -12,7 +12,7 @@ import torch
 from kvtier.actors import connect
 from kvtier.actors.cli.controller import main
 from kvtier.runtime import CacheConfig, KVSpec
-from kvtier.runtime.core.state import State
+from kvtier.runtime.core.state import CoreState
 from support.cluster import eventually
 
 SPEC = KVSpec.mha(2, 2, 4, "float32")
@@ -111,5 +111,5 @@ def hold_pages(endpoint):
 
 
 def buggy_controller(argv):
-    State.commit = lambda *_: 1 / 0
+    CoreState.commit = lambda *_: 1 / 0
     sys.exit(main(argv))

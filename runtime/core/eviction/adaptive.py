@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvtier.runtime.core.eviction.hazard import BIN_OF_AGE, Hazard
-from kvtier.runtime.core.eviction.policy import Leaves, Policy, Runs
-from kvtier.runtime.core.eviction.rival import Rival
-from kvtier.runtime.core.history import HORIZON, History
-from kvtier.runtime.core.leases import REWRITTEN_TOKENS, Lease
-from kvtier.runtime.core.tree import Node, Tree
+from kvtier.runtime.core.eviction.policy import Evictor, Leaves, Runs
+from kvtier.runtime.core.eviction.shadow_lru import ShadowLRU
+from kvtier.runtime.core.index.history import HORIZON, PrefixHistory
+from kvtier.runtime.core.index.leases import REWRITTEN_TOKENS, Lease
+from kvtier.runtime.core.index.tree import Node, Tree
 
 # The kinds of span: before a busy fork, otherwise seen before, new prompt, output, and passed by.
 _SHARED, _KNOWN, _NEW, _OUTPUT, _LEFT = range(5)
@@ -26,7 +26,7 @@ _PASSED_WEIGHT = 1 / 64
 
 
 @dataclass(slots=True)
-class Span:
+class Segment:
     """Pages that one request left behind and that share a fate. It is the `note` of their nodes.
 
     It counts as reused when a request covers more than half of the pages from `start` up to `end`.
@@ -48,7 +48,7 @@ class Span:
 class _Share:
     """The `note` of a checkpoint's nodes: the span that it ends in, and its worth beside that span's."""
 
-    span: Span
+    span: Segment
     weight: float
     keep: float = 1.0
 
@@ -57,18 +57,18 @@ class _Share:
         return self.span.rows
 
 
-class Adaptive(Policy):
+class Adaptive(Evictor):
     """Until its first fit all leaves are worth the same, and it is LRU."""
 
     def __init__(self, page_size: int) -> None:
         super().__init__(self._rank_by_worth)
         self._page_size = page_size
-        self._history = History(page_size)
+        self._history = PrefixHistory(page_size)
         self.hazard = Hazard((_LEFT + 1, _USES + 1, _GAP + 1, _FRESH + 1, _REPLY + 1))
-        self._rival = Rival()
+        self._shadow = ShadowLRU()
         self._fit_at = _FIT_REQUESTS
         self._rank_at: dict[Leaves, int] = {}
-        self.on_spans: Callable[[list[Node], list[Span], Lease], None] = lambda *_: None
+        self.on_spans: Callable[[list[Node], list[Segment], Lease], None] = lambda *_: None
         """Hears of a request's nodes in the history, which still have their last spans, and of its own."""
 
     def order(self, *tiers: Leaves) -> None:
@@ -87,27 +87,27 @@ class Adaptive(Policy):
             worth = table[kind][at] * table[uses][at] * table[gap][at] * table[fresh][at] * table[reply][at]
             if node.checkpoint:
                 worth *= node.note.weight
-        return worth / (age + 1) ** self._rival.tilt, node.used_at
+        return worth / (age + 1) ** self._shadow.tilt, node.used_at
 
     def inserted(self, node: Node, lease: Lease) -> None:
         node.used_at = self.clock
         if not node.checkpoint:
-            self._rival.capacity_pages += node.end - node.start
+            self._shadow.capacity_pages += node.end - node.start
 
     def evicted(self, node: Node) -> None:
         if not node.checkpoint:
-            self._rival.capacity_pages -= node.end - node.start
+            self._shadow.capacity_pages -= node.end - node.start
 
     def flushed(self) -> None:
         """What was learned stays, since the traffic does."""
-        self._rival = Rival()
+        self._shadow = ShadowLRU()
 
     def closed(self, nodes: list[Node], lease: Lease, tree: Tree, checkpoints: Runs | None = None) -> None:
         if not (pages := nodes[-1].end if nodes else max(checkpoints or [0])):
             return
         self.clock = now = self.clock + 1
         runs, known = self._history.add(lease.key, pages, now)
-        self._rival.play(runs, sum([node.end - node.start for node in nodes if node.note is None]), now)
+        self._shadow.play(runs, sum([node.end - node.start for node in nodes if node.note is None]), now)
         spans = self._begin_spans(runs, known, lease)
         self._end_spans(runs, lease)
         self.on_spans(runs, spans, lease)
@@ -123,7 +123,7 @@ class Adaptive(Policy):
                 leaves.rank_anew()
                 self._rank_at[leaves] = now + len(leaves.members) // _RANKED_PER_REQUEST
 
-    def _weigh(self, checkpoints: Runs, runs: list[Node], spans: list[Span], lease: Lease) -> None:
+    def _weigh(self, checkpoints: Runs, runs: list[Node], spans: list[Segment], lease: Lease) -> None:
         """A checkpoint is hit about as often as its span. Its weight is the pages saved for each one kept.
 
         But one that the request has passed is hit only by another that parts there. So it is worth little,
@@ -140,7 +140,7 @@ class Adaptive(Policy):
             for node in nodes:
                 node.used_at, node.note = self.clock, share
 
-    def _begin_spans(self, runs: list[Node], known: int, lease: Lease) -> list[Span]:
+    def _begin_spans(self, runs: list[Node], known: int, lease: Lease) -> list[Segment]:
         """Divide a request's pages by their kind. Each part inherits from the last use of its end."""
         now, begin, size = self.clock, self.hazard.begin, self._page_size
         pages = runs[-1].end
@@ -154,24 +154,24 @@ class Adaptive(Policy):
             if len(run.children) > 2:
                 uses, level, gap = self._inherit(run, lease)
                 wait, rows = begin((_SHARED, level, gap, _FRESH, _REPLY), run.end, now)
-                spans.append(Span(run.start, run.end, uses, now, wait, rows))
+                spans.append(Segment(run.start, run.end, uses, now, wait, rows))
                 start = run.end
                 break
         uses = level = gap = 0
         if start < known:
             uses, level, gap = self._inherit(seen[-1], lease)
             wait, rows = begin((_KNOWN, level, gap, fresh, reply), known - start, now)
-            spans.append(Span(seen[-1].start, known, uses, now, wait, rows))
+            spans.append(Segment(seen[-1].start, known, uses, now, wait, rows))
             start = known
         if start < found:
             uses, level, gap = uses + 1, max(1, level), gap or _GAP
             wait, rows = begin((_KNOWN, level, gap, fresh, reply), found - start, now)
-            spans.append(Span(start, found, uses, now, wait, rows))
+            spans.append(Segment(start, found, uses, now, wait, rows))
             start = found
         for kind, end in (_NEW, min(pages, lease.prompt_tokens // size)), (_OUTPUT, pages):
             if start < end:
                 wait, rows = begin((kind, level, gap, fresh, reply), end - start, now)
-                spans.append(Span(start, end, uses, now, wait, rows))
+                spans.append(Segment(start, end, uses, now, wait, rows))
                 start = end
         return spans
 
@@ -198,7 +198,7 @@ class Adaptive(Policy):
                 span.wait, span.rows = self.hazard.begin(features, span.end - run.end, self.clock)
 
 
-def _stamp(nodes: list[Node], spans: list[Span], tree: Tree) -> None:
+def _stamp(nodes: list[Node], spans: list[Segment], tree: Tree) -> None:
     """Give each node its span, and cut a node that lies in two."""
     at, span, now = 0, spans[0], spans[0].began
     for node in nodes:

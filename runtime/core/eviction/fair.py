@@ -6,8 +6,8 @@ from collections import defaultdict
 from heapq import heapify, heappop, heappush
 
 from kvtier.runtime.core.eviction.policy import Entry, Leaves, Rank
-from kvtier.runtime.core.owners import DEVICE, Tenant
-from kvtier.runtime.core.tree import Node
+from kvtier.runtime.core.index.owners import DEVICE, Tenant
+from kvtier.runtime.core.index.tree import Node
 
 _Turn = tuple[float, int, Tenant]
 

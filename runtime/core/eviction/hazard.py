@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtier.runtime.core.history import HORIZON
+from kvtier.runtime.core.index.history import HORIZON
 
 HALF_LIFE = 4096
 """Of all that is learned, in requests."""

@@ -7,8 +7,8 @@ from heapq import heapify, heappop, heappush
 from itertools import chain
 from math import inf
 
-from kvtier.runtime.core.leases import Lease
-from kvtier.runtime.core.tree import Node, Tree
+from kvtier.runtime.core.index.leases import Lease
+from kvtier.runtime.core.index.tree import Node, Tree
 
 Rank = Callable[[Node], tuple[float, int]]
 Runs = dict[int, list[Node]]
@@ -53,7 +53,7 @@ class Leaves:
         return None
 
 
-class Policy:
+class Evictor:
     """Stamps nodes as they are used. Time is the count of closed leases."""
 
     def __init__(self, rank: Rank) -> None:

@@ -7,7 +7,7 @@ import pytest
 from kvtier.actors.replay.optimum import Optimum
 from kvtier.actors.replay.player import replay
 from kvtier.actors.replay.trace import Trace
-from kvtier.runtime.core.options import Options
+from kvtier.runtime.core.options import CoreOptions
 
 BLOCK = 8
 
@@ -50,13 +50,13 @@ def test_lru_and_the_optimum_are_exact_and_no_policy_beats_the_optimum(seed):
     rng = Random(seed)
     trace, size = random_trace(rng), rng.choice([2, 4, 8])
     capacity = rng.randrange(72, 200) // size
-    lru = replay(trace, Options(size, capacity))
+    lru = replay(trace, CoreOptions(size, capacity))
     assert lru.hit_tokens == plain_hit_tokens(trace, size, capacity, clairvoyant=False)
     optimum = Optimum(trace, size)
     best = plain_hit_tokens(trace, size, capacity, clairvoyant=True)
     assert optimum.hit_rate(capacity) == best / lru.prompt_tokens
 
     policy = rng.choice(["adaptive", "lfu", "fifo", "mru"])
-    assert replay(trace, Options(size, capacity, eviction_policy=policy)).hit_tokens <= best
-    tiered = replay(trace, Options(size, capacity, 2 * capacity))
+    assert replay(trace, CoreOptions(size, capacity, eviction_policy=policy)).hit_tokens <= best
+    tiered = replay(trace, CoreOptions(size, capacity, 2 * capacity))
     assert tiered.host_hit_tokens > 0 and lru.hit_rate <= tiered.hit_rate <= optimum.hit_rate(3 * capacity)

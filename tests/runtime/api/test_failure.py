@@ -5,7 +5,7 @@ import pytest
 from kvtier.actors import connect
 from kvtier.runtime import Cache, CacheError, Misuse
 from kvtier.runtime.copy.copier import Copier
-from kvtier.runtime.core.state import State
+from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.ranks.shard import Shard
 from kvtier.runtime.store.task import Progress
 from support.cluster import eventually, prompt
@@ -20,7 +20,9 @@ def plant(*_):
 
 
 @pytest.mark.parametrize(
-    "owner, method", [(State, "commit"), (State, "report"), (Progress, "end")], ids=["call", "report", "lane"]
+    "owner, method",
+    [(CoreState, "commit"), (CoreState, "report"), (Progress, "end")],
+    ids=["call", "report", "lane"],
 )
 def test_a_bug_fails_every_wait_and_every_later_call(tmp_path, monkeypatch, caplog, owner, method):
     faults = Faults(tmp_path)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from kvtier.runtime import Cache, CacheError
-from kvtier.runtime.core.state import State
+from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.store.lanes import GuardedLane
 from support.cluster import eventually, prompt
 from support.engine import SPEC, assert_idle, config, forget, forward, serve
@@ -183,7 +183,7 @@ def test_a_finalizer_can_commit_and_close_a_lease_at_any_line(make_cache):
 
 
 def test_a_finalizer_in_the_core_is_refused_a_wait_and_can_close_the_cache(tmp_path, monkeypatch):
-    cache, commit = Cache(SPEC, config(tmp_path), model_id="model"), State.commit
+    cache, commit = Cache(SPEC, config(tmp_path), model_id="model"), CoreState.commit
 
     def finalize_and_commit(*arguments):
         for call in cache.stats, cache.drain, lambda: cache.open(B):
@@ -192,7 +192,7 @@ def test_a_finalizer_in_the_core_is_refused_a_wait_and_can_close_the_cache(tmp_p
         cache.close()
         commit(*arguments)
 
-    monkeypatch.setattr(State, "commit", finalize_and_commit)
+    monkeypatch.setattr(CoreState, "commit", finalize_and_commit)
     serve(cache, A)
     monkeypatch.undo()
     eventually(lambda: cache._closed.ready)

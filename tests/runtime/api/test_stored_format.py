@@ -8,8 +8,8 @@ import pytest
 
 from kvtier.runtime import Cache, KVSpec, StateSpec
 from kvtier.runtime.config import StorageTuning
-from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.state import State
+from kvtier.runtime.core.options import CoreOptions
+from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.keys import Model
 from kvtier.runtime.operations import GetBlob, Namespace
 from kvtier.runtime.store.format import Format
@@ -77,6 +77,6 @@ def test_notes_and_credits_of_format_version_1_are_still_read(tmp_path):
         [model] = models_in(store)
         assert model.name == "a fixture" and model.oldest_s > 1.79e9
         learned = Notes(store, Format(StorageTuning())).recall(Model("fixture", SPEC.parts, 4).name)
-    state = State(Options(4, 8, eviction_policy="adaptive"))
-    state.keeping.recalled(learned)
+    state = CoreState(CoreOptions(4, 8, eviction_policy="adaptive"))
+    state.write_admission.recalled(learned)
     assert state.tiers.policy.hazard.price(20) > 0

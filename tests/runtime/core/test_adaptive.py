@@ -5,11 +5,11 @@ from random import Random
 import pytest
 
 from kvtier.actors.replay.player import serve
-from kvtier.runtime.core import demotion
 from kvtier.runtime.core.check import check
-from kvtier.runtime.core.eviction import adaptive, hazard, rival
-from kvtier.runtime.core.options import Options
-from kvtier.runtime.core.state import State
+from kvtier.runtime.core.down import demotion
+from kvtier.runtime.core.eviction import adaptive, hazard, shadow_lru
+from kvtier.runtime.core.options import CoreOptions
+from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.keys import Key
 from kvtier.runtime.operations import LeaseOptions
 from support.core_rig import in_memory
@@ -22,7 +22,7 @@ def pages(rng, count):
 
 
 def make(policy, device_pages, host_pages=0):
-    return State(Options(PAGE, device_pages, host_pages, eviction_policy=policy))
+    return CoreState(CoreOptions(PAGE, device_pages, host_pages, eviction_policy=policy))
 
 
 def hits(core, prompts):
@@ -87,7 +87,7 @@ def test_it_falls_back_on_lru_while_that_is_ahead(monkeypatch):
     monkeypatch.setattr(hazard.Hazard, "fit", mislearn)
     prompts = telling_outputs(900, reverse_at=0)
     lru, guarded = (sum(hits(make(policy, 400), prompts)) for policy in ("lru", "adaptive"))
-    monkeypatch.setattr(rival, "_SLACK_REQUESTS", float("inf"))
+    monkeypatch.setattr(shadow_lru, "_SLACK_REQUESTS", float("inf"))
     assert lru - sum(hits(make("adaptive", 400), prompts)) > 3 * (lru - guarded)
 
 
@@ -95,12 +95,12 @@ def test_the_rival_is_an_exact_lru():
     core, prompts = make("adaptive", 70), questions(120)
     for prompt, _ in prompts:
         serve(core, prompt + bytes(4), 0)
-        assert core.tiers.policy._rival.tilt == 0
-    assert core.tiers.policy._rival._lead_pages == 0
+        assert core.tiers.policy._shadow.tilt == 0
+    assert core.tiers.policy._shadow._lead_pages == 0
 
 
 def test_history_is_bounded(monkeypatch):
-    monkeypatch.setattr("kvtier.runtime.core.history._MOST_PAGES", 500)
+    monkeypatch.setattr("kvtier.runtime.core.index.history._MOST_PAGES", 500)
     monkeypatch.setattr(hazard, "HORIZON", 100)
     core = make("adaptive", 80)
     hits(core, questions(600))
@@ -110,7 +110,7 @@ def test_history_is_bounded(monkeypatch):
 
 
 def test_namespaces_have_separate_histories():
-    history, tokens = adaptive.History(PAGE), pages(Random(0), 3)
+    history, tokens = adaptive.PrefixHistory(PAGE), pages(Random(0), 3)
     known = [history.add(Key(tokens, name, PAGE), 3, now)[1] for now, name in enumerate((b"a", b"b", b"a"))]
     assert known == [0, 0, 3]
 

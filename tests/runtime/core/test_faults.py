@@ -8,9 +8,9 @@ from kvtier.runtime import Misuse
 from kvtier.runtime import operations as ops
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
+from kvtier.runtime.core.index.leases import Purpose
 from kvtier.runtime.core.jobs import Kind
-from kvtier.runtime.core.leases import Purpose
-from kvtier.runtime.core.transfers import STALL_S
+from kvtier.runtime.core.memory.transfers import STALL_S
 from support.core_rig import CORRUPT, Rig, pack, prompt
 
 A, B, C = prompt(1, 8), prompt(2, 8), prompt(3, 8)

@@ -4,7 +4,7 @@ import pytest
 
 from kvtier.runtime import operations as ops
 from kvtier.runtime.core.jobs import Kind
-from kvtier.runtime.core.patience import LONGEST_WAIT_S
+from kvtier.runtime.core.up.deadlines import LONGEST_WAIT_S
 from support.core_rig import Rig, prompt
 
 A, B, C = prompt(1, 8), prompt(2, 8), prompt(3, 8)

@@ -1,0 +1,55 @@
+"""The prefixes of recent requests, cached or not."""
+
+from __future__ import annotations
+
+from collections import deque
+from hashlib import shake_128
+from zlib import crc32
+
+import numpy as np
+
+from kvtier.runtime.core.index.tree import Node, Tree, path
+from kvtier.runtime.keys import TOKEN_BYTES, Key
+
+HORIZON = 16384
+"""Ages are counted in requests. Nothing is remembered or learned about greater ones."""
+_MOST_PAGES = 2**23
+
+
+class PrefixHistory:
+    """A tree whose tokens are digests of pages. The caller stamps `used_at` on the nodes that it adds."""
+
+    def __init__(self, page_size: int) -> None:
+        self.tree = Tree(1, lambda upper, lower: None)
+        self._tails: deque[tuple[int, Node]] = deque()
+        self._pages = 0
+        self._multipliers = np.frombuffer(shake_128().digest(page_size * TOKEN_BYTES), np.uint32) | 1
+        self._multipliers[0] += 1 - page_size % 2  # an odd sum tells apart pages of one repeated token
+
+    def add(self, key: Key, pages: int, now: int) -> tuple[list[Node], int]:
+        """The nodes of the key's first pages, and how many of these pages were there already."""
+        size, tree = len(self._multipliers), self.tree
+        digests = np.einsum(
+            "pt,t", np.frombuffer(key.data, np.uint32, pages * size).reshape(pages, size), self._multipliers
+        )
+        for page, mark in key.marks.items():
+            if page < pages:
+                digests[page] ^= crc32(mark)
+        key = Key(digests.tobytes(), b"", 1)
+        self._forget(now)
+        tail = tree.match(key, pages, tree.root)
+        known = tail.end
+        if known < pages:
+            tail = tree.grow(key, pages, tail)
+            self._pages += pages - known
+        self._tails.append((now, tail))
+        return path(tail), known
+
+    def _forget(self, now: int) -> None:
+        tails = self._tails
+        while tails and (tails[0][0] <= now - HORIZON or self._pages > _MOST_PAGES):
+            used_at, node = tails.popleft()
+            while node.end and node.alive and not node.children and node.used_at <= used_at:
+                self._pages -= node.end - node.start
+                self.tree.remove(node)
+                node = node.parent

@@ -1,0 +1,224 @@
+"""The radix tree: which runs of pages exist, whichever tier holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from kvtier.runtime.core.allocator import Pages, page_ids
+from kvtier.runtime.core.index.owners import NOBODYS
+from kvtier.runtime.core.jobs import Job
+from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
+
+# The bits of `Node.storable`. A node with neither is private, and never reaches storage.
+MAY_STORE = 1  # a request that allows storage has used it
+MUST_STORE = 2  # it was also warmed on purpose, so no policy may skip its write
+
+
+class Node:
+    """Pages `start` up to `end` of a chain, all in the same state.
+
+    A node is on the device only if its parent is. One in neither pool is a hole, which stays while it
+    has children, pins, or a job that will fill it.
+    """
+
+    __slots__ = (
+        "alive", "born_s", "checkpoint", "children", "data", "device", "device_children", "edge", "end",
+        "hashes", "hits", "host", "host_pins", "job", "lost", "made_at", "namespace", "note", "owner",
+        "parent", "pins", "priority", "start", "storable", "stored", "used_at",
+    )  # fmt: skip
+
+    def __init__(self, parent: Node | None, edge: bytes, data: bytes, start: int, end: int, namespace: bytes):
+        self.parent: Node = parent or self
+        self.children: dict[bytes, Node] = {}
+        self.edge = edge  # its key among its parent's children: its mark, if any, and its first page
+        self.data = data
+        self.start = start
+        self.end = end
+        self.namespace, self.owner = namespace, NOBODYS
+        self.born_s = 0.0  # no later than its KV was computed
+        self.alive = True  # False once it is removed or flushed
+        self.hashes = b""  # computed when first needed
+        self.checkpoint = 0  # if it is part of a checkpoint, where that ends
+
+        self.device: Pages | None = None
+        self.host: Pages | None = None
+        self.device_children = 0
+        self.pins = 0  # holders of its device pages, each pinned child among them
+        self.host_pins = 0
+        self.job: Job | None = None  # the one job that is filling it, on the device or the host
+        self.storable = 0
+        self.stored = 0  # the storage epoch in which it was saved, or began to be
+        self.lost = 0  # the count of losses in which it was last included
+
+        self.made_at = self.used_at = self.hits = self.priority = 0
+        self.note: Any = None  # the policy's own
+
+
+def path(tail: Node, start: int = 0) -> list[Node]:
+    """The nodes from page `start` through `tail`. A split keeps its lower half, so this outlasts splits."""
+    nodes = []
+    while tail.end > start:
+        nodes.append(tail)
+        tail = tail.parent
+    nodes.reverse()
+    return nodes
+
+
+def locate(last: Node) -> tuple[Node, list[Node], Node | None]:
+    """Divide a match: its last node on the device, the run on the host after it, and the first hole."""
+    rest = []
+    while last.device is None:
+        rest.append(last)
+        last = last.parent
+    run: list[Node] = []
+    for node in reversed(rest):
+        if node.host is None:
+            return last, run, node
+        run.append(node)
+    return last, run, None
+
+
+class Tree:
+    def __init__(self, page_size: int, on_split: Callable[[Node, Node], None]) -> None:
+        self.page_bytes = page_size * TOKEN_BYTES
+        self._on_split = on_split
+        self.root = self._new_root()
+
+    @staticmethod
+    def _new_root() -> Node:
+        root = Node(None, b"", b"", 0, 0, b"")
+        root.device = page_ids()
+        root.pins = 1
+        root.hashes = bytes(HASH_BYTES)
+        return root
+
+    def find(self, key: Key, limit: int, node: Node) -> tuple[Node, int]:
+        """Follow `key` on from `node`: the last node entered, and the pages matched, at most `limit`."""
+        data, marks, size = key.data, key.marks, self.page_bytes
+        marked = len(marks) > 1
+        while (page := node.end) < limit:
+            at = page * size
+            edge = bytes(data[at : at + size])
+            child = node.children.get(marks[page] + edge if page in marks else edge)
+            if child is None:
+                break
+            stop = key.next_mark(page, limit) if marked else limit
+            if child.end > stop or not data.startswith(child.data, at):
+                count = (min(child.end, stop) - page) * size // TOKEN_BYTES
+                differs = np.frombuffer(data, np.int32, count, at) != np.frombuffer(
+                    child.data, np.int32, count
+                )
+                first = int(differs.argmax())
+                return child, page + (first if differs[first] else count) * TOKEN_BYTES // size
+            node = child
+        return node, node.end
+
+    def match(self, key: Key, limit: int, node: Node) -> Node:
+        """Like `find`, but split so that the match ends with the node returned."""
+        node, pages = self.find(key, limit, node)
+        return self.cut(node, pages)
+
+    def grow(self, key: Key, limit: int, node: Node) -> Node:
+        """Add a hole below `node`, where `key` has no match, up to `limit` or the next mark."""
+        size, page = self.page_bytes, node.end
+        end = key.next_mark(page, limit)
+        data = bytes(key.data[page * size : end * size])
+        child = Node(node, key.marks.get(page, b"") + data[:size], data, page, end, key.namespace)
+        node.children[child.edge] = child
+        if page in key.checkpoint:
+            child.checkpoint = key.checkpoint.stop
+        return child
+
+    def cut(self, node: Node, page: int) -> Node:
+        """The part of `node` before `page`. If there is a rest, `node` becomes that rest."""
+        if page >= node.end:
+            return node
+        count = page - node.start
+        at = count * self.page_bytes
+        upper = Node(node.parent, node.edge, node.data[:at], node.start, page, node.namespace)
+        node.parent.children[node.edge] = upper
+        node.parent, node.start, node.data = upper, page, node.data[at:]
+        node.edge = node.data[: self.page_bytes]
+        upper.children[node.edge] = node
+        if node.hashes:
+            upper.hashes, node.hashes = node.hashes[: count * HASH_BYTES], node.hashes[count * HASH_BYTES :]
+        if node.device is not None:
+            upper.device, node.device = node.device[:count], node.device[count:]
+            upper.device_children = 1
+        if node.host is not None:
+            upper.host, node.host = node.host[:count], node.host[count:]
+        upper.pins, upper.host_pins, upper.job = min(node.pins, 1), node.host_pins, node.job
+        upper.alive, upper.storable, upper.stored, upper.lost = (
+            node.alive,
+            node.storable,
+            node.stored,
+            node.lost,
+        )
+        upper.made_at, upper.used_at, upper.checkpoint = node.made_at, node.used_at, node.checkpoint
+        upper.hits, upper.priority, upper.note = node.hits, node.priority, node.note
+        upper.owner, upper.born_s = node.owner, node.born_s
+        self._on_split(upper, node)
+        return upper
+
+    def join(self, nodes: list[Node]) -> None:
+        """The reverse of `cut`, for a run on the device with no fork or mark. Its last node takes all."""
+        first, last = nodes[0], nodes[-1]
+        last.parent, last.start, last.edge = first.parent, first.start, first.edge
+        last.parent.children[last.edge] = last
+        last.born_s = min([node.born_s for node in nodes])
+        last.data = b"".join([node.data for node in nodes])
+        last.hashes = b"".join([node.hashes for node in nodes])
+        last.device = page_ids(b"".join([node.device or b"" for node in nodes]))
+        last.host = last.host and page_ids(b"".join([node.host or b"" for node in nodes]))
+        for node in nodes[:-1]:
+            node.alive = False
+            node.children.clear()
+            node.data = node.edge = node.hashes = b""
+
+    def remove(self, node: Node) -> None:
+        del node.parent.children[node.edge]
+        node.alive = False
+        node.data = node.edge = node.hashes = b""  # a policy's queue may keep the node a while
+
+    def replace_root(self) -> list[Node]:
+        """Start empty. Returns the old nodes, children first, marked as no longer alive."""
+        nodes = list(self.nodes())
+        for node in (self.root, *nodes):
+            node.alive = False
+        self.root = self._new_root()
+        return nodes[::-1]
+
+    def detach(self, heads: list[Node]) -> Node:
+        """Move these children of the root below another, which it returns."""
+        old, root = self.root, self._new_root()
+        for head in heads:
+            root.children[head.edge], head.parent = old.children.pop(head.edge), root
+            root.pins += bool(head.pins)
+            root.device_children += head.device is not None
+        old.pins, old.device_children = old.pins - root.pins + 1, old.device_children - root.device_children
+        return root
+
+    def nodes(self, root: Node | None = None) -> Iterator[Node]:
+        """All nodes below a root, parents first."""
+        stack = list((root or self.root).children.values())
+        while stack:
+            node = stack.pop()
+            yield node
+            stack += node.children.values()
+
+    def last_hash(self, tail: Node) -> bytes:
+        """The hash of `tail`'s last page. Fills in `hashes` along its path."""
+        unhashed = []
+        node = tail
+        while not node.hashes:
+            unhashed.append(node)
+            node = node.parent
+        for node in reversed(unhashed):
+            mark = {node.start: node.edge[: -self.page_bytes]}
+            node.hashes = chain(
+                node.parent.hashes[-HASH_BYTES:], node.data, self.page_bytes, mark, node.start
+            )
+        return tail.hashes[-HASH_BYTES:]

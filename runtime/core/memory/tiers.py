@@ -1,0 +1,421 @@
+"""Which nodes each pool holds, which are pinned, and which may go."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Literal
+
+from kvtier.runtime.core.allocator import Allocator, Pages, page_ids
+from kvtier.runtime.core.eviction.fair import FairLeaves
+from kvtier.runtime.core.eviction.policy import Evictor, Leaves, orphans_first
+from kvtier.runtime.core.index.leases import Lease
+from kvtier.runtime.core.index.owners import DEVICE, HOST, Tenant
+from kvtier.runtime.core.index.tree import Node, Tree, path
+from kvtier.runtime.core.memory.backlog import Backlog
+from kvtier.runtime.core.options import CoreOptions
+from kvtier.runtime.keys import Key
+
+_REMEMBERED_EVICTIONS = 8192
+
+
+@dataclass(frozen=True)
+class TierChange:
+    """Pages entered or left a tier. `cleared` empties every tier."""
+
+    kind: Literal["stored", "removed", "cleared"]
+    tier: Literal["device", "host"] = "device"
+    hashes: bytes = b""
+    parent_hash: bytes | None = None
+    tokens: bytes = b""
+    namespace: bytes = b""
+
+
+class Tiers:
+    """The tree and the two pools. Every change of a node's state ends with `settle`."""
+
+    def __init__(self, options: CoreOptions, policy: Evictor) -> None:
+        self.policy = policy
+        self._has_orphans = bool(options.checkpoint_pages)  # so that a leaf's rank depends on its children
+        if self._has_orphans:
+            policy.rank = orphans_first(policy.rank)
+        self.tree = Tree(options.page_size, self._split)
+        self.device = Allocator(options.device_pages)
+        self.host = Allocator(options.host_pages)
+        self.device_cached = 0  # pages in the tree and not pinned
+        self.host_cached = 0
+        self.device_leaves, self.host_leaves = Leaves(policy.rank), Leaves(policy.rank)
+        policy.order(self.device_leaves, self.host_leaves)
+        self.shared: list[FairLeaves] = []  # those two, once there are tenants
+        self.active_weight = 1.0  # the sum of the weights of the tenants that are not idle
+        self.changed_tenants: dict[Tenant, None] = {}  # those whose figures have, since the last stats
+        self.duplicates: dict[Node, None] = {}  # unpinned host copies of nodes on the device
+        self.unsaved = Backlog(options)
+        # Stored nodes with a use that storage has not heard of, and the backlog's last ticket at that time.
+        self.untouched: dict[Node, int] = {}
+        self.evicted_pages = {"device": 0, "host": 0}
+        self.changes: list[TierChange] | None = None  # set it to a list to have them
+        self._evictions: dict[int, None] = {}
+
+    def share(self) -> None:
+        """From now on, tenants take turns to give way."""
+        if not self.shared:
+            self.shared = [FairLeaves(self.policy.rank, tier) for tier in (DEVICE, HOST)]
+            for fair, plain in zip(self.shared, (self.device_leaves, self.host_leaves), strict=True):
+                for node in plain.members:
+                    fair.add(node)
+            self.device_leaves, self.host_leaves = self.shared
+            self.policy.order(*self.shared)
+
+    def _count(self, node: Node, tier: int, pages: int) -> None:
+        tenant = node.owner.tenant
+        tenant.pages[tier] += pages
+        if self.shared:
+            self.shared[tier].changed[tenant] = self.changed_tenants[tenant] = None
+
+    def _grow(self, lease: Lease, key: Key, limit: int, parent: Node) -> Node:
+        node = self.tree.grow(key, limit, parent)
+        node.owner, node.born_s = lease.owner, max(lease.born_s, parent.born_s)
+        self.policy.inserted(node, lease)
+        return node
+
+    def _split(self, upper: Node, lower: Node) -> None:
+        if lower in self.duplicates:
+            self.duplicates[upper] = None
+        if lower in self.unsaved:
+            self.unsaved.add(upper, self.unsaved[lower])
+        if lower in self.untouched:
+            self.untouched[upper] = self.untouched[lower]
+
+    def mend(self, nodes: list[Node]) -> None:
+        """Join the nodes of a pinned path that nothing tells apart any more.
+
+        Turns and partial evictions cut a long chain ever finer, and each piece would cost a job.
+        """
+        first = 0
+        for at, upper in enumerate(nodes, 1):
+            if len(upper.children) == 1 and at < len(nodes) and self._alike(upper, nodes[at]):
+                self.duplicates.pop(upper, None)
+                self.untouched.pop(upper, None)
+                continue
+            if at - first > 1:
+                self.tree.join(nodes[first:at])
+            first = at
+
+    def _alike(self, upper: Node, lower: Node) -> bool:
+        return (
+            bool(upper.hits) == bool(lower.hits)
+            and upper.note is lower.note
+            and upper.pins == 1
+            and not (upper.job or lower.job or upper.host_pins or lower.host_pins)
+            and (upper.host is None) == (lower.host is None)
+            and (upper.storable, upper.stored, not upper.hashes)
+            == (lower.storable, lower.stored, not lower.hashes)
+            and upper not in self.unsaved
+            and lower not in self.unsaved
+            and (upper in self.untouched) == (lower in self.untouched)
+            and len(lower.edge) == self.tree.page_bytes
+            and self.policy.rank(upper) == self.policy.rank(lower)
+        )
+
+    def settle(self, node: Node) -> None:
+        """Enter `node` among those that may go, or not. Remove it, and so on upwards, if it is empty."""
+        while node.end:
+            if not node.alive:
+                self._release_flushed(node)
+            if self._has_orphans:
+                self.device_leaves.members.pop(node, None)
+                self.host_leaves.members.pop(node, None)
+            on_device = node.device is not None
+            leaves = self.device_leaves
+            if on_device and node.alive and not node.pins and not node.device_children:
+                if node not in leaves.members:
+                    leaves.add(node)
+            elif node in leaves.members:
+                leaves.remove(node)
+
+            if self.host.capacity:
+                loose = node.host is not None and not node.host_pins
+                if loose and on_device:
+                    self.duplicates[node] = None
+                else:
+                    self.duplicates.pop(node, None)
+                leaves = self.host_leaves
+                if loose and not on_device and not node.children:
+                    if node not in leaves.members:
+                        leaves.add(node)
+                elif node in leaves.members:
+                    leaves.remove(node)
+                if node in self.unsaved:
+                    self.unsaved.place(node)
+
+            if on_device or node.host is not None or node.job:
+                return
+            if node in self.unsaved:
+                self.unsaved.lose(node)
+            if node in self.untouched:
+                del self.untouched[node]
+            node.stored = 0  # if it is ever recomputed, storage has failed to supply it
+            if node.children or node.host_pins or node.parent.children.get(node.edge) is not node:
+                return
+            if node.alive:
+                self.policy.evicted(node)
+                self._evictions[hash((node.namespace, node.start, node.edge))] = None
+                if len(self._evictions) > 2 * _REMEMBERED_EVICTIONS:
+                    self._evictions = dict.fromkeys(list(self._evictions)[_REMEMBERED_EVICTIONS:])
+            self.tree.remove(node)
+            node = node.parent
+
+    def holes(self, lease: Lease, key: Key, node: Node, limit: int) -> list[Node]:
+        """The run of holes after `node` that no job fills, made as needed. The caller gives them one."""
+        last = self.tree.match(key, limit, node)
+        nodes = path(last, node.end)
+        for i, found in enumerate(nodes):
+            if found.host is not None or found.device is not None or found.job:
+                return nodes[:i]
+        while last.end < limit:
+            parent, last = last, self._grow(lease, key, limit, last)
+            self.settle(parent)
+            nodes.append(last)
+        return nodes
+
+    def publish(
+        self, lease: Lease, key: Key, tail: Node, limit: int, pages: Pages, duplicates: Pages, first: int = 0
+    ) -> list[Node]:
+        """Put the nodes after `tail` on the device. The caller pins the last.
+
+        `pages` begin at page `first` of the key. Those that the tree had already are added to `duplicates`.
+        """
+        last = self.tree.match(key, limit, tail)
+        nodes = path(last, tail.end)
+        while last.end < limit:
+            last = self._grow(lease, key, limit, last)
+            nodes.append(last)
+        for node in nodes:
+            node.storable |= lease.storable
+            if node.device is None:
+                self.set_device(node, pages[node.start - first : node.end - first])
+            else:
+                duplicates += pages[node.start - first : node.end - first]
+        return nodes
+
+    def _release_flushed(self, node: Node) -> None:
+        """A flushed node gives up each copy as soon as nothing holds it."""
+        if node.device is not None and not node.pins and not node.job:
+            self.device.give(self._unset_device(node))
+        if node.host is not None and not node.host_pins:
+            self.host.give(self._unset_host(node))
+
+    def was_evicted(self, key: Key, page: int) -> bool:
+        """Whether a run that began with this page left lately. It explains a miss, and decides nothing."""
+        size = self.tree.page_bytes
+        edge = key.marks.get(page, b"") + key.data[page * size : (page + 1) * size]
+        return hash((key.namespace, page, edge)) in self._evictions
+
+    def pin(self, node: Node) -> None:
+        """Keep `node` and its ancestors on the device."""
+        while True:
+            node.pins += 1
+            if node.pins > 1:
+                return
+            self.device_cached -= node.end - node.start
+            if node in self.device_leaves.members:
+                self.device_leaves.remove(node)
+            node = node.parent
+
+    def unpin(self, node: Node) -> None:
+        while True:
+            node.pins -= 1
+            if node.pins:
+                return
+            self.device_cached += node.end - node.start
+            if not node.device_children or not node.alive:
+                self.settle(node)
+            node = node.parent
+
+    def pin_host(self, tail: Node, start: int, change: int = 1) -> None:
+        """Keep the host copies, present or to come, from page `start` through `tail`."""
+        for node in reversed(path(tail, start)):
+            if node.host is not None:
+                self.host_cached += len(node.host) * ((node.host_pins + change == 0) - (node.host_pins == 0))
+            node.host_pins += change
+            self.settle(node)
+
+    def unpin_host(self, tail: Node, start: int) -> None:
+        self.pin_host(tail, start, -1)
+
+    def pin_for(self, lease: Lease, tail: Node | None) -> None:
+        """Move a lease's pin on the device."""
+        if tail is not lease.tail:
+            if tail is not None:
+                self.pin(tail)
+            if lease.tail is not None:
+                self.unpin(lease.tail)
+            lease.tail = tail
+
+    def hold_for(self, lease: Lease, held: tuple[Node, int] | None) -> None:
+        """Move its pin on the host."""
+        if held != lease.held:
+            if held:
+                self.pin_host(*held)
+            if lease.held:
+                self.unpin_host(*lease.held)
+            lease.held = held
+
+    def hold_more(self, lease: Lease, tail: Node) -> None:
+        """Lengthen a pin on the host that starts at page 0."""
+        end = lease.held[0].end if lease.held else 0
+        if tail.end > end:
+            self.pin_host(tail, end)
+            lease.held = (tail, 0)
+
+    def set_device(self, node: Node, pages: Pages) -> None:
+        """The caller pins `node`, or a descendant, next."""
+        node.device = pages
+        node.parent.device_children += 1
+        self._count(node, DEVICE, len(pages))
+        self.device_cached += len(pages)
+        if node.parent in self.device_leaves.members:
+            self.device_leaves.remove(node.parent)
+        if node.host is not None:
+            self.settle(node)
+        if self.changes is not None:
+            self._tell("stored", "device", node)
+
+    def set_host(self, node: Node, pages: Pages) -> None:
+        node.host = pages
+        self._count(node, HOST, len(pages))
+        if not node.host_pins:
+            self.host_cached += len(pages)
+        self._tell("stored", "host", node)
+
+    def _unset_device(self, node: Node) -> Pages:
+        pages, node.device = node.device, None
+        assert pages is not None
+        node.parent.device_children -= 1
+        self._count(node, DEVICE, -len(pages))
+        self.device_cached -= len(pages)
+        if self.changes is not None:
+            self._tell("removed", "device", node)
+        return pages
+
+    def _unset_host(self, node: Node) -> Pages:
+        pages, node.host = node.host, None
+        assert pages is not None
+        self.host_cached -= len(pages)
+        self._count(node, HOST, -len(pages))
+        self._tell("removed", "host", node)
+        return pages
+
+    def evict_device(self, node: Node) -> Pages:
+        """Take a device leaf's pages. The caller frees them, or hands them to the job that reads them."""
+        pages = self._unset_device(node)
+        self.evicted_pages["device"] += len(pages)
+        self.settle(node)
+        if node.alive:
+            self.settle(node.parent)
+        return pages
+
+    def would_displace_better(self, node: Node, count: int) -> bool:
+        """Whether demoting `count` pages of this leaf would cost host pages that should outlast it."""
+        if node.children or node.host_pins or node in self.unsaved:
+            return False
+        count -= len(self.host.free)
+        for copy in self.duplicates:
+            if count <= 0:
+                break
+            count -= copy.end - copy.start
+        victim = self.host_leaves.first() if count > 0 else None
+        if victim is None or victim.owner.tenant is not node.owner.tenant:
+            return False
+        return self.policy.rank(node) < self.policy.rank(victim)
+
+    def take_host(self, count: int, spared: Container[Node] = ()) -> Pages:
+        """Up to `count` host pages: free ones, then copies of device pages, then the policy's choice."""
+        while (lacking := count - len(self.host.free)) > 0:
+            # The newest copy is of the page that is furthest from leaving the device.
+            copies = (node for node in reversed(self.duplicates) if node not in spared)
+            node = next(copies, None) or self.host_leaves.first()
+            if node is None or node in spared:
+                break
+            if node.end - node.start > lacking:
+                self.tree.cut(node, node.end - lacking)
+            self.evicted_pages["host"] += node.end - node.start
+            self.host.give(self._unset_host(node))
+            self.settle(node)
+        return self.host.take(count)
+
+    def flush(self) -> None:
+        for node in list(self.unsaved):
+            self.unsaved.lose(node)
+        self.untouched.clear()
+        for node in self.tree.replace_root():
+            self.settle(node)
+        self._evictions.clear()
+        self.policy.flushed()
+        if self.changes is not None:
+            self.changes.append(TierChange("cleared"))
+
+    def remove(self, heads: list[Node]) -> Node:
+        """Flush only these children of the root, and all below them. Returns the root that they now have."""
+        root = self.tree.detach(heads)
+        nodes = list(self.tree.nodes(root))
+        for node in nodes:
+            self._tell_tiers("removed", node)
+            self.policy.evicted(node)
+            self.unsaved.remove(node)
+            self.untouched.pop(node, None)
+        for node in (root, *nodes):
+            node.alive = False
+        for node in reversed(nodes):
+            self.settle(node)
+        return root
+
+    def allow_host(self, allowed: bytes) -> None:
+        """Give up the other host pages, but for those that are held or on their way to storage."""
+        self.host.allow(allowed)
+        if len(self.host.aside) == allowed.count(0):
+            return
+        for node in reversed(list(self.tree.nodes())):
+            if node.host and not node.host_pins and node not in self.unsaved:
+                kept = next((at for at, page in enumerate(node.host) if not allowed[page]), None)
+                if kept:
+                    self.tree.cut(node, node.start + kept)
+                if kept is not None:
+                    self.evicted_pages["host"] += node.end - node.start
+                    self.host.give(self._unset_host(node))
+                    self.settle(node)
+
+    def snapshot(self) -> None:
+        """Begin the changes anew, with all that each tier holds."""
+        self.changes = [TierChange("cleared")]
+        for node in self.tree.nodes():
+            self._tell_tiers("stored", node)
+
+    def _tell_tiers(self, kind: Literal["stored", "removed"], node: Node) -> None:
+        if node.device is not None:
+            self._tell(kind, "device", node)
+        if node.host is not None:
+            self._tell(kind, "host", node)
+
+    def _tell(self, kind: Literal["stored", "removed"], tier: Literal["device", "host"], node: Node) -> None:
+        if self.changes is not None and node.alive and not node.checkpoint:
+            self.tree.last_hash(node)
+            parent_hash = self.tree.last_hash(node.parent) if node.start else None
+            self.changes.append(TierChange(kind, tier, node.hashes, parent_hash, node.data, node.namespace))
+
+
+def device_pages(nodes: list[Node]) -> Pages:
+    pages = page_ids()
+    for node in nodes:
+        assert node.device is not None
+        pages += node.device
+    return pages
+
+
+def host_pages(nodes: list[Node]) -> Pages:
+    pages = page_ids()
+    for node in nodes:
+        assert node.host is not None
+        pages += node.host
+    return pages

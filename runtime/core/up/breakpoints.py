@@ -1,0 +1,68 @@
+"""The pins that a lease leaves behind at its close, as for Anthropic's `cache_control` breakpoints."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from kvtier.runtime.core.down.saving import Saving
+from kvtier.runtime.core.index.leases import Lease
+from kvtier.runtime.core.index.tree import Node, path
+from kvtier.runtime.core.memory.pins import PinEntry, Pins
+from kvtier.runtime.core.memory.transfers import Transfers
+from kvtier.runtime.core.up.resuming import Routes
+from kvtier.runtime.errors import Misuse
+
+
+class Breakpoints:
+    """An agent moves its breakpoint on with each turn. The pin moves with it, or it would fill the budget.
+
+    Such a pin is named by the node of the prompt at which it ends, so a later turn finds it on its own path.
+    A model without paged layers has no such nodes, and there the name is the checkpoint's last node.
+    """
+
+    def __init__(self, transfers: Transfers, pins: Pins, saving: Saving) -> None:
+        self._tree, self._options, self._context = transfers.tiers.tree, transfers.options, transfers.context
+        self._pins, self._saving, self._routes = pins, saving, Routes(transfers)
+
+    def pin(self, lease: Lease, last: Node) -> None:
+        """Pin each of the lease's breakpoints that the budget has room for. Its pages end with `last`."""
+        pins, size = self._pins, self._options.page_size
+        checkpoints = self._checkpoints(lease, last)
+        new: dict[Node, PinEntry] = {}
+        for tokens, ttl_s in sorted(lease.options.pins):
+            if lease.resume:
+                page = max((page for page in checkpoints if page * size <= tokens), default=0)
+            else:
+                page = min(tokens // size, last.end)
+            if page:
+                name = self._tree.cut(path(last, page - 1)[0], page) if last.end else checkpoints[page]
+                earlier = new.get(name) or pins.entries.get(name)
+                until_s = max(self._context.now_s + ttl_s, earlier.until_s if earlier else 0)
+                new[name] = PinEntry(checkpoints.get(page, name), until_s, page, page * size)
+        for name in [*checkpoints.values(), *_on_path(last)]:
+            if name not in new and (old := pins.entries.get(name)):
+                if any(pin.pages > old.pages and pin.until_s >= old.until_s for pin in new.values()):
+                    pins.remove(name)
+        for name, pin in new.items():
+            with suppress(Misuse):
+                pins.add(name, pin.tail, pin.until_s, pin.prompt_tokens, pin.pages)
+                self._saving.insist(path(pin.tail))
+
+    def _checkpoints(self, lease: Lease, last: Node) -> dict[int, Node]:
+        """The last node of each whole checkpoint along the prompt that a pin could hold, by its boundary."""
+        tails = {}
+        for page, node in self._routes.heads(lease.resume, last, lease.limit) if lease.resume else ():
+            while node.children:
+                (node,) = node.children.values()
+            if node.end == node.checkpoint and (node.device or (self._pins.on_host and node.host)):
+                tails[page] = node
+        return tails
+
+
+def _on_path(last: Node) -> list[Node]:
+    """The nodes up to `last`, and those that leave that path for a single page.
+
+    The last page of an earlier turn may hold the start of its reply, which a template then wrote otherwise.
+    """
+    nodes = path(last)
+    return nodes + [child for node in nodes for child in node.children.values() if child.end == node.end + 1]

@@ -1,0 +1,130 @@
+"""A lease's dealings with storage: asking what it has, and reading that into the host pool."""
+
+from __future__ import annotations
+
+from kvtier.runtime.core.allocator import page_ids
+from kvtier.runtime.core.down.saving import Saving
+from kvtier.runtime.core.index.fetch import Miss
+from kvtier.runtime.core.index.leases import Lease, Purpose
+from kvtier.runtime.core.index.tree import Node, path
+from kvtier.runtime.core.jobs import Job, Kind
+from kvtier.runtime.core.memory.transfers import Transfers
+from kvtier.runtime.core.up.deadlines import LONGEST_WAIT_S, PrefetchPolicy
+from kvtier.runtime.faults import Fault
+from kvtier.runtime.keys import HASH_BYTES, chain
+
+_MISS_REASONS = {Fault.CORRUPT: Miss.CORRUPT, Fault.FAILED: Miss.STORE_DOWN}
+
+
+class Prefetcher:
+    def __init__(self, transfers: Transfers, saving: Saving) -> None:
+        self._transfers, self._saving = transfers, saving
+        self._tiers, self._options, self._context = transfers.tiers, transfers.options, transfers.context
+        self.policy = PrefetchPolicy(self._options)
+
+    def fetch(self, lease: Lease, reach: Node, hole: Node | None, can_load: bool) -> bool:
+        """Ask storage for what follows `reach`. True if the lease should wait: for its job, or for pages."""
+        transfers = self._transfers
+        if not (self._options.storage and lease.fetch.may_read) or reach.end >= lease.limit:
+            return False
+        job = hole.job if hole and hole.job and hole.job.kind is Kind.PREFETCH else None
+        if job is None and lease.job and lease.job.kind is Kind.PROBE:
+            job = lease.job
+        probed = lease.fetch.probed_from <= reach.end
+        if job is None and probed and (reach.end >= lease.fetch.stored_to or lease.purpose is Purpose.LOOK):
+            return False
+        if job is None and not (probed or lease.resume or self.worth_reading(lease.limit - reach.end)):
+            if self._tiers.was_evicted(lease.key, reach.end):
+                lease.fetch.reason = Miss.BELOW_THRESHOLD
+            return False
+        if lease.pending and not self.is_patient(lease, reach.end):
+            return False
+        if job is None and not probed:
+            job = self.probe(lease, reach)
+        elif job is None and (lease.pending or lease.fetch.read_from is None):
+            job = self._read(lease, reach)
+        if job is None:
+            # With pages on the host, a load makes room. Without a load, only a read's or a backup's end can.
+            is_backing_up = transfers.backups and self._saving.host_frees_soon()
+            frees_soon = is_backing_up or transfers.pages_in_flight[Kind.PREFETCH]
+            if can_load and (lease.purpose is Purpose.RUN or not frees_soon):
+                return False
+            if not lease.pending or not transfers.jobs:
+                return False
+            if not transfers.any_may_end():
+                lease.fetch.stop(Miss.TIMED_OUT)
+                return False
+        elif job.kind is Kind.PREFETCH and (
+            lease.fetch.read_from is None or reach.end < lease.fetch.read_from
+        ):
+            lease.fetch.read_from = reach.end
+        transfers.wait(lease, job)
+        return True
+
+    def worth_reading(self, pages: int) -> bool:
+        return pages * self._options.page_size >= self._options.prefetch_threshold
+
+    def is_patient(self, lease: Lease, reach: int) -> bool:
+        size, now_s = self._options.page_size, self._context.now_s
+        if lease.purpose is Purpose.WARM:
+            deadline_s = lease.fetch.began_s + LONGEST_WAIT_S
+        elif lease.purpose is Purpose.LOOK:
+            deadline_s = lease.deadline_s
+        else:
+            first = min(reach, lease.memory_at_open)
+            tokens = (
+                (lease.fetch.stored_to if lease.fetch.stored_to > reach else lease.limit) - first
+            ) * size
+            deadline_s = self.policy.deadline_s(lease.fetch.began_s, tokens, (reach - first) * size)
+            if lease.fetch.began_s < deadline_s <= now_s:
+                self.policy.gave_up(now_s)
+        if now_s < min(deadline_s, lease.deadline_s):
+            self._context.wake_at(deadline_s)
+            return True
+        lease.fetch.stop(Miss.STORE_DOWN if lease.purpose is Purpose.LOOK else Miss.TIMED_OUT)
+        return False
+
+    def probe(self, lease: Lease, reach: Node) -> Job:
+        """Ask first, so that a prompt that storage lacks evicts nothing from the host."""
+        tree, size = self._tiers.tree, self._tiers.tree.page_bytes
+        job = self._transfers.begin(Kind.PROBE, reach.end, lease.limit - reach.end, lease.owner)
+        if lease.purpose is Purpose.LOOK:  # a hybrid probes several times, and the last is of its hit
+            lease.read = lease.read_locally = 0
+        data = lease.key.data[reach.end * size : lease.limit * size]
+        job.hashes = chain(tree.last_hash(reach), data, size, lease.key.marks, reach.end)
+        return job
+
+    def _read(self, lease: Lease, reach: Node) -> Job | None:
+        tiers, options, start = self._tiers, self._options, reach.end
+        budget = max(1, int(options.host_pages * options.prefetch_fraction))
+        budget -= self._transfers.pages_in_flight[Kind.PREFETCH]
+        if lease.held and lease.purpose is Purpose.RUN and lease.pending:
+            budget -= start - lease.held[1]  # leave a way down for the pages that its load will evict
+        host = self._saving.take_host(max(0, min(min(lease.fetch.stored_to, lease.limit) - start, budget)))
+        nodes = tiers.holes(lease, lease.key, reach, start + len(host))
+        count = nodes[-1].end - start if nodes else 0
+        tiers.host.give(host[count:])
+        if not nodes:
+            return None
+        job = self._transfers.fill(Kind.PREFETCH, nodes, page_ids(), host[:count])
+        at = (start - lease.fetch.probed_from) * HASH_BYTES
+        job.hashes = lease.fetch.hashes[at : at + count * HASH_BYTES]
+        if lease.key.checkpoint:
+            job.exact_from = lease.key.checkpoint.start
+        if options.local:
+            tiers.tree.last_hash(nodes[0].parent)
+            job.earlier = b"".join([node.hashes for node in path(nodes[0].parent)])
+        return job
+
+    def learn(self, lease: Lease, job: Job, fault: Fault) -> None:
+        """A probe or a read that the lease waited for has ended."""
+        end = job.start + job.good
+        if job.kind is Kind.PROBE:
+            stored_to = end if lease.resume or self.worth_reading(job.good) else job.start
+            reason = _MISS_REASONS.get(fault, Miss.BELOW_THRESHOLD if stored_to < end else None)
+            lease.fetch.probed(job.start, stored_to, bytes(job.hashes), reason)
+        elif lease.resume and job.kind is Kind.SEARCH:
+            lease.resume.stored = end if job.good else 0
+            lease.fetch.reason = _MISS_REASONS.get(fault, lease.fetch.reason)
+        elif job.good < job.count:
+            lease.fetch.stop(_MISS_REASONS.get(fault, Miss.EVICTED))

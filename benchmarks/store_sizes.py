@@ -3,6 +3,9 @@
 Pages of 16 tokens take turns with pages of 64, as in `file_store`. For the million, a page has three records
 of 128 bytes, so that only the index is timed, and the small store has 10,000. Opening includes the first
 figures for stats; a probe and a put are of a chain of 64 pages.
+
+A tenant at its `storage_capacity` evicts its own oldest chain with each put. The other tenants' leaves are
+older than all of its own, and belong to up to 10,000 tenants.
 """
 
 from __future__ import annotations
@@ -12,7 +15,8 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent))
@@ -24,8 +28,10 @@ from served import ratio
 from kvtier.backends import Backend, Context, Put
 from kvtier.backends.file import FileStore
 from kvtier.backends.file.rows import slot_cost, slots_budget
+from kvtier.runtime.store.records import KEY_ROOT, tenant_prefix
 
 SMALL, LARGE, HEADS, VALUE_BYTES, CHAIN = 10_000, 1_000_000, 3, 128, 64
+FEW_LEAVES, MANY_LEAVES = 10, 100_000
 _VALUE = [memoryview(bytes(VALUE_BYTES))]
 
 
@@ -55,8 +61,8 @@ def _open(folder: str, pages: int) -> Backend:
     return FileStore({"path": f"{folder}/{pages}", "capacity": capacity}, Context())
 
 
-def _chain() -> list[Put]:
-    names = [f"kvtier/v1/{24 * '0'}/{random.randbytes(32).hex()}/0-29" for _ in range(CHAIN)]
+def _chain(root: str = KEY_ROOT, pages: int = CHAIN) -> list[Put]:
+    names = [f"{root}{24 * '0'}/{random.randbytes(32).hex()}/0-29" for _ in range(pages)]
     return [Put(f"{name}/{head}", _VALUE, at) for at, name in enumerate(names) for head in range(HEADS)]
 
 
@@ -93,9 +99,33 @@ def million_rows(rounds: int = 15) -> list[Row]:
     ]
 
 
+def tenant_rows(rounds: int = 41) -> list[Row]:
+    times, own = defaultdict(list), tenant_prefix("full", "")
+    capacity_bytes = 4 * CHAIN * HEADS * slot_cost(_VALUE[0].nbytes)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as opened:
+        stores = {}
+        for leaves in FEW_LEAVES, MANY_LEAVES:
+            store = FileStore({"path": f"{folder}/{leaves}", "capacity": "1GiB"}, Context())
+            stores[leaves] = opened.enter_context(closing(store))
+            tenants = min(leaves, 10_000)
+            for tenant in range(tenants):  # Pages at position 0 have no parent, so each is a leaf.
+                root = tenant_prefix(str(tenant), "")
+                assert all(store.put([put for _ in range(leaves // tenants) for put in _chain(root, 1)]))
+        for turn in range(-5, rounds):
+            for leaves, store in stores.items():
+                chain = [replace(put, tenant_capacity_bytes=capacity_bytes) for put in _chain(own)]
+                began_s = time.perf_counter()
+                assert all(store.put(chain))
+                times[leaves] += [time.perf_counter() - began_s] * (turn >= 0)
+        for leaves, store in stores.items():
+            assert store.info()["records"] == (leaves + 4 * CHAIN) * HEADS
+    what = f"file store, put at a tenant's capacity: beside {MANY_LEAVES:,} leaves / {FEW_LEAVES}"
+    return [Row(what, *ratio(times[MANY_LEAVES], times[FEW_LEAVES]), at_most=2)]
+
+
 def run() -> list[Row]:
     random.seed(0)
-    return page_rows() + million_rows()
+    return page_rows() + million_rows() + tenant_rows()
 
 
 if __name__ == "__main__":

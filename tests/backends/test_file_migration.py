@@ -14,7 +14,8 @@ import pytest
 from kvtier.backends.base import tenant_of
 from kvtier.backends.file.rows import slot_cost, unpack
 from kvtier.runtime.store.records import HEADER_BYTES, is_intact
-from support.stores import chain, fetch, open_file
+from support import every_record
+from support.stores import chain, disk_bytes, fetch, open_file
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -123,14 +124,46 @@ def test_a_migrated_tenant_can_be_cleared(open_store, path):
     assert not any(b"KVTR" in file.read_bytes() for file in path.rglob("*.slots"))
 
 
-@pytest.mark.slow
-def test_a_kill_at_any_statement_of_the_migration_loses_nothing(tmp_path, path):
-    fixture = FIXTURES / "tenants-v1"
+def assert_no_kill_loses_anything(fixture, tmp_path):
+    path = tmp_path / "killed"
     subprocess.run([sys.executable, "-c", KILLED_OPENERS, fixture, path], env=ENVIRONMENT, check=True)
     copies, expected = list(path.iterdir()), expected_content(fixture, tmp_path)
     assert {query(copy, "PRAGMA user_version")[0][0] for copy in copies} == {0, 2}
     for copy in copies:
         assert_whole(copy, expected)
+
+
+@pytest.mark.slow
+def test_a_kill_at_any_statement_of_the_migration_loses_nothing(tmp_path):
+    assert_no_kill_loses_anything(FIXTURES / "tenants-v1", tmp_path)
+
+
+def unpack_release(release, folder, *packages):
+    """Put an earlier release's packages and `support` into a folder, and return the environment for it."""
+    for prefix, paths in ("kvtier/", packages), ("", ["tests/support"]):
+        command = ["git", "-C", ROOT, "archive", f"--prefix={prefix}", release, *paths]
+        if not shutil.which("git") or (archive := subprocess.run(command, capture_output=True)).returncode:
+            pytest.skip("this checkout has no history")
+        subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
+    (folder / "kvtier" / "__init__.py").touch()
+    return os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{folder / 'tests'}"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("release", "kinds"), [("83450e1", ["plain"]), ("6703418", list(every_record.KINDS))]
+)
+def test_all_that_a_release_stored_hits_and_that_release_then_leaves_it_alone(tmp_path, path, release, kinds):
+    environment = unpack_release(release, tmp_path, "actors", "backends", "kernels", "runtime")
+    command = [sys.executable, "-P", every_record.__file__, tmp_path, *kinds]
+    written = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
+    assert written.stdout.split() == [str(tmp_path / "kvtier/runtime/__init__.py"), *["False"] * len(kinds)]
+    assert_no_kill_loses_anything(path, tmp_path)
+    open_file(path, None).close()
+    size_bytes = disk_bytes(path)
+    refused = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert refused.returncode and "upgrade kvtier" in refused.stderr and disk_bytes(path) == size_bytes
+    assert [name for name in kinds if not every_record.KINDS[name](tmp_path)] == []
 
 
 def test_processes_migrate_one_store_at_once(tmp_path, path):
@@ -152,13 +185,9 @@ def test_processes_migrate_one_store_at_once(tmp_path, path):
 
 @pytest.mark.parametrize("release", ["83450e1", "6703418"])
 def test_an_earlier_release_that_is_writing_stops_and_leaves_the_store_whole(tmp_path, path, release):
-    command = ["git", "-C", ROOT, "archive", "--prefix=kvtier/", release, "backends"]
-    if not shutil.which("git") or (archive := subprocess.run(command, capture_output=True)).returncode:
-        pytest.skip("this checkout has no history")
-    subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
-    (tmp_path / "kvtier" / "__init__.py").touch()
+    environment = unpack_release(release, tmp_path, "backends")
     command = [sys.executable, "-c", RELEASED_WRITER, path, tmp_path]
-    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, **PIPES) as writer:
+    with subprocess.Popen(command, env=environment, **PIPES) as writer:
         try:
             numbers = [int(writer.stdout.readline()) for _ in range(20)]
             with closing(open_file(path, None)) as store:

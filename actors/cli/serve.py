@@ -9,17 +9,14 @@ import json
 import logging
 import os
 import shutil
-import signal
 import socket
 import sys
 import time
 from collections.abc import Coroutine, Mapping
-from pathlib import Path
 from typing import Any
 
 from kvtier.actors.settings.reader import read_settings
 from kvtier.actors.settings.server import Settings
-from kvtier.actors.settings.tenants import share_tenants
 from kvtier.actors.supervisor.actor_main import on_stop_signals, start_logging
 from kvtier.actors.supervisor.cluster import ClusterFailed, Supervisor
 from kvtier.actors.supervisor.machine import Machine, allow_more_open_files, listen, make_run_folder
@@ -39,9 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def main(argv: list[str], modules: Mapping[Role, str] = MODULES) -> int:
-    parser = argparse.ArgumentParser(
-        "kvtier serve", usage="%(prog)s [SETTINGS]", description="Serve a model."
-    )
+    parser = argparse.ArgumentParser("kvtier serve", "%(prog)s [SETTINGS]", "Serve a model.")
     settings, _ = read_settings(Settings, argv, parser)
     start_logging(settings.log_level, "kvtier")
     allow_more_open_files()
@@ -66,18 +61,11 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
                 f"replay_endpoint must be at least {settings.dp_size} apart"
             )
     run_folder = make_run_folder()
-    atexit.register(shutil.rmtree, run_folder, ignore_errors=True)  # should no fork server start
-    if settings.tenants_config and machine.node == 0:
-        try:
-            share_tenants(settings, settings.hicache_storage_backend, Path(run_folder))
-        except ValueError as error:
-            raise StartError(str(error)) from None
+    atexit.register(shutil.rmtree, run_folder, ignore_errors=True)
     listener = listen(settings.host, settings.port) if machine.node == 0 else None
     if listener:
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
     supervisor = Supervisor(settings, machine, run_folder, listener, modules, stop.set)
-    if settings.tenants_config:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, supervisor.reload_tenants)
 
     async def run() -> None:
         log.info("starting %s", settings.model_path)
@@ -96,7 +84,6 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
             await _until(hurry, supervisor.stop())
         finally:
             await supervisor.close()
-            shutil.rmtree(run_folder, ignore_errors=True)
 
 
 def _on_signals() -> tuple[asyncio.Event, asyncio.Event]:
@@ -126,11 +113,9 @@ def _ready_text(settings: Settings, listener: socket.socket, facts: dict[str, An
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    prompt = (
-        {"input_ids": [1, 2, 3]} if settings.skip_tokenizer_init else {"text": "The capital of France is"}
-    )
+    prompt = {"input_ids": [1, 2]} if settings.skip_tokenizer_init else {"text": "The capital of France is"}
     body = json.dumps(prompt | {"sampling_params": {"max_new_tokens": 16, "temperature": 0}})
-    key = ' -H "Authorization: Bearer $KVTIER_API_KEY"' if settings.api_key or settings.tenants_config else ""
+    key = ' -H "Authorization: Bearer $KVTIER_API_KEY"' if settings.needs_key else ""
     storage = facts["storage"]
     store = "off"
     if storage["backend"] not in (None, "none"):

@@ -12,6 +12,7 @@ from kvtier.actors.controller.holdings import HoldingsReporter
 from kvtier.actors.controller.protocol import Hello
 from kvtier.actors.controller.server import ControllerServer
 from kvtier.actors.wire.link import Link, StorageChanged
+from kvtier.actors.wire.rendezvous import join_group
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.controller import Controller
 from kvtier.runtime.errors import CacheError, Misuse
@@ -74,7 +75,7 @@ async def run(link: Link) -> None:
     os.environ.update(
         LOCAL_RANK=str(link.local_rank), LOCAL_WORLD_SIZE=str(link.local_ranks * link.settings.dp_size)
     )
-    await asyncio.to_thread(link.join_group)
+    await asyncio.to_thread(join_group, link)
     # A store that cannot be opened ends the launch. After a restart, the cache runs without it until it can.
     first_start = not link.is_restart and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
     config = link.settings.model_copy(update={"record_trace": None})  # the scheduler knows requests better

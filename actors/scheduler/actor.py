@@ -30,6 +30,7 @@ from kvtier.actors.scheduler.ledger import Ledger
 from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.scheduler.watchdog import watched
 from kvtier.actors.wire.link import Failed, Link, StartError
+from kvtier.actors.wire.rendezvous import join_group
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.operations import SetModelId, Stats
@@ -48,7 +49,7 @@ _CONTROLLER_WAIT_S = (
 def _start(link: Link, facts: ModelFacts, placement: Placement, context_length: int) -> tuple[Runner, Client]:
     settings = link.settings
     torch.set_num_threads(link.threads)
-    link.join_group()
+    join_group(link)
     options = Options(
         settings.page_size,
         settings.max_running_requests,

@@ -108,7 +108,7 @@ class Calls:
         images = self.images.changing_weights() if self.images else contextlib.nullcontext()
         async with self.scheduler.paused(_QUIET_S), images:
             fingerprint = await self.load_weights(folder)
-            self.link.weights_updated(model_path, folder)
+            self.link.send(WeightsUpdated(model_path, str(folder)))
             try:
                 await self.cache.submit(SetModelId(model_id=fingerprint))
             except Exception as error:  # no step may follow: its KV would pass for that of the old weights

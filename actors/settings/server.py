@@ -158,5 +158,10 @@ class Settings(CacheConfig):
         return self
 
     @property
+    def needs_key(self) -> bool:
+        """Whether the routes for users need an API key."""
+        return bool(self.api_key or self.tenants_config)
+
+    @property
     def adapters(self) -> dict[str, str]:
         return _by_name(self.lora_paths)

@@ -11,13 +11,14 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgpack
 import psutil
 
 from kvtier.actors.supervisor.fork_server import REQUEST_BYTES
-from kvtier.actors.supervisor.watchdog import StartWatchdog, Watchdog
+from kvtier.actors.supervisor.watchdog import Watchdog
 from kvtier.actors.wire.link import READ_BYTES, Failed, Ready, Signal, Start, pack, unpack
 from kvtier.runtime.pools.host import streaming_copy_environment
 
@@ -38,20 +39,19 @@ class ForkServer:
     It starts at once, so that its imports overlap the rest of the start.
     """
 
-    def __init__(self, run_folder: str, *modules: str) -> None:
-        self._arguments = [run_folder, *modules]
+    def __init__(self, run_folder: Path, *modules: str) -> None:
+        self._arguments = [str(run_folder), *modules]
         self._start()
 
     def _start(self) -> None:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("KVTIER_")}
-        environment = streaming_copy_environment(environment)
         self._control, theirs = socket.socketpair()
         with theirs:
             module = "kvtier.actors.supervisor.fork_server"
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(theirs.fileno()), *self._arguments],
                 stdin=subprocess.DEVNULL,
-                env=_LIBRARY_DEFAULTS | environment,
+                env=_LIBRARY_DEFAULTS | streaming_copy_environment(environment),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops actors in order
             )
@@ -119,7 +119,7 @@ class Actor:
         self._changed, self._receive = changed, receive
         self._process: psutil.Process | None = None
         self._killed = self._stopping = False
-        self._watchdog, self._start_watchdog = Watchdog(), StartWatchdog()
+        self._watchdog = Watchdog()
         self._unsent = [pack(start)]
         self._writer: asyncio.StreamWriter | None = None
         link, their_link = socket.socketpair()
@@ -175,16 +175,12 @@ class Actor:
             self.send(Signal("ping"))
         if self._watchdog.tick(self._process, serving=self.ready and not self._stopping):
             self.fail_and_kill("it froze, and was killed")
-        elif self.facts is None and self._start_watchdog.tick(self._process):
+        elif self.facts is None and self._watchdog.start_has_stalled:
             self.fail_and_kill("its start made no progress for an hour, and it was killed")
 
     def fail_and_kill(self, reason: str) -> None:
-        self._fail(Failed(reason))
+        self._handle(Failed(reason))
         self.kill()
-
-    def _fail(self, failure: Failed) -> None:
-        self.failure = self.failure or failure
-        self._changed()
 
     async def _watch(self, link: socket.socket, reports: socket.socket) -> None:
         """Follow the process until it exits. The fork server writes its pid and exit code to `reports`."""
@@ -230,7 +226,8 @@ class Actor:
                 self.facts = facts
                 self._changed()
             case Failed():
-                self._fail(message)
+                self.failure = self.failure or message
+                self._changed()
             case _:
-                self._start_watchdog.progressed()
+                self._watchdog.idle_ticks = 0
                 self._receive(self, message)

@@ -6,6 +6,7 @@ import asyncio
 import itertools
 import json
 import logging
+import signal
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -22,10 +23,10 @@ from kvtier.actors.wire.link import (
     Adapters,
     ClusterState,
     Process,
-    Progress,
     Role,
     Signal,
     Start,
+    StartProgress,
     StorageChanged,
     WeightsUpdated,
 )
@@ -54,7 +55,7 @@ class Supervisor:
         self,
         settings: Settings,
         machine: Machine,
-        run_folder: str,
+        run_folder: Path,
         listener: socket.socket | None,
         modules: Mapping[Role, str],
         stopped_elsewhere: Callable[[], None],
@@ -63,14 +64,13 @@ class Supervisor:
         self._listener, self._modules, self._stopped_elsewhere = listener, modules, stopped_elsewhere
         ranks = ForkServer(run_folder, modules["controller"], modules["scheduler"])
         text = ForkServer(run_folder, modules["reader"], *([modules["tokenizer"]] if listener else []))
-        self._servers = {"controller": ranks, "scheduler": ranks, "reader": text, "tokenizer": text}
-        self._servers["router"] = ranks
+        self._servers = {role: text if role in ("reader", "tokenizer") else ranks for role in modules}
         self._actors: dict[tuple[Role, int, int], Actor] = {}  # by role, replica and rank
         self._replicas = range(settings.dp_size)
         self._incarnations = itertools.count(1)
-        self._model_folder = self._weights_folder = ""
+        self._model_folder = self._weights_folder = Path()
         self._state = ClusterState(model_path=settings.model_path)
-        self._adapters = self._told_adapters = [Adapters() for _ in self._replicas]
+        self._adapters = [Adapters() for _ in self._replicas]
         self._storage: dict[str, Any] = {}  # only for controllers: tokenizers trust the launch's options
         self._launched = self._stop_in_order = self._stopping = False
         self._change = asyncio.Event()
@@ -79,10 +79,16 @@ class Supervisor:
     async def launch(self) -> dict[str, Any]:
         """Start every actor, and return the scheduler's facts once all are ready."""
         self._start("reader", [0])
+        if self._settings.tenants_config:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload_tenants)
+            try:
+                self._share_tenants()
+            except ValueError as error:
+                raise ClusterFailed(str(error)) from None
         await self._require_ready()
         (reader,) = self._of("reader")
         assert reader.facts
-        self._model_folder = self._weights_folder = reader.facts["folder"]
+        self._model_folder = self._weights_folder = Path(reader.facts["folder"])
         reader.kill()
         await reader.exited
         self._actors.clear()
@@ -131,18 +137,19 @@ class Supervisor:
             for task in tasks:
                 task.cancel()
 
-    def reload_tenants(self) -> None:
-        """Read the tenants' file again, on SIGHUP. Only the first machine has tenants."""
-        if self._machine.node:
-            return
-        backend = self._storage.get("hicache_storage_backend", self._settings.hicache_storage_backend)
+    def _reload_tenants(self) -> None:
         try:
-            tenants = share_tenants(self._settings, backend, Path(self._run_folder))
+            self._share_tenants()
         except ValueError as error:
-            return log.error("nothing was changed: %s", error)
-        for actor in self._actors.values():
-            actor.send(Signal("tenants_changed"))
-        log.info("read %d tenants", len(tenants.limits))
+            log.error("nothing was changed: %s", error)
+
+    def _share_tenants(self) -> None:
+        """Read the tenants' file and tell the actors, or raise ValueError. Only node 0 has tenants."""
+        if self._machine.node == 0:
+            backend = self._storage.get("hicache_storage_backend", self._settings.hicache_storage_backend)
+            log.info("read %d tenants", len(share_tenants(self._settings, backend, self._run_folder).limits))
+            for actor in self._actors.values():
+                actor.send(Signal("tenants_changed"))
 
     async def stop(self) -> None:
         """Stop the roles in turn, so that what was served is committed, and then written."""
@@ -210,7 +217,7 @@ class Supervisor:
     def _state_for(self, role: Role, replica: int) -> ClusterState:
         return replace(self._state, adapters=self._adapters[replica]) if role == "scheduler" else self._state
 
-    def _publish(self) -> None:
+    def _publish(self, adapters_changed: bool = False) -> None:
         """Tell every actor of a change. A lost tokenizer or replica does not stop the others from serving."""
         firsts = [self._actors.get(("scheduler", replica, 0)) for replica in self._replicas]
         front = self._actors.get(("router", 0, 0), firsts[0])
@@ -228,8 +235,8 @@ class Supervisor:
             adapters=_common_adapters(self._adapters),
             replicas=replicas,
         )
-        if (state, self._adapters) != (self._state, self._told_adapters):
-            self._state, self._told_adapters = state, self._adapters
+        if state != self._state or adapters_changed:
+            self._state = state
             # In this order, so that what a scheduler has heard, the router and the tokenizers have.
             for role in ("router", "tokenizer", "scheduler", "controller"):
                 for actor in self._of(role):
@@ -239,24 +246,23 @@ class Supervisor:
 
     def _receive(self, actor: Actor, message: object) -> None:
         match message:
-            case Progress(text):
+            case StartProgress(text):
                 speaker = f"{self._name(actor)} {actor.rank}: " if self._has_peers(actor) else ""
                 log.info("%s%s", speaker, text)
             case WeightsUpdated(model_path, folder):
                 # An update changes the weights alone: not their dtype, nor the tokenizer or the stop tokens.
                 kept = {"model_path": model_path, "load_format": "auto", "dtype": self._state.facts["dtype"]}
                 self._settings = self._settings.model_copy(update=kept)
-                self._weights_folder = folder
+                self._weights_folder = Path(folder)
                 for other in self._of("scheduler"):
-                    if other.facts is None and other.weights_folder != folder:
+                    if other.facts is None and other.weights_folder != self._weights_folder:
                         other.fail_and_kill("the weights were updated while it started")
                 self._publish()
             case StorageChanged(settings_json):
                 self._storage = json.loads(settings_json)
             case Adapters():
-                self._adapters = list(self._adapters)  # a copy, since `_publish` compares it with the old one
                 self._adapters[actor.dp_rank] = message
-                self._publish()
+                self._publish(adapters_changed=True)
             case Signal("freeze_gc" | "forget_text" | "tenants_changed"):
                 # The sender hears last, so that it knows when all the others have been told.
                 for each in sorted(self._actors.values(), key=lambda each: each is actor):
@@ -317,16 +323,13 @@ class Supervisor:
         ready_at: float | None = time.monotonic()
         while True:
             culprit = await self._culprit(group())
+            cause = self._describe_exit(culprit)
             if self._machine.nodes > 1 and culprit.role != "tokenizer":
-                raise ClusterFailed(
-                    self._describe_exit(culprit)
-                )  # torchrun restarts a group that spans machines
+                raise ClusterFailed(cause)  # torchrun restarts a group that spans machines
             crashes = 1 if ready_at and time.monotonic() - ready_at >= STABLE_S else crashes + 1
             if crashes > len(BACKOFF_S):
-                raise ClusterFailed(
-                    f"giving up after {crashes} crashes in a row: {self._describe_exit(culprit)}"
-                )
-            log.error("%s; restarting", self._describe_exit(culprit))
+                raise ClusterFailed(f"giving up after {crashes} crashes in a row: {cause}")
+            log.error("%s; restarting", cause)
             await self._kill_group(group())
             await asyncio.sleep(BACKOFF_S[crashes - 1])
             restart()

@@ -10,6 +10,7 @@ import resource
 import socket
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -82,10 +83,10 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartError(f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}") from None
 
 
-def make_run_folder() -> str:
+def make_run_folder() -> Path:
     """Make a private folder for sockets. The supervisor removes it, or else its fork servers do."""
     try:
         short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
-        return tempfile.mkdtemp(prefix="kvtier-", dir=None if short else "/tmp")
+        return Path(tempfile.mkdtemp(prefix="kvtier-", dir=None if short else "/tmp"))
     except OSError as error:
         raise StartError(f"cannot make a folder for sockets: {error}; set TMPDIR") from None

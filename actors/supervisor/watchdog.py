@@ -28,12 +28,18 @@ class Watchdog:
 
     Each silent tick uses up `1 / limit` of a budget, where `limit` is the number of ticks allowed in the
     process's current state. An answer refills the budget.
+
+    It also notices a start that hangs on a thread, as on a dead mount, while the actor's loop answers pings.
     """
 
     def __init__(self) -> None:
-        self.silent_ticks = 0
+        self.silent_ticks = self.idle_ticks = 0
         self._budget = UNSERVING_TICKS
         self._cpu_s = 0.0
+
+    @property
+    def start_has_stalled(self) -> bool:
+        return self.idle_ticks >= STALLED_START_TICKS
 
     def answered(self) -> None:
         self.silent_ticks = 0
@@ -42,13 +48,16 @@ class Watchdog:
     def tick(self, process: psutil.Process, serving: bool) -> bool:
         """Count a tick, and return whether the process is frozen. The first after an answer sends a ping."""
         self.silent_ticks += 1
-        if self.silent_ticks == 1:
+        if self.silent_ticks == 1 and serving:
             return False
         try:
             status, cpu_s = process.status(), sum(process.cpu_times()[:2])
         except psutil.NoSuchProcess:
             return False
         worked, self._cpu_s = cpu_s - self._cpu_s > _WORK_S, cpu_s
+        self.idle_ticks = 0 if worked else self.idle_ticks + 1
+        if self.silent_ticks == 1:
+            return False
         if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             limit = STOPPED_TICKS
         elif not serving:
@@ -59,24 +68,3 @@ class Watchdog:
             limit = BUSY_TICKS
         self._budget -= UNSERVING_TICKS // limit
         return self._budget <= 0
-
-
-class StartWatchdog:
-    """Notices a start that hangs on a thread, as on a dead mount, while the actor's loop answers pings."""
-
-    def __init__(self) -> None:
-        self._idle_ticks = 0
-        self._cpu_s = 0.0
-
-    def progressed(self) -> None:
-        self._idle_ticks = 0
-
-    def tick(self, process: psutil.Process) -> bool:
-        """Count a tick, and return whether the start has stalled."""
-        try:
-            cpu_s = sum(process.cpu_times()[:2])
-        except psutil.NoSuchProcess:
-            return False
-        self._idle_ticks = 0 if cpu_s - self._cpu_s > _WORK_S else self._idle_ticks + 1
-        self._cpu_s = cpu_s
-        return self._idle_ticks >= STALLED_START_TICKS

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def unforeseen(error: BaseException) -> str:
-    """Logs an error that has no handler of its own, and returns the message for a 500.
+    """Log an error that has no handler of its own, and return the message for a 500.
 
     Callers catch `BaseException`, since that is what a panic in a Rust library or a `sys.exit` raises.
     If the error is the cancellation of the caller's own task, it is raised again.

@@ -1,4 +1,4 @@
-"""An actor's line to the supervisor."""
+"""The messages between the supervisor and its actors, and an actor's end of their socket."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ class StartError(Exception):
 
 @dataclass(frozen=True)
 class Process:
+    """A running actor, as `/server_info` lists it."""
+
     role: Role
     rank: int
     pid: int
@@ -38,13 +40,15 @@ class Process:
 
 @dataclass(frozen=True)
 class NamedAdapter:
+    """A loaded adapter: where it was read from, and the digest of its factors."""
+
     folder: str
     digest: str
 
 
 @dataclass(frozen=True)
 class Adapters:
-    """The scheduler sends this after each change."""
+    """The adapters that requests may name. A scheduler sends this after each change."""
 
     loaded: dict[str, NamedAdapter] = field(default_factory=dict)
     unloaded: list[str] = field(default_factory=list)
@@ -53,38 +57,49 @@ class Adapters:
 
 @dataclass(frozen=True)
 class ClusterState:
-    """What the supervisor knows. Every actor is sent each change."""
+    """What the supervisor knows of the server. Every actor is sent each change."""
 
     ready: bool = False
     processes: list[Process] = field(default_factory=list)
     scheduler_incarnation: int = 0
-    """With several replicas, the router's."""
+    """The incarnation of the actor that tokenizers talk to, which with several replicas is the router."""
     model_path: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
-    """From the ready scheduler of rank 0: `context_length`, `pool_tokens`, `page_size`, `device`, `dtype`,
-    `kv_cache_dtype`, `model_impl`, `image_marker` or else `no_images`, and `Cache.stats()["storage"]`."""
+    """What rank 0's scheduler reported when it became ready.
+
+    The keys are `context_length`, `pool_tokens`, `page_size`, `device`, `dtype`, `kv_cache_dtype`,
+    `model_impl`, `storage` as in `Cache.stats()`, and either `image_marker` or `no_images`.
+    """
     adapters: Adapters = field(default_factory=Adapters)
-    """For a scheduler those of its replica, and for others those that every replica has."""
+    """A scheduler is sent the adapters of its own replica, and other actors those that every replica has."""
     replicas: list[int] = field(default_factory=list)
-    """The incarnation of each one's schedulers, or 0 unless it is ready."""
+    """The incarnation of each replica's schedulers, or 0 for a replica that is not ready."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Start:
-    """The supervisor's first message. Settings travel in it, and so stay out of `ps`."""
+    """The supervisor's first message, which tells an actor its place in the server."""
 
-    settings_json: str
+    settings_json: str = field(repr=False)
+    """The settings travel in a message, so that secrets stay out of `ps`."""
     role: Role
     rank: int
+    """The rank among all machines, or a tokenizer's worker number."""
     local_rank: int
     local_ranks: int
+    """The number of ranks that the actor's replica has on this machine."""
+    dp_rank: int
     incarnation: int
-    model_folder: str
-    weights_folder: str
-    run_folder: str
+    """A number that is new at each restart. Messages that carry an earlier one are dropped."""
+    model_folder: Path
+    """The folder that the server was launched with, which has the tokenizer and the image processor."""
+    weights_folder: Path
+    """The folder of the last weight update, or `model_folder` if there has been none."""
+    run_folder: Path
+    """A private folder that lives as long as the supervisor."""
     threads: int
+    """The actor's share of the cores."""
     cluster: ClusterState
-    dp_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -95,24 +110,30 @@ class Signal:
 
 
 @dataclass(frozen=True)
-class Progress:
+class StartProgress:
+    """A line that tells the user how an actor's start is going."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Ready:
+    """An actor has started, and reports these facts."""
+
     facts: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class WeightsUpdated:
+    """The weights that restarted schedulers are to load."""
+
     model_path: str
     folder: str
 
 
 @dataclass(frozen=True)
 class StorageChanged:
-    """The settings with which a later controller is to start."""
+    """The storage settings with which restarted controllers are to start."""
 
     settings_json: str = field(repr=False)
 
@@ -125,85 +146,54 @@ class Failed:
     traceback: str = ""
 
 
-_CODEC = Codec(Start, ClusterState, Signal, Progress, Ready, WeightsUpdated, StorageChanged, Adapters, Failed)
+_CODEC = Codec(
+    *(Start, ClusterState, Signal, StartProgress, Ready, WeightsUpdated, StorageChanged, Adapters, Failed),
+    plain=lambda value: str(value) if isinstance(value, Path) else vars(value),
+)
 READ_BYTES = 1 << 16
 
 
 def facts_of(folder: Path, settings: Settings) -> ModelFacts:
-    return ModelFacts.read(
-        folder,
-        settings.model_impl,
-        needs_head=not settings.is_embedding,
-        trust_remote_code=settings.trust_remote_code,
-    )
+    """Read a model's config, for the implementation and the task that the settings ask for."""
+    needs_head, trusts = not settings.is_embedding, settings.trust_remote_code
+    return ModelFacts.read(folder, settings.model_impl, needs_head=needs_head, trust_remote_code=trusts)
 
 
 def pack(message: object) -> bytes:
-    return _CODEC.encode(0, [message])
+    """Encode a message with its length, as it is sent on a link."""
+    return bytes(msgpack.packb(_CODEC.encode(0, [message])))
 
 
 def unpack(stream: msgpack.Unpacker) -> Iterator[Any]:
-    """The whole messages among the bytes that `stream` has been fed."""
+    """Yield the whole messages among the bytes that `stream` has been fed."""
     for frame in stream:
-        yield from _CODEC.validate(0, frame)
+        yield from _CODEC.decode(0, frame)
 
 
-class Link:
-    """What an actor's `async def run(link)` is given. It should return soon after `stopping` is set."""
+class Link(Start):
+    """An actor's place in the server, and its socket to the supervisor.
 
-    settings: Settings
-    role: Role
-    rank: int
-    """Among all machines; for a tokenizer, its worker number."""
-    local_rank: int
-    local_ranks: int
-    """Of its replica."""
-    dp_rank: int
-    incarnation: int
-    is_restart: bool
-    model_folder: Path
-    """That of the launch, which has the tokenizer and the image processor."""
-    weights_folder: Path
-    """That of the last weight update, or `model_folder` if there has been none."""
-    run_folder: Path
-    """Private, and as long-lived as the supervisor."""
-    threads: int
-    """This actor's share of the cores."""
-    listen_fd: int
-    """For a tokenizer, the listening HTTP socket."""
-    scheduler_endpoint: str
-    """Where the scheduler of rank 0 binds its `Router`, or with several replicas the router does."""
-    controller_endpoint: str
-    """Where this rank's controller listens."""
-    cluster: ClusterState
-    on_cluster: Callable[[], None]
-    """Called on the loop after `cluster` or `tenants` has changed."""
-    on_signal: dict[str, Callable[[], object]]
-    """For those that only a tokenizer heeds."""
-    stopping: asyncio.Event
+    An actor's `async def run(link)` is given one, and should return soon after `stopping` is set.
+    """
 
     def __init__(self, line: socket.socket, listen_fd: int) -> None:
-        self._line = line
+        """Wait for the `Start` message. `listen_fd` is the HTTP socket, which only a tokenizer has."""
+        self._line, self.listen_fd = line, listen_fd
         self._sending = threading.Lock()
         self._stream = msgpack.Unpacker()
         while not (start := next(unpack(self._stream), None)):
             self._read()
-        self.settings = Settings.model_validate(json.loads(start.settings_json))
-        self.role, self.rank, self.incarnation = start.role, start.rank, start.incarnation
-        self.local_rank, self.local_ranks = start.local_rank, start.local_ranks
-        self.model_folder, self.weights_folder = Path(start.model_folder), Path(start.weights_folder)
-        self.threads = start.threads
-        self.listen_fd = listen_fd
-        self.run_folder = Path(start.run_folder)
-        self.scheduler_endpoint = f"ipc://{start.run_folder}/scheduler"
-        self.controller_endpoint = (
-            f"ipc://{start.run_folder}/controller{start.rank}" + f"-{start.dp_rank}" * bool(start.dp_rank)
-        )
-        self.dp_rank, self.is_restart, self.on_signal = start.dp_rank, bool(start.cluster.facts), {}
-        self.cluster = start.cluster
-        self.on_cluster = lambda: None
+        super().__init__(**vars(start))
+        self.settings = Settings.model_validate(json.loads(self.settings_json))
+        self.is_restart = bool(self.cluster.facts)
+        self.scheduler_endpoint = f"ipc://{self.run_folder}/scheduler"
+        """Where the tokenizers connect: to rank 0's scheduler, or with several replicas to the router."""
+        self.controller_endpoint = f"ipc://{self.run_folder}/controller{self.rank}-{self.dp_rank}"
         self.stopping = asyncio.Event()
-        self._stop_other_machines: Callable[[], None] = lambda: None
+        self.on_cluster: Callable[[], None] = lambda: None
+        """This is called on the loop after `cluster` or `tenants` has changed."""
+        self.on_signal: dict[str, Callable[[], object]] = {}
+        """What this actor does at a signal of each name, before what every actor does."""
 
     @cached_property
     def tenants(self) -> TenantTable | None:
@@ -211,47 +201,15 @@ class Link:
         return TenantTable.left_in(self.run_folder) if self.settings.tenants_config else None
 
     def replica_endpoint(self, dp_rank: int) -> str:
-        return (
-            f"{self.scheduler_endpoint}-{dp_rank}" if self.settings.dp_size > 1 else self.scheduler_endpoint
-        )
-
-    def join_group(self) -> None:
-        """Start torch.distributed's default gloo group with this role's other ranks, if any. Blocks."""
-        ranks = self.settings.tp_size * self.settings.pp_size
-        if ranks > 1:
-            from kvtier.actors.wire.rendezvous import JoinError, join, share_stop, watch_machines
-
-            on_one_machine = ranks == self.local_ranks
-            file = self.run_folder / f"{self.role}-group{self.incarnation}" if on_one_machine else None
-            if self.role == "controller" and not on_one_machine and not self.local_rank:
-                self.progress("waiting for the other machines")
-            try:
-                store = join(self.role, self.rank, ranks, file, self.settings)
-            except JoinError as error:
-                raise StartError(str(error)) from None
-            if self.role == "scheduler" and not on_one_machine:
-                self._stop_other_machines = share_stop(store, lambda: self.send(Signal("stop")))
-            if self.role == "controller" and not on_one_machine:
-                watch_machines(self.settings.node_timeout, self._lose_machine)
-
-    def _lose_machine(self, reason: str) -> None:
-        if not self.stopping.is_set():  # the others may have ended already
-            self.send(Failed(reason))
+        """Return where a replica's scheduler listens."""
+        return self.scheduler_endpoint + (f"-{dp_rank}" if self.settings.dp_size > 1 else "")
 
     def progress(self, text: str) -> None:
-        """Show the user how the start is going. Thread-safe."""
-        self.send(Progress(text))
+        """Show the user how the start is going. Any thread may call this."""
+        self.send(StartProgress(text))
 
     def ready(self, **facts: Any) -> None:
         self.send(Ready(facts))
-
-    def weights_updated(self, model_path: str, folder: Path) -> None:
-        """Have restarted schedulers load these weights."""
-        self.send(WeightsUpdated(model_path, str(folder)))
-
-    def freeze_gc(self) -> None:
-        """Have every actor collect its garbage and freeze what is left."""
-        self.send(Signal("freeze_gc"))
 
     def send(self, message: object) -> None:
         # Without a supervisor there is no one to tell, and this process is about to be killed.
@@ -259,7 +217,7 @@ class Link:
             self._line.sendall(pack(message))
 
     def listen(self) -> None:
-        """Serve the supervisor from the running loop, whose answers prove that it still turns."""
+        """Answer the supervisor from the running loop, so that the answers prove that the loop runs."""
         loop = asyncio.get_running_loop()
 
         def serve(read: bool) -> None:
@@ -276,6 +234,8 @@ class Link:
         loop.call_soon(serve, False)  # what came along with `Start`
 
     def _serve_message(self, message: object) -> None:
+        if isinstance(message, Signal) and message.name in self.on_signal:
+            self.on_signal[message.name]()
         match message:
             case ClusterState():
                 self.cluster = message
@@ -286,13 +246,10 @@ class Link:
             case Signal("ping"):
                 self.send(message)
             case Signal("stop"):
-                self._stop_other_machines()
                 self.stopping.set()
             case Signal("freeze_gc"):
                 gc.collect()
                 gc.freeze()
-            case Signal(name) if name in self.on_signal:
-                self.on_signal[name]()
 
     def _read(self) -> None:
         if not (data := self._line.recv(READ_BYTES)):

@@ -10,10 +10,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from datetime import timedelta
 from ipaddress import ip_address
-from pathlib import Path
 
 import psutil
 import torch
@@ -21,7 +19,7 @@ import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from kvtier.actors.settings.reader import flag
-from kvtier.actors.settings.server import Settings
+from kvtier.actors.wire.link import Failed, Link, Signal, StartError
 
 _WAIT = timedelta(minutes=30)  # another machine may still be downloading the model
 _LONGEST_WAIT = timedelta(days=20)  # within 32 bits of milliseconds
@@ -35,28 +33,35 @@ _COMMON_SETTINGS = {
 }
 
 
-class JoinError(Exception):
-    """The ranks cannot reach each other, or disagree. The message is one line."""
+def join_group(link: Link) -> None:
+    """Start torch.distributed's default gloo group with this role's other ranks, if any. This blocks.
 
-
-def join(role: str, rank: int, ranks: int, file: Path | None, settings: Settings) -> Store:
-    """Start the default gloo group: through `file` on one machine, or else through torchrun's store."""
-    if file or os.environ["MASTER_ADDR"] in ("localhost", "127.0.0.1", "::1"):
+    Ranks on one machine meet through a file, and those of several machines through torchrun's store.
+    """
+    settings = link.settings
+    if (ranks := settings.tp_size * settings.pp_size) == 1:
+        return
+    spans_machines = ranks > link.local_ranks
+    if not spans_machines or os.environ["MASTER_ADDR"] in ("localhost", "127.0.0.1", "::1"):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    file = link.run_folder / f"{link.role}-group{link.incarnation}"
     try:
-        store = FileStore(str(file), ranks) if file else _torchrun_store(role, rank, ranks, settings)
+        store = _torchrun_store(link, ranks) if spans_machines else FileStore(str(file), ranks)
         if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := _outward_interface()):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
         store.set_timeout(_WAIT)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=_WAIT)
+        dist.init_process_group("gloo", store=store, rank=link.rank, world_size=ranks, timeout=_WAIT)
     except (RuntimeError, TimeoutError) as error:
-        raise JoinError(f"cannot reach the other ranks: {str(error).splitlines()[0]}") from None
-    return store
+        raise StartError(f"cannot reach the other ranks: {str(error).splitlines()[0]}") from None
+    if spans_machines and link.role == "scheduler":
+        _share_stop(link, store)
+    elif spans_machines:
+        _watch_machines(link)
 
 
-def share_stop(store: Store, stopped: Callable[[], None]) -> Callable[[], None]:
-    """Once any rank has called the result, `stopped` is called on every rank, from a thread."""
+def _share_stop(link: Link, store: Store) -> None:
+    """Arrange that once any machine stops in order, every machine does."""
     waiting = store.clone()  # type: ignore[attr-defined]  # a connection does one thing at a time
 
     def wait() -> None:
@@ -67,22 +72,22 @@ def share_stop(store: Store, stopped: Callable[[], None]) -> Callable[[], None]:
                 continue
             except dist.DistNetworkError:  # torchrun is gone, and takes its workers along
                 return
-            return stopped()
+            return link.send(Signal("stop"))
 
     def announce() -> None:
         with contextlib.suppress(dist.DistError):
             store.set("stop", "")
 
     threading.Thread(target=wait, name="kvtier-stop", daemon=True).start()
-    return announce
+    link.on_signal["stop"] = announce
 
 
-def watch_machines(timeout_s: float, lost: Callable[[str], None]) -> None:
-    """`lost` is called, from a thread, once some rank has not been heard for `timeout_s`.
+def _watch_machines(link: Link) -> None:
+    """Start a thread that fails this actor once some rank has not been heard for `--node-timeout`.
 
     A cut link or a power failure closes no connection, and other collectives must allow for slow ranks.
     """
-    group = dist.new_group(timeout=_WAIT, backend="gloo")
+    group, timeout_s = dist.new_group(timeout=_WAIT, backend="gloo"), link.settings.node_timeout
 
     def beat() -> None:
         with contextlib.suppress(RuntimeError):
@@ -92,13 +97,15 @@ def watch_machines(timeout_s: float, lost: Callable[[str], None]) -> None:
                 time.sleep(_BEAT_S)
         # A rank that has stopped or crashed closes its connections, and that news has its own way.
         time.sleep(max(0.0, deadline - time.monotonic()))
-        lost(f"another machine has not answered for {timeout_s:g} s, which is the --node-timeout")
+        reason = f"another machine has not answered for {timeout_s:g} s, which is the --node-timeout"
+        if not link.stopping.is_set():  # During a stop, the others may have ended already.
+            link.send(Failed(reason))
 
     threading.Thread(target=beat, name="kvtier-beats", daemon=True).start()
 
 
 def _outward_interface() -> str | None:
-    """The one towards node 0, unless the host name gives gloo an address that other machines can reach."""
+    """Return the interface towards node 0, or None if the host name gives gloo a reachable address."""
     interfaces = {each.address: name for name, found in psutil.net_if_addrs().items() for each in found}
     with contextlib.suppress(OSError):
         named = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
@@ -113,17 +120,20 @@ def _outward_interface() -> str | None:
     return None
 
 
-def _torchrun_store(role: str, rank: int, ranks: int, settings: Settings) -> Store:
-    """A part of the store that no earlier launch has used.
+def _torchrun_store(link: Link, ranks: int) -> Store:
+    """Return a part of torchrun's store that no earlier launch has used.
 
     The store outlives a restart, and torchrun's machines do not agree on the number of restarts. So
     rank 0 makes up a name, and tells it to each rank in answer to a question that is just as fresh.
     """
+    role, rank = link.role, link.rank
+    if role == "controller" and not link.local_rank:
+        link.progress("waiting for the other machines")
     hosts = role == "controller" and rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     shared = TCPStore(address, port, is_master=hosts, timeout=_WAIT, wait_for_workers=False)
     store = PrefixStore(f"kvtier/{role}", shared)
-    name, own = secrets.token_hex(8), settings.model_dump_json(include=_COMMON_SETTINGS)
+    name, own = secrets.token_hex(8), link.settings.model_dump_json(include=_COMMON_SETTINGS)
     # Each machine's first rank has an early turn, and so is heard even if they differ on the count of ranks.
     nodes = int(os.environ["WORLD_SIZE"])
     node, local_rank = divmod(rank, ranks // nodes)
@@ -147,7 +157,8 @@ def _torchrun_store(role: str, rank: int, ranks: int, settings: Settings) -> Sto
 
 
 def _compare(first_json: str, other_json: str, node: int) -> None:
+    """Refuse to start if a common setting differs between node 0 and another."""
     other = json.loads(other_json)
     for name, value in json.loads(first_json).items():
         if value != other.get(name):
-            raise JoinError(f"{flag(name)} is {value} on node 0, but {other.get(name)} on node {node}")
+            raise StartError(f"{flag(name)} is {value} on node 0, but {other.get(name)} on node {node}")

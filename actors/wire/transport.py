@@ -23,6 +23,9 @@ VERSION = 1
 MAX_FRAME_BYTES = 256 << 20
 _FRAMES_PER_TURN = 256
 
+Receiver = Callable[[bytes, list[Any]], None]
+"""What a socket calls with each frame's sender and messages."""
+
 log = logging.getLogger(__name__)
 
 
@@ -36,9 +39,7 @@ class Codec:
     def __init__(self, *types: type, plain: Callable[[Any], object] = vars) -> None:
         """`plain` turns an object within a message into what msgpack can pack."""
         self._plain = plain
-        self._validators: dict[str, Callable[[Any], Any]] = {
-            kind.__name__: TypeAdapter(kind).validator.validate_python for kind in types
-        }
+        self._validators = {kind.__name__: TypeAdapter[Any](kind).validator.validate_python for kind in types}
 
     def encode(self, incarnation: int, messages: Iterable[object]) -> bytes:
         body = [(type(message).__name__, vars(message)) for message in messages]
@@ -51,16 +52,9 @@ class Codec:
         return frame
 
     def decode(self, incarnation: int | None, frame: bytes | memoryview) -> list[Any]:
-        """The frame's messages. An `incarnation` of None accepts any."""
+        """Return a frame's messages. An `incarnation` of None accepts any."""
         try:
-            unpacked = msgpack.unpackb(frame)
-        except (ValueError, TypeError, msgpack.UnpackException) as error:
-            raise BadMessage(f"a malformed message ({type(error).__name__})") from None
-        return self.validate(incarnation, unpacked)
-
-    def validate(self, incarnation: int | None, unpacked: Any) -> list[Any]:
-        try:
-            version, addressee, body = unpacked
+            version, addressee, body = msgpack.unpackb(frame)
             if version != VERSION:
                 raise BadMessage(f"the peer speaks message version {version!r:.20}, not {VERSION}")
             if incarnation is not None and addressee != incarnation:
@@ -71,12 +65,12 @@ class Codec:
         except ValidationError as error:
             first = error.errors()[0]
             raise BadMessage(f"a bad {error.title}: {first['loc']}: {first['msg']}") from None
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
             raise BadMessage(f"a malformed message ({type(error).__name__})") from None
 
 
 def printable(text: str) -> str:
-    """Escapes what no message can carry: a file's name may hold bytes that are not UTF-8."""
+    """Escape what no message can carry: a file's name may hold bytes that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -90,13 +84,13 @@ def open_socket(kind: int) -> zmq.Socket[bytes]:
 class _LoopSocket:
     """A socket served by the running asyncio loop, and used from that loop's thread alone."""
 
-    def __init__(self, kind: int, codec: Codec, incarnation: int) -> None:
+    def __init__(self, kind: int, codec: Codec, incarnation: int, receive: Receiver) -> None:
         self._socket = open_socket(kind)
-        self._codec = codec
-        self._incarnation = incarnation
+        self._codec, self._incarnation, self._receive = codec, incarnation, receive
         self._loop = asyncio.get_running_loop()
         self._read_is_due = False
         self._loop.add_reader(self._socket.fileno(), self._read)
+        self._read_soon()
 
     def _read_soon(self) -> None:
         # The descriptor is edge-triggered, and any call on the socket can swallow an edge.
@@ -111,22 +105,19 @@ class _LoopSocket:
                 if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & 1:
                     self._read_is_due = False
                     return
-                peer, frame = [], self._socket.recv(copy=False)
+                peer, frame = b"", self._socket.recv(copy=False)
                 while frame.more:  # cheaper than `recv_multipart`, which asks the socket each time
-                    peer.append(frame.bytes)
+                    peer = peer or frame.bytes
                     frame = self._socket.recv(copy=False)
                 try:
                     messages = self._codec.decode(self._incarnation, frame.buffer)
                 except BadMessage as error:
                     log.warning("dropped a frame: %s", error)
                 else:
-                    self._deliver(peer, messages)
+                    self._receive(peer, messages)
         finally:
             if self._read_is_due:
                 self._loop.call_soon(self._read)
-
-    def _deliver(self, peer: list[bytes], messages: list[Any]) -> None:
-        raise NotImplementedError
 
     def close(self, linger_s: float = 0) -> None:
         if not self._socket.closed:
@@ -135,22 +126,15 @@ class _LoopSocket:
 
 
 class Router(_LoopSocket):
-    """The listening end. `receive` is given each frame's sender and messages."""
+    """The listening end."""
 
-    def __init__(
-        self, endpoint: str, codec: Codec, incarnation: int, receive: Callable[[bytes, list[Any]], None]
-    ) -> None:
-        super().__init__(zmq.ROUTER, codec, incarnation)
-        self._receive = receive
+    def __init__(self, endpoint: str, codec: Codec, incarnation: int, receive: Receiver) -> None:
+        super().__init__(zmq.ROUTER, codec, incarnation, receive)
         self._socket.router_mandatory = 1
         self._socket.bind(endpoint)
-        self._read_soon()
-
-    def _deliver(self, peer: list[bytes], messages: list[Any]) -> None:
-        self._receive(peer[0], messages)
 
     def send(self, peer: bytes, *messages: object) -> bool:
-        """False if the peer is gone."""
+        """Send the messages in one frame, and return False if the peer is gone."""
         frame = self._codec.encode(self._incarnation, messages)
         self._read_soon()
         try:
@@ -163,7 +147,7 @@ class Router(_LoopSocket):
         return True
 
     def gone(self, peers: Iterable[bytes]) -> set[bytes]:
-        """Each is tried once, with an empty frame."""
+        """Return the peers that are gone. Each is tried once, with an empty frame."""
         return {peer for peer in set(peers) if not self.send(peer)}
 
 
@@ -171,14 +155,12 @@ class Dealer(_LoopSocket):
     """The connecting end. It serves one incarnation of its peer: make a new one for the next."""
 
     def __init__(self, endpoint: str, codec: Codec, incarnation: int, receive: Callable[[Any], None]) -> None:
-        super().__init__(zmq.DEALER, codec, incarnation)
-        self._receive = receive
-        self._socket.connect(endpoint)
-        self._read_soon()
+        def receive_each(_: bytes, messages: list[Any]) -> None:
+            for message in messages:
+                receive(message)
 
-    def _deliver(self, peer: list[bytes], messages: list[Any]) -> None:
-        for message in messages:
-            self._receive(message)
+        super().__init__(zmq.DEALER, codec, incarnation, receive_each)
+        self._socket.connect(endpoint)
 
     def send(self, *messages: object) -> None:
         self._socket.send(self._codec.encode(self._incarnation, messages))

@@ -109,8 +109,8 @@ class Scripted:
     def ready(self):
         self._started.set_result(None)
 
-    def freeze_gc(self):
-        self._heard.put("freeze_gc")
+    def send(self, signal):
+        self._heard.put(signal.name)
 
     async def _run(self):
         self._loop, self.stopping = asyncio.get_running_loop(), asyncio.Event()

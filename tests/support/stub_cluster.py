@@ -13,7 +13,7 @@ import sys
 import threading
 from pathlib import Path
 
-from kvtier.actors.wire.link import Signal, StartError
+from kvtier.actors.wire.link import Signal, StartError, WeightsUpdated
 
 FACTS = {"device": "cpu", "dtype": "float32"}
 STORAGE = {"backend": "file", "location": "/somewhere", "capacity_bytes": 1 << 30}
@@ -46,7 +46,8 @@ async def run(link):
     if fault("stall"):
         await asyncio.Future()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, threading.Event().wait)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, link.weights_updated, "new", folder / "new")
+    updated = WeightsUpdated("new", str(folder / "new"))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, link.send, updated)
     seen = {
         "settings": link.settings.model_dump(),
         "threads": link.threads,
@@ -72,7 +73,7 @@ async def run(link):
 async def answer(link, reader, writer):
     path = (await reader.readuntil(b"\r\n\r\n")).split()[1]
     if path == b"/freeze_gc":
-        link.freeze_gc()
+        link.send(Signal("freeze_gc"))
     if path == b"/stop_elsewhere":
         link.send(Signal("stop"))
     if path == b"/collect":

@@ -37,7 +37,7 @@ def denial(settings: Settings, headers: Headers, level: Level, tenant: str = "")
             return Refusal("this needs the admin key: send 'Authorization: Bearer KEY'", 401)
         if level == "admin_key" or not is_local or settings.tenants_config:
             return Refusal("this needs the admin key, and the server has none: set --admin-api-key", 403)
-    if settings.api_key or settings.tenants_config:
+    if settings.needs_key:
         if tenant or _has_key(headers, settings.api_key):
             return None
         return Refusal("this needs the API key: send 'Authorization: Bearer KEY'", 401)

@@ -21,6 +21,7 @@ from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.http.store_options import read_options
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import TENANT, Service
+from kvtier.actors.wire.link import Signal
 from kvtier.actors.wire.messages import AbortRequests, LoadAdapter, Loads, UnloadAdapter, UpdateWeights
 from kvtier.runtime import operations as ops
 from kvtier.runtime.config import StorageConfig
@@ -218,7 +219,7 @@ def _adapters(service: Service) -> Json:
 async def freeze_gc(service: Service, incoming: Incoming) -> Json:
     incoming.read(Body)
     service.scheduler.require_ready()
-    service.link.freeze_gc()
+    service.link.send(Signal("freeze_gc"))
     return {"success": True}
 
 

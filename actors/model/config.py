@@ -5,9 +5,11 @@ transformers is imported on first use, since that takes seconds and schedulers d
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -23,26 +25,25 @@ ARCHITECTURES = {
 }
 # Other types change with the length of the sequence, so a prefix's KV would depend on what follows it.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-# The native code runs a config only if it knows every field that is set. It heeds or checks these.
-_HEEDED_FIELDS = {
+# The fields of a config that the native code follows or checks.
+_HANDLED_FIELDS = {
     *("model_type", "architectures", "dtype", "vocab_size", "hidden_size", "intermediate_size", "head_dim"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "hidden_act", "rms_norm_eps"),
-    *("attention_bias", "mlp_bias", "tie_word_embeddings", "is_causal", "transformers_weights"),
-    *("max_position_embeddings", "original_max_position_embeddings", "rope_parameters", "rope_theta"),
-    *("partial_rotary_factor", "sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
+    *("attention_bias", "mlp_bias", "tie_word_embeddings", "is_causal", "max_position_embeddings"),
+    *("original_max_position_embeddings", "rope_parameters", "rope_theta", "partial_rotary_factor"),
+    *("sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
 }
-# These have no bearing on the output: labels, special tokens, and settings for training or other programs.
+# The fields that transformers declares or reads, but that do not change what a model computes in inference.
 _HARMLESS_FIELDS = {
-    *("_name_or_path", "transformers_version", "model_name", "is_llama_config", "transformers.js_config"),
-    *("unsloth_fixed", "unsloth_version", "id2label", "label2id", "problem_type", "auto_map"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "sep_token_id", "tokenizer_class"),
-    *("initializer_range", "attention_dropout", "pretraining_tp", "gradient_checkpointing", "use_cache"),
-    *("max_sequence_length", "output_attentions", "output_hidden_states", "return_dict"),
-    # transformers 4 wrote all of these when it saved a config whole.
-    *("torchscript", "use_bfloat16", "tf_legacy_loss", "pruned_heads", "is_decoder", "add_cross_attention"),
-    "tie_encoder_decoder",
+    *("transformers_version", "id2label", "label2id", "problem_type", "output_hidden_states", "return_dict"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "attention_dropout"),
+    *("pretraining_tp", "use_cache", "chunk_size_feed_forward", "output_attentions", "_name_or_path"),
 }
-_HARMLESS_IF_FALSE = ("rope_interleaved", "use_mrope")
+# Beside a model's own module, these modules of transformers take part in its forward pass.
+_SHARED_MODULES = ("masking_utils.py", "cache_utils.py", "modeling_rope_utils.py")
+_UNUSED_ROPE_KEYS = ("type", "short_factor", "long_factor")  # an old name of rope_type, and LongRoPE's own
+_READ_FIELD = re.compile(r'config(?:\.|, ")(\w+)')  # as in `config.name` and `getattr(config, "name")`
+_READ_ROPE_KEY = re.compile(r'rope_parameters\w*(?:\[|\.get\()"(\w+)')
 
 
 class ModelError(Exception):
@@ -200,19 +201,29 @@ def _refuse_other_layers(config: Any) -> None:
 
 
 def _refuse_unknown_fields(config: Any) -> None:
-    """A field that has its class's default is not set, so a new release of transformers changes nothing."""
-    defaults, known = type(config)().to_dict(), _HEEDED_FIELDS | _HARMLESS_FIELDS
-    unknown = [
+    """Refuse a config that sets a field which transformers acts on and the native code does not.
+
+    transformers acts on the fields that the config's class declares, and on those that the model's code
+    reads. Published configs also have stray fields, which it ignores, and so does the native code.
+    The code is searched and not run, since the process that reads a config has no torch.
+    """
+    source = _model_source(config.model_type)
+    given, defaults = config.to_dict(), type(config)().to_dict()
+    used = {*defaults, *_READ_FIELD.findall(source)}
+    unknown = {
         name
-        for name, value in config.to_dict().items()
-        if name not in known and value != defaults.get(name) and (value or name not in _HARMLESS_IF_FALSE)
-    ]
-    known = {*Rope.model_fields, "type", "partial_rotary_factor"}
-    unknown += [
-        name for name, value in config.rope_parameters.items() if name not in known and value is not None
-    ]
+        for name in used - _HANDLED_FIELDS - _HARMLESS_FIELDS
+        if given.get(name) not in (None, defaults.get(name))
+    }
+    used = set(_READ_ROPE_KEY.findall(source)) - {*Rope.model_fields, *_HANDLED_FIELDS, *_UNUSED_ROPE_KEYS}
+    unknown |= {name for name in used if config.rope_parameters.get(name) is not None}
     if unknown:
         raise ModelError(f"the native code does not know {', '.join(sorted(unknown))} in config.json")
+
+
+def _model_source(model_type: str) -> str:
+    modules = (f"models/{model_type}/modeling_{model_type}.py", *_SHARED_MODULES)
+    return "".join(files("transformers").joinpath(module).read_text("utf-8") for module in modules)
 
 
 def _window(config: Any) -> int | None:

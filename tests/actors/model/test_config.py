@@ -4,9 +4,10 @@ import sys
 
 import pytest
 import torch
+import transformers
 
-from kvtier.actors.model import placement
-from kvtier.actors.model.config import ModelError
+from kvtier.actors.model import config, placement
+from kvtier.actors.model.config import ARCHITECTURES, ModelError
 from kvtier.actors.model.facts import ModelFacts, check_pooling
 from kvtier.runtime.spec import KVSpec
 
@@ -112,6 +113,65 @@ def test_published_configs_stay_native(load, name):
     assert load("auto", **COMMON | PUBLISHED[name]).native
 
 
+# Fields that other programs have left in configs. The first is that of DeepSeek-R1-0528-Qwen3-8B.
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+STRAY_ROPE_KEYS = [{"attn_factor": 0.878}, {"finetuned": True}, {"mrope_section": [8, 12, 12]}]
+STRAY_FIELDS = [
+    {"_attn_implementation_autoset": True, "attn_implementation": "flash_attention_2"},
+    {"rope_interleaved": True, "use_mrope": True, "use_flash_attn": False},
+    {"speech_tokens": 6564, "mm_hidden_size": 1024, "vision_start_token_id": 7, "hidden_dropout": 0.1},
+    {"torchscript": False, "use_bfloat16": True, "pruned_heads": {}, "chunk_size_feed_forward": 4},
+]
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_a_field_that_transformers_ignores_changes_nothing(load, kind):
+    """The fingerprint is made of the native config, so what was stored for the model still hits."""
+    plain = {"model_type": kind, "sliding_window": None, "rope_scaling": YARN}
+    for stray in *STRAY_FIELDS, *({"rope_scaling": YARN | keys} for keys in STRAY_ROPE_KEYS):
+        assert load("auto", **plain | stray) == load(**plain)
+
+
+def test_a_field_that_a_later_transformers_reads_is_refused(load, monkeypatch, tmp_path):
+    novel = {"logit_cap": 30, "rope_scaling": YARN | {"skew": 2}}
+    assert load(**novel).native
+    later = tmp_path / "transformers"
+    for module in "models/llama/modeling_llama.py", *config._SHARED_MODULES:
+        (later / module).parent.mkdir(parents=True, exist_ok=True)
+        (later / module).write_text('getattr(config, "logit_cap", 0) * rope_parameters_dict.get("skew")')
+    monkeypatch.setattr(config, "files", lambda package: later)
+    assert "does not know logit_cap, skew" in load("auto", **novel).not_native
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_the_search_finds_the_fields_that_transformers_reads_as_it_runs(kind, monkeypatch):
+    sizes = {
+        "hidden_size": 18,
+        "head_dim": 2,
+        "num_hidden_layers": 1,
+        "vocab_size": 9,
+        "sliding_window": None,
+    }
+    built = transformers.AutoConfig.for_model(**SMOLLM2 | sizes | {"model_type": kind, "rope_scaling": YARN})
+    model = transformers.AutoModelForCausalLM.from_config(built)
+    read, look_up = set(), type(built).__getattribute__
+    with monkeypatch.context() as tracing:
+        tracing.setattr(type(built), "__getattribute__", lambda it, name: read.add(name) or look_up(it, name))
+        type(model.model.layers[0])(built, 0)
+        type(model.model.rotary_emb)(built)
+        model(torch.tensor([[1, 2]]), use_cache=True)
+    fields = {name for name in read if not name.startswith("_") and not hasattr(type(built), name)}
+    found = set(config._READ_FIELD.findall(config._model_source(kind)))
+    assert {"hidden_size", "is_causal"} <= read
+    missed = {
+        name
+        for name in fields - found - config._HANDLED_FIELDS
+        if not name.startswith(("output_", "vision_"))
+    }
+    # These concern composite models, or choose what a model returns beside its logits.
+    assert missed <= {"decoder", "generator", "text_config", "tie_last_hidden_states"}
+
+
 def test_a_folders_own_model_code_is_not_passed_over_if_it_is_trusted(load, tmp_path):
     assert load("auto", auto_map={"AutoModelForCausalLM": "mine.Mine"}).native
     assert "auto_map" in ModelFacts.read(tmp_path, trust_remote_code=True).not_native
@@ -134,9 +194,8 @@ def test_a_folders_own_model_code_is_not_passed_over_if_it_is_trusted(load, tmp_
         ({"hidden_act": "gelu"}, "gelu"),
         (YARN_BEYOND_WINDOW, "sliding_window 8192"),
         ({"attention_chunk_size": 64}, "does not know attention_chunk_size"),
-        ({"rope_interleaved": True}, "does not know rope_interleaved"),
-        ({"use_something": False}, "does not know use_something"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2, "novel": 1}}, "does not know novel"),
+        ({"kv_sharing_modes": ["reuse"] * 30}, "does not know kv_sharing_modes"),
+        ({"is_encoder_decoder": True}, "does not know is_encoder_decoder"),
         ({"model_type": "qwen3", "layer_types": ["chunked_attention"] * 30}, "chunked_attention"),
         ({"num_key_value_heads": 2}, "2 KV heads"),
         ({"head_dim": 7}, "head_dim"),

@@ -36,7 +36,7 @@ from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.ranks.pages import task_of
 from kvtier.runtime.spec import KVSpec
 from kvtier.runtime.store.store import RecordStore
-from kvtier.runtime.store.task import Task
+from kvtier.runtime.store.task import StoreTask
 
 LAYERS, HEADS, HEAD_DIM, PAGE_TOKENS = 30, 3, 64, 64
 SPEC = KVSpec.mha(LAYERS, HEADS, HEAD_DIM, "bfloat16")
@@ -73,7 +73,7 @@ class Kvtier:
     def close(self) -> None:
         self.storage.close(10)
 
-    def _finish(self, job: Callable[[Task], None], kind: Kind, hashes: Sequence[bytes]) -> bool:
+    def _finish(self, job: Callable[[StoreTask], None], kind: Kind, hashes: Sequence[bytes]) -> bool:
         ended: SimpleQueue[int] = SimpleQueue()
         pages = array("i", range(self.pages))
         order = Order(0, kind, "benchmark", 0, self.pages, host=pages, hashes=b"".join(hashes))

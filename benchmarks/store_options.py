@@ -32,7 +32,7 @@ from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.ranks.pages import task_of
 from kvtier.runtime.store.codec import Int8
 from kvtier.runtime.store.format import Shape
-from kvtier.runtime.store.stack import Store, open_store
+from kvtier.runtime.store.stack import Stack, open_store
 
 SPEC, PAGE_TOKENS, CHAIN_PAGES = KVSpec.mha(30, 3, 64, "bfloat16"), 64, 128
 SHAPE = Shape.of(SPEC, PAGE_TOKENS)
@@ -47,7 +47,7 @@ def _pool(pages: int) -> Pool:
     return pool
 
 
-def _move(store: Store, pool: Pool, kind: Kind, hashes: bytes) -> float:
+def _move(store: Stack, pool: Pool, kind: Kind, hashes: bytes) -> float:
     """The seconds to write a chain, or to probe for it and read it."""
     order = Order(0, kind, "benchmark", 0, pool.pages, host=array("i", range(pool.pages)), hashes=hashes)
     ended, began_s = SimpleQueue[int](), time.perf_counter()

@@ -45,7 +45,6 @@ from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.ranks.build import build
 from kvtier.runtime.ranks.ticker import Ticker
 from kvtier.runtime.spec import KVSpec
-from kvtier.runtime.store.stack import Stack
 
 log = logging.getLogger(__name__)
 
@@ -296,10 +295,10 @@ class Controller:
             self._carry_out(core, Tell(instruction.client, self._describe(instruction)))
         elif isinstance(instruction, SavePolicy):
             if store := self.shard.storage:
-                store.remember(*instruction)
+                store.shared.notes.save_policy(*instruction)
         elif isinstance(instruction, LoadPolicy):
             if store := self.shard.storage:
-                store.recall(instruction.model, lambda learned: self.post(PolicyLoaded(learned)))
+                store.shared.notes.load_policy(instruction.model, lambda data: self.post(PolicyLoaded(data)))
         elif isinstance(instruction, Record):
             assert self._trace is not None
             self._trace.append(*instruction[:3], time.time() - time.monotonic() + instruction.opened_s)
@@ -333,17 +332,17 @@ class Controller:
     def _with_counts(self, stats: dict[str, Any]) -> dict[str, Any]:
         counts, store, by_clients = self._workers.counts(), self.shard.storage, stats["transfers"]
         stats["storage"] |= {
-            **{name: store.info.get(name) if store else None for name in _FACTS},
+            **{name: store.shared.info.get(name) if store else None for name in _FACTS},
             "evictions": counts["evictions"],
             "corrupt": counts["corrupt"],
             "errors": counts["errors"],
             "healthy": stats["storage"]["healthy"] and not counts["sick"],
         }
-        if isinstance(store, Stack):
-            stats["storage"]["local"] = {
-                **{name: store.local.info[name] for name in _FACTS},
-                "evictions": counts["local_evictions"],
-                "healthy": not counts["local_sick"],
+        for level in store.fronts if store else ():
+            stats["storage"][level.name] = {
+                **{name: level.info[name] for name in _FACTS},
+                "evictions": counts[f"{level.name}_evictions"],
+                "healthy": not counts[f"{level.name}_sick"],
             }
         stats["transfers"] = {}
         for kind in TRANSFERS:

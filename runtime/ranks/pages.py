@@ -11,12 +11,12 @@ from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.store.format import Format
-from kvtier.runtime.store.task import Task
+from kvtier.runtime.store.task import StoreTask
 
 
 def task_of(
     order: Order, pool: Pool, rank: int, form: Format, report: Callable[[int, int, bool, Fault], None]
-) -> Task:
+) -> StoreTask:
     """Make the storage task for an order. It builds keys and buffers only for the pages that it is asked for.
 
     A backup's hashes begin at its chain's first page. Those before its own pages are neither read nor copied.
@@ -40,7 +40,7 @@ def task_of(
             for at in range(page * page_bytes, (page + 1) * page_bytes, size)
         ]
 
-    return Task(
+    return StoreTask(
         range(start, start + order.count),
         keys,
         payloads,

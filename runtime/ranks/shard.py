@@ -20,8 +20,8 @@ from kvtier.runtime.ranks.pages import task_of
 from kvtier.runtime.store.blobs import Blob
 from kvtier.runtime.store.format import Shape
 from kvtier.runtime.store.lanes import OnError, log_error
-from kvtier.runtime.store.stack import Stack, Store, open_store
-from kvtier.runtime.store.task import Task
+from kvtier.runtime.store.stack import Stack, open_store
+from kvtier.runtime.store.task import StoreTask
 
 COUNTS = (
     "corrupt",
@@ -50,12 +50,12 @@ class Shard:
         self.on_error: OnError = log_error
         self.model_name = ""
         """What the store calls the model, if not by its id."""
-        self.storage: Store | None = None
-        self._standby: Store | None = None
+        self.storage: Stack | None = None
+        self._standby: Stack | None = None
         self._place, self._threads = (rank, ranks), threads
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
         self._ttls_s: dict[str, float | None] = {}
-        self._tasks: dict[int, Task] = {}
+        self._tasks: dict[int, StoreTask] = {}
         self.copies = (
             CopyQueues(device, host, io_backend, threads, self._on_error) if device and host else None
         )
@@ -119,10 +119,10 @@ class Shard:
         self._counts[f"{order.kind.label}_us"] += int(seconds * 1e6)
         self.report(Report(order.id, good))
 
-    def _stored(self, storage: Store, job: int, good: int, ended: bool, fault: Fault) -> None:
+    def _stored(self, storage: Stack, job: int, good: int, ended: bool, fault: Fault) -> None:
         if task := self._tasks.pop(job) if ended else self._tasks.get(job):
             age_s = max(0.0, time.time() - task.born_unix_s) if task.tenant else 0.0
-            self.report(Report(job, good, ended, fault, "", task.local, storage.retention, age_s))
+            self.report(Report(job, good, ended, fault, "", task.front_pages, storage.retention, age_s))
 
     def _on_error(self, error: Exception) -> None:
         self.on_error(error)
@@ -135,8 +135,8 @@ class Shard:
     def counts(self) -> dict[str, int]:
         counts = self._counts.copy()
         if storage := self.storage:
-            counts.update(_totals(storage), sick=int(not storage.healthy))
-            counts["local_sick"] = int(isinstance(storage, Stack) and not storage.local.healthy)
+            counts.update(_totals(storage), sick=int(not storage.shared.healthy))
+            counts.update({f"{level.name}_sick": int(not level.healthy) for level in storage.fronts})
         return counts
 
     def _call(self, order: Order, operation: Callable[[], None]) -> None:
@@ -187,7 +187,7 @@ class Shard:
         if old:
             self._retire(old)
 
-    def _retire(self, storage: Store) -> None:
+    def _retire(self, storage: Stack) -> None:
         self._counts.update(_totals(storage))
         threading.Thread(target=storage.close, args=(_RETIRE_S,), name="kvtier-detach", daemon=True).start()
 
@@ -203,7 +203,7 @@ class Shard:
                 pool.close()
 
 
-def _totals(storage: Store) -> dict[str, int]:
+def _totals(storage: Stack) -> dict[str, int]:
     """Return the counts that a store keeps by itself."""
-    local = storage.local.evictions if isinstance(storage, Stack) else 0
-    return {"errors": storage.errors, "evictions": storage.evictions, "local_evictions": local}
+    fronts = {f"{level.name}_evictions": level.backend.evicted_values for level in storage.fronts}
+    return {"errors": storage.errors, "evictions": storage.shared.backend.evicted_values, **fronts}

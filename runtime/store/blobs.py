@@ -15,8 +15,8 @@ from xxhash import xxh3_128_digest
 
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import digest
-from kvtier.runtime.store.stack import Store
-from kvtier.runtime.store.task import Task
+from kvtier.runtime.store.stack import Stack
+from kvtier.runtime.store.task import StoreTask
 from kvtier.runtime.tenancy import Tenancy
 
 _HEAD = struct.Struct("<Q16s")
@@ -26,7 +26,7 @@ _HEAD = struct.Struct("<Q16s")
 class Blob:
     """One named blob in a store. No method blocks, and each calls `done` once, on any thread."""
 
-    store: Store
+    store: Stack
     model: str
     name: bytes
     record_bytes: int
@@ -66,18 +66,16 @@ class Blob:
         """Return a buffer of whole pages that holds the header and this many bytes."""
         return memoryview(bytearray(-(-(_HEAD.size + length) // self._page_bytes) * self._page_bytes))
 
-    def _task(self, buffer: memoryview, first: int, checksum: bytes, done: Callable[[bool], None]) -> Task:
+    def _task(
+        self, buffer: memoryview, first: int, checksum: bytes, done: Callable[[bool], None]
+    ) -> StoreTask:
         """Return the task that moves the buffer's pages from `first` on."""
-        prefix, size, pages = (
-            self.store.format.prefix(self.model, self.tenant.name if self.tenant else ""),
-            self.record_bytes,
-            len(buffer) // self._page_bytes,
-        )
+        prefix = self.store.format.prefix(self.model, self.tenant.name if self.tenant else "")
+        size, pages = self.record_bytes, range(first, len(buffer) // self._page_bytes)
 
         def page_hash(page: int) -> bytes:
-            return digest(
-                b"blob", self.name, checksum * (page * self._page_bytes >= _HEAD.size), b"%d" % page
-            )
+            follows_header = page * self._page_bytes >= _HEAD.size
+            return digest(b"blob", self.name, checksum if follows_header else b"", b"%d" % page)
 
         def keys(batch: range) -> list[str]:
             return self.store.format.keys(prefix, map(page_hash, batch), 0, 1, range(self.heads))
@@ -88,14 +86,9 @@ class Blob:
 
         def report(good: int, ended: bool, fault: Fault) -> None:
             if ended:
-                done(good == pages - first)
+                done(good == len(pages))
 
-        return Task(
-            range(first, pages),
-            keys,
-            payloads,
-            report,
-            exact_from=0,
-            tenant=self.tenant,
-            born_unix_s=time.time() if self.tenant else 0.0,
+        born_unix_s = time.time() if self.tenant else 0.0
+        return StoreTask(
+            pages, keys, payloads, report, exact_from=0, tenant=self.tenant, born_unix_s=born_unix_s
         )

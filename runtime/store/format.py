@@ -1,9 +1,8 @@
-"""How a payload becomes a stored value under a store's options: coded, then sealed, then framed."""
+"""How a payload becomes a stored value: it is coded, then encrypted (sealed), then given a header."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvtier.backends.base import Buffers
@@ -17,9 +16,19 @@ if TYPE_CHECKING:
     from kvtier.runtime.store.codec import Int8
     from kvtier.runtime.store.seal import Seal
 
+# By dtype: a value's size in bytes, and the bits that are set in its last byte if it is NaN or infinite.
+_NAN_BITS = {
+    "float32": (4, 0x7F),
+    "bfloat16": (2, 0x7F),
+    "float16": (2, 0x7C),
+    "float8_e4m3fn": (1, 0x7F),
+    "float8_e5m2": (1, 0x7C),
+}
+_CHECKED_VALUES = 16
+
 
 class Shape(NamedTuple):
-    """What a codec needs to know of a record."""
+    """What a record's payload holds."""
 
     tokens: int
     parts: Sequence[tuple[int, str]]
@@ -64,6 +73,7 @@ class Format:
         self.traits = ["int8"] * bool(self._codec) + ["sealed"] * bool(self._seal)
         """The options that change a payload. They enter the keys, and the model's name."""
         self._scratch = Spares(Scratch)
+        self._item_bytes, self._nan_bits = _NAN_BITS.get(shape.parts[-1][1] if shape else "", (0, 0))
 
     def prefix(self, model: str, tenant: str = "") -> str:
         """Return the prefix of a model's keys. It differs for each codec and each encryption key."""
@@ -87,31 +97,26 @@ class Format:
         """Return the stored length of each of these payloads."""
         return tuple(records.HEADER_BYTES + self.body_bytes(each, False) for each in payload_lengths)
 
-    def bodies(self, payloads: list[memoryview], exact: list[bool], scratch: Scratch) -> list[memoryview]:
-        """Return a buffer for each payload's body, to give to `pack`."""
-        if not self.traits:
-            return payloads
-        ends = [0, *accumulate(map(self.body_bytes, map(len, payloads), exact))]
-        room = scratch.take(ends[-1])
-        return [room[start:end] for start, end in pairwise(ends)]
-
     def pack(
-        self, key: str, payload: memoryview, exact: bool, body: memoryview, born_unix_s: float = 0.0
-    ) -> Buffers | None:
-        """Return the value to store, or None if the codec refuses the payload. `body` is from `bodies`."""
-        codec = None if exact else self._codec
-        if codec and self._seal:
-            with self._scratch.borrow() as scratch:
-                if not codec.encode(payload, code := scratch.take(codec.code_bytes)):
-                    return None
-                self._seal.encrypt(key, code, body)
-        elif self._seal:
-            self._seal.encrypt(key, payload, body)
-        elif not codec:
-            body = payload
-        elif not codec.encode(payload, body):
-            return None
-        return memoryview(bytearray(records.make_header(key, body, born_unix_s))), body
+        self, items: Sequence[tuple[str, memoryview, bool]], scratch: Scratch, born_unix_s: float = 0.0
+    ) -> Iterator[Buffers]:
+        """Yield the value to store for each key, payload and `exact`. Stop at one that the codec refuses."""
+        sizes = [self.body_bytes(len(payload), exact) if self.traits else 0 for _, payload, exact in items]
+        free = scratch.take(sum(sizes))
+        for (key, payload, exact), size in zip(items, sizes, strict=True):
+            codec, body, free = None if exact else self._codec, free[:size], free[size:]
+            if codec and self._seal:
+                with self._scratch.borrow() as between:
+                    if not codec.encode(payload, code := between.take(codec.code_bytes)):
+                        return
+                    self._seal.encrypt(key, code, body)
+            elif self._seal:
+                self._seal.encrypt(key, payload, body)
+            elif not codec:
+                body = payload
+            elif not codec.encode(payload, body):
+                return
+            yield memoryview(bytearray(records.make_header(key, body, born_unix_s))), body
 
     def targets(self, payloads: list[memoryview], exact: list[bool], scratch: Scratch) -> list[Buffers]:
         """Return the buffers to read these payloads' values into. They must be unpacked in this order.
@@ -129,6 +134,17 @@ class Format:
             body = place[:size] if size <= len(place) else memoryview(bytearray(size))
             targets.append((header, body, memoryview(bytearray(added))) if added else (header, body))
         return targets
+
+    def ends_in_nan(self, payload: memoryview) -> bool:
+        """Return whether a page's last values are all NaN, as in one that was stored after an overflow.
+
+        Earlier releases stored such pages. NaN spreads to every later layer and token, so a spoiled page
+        ends with it, and for a sound page one byte is enough to tell.
+        """
+        if not (bits := self._nan_bits) or payload[-1] & bits != bits:
+            return False
+        top_bytes = payload[:: -self._item_bytes][:_CHECKED_VALUES]
+        return len(top_bytes) == _CHECKED_VALUES and all(byte & bits == bits for byte in top_bytes)
 
     def unpack(self, key: str, target: Buffers, payload: memoryview, exact: bool) -> bool:
         """Turn what was read into the payload. Return False if it is not what was stored under this key."""

@@ -1,4 +1,4 @@
-"""Lanes: queues of blocking work, each with a fixed pool of threads, and a circuit breaker for them."""
+"""A lane is a queue of blocking work with a fixed pool of threads. A guarded one has a circuit breaker."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 
 _FAILURES_TO_OPEN = 3
 _FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.5, 5.0
-_TRIAL_S = 0.5
+_TRIAL_S = 0.5  # How long the first call after a backoff may take before the calls behind it are skipped.
 
+Callback = Callable[[], None]
 OnError = Callable[[Exception], None]
 """Is called with an exception that a lane's work raised. That is a bug: work handles expected failures."""
 
@@ -31,7 +32,7 @@ class Lane:
     def __init__(self, name: str, threads: int = 1, on_error: OnError = log_error) -> None:
         self.name = name
         self._on_error = on_error
-        self._queue: deque[Callable[[], None]] = deque()
+        self._queue: deque[Callback] = deque()
         self._changed = threading.Condition()
         self._closed = False
         self._threads = [
@@ -40,7 +41,7 @@ class Lane:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, work: Callable[[], None]) -> None:
+    def submit(self, work: Callback) -> None:
         with self._changed:
             self._queue.append(work)
             self._changed.notify()
@@ -74,8 +75,8 @@ class _Call:
     """One piece of a guarded lane's work, with the arguments of `submit`."""
 
     work: Callable[[], bool | None]
-    then: Callable[[], None]
-    on_hang: Callable[[], None]
+    then: Callback
+    on_hang: Callback
     began_s: float = 0.0
     hung: bool = False
 
@@ -89,9 +90,7 @@ class GuardedLane:
     """
 
     def __init__(self, name: str, threads: int, on_error: OnError) -> None:
-        self._lane = Lane(name, threads, on_error)
-        self._on_error = on_error
-        self._threads = threads
+        self._lane, self._threads, self._on_error = Lane(name, threads, on_error), threads, on_error
         self._lock = threading.Lock()
         self._queued: deque[_Call] = deque()
         self._running: list[_Call] = []
@@ -100,7 +99,7 @@ class GuardedLane:
         self.errors = 0
 
     def submit(
-        self, work: Callable[[], bool | None], then: Callable[[], None], on_hang: Callable[[], None]
+        self, work: Callable[[], bool | None], then: Callback = lambda: None, on_hang: Callback = lambda: None
     ) -> None:
         """Queue `work`, which returns whether the backend succeeded, or None if it was not called.
 
@@ -124,9 +123,8 @@ class GuardedLane:
                 call.hung = True
                 self._failures = max(self._failures, _FAILURES_TO_OPEN - 1)
                 self._fail(f"a call has taken over {HUNG_S:g} s")
-            passes = (
-                now_s >= self._backoff_until_s and sum(call.hung for call in self._running) < self._threads
-            )
+            hung_threads = sum(call.hung for call in self._running)
+            passes = now_s >= self._backoff_until_s and hung_threads < self._threads
             if passes and not self.healthy:
                 passes = all(call.hung or now_s - call.began_s < _TRIAL_S for call in self._running)
             skipped = [] if passes else [self._queued.popleft() for _ in range(len(self._queued))]

@@ -23,13 +23,16 @@ HEADER_BYTES = _HEADER.size
 
 def model_prefix(model_id: str, tag: str, *traits: str) -> str:
     """Return the prefix of a model's keys. Hashing keeps users' text out of paths."""
-    digest = hashlib.sha256(json.dumps([model_id, tag, *traits]).encode()).hexdigest()
-    return f"{KEY_ROOT}{digest[:24]}/"
+    return f"{KEY_ROOT}{_segment(model_id, tag, *traits)}/"
 
 
 def tenant_prefix(tenant: str, tag: str) -> str:
     """Return the prefix that a tenant's keys have in place of `KEY_ROOT`."""
-    return f"{KEY_ROOT}{TENANT_MARK}{hashlib.sha256(json.dumps([tenant, tag]).encode()).hexdigest()[:24]}/"
+    return f"{KEY_ROOT}{TENANT_MARK}{_segment(tenant, tag)}/"
+
+
+def _segment(*names: str) -> str:
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:24]
 
 
 def prefix_of(key: str) -> str:
@@ -51,30 +54,21 @@ def make_header(key: str, payload: memoryview, born_unix_s: float = 0.0) -> byte
 
 def _header(key: str, payload_bytes: int, checksum: int, born_ms: int) -> bytes:
     named = xxh3_128_digest(key.encode())
-    return _HEADER.pack(
-        _MAGIC,
-        FORMAT_VERSION,
-        payload_bytes,
-        checksum,
-        named,
-        born_ms,
-        born_ms and xxh3_64_intdigest(named, born_ms),
-    )
+    time_checksum = born_ms and xxh3_64_intdigest(named, born_ms)
+    return _HEADER.pack(_MAGIC, FORMAT_VERSION, payload_bytes, checksum, named, born_ms, time_checksum)
 
 
 def born_unix_s(header: memoryview) -> float:
     """Return when a tenant's record was computed, or 0 for a record without a tenant."""
-    return float(_HEADER.unpack(header)[5] / 1000)
+    return float(_HEADER.unpack_from(header)[5] / 1000)
 
 
-def is_intact(key: str, header: bytes | bytearray | memoryview, payload: memoryview) -> bool:
+def is_intact(key: str, header: bytes | memoryview, payload: memoryview) -> bool:
     """Return whether these are the bytes that this format stored under this key."""
     return len(header) == HEADER_BYTES and is_framed(key, header, payload.nbytes, xxh3_64_intdigest(payload))
 
 
-def is_framed(
-    key: str, header: bytes | bytearray | memoryview, payload_bytes: int, checksum: int | None = None
-) -> bool:
+def is_framed(key: str, header: bytes | memoryview, payload_bytes: int, checksum: int | None = None) -> bool:
     """Return whether the header fits this key and length, and the payload's checksum if that is given."""
     claimed, _, born_ms = _HEADER.unpack(header)[3:6]
     return header == _header(key, payload_bytes, claimed if checksum is None else checksum, born_ms)

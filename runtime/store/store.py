@@ -19,13 +19,12 @@ from kvtier.backends.registry import open_backend
 from kvtier.backends.spares import Spares
 from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.faults import Fault
-from kvtier.runtime.retention import Retention
 from kvtier.runtime.store import records
 from kvtier.runtime.store.format import Format, Scratch
 from kvtier.runtime.store.inventory import clear_model
 from kvtier.runtime.store.lanes import GuardedLane, OnError, log_error
 from kvtier.runtime.store.notes import Notes
-from kvtier.runtime.store.task import Ancestors, Progress, Task
+from kvtier.runtime.store.task import Ancestors, BatchResults, StoreTask
 from kvtier.runtime.store.usage import TenantUsage
 
 log = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ _MAX_SUSPECTS = 1 << 16
 
 Result = tuple[int, Fault]
 """The number of leading pages of a batch that succeeded, and why the next one did not."""
-Step = Callable[[Task, range], Result]
+Step = Callable[[StoreTask, range], Result]
 Find = Callable[[list[str]], list[bool]]
 
 
@@ -52,7 +51,7 @@ class RecordStore:
         context: Context,
         *,
         record_format: Format | None = None,
-        front_name: str = "",
+        name: str = "",
         threads: int = 2,
         replica: bool = False,
         counts: Counter[str] | None = None,
@@ -61,36 +60,33 @@ class RecordStore:
         """Open the backend. `context.page_lengths` has the length of each payload of a page.
 
         `record_format` is by default the one that `options` describe. A front level of a `Stack` has a
-        `front_name` for logs and counts. A `replica` leaves a shared store's writes and touches to the rank
+        `name` for logs, counts and stats. A `replica` leaves a shared store's writes and touches to the rank
         that has the same records. `counts` is added to, and outlives this store. `on_error` is called with
         exceptions that are bugs, and not the backend's failures.
         """
-        self.format = record_format or Format(StorageTuning.model_validate(options))
-        self._front_name = front_name
-        self._log_prefix = label = f"{front_name} " if front_name else ""
+        self.name, self.format = name, record_format or Format(StorageTuning.model_validate(options))
+        self._log_prefix = label = f"{name} " if name else ""
         self._page_records, self._page_bytes = len(context.page_lengths), sum(context.page_lengths)
-        lengths = self.format.value_lengths(context.page_lengths)
-        own = {name: value for name, value in options.items() if name not in StorageTuning.model_fields}
-        if "sealed" in self.format.traits:  # the pool has clear KV, and clients may serve what they register
-            context = replace(context, pool=None)
+        self._lengths = self.format.value_lengths(context.page_lengths)
+        own = {option: value for option, value in options.items() if option not in StorageTuning.model_fields}
+        # The pool holds unencrypted KV, and a client may serve the memory that it registers to the network.
+        pool = None if "sealed" in self.format.traits else context.pool
+        context = replace(context, tag=self.format.tag, pool=pool, page_lengths=self._lengths)
         try:
-            self.backend = open_backend(
-                backend, own, replace(context, tag=self.format.tag, page_lengths=lengths)
-            )
+            self.backend = open_backend(backend, own, context)
         except BackendError as error:
             if meant := StorageTuning.meant_by(own):
                 raise BackendError(f"{error}. Did you mean {meant!r}, which every backend takes?") from None
             raise
         self.info: dict[str, Any] = self.backend.info()
+        """The backend's `info`, as of the last `refresh`."""
         self.usage = TenantUsage(self.backend, self.format.tag)
-        self._lengths = lengths
         self._only_reads = replica and self.backend.is_shared
         self._pages_per_call = max(1, self.backend.batch_keys // self._page_records)
         self._counts = Counter[str]() if counts is None else counts
         self._lock, self._clearing, self._refreshing = (threading.Lock() for _ in range(3))
         self._suspects: dict[str, None] = {}  # The first key of each page that its next write must replace.
-        self._last_warning_s = float("-inf")
-        self._notes = Notes(self.backend, self.format)
+        self._last_warning_s = -math.inf
         self._scratch = Spares(Scratch)
         # Each kind of call has its own lane. So failing writes do not stop reads, and no read delays a probe.
         self._probes = GuardedLane(f"{label}probing", 2, on_error)
@@ -98,8 +94,9 @@ class RecordStore:
         self._writes = GuardedLane(f"{label}writing", 2, on_error)
         self._touches = GuardedLane(f"{label}touching", 1, on_error)
         self._lanes = (self._probes, self._reads, self._writes, self._touches)
+        self.notes = Notes(self.backend, self.format, self._touches)
 
-    def probe(self, task: Task) -> None:
+    def probe(self, task: StoreTask) -> None:
         """Count the leading pages that are stored with all their records.
 
         Where each key costs a request, a long chain is sampled. The read then finds any gap in between.
@@ -107,54 +104,51 @@ class RecordStore:
         first, later = min(_FIRST_PROBE_PAGES, self._pages_per_call), self._pages_per_call
         if self.backend.asks_key_by_key:
             first, later = 1, len(task.pages)
-        find = partial(self._find_unexpired, task) if _expires(task) else self.backend.exists
-        self._probe_in_order(self._probes, find, Progress(task, 1), task.pages[:first], later)
+        find = partial(self._find_unexpired, task) if task.ttl_s < math.inf else self.backend.exists
+        self._probe_in_order(self._probes, find, BatchResults(task, 1), task.pages[:first], later)
 
-    def _find_unexpired(self, task: Task, keys: list[str]) -> list[bool]:
+    def _find_unexpired(self, task: StoreTask, keys: list[str]) -> list[bool]:
         """Do as `exists`, but find nothing if the first page, which is the chain's oldest, has expired."""
         found = self.backend.exists(keys)
         if found and found[0] and keys[0] == task.keys(task.pages[:1])[0]:
             value = memoryview(bytearray(self._lengths[0]))
-            if self.backend.get(keys[:1], [[value]])[0] and _is_expired(task, value[: records.HEADER_BYTES]):
+            is_read = self.backend.get(keys[:1], [[value]])[0]
+            if is_read and time.time() - records.born_unix_s(value) >= task.ttl_s:
                 return [False] * len(keys)
         return found
 
-    def search(self, task: Task) -> None:
+    def search(self, task: StoreTask) -> None:
         """Count the pages up to the last one that is stored whole. The pages need not form a chain.
 
         The lowest of the ranks' counts is only an upper bound, since another rank may lack that very page.
         """
         self._search(task, task.pages, 1 if self.backend.asks_key_by_key else _FIRST_PROBE_PAGES)
 
-    def survey(self, task: Task, found: set[int]) -> None:
+    def survey(self, task: StoreTask, found: set[int]) -> None:
         """Add each page that is stored whole to `found`."""
 
-        def step(task: Task, batch: range) -> Result:
+        def step(task: StoreTask, batch: range) -> Result:
             found.update(self._present(task, batch))
             return len(batch), Fault.NONE
 
         self._submit_all(self._probes, step, task, self._pages_per_call * self._page_bytes)
 
-    def touch(self, task: Task) -> None:
+    def touch(self, task: StoreTask) -> None:
         """Probe, and tell the store that the pages are in use. Only `Fault.MISSING` says that one is gone."""
         if self._only_reads:
             return task.report(len(task.pages), True, Fault.NONE)
-        size = self._pages_per_call
-        self._probe_in_order(
-            self._touches, partial(self._touch, task), Progress(task, 1), task.pages[:size], size
-        )
+        find, size = partial(self._touch, task), self._pages_per_call
+        self._probe_in_order(self._touches, find, BatchResults(task, 1), task.pages[:size], size)
 
-    def read(self, task: Task) -> None:
+    def read(self, task: StoreTask) -> None:
         """Fill the task's payloads, and verify them."""
         self._submit_all(self._reads, self._read, task, self.backend.get_bytes)
 
-    def write(self, task: Task, is_own: bool = False) -> None:
+    def write(self, task: StoreTask, is_own: bool = False) -> None:
         """Store the pages. A replica does so only if they are its own, so that no other rank writes them."""
         if self._only_reads and not is_own:
             task.report(len(task.pages), True, Fault.NONE)
-        elif (
-            self._clearing.locked()
-        ):  # A clear that outlasts its deadline would remove pages reported as saved.
+        elif self._clearing.locked():  # A clear that outlasts its deadline would remove what is saved now.
             task.report(0, True, Fault.FAILED)
         else:
             self._submit_all(self._writes, self._write, task, self.backend.batch_bytes)
@@ -170,26 +164,8 @@ class RecordStore:
         finally:
             self._clearing.release()
 
-    def set_tenant_ttls(self, ttls_s: Mapping[str, float | None]) -> None:
-        """Tell the backend each tenant's `ttl_s`, by name, so that it can erase what has expired."""
-        tag = self.format.tag
-        self.backend.set_tenant_ttls({records.tenant_prefix(name, tag): ttl for name, ttl in ttls_s.items()})
-
-    def remember(self, model: str, learned: bytes) -> None:
-        """Store what the eviction policy has learned about a model, in the background."""
-        self._touches.submit(partial(self._notes.remember, model, learned), lambda: None, lambda: None)
-
-    def recall(self, model: str, found: Callable[[bytes], None]) -> None:
-        """Call `found`, on any thread, with what `remember` has stored, if there is anything."""
-
-        def work() -> None:
-            if learned := self._notes.recall(model):
-                found(learned)
-
-        self._touches.submit(work, lambda: None, lambda: None)
-
     def refresh(self) -> None:
-        """Read the figures that stats show from the backend. This blocks."""
+        """Read the figures that stats show from the backend, unless that is under way. This blocks."""
         if self._refreshing.acquire(blocking=False):
             try:
                 self.info = self.backend.info()
@@ -215,16 +191,6 @@ class RecordStore:
     def errors(self) -> int:
         return sum(lane.errors for lane in self._lanes)
 
-    @property
-    def evictions(self) -> int:
-        return self.backend.evicted_values
-
-    @property
-    def retention(self) -> Retention | None:
-        """How long the backend keeps an unused page, or None while it does not evict."""
-        seconds = self.backend.eviction_age_s
-        return None if seconds is None else Retention(seconds, self.backend.takes_credit)
-
     def close(self, timeout_s: float) -> None:
         """Finish the queued work and close the backend, unless a hung call still uses it."""
         if all([lane.close(timeout_s / len(self._lanes)) for lane in self._lanes]):  # noqa: C419
@@ -233,16 +199,16 @@ class RecordStore:
 
     # Each batch is one piece of work on a lane, so the circuit breaker times each batch separately.
 
-    def _submit_all(self, lane: GuardedLane, step: Step, task: Task, batch_bytes: int) -> None:
+    def _submit_all(self, lane: GuardedLane, step: Step, task: StoreTask, batch_bytes: int) -> None:
         """Cut the task into batches of about `batch_bytes`, and queue them all at once."""
         size = max(1, min(batch_bytes // self._page_bytes, self._pages_per_call))
         batches = [task.pages[at : at + size] for at in range(0, len(task.pages) or 1, size)]
-        progress = Progress(task, len(batches))
+        results = BatchResults(task, len(batches))
         for batch in batches:
-            self._submit(lane, step, progress, batch, partial(progress.end, batch))
+            self._submit(lane, step, results, batch, partial(results.end, batch))
 
     def _probe_in_order(
-        self, lane: GuardedLane, find: Find, progress: Progress, batch: range, later: int
+        self, lane: GuardedLane, find: Find, results: BatchResults, batch: range, later: int
     ) -> None:
         """Probe `batch`, and if all its pages are there, the next `later` pages, and so on to the first miss.
 
@@ -251,29 +217,28 @@ class RecordStore:
         """
         stride = -(-len(batch) // max(2, self._pages_per_call)) or 1
 
-        def step(task: Task, batch: range) -> Result:
+        def step(task: StoreTask, batch: range) -> Result:
             asked = batch[::-stride][::-1]
             runs = [batch] if stride == 1 else [range(page, page + 1) for page in asked]
-            found = self._leading_pages(
-                list(_call_backend(find, [key for run in runs for key in task.keys(run)]))
-            )
+            keys = [key for run in runs for key in task.keys(run)]
+            found = self._leading_pages(_ask(find, keys))
             return asked[found - 1] + 1 - batch.start if found else 0, Fault.MISSING
 
         def end(good: int, fault: Fault, goes_on: bool = False) -> None:
             size = later if good == len(batch) else stride if stride > 1 and fault is Fault.MISSING else 0
-            if rest := range(batch.start + good, progress.limit)[:size]:
-                progress.end(batch[:good], good, fault, goes_on=True)
-                self._probe_in_order(lane, find, progress, rest, later)
+            if rest := range(batch.start + good, results.limit)[:size]:
+                results.end(batch[:good], good, fault, goes_on=True)
+                self._probe_in_order(lane, find, results, rest, later)
             else:
-                progress.end(batch, good, fault, goes_on)
+                results.end(batch, good, fault, goes_on)
 
-        self._submit(lane, step, progress, batch, end)
+        self._submit(lane, step, results, batch, end)
 
-    def _search(self, task: Task, pages: range, size: int) -> None:
+    def _search(self, task: StoreTask, pages: range, size: int) -> None:
         """Ask for the last few pages, and then for more and more of those before them."""
         batch = pages[-min(size, self._pages_per_call) :]
 
-        def step(task: Task, batch: range) -> Result:
+        def step(task: StoreTask, batch: range) -> Result:
             return max(self._present(task, batch), default=-1) + 1, Fault.NONE
 
         def end(good: int, fault: Fault, goes_on: bool = False) -> None:
@@ -282,52 +247,53 @@ class RecordStore:
                 return self._search(task, pages[: -len(batch)], 8 * size)
             task.report(good, not goes_on, fault)
 
-        self._submit(self._probes, step, Progress(task, 1), batch, end)
+        self._submit(self._probes, step, BatchResults(task, 1), batch, end)
 
     def _submit(
-        self, lane: GuardedLane, step: Step, progress: Progress, batch: range, end: Callable[..., None]
+        self, lane: GuardedLane, step: Step, results: BatchResults, batch: range, end: Callable[..., None]
     ) -> None:
         """Queue `step` for one batch. `end` gets its result, and also hears if it hangs."""
         result = 0, Fault.FAILED
 
         def work() -> bool | None:
             nonlocal result
-            if progress.task.is_cancelled or batch.start >= progress.limit:
+            if results.task.is_cancelled or batch.start >= results.limit:
                 return None
             try:
-                result = step(progress.task, batch)
+                result = step(results.task, batch)
             except BackendError as error:
                 self._warn("%sstorage failed: %s", self._log_prefix, error)
             return result[1] is not Fault.FAILED
 
         def hang() -> None:
-            progress.task.hung = True
+            results.task.hung = True
             end(0, Fault.FAILED, True)
 
         lane.submit(work, lambda: end(*result), hang)
 
-    def _touch(self, task: Task, keys: Sequence[str]) -> list[bool]:
-        backend = self.backend
-        return backend.touch_with_credit(keys, task.credit_s) if task.credit_s else backend.touch(keys)
+    def _touch(self, task: StoreTask, keys: Sequence[str]) -> list[bool]:
+        return self.backend.touch_with_credit(keys, task.credit_s)
 
-    def _exact(self, task: Task, batch: range) -> list[bool]:
+    def _exact(self, task: StoreTask, batch: range) -> list[bool]:
         """Return, for each record of the batch, whether it bypasses the codec."""
         return [page >= task.exact_from for page in batch for _ in range(self._page_records)]
 
-    def _read(self, task: Task, batch: range) -> Result:
+    def _read(self, task: StoreTask, batch: range) -> Result:
+        """Read and verify a batch. A record that exists but cannot be read or verified counts as corrupt."""
         began_s, keys = time.perf_counter(), task.keys(batch)
         payloads, exact = task.payloads(batch), self._exact(task, batch)
         found, intact = [], []
         with self._scratch.borrow() as scratch:
             targets = self.format.targets(payloads, exact, scratch)
-            for i, present in enumerate(_call_backend(self.backend.get_each, keys, targets)):
+            for i, present in enumerate(_ask_each(self.backend.get_each, keys, targets)):
                 found.append(present)
-                intact.append(present and self.format.unpack(keys[i], targets[i], payloads[i], exact[i]))
+                is_read = present and self.format.unpack(keys[i], targets[i], payloads[i], exact[i])
+                intact.append(is_read and (exact[i] or not self.format.ends_in_nan(payloads[i])))
         usable = self._unexpired(task, intact, targets) if task.tenant else intact
         good = self._leading_pages(usable)
         self._count("prefetch", good * self._page_bytes, began_s)
-        if self._front_name:
-            self._count(self._front_name, good * self._page_bytes, began_s)
+        if self.name:
+            self._count(self.name, good * self._page_bytes, began_s)
         if good and task.on_read:
             task.on_read(batch[:good])
         if good == len(batch):
@@ -339,76 +305,67 @@ class RecordStore:
             if len(self._suspects) > 2 * _MAX_SUSPECTS:
                 self._suspects = dict.fromkeys(list(self._suspects)[-_MAX_SUSPECTS:])
         bad = usable.index(False)
-        if intact[bad] or not (found[bad] or all(_call_backend(self.backend.exists, [keys[bad]]))):
+        if intact[bad] or not (found[bad] or _ask(self.backend.exists, [keys[bad]])[0]):
             return good, Fault.MISSING
         with self._lock:
             self._counts["corrupt"] += 1
-        self._warn(
-            "a %srecord is damaged, and will be written anew: %s", self._log_prefix or "stored ", keys[bad]
-        )
+        self._warn("a %s record is damaged, and will be written anew: %s", self.name or "stored", keys[bad])
         return good, Fault.CORRUPT
 
-    def _unexpired(self, task: Task, intact: list[bool], values: Sequence[Buffers]) -> list[bool]:
+    def _unexpired(self, task: StoreTask, intact: list[bool], values: Sequence[Buffers]) -> list[bool]:
         """Return which records are intact and not expired, and give the task the oldest one's age."""
-        usable = [
-            is_good and not _is_expired(task, value[0]) for is_good, value in zip(intact, values, strict=True)
-        ]
-        births, root = (
-            [records.born_unix_s(value[0]) for value in compress(values, usable)],
-            task.parent or task,
-        )
+        births, now_s = [records.born_unix_s(value[0]) for value in values], time.time()
+        usable = [is_good and now_s - born < task.ttl_s for is_good, born in zip(intact, births, strict=True)]
+        whole = task.parent or task
         with self._lock:
-            root.born_unix_s = min([root.born_unix_s, *births])
+            whole.born_unix_s = min([whole.born_unix_s, *compress(births, usable)])
         return usable
 
-    def _write(self, task: Task, batch: range) -> Result:
+    def _write(self, task: StoreTask, batch: range) -> Result:
+        """Put the records of a batch that the store lacks, or that may be damaged or expired."""
         began_s, width = time.perf_counter(), self._page_records
         keys, payloads, exact = task.keys(batch), task.payloads(batch), self._exact(task, batch)
-        stored = list(
-            _call_backend(partial(self._touch, task), keys)
-        )  # A page that is stored already is in use too.
+        stored = _ask(partial(self._touch, task), keys)  # A page that is stored already is in use too.
         # With a TTL, a stored page may have expired, so it is always replaced.
-        suspect = [key in self._suspects or _expires(task) for key in keys[::width]]
-        needed = [i for i in range(len(keys)) if suspect[i // width] or not stored[i]]
-        capacity_bytes = task.tenant.capacity_bytes if task.tenant else 0
-        written_bytes, fault, puts = 0, Fault.FAILED, []
+        replaces = [key in self._suspects or task.ttl_s < math.inf for key in keys[::width]]
+        needed = [i for i in range(len(keys)) if replaces[i // width] or not stored[i]]
+        capacity_bytes, born_s = task.tenant.capacity_bytes if task.tenant else 0, task.born_unix_s
+        written_bytes, fault = 0, Fault.FAILED
         with self._scratch.borrow() as scratch:
-            bodies = self.format.bodies([payloads[i] for i in needed], [exact[i] for i in needed], scratch)
-            for i, body in zip(needed, bodies, strict=True):
-                value = self.format.pack(keys[i], payloads[i], exact[i], body, task.born_unix_s)
-                if value is None:  # The codec refused it, which is no fault of the store's.
-                    self._warn("KV that is not finite cannot be stored under the codec")
-                    stored[i], fault = False, Fault.CORRUPT
-                    break
-                puts.append(
-                    Put(
-                        keys[i],
-                        value,
-                        batch[i // width],
-                        suspect[i // width],
-                        task.credit_s,
-                        capacity_bytes,
-                        task.born_unix_s,
-                    )
+            values = self.format.pack([(keys[i], payloads[i], exact[i]) for i in needed], scratch, born_s)
+            puts = [
+                Put(
+                    keys[i],
+                    value,
+                    batch[i // width],
+                    replaces[i // width],
+                    task.credit_s,
+                    capacity_bytes,
+                    born_s,
                 )
+                for i, value in zip(needed, values, strict=False)
+            ]
+            if len(puts) < len(needed):  # The codec refused one, which is no fault of the store's.
+                self._warn("KV that is not finite cannot be stored under the codec")
+                stored[needed[len(puts)]], fault = False, Fault.CORRUPT
             if puts:
                 earlier = Ancestors(task, puts[0].position if self.backend.wants_ancestors else 0, width)
-                for i, written in zip(needed, _call_backend(self.backend.put, puts, earlier), strict=False):
+                for i, written in zip(needed, _ask(self.backend.put, puts, earlier), strict=False):
                     stored[i] = written
                     written_bytes += payloads[i].nbytes if written else 0
         good = self._leading_pages(stored)
         with self._lock:
             for key in keys[: good * width : width]:
                 self._suspects.pop(key, None)
-        if not self._front_name:
+        if not self.name:
             self._count("backup", written_bytes, began_s)
         if written_bytes and task.model_name:
-            self._notes.write_name(records.prefix_of(keys[0]), task.model_name, batch.start == 0)
+            self.notes.write_name(records.prefix_of(keys[0]), task.model_name, batch.start == 0)
         return good, Fault.NONE if good == len(batch) else fault
 
-    def _present(self, task: Task, batch: range) -> list[int]:
+    def _present(self, task: StoreTask, batch: range) -> list[int]:
         """Return the pages of the batch that have all their records."""
-        found, width = list(_call_backend(self.backend.exists, task.keys(batch))), self._page_records
+        found, width = _ask(self.backend.exists, task.keys(batch)), self._page_records
         return [page for at, page in enumerate(batch) if all(found[at * width : (at + 1) * width])]
 
     def _leading_pages(self, good: list[bool]) -> int:
@@ -427,18 +384,14 @@ class RecordStore:
             log.warning(*message)
 
 
-def _expires(task: Task) -> bool:
-    return task.tenant is not None and task.tenant.ttl_s < math.inf
-
-
-def _is_expired(task: Task, header: memoryview) -> bool:
-    return task.tenant is not None and time.time() - records.born_unix_s(header) >= task.tenant.ttl_s
-
-
-def _call_backend(call: Callable[..., Iterable[bool]], items: Sequence[Any], *more: Any) -> Iterator[bool]:
+def _ask_each(call: Callable[..., Iterable[bool]], items: Sequence[Any], *more: Any) -> Iterator[bool]:
     """Yield a backend's answer for each item. Any failure, or a wrong count, becomes a `BackendError`."""
     try:
         for _, answer in zip(items, call(items, *more), strict=True):
             yield bool(answer)
     except Exception as error:  # A client may raise anything.
         raise BackendError(describe(error)) from None
+
+
+def _ask(call: Callable[..., Iterable[bool]], items: Sequence[Any], *more: Any) -> list[bool]:
+    return list(_ask_each(call, items, *more))

@@ -1,7 +1,8 @@
-"""`Task`, the pages that a record store is asked to work on, and the tracking of its progress."""
+"""`StoreTask`, the pages that a record store is asked to work on, and the sum of its batches' results."""
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ OnReport = Callable[[int, bool, Fault], None]
 
 
 @dataclass(eq=False)
-class Task:
+class StoreTask:
     """Consecutive pages of one chain. Each page has the same number of records, of the same lengths.
 
     Keys and buffers are asked for a batch at a time, so a long chain costs nothing until it is reached.
@@ -39,31 +40,35 @@ class Task:
     """The name that `kvtier store info` shows for the model."""
     on_read: Callable[[range], None] | None = None
     """Is called with pages that have been read and verified, before they are reported."""
-    parent: Task | None = None
+    parent: StoreTask | None = None
     """The task that this one is a `part` of."""
     tenant: Tenancy | None = None
     born_unix_s: float = 0.0
     """When a tenant's pages were computed. A read lowers it to the earliest that it finds."""
 
     # The store sets these before it reports.
-    local: int = 0
+    front_pages: int = 0
     """How many of the good pages a stack's front levels supplied."""
     hung: bool = False
     """Whether one of its calls to the backend has hung."""
 
-    def part(self, pages: range, report: OnReport) -> Task:
+    def part(self, pages: range, report: OnReport) -> StoreTask:
         """Return a task for some of its pages, for one level of a stack."""
         return replace(self, pages=pages, report=report, parent=self)
+
+    @property
+    def ttl_s(self) -> float:
+        return self.tenant.ttl_s if self.tenant else math.inf
 
     @property
     def is_cancelled(self) -> bool:
         return self.cancelled or (self.parent is not None and self.parent.cancelled)
 
 
-class Progress:
+class BatchResults:
     """Combines a task's batches, which end in any order, into its count of leading good pages."""
 
-    def __init__(self, task: Task, batches: int) -> None:
+    def __init__(self, task: StoreTask, batches: int) -> None:
         self.task = task
         self.limit = task.pages.stop
         """The first page that is known to have failed, or the task's end."""
@@ -95,7 +100,7 @@ class Progress:
 class Ancestors(Sequence[str]):
     """The keys of a chain's first pages, made on demand: a store seldom reads more than the last."""
 
-    def __init__(self, task: Task, pages: int, width: int) -> None:
+    def __init__(self, task: StoreTask, pages: int, width: int) -> None:
         self._keys, self._pages, self._width = task.keys, pages, width
 
     def __len__(self) -> int:

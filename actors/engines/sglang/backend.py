@@ -120,7 +120,7 @@ class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
             return self._say(
                 logging.WARNING, f"the store is paused until it is detached and attached: {error}"
             )
-        pool, info = self.mem_pool_host, self._transfers.store.info
+        pool, info = self.mem_pool_host, self._transfers.store.shared.info
         place = f" at {info['location']}" if info.get("location") else ""
         size = f" of {format_size(info['capacity_bytes'])}" if info.get("capacity_bytes") else ""
         return self._say(

@@ -13,7 +13,7 @@ from typing import Any
 import prometheus_client as prometheus
 
 from kvtier.runtime.observe.metrics import describe, is_counter, samples
-from kvtier.runtime.store.stack import Stack, Store
+from kvtier.runtime.store.stack import Stack
 
 _EVERY_S = 1.0
 _QUEUES = ("prefetch", "backup")
@@ -30,7 +30,7 @@ def _family(name: str) -> Any:
 class Metrics:
     """`poll` is called at each of the scheduler's steps, and only with `--enable-metrics`."""
 
-    def __init__(self, store: Store, counts: Mapping[str, int]) -> None:
+    def __init__(self, store: Stack, counts: Mapping[str, int]) -> None:
         self._store, self._counts = store, counts
         self._published = dict[tuple[str, tuple[str, ...]], float]()
         self._due_s = 0.0
@@ -67,14 +67,14 @@ class Metrics:
     def _publish(self, paused: bool) -> None:
         store, counts = self._store, self._counts
         store.sweep()
-        storage = store.info | {
+        storage = store.shared.info | {
             "corrupt": counts["corrupt"],
             "errors": store.errors,
-            "evictions": store.evictions,
-            "healthy": store.healthy,
+            "evictions": store.shared.backend.evicted_values,
+            "healthy": store.shared.healthy,
             "paused": paused,
             "local_read_bytes": counts["local_bytes"],
-            "local": {"healthy": store.local.healthy} if isinstance(store, Stack) else {},
+            **{level.name: {"healthy": level.healthy} for level in store.fronts},
         }
         transfers = {
             queue: {"bytes": counts[f"{queue}_bytes"], "seconds": counts[f"{queue}_us"] / 1e6}

@@ -26,7 +26,7 @@ from kvtier.runtime.faults import HUNG_S, Fault
 from kvtier.runtime.pools import host as memory
 from kvtier.runtime.store.format import Shape
 from kvtier.runtime.store.stack import open_store
-from kvtier.runtime.store.task import Task
+from kvtier.runtime.store.task import StoreTask
 
 _BUFFER_BYTES = 64 << 20  # for each direction
 _DEADLINE_S = 2 * HUNG_S
@@ -130,13 +130,13 @@ class Transfers:
 
     def _start(
         self,
-        action: Callable[[Task], None],
+        action: Callable[[StoreTask], None],
         identity: Identity,
         chain: Sequence[str],
         pages: range,
         buffer: memoryview = memoryview(b""),  # noqa: B008
         exact: bool = False,
-    ) -> tuple[Task, Future[int]]:
+    ) -> tuple[StoreTask, Future[int]]:
         spec, prefix = self._layout.spec, self.store.format.prefix(identity.model)
         heads, size = (
             range(spec.first_head, spec.first_head + spec.heads),
@@ -156,13 +156,13 @@ class Transfers:
             if has_ended:
                 ended.set_result(good)
 
-        task = Task(pages, keys, payloads, hear, model_name=self._model_name)
+        task = StoreTask(pages, keys, payloads, hear, model_name=self._model_name)
         if exact:
             task.exact_from = 0
         action(task)
         return task, ended
 
-    def _wait(self, task: Task, ended: Future[int]) -> int:
+    def _wait(self, task: StoreTask, ended: Future[int]) -> int:
         try:
             return ended.result(_DEADLINE_S)
         except TimeoutError:

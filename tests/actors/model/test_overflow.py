@@ -93,19 +93,38 @@ def test_an_embedding_that_overflows_is_an_error(folder, tmp_path):
     assert sound.embedding and not failed.embedding
 
 
+def cache_nan(served, monkeypatch):
+    """Cache the pages of `BAD` unchecked, as earlier releases did. Returns the right tokens for `SOUND`."""
+    store, served.store = served.store, served.store / "clean"
+    (expected,) = served.start().run([SOUND], 9)
+    served.store = store / "spoiled"
+    with monkeypatch.context() as unchecked:
+        unchecked.setattr(FiniteCheck, "failures", lambda *_: None)
+        served.start().run([BAD], 0)
+    assert cached(served, SOUND) == len(SHARED)
+    return expected.tokens
+
+
 @pytest.mark.parametrize("logprobs", [True, False])
-def test_a_request_that_hits_stored_nan_is_recomputed(folder, tmp_path, monkeypatch, logprobs):
+def test_a_request_that_hits_nan_is_recomputed(folder, tmp_path, monkeypatch, logprobs):
     with Served(folder, tmp_path, dtype="float16") as served:
-        served.store = tmp_path / "clean"
-        (expected,) = served.start().run([SOUND], 9)
-        served.store = tmp_path / "spoiled"
-        with monkeypatch.context() as unchecked:
-            unchecked.setattr(FiniteCheck, "failures", lambda *_: None)
-            served.start().run([BAD], 0)
-        assert cached(served, SOUND) == len(SHARED)
-        for output in served.start().run([SOUND] * 2, 9, logprobs=logprobs):
-            assert (output.finish.type, output.tokens) == ("length", expected.tokens)
+        expected = cache_nan(served, monkeypatch)
+        for output in served.run([SOUND] * 2, 9, logprobs=logprobs):
+            assert (output.finish.type, output.tokens) == ("length", expected)
             assert (tiers(output), output.reuse.miss_reason) == ((0, 0, 0), "corrupt")
+
+
+@pytest.mark.parametrize("impl", ["native", "transformers"])
+def test_stored_nan_is_a_miss_and_is_written_anew(folder, tmp_path, monkeypatch, impl):
+    with Served(folder, tmp_path, impl, "float16") as served:
+        expected = cache_nan(served, monkeypatch)
+        (first,) = served.start().run([SOUND], 9)
+        assert (first.tokens, tiers(first), first.reuse.miss_reason) == (expected, (0, 0, 0), "corrupt")
+        assert len(served.steps) == 9, "no step ran on the spoiled pages"
+        (second,) = served.run([SOUND], 9)
+        assert (second.tokens, tiers(second)) == (expected, (len(SHARED), 0, 0))
+        (restarted,) = served.start().run([SOUND], 9)
+        assert (restarted.tokens, tiers(restarted)) == (expected, (0, 0, len(SHARED)))
 
 
 @pytest.mark.parametrize("kind", ["gemma3_text", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])

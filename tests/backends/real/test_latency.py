@@ -10,7 +10,7 @@ from kvtier.backends import Context
 from kvtier.backends.registry import open_backend
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.store.store import RecordStore
-from kvtier.runtime.store.task import Task
+from kvtier.runtime.store.task import StoreTask
 from support.store_servers import DelayingProxy, MooncakeMaster, SeaweedFS, Valkey
 
 PAGES, HEADS, RECORD_BYTES = 512, 8, 512  # 32,768 tokens in pages of 64
@@ -33,7 +33,9 @@ def test_a_long_chain_is_written_found_and_read_without_a_failure(name, tmp_path
     def run(action, pages=PAGES):
         ended = Future()
         action(
-            Task(range(pages), keys, payloads, lambda *result: result[1] and ended.set_result(result[::2]))
+            StoreTask(
+                range(pages), keys, payloads, lambda *result: result[1] and ended.set_result(result[::2])
+            )
         )
         while True:
             try:

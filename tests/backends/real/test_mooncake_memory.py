@@ -11,7 +11,7 @@ from kvtier.backends import BackendError, Context, Put
 from kvtier.backends.buffers import address_of
 from kvtier.backends.registry import open_backend
 from kvtier.runtime.store.store import RecordStore
-from kvtier.runtime.store.task import Task
+from kvtier.runtime.store.task import StoreTask
 from support.store_servers import MooncakeMaster
 from support.stores import LENGTH
 
@@ -66,7 +66,7 @@ def round_trip(watched, options):
 def run_task(action, pool, pages):
     """Write or read the pool as a chain with one record a page. Returns how many pages were good."""
     ended = Future()
-    task = Task(
+    task = StoreTask(
         range(pages),
         lambda batch: [f"kvtier/v1/m/{page}/0-1/0" for page in batch],
         lambda batch: [pool[page * LENGTH : (page + 1) * LENGTH] for page in batch],

@@ -7,7 +7,7 @@ from kvtier.runtime import Cache, CacheError, Misuse
 from kvtier.runtime.copy.copier import Copier
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.ranks.shard import Shard
-from kvtier.runtime.store.task import Progress
+from kvtier.runtime.store.task import BatchResults
 from support.cluster import eventually, prompt
 from support.engine import SPEC, buggy_controller, config, processes, serve
 from support.faulty_store import Faults
@@ -21,7 +21,7 @@ def plant(*_):
 
 @pytest.mark.parametrize(
     "owner, method",
-    [(CoreState, "commit"), (CoreState, "report"), (Progress, "end")],
+    [(CoreState, "commit"), (CoreState, "report"), (BatchResults, "end")],
     ids=["call", "report", "lane"],
 )
 def test_a_bug_fails_every_wait_and_every_later_call(tmp_path, monkeypatch, caplog, owner, method):

@@ -14,6 +14,7 @@ from kvtier.runtime.keys import Model
 from kvtier.runtime.operations import GetBlob, Namespace
 from kvtier.runtime.store.format import Format
 from kvtier.runtime.store.inventory import models_in
+from kvtier.runtime.store.lanes import GuardedLane, log_error
 from kvtier.runtime.store.notes import Notes
 from support import floats, states
 from support.engine import SPEC, assert_idle, config, serve, with_options
@@ -76,7 +77,12 @@ def test_notes_and_credits_of_format_version_1_are_still_read(tmp_path):
     with closing(open_file(tmp_path / "store", None)) as store:
         [model] = models_in(store)
         assert model.name == "a fixture" and model.oldest_s > 1.79e9
-        learned = Notes(store, Format(StorageTuning())).recall(Model("fixture", SPEC.parts, 4).name)
+        found, lane = [], GuardedLane("notes", 1, log_error)
+        Notes(store, Format(StorageTuning()), lane).load_policy(
+            Model("fixture", SPEC.parts, 4).name, found.append
+        )
+        assert lane.close(30)
+    [learned] = found
     state = CoreState(CoreOptions(4, 8, eviction_policy="adaptive"))
     state.write_admission.recalled(learned)
     assert state.tiers.policy.hazard.price(20) > 0

@@ -7,7 +7,7 @@ from kvtier.runtime.faults import Fault
 from kvtier.runtime.store import stack as stack_module
 from kvtier.runtime.store.stack import Stack
 from kvtier.runtime.store.store import RecordStore
-from kvtier.runtime.store.task import Task
+from kvtier.runtime.store.task import StoreTask
 from support.cluster import eventually
 
 
@@ -28,10 +28,10 @@ def run(action, pages, buffers=None):
     """The task's good pages, its fault, and how many pages the front levels supplied."""
     ends = []
     buffers = buffers or [memoryview(bytearray([page] * 8)) for page in range(pages.stop)]
-    task = Task(pages, keys, lambda some: buffers[some.start : some.stop], lambda *end: ends.append(end))
+    task = StoreTask(pages, keys, lambda some: buffers[some.start : some.stop], lambda *end: ends.append(end))
     action(task)
     good, _, fault = eventually(lambda: next((end for end in ends if end[1]), None))
-    return good, fault, task.local
+    return good, fault, task.front_pages
 
 
 def held(stack):

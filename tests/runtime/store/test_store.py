@@ -13,7 +13,7 @@ from kvtier.backends.buffers import scatter
 from kvtier.runtime.faults import HUNG_S, Fault
 from kvtier.runtime.store import lanes
 from kvtier.runtime.store.store import RecordStore
-from kvtier.runtime.store.task import Task
+from kvtier.runtime.store.task import StoreTask
 
 HEADS, RECORD_BYTES = 2, 8
 
@@ -78,7 +78,9 @@ def start(action, pages, keys=keys):
     def payloads(some):
         return [memoryview(bytearray(RECORD_BYTES)) for _ in range(len(some) * HEADS)]
 
-    action(Task(pages, keys, payloads, lambda good, over, fault: over and ended.set_result((good, fault))))
+    action(
+        StoreTask(pages, keys, payloads, lambda good, over, fault: over and ended.set_result((good, fault)))
+    )
     return ended
 
 

@@ -20,10 +20,8 @@ from kvtier.runtime.observe.events import publishing
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "kvtier controller",
-        description="Run a cache for kvtier.actors.connect. Its clients give their models' specs.",
-    )
+    description = "Run a cache for kvtier.actors.connect. Its clients give their models' specs."
+    parser = argparse.ArgumentParser("kvtier controller", description=description)
     parser.add_argument("--endpoint", help="ipc://PATH to listen at. By default a new private folder.")
     config, arguments = read_settings(Settings, argv, parser, set(CacheConfig.model_fields))
     start_logging("info", "controller")

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Table
@@ -24,25 +24,19 @@ from kvtier.actors.supervisor.server_process import ServerError, ServerProcess
 from kvtier.actors.tokenizer.text.vocabulary import Tokenizer, load_tokenizer
 from kvtier.actors.wire.link import StartError, facts_of
 
-_SETTINGS = (
-    "model_path",
-    "revision",
-    "trust_remote_code",
-    "tokenizer",
-    "load_format",
-    "device",
-    "dtype",
-    "kv_cache_dtype",
-    "tp_size",
-)
+_SETTINGS = {
+    *("model_path", "revision", "trust_remote_code", "tokenizer", "load_format"),
+    *("device", "dtype", "kv_cache_dtype", "tp_size"),
+}
 _TIERS = ("device", "host", "storage")
 _PAGE_TOKENS = 64
 _ANSWER_TOKENS = 8
 _QUESTION = "\n\nQuestion: What is the name of the ship?\nAnswer: The ship is the"
 
 
-@dataclass(frozen=True)
-class _Answer:
+class _Answer(NamedTuple):
+    """A timed answer, with the tokens that it reused from each tier."""
+
     text: str
     first_token_s: float
     reused: dict[str, int]
@@ -81,7 +75,7 @@ def _ask_each_tier(settings: Settings, length: int, store: str) -> Iterator[tupl
     document, other = (_logbook(tokenizer, ship, length) for ship in ("Northern Star", "Blue Heron"))
     prompt = document + question
     server = ServerProcess(
-        **settings.model_dump(include=set(_SETTINGS)),
+        **settings.model_dump(include=_SETTINGS),
         page_size=_PAGE_TOKENS,
         # The device holds one document, and the host has room for both.
         max_total_tokens=((len(prompt) + _ANSWER_TOKENS) // _PAGE_TOKENS + 1) * _PAGE_TOKENS,

@@ -36,14 +36,8 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("named", nargs="?", metavar="model", help="With clear: its id or name, from info.")
     parser.add_argument("--model", help="The same, as a flag.")
-    parser.add_argument(
-        "--level",
-        choices=("shared", "local"),
-        help="With the option `local`: only this one of the two stores.",
-    )
-    parser.add_argument(
-        "--all", action="store_true", help="With clear: also delete their bytes from the disk."
-    )
+    parser.add_argument("--level", choices=("shared", "local"), help="With a `local` store: only this one.")
+    parser.add_argument("--all", action="store_true", help="With clear: also delete their bytes from disk.")
     config, arguments = read_settings(StorageConfig, argv, parser, only=_SETTINGS)
     name = config.hicache_storage_backend
     if arguments.named is not None:
@@ -106,8 +100,7 @@ def _holds_a_store(folder: Path) -> bool:
 
 def _act(arguments: argparse.Namespace, name: str, store: Backend) -> int:
     if arguments.action == "info":
-        _show({"backend": name, **store.info()})
-        _show_models(inventory.models_in(store))
+        _show(name, store)
     elif arguments.model is not None:
         return _clear_model(store, arguments.model)
     elif arguments.action == "verify":
@@ -136,14 +129,12 @@ def _clear_model(store: Backend, given: str) -> int:
     return 0
 
 
-def _show(facts: dict[str, Any]) -> None:
-    for name, value in facts.items():
+def _show(backend: str, store: Backend) -> None:
+    """Print the store's own facts, and then a table of its models."""
+    for name, value in {"backend": backend, **store.info()}.items():
         text = format_size(value) if name.endswith("_bytes") else str(value)
         print(f"{name.removesuffix('_bytes'):<10}{_printable(text)}")
-
-
-def _show_models(models: list[inventory.StoredModel] | None) -> None:
-    if models is None:
+    if (models := inventory.models_in(store)) is None:
         return print("\nThis backend cannot list its models.")
     if models:
         print(f"\n{'model id':<26}{'size':>10}  {'oldest use':<21}{'newest use':<21}name")

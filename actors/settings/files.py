@@ -11,22 +11,21 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-_MAX_BYTES = 1 << 20
 _LARGE_BYTES = 1 << 16
 """A smaller YAML file is parsed in Python, whose errors name the character at fault."""
 _QUOTED = re.compile(r""" ['"].*['"]""")
 
 
-def read_file(path: Path) -> dict[Any, Any]:
+def read_file(path: Path, max_mib: int = 1) -> dict[Any, Any]:
     """Read a TOML, YAML or JSON file that holds a mapping, or raise a ValueError with the cause."""
     loaders = {".toml": _load_toml, ".yaml": _load_yaml, ".yml": _load_yaml, ".json": _load_json}
     if path.suffix.lower() not in loaders:
         raise ValueError(f"the name must end in {', '.join(loaders)}")
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise ValueError("it is larger than 1 MiB")
+            data = file.read((max_mib << 20) + 1)
+        if len(data) > max_mib << 20:
+            raise ValueError(f"it is larger than {max_mib} MiB")
         values = loaders[path.suffix.lower()](data)
     except OSError as error:
         raise ValueError(error.strerror) from None

@@ -99,6 +99,7 @@ def flag(name: str) -> str:
 
 
 def flags_of(name: str) -> list[str]:
+    """Return a setting's flag and its aliases."""
     return [flag(name), *(flag(alias) for alias, target in ALIASES.items() if target == name)]
 
 
@@ -172,6 +173,7 @@ def _unknown(spelled: str, name: str, offered: dict[str, str], place: str = "") 
 def _from_flags(
     fields: dict[str, FieldInfo], known: Collection[str], argv: Sequence[str], parser: argparse.ArgumentParser
 ) -> tuple[Given, argparse.Namespace]:
+    """Add a flag to `parser` for each field, and parse `argv`. SGLang's own flags are taken out first."""
     parser.allow_abbrev = parser.exit_on_error = False
     group = parser.add_argument_group("settings", "Each can also be given as KVTIER_<NAME>, or in the file.")
     group.add_argument("--config", metavar="FILE", help="A TOML, YAML or JSON file of settings.")
@@ -209,19 +211,14 @@ def _from_flags(
             raise _unknown(word, name, {each: flag(each) for each in [*fields, "config"]})
     if unknown:
         raise SettingsError(f"argument {list(argv).index(unknown[0]) + 1} belongs to no flag; see --help")
-    for name in fields:
-        if name in arguments:
-            given[name] = vars(arguments).pop(name), flag(name)
-    return given, arguments
+    parsed = {name: (vars(arguments).pop(name), flag(name)) for name in fields if name in arguments}
+    return given | parsed, arguments
 
 
 def _from_environment(known: Collection[str], config_file: str | None = None) -> Given:
+    """Read the config file, if there is one, and then the variables, which override it."""
     path = config_file or os.environ.get("KVTIER_CONFIG")
-    return (_from_file(Path(path), known) if path else {}) | _from_variables(known)
-
-
-def _from_variables(known: Collection[str]) -> Given:
-    given: Given = {}
+    given = _from_file(Path(path), known) if path else {}
     for variable, value in sorted(os.environ.items()):
         if not variable.startswith("KVTIER_") or not value or _SERVICE_LINK.match(f"{variable}={value}"):
             continue
@@ -253,11 +250,13 @@ def _from_file(path: Path, known: Collection[str]) -> Given:
 
 
 def _validate(kind: type[Model], given: Given) -> Model:
+    """Build the settings, or raise an error that names the bad one as the user spelled it."""
+
     def invalid(name: str, reason: str) -> SettingsError:
-        allowed = allowed_values(name, kind.model_fields[name])
-        spelled = given[name][1] if name in given else flag(name)
-        said = get_origin(kind.model_fields[name].annotation) is Literal or reason.startswith("expected")
-        return SettingsError(f"{spelled}: {reason}" + ("" if said else f" (allowed: {allowed})"))
+        field, spelled = kind.model_fields[name], given[name][1] if name in given else flag(name)
+        if get_origin(field.annotation) is not Literal and not reason.startswith("expected"):
+            reason += f" (allowed: {allowed_values(name, field)})"
+        return SettingsError(f"{spelled}: {reason}")
 
     values = {}
     for name, (value, _) in given.items():

@@ -30,124 +30,99 @@ def _named_once(entries: list[str]) -> list[str]:
 Words = Annotated[list[str], BeforeValidator(_words)]
 WeightDtype = Literal["auto", "float32", "bfloat16", "bf16", "float16"]
 KVDtype = Literal[WeightDtype, "fp8_e4m3"]
+CallFormatName = Literal["auto", "hermes", "qwen3_coder", "llama3", "mistral", "gemma4", "gpt-oss"]
 
 
-class Settings(CacheConfig):
-    """All settings of `kvtier serve`. Each field is a flag, a `KVTIER_*` variable and a key of the file."""
+class Settings(CacheConfig, use_attribute_docstrings=True):
+    """All settings of `kvtier serve`.
 
-    model_path: str = Field(
-        default="HuggingFaceTB/SmolLM2-135M-Instruct", description="A hub name or a folder."
-    )
-    revision: str | None = Field(default=None, description="A branch, tag or commit of a model on the hub.")
-    served_model_name: str | None = Field(
-        default=None, description="The name in replies. By default the path."
-    )
-    trust_remote_code: bool = Field(
-        default=False, description="Let transformers run the Python code that the model's folder holds."
-    )
-    model_impl: Literal["auto", "native", "transformers"] = Field(
-        default="auto", description="Whose code runs the model. `auto` takes kvtier's own where it can."
-    )
-    is_embedding: bool = Field(
-        default=False,
-        description="Serve the last token's hidden state, not text. The default write policy is then "
-        "`write_through_selective`.",
-    )
-    lora_paths: Annotated[Words, AfterValidator(_named_once)] = Field(
-        default=[], description="PEFT adapters to serve, each as `NAME=PATH`."
-    )
-    max_loras_per_batch: int = Field(default=8, ge=1, description="Different adapters in one step.")
-    encoder_cache_size: Size = Field(
-        default="512MiB",
-        validate_default=True,
-        description="The memory for encoded images. A bare number is GB.",
-    )
-    allowed_media_domains: Words = Field(default=[], description="Hosts from which image URLs are fetched.")
-    allowed_local_media_path: str | None = Field(
-        default=None, min_length=1, description="A folder whose images a request may name by their paths."
-    )
-    download_dir: str | None = Field(
-        default=None, min_length=1, description="Where models from the hub are kept. By default in its cache."
-    )
-    load_format: Literal["auto", "dummy"] = Field(
-        default="auto", description="`dummy` makes seeded random weights from the config alone."
-    )
-    dtype: WeightDtype = Field(default="auto", description="The dtype of the weights.")
-    kv_cache_dtype: KVDtype = Field(
-        default="auto", description="The dtype of KV. By default that of the weights."
-    )
-    host: str = Field(default="127.0.0.1", description="The address to listen on.")
-    port: int = Field(default=30000, ge=0, le=65535, description="The port to listen on. 0 takes a free one.")
-    log_level: Literal["debug", "info", "warning", "error"] = Field(
-        default="info", description="What is logged."
-    )
-    skip_tokenizer_init: bool = Field(default=False, description="Take and return token ids, not text.")
-    tokenizer: str | None = Field(
-        default=None, description="`module:factory`, which makes a tokenizer from the model's folder."
-    )
-    random_seed: int | None = Field(
-        default=None, description="Makes the draws of requests without a seed repeat from start to start."
-    )
-    disable_cuda_graph: bool = Field(default=False, description="On a GPU, decode without CUDA graphs.")
-    tp_size: int = Field(default=1, ge=1, description="Tensor-parallel ranks.")
-    pp_size: int = Field(default=1, ge=1, description="Pipeline stages.")
-    dp_size: int = Field(
-        default=1, ge=1, le=256, description="Replicas behind the one port, each with its own ranks."
-    )
-    tokenizer_worker_num: int = Field(default=1, ge=1, description="Tokenizer processes on the one port.")
-    schedule_policy: Literal["lpm", "fcfs"] = Field(
-        default="lpm", description="The longest cached prefix first, with ageing, or in order of arrival."
-    )
-    chunked_prefill_size: int | None = Field(
-        default=None,
-        ge=1,
-        description="Prompt tokens in one step. By default 512 on a CPU and 8192 on a GPU.",
-    )
-    context_length: int | None = Field(
-        default=None, ge=2, description="The most tokens of prompt and output. By default the model's."
-    )
-    allow_auto_truncate: bool = Field(
-        default=False, description="Cut a prompt that is too long; do not refuse it."
-    )
-    max_running_requests: int = Field(default=128, ge=1, description="Requests that run at once.")
-    max_queued_requests: int = Field(default=1024, ge=0, description="Requests that wait. More get a 503.")
-    watchdog_timeout: float = Field(
-        default=300.0,
-        gt=0,
-        le=1e6,
-        description="The seconds after which a forward pass counts as hung, and the schedulers are replaced.",
-    )
-    node_timeout: float = Field(
-        default=60.0,
-        ge=1,
-        le=1800,
-        description="Under torchrun, the seconds after which a silent machine counts as lost.",
-    )
-    sampling_defaults: Literal["model", "openai"] = Field(
-        default="model",
-        description="A chat's unset sampling fields: the model's generation config, or OpenAI's.",
-    )
-    tool_call_parser: Literal["auto", "hermes", "qwen3_coder", "llama3", "mistral", "gemma4", "gpt-oss"] = (
-        Field(default="auto", description="How the model writes tool calls. `auto` goes by its templates.")
-    )
-    reasoning_parser: Literal["auto", "none", "qwen3", "mistral", "gemma4", "gpt-oss"] = Field(
-        default="auto", description="How the model marks its reasoning. `qwen3` is `<think>`."
-    )
-    ignore_openai_store: bool = Field(
-        default=False, description="On `/v1/*`, `store: false` does not keep pages out of storage."
-    )
-    gc_warning_threshold_secs: float = Field(
-        default=0.0, ge=0, description="Warn of longer garbage collections. 0: never."
-    )
-    api_key: str | None = Field(
-        default=None, min_length=1, repr=False, description="The bearer key that routes need."
-    )
-    admin_api_key: str | None = Field(
-        default=None, min_length=1, repr=False, description="The bearer key of admin routes."
-    )
-    tenants_config: str | None = Field(
-        default=None, min_length=1, description="A file that maps API keys to tenants. SIGHUP reads it again."
-    )
+    Each field is a flag, a `KVTIER_*` variable and a key of the config file. Its docstring is its help text.
+    """
+
+    model_path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub name or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub."""
+    served_model_name: str | None = None
+    """The name in replies. By default the path."""
+    trust_remote_code: bool = False
+    """Let transformers run the Python code that the model's folder holds."""
+    model_impl: Literal["auto", "native", "transformers"] = "auto"
+    """Whose code runs the model. `auto` takes kvtier's own where it can."""
+    is_embedding: bool = False
+    """Serve embeddings, not text. The default write policy is then `write_through_selective`."""
+    lora_paths: Annotated[Words, AfterValidator(_named_once)] = Field(default=[])
+    """PEFT adapters to serve, each as `NAME=PATH`."""
+    max_loras_per_batch: int = Field(default=8, ge=1)
+    """Different adapters in one step."""
+    encoder_cache_size: Size = Field(default="512MiB", validate_default=True)
+    """The memory for encoded images. A bare number is GB."""
+    allowed_media_domains: Words = Field(default=[])
+    """Hosts from which image URLs are fetched."""
+    allowed_local_media_path: str | None = Field(default=None, min_length=1)
+    """A folder whose images a request may name by their paths."""
+    download_dir: str | None = Field(default=None, min_length=1)
+    """Where models from the hub are kept. By default in its cache."""
+    load_format: Literal["auto", "dummy"] = "auto"
+    """`dummy` makes seeded random weights from the config alone."""
+    dtype: WeightDtype = "auto"
+    """The dtype of the weights."""
+    kv_cache_dtype: KVDtype = "auto"
+    """The dtype of KV. By default that of the weights."""
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(default=30000, ge=0, le=65535)
+    """The port to listen on. 0 takes a free one."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """What is logged."""
+    skip_tokenizer_init: bool = False
+    """Take and return token ids, not text."""
+    tokenizer: str | None = None
+    """`module:factory`, which makes a tokenizer from the model's folder."""
+    random_seed: int | None = None
+    """Makes the draws of requests without a seed repeat from start to start."""
+    disable_cuda_graph: bool = False
+    """On a GPU, decode without CUDA graphs."""
+    tp_size: int = Field(default=1, ge=1)
+    """Tensor-parallel ranks."""
+    pp_size: int = Field(default=1, ge=1)
+    """Pipeline stages."""
+    dp_size: int = Field(default=1, ge=1, le=256)
+    """Replicas behind the one port, each with its own ranks."""
+    tokenizer_worker_num: int = Field(default=1, ge=1)
+    """Tokenizer processes on the one port."""
+    schedule_policy: Literal["lpm", "fcfs"] = "lpm"
+    """The longest cached prefix first, with ageing, or in order of arrival."""
+    chunked_prefill_size: int | None = Field(default=None, ge=1)
+    """Prompt tokens in one step. By default 512 on a CPU and 8192 on a GPU."""
+    context_length: int | None = Field(default=None, ge=2)
+    """The most tokens of prompt and output. By default the model's."""
+    allow_auto_truncate: bool = False
+    """Cut a prompt that is too long; do not refuse it."""
+    max_running_requests: int = Field(default=128, ge=1)
+    """Requests that run at once."""
+    max_queued_requests: int = Field(default=1024, ge=0)
+    """Requests that wait. More get a 503."""
+    watchdog_timeout: float = Field(default=300.0, gt=0, le=1e6)
+    """The seconds after which a forward pass counts as hung, and the schedulers are replaced."""
+    node_timeout: float = Field(default=60.0, ge=1, le=1800)
+    """Under torchrun, the seconds after which a silent machine counts as lost."""
+    sampling_defaults: Literal["model", "openai"] = "model"
+    """A chat's unset sampling fields: the model's generation config, or OpenAI's."""
+    tool_call_parser: CallFormatName = "auto"
+    """How the model writes tool calls. `auto` goes by its templates."""
+    reasoning_parser: Literal["auto", "none", "qwen3", "mistral", "gemma4", "gpt-oss"] = "auto"
+    """How the model marks its reasoning. `qwen3` is `<think>`."""
+    ignore_openai_store: bool = False
+    """On `/v1/*`, `store: false` does not keep pages out of storage."""
+    gc_warning_threshold_secs: float = Field(default=0.0, ge=0)
+    """Warn of longer garbage collections. 0: never."""
+    api_key: str | None = Field(default=None, min_length=1, repr=False)
+    """The bearer key that routes need."""
+    admin_api_key: str | None = Field(default=None, min_length=1, repr=False)
+    """The bearer key of admin routes."""
+    tenants_config: str | None = Field(default=None, min_length=1)
+    """A file that maps API keys to tenants. SIGHUP reads it again."""
 
     @model_validator(mode="after")
     def _store_only_reused_embeddings(self) -> Self:

@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from kvtier.actors.settings.files import read_file, safe_name
 from kvtier.actors.settings.server import Settings
@@ -19,6 +19,9 @@ from kvtier.runtime.config import MAX_TENANTS, TenantLimits, check_capacities
 _NAME = re.compile(r"\w[\w .@+-]{0,63}")
 _KEY = re.compile(r"[!-~]{1,1024}")
 _LEFT_AS = "tenants.json"
+_MAX_FILE_MIB = 8
+"""This holds 10,000 tenants with the longest names, all their limits, and five keys of 100 characters."""
+_Keys = Annotated[list[str], BeforeValidator(lambda keys: [keys] if isinstance(keys, str) else keys)]
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,10 @@ class TenantTable:
 
 
 class _Entry(TenantLimits):
-    api_keys: Annotated[
-        list[str], BeforeValidator(lambda keys: [keys] if isinstance(keys, str) else keys)
-    ] = Field(repr=False)
+    api_keys: _Keys = Field(repr=False)
 
 
-class _File(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _File(BaseModel, extra="forbid"):
     tenants: dict[str, _Entry] = Field(max_length=MAX_TENANTS)
 
 
@@ -58,7 +57,8 @@ def share_tenants(settings: Settings, backend: str, run_folder: Path) -> TenantT
     """
     assert settings.tenants_config is not None
     try:
-        tenants = _checked(_File.model_validate(read_file(Path(settings.tenants_config))).tenants, settings)
+        file = _File.model_validate(read_file(Path(settings.tenants_config), _MAX_FILE_MIB))
+        tenants = _checked(file.tenants, settings)
         check_capacities(tenants.limits, backend)
         with tempfile.NamedTemporaryFile(dir=run_folder, delete=False) as draft:
             draft.write(TypeAdapter(TenantTable).dump_json(tenants))
@@ -71,20 +71,18 @@ def share_tenants(settings: Settings, backend: str, run_folder: Path) -> TenantT
             fields = (_Entry if len(parts) > 1 else _File).model_fields
             parts[-1] = parts[-1] if get_close_matches(parts[-1], fields) else "?"
             why = f"unknown; the fields are {', '.join(fields)}"
-        place = ".".join(parts)
-        raise ValueError(f"--tenants-config {settings.tenants_config}: {place}: {why}") from None
+        raise ValueError(f"--tenants-config {settings.tenants_config}: {'.'.join(parts)}: {why}") from None
     except (ValueError, OSError) as error:
         raise ValueError(f"--tenants-config {settings.tenants_config}: {error}") from None
     return tenants
 
 
 def _checked(entries: dict[str, _Entry], settings: Settings) -> TenantTable:
+    """Check the names and the keys, and build the table."""
     tenants = TenantTable({}, {})
     for name, entry in entries.items():
         if not _NAME.fullmatch(name):
-            raise ValueError(
-                f"the name {name!r:.80} must be up to 64 letters, digits, spaces and any of _.@+-"
-            )
+            raise ValueError(f"the name {name!r:.80} must be up to 64 letters, digits, spaces and _.@+-")
         tenants.limits[name] = TenantLimits(**entry.model_dump(exclude={"api_keys"}))
         for key in map(str.strip, entry.api_keys):
             if not _KEY.fullmatch(key):

@@ -81,22 +81,20 @@ class ServerProcess:
             stderr=self._output,
         )
 
-    def start(self, progress: Callable[[str], None] | None = None) -> Self:
+    def start(self, progress: Callable[[str], None] = lambda line: None) -> Self:
         self.spawn()
         return self.wait_ready(progress)
 
-    def wait_ready(self, progress: Callable[[str], None] | None = None) -> Self:
+    def wait_ready(self, progress: Callable[[str], None] = lambda line: None) -> Self:
         """Wait until the server is ready. `progress` is given each line that it prints meanwhile."""
         deadline, shown = time.monotonic() + _START_DEADLINE_S, 0
         try:
             while not (ready := _READY.search(log := self.log)):
                 if self.process.poll() is not None or time.monotonic() > deadline:
                     raise ServerError(f"the server did not start:\n{self.log.strip()}")
-                lines = log.split("\n")[:-1]
-                if progress:
-                    for line in lines[shown:]:
-                        progress(line)
-                shown = len(lines)
+                for line in log.split("\n")[shown:-1]:
+                    progress(line)
+                    shown += 1
                 time.sleep(0.02)
         except BaseException:
             self.stop()

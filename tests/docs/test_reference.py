@@ -17,5 +17,5 @@ def test_a_generated_page_matches_the_code(name):
 def test_the_manual_names_every_setting():
     pages = (FOLDER / "settings.md").read_text() + (FOLDER.parent / "settings.md").read_text()
     assert all(f"`{name}`" in pages for name in StorageTuning.model_fields)
-    flags = map(flag, [*Settings.model_fields, *UNNEEDED])
+    flags = map(flag, [*Settings.model_fields, *" ".join(UNNEEDED.values()).split()])
     assert all(name in pages for name in [*flags, *FILE_STORE_VARIABLES])

@@ -27,8 +27,8 @@ def setting_rows(kind, names, spellings):
 
 
 def reason_rows(reasons):
-    for reason in dict.fromkeys(reasons.values()):
-        yield quoted(flag(name) for name in reasons if reasons[name] == reason), reason
+    for reason, names in reasons.items():
+        yield quoted(map(flag, names.split())), reason
 
 
 def quoted(names):

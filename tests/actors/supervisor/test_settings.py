@@ -300,8 +300,9 @@ def test_other_commands_pass_over_the_settings_of_a_server(file):
 
 
 def test_unneeded_sglang_flags_get_a_notice(capsys):
-    assert read(*map(flag, UNNEEDED), "page_first") == Settings()
-    assert capsys.readouterr().err.count("is not needed") == len(UNNEEDED)
+    names = " ".join(UNNEEDED.values()).split()
+    assert read(*map(flag, names), "page_first") == Settings()
+    assert capsys.readouterr().err.count("is not needed") == len(names)
 
 
 def test_an_sglang_launch_line_starts(capsys, file):

@@ -1,4 +1,4 @@
-"""The `kvtier replay` command."""
+"""`kvtier replay` reports a trace's hit rate, for each size of the tiers and each eviction policy."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from decimal import Decimal
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
-from pydantic import BeforeValidator, Field, PlainSerializer
+from pydantic import BeforeValidator, Field
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
@@ -25,7 +26,7 @@ from kvtier.actors.model.config import ModelError
 from kvtier.actors.replay.optimum import Optimum
 from kvtier.actors.replay.player import ReplayResult, pages_to_hold, replay
 from kvtier.actors.replay.trace import BLOCK_SIZE, Trace, TraceError, read_trace
-from kvtier.actors.settings.reader import read_settings
+from kvtier.actors.settings.reader import SettingsError, read_settings
 from kvtier.actors.settings.server import KVDtype, Settings, WeightDtype
 from kvtier.backends.base import BackendError
 from kvtier.backends.sizes import parse_size
@@ -46,62 +47,44 @@ def _items(value: object) -> list[str]:
     return list(dict.fromkeys(str(item).strip() for item in items))
 
 
-@dataclass(frozen=True)
-class _Size:
-    """A tier's size as the user gave it, in tokens or in bytes."""
-
-    count: int
-    is_bytes: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.count}{'B' * self.is_bytes}"
+def _is_bytes(size: str) -> bool:
+    return size.lower().endswith("b")
 
 
-def _sizes(value: object, least: int = 1) -> list[_Size] | None:
-    """Parse a list of sizes. `least` is 0 for a tier that may be absent."""
-    if value is None:
-        return None
-    sizes = []
-    for item in _items(value):
-        match = _COUNT.fullmatch(item)
-        if item.lower().endswith("b"):
-            sizes.append(_Size(parse_size(item), True))
-        elif item == "0" and not least:
-            sizes.append(_Size(0))
-        elif match and (count := Decimal(match[1]) * _UNITS[match[2].lower()]) == int(count):
-            sizes.append(_Size(int(count)))
-        else:
-            raise ValueError(
-                "expected token counts such as 500000, 500k or 0.5M, or sizes such as 40GiB, "
-                "with commas between them"
-            )
+def _count(size: str) -> int:
+    """Return the number of tokens or of bytes that a size such as `0.5M` or `40GiB` stands for."""
+    if _is_bytes(size):
+        return parse_size(size)
+    match = _COUNT.fullmatch(size)
+    if match and (count := Decimal(match[1]) * _UNITS[match[2].lower()]) == int(count):
+        return int(count)
+    counts = "token counts such as 500000, 500k or 0.5M"
+    raise ValueError(f"expected {counts}, or sizes such as 40GiB, with commas between them")
+
+
+def _sizes(value: object, may_be_zero: bool = False) -> list[str] | None:
+    """Split a list of sizes, and check each. Only a tier that may be absent may have the size 0."""
+    sizes = None if value is None else _items(value)
+    for size in sizes or ():
+        if not (may_be_zero and size == "0"):
+            _count(size)
     return sizes
 
 
-_Sizes = Annotated[list[_Size] | None, PlainSerializer(lambda sizes: sizes and list(map(str, sizes)))]
-
-
-class _Settings(StorageConfig):
-    """A server's settings, of which some may be lists."""
+class _Settings(StorageConfig, use_attribute_docstrings=True):
+    """The settings of a server that a replay heeds. Some may be lists. Each docstring is a help text."""
 
     page_size: int = _SERVER["page_size"]
-    max_total_tokens: Annotated[_Sizes, BeforeValidator(_sizes)] = Field(
-        default=None,
-        description="Tokens in the device pool, or several sizes: 500k,1M,2M. By default all fits.",
-    )
+    max_total_tokens: Annotated[list[str] | None, BeforeValidator(_sizes)] = None
+    """Tokens in the device pool, or several sizes: 500k,1M,2M. By default all fits."""
     hicache_ratio: float = _SERVER["hicache_ratio"]
     hicache_size: int = _SERVER["hicache_size"]
-    storage_tokens: Annotated[_Sizes, BeforeValidator(partial(_sizes, least=0))] = Field(
-        default=None,
-        description="Tokens in a storage tier, or several sizes: 0,2M,4M. By default it has none.",
-    )
-    hicache_storage_backend_extra_config: JsonObject = Field(
-        default={}, repr=False, description="A store's options. Only `codec` and `prefetch_threshold` count."
-    )
-    model_path: str | None = Field(
-        default=None,
-        description="With a model, whose config is all that is read, sizes may be in bytes: 40GiB.",
-    )
+    storage_tokens: Annotated[list[str] | None, BeforeValidator(partial(_sizes, may_be_zero=True))] = None
+    """Tokens in a storage tier, or several sizes: 0,2M,4M. By default it has none."""
+    hicache_storage_backend_extra_config: JsonObject = Field(default={}, repr=False)
+    """A store's options. Only `codec` and `prefetch_threshold` count."""
+    model_path: str | None = None
+    """With a model, whose config is all that is read, sizes may be in bytes: 40GiB."""
     revision: str | None = _SERVER["revision"]
     dtype: WeightDtype = _SERVER["dtype"]
     kv_cache_dtype: KVDtype = _SERVER["kv_cache_dtype"]
@@ -111,41 +94,32 @@ class _Settings(StorageConfig):
         min_length=1,
         description=f"One or more of {', '.join(get_args(EvictionPolicy))}, with commas between them.",
     )
-    checkpoint_tokens: int = Field(
-        default=0,
-        ge=0,
-        le=2**24,
-        description="For a hybrid model: a checkpoint is as large as the pages of so many tokens.",
-    )
+    checkpoint_tokens: int = Field(default=0, ge=0, le=2**24)
+    """For a hybrid model: a checkpoint is as large as the pages of so many tokens."""
 
 
 _OFFERED = _Settings.model_fields.keys() - {"hicache_storage_backend", "hicache_storage_prefetch_policy"}
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="kvtier replay", description="Replay a trace through the cache's core, and report its hit rate."
-    )
-    parser.add_argument("trace", help="Requests in Mooncake's format, plain or gzip. `-` is standard input.")
-    parser.add_argument(
-        "--block-size",
-        type=int,
-        default=BLOCK_SIZE,
-        metavar="N",
-        help="Tokens for each of the `hash_ids` [512].",
-    )
-    parser.add_argument("--json", action="store_true", help="Print a line of JSON for each size and policy.")
-    parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="Draw the curves into a .png, .svg or .pdf."
-    )
+    description = "Replay a trace through the cache's core, and report its hit rate."
+    add = (parser := argparse.ArgumentParser("kvtier replay", description=description)).add_argument
+    add("trace", help="Requests in Mooncake's format, plain or gzip. `-` is standard input.")
+    add("--block-size", type=int, default=BLOCK_SIZE, metavar="N", help="Tokens for each hash id [512].")
+    add("--json", action="store_true", help="Print a line of JSON for each size and policy.")
+    add("--plot", type=Path, metavar="FILE", help="Draw the curves into a .png, .svg or .pdf.")
     return parser
+
+
+def _notice(text: str) -> None:
+    print(f"kvtier replay: {text}", file=sys.stderr)
 
 
 def main(argv: list[str]) -> int:
     parser = _parser()
     settings, arguments = read_settings(_Settings, argv, parser, only=_OFFERED)
     if settings.hicache_size and not settings.model_path and "--hicache-size" not in " ".join(argv):
-        print(f"{parser.prog}: without --model-path, the host is sized by --hicache-ratio", file=sys.stderr)
+        _notice("without --model-path, the host is sized by --hicache-ratio")
         settings = settings.model_copy(update={"hicache_size": 0})  # it is from a server's file
     try:
         _check(settings, arguments)
@@ -154,28 +128,25 @@ def main(argv: list[str]) -> int:
             trace = read_trace(arguments.trace, arguments.block_size, advance)
         if trace.page_size and "page_size" not in settings.model_fields_set:
             settings = settings.model_copy(update={"page_size": trace.page_size})
-        runs = _runs(trace, settings, spec)
-    except (TraceError, Misuse, ModelError, BackendError, argparse.ArgumentError) as error:
+        runs = list(_runs(trace, settings, spec))
+    except (TraceError, Misuse, ModelError, BackendError, SettingsError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
 
     if trace.joined_sessions:
-        print(
-            f"{parser.prog}: the rows of {trace.joined_sessions:,} sessions hold only what each turn adds. "
-            "Each is joined to the turns and outputs before it, as AIPerf sends it.",
-            file=sys.stderr,
+        _notice(
+            f"the rows of {trace.joined_sessions:,} sessions hold only what each turn adds. "
+            "Each is joined to the turns and outputs before it, as AIPerf sends it."
         )
     with _progress("Replaying", len(runs) * len(trace.requests)) as advance:
         results = [replay(trace, options, advance, stored) for options, stored in runs]
     for tokens, count in {result.device_tokens: result.oversized_requests for result in results}.items():
         if count:
-            print(
-                f"{parser.prog}: {count:,} of {len(trace.requests):,} prompts exceed the device pool of "
-                f"{tokens:,} tokens. A server would refuse them; here the excess counts as a miss.",
-                file=sys.stderr,
+            _notice(
+                f"{count:,} of {len(trace.requests):,} prompts exceed the device pool of {tokens:,} tokens. "
+                "A server would refuse them; here the excess counts as a miss."
             )
     if arguments.json:
-        for result in results:
-            print(json.dumps(asdict(result)))
+        print(*(json.dumps(asdict(result)) for result in results), sep="\n")
         if not arguments.plot:
             return 0
     optimum, size = Optimum(trace, settings.page_size), settings.page_size
@@ -194,76 +165,68 @@ def main(argv: list[str]) -> int:
 
 def _check(settings: _Settings, arguments: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail after the replay."""
-    refusal, plot = partial(argparse.ArgumentError, None), arguments.plot
     if not 1 <= arguments.block_size <= 2**20:
-        raise refusal(f"--block-size must be from 1 to {2**20}")
+        raise SettingsError(f"--block-size must be from 1 to {2**20}")
     if settings.hicache_ratio > 1e6:
-        raise refusal("--hicache-ratio is a multiple of the device pool, and must be at most 1000000")
+        raise SettingsError("--hicache-ratio is a multiple of the device pool, and must be at most 1000000")
     if meant := StorageTuning.meant_by(settings.hicache_storage_backend_extra_config):
-        raise refusal(f"a store option is unknown; did you mean {meant!r}?")
-    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise refusal("--plot must name a .png, .svg or .pdf file")
+        raise SettingsError(f"a store option is unknown; did you mean {meant!r}?")
+    if (plot := arguments.plot) and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SettingsError("--plot must name a .png, .svg or .pdf file")
     if plot and not plot.parent.is_dir():
-        raise refusal(f"--plot: there is no folder {plot.parent}")
+        raise SettingsError(f"--plot: there is no folder {plot.parent}")
     if plot and not find_spec("matplotlib"):
-        raise refusal("--plot needs matplotlib: pip install matplotlib")
+        raise SettingsError("--plot needs matplotlib: pip install matplotlib")
 
 
 def _spec(settings: _Settings) -> KVSpec | None:
     """Read the model's KV spec if a size in bytes needs it. A server's file may name a model regardless."""
     sizes = {"--max-total-tokens": settings.max_total_tokens, "--storage-tokens": settings.storage_tokens}
-    in_bytes = [flag for flag, given in sizes.items() if any(size.is_bytes for size in given or ())]
+    in_bytes = [flag for flag, given in sizes.items() if any(map(_is_bytes, given or ()))]
     if not (in_bytes := in_bytes + ["--hicache-size"] * bool(settings.hicache_size)):
         return None
     if settings.model_path is None:
-        raise argparse.ArgumentError(None, f"{in_bytes[0]} is in bytes, which needs --model-path")
+        raise SettingsError(f"{in_bytes[0]} is in bytes, which needs --model-path")
     from kvtier.actors.replay.sizes import spec_of  # only now, as it loads torch
 
     return spec_of(settings.model_path, settings.revision, settings.dtype, settings.kv_cache_dtype)
 
 
-def _runs(trace: Trace, settings: _Settings, spec: KVSpec | None) -> list[tuple[CoreOptions, int]]:
-    """Return the core's options and the store's pages for each combination of sizes and policy."""
+def _runs(trace: Trace, settings: _Settings, spec: KVSpec | None) -> Iterator[tuple[CoreOptions, int]]:
+    """Yield the core's options and the store's pages for each combination of sizes and policy."""
     size, ratio = settings.page_size, settings.hicache_ratio
     tuning = StorageTuning.model_validate(settings.hicache_storage_backend_extra_config)
     checkpoint = -(-settings.checkpoint_tokens // size)
     if spec and "checkpoint_tokens" not in settings.model_fields_set:
         checkpoint = spec.checkpoint_pages(max(1, spec.window), size)
 
-    def pages(flag: str, given: _Size) -> int:
-        count = given.count // size
-        if given.is_bytes and spec:
+    def pages(flag: str, given: str) -> int:
+        amount = 0 if given == "0" else _count(given)
+        count = amount // (spec.token_bytes * size if spec and _is_bytes(given) else size)
+        if spec and _is_bytes(given) and flag == "--storage-tokens":
             from kvtier.actors.replay.sizes import stored_pages
 
-            count = given.count // (spec.token_bytes * size)
-            if flag == "--storage-tokens":
-                count = stored_pages(given.count, spec, size, tuning)
-        if not count and (given.count or flag == "--max-total-tokens"):
-            raise argparse.ArgumentError(None, f"{flag} must hold at least one page of {size} tokens")
+            count = stored_pages(amount, spec, size, tuning)
+        if not count and (amount or flag == "--max-total-tokens"):
+            raise SettingsError(f"{flag} must hold at least one page of {size} tokens")
         return count
 
     devices = {pages("--max-total-tokens", given) for given in settings.max_total_tokens or ()}
-    stores = {pages("--storage-tokens", given) for given in settings.storage_tokens or ()}
-    host = pages("--hicache-size", _Size(settings.hicache_size, True))
-
-    def options(device: int, policy: EvictionPolicy) -> CoreOptions:
-        return CoreOptions(
-            size,
-            device,
-            host or (max(1, int(device * ratio)) if ratio else 0),
-            eviction_policy=policy,
-            write_policy=settings.hicache_write_policy,
-            checkpoint_pages=(checkpoint,) if checkpoint else (),
-            paged=spec is None or spec.paged,
-            prefetch_threshold=tuning.prefetch_threshold,
-        )
-
-    return [
-        (options(device, policy), stored)
-        for device in sorted(devices or [pages_to_hold(trace, size, checkpoint)])
-        for stored in sorted(stores or [0])
-        for policy in settings.radix_eviction_policy
-    ]
+    stores = {pages("--storage-tokens", given) for given in settings.storage_tokens or ["0"]}
+    host = pages("--hicache-size", f"{settings.hicache_size}B")
+    for device in sorted(devices or [pages_to_hold(trace, size, checkpoint)]):
+        for stored, policy in product(sorted(stores), settings.radix_eviction_policy):
+            options = CoreOptions(
+                size,
+                device,
+                host or (max(1, int(device * ratio)) if ratio else 0),
+                eviction_policy=policy,
+                write_policy=settings.hicache_write_policy,
+                checkpoint_pages=(checkpoint,) if checkpoint else (),
+                paged=spec is None or spec.paged,
+                prefetch_threshold=tuning.prefetch_threshold,
+            )
+            yield options, stored
 
 
 @contextmanager

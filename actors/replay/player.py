@@ -142,11 +142,9 @@ def replay(
         buffer_pages = max(8, min(_STAGING_TOKENS // size, options.device_pages // 8))
         options = replace(options, host_pages=buffer_pages, staging=True)
     device_pages, host_pages = min(options.device_pages, most), min(options.host_pages, most)
-    state = CoreState(
-        replace(options, device_pages=device_pages, host_pages=host_pages, storage=storage_pages > 0)
-    )
-    longest = options.lease_pages * size
     store = Store(storage_pages) if storage_pages else None
+    state = CoreState(replace(options, device_pages=device_pages, host_pages=host_pages, storage=bool(store)))
+    longest = options.lease_pages * size
     hit_tokens = host_tokens = storage_tokens = 0
     spent_s = 0.0
     for request, arrival_s in zip(trace.requests, trace.arrivals_s(), strict=True):

@@ -48,9 +48,7 @@ def _traced(folder: Path, facts: ModelFacts, dtype: str, kv_dtype: str) -> KVSpe
     try:
         config = transformers.AutoConfig.from_pretrained(folder)
         with torch.device("meta"), torch.no_grad():
-            model = kind.from_config(
-                config, dtype=getattr(torch, dtype_name(dtype)), attn_implementation="eager"
-            )
+            model = kind.from_config(config, dtype=dtype_name(dtype), attn_implementation="eager")
             kv = transformers.DynamicCache(config=model.config)
             ids = torch.zeros(1, _TOKENS, dtype=torch.long)
             given = model.prepare_inputs_for_generation(

@@ -16,11 +16,11 @@ class _Page:
     parent: bytes
     position: int
     used_s: float
-    """With its credit."""
+    """The time of the last use, plus the credit that the core gave the page."""
 
 
 class Store:
-    """The page that was used longest ago goes first, of those that no stored page continues."""
+    """A simulated store. It evicts the least recently used of the pages that no stored page continues."""
 
     def __init__(self, capacity_pages: int) -> None:
         self.written_pages = 0
@@ -31,6 +31,7 @@ class Store:
         self._retention_s: float | None = None
 
     def carry_out(self, order: Order, now_s: float) -> Report:
+        """Do a storage job at once, and return its report."""
         first = order.start if order.kind is Kind.BACKUP else 0
         hashes = bytes(order.hashes[first * HASH_BYTES : (first + order.count) * HASH_BYTES])
         names = [hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES)]
@@ -54,7 +55,7 @@ class Store:
                 self._list(name)
 
     def _write(self, order: Order, names: list[bytes], now_s: float) -> None:
-        """A chain that is longer than the store keeps its head."""
+        """Add the pages that are missing. Of a chain that is longer than the store, the head is kept."""
         parent, self._retention_s = _name(order, order.start - 1) if order.start else b"", None
         has_gap = order.start and parent not in self.pages
         spared = {parent, *names, *(_name(order, page) for page in range(order.start if has_gap else 0))}
@@ -69,6 +70,7 @@ class Store:
         self._list(parent)
 
     def _evict(self, spared: set[bytes], now_s: float) -> bool:
+        """Evict one leaf that is not `spared`, and return whether there was one."""
         kept, has_room = [], False
         while self._leaves and not has_room:
             used_s, _, name = heappop(self._leaves)

@@ -213,15 +213,13 @@ def _time(record: dict[str, Any], name: str) -> float | None:
 
 
 def _length(record: dict[str, Any], name: str, least: int = 0) -> int:
-    value = _field(record, name)
+    value = given = _field(record, name)
     if isinstance(value, str) and value.isdecimal():
         value = float(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or value % 1:
-        raise ValueError(f"`{name}` must be a whole number, not {json.dumps(record[name]):.40}")
+        raise ValueError(f"`{name}` must be a whole number, not {json.dumps(given):.40}")
     if not least <= value <= _LONGEST_TOKENS:
-        raise ValueError(
-            f"`{name}` must be from {least} to {_LONGEST_TOKENS}, not {json.dumps(record[name]):.40}"
-        )
+        raise ValueError(f"`{name}` must be from {least} to {_LONGEST_TOKENS}, not {json.dumps(given):.40}")
     return int(value)
 
 

@@ -11,11 +11,11 @@ Pages: TypeAlias = "array[int]"
 
 
 page_ids: Callable[..., Pages] = partial(array, "i")
-"""From nothing, from numbers, or from packed int32."""
+"""Makes an array of page ids: an empty one, or one from numbers or from packed int32."""
 
 
 class Allocator:
-    """A stack: pages come back in the runs in which they were freed, and so stay easy to copy."""
+    """A pool's free pages. It is a stack, so pages come back in contiguous runs, which copy faster."""
 
     __slots__ = ("allowed", "aside", "capacity", "free")
 
@@ -23,12 +23,12 @@ class Allocator:
         self.capacity = capacity
         self.free = page_ids(range(capacity))
         self.allowed = b""
-        """If the pool's memory is shared, a byte for each page, which is 0 unless it may be taken."""
+        """If other caches share the pool's memory, a byte for each page: 1 if this one may take it."""
         self.aside = page_ids()
-        """Unused pages that may not."""
+        """The unused pages that it may not take."""
 
     def take(self, count: int) -> Pages:
-        """Up to `count` pages."""
+        """Take `count` pages, or all that are free if those are fewer."""
         rest = max(0, len(self.free) - count)
         pages = self.free[rest:]
         del self.free[rest:]
@@ -41,6 +41,7 @@ class Allocator:
         self.free += pages
 
     def allow(self, allowed: bytes) -> None:
+        """Set `allowed`, and sort the unused pages by it."""
         if allowed != self.allowed:
             unused = page_ids(sorted(self.free + self.aside))
             self.allowed, self.free, self.aside = allowed, page_ids(), page_ids()

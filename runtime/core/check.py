@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from kvtier.runtime.core.context import NEVER
-from kvtier.runtime.core.index.leases import Purpose
-from kvtier.runtime.core.index.tree import Node, path
+from kvtier.runtime.core.index import Node, Purpose, path
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.keys import HASH_BYTES
@@ -18,7 +17,7 @@ def _require(holds: object, invariant: str) -> None:
 
 
 def check(state: CoreState) -> None:
-    """Raise AssertionError if any is broken. It walks the whole tree."""
+    """Raise AssertionError if any invariant is broken. This walks the whole tree."""
     roots = _roots(state)
     nodes = [node for root in roots for node in state.tiers.tree.nodes(root)]
     _check_tree(state, nodes)

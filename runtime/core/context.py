@@ -5,27 +5,33 @@ from __future__ import annotations
 from itertools import count
 from typing import Any
 
-from kvtier.runtime.core.index.leases import Lease
+from kvtier.runtime.core.index import Lease
 from kvtier.runtime.core.jobs import Kind, Order
 
 NEVER = float("inf")
 
 
 class EventContext:
+    """The current time, the instructions that the event has produced, and the next wake-up."""
+
     __slots__ = ("answered", "instructions", "job_ids", "model", "now_s", "wake_s")
 
     def __init__(self) -> None:
         self.now_s = 0.0
         self.wake_s = NEVER
-        """When some part wants to look at the time. Then all do, and say anew when they next want to."""
+        """The earliest time at which some part has a deadline.
+
+        At that time every part's `expire` runs, and each must ask again for its next wake-up.
+        """
         self.model = ""
-        """The one that events, and what eviction has learned, are about."""
+        """The name of the model that KV events and the saved eviction policy refer to."""
         self.job_ids = count(1)
         self.instructions: list[Any] = []
         self.answered: list[Lease] = []
+        """The leases that have been granted or refused, and whose clients have yet to be told."""
 
     def order(self, kind: Kind, settings: dict[str, Any] | None = None, model: str = "") -> int:
-        """Have the ranks do something to the store as a whole. Returns the job's id."""
+        """Order a job that concerns the store as a whole, and return its id."""
         self.instructions.append(order := Order(next(self.job_ids), kind, model, settings=settings))
         return order.id
 

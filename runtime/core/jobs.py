@@ -1,4 +1,4 @@
-"""Work for the ranks, and their word on it."""
+"""The jobs that the core gives to the ranks, and the ranks' reports on them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kvtier.runtime.tenancy import Tenancy
 
 
 class Kind(Enum):
-    """What a job reads, what it writes, and whether the ranks can stop it halfway."""
+    """A kind of job: its label, what it reads, what it writes, and whether it can be stopped halfway."""
 
     WRITE = "write", "device", "host", False
     LOAD = "load", "host", "device", False
@@ -46,7 +46,7 @@ BLOBS = Kind.PUT_BLOB, Kind.GET_BLOB
 
 @dataclass(slots=True, eq=False)
 class Order:
-    """A job as the ranks see it: `count` pages of a chain from page `start`. None of this changes."""
+    """A job as the ranks see it: `count` pages of a prefix, from page `start`. It never changes."""
 
     id: int
     kind: Kind
@@ -56,61 +56,65 @@ class Order:
     device: Pages = field(default_factory=page_ids)
     host: Pages = field(default_factory=page_ids)
     hashes: bytes | bytearray = b""
-    """Of its pages. A backup has its whole chain's, in a buffer that later backups may lengthen."""
+    """The hashes of its pages.
+
+    A backup has those of its whole prefix, in a buffer that later backups may lengthen.
+    """
     settings: dict[str, Any] | None = None
-    """The fields of a `StorageConfig`, for `OPEN`. For `CLEAR`, the `tenants` that it concerns.
+    """For `OPEN`, the fields of a `StorageConfig`. For `CLEAR`, the `tenants` that it concerns.
 
     For a blob, its `name` and any `data`.
     """
     credit_s: float = 0.0
-    """A backup or a touch counts as a use so much later than it is. It is never positive."""
+    """The store records a backup or a touch as a use at `now + credit_s`. It is never positive."""
     exact_from: int = sys.maxsize
-    """The place in the chain at which a checkpoint begins, which no codec may touch."""
+    """The page at which a checkpoint begins. A lossy codec must leave the pages from there on alone."""
     earlier: bytes = b""
-    """The hashes of the pages before a prefetch's own, if a local store needs them to chain those."""
+    """For a prefetch, the hashes of the pages before its own. A local store links its copies to them."""
     tenant: Tenancy | None = None
 
 
 @dataclass(slots=True, eq=False)
 class Job(Order):
-    """An order that has not ended. It holds its source and target until then, even once it is cancelled."""
+    """An order that is in flight. It holds its source and target pages until it ends, even if cancelled."""
 
     began_s: float = 0.0
     external: bool = False
-    """Its device pages are an engine's own."""
+    """Whether its device pages are an engine's own, rather than the device pool's."""
     client: int = 0
-    """Who carries it out, if not the ranks."""
+    """The client that carries it out, or 0 for the ranks."""
     good: int = 0
+    """How many of its leading pages are done."""
     cancelled: bool = False
     local: int = 0
     """How many of a prefetch's good pages came from the local store."""
     ticket: int | None = None
-    """A backup's place in the order that drains wait for."""
+    """A backup's place in the backlog, which drains go by."""
     leaving: Pages = field(default_factory=page_ids)
-    """Evicted device pages that it may still be reading. It frees them."""
+    """Device pages that were evicted while it was still reading them. It frees them when it ends."""
 
 
 class Cancel(NamedTuple):
-    """Nobody needs the rest of this job. Its end is still reported."""
+    """Tells the ranks that nobody needs the rest of a job. They still report its end."""
 
     id: int
 
 
 class Report(NamedTuple):
-    """A job's leading `good` pages are done on every rank. Until it has `ended`, more may follow."""
+    """Says that a job's leading `good` pages are done on every rank. Before its end, more may follow."""
 
     id: int
     good: int
     ended: bool = True
     fault: Fault = Fault.NONE
-    """Before the end, it says that no more pages will be good."""
+    """Why the rest failed. Before the end, it says that no more pages will be good."""
     error: str = ""
     """Why a job on the store as a whole failed."""
     local: int = 0
     """How many of the good pages the local store supplied."""
     retention: Retention | None = None
-    """None while the store has room."""
+    """How long a full store now keeps a page after its last use. It is None while the store has room."""
     age_s: float = 0.0
-    """Since the oldest page that a prefetch has read was computed, if they are a tenant's."""
+    """For a tenant's prefetch, the time since the oldest page that it has read was computed."""
     blob: bytes | None = None
     """What a `GET_BLOB` has found."""

@@ -13,11 +13,14 @@ from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.context import NEVER
 from kvtier.runtime.core.control.attachment import Attachment
-from kvtier.runtime.core.control.operations import Operations
+from kvtier.runtime.core.control.blobs import Blobs
+from kvtier.runtime.core.control.drains import Drains
+from kvtier.runtime.core.control.engine_pages import load_into, save_from
+from kvtier.runtime.core.control.prompts import PromptOperations
+from kvtier.runtime.core.control.stats import Statistics
 from kvtier.runtime.core.control.tasks import Describe, Task, Tell
 from kvtier.runtime.core.down.write_admission import LoadPolicy, PolicyLoaded, SavePolicy
-from kvtier.runtime.core.index.leases import Lease, Resume
-from kvtier.runtime.core.index.owners import Owner
+from kvtier.runtime.core.index import Lease, Owner, Resume
 from kvtier.runtime.core.jobs import BLOBS, Cancel, Job, Kind, Order, Report
 from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.core.options import CoreOptions
@@ -32,19 +35,23 @@ _MAX_OPERATIONS = 4096
 
 
 class Asked(NamedTuple):
+    """A client has sent these commands."""
+
     client: int
     commands: Sequence[messages.Command]
 
 
 class Joined(NamedTuple):
+    """A client has connected."""
+
     client: int
     copies: bool = False
-    """It holds the engine's tensors, and so carries out its own loads and saves."""
+    """Whether it holds the engine's tensors, and so carries out its own loads and saves."""
     model_id: str | None = None
 
 
 class Left(NamedTuple):
-    """Its process touches no page any more."""
+    """A client has gone, and its process touches no page any more."""
 
     client: int
 
@@ -54,21 +61,26 @@ class Tick:
 
 
 class AllowHost(NamedTuple):
-    """As in `Allocator.allowed`. Pages that are held stay in use; send it again until they are aside."""
+    """Sets `Allocator.allowed` for the host pool.
+
+    Pages that are held stay in use, so the sender repeats it until all the forbidden ones are set aside.
+    """
 
     allowed: bytes
 
 
 class Snapshot:
-    """Publish all that each tier holds, and from now on each change."""
+    """Asks the core to publish all that each tier holds, and from then on each change."""
 
 
 class Publish(NamedTuple):
+    """Changes of the tiers, for the subscribers to KV events."""
+
     changes: list[TierChange]
 
 
 class Record(NamedTuple):
-    """A request for the trace. Its tokens are packed."""
+    """A request, for the trace. `later` is its output. Both lists of tokens are packed int32."""
 
     namespace: bytes
     prompt: bytes
@@ -82,24 +94,34 @@ Instruction = Tell | Order | Cancel | Describe | Publish | Record | SavePolicy |
 
 @dataclass(eq=False)
 class _Client:
+    """What the core knows of one connected client."""
+
     number: int
     copies: bool
     model: str
-    """Its name."""
+    """The name of its model."""
     leases: dict[int, Lease] = field(default_factory=dict)
     jobs: set[int] = field(default_factory=set)
 
 
 class Core:
-    """A client's mistake is answered, and changes nothing. After any exception the core must not be used."""
+    """The cache's state machine. `handle` takes an event and returns the instructions to carry out.
+
+    A client's mistake is answered with an error, and changes nothing. After any exception from `handle`, the
+    core must not be used again.
+    """
 
     def __init__(
         self, options: CoreOptions, model: Model, storage: StorageConfig, missing: bool = False
     ) -> None:
-        """`storage` is what the ranks have opened, or with `missing` have failed to."""
+        """`storage` is the store that the ranks have opened or, with `missing`, have failed to open."""
         self.state = CoreState(options)
         self.attachment = Attachment(self.state, storage, missing)
-        self.operations = Operations(self.state, self.attachment)
+        self._stats = Statistics(self.state, self.attachment)
+        self._prompts, self._drains = PromptOperations(self.state), Drains(self.state)
+        self._blobs = Blobs(self.state)
+        self.operations = self.attachment, self._blobs, self._stats, self._drains, self._prompts
+        """The parts that carry out operations. Each has `tasks`, which are under way, and `expire`."""
         self.clients: dict[int, _Client] = {}
         self._context = self.state.context
         self._model, self._context.model = model, model.name
@@ -110,6 +132,7 @@ class Core:
 
     @property
     def wake_s(self) -> float:
+        """The time at which the core must be given a `Tick`."""
         return self._context.wake_s
 
     def handle(self, event: Event, now_s: float) -> list[Instruction]:
@@ -118,7 +141,7 @@ class Core:
         if isinstance(event, Asked):
             client = self.clients[event.client]
             for command in event.commands:
-                self._obey(client, command)
+                self._run_command(client, command)
         elif isinstance(event, Report):
             self._take(event)
         elif isinstance(event, Joined):
@@ -133,11 +156,11 @@ class Core:
             self.state.allow_host(event.allowed)
             self._follow_up()
         elif isinstance(event, PolicyLoaded):
-            self.state.write_admission.recalled(event.learned)
+            self.state.write_admission.load_policy(event.learned)
         while now_s >= context.wake_s:
             context.wake_s = NEVER
-            self.attachment.expire()
-            self.operations.expire()
+            for part in self.operations:
+                part.expire()
             self.state.expire()
             self._follow_up()
         if tiers.changes:
@@ -147,7 +170,7 @@ class Core:
         return instructions
 
     def _follow_up(self) -> None:
-        """Answer what the last step has settled."""
+        """Answer the leases and the operations that the last step has settled."""
         context = self._context
         if self.attachment.tasks:
             self.attachment.step()
@@ -158,11 +181,11 @@ class Core:
                 if lease.resume and not lease.refused:
                     self._tell(asked[0], self._resumed(lease, lease.resume, asked[1].lease))
                 context.instructions.append(Tell(asked[0], self._answer(lease, asked[1])))
-            elif lease in self.operations.leases:
-                self.operations.answered(lease)
+            elif lease in self._prompts.tasks:
+                self._prompts.answered(lease)
         context.answered.clear()
-        if self.operations.drains:
-            self.operations.end_drains()
+        if self._drains.tasks:
+            self._drains.step()
 
     def _answer(self, lease: Lease, admit: messages.Admit) -> messages.Reply:
         if lease.refused:
@@ -180,29 +203,32 @@ class Core:
         self._context.instructions.append(Tell(client, reply))
 
     def _take(self, report: Report) -> None:
+        """Apply the report of a job."""
         if job := self.state.transfers.jobs.get(report.id):
             self.state.report(report)
             if job.kind in BLOBS:
-                self.operations.blobs.report(job, report)
+                self._blobs.report(job, report)
             elif report.ended and (asker := self._transfers.pop(job.id, None)):
                 client, request, position = asker
                 tokens = position * (job.good == job.count) if position else job.good * self._model.page_size
                 self._tell(client, messages.Done(request, tokens))
+        elif report.ended and report.id == self._stats.refresh_job:
+            self._stats.answer_all()
         elif report.ended:
             self.attachment.report(report)
-            self.operations.report(report)
         self._follow_up()
 
     def _leave(self, client: _Client) -> None:
         for job in sorted(client.jobs):
             self._take(Report(job, 0))
         for number in list(client.leases):
-            self._obey(client, messages.Close(number))
+            self._run_command(client, messages.Close(number))
         del self.clients[client.number]
 
     # Commands
 
-    def _obey(self, client: _Client, command: messages.Command) -> None:
+    def _run_command(self, client: _Client, command: messages.Command) -> None:
+        """Carry out one command. If it is a mistake, answer with the error."""
         try:
             self._apply(client, command)
         except Misuse as error:
@@ -239,16 +265,15 @@ class Core:
                 if lease.admitted and not lease.options.resumed:
                     self._count(lease)
             case messages.LoadInto(request, number):
-                job = state.load_into(_lease(client, number), command.start // size, page_ids(command.pages))
+                job = load_into(state, _lease(client, number), command.start // size, page_ids(command.pages))
                 self._await(client, request, job)
             case messages.SaveFrom(request, number):
-                job = state.save_from(
-                    _lease(client, number), command.tokens, command.more, page_ids(command.pages)
-                )
+                lease = _lease(client, number)
+                job = save_from(state, lease, command.tokens, command.more, page_ids(command.pages))
                 self._await(client, request, job)
             case messages.Copied(job_id, good) if job_id in client.jobs:
                 client.jobs.remove(job_id)
-                copied = self.operations.copied[state.transfers.jobs[job_id].kind]
+                copied = self._stats.copied[state.transfers.jobs[job_id].kind]
                 copied[0] += good
                 copied[1] += command.seconds
                 self._take(Report(job_id, good))
@@ -266,15 +291,15 @@ class Core:
                 self._await(client, request, job, command.tokens)
 
     def _count(self, lease: Lease) -> None:
-        self.operations.hits.add(lease.prompt_tokens, reuse := self.state.reuse(lease))
-        if lease.owner.tenant.name:
-            self.state.tenants.count_request(lease.owner.tenant, lease.prompt_tokens, reuse)
+        """Add a finished request to the stats and the trace."""
+        self._stats.count_request(lease)
         if self.state.options.tracing:
             data, at = bytes(lease.key.data), lease.prompt_tokens * TOKEN_BYTES
             later = data[at : lease.committed_tokens * TOKEN_BYTES]
             self._context.instructions.append(Record(lease.key.namespace, data[:at], later, lease.opened_s))
 
     def _await(self, client: _Client, request: int, job: Job | None, position: int = 0) -> None:
+        """Answer `request` when the job ends. `position` is the boundary of a checkpoint, in tokens."""
         if job is None:
             return self._tell(client.number, messages.Done(request, 0))
         self._transfers[job.id] = (client.number, request, position)
@@ -289,24 +314,23 @@ class Core:
             instructions[at] = Tell(client.number, copy)
 
     def _operate(self, task: Task) -> None:
-        operations = self.operations
-        if len(operations) >= _MAX_OPERATIONS and not isinstance(
-            task.operation, ops.SetModelId | ops.SetTenants
-        ):
+        operation, prompts = task.operation, self._prompts
+        is_full = sum([len(part.tasks) for part in self.operations]) >= _MAX_OPERATIONS
+        if is_full and not isinstance(operation, ops.SetModelId | ops.SetTenants):
             return task.fail(f"{_MAX_OPERATIONS} operations are already under way")
-        match operation := task.operation:
+        match operation:
             case ops.Stats():
-                operations.stats(task)
+                self._stats.begin(task, operation)
             case ops.Drain():
-                operations.drain(task)
+                self._drains.begin(task, operation)
             case ops.Lookup():
-                operations.look_up(task, *self._owned(task.model, operation.prompt), operation.limit)
+                prompts.look_up(task, *self._owned(task.model, operation.prompt), operation.limit)
             case ops.Prefetch() | ops.Pin():
-                operations.warm(task, *self._owned(task.model, operation.prompt))
+                prompts.warm(task, *self._owned(task.model, operation.prompt))
             case ops.Unpin():
-                operations.unpin(task, self._owned(task.model, operation.prompt)[0])
+                prompts.unpin(task, self._owned(task.model, operation.prompt)[0])
             case ops.ListPins():
-                operations.list_pins(task, operation.salt, operation.tenant)
+                task.finish(prompts.list_pins(operation.salt, operation.tenant))
             case ops.ClearStorage() | ops.SetStorage() | ops.ClearTenant():
                 self.attachment.request(task)
             case ops.SetTenants():
@@ -319,14 +343,14 @@ class Core:
                 self._set_model_id(self.clients[task.client], operation.model_id)
                 task.finish()
             case ops.GetBlob():
-                operations.blobs.begin(task, operation)
+                self._blobs.begin(task, operation)
             case ops.Sync():
                 task.finish()
             case _:
                 raise Misuse(f"a cache has no operation {type(operation).__name__}")
 
     def _owned(self, name: str, prompt: ops.Prompt) -> tuple[Key, Owner]:
-        """`name` is the model's."""
+        """Return a prompt's key and owner, under the model of this `name`."""
         if not prompt.tokens or len(prompt.tokens) % TOKEN_BYTES:
             raise Misuse("a prompt needs at least one token")
         namespace, model = prompt.namespace, self._model
@@ -334,7 +358,11 @@ class Core:
         return key, Owner(name, self.state.tenants.get(namespace.tenant), namespace)
 
     def _set_model_id(self, client: _Client, model_id: str, is_joining: bool = False) -> None:
-        """Other clients keep theirs. Pages that none can ask for go, unless their engine may come back."""
+        """Change one client's model. Other clients keep theirs.
+
+        The old model's pages are removed once no client can ask for them. They stay if the client is only
+        joining, since the engine that left them may come back.
+        """
         state, old, new = self.state, client.model, replace(self._model, id=model_id).name
         if new == old:
             return

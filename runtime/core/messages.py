@@ -1,6 +1,6 @@
-"""What a client asks of a cache, and the replies. In one process they are passed; between two, sent.
+"""The commands that a client sends to a cache, and the replies. Tokens and page ids are packed int32.
 
-Tokens and page ids are packed int32.
+The same objects are passed within a process and sent between processes.
 """
 
 from __future__ import annotations
@@ -13,28 +13,33 @@ from kvtier.runtime.operations import LeaseOptions, Operation, Prompt
 
 @dataclass
 class Open:
-    """Answered by `Opened`."""
+    """Opens a lease on a prompt. It is answered by `Opened`."""
 
     lease: int
     prompt: Prompt
     limit: int | None
-    """By default, all but the last token may be reused."""
+    """The most tokens to reuse. By default, all but the last."""
     options: LeaseOptions
 
 
 @dataclass
 class Admit:
-    """Answered by `Granted` or `Refused`. One answer serves all of a lease's asks up to its own."""
+    """Asks for a lease's hit and for device pages. It is answered by `Granted` or `Refused`.
+
+    `ask` numbers the lease's asks, and one answer serves all those up to its own.
+    """
 
     lease: int
     ask: int
     tokens: int
     more: int = 0
-    """Tokens after the hit, in place of `tokens` in all."""
+    """The tokens to make room for after the hit, in place of `tokens` in all."""
 
 
 @dataclass
 class Commit:
+    """Publishes the whole pages among a lease's first `tokens`."""
+
     lease: int
     tokens: int
     more: bytes
@@ -48,6 +53,8 @@ class Close:
 
 @dataclass
 class LoadInto:
+    """Copies a lease's hit, from token `start` on, into an engine's own pages."""
+
     id: int
     lease: int
     start: int
@@ -56,6 +63,8 @@ class LoadInto:
 
 @dataclass
 class SaveFrom:
+    """Copies a lease's first `tokens` from an engine's own pages. `more` is as in `Commit`."""
+
     id: int
     lease: int
     tokens: int
@@ -65,19 +74,23 @@ class SaveFrom:
 
 @dataclass
 class Renew:
-    """With its next `Admit`, the lease asks for another set of pages for its state."""
+    """Makes a lease's next `Admit` ask for another set of pages for its state."""
 
     lease: int
 
 
 @dataclass
 class CommitCheckpoint:
+    """Publishes a lease's oldest set of state pages as the checkpoint after `tokens`."""
+
     lease: int
     tokens: int
 
 
 @dataclass
 class LoadCheckpoint:
+    """Copies the checkpoint that a lease resumes from into an engine's own pages."""
+
     id: int
     lease: int
     pages: bytes
@@ -85,6 +98,8 @@ class LoadCheckpoint:
 
 @dataclass
 class SaveCheckpoint:
+    """Copies the checkpoint after `tokens` from an engine's own pages."""
+
     id: int
     lease: int
     tokens: int
@@ -102,16 +117,20 @@ class Copied:
 
 @dataclass
 class Opened:
+    """Gives the number of tokens that a new lease has matched in memory."""
+
     lease: int
     matched: int
 
 
 @dataclass
 class Granted:
+    """Gives a lease its pages, and its hit in tokens by tier."""
+
     lease: int
     ask: int
     pages: bytes
-    """Those that the lease's table has gained since its last grant."""
+    """The pages that the lease's page table has gained since its last grant."""
     device: int
     host: int
     storage: int
@@ -121,7 +140,7 @@ class Granted:
 
 @dataclass
 class Resumed:
-    """Comes before each `Granted`, if the model has checkpoints."""
+    """Gives a lease its checkpoint and state pages. For a hybrid model, it precedes each `Granted`."""
 
     lease: int
     checkpoint: bytes
@@ -134,16 +153,18 @@ class Resumed:
 
 @dataclass
 class Refused:
+    """Says that a lease cannot have what it asked for."""
+
     lease: int
     ask: int
     misuse: str = ""
-    """Empty if there was only no room."""
+    """The caller's mistake. It is empty if there was only no room."""
     over_share: bool = False
 
 
 @dataclass
 class Copy:
-    """A job for the client, because the tensors are in its process. `id` is that of its request."""
+    """A job that the client carries out, because it has the tensors. `id` is that of its request."""
 
     id: int
     job: int

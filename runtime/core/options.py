@@ -10,12 +10,14 @@ from kvtier.runtime.errors import Misuse
 
 @dataclass
 class CoreOptions:
+    """The sizes of the pools, the layout of the model's cache, and the policies."""
+
     page_size: int
     device_pages: int
-    """0 where an engine owns the device pages."""
+    """The size of the device pool. It is 0 where an engine owns the device pages."""
     host_pages: int = 0
     staging: bool = False
-    """The host pool is no tier, only a buffer between the device and storage."""
+    """Whether the host pool caches nothing, and only buffers pages to and from storage."""
     reuse: bool = True
     eviction_policy: str = "lru"
     load_back_threshold: int = 0
@@ -23,14 +25,18 @@ class CoreOptions:
     pin_fraction: float = 0.25
     tracing: bool = False
     checkpoint_pages: tuple[int, ...] = ()
-    """The size of a checkpoint at each page boundary from the first. The last holds from there on."""
+    """For a hybrid model, the size in pages of a checkpoint at the first page boundary, the second, and so
+    on.
+
+    The last entry holds for all later boundaries. Earlier ones are smaller while a sliding window fills.
+    """
     paged: bool = True
-    """If not, the model has checkpoints alone, and its tokens take no pages."""
+    """Whether tokens take pages. If not, the model's cache consists of checkpoints alone."""
 
     # These can change while the core runs.
     storage: bool = False
     local: bool = False
-    """The store has a local one in front of it."""
+    """Whether storage has several levels, with a `local` one in front."""
     write_policy: str = "write_through"
     prefetch_policy: str = "wait_complete"
     prefetch_threshold: int = 256
@@ -40,7 +46,7 @@ class CoreOptions:
     def __post_init__(self) -> None:
         self.host_tier = self.host_pages > 0 and not self.staging
         self.lease_pages = self.device_pages
-        """The most pages of tokens that a lease can have, beside a checkpoint and its own state."""
+        """The most pages of tokens that one lease can have, beside a checkpoint and its own state."""
         if self.checkpoint_pages and self.device_pages:
             least = 2 * self.checkpoint_pages[-1] + self.paged
             if self.device_pages < least:
@@ -52,10 +58,14 @@ class CoreOptions:
 
     @property
     def piece_pages(self) -> int:
-        """Pages go to storage in pieces, and a slow or hung store can pin no more than two."""
+        """The most pages in one backup: an 8th of the host pool, or a 4th of a staging buffer.
+
+        At most two pieces are in flight, which bounds what a slow or hung store can pin.
+        """
         return max(1, self.host_pages // (8 if self.host_tier else 4))
 
     def tune(self, config: StorageConfig) -> None:
+        """Take over the policies that can change while the core runs."""
         tuning = StorageTuning.model_validate(config.hicache_storage_backend_extra_config)
         self.local = tuning.local is not None
         self.write_policy = config.hicache_write_policy

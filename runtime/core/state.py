@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.context import EventContext
 from kvtier.runtime.core.down.demotion import Demotion
 from kvtier.runtime.core.down.saving import Saving
@@ -12,13 +11,10 @@ from kvtier.runtime.core.down.touches import Touches
 from kvtier.runtime.core.down.write_admission import WriteAdmission
 from kvtier.runtime.core.eviction.adaptive import Adaptive
 from kvtier.runtime.core.eviction.policy import RANKS, Evictor
-from kvtier.runtime.core.index.fetch import Fetch, FetchState
-from kvtier.runtime.core.index.leases import Lease, Purpose
-from kvtier.runtime.core.index.owners import Owner
-from kvtier.runtime.core.index.tree import path
+from kvtier.runtime.core.index import Fetch, FetchState, Lease, Node, Owner, Purpose, path
 from kvtier.runtime.core.jobs import BLOBS, TRANSFERS, Job, Kind, Report
 from kvtier.runtime.core.memory.pins import Pins
-from kvtier.runtime.core.memory.tiers import Tiers, host_pages
+from kvtier.runtime.core.memory.tiers import Tiers
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.core.tenancy.removal import Removal
@@ -36,7 +32,10 @@ _PLAIN = LeaseOptions()
 
 
 class CoreState:
-    """The time comes from `context`, and jobs and answered leases go there."""
+    """Holds the parts of the core, and takes a lease through `open`, `admit`, `commit` and `close`.
+
+    The time comes from `context`, and new jobs and answered leases go there.
+    """
 
     def __init__(self, options: CoreOptions) -> None:
         self.options, self.context = options, EventContext()
@@ -70,9 +69,10 @@ class CoreState:
         purpose: Purpose | None = None,
         owner: Owner | None = None,
     ) -> Lease:
-        """Match, and start a prefetch. Pins nothing. Without a `purpose`, it is a request's.
+        """Match a prompt, and start its prefetch. This pins nothing.
 
-        Without a limit, the last token is left for the model, which needs one to compute the next.
+        Without a `purpose`, the lease is a request's. Without a limit, the last token is not reused, since
+        the model needs one token to compute the next.
         """
         options = self.options
         tokens = len(key.data) // TOKEN_BYTES
@@ -126,7 +126,7 @@ class CoreState:
         options, tiers, now_s = self.options, self.tiers, self.context.now_s
         if not lease.admitted or (tokens > len(lease.pages) * options.page_size and options.paged):
             raise Misuse(f"{tokens} tokens exceed the {len(lease.pages) * options.page_size} reserved")
-        _extend(lease, tokens, more)
+        lease.extend(tokens, more)
         if tokens > lease.committed_tokens:
             if tokens <= lease.prompt_tokens:
                 self.prefetch.policy.prefilled(tokens - lease.committed_tokens, now_s - lease.committed_s)
@@ -134,7 +134,7 @@ class CoreState:
         tail, limit = lease.tail, tokens // options.page_size
         assert tail is not None
         if lease.resume:
-            self.checkpoints.let_go(lease, lease.resume)
+            self.checkpoints.release(lease, lease.resume)
         if not (lease.insert and options.paged) or limit <= tail.end:
             return
         nodes = tiers.publish(lease, lease.key, tail, limit, lease.pages, lease.duplicates)
@@ -143,153 +143,100 @@ class CoreState:
             self.saving.write_through(nodes)
 
     def close(self, lease: Lease) -> None:
+        """Record a lease's use of its pages, and release all that it holds."""
         tiers, tail = self.tiers, lease.tail
         lease.closed, lease.pending = True, False
         del self.leases[lease]
-        last = lease.held[0] if lease.held else tail
+        last = lease.last
         if lease.admitted and last and last.alive and lease.purpose is self._request:
-            nodes, storable = path(last), lease.storable
-            reused = 0 if lease.options.resumed else lease.cached
-            if across := next((node for node in nodes if node.start < reused < node.end), None):
-                tiers.tree.cut(across, reused)  # another lease's close has joined its hit to later pages
-                nodes = path(last)
-            for node in nodes:
-                node.storable |= storable
-                if node.end <= reused:
-                    node.hits += 1
-            if self.options.storage:
-                found = (
-                    min(lease.cached, lease.resume.found) if lease.resume else lease.cached - lease.tiers()[2]
-                )
-                self.touches.used(nodes, lease.cached if self._touches_reads() else found)
-            runs = self.checkpoints.runs(lease.resume) if lease.resume else {}
-            for node in runs.get(lease.cached, ()):  # the checkpoint that it resumed from
-                node.storable |= storable
-                node.hits += not lease.options.resumed
-            tiers.policy.closed(nodes, lease, tiers.tree, runs)
-            if tiers.unsaved.filters_writes:
-                self.write_admission.closed(path(last), runs)
-            if lease.resume:
-                self.checkpoints.used(lease, lease.resume, runs)
-            if self.options.host_pages:
-                if not self.touches.jobs:  # which find their nodes again by way of their parents
-                    tiers.mend(path(last))
-                self.saving.write_through(path(last))
-                if lease.resume and tiers.unsaved.filters_writes:  # these too have waited for their `keep`
-                    for page in runs:
-                        self.saving.write_through(self.checkpoints.run(lease.resume, page))
-            if lease.options.pins and lease.insert:
-                self._breakpoints.pin(lease, last)
+            self._record_use(lease, last)
         elif lease.admitted and last and last.alive and lease.purpose is Purpose.WARM:
             if self.options.storage:  # the touch finds out whether the store still has what it once got
                 self.touches.used(path(last), last.end)
-            self.saving.insist(path(last))
+            self.saving.force_store(path(last))
         if tail and lease.pages:
             tiers.device.give(lease.pages[tail.end :])
         if lease.duplicates:
             tiers.device.give(lease.duplicates)
         if lease.resume:
-            self.checkpoints.let_go(lease, lease.resume)
+            self.checkpoints.release(lease, lease.resume)
             tiers.device.give(lease.resume.spare)
         self.admission.release(lease)
         self.move_on()
 
-    def _touches_reads(self) -> bool:
-        """A read is a use, but it carries no credit, and a local one does not reach the shared store."""
-        return self.options.local or self.tiers.unsaved.filters_writes
+    def _record_use(self, lease: Lease, last: Node) -> None:
+        """Tell the eviction policy and storage of a request that ends, and send its pages on their way down.
+
+        Several of these steps split or join nodes, so each takes the path to `last` anew.
+        """
+        tiers, options, resume, storable = self.tiers, self.options, lease.resume, lease.storable
+        reused = 0 if lease.options.resumed else lease.cached
+        if 0 < reused < last.end:  # another lease's close may have joined its hit to later pages
+            tiers.tree.node_ending_at(last, reused)
+        nodes = path(last)
+        for node in nodes:
+            node.storable |= storable
+            if node.end <= reused:
+                node.hits += 1
+        if options.storage:
+            # A read is a use too, but it carries no credit, and a local one does not reach the shared store.
+            touches_reads = options.local or tiers.unsaved.filters_writes
+            in_memory = min(lease.cached, resume.found) if resume else lease.cached - lease.tiers()[2]
+            self.touches.used(nodes, lease.cached if touches_reads else in_memory)
+        runs = self.checkpoints.runs(resume) if resume else {}
+        for node in runs.get(lease.cached, ()):  # the checkpoint that it resumed from
+            node.storable |= storable
+            node.hits += not lease.options.resumed
+        tiers.policy.closed(nodes, lease, tiers.tree, runs)
+        if tiers.unsaved.filters_writes:
+            self.write_admission.closed(path(last), runs)
+        if resume:
+            self.checkpoints.used(lease, resume, runs)
+        if options.host_pages:
+            if not self.touches.jobs:  # those find their nodes again by way of their parents
+                tiers.merge(path(last))
+            self.saving.write_through(path(last))
+            if resume and tiers.unsaved.filters_writes:  # checkpoints too have waited for their `keep`
+                for page in runs:
+                    self.saving.write_through(self.checkpoints.run(resume, page))
+        if lease.options.pins and lease.insert:
+            self._breakpoints.pin(lease, last)
 
     def move_on(self) -> None:
-        """Pages may have become free."""
+        """Retry the leases and the writes that lacked pages, since some may have become free."""
         if self.admission.short:
             for lease in list(self.admission.short):
                 self.admission.advance(lease)
         if self.tiers.unsaved:
             self.saving.save()
 
-    # An engine's own pages
-
-    def load_into(self, lease: Lease, start: int, pages: Pages) -> Job | None:
-        """Copy cached pages from page `start` on. There is no job if there is nothing to copy."""
-        end = start + len(pages)
-        if lease.purpose is not Purpose.HOLD or not lease.admitted or start < 0 or end > lease.cached:
-            raise Misuse(f"pages {start} to {end} are not among the {lease.cached} cached")
-        if not pages or not lease.held:
-            return None
-        for page in (start, end):
-            for node in path(lease.held[0], page):
-                if node.start < page:
-                    self.tiers.tree.cut(node, page)
-        nodes = [node for node in path(lease.held[0], start) if node.end <= end]
-        job = self.transfers.begin(Kind.LOAD, start, len(pages), lease.owner, nodes[-1])
-        job.device, job.host, job.external = pages, host_pages(nodes), True
-        self.tiers.pin_host(nodes[-1], start)
-        return job
-
-    def save_from(self, lease: Lease, tokens: int, more: bytes, pages: Pages) -> Job | None:
-        """Copy what the host lacks of the first `tokens`, as far as it fits. `pages` starts at page 0."""
-        options, tiers, transfers = self.options, self.tiers, self.transfers
-        limit, told = tokens // options.page_size, lease.committed_tokens // options.page_size
-        if lease.purpose is not Purpose.HOLD or not lease.admitted or (limit > len(pages) and options.paged):
-            raise Misuse(f"{tokens} tokens do not lie in {len(pages)} pages of an admitted lease")
-        _extend(lease, tokens, more)
-        lease.committed_tokens = max(tokens, lease.committed_tokens)
-        if not (lease.insert and options.paged):
-            return None
-        # What it holds needs no second look, unless some write has failed since the last.
-        held = lease.held[0] if lease.held else tiers.tree.root
-        reach = held if lease.failed_writes == transfers.failed_writes else tiers.tree.root
-        first, lease.failed_writes = reach.end, transfers.failed_writes
-        for node in path(tiers.tree.match(lease.key, limit, reach), first):
-            if node.host is None and not node.job:
-                break
-            reach = node
-        tiers.hold_more(lease, reach)
-        host = self.saving.take_host(max(0, limit - reach.end))
-        nodes = tiers.holes(lease, lease.key, reach, reach.end + len(host))
-        last = nodes[-1] if nodes else reach
-        count = last.end - reach.end
-        tiers.host.give(host[count:])
-        job = None
-        if nodes:
-            job = transfers.fill(Kind.WRITE, nodes, pages[reach.end : last.end], host[:count])
-            job.external = True
-        tiers.hold_more(lease, last)
-        if last.end < held.end:
-            lease.failed_writes = -1  # there is still a gap
-        nodes = path(last, first)
-        for node in nodes:
-            node.storable |= lease.storable
-        self.saving.write_through(nodes)
-        self.saving.count_unsaved(lease, limit - max(last.end, told))
-        return job
-
     # Without a request
 
     def flush(self, stale: bool = False) -> None:
-        """Empty both pools. What leases hold goes when they close, and they insert no more.
+        """Empty both pools. What open leases hold goes when they close, and they cache nothing more.
 
-        With `stale`, the model has changed, so that leases not yet admitted reuse nothing either.
+        `stale` says that the model has changed, so that the leases not yet admitted reuse nothing either.
         """
         for name in [*self.pins.entries, *self.pins.awaited]:
             self.pins.remove(name)
         for lease in self.leases:
             if stale or lease.admitted:
                 lease.insert = False
-            if stale and not lease.admitted:
-                lease.reuse_at_most(0)
             if not lease.admitted:
                 lease.forget_findings()
+                if stale:
+                    lease.reuse_at_most(0)
         self.tiers.flush()
         self._interrupt(Kind.PROBE, Kind.SEARCH, Kind.PREFETCH)
 
     def allow_host(self, allowed: bytes) -> None:
-        """Others share the host pool's memory. `allowed` is as in `Allocator`."""
+        """Restrict the host pool to the pages that `Allocator.allowed` names."""
         self.options.host_pages = max(1, len(allowed) - allowed.count(0))
         self.tiers.allow_host(allowed)
         self.move_on()
 
     def set_storage(self, attached: bool) -> None:
-        """Begin again with another store, an emptied one or none. Backups in flight still have to end."""
+        """Start afresh with another store, an emptied one or none. Backups in flight still have to end."""
         options, tiers = self.options, self.tiers
         options.storage = attached
         tiers.unsaved.forget_storage()
@@ -304,6 +251,7 @@ class CoreState:
         self._interrupt(Kind.PROBE, Kind.SEARCH, Kind.PREFETCH, Kind.BACKUP, *BLOBS)
 
     def _interrupt(self, *kinds: Kind) -> None:
+        """Cancel the touches and the jobs of these kinds, and let the waiting leases choose anew."""
         self.touches.forget()
         for job in self.transfers.jobs.values():
             if job.kind in kinds:
@@ -313,9 +261,10 @@ class CoreState:
     # Results and time
 
     def report(self, report: Report) -> None:
+        """Apply a job's progress or end to the tree, and move on whatever waited for it."""
         job, ended, fault = self.transfers.jobs[report.id], report.ended, report.fault
         if job.kind is Kind.BACKUP and ended and not job.cancelled:
-            self.write_admission.heard(report.retention)
+            self.write_admission.note_retention(report.retention)
         before = job.good
         if report.age_s and job.kind is Kind.PREFETCH:
             self.removal.read(job, report.good, report.age_s)
@@ -332,7 +281,7 @@ class CoreState:
         self.touches.step()
 
     def _follow_levels(self, job: Job, report: Report, more: int) -> None:
-        """`more` of the job's pages are good, with a local store in front of the shared one."""
+        """Credit the `more` pages that have just become good to the local store or the shared one."""
         if job.kind is Kind.BACKUP and not report.ended and report.fault is not Fault.NONE:
             self.transfers.give_up(job, report.good)
         local = max(0, min(more, report.local - job.local))
@@ -343,6 +292,7 @@ class CoreState:
                 lease.read_locally += local
 
     def expire(self) -> None:
+        """Act on every deadline that has passed."""
         self.pins.expire()
         self.removal.expire()
         self.admission.look_again()
@@ -350,7 +300,7 @@ class CoreState:
         self.touches.step()
 
     def reuse(self, lease: Lease) -> dict[str, Any]:
-        """A lease's hit, in tokens by tier, and why it is no longer."""
+        """Return a lease's hit in tokens by tier, and the reason why it is no longer."""
         (device, host, storage), size = lease.tiers(), self.options.page_size
         if not self.options.host_tier:  # what lies in a mere buffer counts for storage
             host, storage = 0, host + storage
@@ -365,7 +315,7 @@ class CoreState:
         return reuse
 
     def stats(self) -> dict[str, Any]:
-        """Sizes are in tokens."""
+        """Return the use of the pools and the queues. Sizes are in tokens."""
         tiers, size = self.tiers, self.options.page_size
         jobs = self.transfers.jobs.values()
 
@@ -386,10 +336,3 @@ class CoreState:
             "evicted_tokens": {tier: pages * size for tier, pages in tiers.evicted_pages.items()},
             "queues": {kind.label: sum(job.kind is kind for job in jobs) for kind in TRANSFERS},
         }
-
-
-def _extend(lease: Lease, tokens: int, more: bytes) -> None:
-    if len(more) % TOKEN_BYTES or tokens * TOKEN_BYTES > len(lease.key.data) + len(more):
-        raise Misuse(f"the lease has not been given {tokens} tokens")
-    if more:
-        lease.key.extend(more)

@@ -53,12 +53,10 @@ class HybridSimulator(Simulator, CheckpointRig):
             self.renew(request)
 
     def check_shares(self, request, story):
-        device, _, storage = request.lease.tiers()
+        device, host, storage = request.lease.tiers()
         assert story.read or not storage, "storage's share is untrue"
-        if story.alone and device:
-            assert set(self.route(request.tags, request.hashes, device)) <= story.on_device, (
-                "the device's share is untrue"
-            )
+        for page, held in ((device, story.on_device), (device + host, story.in_memory)) * story.alone:
+            assert set(self.route(request.tags, request.hashes, page)) <= held, "a pool's share is untrue"
 
     def store_checkpoint(self, *arguments):
         self.public.update(names := super().store_checkpoint(*arguments))

@@ -108,6 +108,7 @@ class _Sharing:
         tenant = story.arguments["salt"]
         ttl_s = self.limits.get(tenant, {}).get("ttl_s") or math.inf
         for tag in request.tags[: request.lease.cached] if self.options.paged else ():
+            assert tag in self.made, "a request has a wrong page"
             step, made_s = self.made[tag]
             assert step > self.cleared.get(tenant, -1), "a page outlived its tenant's clear"
             assert self.now_s - made_s <= ttl_s, "a page outlived its ttl"

@@ -51,10 +51,10 @@ class Simulator(BlobOracle):
             **options,
         )
         if random.random() < 0.8:
-            self.watch_keeping(self.state.write_admission._keep)
+            self.watch_write_admission(self.state.write_admission._keep)
             self.learned = pick([None, b"", b"rubbish", *[learned()] * 9])
         else:  # a policy that contradicts itself
-            self.watch_keeping(lambda rows, weight=1: pick([0, 0, 0.5, 1]))
+            self.watch_write_admission(lambda rows, weight=1: pick([0, 0, 0.5, 1]))
         self.fill_or_empty_store()
         self.subscriber = Subscriber(self) if random.random() < 0.3 else None
         self.longest = min(device_pages or 12, pick([6, 12, 24])) * self.size

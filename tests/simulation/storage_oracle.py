@@ -30,7 +30,7 @@ class StorageOracle(HitOracle):
         self._epoch, self._is_judged_worthless = 1, False
         super().__init__(**options)
 
-    def watch_keeping(self, keep):
+    def watch_write_admission(self, keep):
         """Have `keep` decide what a full store keeps, and notice when it finds pages worthless."""
 
         def watched(*arguments):

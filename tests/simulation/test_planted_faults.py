@@ -8,7 +8,9 @@ from simulation.learning import learned
 from simulation.simulator import simulate
 
 from kvtier.runtime.core.control.attachment import Attachment
-from kvtier.runtime.core.control.operations import Operations
+from kvtier.runtime.core.control.drains import Drains
+from kvtier.runtime.core.control.prompts import PromptOperations
+from kvtier.runtime.core.down.demotion import Demotion
 from kvtier.runtime.core.down.saving import Saving
 from kvtier.runtime.core.down.touches import Touches
 from kvtier.runtime.core.down.write_admission import WriteAdmission
@@ -18,7 +20,7 @@ from kvtier.runtime.core.machine import Core
 from kvtier.runtime.core.memory.backlog import Backlog
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.core.state import CoreState
-from kvtier.runtime.core.tenancy.tenants import Tenants
+from kvtier.runtime.core.tenancy.removal import Removal
 from kvtier.runtime.core.up.admission import Admission
 from kvtier.runtime.core.up.checkpoints import Checkpoints
 from kvtier.runtime.core.up.prefetch import Prefetcher
@@ -54,6 +56,8 @@ FAULTS = {
         CoreState.close, "tiers.device.give(lease.duplicates)", "pass", "device page is in one place"),
     "a clear does not wait for writes": Planted(
         Attachment._clear, "job.id > self._swapped_at", "False", "come back", focus="change_store"),
+    "a clear does not wait for blobs": Planted(
+        Attachment._clear, "*BLOBS, ", "", "blob could come back", focus="change_store"),
     "an exact store gets lossy pages": Planted(
         Attachment._ends_lossiness, "self._has_lossy_pages", "False", "a lossy page", focus="change_store"),
     "private pages are stored": Planted(Backlog._lacks, "node.storable and ", "", "private page"),
@@ -62,7 +66,7 @@ FAULTS = {
         "wrong|untrue|private|too short", HYBRID),
     "a checkpoint is let go before it is read": Planted(
         Checkpoints.admitted, "resume.pages = device_pages(path(tail, base))",
-        "resume.pages = device_pages(path(tail, base)); self.let_go(lease, resume)",
+        "resume.pages = device_pages(path(tail, base)); self.release(lease, resume)",
         "wrong checkpoint", HYBRID),
 
     # Waits
@@ -84,10 +88,11 @@ FAULTS = {
     "a read stops a page early": Planted(
         Prefetcher.learn, "stored_to = end if", "stored_to = max(job.start, end - 1) if", "too short"),
     "a queued request is not probed for again": Planted(
-        Prefetcher.fetch, " and lease.probed_from <= reach.end",
-        " and (lease.probed_from <= reach.end or not setattr(lease, 'stored_to', 0))", "too short", PLAIN),
+        Prefetcher.fetch, "probed = lease.fetch.probed_from <= reach.end",
+        "probed = lease.fetch.probed_from <= reach.end or lease.fetch.is_probed and not lease.fetch.stop()",
+        "too short", PLAIN),
     "a flush takes a queued request's hit in storage": Planted(
-        CoreState.flush, "forget_findings()", "forget_findings(); lease.may_fetch = False", "too short"),
+        CoreState.flush, "forget_findings()", "forget_findings(); lease.fetch.stop()", "too short"),
     "a hybrid gives up instead of falling back": Planted(
         Resuming.fall_back, "resume.target - 1", "0", "too short", HYBRID),
     "the device is credited with every hit": Planted(
@@ -95,10 +100,9 @@ FAULTS = {
     "the host is credited with storage's hits": Planted(
         Lease.tiers, "below - storage, storage", "below, 0", "untrue|disagrees"),
     "a lookup counts the last page too": Planted(
-        Operations.look_up, "open(key, limit,", "open(key, len(key.data),", "lookup disagrees"),
+        PromptOperations.look_up, "open(key, limit,", "open(key, len(key.data),", "lookup disagrees"),
     "a request calls every miss evicted": Planted(
-        Admission._find_out, "self._tiers.was_evicted(lease.key, cached)",
-        "(lease.purpose is not _LOOK or self._tiers.was_evicted(lease.key, cached))",
+        Admission._why_absent, "if self._tiers", "if lease.purpose is not _LOOK or self._tiers",
         "lookup disagrees"),
     "a lookup forgets the local store": Planted(
         CoreState._follow_levels, "lease.read_locally += local",
@@ -107,6 +111,8 @@ FAULTS = {
     # Storage
     "a drain ends while pages are queued": Planted(
         Saving.drained, "(sent, self._tiers.unsaved.values())", "(sent,)", "not stored"),
+    "a drain does not wait for blobs": Planted(
+        Drains.begin, "(Kind.WRITE, Kind.PUT_BLOB)", "(Kind.WRITE,)", "before a blob", focus="move_blob"),
     "lost pages are not counted": Planted(
         Backlog.lose, "node.end - node.start", "0", "not stored"),
     "skipped pages are not counted": Planted(
@@ -119,30 +125,35 @@ FAULTS = {
     "a full store skips what is warmed": Planted(
         Backlog.is_due, "node.storable & MUST_STORE or ", "", "not stored"),
     "a prefetch stores nothing": Planted(
-        CoreState.close, "self.saving.insist(path(last))", "pass", "in use is not stored"),
+        CoreState.close, "self.saving.force_store(path(last))", "pass", "in use is not stored"),
 
     # Tenants
     "a clear empties every tenant's memory": Planted(
-        Tenants.retire, "is_gone(head.owner)", "True", "for no reason", WITH_TENANTS),
+        Removal.retire, "is_gone(head.owner)", "True", "for no reason", WITH_TENANTS),
     "an expiry empties every tenant's memory": Planted(
-        Tenants.expire, "lambda head: is_over(head.born_s, head.owner)",
+        Removal.expire, "lambda head: is_over(head.born_s, head.owner)",
         "lambda head: any(is_over(each.born_s, each.owner) for each in head.parent.children.values())",
         "for no reason", WITH_TENANTS),
     "pages expire at half their time": Planted(
-        Tenants.expire, "ttl_s * TTL_SHARE", "ttl_s / 2", "for no reason|caches nothing", WITH_TENANTS),
+        Removal.expire, "ttl_s * TTL_SHARE", "ttl_s / 2", "for no reason|caches nothing", WITH_TENANTS),
     "a clear leaves the tenant's pages in memory": Planted(
-        Tenants.retire, "is_gone(head.owner)", "False", "outlived|untrue", WITH_TENANTS),
+        Removal.retire, "is_gone(head.owner)", "False", "outlived|untrue", WITH_TENANTS),
     "a clear stops every tenant's requests from caching": Planted(
-        Tenants.retire, " if is_gone(lease.owner)", "", "caches nothing|too short", WITH_TENANTS),
+        Removal.retire, " if is_gone(lease.owner)", "", "caches nothing|too short", WITH_TENANTS),
     "a clear takes another's hit in storage": Planted(
-        Tenants._remove, "_nodes_of(lease) if node.alive", "_nodes_of(lease)", "too short", WITH_TENANTS),
+        Removal._remove, "_nodes_of(lease) if node.alive", "_nodes_of(lease)", "too short", WITH_TENANTS),
     "a visitor's new weights empty the cache": Planted(
         Core._set_model_id, "owner.model == old", "True", "for no reason", WITH_TENANTS),
     "no tenant's page is ever stored": Planted(
         Backlog._lacks, "node.alive and", "node.alive and not node.owner.tenant.name and", "not stored",
         WITH_TENANTS),
     "every tenant's request is private": Planted(
-        Tenants.opened, "if tenant.clearing:", "if tenant.name:", "not stored|too short", WITH_TENANTS),
+        Removal.opened, "if tenant.clearing:", "if tenant.name:", "not stored|too short", WITH_TENANTS),
+    "a retraction undoes a clear": Planted(
+        Removal.opened, "self.was_cleared_since(tenant, arrived_s)", "False", "undone", WITH_TENANTS,
+        "retract"),
+    "a tenant's only request is held to its share": Planted(
+        Demotion.make_fair_room, "is_alone or ", "", "no share|nothing is held", WITH_TENANTS),
     "the emptiest tenant gives way": Planted(
         FairLeaves._take_changes, "-pages /", "pages /", "wrong tenant", WITH_TENANTS),
     "a tenant's weight is ignored": Planted(

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvtier.runtime.config import StorageConfig, StorageTuning, TenantLimits, check_capacities
 from kvtier.runtime.core.control.tasks import NOBODY, Task
-from kvtier.runtime.core.index.owners import Tenant
+from kvtier.runtime.core.index import Tenant
 from kvtier.runtime.core.jobs import BLOBS, Kind, Report
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.errors import Misuse
@@ -22,7 +22,11 @@ _RETRY_S = 2.0
 
 
 class Attachment:
-    """A change goes OPEN, then SWAP or DISCARD. A clear waits for the backups in flight, then goes CLEAR."""
+    """Carries out changes and clears of the store, in the order of their arrival.
+
+    A change orders `OPEN`, and then `SWAP` if every rank has opened the new store, or else `DISCARD`. A clear
+    waits for the backups in flight, and then orders `CLEAR`.
+    """
 
     def __init__(self, state: CoreState, config: StorageConfig, missing: bool) -> None:
         self._state, self._context = state, state.context
@@ -30,14 +34,14 @@ class Attachment:
             config = config.model_copy(update={_BACKEND: "none"})
         self.config = self._new = config
         self.missing = missing
-        """The store could not be opened. Its jobs fail, and opening it is tried until it works."""
+        """Whether the store could not be opened. Its jobs then fail, and opening is retried every 2 s."""
         self.tasks: deque[Task] = deque()  # the first is under way
         self._step: Kind | None = None
         self._job = 0
         self._swapped_at = 0  # jobs before this one may still be with an earlier store
         self._last_options = {config.hicache_storage_backend: config.hicache_storage_backend_extra_config}
         self._has_lossy_pages = _is_lossy(config)
-        """Memory may hold pages that came through a codec, or were computed after such pages."""
+        """Whether memory may hold pages that came through a codec, or were computed after such pages."""
         self._key_file = config.hicache_storage_backend_extra_config.get(KEY_FILE)
         self._retry_s = 0.0
         if missing:
@@ -54,6 +58,7 @@ class Attachment:
         self._state.removal.limits_changed()
 
     def request(self, task: Task) -> None:
+        """Queue a change or a clear. A tenant's pages leave memory at once."""
         if tenant := self._tenant_of(task):
             tenant.clearing += 1
             self._state.removal.clear(tenant)
@@ -83,7 +88,10 @@ class Attachment:
         return self._state.tenants.get(operation.tenant) if isinstance(operation, ClearTenant) else None
 
     def _clear(self, task: Task) -> None:
-        """Only once the backups have ended, or their pages would come back. So would a read's, locally."""
+        """Order the clear, once no job is left that could write the cleared pages again.
+
+        A prefetch is such a job if there is a local store, which keeps a copy of what it reads.
+        """
         tenant = self._tenant_of(task)
         kinds = [Kind.BACKUP, *BLOBS, *([Kind.PREFETCH] if tenant or self._state.options.local else [])]
         for job, owner in self._state.transfers.owners.items():
@@ -198,6 +206,7 @@ class Attachment:
             self._key_file = config.hicache_storage_backend_extra_config.get(KEY_FILE)
 
     def _ends_lossiness(self) -> bool:
+        """Whether the new store is exact while memory may hold lossy pages, which must not reach it."""
         return (
             self._has_lossy_pages and self._new.hicache_storage_backend != "none" and not _is_lossy(self._new)
         )
@@ -217,6 +226,6 @@ def _is_lossy(config: StorageConfig) -> bool:
 
 
 def _store(config: StorageConfig) -> tuple[str, dict[str, Any]]:
-    """What cannot change without opening the store anew."""
+    """Return the settings that cannot change without opening the store anew."""
     options = config.hicache_storage_backend_extra_config
     return config.hicache_storage_backend, {name: options[name] for name in options.keys() - _CORES_OWN}

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from kvtier.runtime.core.control.tasks import Task
-from kvtier.runtime.core.index.owners import Owner
+from kvtier.runtime.core.index import Owner
 from kvtier.runtime.core.jobs import Job, Kind, Report
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.operations import GetBlob, PutBlob
 
 
 class Blobs:
-    """Each is moved by a job with an owner, so drains and clears wait for it as they do for pages."""
+    """Moves each blob by a job with an owner, so that drains and clears wait for it as they do for pages."""
 
     def __init__(self, state: CoreState) -> None:
         self._state = state
@@ -30,7 +30,7 @@ class Blobs:
         state.context.wake_at(task.deadline_s)
 
     def report(self, job: Job, report: Report) -> None:
-        """A job has ended. If a clear or a change of store has cancelled it, it counts as a miss."""
+        """Answer for a job that has ended. One that a clear or a change of store cancelled is a miss."""
         if task := self.tasks.pop(job, None):
             is_good = bool(report.good) and not job.cancelled
             task.finish(is_good if job.kind is Kind.PUT_BLOB else report.blob if is_good else None)

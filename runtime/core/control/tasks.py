@@ -16,34 +16,38 @@ NOBODY = 0
 
 
 class Tell(NamedTuple):
+    """Sends a reply to a client."""
+
     client: int
     reply: Reply
 
 
 class Describe(NamedTuple):
-    """Answer `Stats`, once the ranks' own counts have been added to these."""
+    """Has the controller answer a `Stats`, once it has added the ranks' own counts to these."""
 
     client: int
     operation: Stats
     stats: dict[str, Any]
     tenants: list[TenantChange] | None
-    """None if the cache has never had any."""
+    """The tenants whose figures have changed. It is None if the cache has never had a tenant."""
 
 
 @dataclass(eq=False)
 class Task:
+    """An operation that is under way, with its client and its deadline."""
+
     context: EventContext
     client: int
     operation: Operation
     model: str = ""
-    """The name of the client's."""
+    """The name of the client's model."""
 
     def __post_init__(self) -> None:
         self.began_s = self.context.now_s
         self.deadline_s = self.began_s + self.operation.timeout_s
 
     def is_late(self) -> bool:
-        """If not, the core wakes when it is."""
+        """Whether the deadline has passed. If it has not, the core will wake at the deadline."""
         if self.context.now_s >= self.deadline_s:
             return True
         self.context.wake_at(self.deadline_s)

@@ -1,11 +1,10 @@
-"""Making room on the device: pages leave for the host, or for good."""
+"""Making room in the device pool. Evicted pages are *demoted* to the host, or else dropped."""
 
 from __future__ import annotations
 
 from kvtier.runtime.core.down.saving import Saving
-from kvtier.runtime.core.index.leases import Lease
-from kvtier.runtime.core.index.owners import DEVICE, Tenant
-from kvtier.runtime.core.index.tree import Node
+from kvtier.runtime.core.index import Lease, Node, Tenant
+from kvtier.runtime.core.index.owners import DEVICE
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.memory.transfers import Transfers
 
@@ -13,16 +12,18 @@ _LEAST_STEP_TOKENS = 8192
 
 
 class Demotion:
+    """Evicts the device's leaves in the policy's order, and copies those that the host should get."""
+
     def __init__(self, transfers: Transfers, saving: Saving) -> None:
         self._transfers, self._saving = transfers, saving
         self._tiers, self._options = transfers.tiers, transfers.options
         self._ahead_pages = self._options.device_pages // 32 if self._options.host_tier else 0
 
     def load_step(self, promised: int) -> int:
-        """The most pages to load at once.
+        """Return the most pages that one load may move.
 
-        A load holds its pages in both pools, and the pages that it displaces need the host too. In steps,
-        they can take the host pages that the step before has left, and less is lost from a full host.
+        A load holds its pages in both pools, and the pages that it displaces need room on the host too. If
+        the load goes in steps, they can take the host pages of the step before, so a full host loses less.
         """
         tiers, options = self._tiers, self._options
         if not options.host_tier or promised <= len(tiers.device.free) + len(tiers.host.free):
@@ -42,11 +43,12 @@ class Demotion:
                 return
 
     def make_fair_room(self, lease: Lease, count: int, promised: int) -> bool:
-        """Whether a lease may have `count` more pages, beside those `promised`. This is for a lone pool.
+        """Whether a lease may have `count` more pages, beside all those `promised`. It applies without a host
+        tier.
 
         Running requests cannot be evicted, so they could push other tenants' pages out for good. A tenant
-        beyond its share therefore gets only its own pages, idle tenants' and others' excess, which this
-        evicts. Its only request is exempt, since that may need more than the share.
+        beyond its share therefore gets only its own pages, idle tenants' pages and others' excess, which this
+        evicts. A tenant's only request is exempt, since that may need more than the share.
         """
         tiers, tenant = self._tiers, lease.owner.tenant
         is_alone = len(tenant.running) <= (lease in tenant.running) and tenant.promised == lease.promised
@@ -68,12 +70,12 @@ class Demotion:
         return True
 
     def _excess(self, tenant: Tenant) -> int:
-        """Its cached and promised pages, less its share: `capacity * weight / the active tenants' weight`."""
+        """Return its cached and promised pages less its share, `capacity * weight / active weight`."""
         share = self._options.device_pages * tenant.weight / max(tenant.weight, self._tiers.active_weight)
         return tenant.pages[DEVICE] + tenant.promised - round(share)
 
     def demote_ahead(self, promised: int) -> None:
-        """Keep a few pages free where freeing them takes a copy, so that a request seldom waits for one."""
+        """Keep a 32nd of the pool free where freeing takes a copy, so that a request seldom waits for one."""
         tiers, transfers = self._tiers, self._transfers
         if len(tiers.device.free) + transfers.leaving_pages - promised >= self._ahead_pages // 2:
             return
@@ -95,6 +97,7 @@ class Demotion:
         return node.hits > 0 or node.host_pins > 0 or node in unsaved
 
     def _evict(self, node: Node, count: int) -> bool:
+        """Evict up to `count` pages from the end of a leaf. Returns False if the host must catch up first."""
         tiers = self._tiers
         count = min(count, node.end - node.start)
         host = None

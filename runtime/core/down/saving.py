@@ -1,4 +1,4 @@
-"""The way down that pages take while they are still wanted above: to the host, and on to storage."""
+"""Copying pages to the host, and on to storage, while they stay cached where they are."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ from itertools import chain
 
 from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.down.write_admission import WriteAdmission
-from kvtier.runtime.core.index.leases import Lease
-from kvtier.runtime.core.index.tree import MUST_STORE, Node, path
+from kvtier.runtime.core.index import Lease, Node, path
+from kvtier.runtime.core.index.tree import MUST_STORE
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.memory.transfers import STALL_S, Transfers
 from kvtier.runtime.keys import HASH_BYTES
 
-_MOST_BACKUPS = 64
+_MAX_BACKUPS = 64
 
 
 class Saving:
+    """Applies the write policy, and works off the backlog of nodes that storage should get."""
+
     def __init__(self, transfers: Transfers, write_admission: WriteAdmission) -> None:
         self._write_admission = write_admission
         self._transfers, self._tiers, self._options = transfers, transfers.tiers, transfers.options
@@ -41,8 +43,8 @@ class Saving:
                     self._transfers.write(node, tiers.host.take(count))
         self.save()
 
-    def insist(self, nodes: list[Node]) -> None:
-        """Have storage get these nodes whatever the policies say. Private ones stay out of it."""
+    def force_store(self, nodes: list[Node]) -> None:
+        """Have storage get these nodes whatever the policies say, except for the private ones."""
         if nodes := [node for node in nodes if node.storable]:
             for node in nodes:
                 node.storable |= MUST_STORE
@@ -53,7 +55,7 @@ class Saving:
         """Move queued nodes on, oldest first and a piece at a time, so that a small host pool is enough."""
         transfers, tiers, piece = self._transfers, self._tiers, self._options.piece_pages
         unsaved, in_flight = tiers.unsaved, transfers.pages_in_flight
-        while unsaved and in_flight[Kind.BACKUP] <= piece and len(transfers.backups) < _MOST_BACKUPS:
+        while unsaved and in_flight[Kind.BACKUP] <= piece and len(transfers.backups) < _MAX_BACKUPS:
             on_host, node = next(iter(unsaved.on_host), None), next(iter(unsaved.on_device), None)
             if on_host and (node is None or unsaved[on_host] <= unsaved[node]):
                 self._back_up(on_host)
@@ -69,6 +71,7 @@ class Saving:
                 unsaved.lose(node)
 
     def _back_up(self, node: Node) -> None:
+        """Start the backup of a node's first piece."""
         tiers = self._tiers
         node = tiers.tree.cut(node, node.start + self._options.piece_pages)
         assert node.host is not None
@@ -89,25 +92,25 @@ class Saving:
             hashes = bytearray().join([step.hashes for step in path(node.parent)])
         hashes += node.hashes
         job.hashes = self._chains[last_hash] = hashes
-        if len(self._chains) > _MOST_BACKUPS:
+        if len(self._chains) > _MAX_BACKUPS:
             del self._chains[next(iter(self._chains))]
 
     def take_host(self, count: int) -> Pages:
-        """Up to `count` host pages. If there are none, some job is under way or none will come."""
+        """Take up to `count` host pages. If none can be had, start the writes that may free some."""
         host = self._tiers.take_host(count, self._spared())
         if not host:
             self.save()
         return host
 
     def count_unsaved(self, lease: Lease, pages: int) -> None:
-        """The host had no room for these pages of an engine's."""
+        """Count as lost these pages of an engine's, for which the host had no room."""
         options, asked = self._options, lease.options
         is_owed = asked.always_store or options.write_policy != "write_through_selective"
         if options.storage and asked.store and is_owed:
             self._tiers.unsaved.lost_pages += max(0, pages)
 
     def _spared(self) -> Container[Node]:
-        """Host pages on their way to storage stay, unless the store has stalled."""
+        """Return the nodes that the host must not evict: the backlog, unless the store has stalled."""
         return self._tiers.unsaved if self._tiers.unsaved and not self._store_stalls() else ()
 
     def _store_stalls(self) -> bool:
@@ -115,6 +118,7 @@ class Saving:
         return oldest is not None and self._transfers.context.now_s >= oldest.began_s + STALL_S
 
     def host_frees_soon(self) -> bool:
+        """Whether a job that has not stalled is about to release host pages."""
         kinds = (Kind.WRITE, Kind.LOAD) if self._store_stalls() else (Kind.WRITE, Kind.LOAD, Kind.BACKUP)
         since_s = self._transfers.context.now_s - STALL_S
         return any(
@@ -122,7 +126,7 @@ class Saving:
         )
 
     def oldest_ticket(self) -> float:
-        """Of the pages that are on their way down for the first time."""
+        """Return the lowest ticket among the pages that are on their way down for the first time."""
         sent = (job.ticket for job in self._transfers.backups)
         return min(filter(None, chain(sent, self._tiers.unsaved.values())), default=math.inf)
 

@@ -7,29 +7,30 @@ from collections import deque
 from kvtier.runtime.core.context import NEVER
 from kvtier.runtime.core.down.saving import Saving
 from kvtier.runtime.core.down.write_admission import WriteAdmission
-from kvtier.runtime.core.index.tree import Node, path
+from kvtier.runtime.core.index import Node, path
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.faults import Fault
 
 _SHORTEST_REST_S, _LONGEST_REST_S = 1.0, 60.0
 _REST_PER_WORK = 50
-_MOST_JOBS = 4
+_MAX_JOBS = 4
 
 
 class Touches:
-    """Uses are gathered, and told in rounds, in which each page is named once.
+    """Collects the uses of stored pages, and sends them in rounds that name each page once.
 
-    A round begins after a rest that grows with the time that the last one took. It begins sooner for a
-    drain, or once as many pages have been written as there are to tell of, since those push others out.
-    So do pages that were queued before a use and are written after its round, which then is told again.
+    A round begins after a rest of 50 times the last round's duration, but between 1 and 60 s. It begins
+    sooner for a drain, or once as many pages have been written as there are to touch, since those writes push
+    other pages out of the store. For the same reason, a use is sent again in the next round if pages that
+    were queued before it are still being written.
     """
 
     def __init__(self, transfers: Transfers, saving: Saving, write_admission: WriteAdmission) -> None:
         self._transfers, self._saving, self._write_admission = transfers, saving, write_admission
         self._tiers, self._context = transfers.tiers, transfers.context
         self.rounds = 0
-        """Those that have ended."""
+        """The number of rounds that have ended."""
         self.jobs: dict[Job, Node] = {}  # with their last nodes, which they do not hold
         self._runs: deque[tuple[Node, int, bytes]] = deque()  # what is left of this round
         self._began_s, self._rest_s = 0.0, _SHORTEST_REST_S
@@ -37,7 +38,7 @@ class Touches:
         self._due_pages = 0
 
     def used(self, nodes: list[Node], end: int) -> None:
-        """A request found the pages before `end` in memory."""
+        """Note that a request found the pages before `end` in memory."""
         unsaved = self._tiers.unsaved
         for node in nodes:
             if node.start < end and node.stored == unsaved.epoch and node.storable:
@@ -53,7 +54,7 @@ class Touches:
         untouched[node] = ticket
 
     def hurry(self) -> int:
-        """Tell all uses so far without a rest. That is done when `rounds` has reached the result."""
+        """Send all uses so far without a rest. Returns the value of `rounds` at which that is done."""
         rounds = self.rounds + bool(self.jobs) + (self._due_s < NEVER)
         if self._due_s < NEVER:
             self._due_s = self._context.now_s
@@ -61,6 +62,7 @@ class Touches:
         return rounds
 
     def step(self) -> None:
+        """Begin a round if one is due."""
         if self.jobs or self._due_s == NEVER:
             return
         if self._context.now_s < self._due_s and self._saving.sent_pages < self._due_pages:
@@ -86,7 +88,7 @@ class Touches:
         self._send()
 
     def _send(self) -> None:
-        while self._runs and len(self.jobs) < _MOST_JOBS:
+        while self._runs and len(self.jobs) < _MAX_JOBS:
             tail, start, hashes = (
                 self._runs.pop()
             )  # the longest chains last, since they hold the shared heads
@@ -98,7 +100,7 @@ class Touches:
             self._rest_s = min(max(_SHORTEST_REST_S, rest_s), _LONGEST_REST_S)
 
     def report(self, job: Job, fault: Fault) -> None:
-        """A touch has ended, or will get no further."""
+        """Handle a touch that has ended or failed. Pages that the store lacks are queued again."""
         if (tail := self.jobs.pop(job, None)) is None:
             return
         tiers, missing = self._tiers, job.start + job.good
@@ -119,7 +121,7 @@ class Touches:
         self._send()
 
     def forget(self) -> None:
-        """Storage or the model has changed."""
+        """Drop all uses, since the store or the model has changed."""
         self.rounds += bool(self.jobs) + (self._due_s < NEVER)
         self._due_s = NEVER
         for job in self.jobs:

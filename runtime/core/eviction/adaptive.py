@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from kvtier.runtime.core.eviction.hazard import BIN_OF_AGE, Hazard
 from kvtier.runtime.core.eviction.policy import Evictor, Leaves, Runs
 from kvtier.runtime.core.eviction.shadow_lru import ShadowLRU
+from kvtier.runtime.core.index import Lease, Node, Tree
 from kvtier.runtime.core.index.history import HORIZON, PrefixHistory
-from kvtier.runtime.core.index.leases import REWRITTEN_TOKENS, Lease
-from kvtier.runtime.core.index.tree import Node, Tree
+from kvtier.runtime.core.index.leases import REWRITTEN_TOKENS
 
-# The kinds of span: before a busy fork, otherwise seen before, new prompt, output, and passed by.
+# The kinds of segment: before a busy fork, otherwise seen before, new prompt, output, and passed by.
 _SHARED, _KNOWN, _NEW, _OUTPUT, _LEFT = range(5)
 # Each other feature is a logarithm below one of these, or that number itself where it does not apply.
 _USES, _GAP, _FRESH, _REPLY = 7, 9, 9, 12
@@ -27,38 +27,43 @@ _PASSED_WEIGHT = 1 / 64
 
 @dataclass(slots=True)
 class Segment:
-    """Pages that one request left behind and that share a fate. It is the `note` of their nodes.
+    """A run of pages that one request left behind, and that are likely to be reused together.
 
-    It counts as reused when a request covers more than half of the pages from `start` up to `end`.
+    It is the `note` of their nodes. It counts as reused when a request covers more than half of it.
     """
 
     start: int
     end: int
     uses: int
+    """How often its prefix has been reused."""
     began: int
     wait: int
+    """Its number among the `Hazard` model's waits. `rows` are its features there."""
     rows: tuple[int, ...]
     keep: float = 1.0
-    """The share of its retention for which a full store should keep them. At 0 they are not written."""
+    """The share of its retention for which a full store should keep it. At 0 it is not written."""
     kept_pages: int = 0
-    """Those that the store is taken to hold for this span's sake."""
+    """The pages that the store is taken to hold for this segment's sake."""
 
 
 @dataclass(slots=True)
-class _Share:
-    """The `note` of a checkpoint's nodes: the span that it ends in, and its worth beside that span's."""
+class _CheckpointNote:
+    """The `note` of a checkpoint's nodes: the segment that it ends in, and a factor on that one's worth."""
 
-    span: Segment
+    segment: Segment
     weight: float
     keep: float = 1.0
 
     @property
     def rows(self) -> tuple[int, ...]:
-        return self.span.rows
+        return self.segment.rows
 
 
 class Adaptive(Evictor):
-    """Until its first fit all leaves are worth the same, and it is LRU."""
+    """Ranks a leaf by its *worth*: the hits that it promises for each request that it is kept.
+
+    Until the model's first fit, all leaves are worth the same, and the order is LRU's.
+    """
 
     def __init__(self, page_size: int) -> None:
         super().__init__(self._rank_by_worth)
@@ -68,13 +73,14 @@ class Adaptive(Evictor):
         self._shadow = ShadowLRU()
         self._fit_at = _FIT_REQUESTS
         self._rank_at: dict[Leaves, int] = {}
-        self.on_spans: Callable[[list[Node], list[Segment], Lease], None] = lambda *_: None
-        """Hears of a request's nodes in the history, which still have their last spans, and of its own."""
+        self.on_segments: Callable[[list[Node], list[Segment], Lease], None] = lambda *_: None
+        """Is called at each close, with the request's nodes in the history and with its new segments."""
 
     def order(self, *tiers: Leaves) -> None:
         self._rank_at = dict.fromkeys(tiers, 0)
 
     def _rank_by_worth(self, node: Node) -> tuple[float, int]:
+        """Return `worth / (age + 1) ** bias`. The bias is 0 unless the shadow LRU is ahead."""
         age = self.clock - node.used_at
         if age >= HORIZON:
             return 0.0, node.used_at
@@ -87,7 +93,7 @@ class Adaptive(Evictor):
             worth = table[kind][at] * table[uses][at] * table[gap][at] * table[fresh][at] * table[reply][at]
             if node.checkpoint:
                 worth *= node.note.weight
-        return worth / (age + 1) ** self._shadow.tilt, node.used_at
+        return worth / (age + 1) ** self._shadow.bias, node.used_at
 
     def inserted(self, node: Node, lease: Lease) -> None:
         node.used_at = self.clock
@@ -108,13 +114,13 @@ class Adaptive(Evictor):
         self.clock = now = self.clock + 1
         runs, known = self._history.add(lease.key, pages, now)
         self._shadow.play(runs, sum([node.end - node.start for node in nodes if node.note is None]), now)
-        spans = self._begin_spans(runs, known, lease)
-        self._end_spans(runs, lease)
-        self.on_spans(runs, spans, lease)
-        _stamp(runs, spans, self._history.tree)
-        _stamp(nodes, spans, tree)
+        segments = self._begin_segments(runs, known, lease)
+        self._end_segments(runs, lease)
+        self.on_segments(runs, segments, lease)
+        _stamp(runs, segments, self._history.tree)
+        _stamp(nodes, segments, tree)
         if checkpoints:
-            self._weigh(checkpoints, runs, spans, lease)
+            self._weigh(checkpoints, runs, segments, lease)
         if now >= self._fit_at:
             self.hazard.fit(now)
             self._fit_at = now + min(_FIT_REQUESTS, now // 8)
@@ -123,11 +129,11 @@ class Adaptive(Evictor):
                 leaves.rank_anew()
                 self._rank_at[leaves] = now + len(leaves.members) // _RANKED_PER_REQUEST
 
-    def _weigh(self, checkpoints: Runs, runs: list[Node], spans: list[Segment], lease: Lease) -> None:
-        """A checkpoint is hit about as often as its span. Its weight is the pages saved for each one kept.
+    def _weigh(self, checkpoints: Runs, runs: list[Node], segments: list[Segment], lease: Lease) -> None:
+        """Weigh each checkpoint by `pages that a hit saves / pages that it keeps`.
 
-        But one that the request has passed is hit only by another that parts there. So it is worth little,
-        unless one has.
+        A checkpoint is hit about as often as its segment. But one in the middle of a prompt is hit only by a
+        request that forks there, so until one has, its weight is 1/64.
         """
         assert lease.resume is not None
         forks = {run.end for run in runs if len(run.children) > 1} | lease.resume.asked
@@ -136,12 +142,12 @@ class Adaptive(Evictor):
             kept = nodes[-1].end - min(before, nodes[0].start)
             weight = (page - before) / kept if page >= last or page in forks else _PASSED_WEIGHT
             before = page if page in forks else before
-            share = _Share(next(span for span in spans if span.end >= page), weight)
+            share = _CheckpointNote(next(segment for segment in segments if segment.end >= page), weight)
             for node in nodes:
                 node.used_at, node.note = self.clock, share
 
-    def _begin_spans(self, runs: list[Node], known: int, lease: Lease) -> list[Segment]:
-        """Divide a request's pages by their kind. Each part inherits from the last use of its end."""
+    def _begin_segments(self, runs: list[Node], known: int, lease: Lease) -> list[Segment]:
+        """Divide a request's pages into segments by kind. Each inherits from the last use of its end."""
         now, begin, size = self.clock, self.hazard.begin, self._page_size
         pages = runs[-1].end
         # Storage may have more than the history does: from another instance, or from before a restart.
@@ -149,63 +155,65 @@ class Adaptive(Evictor):
         fresh = min(_FRESH - 1, (max(0, lease.prompt_tokens - max(known, found) * size) // 512).bit_length())
         reply = min(_REPLY - 1, max(0, lease.committed_tokens - lease.prompt_tokens).bit_length())
         seen = runs if known == pages else runs[:-1]
-        spans, start = [], 0
+        segments, start = [], 0
         for run in reversed(seen):
             if len(run.children) > 2:
                 uses, level, gap = self._inherit(run, lease)
                 wait, rows = begin((_SHARED, level, gap, _FRESH, _REPLY), run.end, now)
-                spans.append(Segment(run.start, run.end, uses, now, wait, rows))
+                segments.append(Segment(run.start, run.end, uses, now, wait, rows))
                 start = run.end
                 break
         uses = level = gap = 0
         if start < known:
             uses, level, gap = self._inherit(seen[-1], lease)
             wait, rows = begin((_KNOWN, level, gap, fresh, reply), known - start, now)
-            spans.append(Segment(seen[-1].start, known, uses, now, wait, rows))
+            segments.append(Segment(seen[-1].start, known, uses, now, wait, rows))
             start = known
         if start < found:
             uses, level, gap = uses + 1, max(1, level), gap or _GAP
             wait, rows = begin((_KNOWN, level, gap, fresh, reply), found - start, now)
-            spans.append(Segment(start, found, uses, now, wait, rows))
+            segments.append(Segment(start, found, uses, now, wait, rows))
             start = found
         for kind, end in (_NEW, min(pages, lease.prompt_tokens // size)), (_OUTPUT, pages):
             if start < end:
                 wait, rows = begin((kind, level, gap, fresh, reply), end - start, now)
-                spans.append(Segment(start, end, uses, now, wait, rows))
+                segments.append(Segment(start, end, uses, now, wait, rows))
                 start = end
-        return spans
+        return segments
 
     def _inherit(self, run: Node, lease: Lease) -> tuple[int, int, int]:
-        """How often a node has now been reused, and the features for that count and for the last gap."""
+        """Return how often a node has now been reused, and the features for that and for the last gap."""
         uses = run.note.uses + (not lease.options.resumed)
         gap = max(0, lease.admitted_at - run.used_at) + 1
         return uses, min(_USES - 1, uses.bit_length()), min(_GAP - 1, 1 + gap.bit_length() // 2)
 
-    def _end_spans(self, runs: list[Node], lease: Lease) -> None:
-        """Tell the model which waits this request has ended. What it passed by begins another."""
-        span = None
+    def _end_segments(self, runs: list[Node], lease: Lease) -> None:
+        """Tell the model which waits this request has ended. The rest of a branch that it left begins
+        another.
+        """
+        segment = None
         for run in reversed(runs):
-            if run.note is span:
+            if run.note is segment:
                 continue
-            span = run.note
-            if 2 * run.end <= span.start + span.end:
-                span.start = max(span.start, run.end)
+            segment = run.note
+            if 2 * run.end <= segment.start + segment.end:
+                segment.start = max(segment.start, run.end)
                 continue
-            self.hazard.end(span.wait, lease.admitted_at + 1 - span.began, not lease.options.resumed)
-            if run.end < span.end:
-                span.start, span.began = run.end, self.clock
+            self.hazard.end(segment.wait, lease.admitted_at + 1 - segment.began, not lease.options.resumed)
+            if run.end < segment.end:
+                segment.start, segment.began = run.end, self.clock
                 features = (_LEFT, _USES, _GAP, _FRESH, _REPLY)
-                span.wait, span.rows = self.hazard.begin(features, span.end - run.end, self.clock)
+                segment.wait, segment.rows = self.hazard.begin(features, segment.end - run.end, self.clock)
 
 
-def _stamp(nodes: list[Node], spans: list[Segment], tree: Tree) -> None:
-    """Give each node its span, and cut a node that lies in two."""
-    at, span, now = 0, spans[0], spans[0].began
+def _stamp(nodes: list[Node], segments: list[Segment], tree: Tree) -> None:
+    """Give each node its segment, and cut a node that lies in two."""
+    at, segment, now = 0, segments[0], segments[0].began
     for node in nodes:
         node.used_at = now
-        while node.end > span.end:
-            if node.start < span.end:
-                tree.cut(node, span.end).note = span
+        while node.end > segment.end:
+            if node.start < segment.end:
+                tree.cut(node, segment.end).note = segment
             at += 1
-            span = spans[at]
-        node.note = span
+            segment = segments[at]
+        node.note = segment

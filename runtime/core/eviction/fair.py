@@ -1,4 +1,4 @@
-"""A tier that tenants share. Under pressure, the one with the most pages for its weight gives way."""
+"""Eviction from a pool that tenants share."""
 
 from __future__ import annotations
 
@@ -6,24 +6,27 @@ from collections import defaultdict
 from heapq import heapify, heappop, heappush
 
 from kvtier.runtime.core.eviction.policy import Entry, Leaves, Rank
-from kvtier.runtime.core.index.owners import DEVICE, Tenant
-from kvtier.runtime.core.index.tree import Node
+from kvtier.runtime.core.index import Node, Tenant
+from kvtier.runtime.core.index.owners import DEVICE
 
-_Turn = tuple[float, int, Tenant]
+_Fullness = tuple[float, int, Tenant]
 
 
 class FairLeaves(Leaves):
-    """The policy chooses among that tenant's leaves. An idle tenant's compete with those, by the policy."""
+    """Evicts from the tenant with the most pages for its weight, and within it by the policy.
+
+    An idle tenant has no share, so its leaves compete with that tenant's, by the policy.
+    """
 
     def __init__(self, rank: Rank, tier: int) -> None:
         super().__init__(rank)
         self._tier = tier
         self._heaps: defaultdict[Tenant, list[Entry]] = defaultdict(list)
         self._entries = 0
-        self._fullest: list[_Turn] = []
-        self._turns: dict[Tenant, _Turn] = {}  # those in `_fullest` that are not stale
+        self._fullest: list[_Fullness] = []
+        self._latest: dict[Tenant, _Fullness] = {}  # those in `_fullest` that are not stale
         self.changed: dict[Tenant, None] = {}
-        """Add a tenant whose pages or weight have."""
+        """The tenants whose pages or weight have changed. Whoever changes those adds the tenant."""
         self.idle: dict[Tenant, None] = {}
 
     def add(self, node: Node) -> None:
@@ -31,7 +34,7 @@ class FairLeaves(Leaves):
         self._entries += 1
         self.members[node] = entry = (self._rank(node), self._serial, node)
         heappush(self._heaps[tenant := node.owner.tenant], entry)
-        if tenant not in self._turns:
+        if tenant not in self._latest:
             self.changed[tenant] = None
         if tenant.is_idle:
             self.idle[tenant] = None
@@ -39,9 +42,9 @@ class FairLeaves(Leaves):
             self._sort()
 
     def forget(self, tenant: Tenant) -> None:
-        """It has no page left, and leaves the cache."""
+        """Drop a tenant that has no page left."""
         self._entries -= len(self._heaps.pop(tenant, ()))
-        for table in (self._turns, self.changed, self.idle):
+        for table in (self._latest, self.changed, self.idle):
             table.pop(tenant, None)
 
     def rank_anew(self) -> None:
@@ -57,19 +60,19 @@ class FairLeaves(Leaves):
             heapify(heap)
 
     def first(self) -> Node | None:
-        fullest, turns, entry = self._fullest, self._turns, None
+        fullest, latest, entry = self._fullest, self._latest, None
         if self.changed:
             self._take_changes()
         while fullest and not entry:
             tenant = fullest[0][2]
-            if turns.get(tenant) is not fullest[0]:
+            if latest.get(tenant) is not fullest[0]:
                 heappop(fullest)
             elif not (entry := self._first_of(tenant)):
-                del turns[tenant]
+                del latest[tenant]
         return self.first_or_idle(entry[2].owner.tenant) if entry else None
 
     def first_or_idle(self, tenant: Tenant) -> Node | None:
-        """The next to go of this tenant's leaves and an idle tenant's."""
+        """Return this tenant's next leaf, or an idle tenant's if the policy ranks that lower."""
         entry = self._first_of(tenant)
         while self.idle:
             idle = next(iter(self.idle))
@@ -82,11 +85,11 @@ class FairLeaves(Leaves):
         for tenant in self.changed:
             self._serial += 1
             pages = tenant.pages[self._tier] + (tenant.promised if self._tier == DEVICE else 0)
-            self._turns[tenant] = turn = (-pages / tenant.weight, self._serial, tenant)
-            heappush(self._fullest, turn)
+            self._latest[tenant] = fullness = (-pages / tenant.weight, self._serial, tenant)
+            heappush(self._fullest, fullness)
         self.changed.clear()
-        if len(self._fullest) > 2 * len(self._turns) + 64:
-            self._fullest[:] = self._turns.values()
+        if len(self._fullest) > 2 * len(self._latest) + 64:
+            self._fullest[:] = self._latest.values()
             heapify(self._fullest)
 
     def _first_of(self, tenant: Tenant) -> Entry | None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kvtier.runtime.core.index.history import HORIZON
 
 HALF_LIFE = 4096
-"""Of all that is learned, in requests."""
+"""The number of requests after which an observation counts half."""
 
 _EDGES = np.array([0, 2, *(round(2 ** (half / 2)) for half in range(4, 29))])  # of age bins, growing by √2
 _WIDTHS = np.diff(_EDGES)
@@ -40,7 +40,7 @@ class Hazard:
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self.worth: list[list[list[float]]] = [[[1.0] * len(_BINS)] * sum(sizes)] * sizes[0]
-        """[kind][row][bin]. The product over a wait's rows is its hits for each request that it is kept."""
+        """Indexed by [kind][row][age bin]. The product over a wait's rows is its hits per request kept."""
         self._offsets = [0, *accumulate(sizes)]
         self._kinds = sizes[0]
         # Each value of each feature has a row. The rows of the kinds hold their curves.
@@ -58,7 +58,7 @@ class Hazard:
         self._fitted_at = 0
 
     def begin(self, features: tuple[int, ...], pages: int, now: int) -> tuple[int, tuple[int, ...]]:
-        """Some pages begin to wait. Returns the wait's number, and its rows in `worth`."""
+        """Record that some pages begin to wait. Returns the wait's number, and its rows in `worth`."""
         group = self._groups.get(features) or self._group_of(features)
         self._began.append(now)
         self._ended_at_age.append(HORIZON)
@@ -90,14 +90,14 @@ class Hazard:
         self.worth = _worth(effects[: self._kinds].astype(float), effects).tolist()
 
     def price(self, age: int) -> float:
-        """The reuse rate, for each request waited, of the better pages of this age. 0 if it is not known."""
+        """Return the reuses per request of the better pages of this age, or 0 if that is not known."""
         if age >= HORIZON:
             return 0.0
         at, part = divmod(float(np.interp(age, _MIDDLES, _BINS)), 1)
         return self._price(int(at)) * (1 - part) + (self._price(int(at) + 1) * part if part else 0)
 
     def _price(self, at: int) -> float:
-        """The mean over the waits that are above the mean."""
+        """Return the mean reuse rate in one age bin, over the waits whose rate is above the average."""
         if not (waited := self._waited[:, at]).any():
             return 0.0
         rows = np.array(self._rows).reshape(len(self._groups), -1)[: len(waited)]
@@ -106,7 +106,12 @@ class Hazard:
         return float(np.average(rates, weights=better))
 
     def keep(self, rows: Sequence[int], price: float, age: int, may_leave_early: bool) -> float:
-        """For what share of `age` such pages are best kept, if each request that they wait costs `price`."""
+        """Return the share of `age` for which such pages are best kept.
+
+        That is the age at which `expected hits - price * requests waited` is greatest, or 0 if it is never
+        positive. A store that takes no credit cannot evict early, so there the choice is between all of `age`
+        and none.
+        """
         bins = BIN_OF_AGE[age] + 1
         rates = self._effects[list(rows), :bins].prod(0).clip(1e-9, 20).astype(float)
         gains = (_hits(rates) * (1 - price * _WIDTHS[:bins] / rates)).cumsum()
@@ -120,7 +125,7 @@ class Hazard:
         return self._effects.astype("<f4").tobytes() + groups.astype("<f4").tobytes()
 
     def load(self, data: bytes) -> bool:
-        """Before the first fit, take up a `dump`. Anything else is passed over."""
+        """Take up a `dump`, before the first fit. Returns False for anything else."""
         sizes, width = np.diff(self._offsets), len(self._offsets) - 1 + len(_BINS)
         count, rest = divmod(len(data) - self._effects.nbytes, 4 * width)
         if self.is_fitted or rest or not 0 < count <= _DUMPED_GROUPS:
@@ -199,7 +204,7 @@ def _effect(seen: Array, expected: Array) -> Array:
 
 
 def _ratio(seen: Array, expected: Array, prior: int) -> Array:
-    """A difference of up to one standard deviation is put down to chance."""
+    """Return `(seen + prior) / (expected + prior)`, after moving `seen` one standard deviation closer."""
     deviation = np.sqrt(expected)
     ratio: Array = (seen - (seen - expected).clip(-deviation, deviation) + prior) / (expected + prior)
     return ratio

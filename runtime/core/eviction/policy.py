@@ -7,8 +7,7 @@ from heapq import heapify, heappop, heappush
 from itertools import chain
 from math import inf
 
-from kvtier.runtime.core.index.leases import Lease
-from kvtier.runtime.core.index.tree import Node, Tree
+from kvtier.runtime.core.index import Lease, Node, Tree
 
 Rank = Callable[[Node], tuple[float, int]]
 Runs = dict[int, list[Node]]
@@ -17,7 +16,10 @@ Entry = tuple[tuple[float, int], int, Node]
 
 
 class Leaves:
-    """The nodes that may leave one tier, lowest rank first. Stale entries are skipped."""
+    """A heap of the nodes that may be evicted from one pool, lowest rank first.
+
+    Removing a member leaves its entry in the heap, where it is skipped later.
+    """
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
@@ -37,14 +39,14 @@ class Leaves:
         del self.members[node]
 
     def rank_anew(self) -> None:
-        """For a policy whose ranks change with time."""
+        """Compute every member's rank again, for a policy whose ranks change with time."""
         rank = self._rank
         self._heap = [(rank(node), serial, node) for _, serial, node in self.members.values()]
         self.members.update(zip(self.members, self._heap, strict=True))
         heapify(self._heap)
 
     def first(self) -> Node | None:
-        """The next to go. It stays a member until it is removed."""
+        """Return the next node to evict. It stays a member until it is removed."""
         heap = self._heap
         while heap:
             if self.members.get(heap[0][2]) is heap[0]:
@@ -54,21 +56,21 @@ class Leaves:
 
 
 class Evictor:
-    """Stamps nodes as they are used. Time is the count of closed leases."""
+    """An eviction policy: it ranks nodes, and records their uses. Its clock counts closed leases."""
 
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
         self.clock = 0
 
     def order(self, *tiers: Leaves) -> None:
-        """These are in its order from now on."""
+        """Hear which heaps use this policy's ranks from now on."""
 
     def inserted(self, node: Node, lease: Lease) -> None:
         node.made_at = node.used_at = self.clock
         node.priority = lease.options.priority
 
     def closed(self, nodes: list[Node], lease: Lease, tree: Tree, checkpoints: Runs | None = None) -> None:
-        """`lease` used these nodes, from the root on. It still pins them. A policy may cut them."""
+        """Record that `lease` has used these nodes, from the root on. A policy may split them."""
         self.clock = clock = self.clock + 1
         priority = lease.options.priority
         for node in chain(nodes, *checkpoints.values()) if checkpoints else nodes:
@@ -84,7 +86,7 @@ class Evictor:
 
 
 def orphans_first(rank: Rank) -> Rank:
-    """For a model with checkpoints, where pages that lead to no whole checkpoint are worth nothing."""
+    """Wrap a rank so that pages that lead to no whole checkpoint go first, since they cannot be hit."""
     return lambda node: rank(node) if node.children or node.end == node.checkpoint else (-inf, node.used_at)
 
 

@@ -1,4 +1,4 @@
-"""The guard of a policy that learns: how far ahead of it plain LRU would be."""
+"""A simulated LRU cache, which tells a learning policy whether it is doing worse than LRU would."""
 
 from __future__ import annotations
 
@@ -6,43 +6,48 @@ import math
 from collections import OrderedDict
 
 from kvtier.runtime.core.eviction.hazard import HALF_LIFE
-from kvtier.runtime.core.index.tree import Node
+from kvtier.runtime.core.index import Node
 
 _FADE = 0.5 ** (1 / HALF_LIFE)
-_SLACK_REQUESTS = 4  # a lead of this many requests' pages, by LRU, makes the tilt 1
-_FORGIVEN = 0.1
+_SLACK_REQUESTS = 4  # a lead of this many requests' pages, by LRU, makes the bias 1
+_LEAD_DISCOUNT = 0.1
 
 
 class ShadowLRU:
-    """What LRU would have missed, with as many pages as the cache has."""
+    """Plays each request on an LRU of `capacity_pages`, and keeps LRU's *lead* in pages hit.
+
+    All of its counts fade with a half-life of `HALF_LIFE` requests.
+    """
 
     def __init__(self) -> None:
         self.capacity_pages = 0
-        self.tilt = 0.0
-        """It grows with LRU's lead, and is 0 unless LRU is ahead."""
+        self.bias = 0.0
+        """LRU's lead in requests' worth of pages, divided by 4. It lies between 0 and 16."""
         self._held: OrderedDict[int, int] = OrderedDict()  # pages, by the time of their last use
         self._held_pages = 0
         self._lead_pages = self._least_lead_pages = self._lead_variance = 0.0
         self._hit_pages = self._lost_pages = self._asked_pages = self._requests = 0.0
 
     @property
-    def clear_tilt(self) -> float:
-        """A tilt that puts a standard deviation down to chance, and gives back only half of its wins."""
+    def sure_bias(self) -> float:
+        """The bias, for only the lead beyond a standard deviation and half of the policy's best lead."""
         lead_pages = self._lead_pages - self._least_lead_pages / 2 - math.sqrt(self._lead_variance)
         return max(0.0, lead_pages * self._requests / max(1.0, self._asked_pages) / _SLACK_REQUESTS)
 
     @property
     def lost_share(self) -> float:
-        """The share of all pages that LRU lacked, though they had been seen: all that there is to win."""
+        """The share of all pages that LRU lacked though they had been seen, which is all there is to win."""
         return self._lost_pages / max(1.0, self._asked_pages)
 
-    def forgive(self) -> None:
-        """Call it for each request. Where LRU loses far more than it hits, another try risks little."""
+    def discount_lead(self) -> None:
+        """Reduce LRU's lead while it loses over twice what it hits, since another try then risks little."""
         if self._lead_pages > 0:
-            self._lead_pages -= _FORGIVEN * max(0.0, self._lost_pages - 2 * self._hit_pages) / self._requests
+            self._lead_pages -= (
+                _LEAD_DISCOUNT * max(0.0, self._lost_pages - 2 * self._hit_pages) / self._requests
+            )
 
     def dump(self) -> tuple[float, float, float, float]:
-        """Its record so far. Only a lead of LRU's counts: wins are not carried over."""
+        """Return its record so far. Only a lead of LRU's is carried over, and none of the policy's."""
         return max(0.0, self._lead_pages), self._lost_pages, self._asked_pages, self._requests
 
     def load(self, lead_pages: float, lost_pages: float, asked_pages: float, requests: float) -> None:
@@ -53,7 +58,9 @@ class ShadowLRU:
         self._requests += requests
 
     def play(self, runs: list[Node], missed_pages: int, now: int) -> None:
-        """A request used these nodes of the history, and the cache lacked some of their pages."""
+        """Play a request that used these nodes of the history, and for which the real cache missed some
+        pages.
+        """
         held, pages, hits = self._held, runs[-1].end, 0
         for run in runs:
             if run.used_at in held:
@@ -79,4 +86,4 @@ class ShadowLRU:
         self._asked_pages = self._asked_pages * _FADE + pages
         self._requests = self._requests * _FADE + 1
         lead_requests = self._lead_pages * self._requests / self._asked_pages
-        self.tilt = min(lead_requests / _SLACK_REQUESTS, 16.0) if lead_requests > 0 else 0.0
+        self.bias = min(lead_requests / _SLACK_REQUESTS, 16.0) if lead_requests > 0 else 0.0

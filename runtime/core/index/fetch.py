@@ -54,13 +54,13 @@ _READING = FetchState.UNASKED, FetchState.PROBED
 
 @dataclass(slots=True)
 class Fetch:
-    """One lease's dealings with storage, for one key. Positions are in pages."""
+    """The state of one lease's reads from storage, for one key. Positions are in pages."""
 
     state: FetchState
     began_s: float = 0.0
-    """The prefetch policy's deadline counts from here."""
+    """The time from which the prefetch policy's deadline counts."""
     reason: Miss | None = None
-    """Why it cannot bring more, if that is known."""
+    """Why storage cannot supply more, if that is known."""
 
     probed_from: int = sys.maxsize
     stored_to: int = 0
@@ -70,7 +70,7 @@ class Fetch:
 
     read_from: int | None = None
     read_to: int = 0
-    """The span from its first read to the end of its last."""
+    """With `read_from`, the range from the start of its first read to the end of its last."""
 
     @property
     def may_read(self) -> bool:
@@ -86,7 +86,7 @@ class Fetch:
 
     @property
     def readable_to(self) -> int:
-        """The end of what it can still expect from storage."""
+        """The end of the pages that it can still expect from storage."""
         return self.stored_to if self.is_probed else 0
 
     def probed(self, start: int, end: int, hashes: bytes, reason: Miss | None) -> None:
@@ -95,6 +95,7 @@ class Fetch:
             self.state = FetchState.PROBED
 
     def stop(self, reason: Miss | None = None) -> None:
+        """Read no more of this key. The state that follows is in `_STATE_AFTER_STOP`."""
         self.reason = reason or self.reason
         if self.state is not FetchState.STOPPED:
             self.state = _STATE_AFTER_STOP[reason]
@@ -106,5 +107,5 @@ class Fetch:
             self.state = FetchState.UNASKED
 
     def for_next_route(self) -> Fetch:
-        """A fresh one for another checkpoint, under the same deadline."""
+        """Return a fresh state for trying another checkpoint, under the same deadline."""
         return Fetch(self.state if self.state is FetchState.STOPPED else FetchState.UNASKED, self.began_s)

@@ -13,11 +13,15 @@ from kvtier.runtime.keys import TOKEN_BYTES, Key
 
 HORIZON = 16384
 """Ages are counted in requests. Nothing is remembered or learned about greater ones."""
-_MOST_PAGES = 2**23
+_MAX_PAGES = 2**23
 
 
 class PrefixHistory:
-    """A tree whose tokens are digests of pages. The caller stamps `used_at` on the nodes that it adds."""
+    """The last `HORIZON` requests, as a radix tree in which each page is one 4-byte digest.
+
+    Digests may collide, so it only guides decisions and never decides a hit. The caller sets `used_at` on the
+    nodes that `add` returns.
+    """
 
     def __init__(self, page_size: int) -> None:
         self.tree = Tree(1, lambda upper, lower: None)
@@ -27,7 +31,7 @@ class PrefixHistory:
         self._multipliers[0] += 1 - page_size % 2  # an odd sum tells apart pages of one repeated token
 
     def add(self, key: Key, pages: int, now: int) -> tuple[list[Node], int]:
-        """The nodes of the key's first pages, and how many of these pages were there already."""
+        """Add the key's first `pages`. Returns their nodes, and how many of them were there already."""
         size, tree = len(self._multipliers), self.tree
         digests = np.einsum(
             "pt,t", np.frombuffer(key.data, np.uint32, pages * size).reshape(pages, size), self._multipliers
@@ -47,7 +51,7 @@ class PrefixHistory:
 
     def _forget(self, now: int) -> None:
         tails = self._tails
-        while tails and (tails[0][0] <= now - HORIZON or self._pages > _MOST_PAGES):
+        while tails and (tails[0][0] <= now - HORIZON or self._pages > _MAX_PAGES):
             used_at, node = tails.popleft()
             while node.end and node.alive and not node.children and node.used_at <= used_at:
                 self._pages -= node.end - node.start

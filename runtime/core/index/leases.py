@@ -1,4 +1,4 @@
-"""A lease is all that a request holds."""
+"""A lease is all that one request holds in the cache."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from kvtier.runtime.core.index.fetch import Fetch, Miss
 from kvtier.runtime.core.index.owners import Owner
 from kvtier.runtime.core.index.tree import MAY_STORE, MUST_STORE, Node
 from kvtier.runtime.core.jobs import Job
-from kvtier.runtime.keys import Key
+from kvtier.runtime.errors import Misuse
+from kvtier.runtime.keys import TOKEN_BYTES, Key
 from kvtier.runtime.operations import LeaseOptions
 
 REWRITTEN_TOKENS = 8
-"""A chat template may write the end of a prompt anew, once the turn after it has come."""
+"""How many tokens at a prompt's end a chat template may write differently in the next turn."""
 
 
 class Purpose(Enum):
+    """What a lease was opened for."""
+
     RUN = auto()  # a request, which gets its hit on the device, and fresh pages
     HOLD = auto()  # a request of an engine that owns the device pages, which gets its hit on the host
     WARM = auto()  # a prefetch or a pin: it brings a prefix into memory, in no hurry, and is no use of it
@@ -26,53 +29,55 @@ class Purpose(Enum):
 
 @dataclass(slots=True, eq=False)
 class Resume:
-    """What a lease has besides, where the model has checkpoints. One is named by its page boundary."""
+    """The further state of a lease on a hybrid model. A checkpoint is named by its page boundary."""
 
     key: Key
-    """The prompt's."""
+    """The prompt's own key. While the lease follows a route, `Lease.key` is the route's."""
     limit: int
     ceiling: int
-    """The last boundary that it has not given up."""
+    """The last boundary that the lease has not given up."""
 
     # Finding a checkpoint
     target: int | None = None
-    """That of its route, or 0 for a miss. None while it has no route."""
+    """The boundary that its route leads to, or 0 for a miss. It is None while it has no route."""
     on_device: int = 0
     in_memory: int = 0
-    """The last that these tiers could serve, when it got its route."""
+    """With `on_device`, the last checkpoint that either pool could serve when it got its route."""
     stored: int | None = None
-    """The last that storage may have. None until it has been asked."""
+    """The last checkpoint that storage may have. It is None until storage has been asked."""
     matched: int = 0
     """How far any tier had the prompt's pages."""
     damaged: int = 0
+    """The first checkpoint that it gave up because storage had lost a part of it."""
     reason: Miss | None = None
-    """Why it first had to do with less."""
+    """Why it first had to fall back to an earlier checkpoint."""
 
     # Once it is admitted
     held: tuple[Node, int] | None = None
     """The tail and the start of the checkpoint that it resumes from, while it pins that."""
     pages: Pages = field(default_factory=page_ids)
-    """That checkpoint's, on the device."""
+    """The device pages of that checkpoint."""
     found: int = 0
     """How many pages of its route were not read from storage."""
     places: list[int] = field(default_factory=list)
-    """Where it should take more."""
+    """The boundaries at which it should take new checkpoints."""
     asked: set[int] = field(default_factory=set)
-    """Those of them that a caller has named."""
+    """The boundaries that a caller or a pin has asked for."""
     spare: Pages = field(default_factory=page_ids)
-    """Sets of pages for its state, which it owns until it commits them."""
+    """Sets of device pages for its running state, which it owns until it commits them."""
     sets: int = 0
-    """How many it has had."""
-    blanks: int = 0
-    """The pages of a set that it has asked for."""
+    """How many such sets it has had."""
+    state_pages: int = 0
+    """The size of the set that it has asked for and not yet got, or 0."""
     used: dict[int, Node] = field(default_factory=dict)
-    """The tails of the checkpoints that it resumed from or took."""
+    """By boundary, the last node of each checkpoint that it resumed from or took."""
     hashes: bytearray = field(default_factory=bytearray)
+    """The hashes of the prompt's pages, as far as they have been needed."""
 
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """Positions and lengths are in pages, unless their names say tokens.
+    """The core's side of a lease. Positions and lengths are in pages, unless their names say tokens.
 
     open ──admit──> pending ──> admitted ──reserve──> pending ──> admitted ...
       ^────refused─────┘           ^───────────refused───┘
@@ -92,6 +97,7 @@ class Lease:
     """A tenant's time limit counts from here for the pages that it computes."""
     fetch: Fetch
     insert: bool = True
+    """Whether it may add pages to the tree. A flush, a clear or a change of model ends that."""
     client: int = 0
     resume: Resume | None = None
 
@@ -99,19 +105,19 @@ class Lease:
     admitted: bool = False
     refused: bool = False
     over_share: bool = False
-    """It was refused because the room belongs to other tenants."""
+    """Whether it was refused because the room belongs to other tenants."""
     closed: bool = False
     wanted: int = 0
     """The device pages that it asks for in all."""
     beyond: int = 0
-    """And those that it asks for after its hit, however long that turns out to be."""
+    """The device pages that it asks for after its hit, however long that turns out to be."""
     deadline_s: float = 0.0
     job: Job | None = None
-    """What it waits for."""
+    """The job that it waits for."""
 
     # What it holds
     tail: Node | None = None
-    """Pinned on the device. The tree owns the pages of its path."""
+    """The last node that it pins on the device. The tree owns the pages up to there."""
     held: tuple[Node, int] | None = None
     """The tail and the start of its pinned host pages."""
     promised: int = 0
@@ -119,33 +125,45 @@ class Lease:
     pages: Pages = field(default_factory=page_ids)
     """Its page table. It owns the pages after `tail`."""
     told_pages: int | None = None
-    """How many of those its client knows of. None before the first grant."""
+    """How many of those pages its client knows of. It is None before the first grant."""
     duplicates: Pages = field(default_factory=page_ids)
-    """Committed pages that the tree had already. It owns these too."""
+    """Pages that it committed though the tree had them already. It still owns these."""
 
     # What it found
     device_at_open: int = 0
     memory_at_open: int = 0
     host_to: int = 0
-    """The furthest that it has since found pages on the host alone."""
+    """The furthest that it has found pages on the host alone since it was opened."""
     cached: int = 0
     admitted_at: int = 0
-    """By the eviction policy's clock."""
+    """The eviction policy's clock when it was admitted."""
     miss_reason: Miss | None = None
-    """Why it has no longer hit, once it is admitted."""
+    """Why its hit is no longer. It is set when the lease is admitted."""
     read: int = 0
     read_locally: int = 0
-    """The pages that storage has supplied while it waited, and those of them from the local store."""
+    """Of the `read` pages that storage supplied while it waited, those from the local store."""
 
     committed_tokens: int = 0
     committed_s: float = 0.0
     failed_writes: int = -1
-    """The cache's count of them when it last saved from an engine's pages."""
+    """`Transfers.failed_writes` when it last saved from an engine's pages."""
 
     @property
     def storable(self) -> int:
         """The bits of `Node.storable` that it sets on the nodes that it uses."""
         return (MAY_STORE | MUST_STORE * self.options.always_store) if self.options.store else 0
+
+    @property
+    def last(self) -> Node | None:
+        """The last node that it holds in either pool."""
+        return self.held[0] if self.held else self.tail
+
+    def extend(self, tokens: int, more: bytes) -> None:
+        """Append packed tokens to its key, which must then have at least `tokens`."""
+        if len(more) % TOKEN_BYTES or tokens * TOKEN_BYTES > len(self.key.data) + len(more):
+            raise Misuse(f"the lease has not been given {tokens} tokens")
+        if more:
+            self.key.extend(more)
 
     def reuse_at_most(self, pages: int) -> None:
         if resume := self.resume:
@@ -154,16 +172,16 @@ class Lease:
             self.limit = pages
 
     def forget_findings(self) -> None:
-        """What it has found in memory is gone."""
+        """Forget what it has found in memory, since those pages have been removed."""
         self.device_at_open = self.memory_at_open = self.host_to = self.fetch.read_to = 0
         self.fetch.read_from = None
         if self.resume:
             self.resume.on_device = self.resume.in_memory = 0
 
     def tiers(self) -> tuple[int, int, int]:
-        """Its cached pages by the tier that held them when it was opened: device, host, storage.
+        """Divide its hit by the tier that held each page at its open: device, host and storage.
 
-        Pages on the host between two reads count for storage.
+        Pages that it found on the host between two reads count for storage.
         """
         end = min(self.cached, max(self.memory_at_open, self.host_to, self.fetch.read_to))
         below = max(0, end - self.device_at_open)

@@ -1,4 +1,4 @@
-"""Whose a page is: its model's and its tenant's."""
+"""The owner of a page: a model and a tenant."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from kvtier.runtime.tenancy import Tenancy
 
 DEVICE, HOST = range(2)
 TTL_SHARE = 31 / 32
-"""Pages may go once they have lived this share of their time, so that many go in one sweep."""
+"""Pages may be removed from an age of `TTL_SHARE * ttl_s`, so that one sweep removes many."""
 
 
 @dataclass(slots=True, eq=False)
 class Tenant:
-    """Requests that name none belong to the one whose name is empty."""
+    """One tenant's limits and use. Requests that name none belong to the tenant with the empty name."""
 
     name: str
     weight: float = 1.0
@@ -25,20 +25,21 @@ class Tenant:
     capacity_bytes: int = 0
 
     pages: list[int] = field(default_factory=lambda: [0, 0])
-    """In the tree, on the `DEVICE` and on the `HOST`."""
+    """The pages that it has in the tree, indexed by `DEVICE` and `HOST`."""
     pinned_pages: int = 0
     running: dict[Any, None] = field(default_factory=dict)
     """Its leases that have device pages."""
     promised: int = 0
     """Device pages that its leases are about to take."""
     served_tokens: Counter[str] = field(default_factory=Counter)
-    """Since the last stats: its requests' "prompt" tokens, and their hits by tier."""
+    """Its requests' "prompt" tokens, and their hits by tier, since the last stats."""
     was_shown: bool = False
     is_idle: bool = False
     clearing: int = 0
-    """While any operation removes its records, it neither reads nor writes them."""
+    """The number of its clears under way. While there is one, it neither reads nor writes storage."""
 
     def tenancy(self, age_s: float) -> Tenancy | None:
+        """Return what a store must know of it, for pages that were computed `age_s` ago."""
         return Tenancy(self.name, self.ttl_s * TTL_SHARE, self.capacity_bytes, age_s) if self.name else None
 
 
@@ -54,10 +55,12 @@ class TenantChange(NamedTuple):
 
 
 class Owner(NamedTuple):
+    """Whose a node, lease or job is."""
+
     model: str
-    """Its name, as in an `Order`."""
+    """The model's name, as in an `Order`."""
     tenant: Tenant
     namespace: Namespace = Namespace()
 
 
-NOBODYS = Owner("", Tenant(""))
+NO_OWNER = Owner("", Tenant(""))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvtier.runtime.core.allocator import Pages, page_ids
-from kvtier.runtime.core.index.owners import NOBODYS
+from kvtier.runtime.core.index.owners import NO_OWNER
 from kvtier.runtime.core.jobs import Job
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
 
@@ -18,10 +18,10 @@ MUST_STORE = 2  # it was also warmed on purpose, so no policy may skip its write
 
 
 class Node:
-    """Pages `start` up to `end` of a chain, all in the same state.
+    """A run of pages of a prefix, from page `start` up to page `end`, that are all in the same state.
 
-    A node is on the device only if its parent is. One in neither pool is a hole, which stays while it
-    has children, pins, or a job that will fill it.
+    A node is on the device only if its parent is. A node in neither pool is a *hole*, which stays for as long
+    as it has children, pins, or a job that will fill it.
     """
 
     __slots__ = (
@@ -37,7 +37,7 @@ class Node:
         self.data = data
         self.start = start
         self.end = end
-        self.namespace, self.owner = namespace, NOBODYS
+        self.namespace, self.owner = namespace, NO_OWNER
         self.born_s = 0.0  # no later than its KV was computed
         self.alive = True  # False once it is removed or flushed
         self.hashes = b""  # computed when first needed
@@ -58,7 +58,10 @@ class Node:
 
 
 def path(tail: Node, start: int = 0) -> list[Node]:
-    """The nodes from page `start` through `tail`. A split keeps its lower half, so this outlasts splits."""
+    """Return the nodes from page `start` through `tail`.
+
+    A node that is split keeps its end, so a tail and a start still name the same pages after a split.
+    """
     nodes = []
     while tail.end > start:
         nodes.append(tail)
@@ -82,6 +85,8 @@ def locate(last: Node) -> tuple[Node, list[Node], Node | None]:
 
 
 class Tree:
+    """A radix tree of pages. `on_split` is called with the upper and the lower half of each split node."""
+
     def __init__(self, page_size: int, on_split: Callable[[Node, Node], None]) -> None:
         self.page_bytes = page_size * TOKEN_BYTES
         self._on_split = on_split
@@ -96,7 +101,7 @@ class Tree:
         return root
 
     def find(self, key: Key, limit: int, node: Node) -> tuple[Node, int]:
-        """Follow `key` on from `node`: the last node entered, and the pages matched, at most `limit`."""
+        """Follow `key` on from `node`. Returns the last node entered and the pages matched, up to `limit`."""
         data, marks, size = key.data, key.marks, self.page_bytes
         marked = len(marks) > 1
         while (page := node.end) < limit:
@@ -117,7 +122,7 @@ class Tree:
         return node, node.end
 
     def match(self, key: Key, limit: int, node: Node) -> Node:
-        """Like `find`, but split so that the match ends with the node returned."""
+        """Follow `key` as `find` does, and split the last node so that the match ends with it."""
         node, pages = self.find(key, limit, node)
         return self.cut(node, pages)
 
@@ -133,7 +138,7 @@ class Tree:
         return child
 
     def cut(self, node: Node, page: int) -> Node:
-        """The part of `node` before `page`. If there is a rest, `node` becomes that rest."""
+        """Split `node` at `page`, and return the part before it. `node` itself becomes the rest, if any."""
         if page >= node.end:
             return node
         count = page - node.start
@@ -163,8 +168,14 @@ class Tree:
         self._on_split(upper, node)
         return upper
 
+    def node_ending_at(self, tail: Node, page: int) -> Node:
+        """Return the node on the path to `tail` that ends at `page`. One that spans it is cut there."""
+        while tail.start >= page:
+            tail = tail.parent
+        return self.cut(tail, page)
+
     def join(self, nodes: list[Node]) -> None:
-        """The reverse of `cut`, for a run on the device with no fork or mark. Its last node takes all."""
+        """Merge a run of nodes on the device into its last node. The run must have no fork and no mark."""
         first, last = nodes[0], nodes[-1]
         last.parent, last.start, last.edge = first.parent, first.start, first.edge
         last.parent.children[last.edge] = last
@@ -184,7 +195,7 @@ class Tree:
         node.data = node.edge = node.hashes = b""  # a policy's queue may keep the node a while
 
     def replace_root(self) -> list[Node]:
-        """Start empty. Returns the old nodes, children first, marked as no longer alive."""
+        """Empty the tree. Returns the old nodes, children first, marked as no longer alive."""
         nodes = list(self.nodes())
         for node in (self.root, *nodes):
             node.alive = False
@@ -192,7 +203,7 @@ class Tree:
         return nodes[::-1]
 
     def detach(self, heads: list[Node]) -> Node:
-        """Move these children of the root below another, which it returns."""
+        """Move these children of the root below a new root, and return that."""
         old, root = self.root, self._new_root()
         for head in heads:
             root.children[head.edge], head.parent = old.children.pop(head.edge), root
@@ -210,7 +221,7 @@ class Tree:
             stack += node.children.values()
 
     def last_hash(self, tail: Node) -> bytes:
-        """The hash of `tail`'s last page. Fills in `hashes` along its path."""
+        """Return the hash of `tail`'s last page, and fill in `hashes` along its path."""
         unhashed = []
         node = tail
         while not node.hashes:

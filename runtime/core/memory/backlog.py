@@ -1,24 +1,25 @@
-"""The nodes that await their backup, and the count of those that never got it."""
+"""The queue of nodes that storage should get, and the count of the pages that never got there."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 
-from kvtier.runtime.core.index.tree import MUST_STORE, Node
+from kvtier.runtime.core.index import Node
+from kvtier.runtime.core.index.tree import MUST_STORE
 from kvtier.runtime.core.options import CoreOptions
 
 
 class Backlog(OrderedDict[Node, int]):
-    """Each node's ticket, which is its place in the order that drains wait for."""
+    """Maps each queued node to its ticket, a serial number by which a drain knows what to wait for."""
 
     def __init__(self, options: CoreOptions) -> None:
         super().__init__()
         self._options = options
         self.epoch = 1
-        """It changes whenever nothing is known any more of what storage holds."""
+        """A node is in storage if its `stored` equals this. It changes with the store, or at a clear."""
         self.ticket = 0
         self.filters_writes = False
-        """The store is full, so it gets a node only once the policy has found that worth keeping."""
+        """Whether the store is full, so that it gets only what write admission finds worth keeping."""
         # Those that can move on now. The rest wait for the job that fills their host pages.
         self.on_host: OrderedDict[Node, None] = OrderedDict()
         self.on_device: OrderedDict[Node, None] = OrderedDict()
@@ -32,10 +33,11 @@ class Backlog(OrderedDict[Node, int]):
         return not self.filters_writes or bool(node.storable & MUST_STORE or (node.note and node.note.keep))
 
     def skips(self, node: Node) -> bool:
-        """Whether it would, were it not full."""
+        """Whether storage would get `node`, were it not for write admission."""
         return self._lacks(node) and not self.is_due(node) and node not in self
 
     def _lacks(self, node: Node) -> bool:
+        """Whether storage lacks `node`, and the write policy would send it there."""
         options = self._options
         if not (options.storage and node.storable and node.alive and node.stored != self.epoch):
             return False
@@ -50,6 +52,7 @@ class Backlog(OrderedDict[Node, int]):
         self.place(node)
 
     def place(self, node: Node) -> None:
+        """File a queued node under the step that it needs next: a backup, or a copy to the host."""
         if node.host is None:
             self.on_host.pop(node, None)
         else:
@@ -72,7 +75,7 @@ class Backlog(OrderedDict[Node, int]):
             self.lost_pages += node.end - node.start
 
     def tally(self) -> int:
-        """The pages lost since the last call."""
+        """Return the number of pages that were lost since the last call."""
         lost, self.lost_pages = self.lost_pages, 0
         self._tally += 1
         return lost

@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from kvtier.runtime.core.index.owners import Owner, Tenant
-from kvtier.runtime.core.index.tree import Node, locate, path
+from kvtier.runtime.core.index import Node, Owner, Tenant, locate, path
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.errors import Misuse
 
-_MOST_AWAITED = 256
+_MAX_AWAITED = 256
 
 
 class PinEntry(NamedTuple):
@@ -85,7 +84,10 @@ class Pins:
         self._tiers.changed_tenants[tenant] = None
 
     def _take_share(self, own: Tenant, growth: int, lacking: int) -> bool:
-        """Free `lacking` pages, if tenants that have more for their weight than `own` would hold so many."""
+        """Free `lacking` pages of the budget by ending other tenants' pins. Returns whether it could.
+
+        A tenant loses pins only while its pinned pages, divided by its weight, exceed those of `own`.
+        """
         if not self._tiers.shared:
             return False
         names: dict[Tenant, list[Hashable]] = {}  # the pin that would end first is last
@@ -105,9 +107,9 @@ class Pins:
         return True
 
     def await_checkpoint(self, name: Hashable, pin: AwaitedPin) -> None:
-        """If too many wait, the tenant with the most loses its oldest."""
+        """Queue a pin. If too many are queued, the tenant with the most loses its oldest."""
         self.awaited[name] = pin
-        if len(self.awaited) > _MOST_AWAITED:
+        if len(self.awaited) > _MAX_AWAITED:
             [(fullest, _)] = Counter(each.owner.tenant for each in self.awaited.values()).most_common(1)
             del self.awaited[
                 next(name for name, each in self.awaited.items() if each.owner.tenant is fullest)
@@ -115,7 +117,7 @@ class Pins:
         self._context.wake_at(pin.until_s)
 
     def remove(self, name: Hashable) -> int:
-        """Returns the pages of tokens that it kept."""
+        """End a pin, and return the pages of tokens that it kept."""
         self.awaited.pop(name, None)
         if not (pin := self.entries.pop(name, None)):
             return 0

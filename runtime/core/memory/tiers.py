@@ -1,4 +1,4 @@
-"""Which nodes each pool holds, which are pinned, and which may go."""
+"""Which nodes each pool holds, which of them are pinned, and which may be evicted."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from typing import Literal
 from kvtier.runtime.core.allocator import Allocator, Pages, page_ids
 from kvtier.runtime.core.eviction.fair import FairLeaves
 from kvtier.runtime.core.eviction.policy import Evictor, Leaves, orphans_first
-from kvtier.runtime.core.index.leases import Lease
-from kvtier.runtime.core.index.owners import DEVICE, HOST, Tenant
-from kvtier.runtime.core.index.tree import Node, Tree, path
+from kvtier.runtime.core.index import Lease, Node, Tenant, Tree, path
+from kvtier.runtime.core.index.owners import DEVICE, HOST
 from kvtier.runtime.core.memory.backlog import Backlog
 from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.keys import Key
@@ -21,7 +20,7 @@ _REMEMBERED_EVICTIONS = 8192
 
 @dataclass(frozen=True)
 class TierChange:
-    """Pages entered or left a tier. `cleared` empties every tier."""
+    """Says that pages have entered or left a tier. The kind `cleared` empties every tier."""
 
     kind: Literal["stored", "removed", "cleared"]
     tier: Literal["device", "host"] = "device"
@@ -32,7 +31,10 @@ class TierChange:
 
 
 class Tiers:
-    """The tree and the two pools. Every change of a node's state ends with `settle`."""
+    """The tree, the two pools' allocators, and the candidates for eviction from each pool.
+
+    Whoever changes a node's state calls `settle` afterwards, which keeps the candidates exact.
+    """
 
     def __init__(self, options: CoreOptions, policy: Evictor) -> None:
         self.policy = policy
@@ -58,7 +60,7 @@ class Tiers:
         self._evictions: dict[int, None] = {}
 
     def share(self) -> None:
-        """From now on, tenants take turns to give way."""
+        """Divide the pools among tenants from now on. Until this is called, tenants cost nothing."""
         if not self.shared:
             self.shared = [FairLeaves(self.policy.rank, tier) for tier in (DEVICE, HOST)]
             for fair, plain in zip(self.shared, (self.device_leaves, self.host_leaves), strict=True):
@@ -80,6 +82,7 @@ class Tiers:
         return node
 
     def _split(self, upper: Node, lower: Node) -> None:
+        """Enter the upper half of a split node wherever the lower half is listed."""
         if lower in self.duplicates:
             self.duplicates[upper] = None
         if lower in self.unsaved:
@@ -87,10 +90,10 @@ class Tiers:
         if lower in self.untouched:
             self.untouched[upper] = self.untouched[lower]
 
-    def mend(self, nodes: list[Node]) -> None:
-        """Join the nodes of a pinned path that nothing tells apart any more.
+    def merge(self, nodes: list[Node]) -> None:
+        """Merge the neighbouring nodes of a pinned path that are in the same state.
 
-        Turns and partial evictions cut a long chain ever finer, and each piece would cost a job.
+        A chat's turns and partial evictions cut a long prefix ever finer, and each piece would cost a job.
         """
         first = 0
         for at, upper in enumerate(nodes, 1):
@@ -119,7 +122,7 @@ class Tiers:
         )
 
     def settle(self, node: Node) -> None:
-        """Enter `node` among those that may go, or not. Remove it, and so on upwards, if it is empty."""
+        """Update whether `node` may be evicted. If it is an unneeded hole, remove it, and so on upwards."""
         while node.end:
             if not node.alive:
                 self._release_flushed(node)
@@ -167,7 +170,7 @@ class Tiers:
             node = node.parent
 
     def holes(self, lease: Lease, key: Key, node: Node, limit: int) -> list[Node]:
-        """The run of holes after `node` that no job fills, made as needed. The caller gives them one."""
+        """Return the holes after `node` that no job fills, creating them as needed. The caller fills them."""
         last = self.tree.match(key, limit, node)
         nodes = path(last, node.end)
         for i, found in enumerate(nodes):
@@ -179,12 +182,20 @@ class Tiers:
             nodes.append(last)
         return nodes
 
+    def reach_on_host(self, key: Key, limit: int, node: Node) -> Node:
+        """Follow `key` on from `node` for as long as the host has its pages, or a job is bringing them."""
+        for found in path(self.tree.match(key, limit, node), node.end):
+            if found.host is None and not found.job:
+                break
+            node = found
+        return node
+
     def publish(
         self, lease: Lease, key: Key, tail: Node, limit: int, pages: Pages, duplicates: Pages, first: int = 0
     ) -> list[Node]:
-        """Put the nodes after `tail` on the device. The caller pins the last.
+        """Put the key's pages after `tail` on the device, and return their nodes. The caller pins the last.
 
-        `pages` begin at page `first` of the key. Those that the tree had already are added to `duplicates`.
+        `pages` begins at page `first` of the key. Those that the tree had already are added to `duplicates`.
         """
         last = self.tree.match(key, limit, tail)
         nodes = path(last, tail.end)
@@ -200,14 +211,14 @@ class Tiers:
         return nodes
 
     def _release_flushed(self, node: Node) -> None:
-        """A flushed node gives up each copy as soon as nothing holds it."""
+        """Free each copy of a flushed node that nothing holds any more."""
         if node.device is not None and not node.pins and not node.job:
             self.device.give(self._unset_device(node))
         if node.host is not None and not node.host_pins:
             self.host.give(self._unset_host(node))
 
     def was_evicted(self, key: Key, page: int) -> bool:
-        """Whether a run that began with this page left lately. It explains a miss, and decides nothing."""
+        """Whether a node that began with this page was evicted lately. This only explains a miss."""
         size = self.tree.page_bytes
         edge = key.marks.get(page, b"") + key.data[page * size : (page + 1) * size]
         return hash((key.namespace, page, edge)) in self._evictions
@@ -245,7 +256,7 @@ class Tiers:
         self.pin_host(tail, start, -1)
 
     def pin_for(self, lease: Lease, tail: Node | None) -> None:
-        """Move a lease's pin on the device."""
+        """Move a lease's pin on the device to `tail`."""
         if tail is not lease.tail:
             if tail is not None:
                 self.pin(tail)
@@ -254,7 +265,7 @@ class Tiers:
             lease.tail = tail
 
     def hold_for(self, lease: Lease, held: tuple[Node, int] | None) -> None:
-        """Move its pin on the host."""
+        """Move a lease's pin on the host to `held`, which is a tail and a start."""
         if held != lease.held:
             if held:
                 self.pin_host(*held)
@@ -263,14 +274,14 @@ class Tiers:
             lease.held = held
 
     def hold_more(self, lease: Lease, tail: Node) -> None:
-        """Lengthen a pin on the host that starts at page 0."""
+        """Lengthen a lease's pin on the host, which starts at page 0."""
         end = lease.held[0].end if lease.held else 0
         if tail.end > end:
             self.pin_host(tail, end)
             lease.held = (tail, 0)
 
     def set_device(self, node: Node, pages: Pages) -> None:
-        """The caller pins `node`, or a descendant, next."""
+        """Give `node` its device pages. The caller pins it, or a descendant, next."""
         node.device = pages
         node.parent.device_children += 1
         self._count(node, DEVICE, len(pages))
@@ -331,7 +342,7 @@ class Tiers:
         return self.policy.rank(node) < self.policy.rank(victim)
 
     def take_host(self, count: int, spared: Container[Node] = ()) -> Pages:
-        """Up to `count` host pages: free ones, then copies of device pages, then the policy's choice."""
+        """Take up to `count` host pages: free ones, then copies of device pages, then the policy's choice."""
         while (lacking := count - len(self.host.free)) > 0:
             # The newest copy is of the page that is furthest from leaving the device.
             copies = (node for node in reversed(self.duplicates) if node not in spared)
@@ -346,6 +357,7 @@ class Tiers:
         return self.host.take(count)
 
     def flush(self) -> None:
+        """Empty the tree. Pages that are held are freed when their holders end."""
         for node in list(self.unsaved):
             self.unsaved.lose(node)
         self.untouched.clear()
@@ -372,7 +384,7 @@ class Tiers:
         return root
 
     def allow_host(self, allowed: bytes) -> None:
-        """Give up the other host pages, but for those that are held or on their way to storage."""
+        """Evict the host pages that are not allowed, unless they are held or on their way to storage."""
         self.host.allow(allowed)
         if len(self.host.aside) == allowed.count(0):
             return
@@ -387,7 +399,7 @@ class Tiers:
                     self.settle(node)
 
     def snapshot(self) -> None:
-        """Begin the changes anew, with all that each tier holds."""
+        """Start the list of changes afresh, with all that each tier holds."""
         self.changes = [TierChange("cleared")]
         for node in self.tree.nodes():
             self._tell_tiers("stored", node)
@@ -399,6 +411,7 @@ class Tiers:
             self._tell(kind, "host", node)
 
     def _tell(self, kind: Literal["stored", "removed"], tier: Literal["device", "host"], node: Node) -> None:
+        """Add a change to the list, if anyone has subscribed."""
         if self.changes is not None and node.alive and not node.checkpoint:
             self.tree.last_hash(node)
             parent_hash = self.tree.last_hash(node.parent) if node.start else None

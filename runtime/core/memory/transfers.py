@@ -7,20 +7,21 @@ from itertools import takewhile
 
 from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.context import EventContext
-from kvtier.runtime.core.index.leases import Lease
-from kvtier.runtime.core.index.owners import Owner
-from kvtier.runtime.core.index.tree import Node, path
+from kvtier.runtime.core.index import Lease, Node, Owner, path
 from kvtier.runtime.core.jobs import BLOBS, Cancel, Job, Kind
 from kvtier.runtime.core.memory.tiers import Tiers, host_pages
 from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.faults import HUNG_S
+from kvtier.runtime.keys import Key
 
 STALL_S = 1.0
-"""Nobody waits for the room that a transfer holds once it has run for this long."""
+"""A job has *stalled* once it has run for this long. Nobody then waits for the room that it holds."""
 _FAST_PREFILL_TOKENS_PER_S = 20_000
 
 
 class Transfers:
+    """Starts, cancels and ends the jobs that concern pages or blobs."""
+
     def __init__(self, tiers: Tiers, options: CoreOptions, context: EventContext) -> None:
         self.tiers, self.options, self.context = tiers, options, context
         self.jobs: dict[int, Job] = {}
@@ -33,7 +34,7 @@ class Transfers:
         self.failed_writes = 0
 
     def begin(self, kind: Kind, start: int, count: int, owner: Owner, tail: Node | None = None) -> Job:
-        """The caller fills in the job's pages and hashes."""
+        """Create a job and order it. The caller fills in its pages and hashes."""
         context = self.context
         job = Job(next(context.job_ids), kind, owner.model, start, count, began_s=context.now_s)
         job.tenant = owner.tenant.tenancy(
@@ -56,17 +57,41 @@ class Transfers:
         return job
 
     def load(self, nodes: list[Node], device: Pages) -> Job:
+        """Copy these nodes from the host into the `device` pages."""
         self.tiers.pin(nodes[0].parent)
         self.tiers.pin_host(nodes[-1], nodes[0].start)
         return self.fill(Kind.LOAD, nodes, device, host_pages(nodes))
 
     def write(self, node: Node, host: Pages) -> None:
-        """The device pages need no pin: evicting them hands them to the job."""
+        """Copy a node to the `host` pages. It needs no pin, since an eviction hands its pages to the job."""
         assert node.device is not None
         self.fill(Kind.WRITE, [node], node.device[:], host)
         unsaved = self.tiers.unsaved
         if node in unsaved or unsaved.is_due(node):
             unsaved.add(node)
+
+    def load_out(self, tail: Node, start: int, device: Pages) -> Job:
+        """Copy the host pages from page `start` through `tail` into an engine's own pages."""
+        job = self.begin(Kind.LOAD, start, len(device), tail.owner, tail)
+        job.device, job.host, job.external = device, host_pages(path(tail, start)), True
+        self.tiers.pin_host(tail, start)
+        return job
+
+    def fill_host(
+        self, kind: Kind, lease: Lease, key: Key, reach: Node, host: Pages, device: Pages
+    ) -> tuple[Node, Job | None]:
+        """Fill the holes after `reach` from storage or from an engine's pages, as far as `host` goes.
+
+        Returns the last node that will be filled, and the job. It frees the host pages that it does not need.
+        """
+        nodes = self.tiers.holes(lease, key, reach, reach.end + len(host))
+        count = nodes[-1].end - reach.end if nodes else 0
+        self.tiers.host.give(host[count:])
+        if not nodes:
+            return reach, None
+        job = self.fill(kind, nodes, device[:count], host[:count])
+        job.external = kind is Kind.WRITE
+        return nodes[-1], job
 
     def wait(self, lease: Lease, job: Job | None) -> None:
         """Have a lease wait for another job, or none. A read that nobody waits for any more is cancelled."""
@@ -84,7 +109,7 @@ class Transfers:
                     self.cancel(old)
 
     def cancel(self, job: Job) -> None:
-        """Do without the rest of a job that is no load. It keeps its pages until it ends."""
+        """Give up the rest of a job, which must not be a load. It keeps its pages until it ends."""
         if job.cancelled:
             return
         job.cancelled = True
@@ -93,18 +118,18 @@ class Transfers:
         if job.kind.target == "host":
             self._leave_nodes(job)
         elif job.kind is Kind.BACKUP:
-            self._pass_over(job)
+            self._stop_counting(job)
         for lease in self.waiters.pop(job, ()):
             lease.job = None
 
     def give_up(self, job: Job, good: int) -> None:
-        """One level of a stack hangs on this backup, and must not keep later pages from the other."""
+        """Stop waiting for a backup that hangs on one level of storage, so that others get later pages."""
         if not job.cancelled:
             self._lose(job, good)
             job.cancelled = True
-            self._pass_over(job)
+            self._stop_counting(job)
 
-    def _pass_over(self, backup: Job) -> None:
+    def _stop_counting(self, backup: Job) -> None:
         del self.backups[backup]
         self.pages_in_flight[backup.kind] -= backup.count
 
@@ -112,13 +137,16 @@ class Transfers:
         return takewhile(lambda job: self.context.now_s >= job.began_s + STALL_S, self.jobs.values())
 
     def stuck_s(self, job: Job, slack_s: float = HUNG_S) -> float:
-        """From then on, recomputing a copy's pages is the better bet."""
+        """Return the time from which a job is *stuck*, and recomputing its pages is the better choice.
+
+        That is `began_s + slack_s + tokens / 20,000`, since a fast prefill computes 20,000 tokens a second.
+        """
         return job.began_s + slack_s + job.count * self.options.page_size / _FAST_PREFILL_TOKENS_PER_S
 
     def any_may_end(self) -> bool:
-        """Whether it is worth waiting for the pages that jobs hold, because some job is not stuck.
+        """Whether some job is not stuck, so that it is worth waiting for the pages that jobs hold.
 
-        A read from storage may take long. It counts for as long as a lease has the patience for it.
+        A read from storage may take long, so it counts for as long as a lease still waits for it.
         """
         return any(
             self.context.now_s < self.stuck_s(job) or (job.kind.source == "storage" and job in self.waiters)
@@ -129,6 +157,7 @@ class Transfers:
     # Results
 
     def report(self, job: Job, good: int, ended: bool) -> None:
+        """Apply a job's good pages to the tree. If it has ended, release what it holds."""
         tiers, kind = self.tiers, job.kind
         good = max(job.good, min(good, job.count))
         if kind.target == "host" and not job.cancelled and (ended or kind is Kind.PREFETCH):
@@ -153,7 +182,7 @@ class Transfers:
             job.good = good
 
     def _nodes(self, job: Job, good: int) -> list[Node]:
-        """The nodes of the job's pages from `job.good` up to `good`."""
+        """Return the nodes of the job's pages from `job.good` up to `good`, cutting the last one there."""
         if good <= job.good or job not in self.tails:
             return []
         end = job.start + good
@@ -177,7 +206,7 @@ class Transfers:
             self.tails.pop(job, None)
 
     def _leave_nodes(self, job: Job) -> None:
-        """These will not be filled."""
+        """Detach a job from the nodes that it will not fill."""
         tiers = self.tiers
         for node in reversed(self._nodes(job, job.count)):
             node.job = None
@@ -216,7 +245,7 @@ class Transfers:
         self.tiers.unpin_host(self.tails.pop(job), job.start)
 
     def _lose(self, backup: Job, good: int) -> None:
-        """Storage lacks the pages after its good ones."""
+        """Count a backup's pages after the `good` ones as lost."""
         if good < backup.count:
             self._nodes(backup, good)  # for its cut
             for node in path(self.tails[backup], backup.start + good):

@@ -9,9 +9,8 @@ from dataclasses import replace
 
 from kvtier.runtime.config import MAX_TENANTS
 from kvtier.runtime.core.context import NEVER
-from kvtier.runtime.core.index.leases import Lease
-from kvtier.runtime.core.index.owners import TTL_SHARE, Owner, Tenant
-from kvtier.runtime.core.index.tree import Node, path
+from kvtier.runtime.core.index import Lease, Node, Owner, Tenant, path
+from kvtier.runtime.core.index.owners import TTL_SHARE
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.memory.pins import Pins
 from kvtier.runtime.core.memory.transfers import Transfers
@@ -19,7 +18,7 @@ from kvtier.runtime.core.up.admission import Admission
 
 
 class Removal:
-    """Owners share no node, so an owner is removed by dropping its branches at the root."""
+    """Removes pages by owner or by age. Owners share no node, so it drops whole branches at the root."""
 
     def __init__(
         self, transfers: Transfers, admission: Admission, pins: Pins, leases: Iterable[Lease]
@@ -47,7 +46,7 @@ class Removal:
             lease.fetch.stop()
 
     def read(self, job: Job, good: int, age_s: float) -> None:
-        """Storage has supplied pages that were computed so long ago."""
+        """Backdate the pages that a prefetch has read, since they were computed `age_s` ago."""
         if good > job.good and (tail := self._transfers.tails.get(job)):
             nodes, born_s = path(tail), self._context.now_s - age_s
             for node in (nodes[0], *(node for node in nodes if node.end > job.start)):
@@ -56,7 +55,7 @@ class Removal:
             self.expire()  # their time may have run out, or have been shortened, during the read
 
     def expire(self) -> None:
-        """A prefix goes with its first page, which is no younger than any page after it."""
+        """Remove the prefixes whose time is over. A prefix goes with its first page, which is its oldest."""
         now_s = self._context.now_s
         if now_s >= self._sweep_s:
             self._sweep_s = NEVER
@@ -76,7 +75,7 @@ class Removal:
         self._context.wake_at(self._sweep_s)
 
     def clear(self, tenant: Tenant) -> None:
-        """Remove its pages from memory. Requests that have arrived cache nothing, even in a new lease."""
+        """Remove a tenant's pages from memory. Its earlier requests cache nothing, even in a new lease."""
         self._cleared_s[tenant.name] = self._context.now_s
         self._cleared_s.move_to_end(tenant.name)
         if len(self._cleared_s) > MAX_TENANTS:
@@ -87,7 +86,7 @@ class Removal:
         return tenant.name in self._cleared_s and arrived_s <= self._cleared_s[tenant.name]
 
     def retire(self, is_gone: Callable[[Owner], bool]) -> None:
-        """Remove these owners' pages and pins from memory, and end their dealings with storage."""
+        """Remove these owners' pages and pins from memory, and cancel their jobs with storage."""
         self.outdate([lease for lease in self._leases if is_gone(lease.owner)], looks_again=False)
         self._remove(lambda head: is_gone(head.owner))
         self._pins.awaited = {name: pin for name, pin in self._pins.awaited.items() if not is_gone(pin.owner)}
@@ -97,7 +96,7 @@ class Removal:
         self._admission.look_again()
 
     def outdate(self, leases: Iterable[Lease], looks_again: bool = True) -> None:
-        """They cache nothing more, and unless they are admitted they reuse nothing."""
+        """Have these leases cache nothing more. Those that are not yet admitted also reuse nothing."""
         for lease in leases:
             lease.insert = False
             if not lease.admitted:
@@ -109,7 +108,10 @@ class Removal:
             self._admission.look_again()
 
     def _remove(self, is_gone: Callable[[Node], bool]) -> bool:
-        """The prefixes with these heads. As after a flush, what leases and jobs hold goes when they end."""
+        """Remove the prefixes whose first nodes satisfy `is_gone`, and return whether there were any.
+
+        As after a flush, the pages that leases and jobs hold are freed when those end.
+        """
         tiers, transfers, root = self._tiers, self._transfers, self._tiers.tree.root
         if not (heads := [head for head in root.children.values() if is_gone(head)]):
             return False

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kvtier.runtime.config import MAX_TENANTS, TenantLimits
-from kvtier.runtime.core.index.leases import Lease
-from kvtier.runtime.core.index.owners import DEVICE, HOST, Tenant, TenantChange
+from kvtier.runtime.core.index import Lease, Tenant
+from kvtier.runtime.core.index.owners import DEVICE, HOST, TenantChange
 from kvtier.runtime.core.memory.pins import Pins
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.errors import Misuse
@@ -21,7 +21,10 @@ _SMALL_TABLE = 1024
 
 
 class Tenants:
-    """A tenant enters at its first use. Unless it has configured limits, it leaves once it has nothing."""
+    """The tenants by name, and which of them are active.
+
+    A tenant enters at its first use. Unless it has configured limits, it is dropped once it has nothing left.
+    """
 
     def __init__(self, transfers: Transfers, pins: Pins, leases: Iterable[Lease]) -> None:
         self._transfers, self._pins, self._leases = transfers, pins, leases
@@ -34,6 +37,7 @@ class Tenants:
         self._prune_at = _SMALL_TABLE
 
     def get(self, name: str) -> Tenant:
+        """Return the tenant of this name, and enter it if it is new."""
         if name not in self.named:
             if len(self.named) > self._prune_at:
                 self._drop_empty()
@@ -48,7 +52,7 @@ class Tenants:
         return self.named[name]
 
     def configure(self, limits: Mapping[str, TenantLimits]) -> None:
-        """Tenants that it does not name have the defaults."""
+        """Replace all tenants' limits. Those that `limits` does not name get the defaults."""
         self._drop_empty()
         if len(self.named.keys() | limits.keys()) > MAX_TENANTS + 1:
             raise Misuse(f"a cache can know at most {MAX_TENANTS} tenants")
@@ -63,7 +67,7 @@ class Tenants:
         self._tiers.active_weight = sum(tenant.weight for tenant in self._active)
 
     def opened(self, tenant: Tenant) -> None:
-        """Note that it is active, and that others may have become idle."""
+        """Note that a tenant has opened a lease, and mark those as idle that have not for `IDLE_S`."""
         now_s, active = self._context.now_s, self._active
         self._tiers.active_weight += 0 if tenant in active else tenant.weight
         active[tenant], tenant.is_idle = now_s, False
@@ -85,7 +89,7 @@ class Tenants:
         self._tiers.changed_tenants[tenant] = None
 
     def take_changes(self) -> list[TenantChange]:
-        """What has changed since the last call, at a cost that does not grow with the other tenants."""
+        """Return what has changed since the last call, at a cost that does not grow with other tenants."""
         size, changes = self._options.page_size, []
         for tenant in self._tiers.changed_tenants:
             if tenant.name:

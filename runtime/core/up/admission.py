@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from kvtier.runtime.core.down.demotion import Demotion
-from kvtier.runtime.core.index.fetch import Miss
-from kvtier.runtime.core.index.leases import Lease, Purpose
+from kvtier.runtime.core.index import Lease, Miss, Node, Purpose, locate, path
 from kvtier.runtime.core.index.owners import DEVICE
-from kvtier.runtime.core.index.tree import Node, locate, path
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.memory.tiers import device_pages
 from kvtier.runtime.core.memory.transfers import STALL_S, Transfers
@@ -23,7 +21,11 @@ _QUESTIONS = (Kind.PROBE, Kind.SEARCH)
 
 
 class Admission:
-    """`advance` works out a lease's next step from the tree alone, so it may be called at any time."""
+    """Takes leases from pending to granted or refused.
+
+    `advance` works out a lease's next step from the tree alone, so it may be called at any time. A lease is
+    *promised* its device pages before it loads anything, so that two leases cannot each hold half of a pool.
+    """
 
     def __init__(
         self, transfers: Transfers, demotion: Demotion, prefetch: Prefetcher, checkpoints: Checkpoints
@@ -36,6 +38,7 @@ class Admission:
         self.short: dict[Lease, None] = {}  # pending leases that the end of any job may give pages
 
     def match(self, lease: Lease) -> tuple[Node, list[Node], Node | None]:
+        """Return the lease's last node on the device, the run on the host after it, and the first hole."""
         tree, node = self._tiers.tree, lease.seen
         if not node.alive or node.end > lease.limit:
             node = tree.root
@@ -43,7 +46,7 @@ class Admission:
         return locate(lease.seen)
 
     def survey(self, lease: Lease) -> Node:
-        """Note what memory has for a lease, and return its end. Pages being demoted count for the host."""
+        """Record what memory has for a lease, and return its end. Pages being demoted count for the host."""
         tail, run, hole = self.match(lease)
         reach = run[-1] if run else tail
         for node in path(lease.seen, hole.start) if hole else ():
@@ -67,6 +70,7 @@ class Admission:
             self._context.wake_at(lease.deadline_s)
 
     def advance(self, lease: Lease) -> None:
+        """Take a lease's next step: wait for a copy, read from storage, load, take fresh pages, or answer."""
         tiers, transfers, now_s = self._tiers, self._transfers, self._context.now_s
         self.short.pop(lease, None)
         if lease.admitted:
@@ -75,7 +79,7 @@ class Admission:
             return
         if lease.resume:
             route = lease.key
-            if not self.resuming.aim(lease, lease.resume):
+            if not self.resuming.choose_route(lease, lease.resume):
                 return self._set_promise(lease, 0)
             if lease.key is not route:
                 self._set_promise(lease, 0)
@@ -117,7 +121,7 @@ class Admission:
                 if lease.resume and reach.end < lease.limit:
                     return self._fall_back(lease, reach.end)
                 tiers.pin_for(lease, tail)
-                self._find_out(lease, reach.end)
+                self._settle_hit(lease, reach.end)
                 return self._answer(lease)
         if lease.tail is not None:
             tiers.pin_for(lease, tail)
@@ -127,6 +131,10 @@ class Admission:
             tiers.hold_for(lease, None)
 
     def _admit(self, lease: Lease, tail: Node, run: list[Node], more: bool) -> None:
+        """Load the `run` of host nodes after `tail`, or grant the lease if there is none.
+
+        `more` says that a copy to the host is still bringing further pages.
+        """
         tiers, transfers, demotion = self._tiers, self._transfers, self._demotion
         load = run[0].job if run else None
         if lease.job:
@@ -169,10 +177,11 @@ class Admission:
             resume.ceiling = min(resume.ceiling, resume.on_device)
 
     def _load_early(self, lease: Lease, tail: Node, run: list[Node]) -> None:
-        """Move up what has arrived, while the rest is read. The lease neither holds it nor waits for it.
+        """Load the pages that have arrived while the rest is read. The lease neither holds nor awaits them.
 
-        So only where nothing presses: a page that is on the device is the first that a full host gives up,
-        and then one eviction would have it read again.
+        This is done only when no other lease is pending and the host can keep all the pages. A full host
+        first evicts its copies of device pages, and one eviction from the device would then force a second
+        read.
         """
         tiers, read = self._tiers, lease.job
         is_last = read is not None and read.start + read.count >= min(lease.fetch.stored_to, lease.limit)
@@ -189,7 +198,7 @@ class Admission:
         tiers.unpin(tail)
 
     def _load(self, last: Node, start: int, count: int) -> Job:
-        """The path is taken anew, since making room may have begun a backup, which splits."""
+        """Load `count` pages from page `start`. The path is taken anew, since making room may split nodes."""
         run = [node for node in path(last, start) if node.start < start + count]
         run[-1] = self._tiers.tree.cut(run[-1], start + count)
         return self._transfers.load(run, self._tiers.device.take(count))
@@ -213,7 +222,7 @@ class Admission:
         return True
 
     def _look(self, lease: Lease) -> None:
-        """Take a request's steps up to the first that would move a page."""
+        """Answer a lookup, by taking a request's steps up to the first that would move a page."""
         reach = self.survey(lease)
         if self._prefetch.fetch(lease, reach, None, False):
             return
@@ -231,15 +240,16 @@ class Admission:
             cached = lease.device_at_open
         if lease.resume and cached < lease.limit:
             return self._fall_back(lease, cached)
-        self._find_out(lease, cached)
+        self._settle_hit(lease, cached)
         self._answer(lease)
 
     def _grant(self, lease: Lease) -> None:
+        """Give a lease its promised pages, as soon as they are free."""
         if not self._has_room(lease, lease.promised):
             return
         if not lease.admitted:
             assert lease.tail is not None
-            self._find_out(lease, lease.tail.end)
+            self._settle_hit(lease, lease.tail.end)
             lease.pages = device_pages(path(lease.tail))
             lease.owner.tenant.running[lease] = None
         lease.pages += self._tiers.device.take(lease.promised)
@@ -248,7 +258,8 @@ class Admission:
         self._answer(lease)
         self._demotion.demote_ahead(self.promised)
 
-    def _find_out(self, lease: Lease, cached: int) -> None:
+    def _settle_hit(self, lease: Lease, cached: int) -> None:
+        """Fix the length of a lease's hit, and the reason why it is no longer."""
         options = self._options
         lease.admitted = True
         if lease.resume:
@@ -278,6 +289,7 @@ class Admission:
             self.release(lease)
 
     def release(self, lease: Lease) -> None:
+        """Release a lease's job, promise and pins."""
         if lease.job:
             self._transfers.wait(lease, None)
         self._set_promise(lease, 0)
@@ -297,7 +309,7 @@ class Admission:
         lease.promised = count
 
     def _promise(self, lease: Lease, count: int) -> bool:
-        """Set `count` pages aside, or refuse the lease."""
+        """Set `count` pages aside for the lease. If they cannot be had, refuse it and return False."""
         fits = count <= 0 or count <= self._room() + lease.promised
         if fits and count > lease.promised and self._tiers.shared and not self._options.host_tier:
             lease.over_share = not self._demotion.make_fair_room(lease, count - lease.promised, self.promised)
@@ -308,14 +320,14 @@ class Admission:
         return True
 
     def _room(self) -> int:
-        """The pages that could still be promised."""
+        """Return the number of device pages that could still be promised."""
         tiers = self._tiers
         return len(tiers.device.free) + tiers.device_cached + self._transfers.leaving_pages - self.promised
 
     def _has_room(self, lease: Lease, count: int, later: int = 0) -> bool:
         """Whether `count` pages are free. If not, the lease waits for demotions, or is refused.
 
-        It makes room for every promise, but for `later` pages of this lease's.
+        It makes room for all promised pages, except for `later` pages that this lease will need only later.
         """
         self._demotion.make_room(self.promised - later)
         if count <= len(self._tiers.device.free):
@@ -334,6 +346,7 @@ class Admission:
     # Time and results
 
     def look_again(self) -> None:
+        """Advance every pending lease, after a deadline or a change that may concern any of them."""
         for lease in list(self.pending):
             self.advance(lease)
             if lease.pending:

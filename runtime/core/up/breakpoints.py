@@ -5,8 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from kvtier.runtime.core.down.saving import Saving
-from kvtier.runtime.core.index.leases import Lease
-from kvtier.runtime.core.index.tree import Node, path
+from kvtier.runtime.core.index import Lease, Node, path
 from kvtier.runtime.core.memory.pins import PinEntry, Pins
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.core.up.resuming import Routes
@@ -14,10 +13,11 @@ from kvtier.runtime.errors import Misuse
 
 
 class Breakpoints:
-    """An agent moves its breakpoint on with each turn. The pin moves with it, or it would fill the budget.
+    """Pins a closed lease's breakpoints, and drops the pins that they supersede.
 
-    Such a pin is named by the node of the prompt at which it ends, so a later turn finds it on its own path.
-    A model without paged layers has no such nodes, and there the name is the checkpoint's last node.
+    An agent moves its breakpoint on with each turn. The pin moves with it, or it would fill the budget. Such
+    a pin is named by the node at which it ends, so a later turn finds it on its own path. A model without
+    paged layers has no such nodes, and there the name is the checkpoint's last node.
     """
 
     def __init__(self, transfers: Transfers, pins: Pins, saving: Saving) -> None:
@@ -35,7 +35,7 @@ class Breakpoints:
             else:
                 page = min(tokens // size, last.end)
             if page:
-                name = self._tree.cut(path(last, page - 1)[0], page) if last.end else checkpoints[page]
+                name = self._tree.node_ending_at(last, page) if last.end else checkpoints[page]
                 earlier = new.get(name) or pins.entries.get(name)
                 until_s = max(self._context.now_s + ttl_s, earlier.until_s if earlier else 0)
                 new[name] = PinEntry(checkpoints.get(page, name), until_s, page, page * size)
@@ -46,7 +46,7 @@ class Breakpoints:
         for name, pin in new.items():
             with suppress(Misuse):
                 pins.add(name, pin.tail, pin.until_s, pin.prompt_tokens, pin.pages)
-                self._saving.insist(path(pin.tail))
+                self._saving.force_store(path(pin.tail))
 
     def _checkpoints(self, lease: Lease, last: Node) -> dict[int, Node]:
         """The last node of each whole checkpoint along the prompt that a pin could hold, by its boundary."""

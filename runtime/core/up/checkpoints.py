@@ -7,12 +7,12 @@ from contextlib import suppress
 from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.down.saving import Saving
 from kvtier.runtime.core.down.touches import Touches
+from kvtier.runtime.core.index import Lease, Node, Purpose, Resume, path
 from kvtier.runtime.core.index.history import PrefixHistory
-from kvtier.runtime.core.index.leases import REWRITTEN_TOKENS, Lease, Purpose, Resume
-from kvtier.runtime.core.index.tree import Node, path
+from kvtier.runtime.core.index.leases import REWRITTEN_TOKENS
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.memory.pins import AwaitedPin, Pins
-from kvtier.runtime.core.memory.tiers import device_pages, host_pages
+from kvtier.runtime.core.memory.tiers import device_pages
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.core.up.resuming import Routes
 from kvtier.runtime.errors import Misuse
@@ -21,6 +21,8 @@ _SPACING = 16  # along a long prompt, a checkpoint follows so many times its own
 
 
 class Checkpoints:
+    """Takes a hybrid lease's checkpoints from its admission to its close."""
+
     def __init__(self, transfers: Transfers, saving: Saving, touches: Touches, pins: Pins) -> None:
         self._transfers, self._saving, self._touches, self._pins = transfers, saving, touches, pins
         self._tiers, self._options = transfers.tiers, transfers.options
@@ -30,17 +32,16 @@ class Checkpoints:
     # As a lease is admitted
 
     def wanted(self, lease: Lease, resume: Resume, reach: int) -> int:
-        """The device pages that a lease needs in all, if it has or gets the first `reach` of its key."""
+        """Return the device pages that a lease needs in all, if its hit is the first `reach` of its key."""
         if not self._options.paged:
-            return (0 if lease.admitted else reach) + resume.blanks
+            return (0 if lease.admitted else reach) + resume.state_pages
         table = max(lease.wanted + len(lease.key.checkpoint), reach + lease.beyond, len(lease.pages))
-        return table + resume.blanks
+        return table + resume.state_pages
 
     def admitted(self, lease: Lease, resume: Resume) -> None:
-        """Part what it holds of its route into the prompt's pages and the checkpoint."""
+        """Divide what the lease holds of its route into the prompt's pages and the checkpoint."""
         tiers, page, base = self._tiers, lease.cached, self._routes.base(lease.cached)
-        tail = lease.held[0] if lease.held else lease.tail
-        if page and tail:
+        if (tail := lease.last) and page:
             resume.used[page] = tail
         if lease.purpose not in (Purpose.RUN, Purpose.HOLD):
             return
@@ -59,13 +60,21 @@ class Checkpoints:
             resume.places = self._places(lease, resume)
 
     def granted(self, lease: Lease, resume: Resume) -> None:
-        """The last of its fresh pages are for its state."""
-        if blanks := resume.blanks:
-            resume.spare += lease.pages[-blanks:]
-            del lease.pages[-blanks:]
-            resume.blanks, resume.sets = 0, resume.sets + blanks // self._options.checkpoint_pages[-1]
+        """Set the last of the lease's fresh pages aside for its state."""
+        if state_pages := resume.state_pages:
+            resume.spare += lease.pages[-state_pages:]
+            del lease.pages[-state_pages:]
+            resume.state_pages, resume.sets = (
+                0,
+                resume.sets + state_pages // self._options.checkpoint_pages[-1],
+            )
 
     def _places(self, lease: Lease, resume: Resume) -> list[int]:
+        """Return the boundaries at which the lease should take checkpoints.
+
+        They are the prompt's end, the point where it leaves an earlier prompt, the one that was damaged in
+        storage, those that were asked for, and one after every `16 * checkpoint size` pages.
+        """
         size, tokens = self._options.page_size, lease.prompt_tokens
         if not (last := tokens // size):
             return []
@@ -92,8 +101,8 @@ class Checkpoints:
 
     # While it runs
 
-    def let_go(self, lease: Lease, resume: Resume) -> None:
-        """Of the checkpoint that it resumed from."""
+    def release(self, lease: Lease, resume: Resume) -> None:
+        """Release the checkpoint that the lease resumed from."""
         if held := resume.held:
             resume.held = None
             if lease.purpose is Purpose.RUN:
@@ -102,12 +111,12 @@ class Checkpoints:
                 self._tiers.unpin_host(*held)
 
     def renew(self, lease: Lease) -> None:
-        """With its next pages, it gets another set for its state."""
+        """Have the lease's next grant bring another set of pages for its state."""
         resume = _admitted(lease, Purpose.RUN)
-        resume.blanks = self._options.checkpoint_pages[-1]
+        resume.state_pages = self._options.checkpoint_pages[-1]
 
     def commit(self, lease: Lease, tokens: int) -> None:
-        """The oldest set of the lease's state pages holds the state after `tokens`."""
+        """Publish the lease's oldest set of state pages, which holds the state after `tokens`."""
         resume, tiers = _admitted(lease, Purpose.RUN), self._tiers
         page, count = self._boundary(lease, tokens), self._options.checkpoint_pages[-1]
         if not resume.spare:
@@ -130,21 +139,17 @@ class Checkpoints:
         self._check_count(page, pages)
         if not (anchor := self._anchor(lease, page)):
             return None
-        route, reach, base, job = self._routes.last_leg(resume, page), anchor, anchor.end, None
-        end = route.checkpoint.stop
-        for node in path(tiers.tree.match(route, end, anchor), base):
-            if node.host is None and not node.job:
-                break
-            reach = node
+        route = self._routes.last_leg(resume, page)
+        base, end = anchor.end, route.checkpoint.stop
+        reach = tiers.reach_on_host(route, end, anchor)
         tiers.pin_host(reach, base)
         host = self._saving.take_host(end - reach.end)
-        holes = tiers.holes(lease, route, reach, end) if len(host) == end - reach.end else []
-        last = holes[-1] if holes else reach
-        tiers.host.give(host[last.end - reach.end :])
-        if holes:
-            sources = pages[reach.end - base : last.end - base]
-            job = self._transfers.fill(Kind.WRITE, holes, sources, host[: len(sources)])
-            job.external = True
+        if len(host) < end - reach.end:  # a part of a checkpoint is of no use
+            tiers.host.give(host)
+            del host[:]
+        last, job = self._transfers.fill_host(
+            Kind.WRITE, lease, route, reach, host, pages[reach.end - base :]
+        )
         if nodes := path(last, base):
             for node in nodes:
                 node.storable |= lease.storable
@@ -158,10 +163,7 @@ class Checkpoints:
         if not (held := _admitted(lease, Purpose.HOLD).held):
             raise Misuse("the lease has no hit, and so no checkpoint")
         self._check_count(lease.cached, pages)
-        job = self._transfers.begin(Kind.LOAD, held[1], len(pages), lease.owner, held[0])
-        job.device, job.host, job.external = pages, host_pages(path(*held)), True
-        self._tiers.pin_host(*held)
-        return job
+        return self._transfers.load_out(*held, pages)
 
     def _boundary(self, lease: Lease, tokens: int) -> int:
         page, rest = divmod(tokens, self._options.page_size)
@@ -175,12 +177,13 @@ class Checkpoints:
 
     def _anchor(self, lease: Lease, page: int) -> Node | None:
         """The node that the checkpoint hangs from, if the lease holds it."""
-        tree, tail = self._tiers.tree, lease.held[0] if lease.held else lease.tail
+        tree, tail = self._tiers.tree, lease.last
         if not lease.insert or not self._options.paged:
             return tree.root if lease.insert else None
-        return tree.cut(path(tail, page - 1)[0], page) if tail and tail.end >= page else None
+        return tree.node_ending_at(tail, page) if tail and tail.end >= page else None
 
     def _taken(self, lease: Lease, resume: Resume, page: int, nodes: list[Node]) -> None:
+        """Send a new checkpoint on its way down, and give it to the pins that waited for it."""
         tail, pins = nodes[-1], self._pins
         resume.used[page] = tail
         if self._options.host_pages:
@@ -189,12 +192,15 @@ class Checkpoints:
             if pin.pages == page and tail.end == tail.checkpoint and self._is_for(pin, lease, resume):
                 with suppress(Misuse):  # the budget is spent
                     pins.add(name, tail, pin.until_s, pin.prompt_tokens, page)
-                    self._saving.insist(path(tail))
+                    self._saving.force_store(path(tail))
 
     # At its end
 
     def pin(self, lease: Lease, resume: Resume, name: bytes, until_s: float) -> int:
-        """Pin what a warming found. If that is short, the pin moves on to a checkpoint that it asks for."""
+        """Pin the checkpoint that a pin's lease has found, and return its boundary.
+
+        If that lies before the prompt's end, the pin also waits for a request to take a checkpoint there.
+        """
         pins, tail, pages = self._pins, resume.used.get(lease.cached), 0
         if tail and (pins.on_host or tail.device is not None):
             pages = pins.add(name, tail, until_s, lease.prompt_tokens, lease.cached)
@@ -214,7 +220,7 @@ class Checkpoints:
         return path(tail, self._routes.base(page)) if tail.alive else []
 
     def used(self, lease: Lease, resume: Resume, runs: dict[int, list[Node]]) -> None:
-        """The policy has stamped them."""
+        """Tell storage of a closed lease's checkpoints, and rank them anew for eviction."""
         if (resumed_from := runs.get(lease.cached)) and self._options.storage:
             self._touches.used(resumed_from, resume.found)
         for nodes in runs.values():

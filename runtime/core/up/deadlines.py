@@ -11,11 +11,12 @@ _PREFILL_MEMORY_TOKENS = 65536
 
 
 class PrefetchPolicy:
-    """The prefetch policies.
+    """Gives the deadline of a read under each prefetch policy, and keeps the timings that `auto` needs.
 
-    `auto` waits while the read is ahead of where recomputing would be, give or take a slack. The slack
-    is small until the store has won a race. After a lost one nobody waits, for a time that doubles with
-    each loss. Until a prefill has been timed, it is `timeout`.
+    `auto` waits while the read is ahead of where recomputing would be, plus a slack. The slack is 5% of the
+    time to recompute all, or 50% once a read has been faster than that, and at least 0.2 s. After a slower
+    read nobody waits, for 1 s at first and twice as long each time. Until a prefill has been timed, `auto` is
+    `timeout`.
     """
 
     def __init__(self, options: CoreOptions) -> None:
@@ -33,7 +34,7 @@ class PrefetchPolicy:
         return tokens * self._prefill_s / self._prefill_tokens
 
     def deadline_s(self, began_s: float, tokens: int, arrived_tokens: int) -> float:
-        """When to stop waiting for a read of `tokens`, of which some have arrived."""
+        """Return when to stop waiting for a read of `tokens`, of which some have arrived."""
         options = self._options
         policy = options.prefetch_policy
         if policy == "best_effort" or (policy == "auto" and began_s < self._paused_until_s):
@@ -48,11 +49,13 @@ class PrefetchPolicy:
         return began_s + min(wait_s, LONGEST_WAIT_S)
 
     def prefilled(self, tokens: int, seconds: float) -> None:
+        """Add a timed prefill to the moving average of the prefill rate."""
         kept = _PREFILL_MEMORY_TOKENS / (_PREFILL_MEMORY_TOKENS + tokens)
         self._prefill_s = self._prefill_s * kept + seconds
         self._prefill_tokens = self._prefill_tokens * kept + tokens
 
     def read(self, tokens: int, seconds: float, now_s: float) -> None:
+        """Compare a finished read with the time that recomputing would have taken."""
         if self._prefill_tokens and seconds > max(self._recompute_s(tokens), _NEGLIGIBLE_S):
             self.gave_up(now_s)
         else:
@@ -60,6 +63,7 @@ class PrefetchPolicy:
             self._store_won = True
 
     def gave_up(self, now_s: float) -> None:
+        """Note that a read was slower than recomputing, and pause the waiting."""
         if now_s >= self._paused_until_s:
             self._store_won = False
             self._pause_s = min(LONGEST_WAIT_S, 2 * self._pause_s or 1.0)

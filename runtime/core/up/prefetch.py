@@ -1,12 +1,10 @@
-"""A lease's dealings with storage: asking what it has, and reading that into the host pool."""
+"""Asking storage which of a lease's pages it has, and reading those into the host pool."""
 
 from __future__ import annotations
 
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.down.saving import Saving
-from kvtier.runtime.core.index.fetch import Miss
-from kvtier.runtime.core.index.leases import Lease, Purpose
-from kvtier.runtime.core.index.tree import Node, path
+from kvtier.runtime.core.index import Lease, Miss, Node, Purpose, path
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.core.up.deadlines import LONGEST_WAIT_S, PrefetchPolicy
@@ -17,13 +15,19 @@ _MISS_REASONS = {Fault.CORRUPT: Miss.CORRUPT, Fault.FAILED: Miss.STORE_DOWN}
 
 
 class Prefetcher:
+    """Starts a lease's probes and reads, and decides for how long the lease waits for them."""
+
     def __init__(self, transfers: Transfers, saving: Saving) -> None:
         self._transfers, self._saving = transfers, saving
         self._tiers, self._options, self._context = transfers.tiers, transfers.options, transfers.context
         self.policy = PrefetchPolicy(self._options)
 
     def fetch(self, lease: Lease, reach: Node, hole: Node | None, can_load: bool) -> bool:
-        """Ask storage for what follows `reach`. True if the lease should wait: for its job, or for pages."""
+        """Ask storage for what follows `reach`. Returns whether the lease should wait, for its job or for
+        pages.
+
+        `hole` is the first node after `reach`, if any. `can_load` says that the host has pages for the lease.
+        """
         transfers = self._transfers
         if not (self._options.storage and lease.fetch.may_read) or reach.end >= lease.limit:
             return False
@@ -37,7 +41,7 @@ class Prefetcher:
             if self._tiers.was_evicted(lease.key, reach.end):
                 lease.fetch.reason = Miss.BELOW_THRESHOLD
             return False
-        if lease.pending and not self.is_patient(lease, reach.end):
+        if lease.pending and not self.may_wait(lease, reach.end):
             return False
         if job is None and not probed:
             job = self.probe(lease, reach)
@@ -64,7 +68,8 @@ class Prefetcher:
     def worth_reading(self, pages: int) -> bool:
         return pages * self._options.page_size >= self._options.prefetch_threshold
 
-    def is_patient(self, lease: Lease, reach: int) -> bool:
+    def may_wait(self, lease: Lease, reach: int) -> bool:
+        """Whether the lease's deadline for storage is still ahead. If it is not, its fetch is stopped."""
         size, now_s = self._options.page_size, self._context.now_s
         if lease.purpose is Purpose.WARM:
             deadline_s = lease.fetch.began_s + LONGEST_WAIT_S
@@ -85,39 +90,35 @@ class Prefetcher:
         return False
 
     def probe(self, lease: Lease, reach: Node) -> Job:
-        """Ask first, so that a prompt that storage lacks evicts nothing from the host."""
+        """Ask how many pages storage has after `reach`. This comes first, so that a miss evicts nothing."""
         tree, size = self._tiers.tree, self._tiers.tree.page_bytes
         job = self._transfers.begin(Kind.PROBE, reach.end, lease.limit - reach.end, lease.owner)
-        if lease.purpose is Purpose.LOOK:  # a hybrid probes several times, and the last is of its hit
-            lease.read = lease.read_locally = 0
         data = lease.key.data[reach.end * size : lease.limit * size]
         job.hashes = chain(tree.last_hash(reach), data, size, lease.key.marks, reach.end)
         return job
 
     def _read(self, lease: Lease, reach: Node) -> Job | None:
+        """Start reading after `reach`, within `prefetch_fraction` of the host pool."""
         tiers, options, start = self._tiers, self._options, reach.end
         budget = max(1, int(options.host_pages * options.prefetch_fraction))
         budget -= self._transfers.pages_in_flight[Kind.PREFETCH]
         if lease.held and lease.purpose is Purpose.RUN and lease.pending:
             budget -= start - lease.held[1]  # leave a way down for the pages that its load will evict
         host = self._saving.take_host(max(0, min(min(lease.fetch.stored_to, lease.limit) - start, budget)))
-        nodes = tiers.holes(lease, lease.key, reach, start + len(host))
-        count = nodes[-1].end - start if nodes else 0
-        tiers.host.give(host[count:])
-        if not nodes:
+        _, job = self._transfers.fill_host(Kind.PREFETCH, lease, lease.key, reach, host, page_ids())
+        if job is None:
             return None
-        job = self._transfers.fill(Kind.PREFETCH, nodes, page_ids(), host[:count])
         at = (start - lease.fetch.probed_from) * HASH_BYTES
-        job.hashes = lease.fetch.hashes[at : at + count * HASH_BYTES]
+        job.hashes = lease.fetch.hashes[at : at + job.count * HASH_BYTES]
         if lease.key.checkpoint:
             job.exact_from = lease.key.checkpoint.start
         if options.local:
-            tiers.tree.last_hash(nodes[0].parent)
-            job.earlier = b"".join([node.hashes for node in path(nodes[0].parent)])
+            tiers.tree.last_hash(reach)
+            job.earlier = b"".join([node.hashes for node in path(reach)])
         return job
 
     def learn(self, lease: Lease, job: Job, fault: Fault) -> None:
-        """A probe or a read that the lease waited for has ended."""
+        """Record in the lease the result of a probe, search or read that it waited for."""
         end = job.start + job.good
         if job.kind is Kind.PROBE:
             stored_to = end if lease.resume or self.worth_reading(job.good) else job.start

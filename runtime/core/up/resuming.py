@@ -1,17 +1,15 @@
-"""Which checkpoint a lease resumes from.
+"""Choosing the checkpoint that a lease on a hybrid model resumes from.
 
-To the tree, a checkpoint is a few more pages, on a marked branch below its page boundary. So a lease is
-given a *route*: a key of the prompt up to that boundary, and then those pages. Admission follows it as it
-would a prompt. Unless it gets to the very end, the lease falls back, and is given an earlier route.
+To the tree, a checkpoint is a few more pages, on a marked branch below its page boundary. So a lease is given
+a *route*: a key that consists of the prompt up to that boundary, and then of those pages. Admission follows a
+route as it would a prompt. Unless it gets to the very end, the lease falls back to an earlier one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kvtier.runtime.core.index.fetch import FetchState, Miss
-from kvtier.runtime.core.index.leases import Lease, Purpose, Resume
-from kvtier.runtime.core.index.tree import Node, path
+from kvtier.runtime.core.index import FetchState, Lease, Miss, Node, Purpose, Resume, path
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.core.up.prefetch import Prefetcher
@@ -19,9 +17,10 @@ from kvtier.runtime.keys import CHECKPOINT_MARK, HASH_BYTES, Key, chain
 
 
 class Routes:
-    """Where checkpoints lie in the tree and in storage.
+    """Says where checkpoints lie in the tree and in storage.
 
-    Without paged layers there is no chain. Each checkpoint then hangs from the root, marked by its prefix.
+    A model without paged layers has no pages of tokens. Each of its checkpoints hangs from the root, and is
+    marked by the hash of its prefix.
     """
 
     def __init__(self, transfers: Transfers) -> None:
@@ -29,16 +28,16 @@ class Routes:
         self._blank = self._zeros = bytes(self._tree.page_bytes)
 
     def size(self, page: int) -> int:
-        """The pages of the checkpoint at this boundary."""
+        """Return the number of pages in the checkpoint at this boundary."""
         sizes = self._options.checkpoint_pages
         return sizes[min(page, len(sizes)) - 1]
 
     def base(self, page: int) -> int:
-        """The place of its first page on its route."""
+        """Return the position of that checkpoint's first page on its route."""
         return page if self._options.paged else 0
 
     def hash_at(self, resume: Resume, page: int) -> bytes:
-        """Of the prefix that ends at this boundary."""
+        """Return the hash of the prefix that ends at this boundary."""
         hashes, key, size = resume.hashes, resume.key, self._tree.page_bytes
         if (known := len(hashes) // HASH_BYTES) < page:
             previous = bytes(hashes[-HASH_BYTES:]) or bytes(HASH_BYTES)
@@ -66,6 +65,7 @@ class Routes:
         return key
 
     def first_hash(self, resume: Resume, page: int) -> bytes:
+        """Return the hash of the first page of the checkpoint at this boundary."""
         prefix = self.hash_at(resume, page)
         previous, mark = (prefix, CHECKPOINT_MARK) if self._options.paged else (bytes(HASH_BYTES), prefix)
         return chain(previous, self._blank, len(self._blank), {0: mark}, 0)
@@ -87,7 +87,10 @@ class Routes:
 
 
 class Resuming:
-    """While a lease is on a route, its key, its limit and all that it has found are the route's."""
+    """Puts a lease on a route, and takes it off again.
+
+    While a lease is on a route, its key, its limit and all that it has found refer to the route.
+    """
 
     def __init__(self, transfers: Transfers, prefetch: Prefetcher) -> None:
         self._transfers, self._prefetch = transfers, prefetch
@@ -98,18 +101,20 @@ class Resuming:
         options = self._options
         lease.resume = resume = Resume(lease.key, lease.limit, lease.limit)
         if lease.purpose is Purpose.RUN:
-            resume.blanks = options.checkpoint_pages[-1]
+            resume.state_pages = options.checkpoint_pages[-1]
         _, resume.on_device, resume.in_memory = self._survey(lease, resume)
 
-    def aim(self, lease: Lease, resume: Resume) -> bool:
-        """Keep the lease on a route that can still be finished. False while it waits for storage."""
+    def choose_route(self, lease: Lease, resume: Resume) -> bool:
+        """Keep the lease on a route that can still be finished. Returns False while it waits for storage."""
         reach, on_device, in_memory = self._survey(lease, resume)
         if (target := resume.target) is not None:
             if not in_memory <= target <= resume.ceiling:
                 self._leave(lease, resume)
-            elif lease.limit < lease.key.checkpoint.stop or not (in_memory == target or self._comes(lease)):
+            elif lease.limit < lease.key.checkpoint.stop or not (
+                in_memory == target or self._may_arrive(lease)
+            ):
                 self.fall_back(lease, resume, min(lease.limit, max(reach.end, lease.fetch.readable_to)))
-                return self.aim(lease, resume)
+                return self.choose_route(lease, resume)
             else:
                 return True
         resume.on_device, resume.in_memory = on_device, in_memory
@@ -121,7 +126,7 @@ class Resuming:
         return job is None
 
     def fall_back(self, lease: Lease, resume: Resume, reached: int) -> None:
-        """Give up a route, of which only so many pages can be had."""
+        """Give up a route, of which only the first `reached` pages can be had."""
         assert resume.target
         resume.ceiling = min(resume.ceiling, resume.target - 1)
         if self._options.paged:
@@ -146,7 +151,7 @@ class Resuming:
         return cached
 
     def _survey(self, lease: Lease, resume: Resume) -> tuple[Node, int, int]:
-        """How far memory has the prompt's pages, and its last checkpoint on the device and in either pool."""
+        """Return how far memory has the prompt, and its last checkpoints on the device and in either pool."""
         tree, options = self._tiers.tree, self._options
         waits = not (lease.pending and self._context.now_s >= lease.deadline_s)
         loads = waits or lease.purpose is not Purpose.RUN
@@ -174,13 +179,13 @@ class Resuming:
                     break
         return reach, 0, in_memory
 
-    def _comes(self, lease: Lease) -> bool:
+    def _may_arrive(self, lease: Lease) -> bool:
         """Whether storage may yet supply what memory lacks of a route."""
         is_unasked = lease.fetch.state is FetchState.UNASKED
         return self._options.storage and (is_unasked or lease.fetch.readable_to >= lease.limit)
 
     def _ask_storage(self, lease: Lease, resume: Resume, reach: Node) -> Job | None:
-        """First for how far it has the prompt's pages, and then for its last checkpoint up to there."""
+        """Ask how far storage has the prompt's pages, and after that for its last checkpoint up to there."""
         options, prefetch, first, last = self._options, self._prefetch, resume.in_memory, resume.ceiling
         if not (options.storage and lease.fetch.may_read) or (
             resume.stored is not None and resume.stored <= last
@@ -196,7 +201,7 @@ class Resuming:
             if not probes and options.paged:
                 lease.fetch.reason = Miss.BELOW_THRESHOLD
             return None
-        if lease.pending and not prefetch.is_patient(lease, first):
+        if lease.pending and not prefetch.may_wait(lease, first):
             return None
         if lease.job or probes:
             return lease.job or prefetch.probe(lease, reach)
@@ -205,6 +210,7 @@ class Resuming:
         return job
 
     def _set_route(self, lease: Lease, resume: Resume) -> None:
+        """Route the lease to the last checkpoint that is worth its read or load."""
         options, target = self._options, resume.in_memory
         if resume.stored and lease.fetch.may_read and target < resume.stored <= resume.ceiling:
             if self._prefetch.worth_reading(resume.stored - target):
@@ -223,9 +229,12 @@ class Resuming:
         lease.limit = lease.key.checkpoint.stop
 
     def _leave(self, lease: Lease, resume: Resume) -> None:
+        """Release all that the lease holds of its route, and put it back on its prompt."""
         self._transfers.wait(lease, None)
         self._tiers.pin_for(lease, None)
         self._tiers.hold_for(lease, None)
         resume.target, resume.reason = None, resume.reason or lease.fetch.reason
         lease.key, lease.seen, lease.host_to = resume.key, self._tiers.tree.root, 0
         lease.fetch = lease.fetch.for_next_route()
+        if lease.purpose is Purpose.LOOK:  # only the probes of its last route say where its hit would lie
+            lease.read = lease.read_locally = 0

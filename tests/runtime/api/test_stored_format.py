@@ -84,5 +84,5 @@ def test_notes_and_credits_of_format_version_1_are_still_read(tmp_path):
         assert lane.close(30)
     [learned] = found
     state = CoreState(CoreOptions(4, 8, eviction_policy="adaptive"))
-    state.write_admission.recalled(learned)
+    state.write_admission.load_policy(learned)
     assert state.tiers.policy.hazard.price(20) > 0

@@ -95,12 +95,12 @@ def test_the_rival_is_an_exact_lru():
     core, prompts = make("adaptive", 70), questions(120)
     for prompt, _ in prompts:
         serve(core, prompt + bytes(4), 0)
-        assert core.tiers.policy._shadow.tilt == 0
+        assert core.tiers.policy._shadow.bias == 0
     assert core.tiers.policy._shadow._lead_pages == 0
 
 
 def test_history_is_bounded(monkeypatch):
-    monkeypatch.setattr("kvtier.runtime.core.index.history._MOST_PAGES", 500)
+    monkeypatch.setattr("kvtier.runtime.core.index.history._MAX_PAGES", 500)
     monkeypatch.setattr(hazard, "HORIZON", 100)
     core = make("adaptive", 80)
     hits(core, questions(600))

@@ -93,7 +93,7 @@ def test_a_dump_that_is_damaged_is_passed_over_or_does_no_harm():
     for _ in range(12):
         data, ours = bytearray(dump), Instance(Store(200))
         data[random.randrange(3, len(data), 4)] = random.randrange(256)
-        ours.state.write_admission.recalled(bytes(40) + data)
+        ours.state.write_admission.load_policy(bytes(40) + data)
         with np.errstate(over="raise", invalid="raise"):
             assert 0 <= ours.play(scans(140)) < 1 / 3
 

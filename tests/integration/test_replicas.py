@@ -122,6 +122,51 @@ def test_a_moved_request_does_not_count_its_own_pages_as_a_hit(cluster):
     assert (tiers(moved), moved["meta_info"]["miss_reason"]) == ((32, 0, 0), "never_seen")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("has_prefilled", [False, True])
+def test_a_moved_request_reuses_its_own_pages_and_no_other_tenants(tmp_path, has_prefilled):
+    """Bob has the whole prompt on both devices and in the store. Alice has sent only its first 160 tokens."""
+
+    def post(key, path, **body):
+        return cluster.post(path, {"input_ids": tokens} | body, headers={"x-api-key": key}).json()
+
+    def generate(key, count, **body):
+        return post(key, "/generate", sampling_params={"max_new_tokens": count} | LONG, **body)
+
+    def read_bytes():
+        return [each["transfers"]["prefetch"]["bytes"] for each in cluster.stats()["replicas"]]
+
+    tokens = prompt(300)
+    (tmp_path / "tenants.yaml").write_text("tenants: {alice: {api_keys: [a]}, bob: {api_keys: [b]}}")
+    settings = {"tenants_config": tmp_path / "tenants.yaml", "admin_api_key": "admin"}
+    with Cluster(tmp_path, dp_size=2, max_total_tokens=4096, **settings) as cluster:
+        cluster.headers["x-api-key"] = "admin"
+        generate("b", 1)
+        cluster.drain()
+        assert post("b", "/cache/pin") == {"pinned_tokens": 288}
+        assert [each["pinned_tokens"] for each in cluster.stats()["replicas"]] == [288, 288]
+        token_bytes = sum(read_bytes()) / 288  # One replica computed Bob's pages, and the other read them.
+        first = replica(generate("a", 1, input_ids=tokens[:161]))
+        cluster.drain()
+        before = read_bytes()[1 - first]
+        victim = pid(cluster, "scheduler", first)
+        if not has_prefilled:
+            os.kill(victim, signal.SIGSTOP)
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(generate, "a", 1500 if has_prefilled else 1)
+            if has_prefilled:
+                eventually(lambda: post("a", "/cache/lookup")["cached_tokens"] == 288)
+                cluster.drain()
+                os.kill(victim, signal.SIGSTOP)
+            moved = running.result()
+        assert replica(moved) == 1 - first
+        assert tiers(moved) == ((160, 0, 0) if has_prefilled else (0, 0, 160))
+        eventually(lambda: "recovered" in cluster.log)
+        assert f"replica {first}'s scheduler rank 0 failed: it froze" in cluster.log
+        # It read Alice's pages from the store. With Bob's, which lay on its device, it would have read none.
+        assert (read_bytes()[1 - first] - before) / token_bytes == (288 if has_prefilled else 160)
+
+
 def test_the_pins_of_all_replicas_are_listed(cluster):
     for seed in range(4):
         block = {"type": "text", "text": f"{seed} " * 40, "cache_control": {"type": "ephemeral"}}

@@ -172,13 +172,19 @@ def test_the_file_is_read_again_and_a_bad_one_changes_nothing(cluster):
 
 @pytest.mark.slow
 def test_ten_thousand_tenants_start_reload_and_outlive_restarts(tmp_path):
+    """Each has the longest name, every limit, and five keys of 100 characters."""
+
+    def key(word, tenant, number):
+        return f"{word}-{number}-{tenant:094}"
+
     def write(word):
         lines = [
-            f"  tenant-{n}: {{api_keys: [{word}-{n:032}], memory_share: 2, ttl_s: 86400}}"
+            f"  tenant-{n:057}:\n    api_keys: [{', '.join(key(word, n, each) for each in range(5))}]\n"
+            "    memory_share: 2\n    storage_capacity: 50GiB\n    ttl_s: 86400"
             for n in range(10_000)
         ]
         (tmp_path / "tenants.yaml").write_text("\n".join(["tenants:", *lines]))
-        return f"{word}-{9999:032}"
+        return key(word, 9999, 4)
 
     def statuses(key):
         return {call(cluster, key, "/generate", {"input_ids": [5]}).status_code for _ in range(8)}
@@ -194,12 +200,15 @@ def test_ten_thousand_tenants_start_reload_and_outlive_restarts(tmp_path):
         assert call(cluster, ADMIN, "/tenants/reload").json() == {"success": True, "tenants": 10_000}
         assert (statuses(old), statuses(new)) == ({401}, {200})
         assert len(use(cluster)) == 10_000
-        assert 'kvtier_tenant_prompt_tokens_total{tenant="tenant-9999"} 16' in scrape(cluster)
+        assert f'kvtier_tenant_prompt_tokens_total{{tenant="tenant-{9999:057}"}} 16' in scrape(cluster)
+        newest = write("sig")
+        cluster.process.send_signal(signal.SIGHUP)
+        eventually(lambda: statuses(newest) == {200})
         assert pids() == before
         os.kill(before["tokenizer", 0, 0], signal.SIGKILL)
         os.kill(before["scheduler", 0, 1], signal.SIGKILL)
         eventually(lambda: cluster.log.count("recovered") == 2)
-        assert (statuses(old), statuses(new)) == ({401}, {200})
+        assert (statuses(new), statuses(newest)) == ({401}, {200})
     assert "Traceback" not in cluster.log, cluster.log
 
 

@@ -4,9 +4,7 @@ import re
 
 import pytest
 
-from support.sources import ROOT
-
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+from support.sources import PAGES, ROOT
 
 
 def prose(page):
@@ -31,6 +29,11 @@ def broken_links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_resolves(page):
     assert list(broken_links(page)) == []
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / path for path in re.findall(r"\]\(([^)#]+)", prose(ROOT / "README.md"))}
+    assert set(PAGES) - linked == {ROOT / "README.md"}
 
 
 def test_a_missing_file_or_heading_is_found(tmp_path):

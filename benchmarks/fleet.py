@@ -26,7 +26,7 @@ from served import server
 
 from kvtier.actors.replay.player import serve
 from kvtier.actors.replay.trace import BLOCK_SIZE, Trace, TraceRequest, read_trace
-from kvtier.actors.router.policy import Load, Policy
+from kvtier.actors.router.policy import Load, RoutingPolicy
 from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.keys import TOKEN_BYTES, Key
@@ -111,7 +111,7 @@ def _replica_rows(name: str, trace: Trace) -> list[Row]:
     rows = []
     for policy in ("adaptive", "lru"):
         cores = {Load(): _core(_TOKENS // _REPLICAS, policy) for _ in range(_REPLICAS)}
-        hits, computed, router = 0, Counter[Load](), Policy(BLOCK_SIZE, 1)
+        hits, computed, router = 0, Counter[Load](), RoutingPolicy(BLOCK_SIZE, 1)
         for request in trace.requests:
             key = Key(prompt := _prompt(trace, request), b"", BLOCK_SIZE)
             tokens, trees = (

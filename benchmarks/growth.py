@@ -28,9 +28,10 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from report import Row, show
 
+from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.model.batch import Chunk, Outcome, Sampling
 from kvtier.actors.scheduler.batching import Batcher
-from kvtier.actors.scheduler.ledger import Ledger
+from kvtier.actors.scheduler.request_stats import RequestStats
 from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.wire.link import ClusterState
@@ -138,6 +139,7 @@ async def _serve(cache: Cache, prompts: list[array[int]], endpoint: str) -> None
         settings=settings,
         replica_endpoint=lambda _: endpoint,
         dp_rank=0,
+        tenants=None,
         incarnation=1,
         stopping=asyncio.Event(),
         cluster=ClusterState(),
@@ -154,7 +156,9 @@ async def _serve(cache: Cache, prompts: list[array[int]], endpoint: str) -> None
             link.stopping.set()
 
     batcher = Batcher(_PAGE, _CHUNK, settings.max_running_requests, lpm=True, reuse=True)
-    scheduler = Scheduler(link, cache, batcher, Ledger(_PAGE, None), step)
+    scheduler = Scheduler(
+        link, cache, batcher, RequestStats(_PAGE, None), step, TenantRegistry(), (), None, None
+    )
     tokenizer = Dealer(endpoint, CODEC, 1, receive)
     now_s = time.monotonic()
     tokenizer.send(

@@ -34,13 +34,14 @@ sys.path.insert(0, str(Path(__file__).parent))
 from report import Row, show
 from served import fresh_tokens, server
 
+from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.model.batch import Chunk, Outcome, Sampling
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.interface import Options
 from kvtier.actors.model.placement import resolve
 from kvtier.actors.model.runner import Runner
 from kvtier.actors.scheduler.batching import Batcher
-from kvtier.actors.scheduler.ledger import Ledger
+from kvtier.actors.scheduler.request_stats import RequestStats
 from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.scheduler.watchdog import watched
 from kvtier.actors.settings.server import Settings
@@ -67,6 +68,7 @@ async def _step_s(folder: Path, runner: Runner, cache: Cache) -> float:
         settings=Settings(max_running_requests=STREAMS),
         replica_endpoint=lambda _: endpoint,
         dp_rank=0,
+        tenants=None,
         incarnation=1,
         stopping=asyncio.Event(),
         cluster=ClusterState(),
@@ -80,7 +82,17 @@ async def _step_s(folder: Path, runner: Runner, cache: Cache) -> float:
                 link.stopping.set()
         return watched(loop.run_in_executor(thread, runner.step, chunks), 300, link.stopping.set)
 
-    scheduler = Scheduler(link, cache, Batcher(PAGE, 8192, STREAMS, True, True), Ledger(PAGE, None), step)
+    scheduler = Scheduler(
+        link,
+        cache,
+        Batcher(PAGE, 8192, STREAMS, True, True),
+        RequestStats(PAGE, None),
+        step,
+        TenantRegistry(),
+        (),
+        None,
+        None,
+    )
     with thread, open_socket(zmq.DEALER) as tokenizer:
         tokenizer.connect(endpoint)
         prompts = [array("i", fresh_tokens(PROMPT - i % PAGE)).tobytes() for i in range(STREAMS)]

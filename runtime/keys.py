@@ -51,18 +51,14 @@ class Namespace:
     tenant: str = ""
 
     @property
-    def circle(self) -> str:
-        """Those who may know of each other's requests. No tenant's name has a NUL."""
-        return f"{self.tenant}\0{self.salt}"
+    def private(self) -> Namespace:
+        """Only the tenant and the salt. Requests that share these may know of each other."""
+        return Namespace(self.salt, tenant=self.tenant)
 
     def mark(self, model_name: str) -> bytes:
         """Stored pages are found by this, so a new field may enter only where it is used."""
         more = (self.adapter, self.tenant) if self.tenant else filter(None, [self.adapter])
         return _cached_digest(model_name, self.salt, self.label, *more)
-
-
-def tenant_in(circle: str) -> str:
-    return circle.partition("\0")[0]
 
 
 @lru_cache(maxsize=4096)

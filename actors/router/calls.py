@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kvtier.actors.conversations.calls import Conversations
+from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.router.replica import Replica
 from kvtier.actors.router.reports import merged
-from kvtier.actors.scheduler.conversations import Conversations
 from kvtier.actors.wire import messages
 from kvtier.actors.wire.messages import Result
 from kvtier.runtime import operations as ops
@@ -22,11 +23,16 @@ _CHANGES = (
 """These must reach every replica, in one order."""
 
 
-class Calls:
-    def __init__(self, replicas: Sequence[Replica], holder: Callable[[ops.Prompt], Replica | None]) -> None:
+class RouterCalls:
+    def __init__(
+        self,
+        replicas: Sequence[Replica],
+        holder: Callable[[ops.Prompt], Replica | None],
+        tenants: TenantRegistry,
+    ) -> None:
         """`holder` gives the replica that has the most of a prompt."""
-        self._replicas, self._holder = replicas, holder
-        self.conversations = Conversations()
+        self._replicas, self._holder, self._tenants = replicas, holder, tenants
+        self.conversations = Conversations(tenants)
         self._changing = {kind: asyncio.Lock() for kind in _CHANGES}
         self._changing[messages.UnloadAdapter] = self._changing[messages.LoadAdapter]
 
@@ -34,25 +40,23 @@ class Calls:
         return replace(await self._result(call), id=call.id)
 
     async def _result(self, call: ops.Operation) -> Result:
-        if isinstance(call, Conversations.CALLS):
+        if isinstance(call, messages.ConversationCall):
             return Result(0, self.conversations.answer(call))
+        if isinstance(call, ops.ClearTenant):
+            self._tenants.forget(call.tenant)
         if isinstance(call, _CHANGES):
             async with self._changing[type(call)]:
-                if down := [replica for replica in self._replicas if not replica.dealer]:
+                if down := [replica for replica in self._replicas if not replica.caller]:
                     return await down[0].call(call)
-                result = await self._to_all(call, self._replicas)
-            if isinstance(call, ops.ClearTenant):
-                self.conversations.forget(call.tenant)
-            return result
-        ready = [replica for replica in self._replicas if replica.dealer] or self._replicas[:1]
+                return await self._to_all(call, self._replicas)
+        ready = [replica for replica in self._replicas if replica.caller] or self._replicas[:1]
         if isinstance(call, ops.Lookup | ops.Prefetch):
             return await (self._holder(call.prompt) or ready[0]).call(call)
         if isinstance(call, messages.OutlineImage):
-            return await ready[call.content[0] % len(ready)].call(call)
+            return await ready[call.content[0] % len(ready)].call(self.conversations.with_image_file(call))
         if isinstance(call, ops.Pin) and (holder := self._holder(call.prompt)):
-            await holder.call(
-                ops.Drain(timeout_s=_PIN_DRAIN_S, tallies=False)
-            )  # so that the others find its pages in the store
+            # The other replicas are to find its pages in storage.
+            await holder.call(ops.Drain(timeout_s=_PIN_DRAIN_S, tallies=False))
         return await self._to_all(call, ready)
 
     async def _to_all(self, call: ops.Operation, replicas: Sequence[Replica]) -> Result:
@@ -72,6 +76,7 @@ class Calls:
 
 
 def _joined(call: ops.Operation, values: dict[int, Any]) -> Any:
+    """Make one value of those that the replicas gave, which are by rank."""
     match call:
         case ops.Pin() | ops.Unpin():
             return max(values.values())

@@ -1,4 +1,4 @@
-"""Which replica gets a request."""
+"""Chooses the replica for a request, by what it has cached and by its load."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ _EVICTED_WEIGHT = 0.5
 _REMEMBERED_PAGES = 1 << 18
 _FADE = 0.5 ** (1 / 4096)
 _REQUEST_TOKENS = 256
-_BESIDE = 8
+_SPREAD_AT_REQUESTS = 8
 
 
 @dataclass(eq=False)
 class Load:
+    """The work that a replica has been given."""
+
     past_tokens: float = 0.0
-    """What it has had to compute. That fades with each request."""
+    """The tokens that it has had to compute. They count half after every 4,096 requests."""
     requests: int = 0
     coming_tokens: int = 0
     """What its open requests had to compute when they were sent."""
@@ -27,23 +29,25 @@ class Load:
 L = TypeVar("L", bound=Load)
 
 
-class Policy:
+class RoutingPolicy:
     def __init__(self, page_size: int, most_running: int) -> None:
         self._page_size, self._most_running = page_size, most_running
         self._sent: OrderedDict[Hashable, Load] = OrderedDict()
 
     def choose(self, held: Mapping[L, int], names: Sequence[Hashable], tokens: int) -> L:
-        """The cheapest for a prompt, in tokens to compute. Each holds so many of the pages with these names.
+        """Return the cheapest replica for a prompt. `held` is how many of the pages in `names` each has.
 
-        An open request costs an eighth of this prompt, so a hot prefix spreads once its replica is eight
-        ahead. What a replica has evicted counts a little, since its eviction learns from what comes back.
+        One with room in its batch goes first. Among those, the cost in tokens is
+        `coming + requests * (256 + tokens / 8) + 0.02 * past - cached - 0.5 * evicted`. So a hot prefix
+        spreads once its replica is eight requests ahead. The prefix that a replica was sent and has evicted
+        counts, because its eviction policy learns from what comes back.
         """
         size, sent = self._page_size, self._sent
         ends = [1 << power for power in range(len(names).bit_length())]
         seen = {sent.get(names[end - 1]): end for end in ends}
 
         def cost(load: L) -> tuple[int, float]:
-            busy = load.coming_tokens + load.requests * (_REQUEST_TOKENS + tokens / _BESIDE)
+            busy = load.coming_tokens + load.requests * (_REQUEST_TOKENS + tokens / _SPREAD_AT_REQUESTS)
             pages = held[load] + _EVICTED_WEIGHT * max(0, seen.get(load, 0) - held[load])
             return load.requests // self._most_running, busy + _PAST_WEIGHT * load.past_tokens - pages * size
 

@@ -1,4 +1,4 @@
-"""The router's line to one replica's scheduler, and what it knows of that replica's cache."""
+"""The router's connection to one replica's scheduler, and what it knows of that replica's cache."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from kvtier.actors.router.policy import Load
 from kvtier.actors.wire.calling import Caller
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import Drawn, Holdings, Output, Result
+from kvtier.actors.wire.messages import Holdings, NextTokens, Output, Result
 from kvtier.runtime.operations import Operation
 
 _GRACE_S = 12
@@ -16,10 +16,10 @@ _GRACE_S = 12
 
 
 class Replica(Load):
-    def __init__(self, link: Link, rank: int, hear: Callable[[Output | Drawn], None]) -> None:
+    def __init__(self, link: Link, rank: int, hear: Callable[[Output | NextTokens], None]) -> None:
         super().__init__()
         self._link, self.rank, self._hear = link, rank, hear
-        self.dealer: Caller | None = None
+        self.caller: Caller | None = None
         """None while it is down."""
         self.model = ""
         self.coming = Counter[int]()
@@ -28,16 +28,16 @@ class Replica(Load):
         self._incarnation = 0
 
     def follow_cluster(self) -> bool:
-        """Whether its scheduler has gone, with all that was sent to it."""
+        """Reconnect if need be. Returns whether its scheduler has gone, with all that was sent to it."""
         incarnation = self._link.cluster.replicas[self.rank] if self._link.cluster.replicas else 0
         if incarnation == self._incarnation:
             return False
-        old, self.dealer, self._incarnation = self.dealer, None, incarnation
+        old, self.caller, self._incarnation = self.caller, None, incarnation
         if old:
             old.hang_up(f"replica {self.rank} is restarting")
         if incarnation:
             endpoint = self._link.replica_endpoint(self.rank)
-            self.dealer = Caller(f"replica {self.rank}", endpoint, incarnation, self._hear)
+            self.caller = Caller(f"replica {self.rank}", endpoint, incarnation, self._hear)
         return old is not None
 
     def learn(self, holdings: Holdings) -> None:
@@ -51,7 +51,7 @@ class Replica(Load):
                 self._held[tier].difference_update(memoryview(names).cast("Q"))
 
     def match(self, names: Sequence[int]) -> int:
-        """How many of these pages it has, from the first."""
+        """Return how many of these pages it has, from the first."""
         device, host, coming = self._held["device"], self._held["host"], self.coming
         lacking = (
             at for at, name in enumerate(names) if not (name in device or name in host or name in coming)
@@ -65,6 +65,6 @@ class Replica(Load):
                 coming[name] = others
 
     async def call(self, operation: Operation) -> Result:
-        if not self.dealer:
+        if not self.caller:
             return Result(0, error=f"replica {self.rank} is restarting", status=503)
-        return await self.dealer.call(operation, _GRACE_S)
+        return await self.caller.call(operation, _GRACE_S)

@@ -1,4 +1,4 @@
-"""Several replicas' stats, as those of one server."""
+"""Merges the stats of several replicas into those of one server."""
 
 from __future__ import annotations
 

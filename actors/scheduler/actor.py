@@ -7,26 +7,26 @@ import faulthandler
 import logging
 import os
 import sys
-from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from kvtier.actors.controller.client import connect
+from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.model.batch import Chunk, Outcome
 from kvtier.actors.model.cores import Cores
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.interface import Options
 from kvtier.actors.model.placement import Placement, resolve
 from kvtier.actors.model.runner import Runner
-from kvtier.actors.scheduler.adapters import Registry
+from kvtier.actors.scheduler.adapters import AdapterRegistry
 from kvtier.actors.scheduler.batching import Batcher
-from kvtier.actors.scheduler.calls import Calls
+from kvtier.actors.scheduler.calls import SchedulerCalls
 from kvtier.actors.scheduler.journal import Journal
-from kvtier.actors.scheduler.ledger import Ledger
+from kvtier.actors.scheduler.request_stats import RequestStats
 from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.scheduler.watchdog import watched
 from kvtier.actors.wire.link import Failed, Link, StartError
@@ -37,16 +37,16 @@ from kvtier.runtime.operations import SetModelId, Stats
 from kvtier.runtime.pools.host import keep_freed_memory
 
 if TYPE_CHECKING:
-    from kvtier.actors.scheduler.images import Images
+    from kvtier.actors.model.transformers.vision import Vision
 
 log = logging.getLogger(__name__)
 
-_CONTROLLER_WAIT_S = (
-    1800.0  # it listens once all ranks' controllers have met; its death is the supervisor's care
-)
+_CONTROLLER_WAIT_S = 1800.0
+"""The controller listens only once all ranks' controllers have met. If it dies, the supervisor acts."""
 
 
 def _start(link: Link, facts: ModelFacts, placement: Placement, context_length: int) -> tuple[Runner, Client]:
+    """Load this rank's share of the model, and borrow the device pool from its controller."""
     settings = link.settings
     torch.set_num_threads(link.threads)
     join_group(link)
@@ -82,30 +82,20 @@ def _start(link: Link, facts: ModelFacts, placement: Placement, context_length: 
     return runner, cache
 
 
-def _images(
-    link: Link,
-    facts: ModelFacts,
-    runner: Runner,
-    cache: Client,
-    on_model_thread: Callable[..., Awaitable[Any]],
-) -> tuple[Images | None, dict[str, str]]:
-    """With what the tokenizers are told: the text that marks an image, or why there are none."""
+def _load_vision(link: Link, facts: ModelFacts, runner: Runner) -> Vision | str:
+    """Return the model's image processor and encoder, or else the reason that clients are given."""
     settings = link.settings
     if facts.image_token_id is None:
-        return None, {"no_images": "this model takes only text"}
+        return "this model takes only text"
     from kvtier.actors.model.transformers.vision import Vision
-    from kvtier.actors.scheduler.images import Images
 
     try:
         if settings.tp_size > 1:
             raise ValueError("they are not served with --tp-size")
-        vision = Vision(runner.model, link.model_folder, facts.image_token_id, settings.trust_remote_code)  # type: ignore[arg-type]
-    except Exception as error:  # a model or its processor may raise anything
+        return Vision(runner.model, link.model_folder, facts.image_token_id, settings.trust_remote_code)  # type: ignore[arg-type]
+    except Exception as error:  # A model or its processor may raise anything.
         log.warning("serving text, but no images: %s", error)
-        return None, {"no_images": "the server's log says why" if settings.tenants_config else str(error)}
-    return Images(vision, cache, settings.encoder_cache_size, on_model_thread), {
-        "image_marker": vision.marker
-    }
+        return "the server's log says why" if settings.tenants_config else str(error)
 
 
 async def run(link: Link) -> None:
@@ -115,7 +105,7 @@ async def run(link: Link) -> None:
     placement = resolve(facts, settings.device, settings.dtype, settings.kv_cache_dtype, gpu)
     context_length = settings.context_length or facts.context_length
     try:
-        ledger = Ledger(
+        stats = RequestStats(
             settings.page_size, None if link.rank or settings.dp_size > 1 else settings.record_trace
         )
     except OSError as error:
@@ -141,17 +131,13 @@ async def run(link: Link) -> None:
         await link.stopping.wait()
         return
 
-    async def load_weights(folder: Path) -> str:
-        await on_model_thread(runner.update_weights, folder)
-        return runner.fingerprint
-
     def hung() -> None:
         faulthandler.dump_traceback()
         waited = f"{settings.watchdog_timeout:g} s"
         link.send(Failed(f"a forward pass has not returned in {waited}, which is the --watchdog-timeout"))
 
     def step(chunks: list[Chunk]) -> asyncio.Future[list[Outcome]]:
-        """It ends only when every rank's share has, so this one watch serves them all."""
+        """Begin a step. It ends only when every rank's share has, so one watchdog serves all ranks."""
         return watched(
             on_model_thread(runner.step, chunks),
             settings.watchdog_timeout,
@@ -167,19 +153,20 @@ async def run(link: Link) -> None:
         reuse=not settings.disable_radix_cache,
         max_adapters=settings.max_loras_per_batch,
     )
-    scheduler = Scheduler(link, cache, batcher, ledger, step)
-    journal = Journal(link)
+    journal, tenants, images = Journal(link), TenantRegistry(), None
     if update := journal.changes.weights:
-        await cache.submit(SetModelId(model_id=await load_weights(Path(update.folder))))
-    adapters = Registry(link, runner, scheduler, journal, on_model_thread)
-    images, image_facts = await on_model_thread(_images, link, facts, runner, cache, on_model_thread)
-    if images:
-        scheduler.see = images.see
-    profile = partial(on_model_thread, runner.profile)
-    scheduler.answer = Calls(link, cache, scheduler, load_weights, profile, adapters, images, journal).answer
+        await on_model_thread(runner.update_weights, Path(update.folder))
+        await cache.submit(SetModelId(model_id=runner.fingerprint))
+    if not isinstance(vision := await on_model_thread(_load_vision, link, facts, runner), str):
+        from kvtier.actors.inputs.images import EncoderCache
+
+        images = EncoderCache(vision, cache, tenants, settings.encoder_cache_size, on_model_thread)
+    adapters = AdapterRegistry(link, runner, journal, on_model_thread)
     await adapters.start()
+    calls = SchedulerCalls(link, cache, runner, on_model_thread, adapters, images, journal)
+    scheduler = Scheduler(link, cache, batcher, stats, step, tenants, adapters, images, calls.answer)
     link.ready(
-        **image_facts,
+        **({"image_marker": vision.marker} if images else {"no_images": vision}),
         model_impl="native" if facts.native else "transformers",
         context_length=context_length,
         pool_tokens=cache.capacity_tokens,
@@ -192,6 +179,6 @@ async def run(link: Link) -> None:
     if update:
         link.send(update)  # only now, since the supervisor ends a scheduler that is starting on old weights
     await scheduler.run()
-    ledger.close()
+    stats.close()
     await asyncio.to_thread(cache.close)
     await on_model_thread(runner.stop)

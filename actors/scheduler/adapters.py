@@ -12,7 +12,6 @@ from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch_adapter
 from kvtier.actors.model.runner import Runner
 from kvtier.actors.scheduler.journal import Journal
-from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.wire.link import Adapters, Link, NamedAdapter
 
 log = logging.getLogger(__name__)
@@ -21,21 +20,26 @@ _MOST_LOADED = _MOST_UNLOADED = 1024
 _POLL_S = 0.005
 
 
-class Registry:
+class AdapterRegistry:
+    """`digest in registry` says whether a new request may use an adapter."""
+
     def __init__(
         self,
         link: Link,
         runner: Runner,
-        scheduler: Scheduler,
         journal: Journal,
         on_model_thread: Callable[..., Awaitable[Any]],
     ) -> None:
-        self._link, self._runner, self._scheduler = link, runner, scheduler
+        self._link, self._runner = link, runner
         self._journal, self._on_model_thread = journal, on_model_thread
         self._named: dict[str, NamedAdapter] = {}
         self._unloaded: dict[str, None] = {}
-        self._in_model: set[str] = set()
+        self._in_model: set[str] = set()  # These and the published ones are digests.
+        self._published: set[str] = set()
         self._changing = asyncio.Lock()
+
+    def __contains__(self, digest: object) -> bool:
+        return digest in self._published
 
     async def start(self) -> None:
         """A scheduler that replaces another takes up its adapters, unless their files have changed."""
@@ -64,20 +68,20 @@ class Registry:
             self._unloaded.pop(name, None)
             await self._publish()
 
-    async def unload(self, name: str) -> None:
-        """Returns once its requests have ended."""
+    async def unload(self, name: str, using: Callable[[str], set[Any]]) -> None:
+        """Return once the adapter's requests have ended. `using` gives those that still need a digest."""
         async with self._changing:
             if name not in self._named:
                 raise ValueError(f"no adapter named {name!r} is loaded")
             digest = self._named[name].digest
             self._forget(name)
             await self._publish()
-        for request in self._scheduler.using(digest):
-            while request.finish is None or self._scheduler.batcher.is_stepping(request):
-                await asyncio.sleep(10 * _POLL_S)
+        requests = using(digest)
+        while requests := requests & using(digest):
+            await asyncio.sleep(10 * _POLL_S)
         async with self._changing:
             # Under another name it may have newer requests, and then that name's unload drops it.
-            if digest in self._in_model - self._scheduler.adapters and not self._scheduler.using(digest):
+            if digest in self._in_model - self._published and not using(digest):
                 self._in_model.remove(digest)
                 await self._on_model_thread(self._runner.drop_adapter, digest)
 
@@ -93,8 +97,8 @@ class Registry:
         self._unloaded = dict.fromkeys([*self._unloaded, name][-_MOST_UNLOADED:])
 
     async def _publish(self) -> None:
-        """The supervisor tells the tokenizers first, so once it is back, every worker has it."""
-        self._scheduler.adapters = {adapter.digest for adapter in self._named.values()}
+        """Send the list to the supervisor. Once it comes back, the tokenizers have been told too."""
+        self._published = {adapter.digest for adapter in self._named.values()}
         adapters = Adapters(dict(self._named), list(self._unloaded))
         if self._link.cluster.adapters != adapters:
             self._link.send(adapters)

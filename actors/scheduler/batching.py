@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import islice
 from operator import attrgetter
+from typing import Literal
 
 from kvtier.actors.model.batch import Chunk, Outcome
-from kvtier.actors.scheduler.checkpoints import Held
+from kvtier.actors.scheduler.checkpoints import CheckpointGrant
 from kvtier.actors.scheduler.request import Request
 from kvtier.actors.scheduler.waiting import Waiting
 from kvtier.actors.wire.messages import Finish, Reuse
@@ -17,8 +18,8 @@ from kvtier.runtime.core.allocator import Pages
 
 Batch = list[tuple[Request, Chunk]]
 
-_STUCK_FOR_S = 30.0
-_FEWEST_ASKS = 8
+_STUCK_FOR_S = 30.0  # A request that finds no room for so long, though no other holds any, gets a 503.
+_FEWEST_ASKS = 8  # So many requests may ask at once. Each grant adds one, and a refusal resets the number.
 _NOT_FINITE = (
     "the model computed NaN or infinity for this request; if it runs in float16, try --dtype bfloat16"
 )
@@ -26,45 +27,24 @@ _order = attrgetter("order")
 
 
 @dataclass(slots=True)
-class Open:
-    """Answered by `Batcher.opened`, unless an ask overtakes it."""
+class Decision:
+    """What to do with a request's lease.
 
+    `open` is answered by `Batcher.opened`, unless an `ask` overtakes it. `ask` is for pages for `tokens` in
+    all, and is answered by `Batcher.granted` or `Batcher.refused`. `commit` caches the first `tokens`, and
+    `checkpoint` the state at that position.
+    """
+
+    action: Literal["open", "ask", "commit", "checkpoint", "close"]
     request: Request
-
-
-@dataclass(slots=True)
-class Ask:
-    """For pages for `tokens` in all. Answered by `Batcher.granted` or `Batcher.refused`."""
-
-    request: Request
-    tokens: int
-
-
-@dataclass(slots=True)
-class Commit:
-    request: Request
-    tokens: int
-
-
-@dataclass(slots=True)
-class CommitCheckpoint:
-    request: Request
-    position: int
-
-
-@dataclass(slots=True)
-class Close:
-    request: Request
-
-
-Decision = Open | Ask | Commit | CommitCheckpoint | Close
+    tokens: int = 0
 
 
 class Batcher:
-    """A request is waiting, then asking for pages, then running. Retraction makes it wait again.
+    """Decides what runs. A request waits, then asks for pages, then runs; a retraction makes it wait again.
 
-    It has no cache and no clock. Its methods are the events, and `decisions` and `news` hand out what follows
-    from them. No event looks at the waiting requests that it does not move.
+    The batcher has no cache and no clock. Its methods are the events, and the `take_` methods hand out what
+    follows from them. No event looks at the waiting requests that it does not move.
     """
 
     def __init__(
@@ -84,37 +64,36 @@ class Batcher:
         self._asking: dict[Request, bool] = {}  # whether no other request has held pages since it asked
         self._running: list[Request] = []  # by `order`
         self._computing: dict[Request, None] = {}  # asking, or running and still in their prompts
-        self._stepping: set[Request] = set()
+        self.stepping: set[Request] = set()
         self._growing: set[Request] = set()  # running, and asking for more
-        self._short: dict[Request, bool] = {}  # running, and refused more; whether for its tenant's share
+        self._refused_growth: dict[
+            Request, bool
+        ] = {}  # running, and refused more; whether for its tenant's share
         self._retracted: set[Request] = set()  # and not running again yet
         self._skipped_adapters: dict[str, None] = {}  # left out of the last step; the longest waiting first
         self._decisions: list[Decision] = []
-        self._news: dict[Request, None] = {}
+        self._updated: dict[Request, None] = {}
         self._retractions = 0
         self._paused = False
         self._most_asks = _FEWEST_ASKS
-        self._too_much: int | None = None  # the least that was refused since pages were last freed
+        self._least_refused: int | None = None  # the fewest tokens refused since pages were last freed
 
     # What follows from the events
 
-    def decisions(self) -> list[Decision]:
-        """What to do with the requests' leases, in order. Each is returned once."""
+    def take_decisions(self) -> list[Decision]:
+        """Return what to do with the requests' leases, in order."""
         decisions, self._decisions = self._decisions, []
         return decisions
 
-    def news(self) -> list[Request]:
-        """The requests that have had something to say since the last call."""
-        news, self._news = self._news, {}
-        return list(news)
+    def take_updated(self) -> list[Request]:
+        """Return the requests that have an output to send."""
+        updated, self._updated = self._updated, {}
+        return list(updated)
 
-    def needing_image_embeds(self) -> list[Request]:
-        """The requests that have begun to wait for their `image_embeds` since the last call."""
+    def take_needing_embeds(self) -> list[Request]:
+        """Return the requests that have begun to wait for their `image_embeds`."""
         requests, self._needing_embeds = self._needing_embeds, []
         return requests
-
-    def is_stepping(self, request: Request) -> bool:
-        return request in self._stepping
 
     def counts(self) -> dict[str, int]:
         queued = len(self._waiting) + len(self._asking)
@@ -123,7 +102,7 @@ class Batcher:
     @property
     def is_blocked(self) -> bool:
         """Whether nothing runs for lack of room, which can change without any lease of ours closing."""
-        return self._too_much is not None and not self._running
+        return self._least_refused is not None and not self._running
 
     @property
     def is_quiet(self) -> bool:
@@ -133,19 +112,19 @@ class Batcher:
     # From the tokenizers
 
     def arrived(self, request: Request) -> None:
-        self._decisions.append(Open(request))
+        self._decisions.append(Decision("open", request))
         self._waiting.line_up(request)
 
     def end(self, request: Request, finish: Finish) -> None:
         """Finish a request at once. Its pages stay its own while a step is using them."""
         if request.finish is None:
             request.finish = finish
-            self._news[request] = None
-            if request not in self._stepping:
+            self._updated[request] = None
+            if request not in self.stepping:
                 self._release(request)
 
     def pause(self) -> None:
-        """Only the requests that have begun go on."""
+        """Admit no new request. Those that have begun go on."""
         self._paused = True
         self._waiting.try_all()
 
@@ -153,34 +132,38 @@ class Batcher:
         """The model may have changed, so every waiting request takes a new lease."""
         self._paused = False
         for request in list(self._waiting):
-            self._decisions.append(Close(request))
+            self._decisions.append(Decision("close", request))
             request.start_over()
             self.arrived(request)
 
     # From the cache
 
     def opened(self, request: Request, matched: int) -> None:
+        """The request's lease has found so many cached tokens."""
         if matched > request.matched and request in self._waiting:
             request.matched = matched
             self._waiting.line_up(request)
 
-    def granted(self, request: Request, pages: Pages, reuse: Reuse, held: Held | None = None) -> None:
-        if request in self._asking and (limit := request.unbroken(reuse.tokens)) < reuse.tokens:
-            self._release(request)  # the pages of its hit are not its own to write
+    def granted(
+        self, request: Request, pages: Pages, reuse: Reuse, grant: CheckpointGrant | None = None
+    ) -> None:
+        """The request's lease now has these pages. With its first grant, the request begins to run."""
+        if request in self._asking and (limit := request.cut_point(reuse.tokens)) < reuse.tokens:
+            self._release(request)  # Its hit ends within an image, and those pages are not its own to write.
             request.start_over(limit)
             return self.arrived(request)
         request.pages, request.reserved = pages, len(pages) * self._page_size
-        if request.cruise:
-            request.cruise.pages = pages
+        if request.decode_chunk:
+            request.decode_chunk.pages = pages
         self._growing.discard(request)
-        if request.checkpoints and held:
-            request.checkpoints.answered(held.state_pages)
+        if request.checkpoints and grant:
+            request.checkpoints.answered(grant.state_pages)
         if self._asking.pop(request, None) is not None:
             if self._asking:  # The first may have asked alone, but while it waited this one has taken pages.
                 self._asking[next(iter(self._asking))] = False
             if request.generate.reports_admission and request.reuse is None:
-                self._news[request] = None
-            request.start(reuse, held, self._page_size)
+                self._updated[request] = None
+            request.start(reuse, grant, self._page_size)
             if request.generate.pictures:
                 request.image_embeds = None  # that of an earlier lease may lack what this one's hit does
                 self._needing_embeds.append(request)
@@ -193,12 +176,12 @@ class Batcher:
             self._advanced(request)
 
     def refused(self, request: Request, now_s: float, over_share: bool = False) -> None:
-        """With `over_share`, only its own tenant's requests can make room, so it holds up no other's."""
+        """The pool has no room. With `over_share` only its own tenant can make some, so no other waits."""
         if request in self._growing:
             self._growing.remove(request)
             if request.checkpoints:
                 request.checkpoints.answered(None)
-            self._short[request] = over_share
+            self._refused_growth[request] = over_share
             return
         if self._asking.pop(request) and request.stuck_s is None:
             request.stuck_s = now_s
@@ -206,7 +189,9 @@ class Batcher:
         if over_share and self._running_of(request.tenant):
             return self._waiting.wait_for_share(request)
         self._waiting.refused(request, now_s)
-        self._too_much = request.needed if self._too_much is None else min(self._too_much, request.needed)
+        self._least_refused = (
+            request.needed if self._least_refused is None else min(self._least_refused, request.needed)
+        )
         self._most_asks = _FEWEST_ASKS
         if request.stuck_s is not None and now_s - request.stuck_s > _STUCK_FOR_S:
             why = "pins leave too little of the device pool for this request"
@@ -215,13 +200,14 @@ class Batcher:
     # From the loop
 
     def try_again(self) -> None:
-        self._too_much = None
+        """Let the requests that were refused ask again."""
+        self._least_refused = None
 
     def admit(self, now_s: float) -> None:
         """Ask for the next requests' pages. Loads go on beside the step that is running."""
         waiting = self._waiting
-        while not self._short and len(self._asking) < self._most_asks:
-            request = waiting.next(self._too_much, now_s)
+        while not self._refused_growth and len(self._asking) < self._most_asks:
+            request = waiting.next(self._least_refused, now_s)
             if request is None:
                 return
             # One that is asking may be waiting for storage, so it takes no other's place in the batch.
@@ -231,17 +217,17 @@ class Batcher:
                 waiting.hold(request)
             elif waiting.is_behind_its_tenant(request):
                 waiting.wait_for_share(request)
-            elif not self._follows(request):
+            elif not self._waits_for_leader(request):
                 waiting.remove(request)
                 self._asking[request] = not self._running and not self._asking
                 self._computing[request] = None
-                self._decisions.append(Ask(request, request.wanted))
+                self._decisions.append(Decision("ask", request, request.wanted))
 
     def plan(self) -> Batch:
-        """The next step: every decode that has a page, and prompts up to the chunk size."""
+        """Return the next step: every decode that has a page, and prompts up to the chunk size."""
         for request in [request for request in self._running if request.runs_low]:
             if request.reserved and request not in self._growing:  # It may have just been retracted.
-                over_share = self._short.pop(request, None)
+                over_share = self._refused_growth.pop(request, None)
                 if over_share or (over_share is not None and request.reserved < len(request.tokens)):
                     # The latest gives way, so the earliest always gets to its end, however long its prompt.
                     others = self._running_of(request.tenant) if over_share else self._running
@@ -249,34 +235,36 @@ class Batcher:
                     if latest is request:
                         continue
                 self._growing.add(request)
-                self._decisions.append(Ask(request, request.wanted))
+                self._decisions.append(Decision("ask", request, request.wanted))
         batch = self._fill_batch()
-        if not batch and self._skipped_adapters:  # those whose turn it was have nothing to run any more
+        if not batch and self._skipped_adapters:  # The adapters that came first have nothing to run any more.
             batch = self._fill_batch()
-        self._stepping = {request for request, _ in batch}
+        self.stepping = {request for request, _ in batch}
         return batch
 
     def _fill_batch(self) -> Batch:
         """Adapters take turns: those that the last step had no room for come first in this one."""
-        running, owed, self._skipped_adapters = self._running, self._skipped_adapters, {}
-        batch, budget, adapters = [], self._chunk_tokens, set(islice(owed, self._max_adapters))
+        running, skipped_before, self._skipped_adapters = self._running, self._skipped_adapters, {}
+        batch, budget, adapters = [], self._chunk_tokens, set(islice(skipped_before, self._max_adapters))
         # With states, slots bound the batch. Those that have one go on even if others have passed them.
         for request in running if running and running[0].checkpoints else running[: self._max_running]:
             if request.reserved < len(request.tokens):
                 continue
-            if request.cruise:
-                batch.append((request, request.cruise))
+            if request.decode_chunk:
+                batch.append((request, request.decode_chunk))
             elif ((decodes := request.decoding) or budget > 0) and (
                 chunk := self._chunk(request, budget, adapters)
             ):
                 batch.append((request, chunk))
                 budget -= 0 if decodes else len(chunk.tokens)
         if skipped := self._skipped_adapters:
-            self._skipped_adapters = {adapter: None for adapter in owed if adapter in skipped} | skipped
+            self._skipped_adapters = {
+                adapter: None for adapter in skipped_before if adapter in skipped
+            } | skipped
         return batch
 
     def _chunk(self, request: Request, budget: int, adapters: set[str]) -> Chunk | None:
-        """None while it waits: for images, a grammar, its adapter's turn, a slot, or pages for its state."""
+        """Return None while it waits for images, a mask, its adapter's turn, a slot or state pages."""
         generate, checkpoints = request.generate, request.checkpoints
         if (generate.pictures and not request.image_embeds) or (request.guide and not request.guide.is_ready):
             return None
@@ -295,11 +283,16 @@ class Batcher:
         return chunk
 
     def stepped(self, batch: Batch, outcomes: list[Outcome]) -> None:
-        self._stepping = set()
+        """A step has ended."""
+        self.stepping = set()
         for (request, chunk), outcome in zip(batch, outcomes, strict=True):
-            if request.cruise and outcome.token is not None and request.cruise_on(chunk, outcome.token):
+            if (
+                request.decode_chunk
+                and outcome.token is not None
+                and request.advance_decode(chunk, outcome.token)
+            ):
                 if request.generate.stream:
-                    self._news[request] = None
+                    self._updated[request] = None
                 continue
             if not outcome.is_finite:
                 self._discard_step(request, chunk)
@@ -312,7 +305,7 @@ class Batcher:
                 self._commit(request)
                 self._advanced(request)
             if not ended and (request.finish or (outcome.token is not None and request.generate.stream)):
-                self._news[request] = None
+                self._updated[request] = None
 
     def _discard_step(self, request: Request, chunk: Chunk) -> None:
         """The chunk gave NaN or infinity, so only what the request computed before it is committed.
@@ -330,20 +323,21 @@ class Batcher:
         else:
             self.end(request, Finish("error", _NOT_FINITE, 500))
 
-    def _follows(self, request: Request) -> bool:
-        """If another is about to compute this one's next page, put it aside until what they share is done."""
+    def _waits_for_leader(self, request: Request) -> bool:
+        """If another request is about to compute this one's next page, set this one aside to reuse it."""
         size = self._page_size
         for other in self._computing if self._reuse else ():
             if request.shares(other, request.matched // size * size + size):
                 shared = request.shared_tokens(other, size)
                 request.matched = max(request.matched, min(shared, other.computed // size * size))
                 if shared > request.matched:
-                    other.wish_for_checkpoint(shared, size)
+                    other.want_checkpoint(shared, size)
                     self._waiting.follow(request, other, shared)
                     return True
         return False
 
     def _advanced(self, request: Request) -> None:
+        """Free the followers whose pages it has computed. Once it decodes, put it before all prompts."""
         if request.computed < request.prompt_tokens:
             return self._waiting.advanced(request)
         self._computing.pop(request, None)
@@ -361,16 +355,17 @@ class Batcher:
         del running[running.index(request, bisect_left(running, request.order, key=_order))]
 
     def _commit(self, request: Request) -> None:
-        self._decisions.append(Commit(request, request.computed))
+        self._decisions.append(Decision("commit", request, request.computed))
         if request.checkpoints and request.checkpoints.kept:
-            self._decisions.append(CommitCheckpoint(request, request.checkpoints.give_up_kept()))
+            self._decisions.append(Decision("checkpoint", request, request.checkpoints.give_up_kept()))
 
     def _release(self, request: Request) -> None:
+        """Commit what the request has computed, close its lease, and remove it from every table."""
         if request.computed:
             self._commit(request)
         if request.checkpoints and request.checkpoints.slot is not None:
             heappush(self._free_slots, request.checkpoints.slot)
-        self._decisions.append(Close(request))
+        self._decisions.append(Decision("close", request))
         if request.reserved:
             self._stop_running(request)
         self._waiting.remove(request)
@@ -379,13 +374,13 @@ class Batcher:
         self._asking.pop(request, None)
         self._computing.pop(request, None)
         self._waiting.try_next_of(request.tenant)
-        self._short.pop(request, None)
+        self._refused_growth.pop(request, None)
         self._growing.discard(request)
         self._retracted.discard(request)
         self.try_again()
 
     def _retract(self, request: Request) -> None:
-        """Its pages become cached ones, so it recomputes only what the others evict."""
+        """Make it wait again. Its pages stay cached, so it recomputes only what the others evict."""
         self._release(request)
         request.start_over()
         self.arrived(request)

@@ -1,4 +1,4 @@
-"""What a running request of a hybrid model does about checkpoints: one to resume from, and more to take."""
+"""The checkpoints of a hybrid model's running request: the one that it resumes from, and those it takes."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import NamedTuple
 from kvtier.actors.model.batch import State
 
 
-class Held(NamedTuple):
-    """By a lease, as of its latest grant."""
+class CheckpointGrant(NamedTuple):
+    """What a lease's latest grant says about checkpoints."""
 
     checkpoint_pages: Sequence[int]
     checkpoint_positions: Sequence[int]
@@ -19,13 +19,15 @@ class Held(NamedTuple):
 
 
 @dataclass
-class Checkpoints:
+class RequestCheckpoints:
+    """It has pages for one checkpoint at a time, and asks for new ones when those are committed."""
+
     page_size: int
     resume_from: Sequence[int]
     stops: list[int]
-    """Where in the prompt to take one, in order."""
+    """The positions in the prompt at which to take one, in order."""
     pages: Sequence[int]
-    """For the next. There are none between a commit and the grant that follows."""
+    """The pages for the next one. There are none between a commit and the grant that follows."""
     slot: int | None = None
     kept: int = 0
     """The position whose state is in `pages`, if any."""
@@ -41,7 +43,7 @@ class Checkpoints:
         return self.is_renewing and end in self.stops
 
     def state(self, end: int, decodes: bool) -> State:
-        """Of the boundaries that decoding passes, each overwrites the one before."""
+        """Return a chunk's state. Each page boundary that decoding passes overwrites the one before."""
         assert self.slot is not None
         keeps = end in self.stops or (decodes and not end % self.page_size)
         return State(self.slot, self.resume_from, self.pages if keeps else ())
@@ -52,11 +54,11 @@ class Checkpoints:
             self.kept = end
 
     def give_up_kept(self) -> int:
-        """Its pages go to the cache."""
+        """Hand the kept checkpoint's pages to the cache, and return its position."""
         kept, self.kept, self.pages, self.is_renewing = self.kept, 0, (), True
         return kept
 
     def answered(self, pages: Sequence[int] | None) -> None:
-        """With None for a refusal. A grant without pages answers an ask from before the commit."""
+        """Take an ask's answer, where None is a refusal. Empty pages answer an ask from before the commit."""
         self.pages = pages or self.pages
         self.is_renewing &= pages is not None and not pages

@@ -1,4 +1,4 @@
-"""The batcher's hands: it carries decisions out on the cache, and turns the answers into events."""
+"""Carries out the batcher's decisions on the cache, and turns the cache's answers into its events."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvtier.actors.scheduler.batching import Ask, Batcher, Close, Commit, CommitCheckpoint, Decision, Open
-from kvtier.actors.scheduler.checkpoints import Held
+from kvtier.actors.scheduler.batching import Batcher, Decision
+from kvtier.actors.scheduler.checkpoints import CheckpointGrant
 from kvtier.actors.scheduler.request import Request
 from kvtier.actors.wire.messages import Finish, Reuse
 from kvtier.runtime.api.client import Client
@@ -23,28 +23,28 @@ class Leases:
         self._requests: dict[Lease, Request] = {}
         self._asked: dict[Lease, int] = {}
         self.answers = cache.wait_set()
-        """Give what it returns to `hear`."""
+        """The leases that await an answer. Give what it returns to `hear`."""
 
     def carry_out(self) -> bool:
-        """All that the batcher has decided, as one message. False if the cache rejected a request."""
+        """Send the batcher's decisions as one message. Returns False if the cache rejected a request."""
         accepted = True
         with self._cache.batch():
-            while decisions := self._batcher.decisions():
+            while decisions := self._batcher.take_decisions():
                 for decision in decisions:
                     try:
                         self._carry_out(decision)
                     except ValueError as error:
-                        if not isinstance(decision, Open | Ask):
+                        if decision.action not in ("open", "ask"):
                             raise
                         self._batcher.end(decision.request, Finish("error", str(error), 400))
                         accepted = False
         return accepted
 
     def _carry_out(self, decision: Decision) -> None:
-        request = decision.request
+        request, tokens = decision.request, decision.tokens
         lease = self._leases.get(request)
-        match decision:
-            case Open():
+        match decision.action:
+            case "open":
                 prompt = Prompt(
                     request.tokens.tobytes(), request.generate.namespace, request.spans(request.prompt_tokens)
                 )
@@ -55,22 +55,22 @@ class Leases:
                 lease = self._leases[request] = self._cache.open_prompt(prompt, options, request.limit)
                 self._requests[lease] = request
                 self.answers.add(lease)
-            case Ask(_, tokens) if lease:
+            case "ask" if lease:
                 lease.admit(tokens)
                 self._asked[lease] = tokens
                 self.answers.add(lease)
-            case Commit(_, tokens) if lease:
+            case "commit" if lease:
                 lease.commit(np.frombuffer(request.tokens, np.int32, tokens))
-            case CommitCheckpoint(_, position) if lease:
-                lease.commit_checkpoint(position)
-            case Close() if lease:
+            case "checkpoint" if lease:
+                lease.commit_checkpoint(tokens)
+            case "close" if lease:
                 del self._leases[request], self._requests[lease]
                 self._asked.pop(lease, None)
                 self.answers.discard(lease)
                 lease.close()
 
     def hear(self, answered: list[Lease], now_s: float) -> None:
-        """Raises CacheError if the cache has failed."""
+        """Tell the batcher of these leases' answers. Raises CacheError if the cache has failed."""
         batcher = self._batcher
         for lease in answered:
             request = self._requests[lease]
@@ -90,10 +90,10 @@ class Leases:
                 batcher.opened(request, lease.matched_tokens)
 
     def _granted(self, request: Request, lease: Lease) -> None:
-        spec, pages, held = self._cache.spec, lease.pages, None
+        spec, pages, grant = self._cache.spec, lease.pages, None
         if spec.states:
-            held = Held(lease.checkpoint_pages, lease.checkpoint_positions, lease.state_pages)
+            grant = CheckpointGrant(lease.checkpoint_pages, lease.checkpoint_positions, lease.state_pages)
         if not spec.paged:  # its tokens take no pages, so nothing reads this table
             pages = page_ids(bytes(-(-self._asked[lease] // self._cache.page_size) * pages.itemsize))
         reuse = Reuse(**lease.cached_tokens_by_tier, miss_reason=lease.miss_reason, local=lease.local_tokens)
-        self._batcher.granted(request, pages, reuse, held)
+        self._batcher.granted(request, pages, reuse, grant)

@@ -7,19 +7,21 @@ from typing import TYPE_CHECKING
 
 from kvtier.actors.model.batch import Chunk, ImageEmbeds, Outcome, Penalties, Picture, Scored
 from kvtier.actors.model.steering import Steering
-from kvtier.actors.scheduler.checkpoints import Checkpoints, Held
-from kvtier.actors.wire.messages import Change, Finish, Generate, Output, Reuse
+from kvtier.actors.scheduler.checkpoints import CheckpointGrant, RequestCheckpoints
+from kvtier.actors.wire.messages import ChatChange, Finish, Generate, Output, Reuse
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.keys import TOKEN_BYTES, Span
 
 if TYPE_CHECKING:
-    from kvtier.actors.scheduler.grammars import Guide
+    from kvtier.actors.inputs.grammars import Guide
 
 _DECODE_AHEAD_TOKENS, _DECODE_LOW_TOKENS = 32, 16
-_SCORED_AT_ONCE = 512  # a model may make all their logits at once
+_SCORED_AT_ONCE = 512  # the most prompt positions whose logits one chunk needs
 
 
 class Request:
+    """The state of one `Generate` in the scheduler."""
+
     def __init__(self, peer: bytes, generate: Generate, guide: Guide | None = None) -> None:
         self.peer, self.generate, self.guide = peer, generate, guide
         self.tokens = page_ids(generate.tokens)  # the prompt, then the output
@@ -35,7 +37,7 @@ class Request:
         self.image_embeds: ImageEmbeds | None = None
         self.turn: float | None = None  # its place in the queue, where there are tenants
         self.turn_length = 1.0
-        self.change: Change | None = None
+        self.change: ChatChange | None = None
         self.stepped_s: float | None = None  # the end of its first step, or of the last that drew a token
         self._steering: Steering | None = None
         if generate.penalties or guide:
@@ -50,7 +52,7 @@ class Request:
         self.start_over()
 
     def start_over(self, limit: int | None = None) -> None:
-        """As with a new lease, at first and after a retraction. Its hit is to be at most `limit`."""
+        """Prepare for a new lease, at first and after a retraction. Its hit is to be at most `limit`."""
         self.pages = page_ids()
         self.reserved = 0  # the tokens that those have room for
         self.computed = 0  # the leading tokens whose KV is in them
@@ -59,10 +61,10 @@ class Request:
         if not self._may_hit:
             self.limit = 0
         self.has_hit = False  # whether this lease began from cached pages
-        self.checkpoints: Checkpoints | None = None
-        self.wished: set[int] = set()  # where others that wait for it would resume
-        self.cruise: Chunk | None = None
-        """Its next chunk, while its steps differ in nothing but the token. Most of all steps are such."""
+        self.checkpoints: RequestCheckpoints | None = None
+        self.wanted_checkpoints: set[int] = set()  # where the cache or its followers want one
+        self.decode_chunk: Chunk | None = None
+        """The decode fast path: its next chunk, which is reused while steps differ only in their token."""
 
     def give_up_hits(self) -> None:
         """Its later leases reuse nothing, as its hit may hold NaN."""
@@ -98,34 +100,36 @@ class Request:
 
     @property
     def runs_low(self) -> bool:
+        """Whether it should ask for more pages."""
         if self.checkpoints and not self.checkpoints.pages:
             return True
         return self.reserved < len(self.tokens) + _DECODE_LOW_TOKENS and self.reserved < self.wanted
 
-    def unbroken(self, position: int) -> int:
-        """The position, or the start of the image that may not be cut there."""
+    def cut_point(self, position: int) -> int:
+        """Return the position, or if that lies within an image that may not be cut, the image's start."""
         picture = self._picture_after(position)
         return min(position, picture.start) if picture and picture.outline.is_whole else position
 
     def _picture_after(self, position: int) -> Picture | None:
         return next((picture for picture in self.generate.pictures if picture.end > position), None)
 
-    def wish_for_checkpoint(self, position: int, page_size: int) -> None:
-        while (earlier := self.unbroken(position)) < position:
+    def want_checkpoint(self, position: int, page_size: int) -> None:
+        """Plan a checkpoint at this page boundary, or at the last one before it that cuts no image."""
+        while (earlier := self.cut_point(position)) < position:
             position = earlier // page_size * page_size
-        self.wished.add(position)
+        self.wanted_checkpoints.add(position)
         if self.checkpoints:
-            self.checkpoints.stops = sorted(self.wished)
+            self.checkpoints.stops = sorted(self.wanted_checkpoints)
 
-    def start(self, reuse: Reuse, held: Held | None, page_size: int) -> None:
-        """Its lease has been admitted."""
+    def start(self, reuse: Reuse, grant: CheckpointGrant | None, page_size: int) -> None:
+        """Begin to run, now that its lease has been admitted."""
         self.computed = self.matched = reuse.tokens
         self.has_hit = reuse.tokens > 0
-        if held:
-            for position in held.checkpoint_positions:
-                self.wish_for_checkpoint(position, page_size)
-            self.checkpoints = Checkpoints(
-                page_size, held.checkpoint_pages, sorted(self.wished), held.state_pages
+        if grant:
+            for position in grant.checkpoint_positions:
+                self.want_checkpoint(position, page_size)
+            self.checkpoints = RequestCheckpoints(
+                page_size, grant.checkpoint_pages, sorted(self.wanted_checkpoints), grant.state_pages
             )
         self.stuck_s = None
         self.reuse = self.reuse or reuse
@@ -141,15 +145,16 @@ class Request:
         )
 
     def spans(self, tokens: int) -> list[Span]:
-        """Of the images that begin within so many."""
+        """Return the spans of the images that begin within the first `tokens`."""
         return [each.span for each in self.generate.pictures if each.start < tokens]
 
     def shared_tokens(self, other: Request, page_size: int) -> int:
-        """The most that it `shares`, in whole pages."""
+        """Return the most tokens that it `shares` with the other, in whole pages."""
         ends = range(page_size, self.prompt_tokens + 1, page_size)
         return page_size * bisect_left(ends, True, key=lambda end: not self.shares(other, end))
 
     def chunk(self, budget: int) -> Chunk:
+        """Return its share of the next step: one token to decode, or up to `budget` of its prompt."""
         generate, start = self.generate, self.computed
         decodes, checkpoints = self.decoding, self.checkpoints
         end = start + 1 if decodes else self._end(budget)
@@ -174,7 +179,7 @@ class Request:
         )
 
     def _end(self, budget: int) -> int:
-        """A chunk of the prompt ends at a checkpoint, and at either end of an image."""
+        """Return where the prompt's next chunk ends. It stops at a checkpoint, and at an image's ends."""
         start = self.computed
         if self._next_target < self.prompt_tokens:
             budget = min(budget, max(0, self._next_target - start) + _SCORED_AT_ONCE)
@@ -209,12 +214,12 @@ class Request:
             elif self.guide:
                 self.guide.advance(outcome.token)
             elif not (self.checkpoints or generate.logprobs or generate.namespace.adapter):
-                self.cruise = self.chunk(1)
+                self.decode_chunk = self.chunk(1)
         elif self.computed == len(self.tokens):
             self.finish = Finish("length")
 
-    def cruise_on(self, chunk: Chunk, token: int) -> bool:
-        """`advance` after its `cruise`, which becomes the next. False, and nothing is done, at its end."""
+    def advance_decode(self, chunk: Chunk, token: int) -> bool:
+        """`advance` for the decode fast path. If the request ends here, it does nothing and returns False."""
         place = self.computed + 1
         if self.finish or place >= self._last or token in self.generate.stop_token_ids:
             return False
@@ -223,8 +228,8 @@ class Request:
         chunk.tokens = (token,)
         return True
 
-    def drawn(self) -> int | None:
-        """In place of its `output`, if that would be one token and no other news."""
+    def only_new_token(self) -> int | None:
+        """Take the place of `output` if that would hold one token and nothing else. Otherwise return None."""
         sent, tokens = self._sent, self.tokens
         if sent and self.prompt_tokens + sent + 1 == len(tokens) and not (self.finish or self._scored):
             self._sent = sent + 1
@@ -232,7 +237,7 @@ class Request:
         return None
 
     def output(self) -> Output:
-        """What it has made since the last call."""
+        """Return what it has made since the last call."""
         sent, self._sent = self._sent, self.output_tokens
         scored, self._scored = self._scored, []
         tokens = self.tokens[self.prompt_tokens + sent :].tolist()

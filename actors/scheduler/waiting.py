@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from kvtier.actors.scheduler.queue import Queue
+from kvtier.actors.fair.queue import Queue
 from kvtier.actors.scheduler.request import Request
 
 _LONGEST_HEAD_START_S = 30.0
@@ -15,9 +15,10 @@ _PASSED_FOR_S = 5.0  # smaller requests may take the room that a refused one nee
 
 
 class Waiting:
-    """Each request is in line, or aside: behind a leader whose pages it will reuse, or held by a pause.
+    """Each request is in line, or is set aside for one of three reasons.
 
-    A request is also aside while its tenant has used up its share of the pool.
+    It may follow a leader whose pages it will reuse, be held by a pause, or wait because its tenant has used
+    up its share of the pool. A refused request becomes overdue once others have passed it for 5 s.
     """
 
     def __init__(self, lpm: bool) -> None:
@@ -40,7 +41,11 @@ class Waiting:
         return request in self._queues
 
     def place(self, request: Request) -> float:
-        """Earlier goes first. A long cached prefix is a head start, but a bounded one, so none starves."""
+        """Return the request's place in line, where the lowest goes first.
+
+        It is the arrival time, less a head start of `30 s * matched / (matched + 1024)`. With tenants, it is
+        the request's turn, less up to four turns. The head start is bounded, so no request starves.
+        """
         matched = request.matched if self._lpm else 0
         head_start = matched / (matched + _HALF_HEAD_START_TOKENS)
         if request.turn is not None:
@@ -48,7 +53,7 @@ class Waiting:
         return request.generate.arrived_s - head_start * _LONGEST_HEAD_START_S
 
     def line_up(self, request: Request) -> None:
-        """Also when it is in line already, and its match has changed."""
+        """Put a request in line, or move it there after its match has changed."""
         self._move(request, self._line, place := self.place(request))
         if request in self._overdue:
             self._unpassable.add(request, place, 0)
@@ -95,7 +100,7 @@ class Waiting:
         queue.add(request, place, request.needed)
 
     def next(self, smaller_than: int | None, now_s: float) -> Request | None:
-        """The first in line that needs less, unless it would pass one that has been passed long enough."""
+        """Return the first in line that needs fewer tokens, unless it would pass an overdue request."""
         while self._passed and now_s - next(iter(self._passed.values())) > _PASSED_FOR_S:
             self._overdue.add(passed := self._passed.popitem(last=False)[0])
             if self._queues.get(passed, self._line) is self._line:
@@ -104,7 +109,7 @@ class Waiting:
         return None if request and overdue and self.place(overdue) < self.place(request) else request
 
     def refused(self, request: Request, now_s: float) -> None:
-        """Its followers stay behind it, but for those that may fit where it does not."""
+        """Put a refused request back in line. Its followers stay aside, except those that are smaller."""
         if request.stuck_s is not None:  # holding others back is no help to one that did not fit alone
             self.forget_refusal(request)
         elif request not in self._overdue:
@@ -127,7 +132,7 @@ class Waiting:
             self.line_up(first)
 
     def release_followers(self, leader: Request) -> None:
-        """It will compute nothing more for now."""
+        """Put all the leader's followers back in line, as it will compute nothing more for now."""
         self.advanced(leader)
         for follower in list(self._followers.pop(leader, ())):
             self.line_up(follower)

@@ -14,7 +14,7 @@ _TICKS = 10
 def watched(
     step: asyncio.Future[T], timeout_s: float, hung: Callable[[], None], is_excused: Callable[[], bool] = bool
 ) -> asyncio.Future[T]:
-    """Calls `hung` if `step` has not ended in time, apart from the time for which it `is_excused`.
+    """Call `hung` if `step` has not ended in time, apart from the time for which it `is_excused`.
 
     The time is counted in ticks, so a process that is suspended loses one, however long it sleeps.
     """

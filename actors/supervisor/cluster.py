@@ -263,7 +263,7 @@ class Supervisor:
             case Adapters():
                 self._adapters[actor.dp_rank] = message
                 self._publish(adapters_changed=True)
-            case Signal("freeze_gc" | "forget_text" | "tenants_changed"):
+            case Signal("freeze_gc" | "forget_tenant" | "tenants_changed"):
                 # The sender hears last, so that it knows when all the others have been told.
                 for each in sorted(self._actors.values(), key=lambda each: each is actor):
                     each.send(message)

@@ -49,12 +49,12 @@ async def run(link: Link) -> None:
     if sys.platform == "linux":
         # Connections inherit this: the kernel drops a client that has stopped reading, or has vanished.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limits.UNREAD_TIMEOUT_S * 1000)
-    with listener, contextlib.closing(Service(link)) as service:
-        await _HttpServer(service).serve([listener])
+    with listener:
+        await _HttpServer(Service(link)).serve([listener])
 
 
 def _app(service: Service) -> Starlette:
-    budget = BodyBudget()
+    budget = BodyBudget(service.tenants)
     app = Starlette(exception_handlers={404: _no_route, 405: _no_route})
     app.router.redirect_slashes = False
     for route in ROUTES:
@@ -101,10 +101,13 @@ class _HttpServer(uvicorn.Server):
         yield
 
     async def main_loop(self) -> None:
-        link, scheduler = self._service.link, self._service.scheduler
-        link.on_cluster = scheduler.follow_cluster
-        link.on_signal = {"forget_text": self._service.forget_text}
-        scheduler.follow_cluster()
+        link = self._service.link
+        link.on_cluster, link.on_forget = self._follow_cluster, self._service.tenants.forget
+        self._follow_cluster()
         link.ready()
         await link.stopping.wait()
-        scheduler.follow_cluster()
+        self._follow_cluster()
+
+    def _follow_cluster(self) -> None:
+        self._service.tenants.follow(self._service.link.tenants)
+        self._service.scheduler.follow_cluster()

@@ -43,7 +43,7 @@ async def render(
     service: Service, chat: Chat, owner: Namespaced, chars: int, max_tokens: int = 0
 ) -> RenderedChat:
     """Render and tokenize a chat. `chars` is its rough size, and `max_tokens` is as for `Service.tokens`."""
-    service.require_tokenizer()
+    service.require_text()
     if images := chat.images:
         require_images(service)
     text = await service.off_loop(chars, partial(_render_text, service, chat))
@@ -70,14 +70,14 @@ async def generate(
 ) -> Batch:
     """Return the batch of a chat's `samples`, each with a `reply`. Raises `TooLong` if it does not fit."""
     service.require_task(embeds=False)
-    batch, formats, tools = Batch(service, samples), service.formats, chat.callable_tools
+    batch, formats, tools = Batch(service, samples), service.text.formats, chat.callable_tools
     _check_choice(chat)
     text, tokens, pictures = rendered = await render(service, chat, ask.fields, chars)
     if tools and not formats.finds_calls:
         raise Refusal("tools: the format of this model's calls is not known; name it with --tool-call-parser")
 
     def constraints() -> tuple[str, bytes]:
-        lark = Lark(service.token_of)
+        lark = Lark(service.text.token_of)
         return reply_grammar(lark, formats, chat, answer_grammar(lark, ask.sampling), text), chat.sketch()
 
     grammar, sketch = await service.off_loop(chars, constraints)
@@ -134,11 +134,11 @@ def _render_text(service: Service, chat: Chat) -> str:
     """
     messages = chat.without_sources()
     try:
-        return service.chat_template.render(messages, chat.tools, chat.options, chat.is_lenient)
+        return service.text.chat_template.render(messages, chat.tools, chat.options, chat.is_lenient)
     except Refusal:
         if chat.callable_tools or not chat.tools:
             raise
-    return service.chat_template.render(messages, [], chat.options, chat.is_lenient)
+    return service.text.chat_template.render(messages, [], chat.options, chat.is_lenient)
 
 
 async def _breakpoint_tokens(

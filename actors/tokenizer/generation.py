@@ -21,7 +21,7 @@ from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.detokenizer import Detokenizer
 from kvtier.actors.tokenizer.text.lark import Lark
-from kvtier.actors.wire.messages import Abort, Change, Generate, Output, Reuse, Scores
+from kvtier.actors.wire.messages import Abort, ChatChange, Generate, Output, Reuse, Scores
 from kvtier.runtime.operations import LeaseOptions
 
 _GREEDY_BELOW = 1e-5
@@ -66,6 +66,7 @@ class GenerationParams:
     """The position in tokens and the time to live of each `cache_control` breakpoint."""
     row_names: bytes = b""
     """The client's name for each row of the sketch."""
+    session: str = ""
     on_finish: Callable[[Generation], Awaitable[None]] | None = None
     """A callback that is awaited before the client hears of the finish."""
 
@@ -92,7 +93,7 @@ class Generation:
     ) -> None:
         self.ask, self.reply = ask, reply
         self.reasoning_tokens = self._fed_chars = 0
-        self.change: Change | None = None
+        self.change: ChatChange | None = None
         self.dp_rank: int | None = None
         self.id = request.id
         self.index = index
@@ -111,9 +112,9 @@ class Generation:
         self._detokenizer: Detokenizer | None = None
         if (service.has_tokenizer or ask.sampling.stop) and not ask.embeds:
             skip = ask.sampling.skip_special_tokens
-            decode = partial(service.require_tokenizer().decode, skip_special_tokens=skip)
+            decode = partial(service.text.tokenizer.decode, skip_special_tokens=skip)
             if reply and skip:
-                decode = partial(service.decode_keeping, reply.markers)
+                decode = partial(service.text.decode_keeping, reply.markers)
             self._detokenizer = Detokenizer(decode, ask.sampling.stop, self.before)
 
     @property
@@ -189,7 +190,7 @@ class Generation:
 
     def _closer(self, reply: Reply, matched: int | str | None) -> str:
         """Return the stop token's text if the model's response template closes a part with it, or else ""."""
-        name = self._service.speller.spell(matched).text if isinstance(matched, int) else ""
+        name = self._service.text.speller.spell(matched).text if isinstance(matched, int) else ""
         return name if name in reply.closers else ""
 
 
@@ -216,7 +217,7 @@ class Batch:
         service = self._service
         prompt, max_new_tokens, truncated = _fit(service, prompt, ask)
         if ask.grammar is None and (answer := answer_grammar(lark := Lark(), ask.sampling)):
-            service.require_tokenizer()
+            service.require_text()
             ask = replace(ask, grammar=lark.whole(answer))
         # Drop the rest of the route's body, which holds the prompt as objects of many times its size.
         ask = replace(ask, fields=ask.fields.only(RequestFields), sampling=ask.sampling.only(SamplingFields))
@@ -250,7 +251,7 @@ class Batch:
         running = {generation.id: generation for generation in self.generations}
         changed: dict[int, Generation] = {}
         if any(request.grammar for request in self._unsent):
-            await self._service.leave_vocabulary()
+            await self._service.text.share_vocabulary()
         with scheduler.submit(self._unsent) as inbox:
             while running or changed:
                 if changed and (inbox.empty() or not running):
@@ -284,7 +285,9 @@ class Batch:
         return self.generations
 
 
-def reuse_fields(prompt_tokens: int, reuse: Reuse, change: Change | None, row_names: bytes) -> dict[str, Any]:
+def reuse_fields(
+    prompt_tokens: int, reuse: Reuse, change: ChatChange | None, row_names: bytes
+) -> dict[str, Any]:
     """Return the fields with which a reply reports its cache hit, and why the hit was no longer."""
     fields: dict[str, Any] = {
         "prompt_tokens": prompt_tokens,
@@ -355,7 +358,7 @@ def _request(
     fields, sampling = ask.fields, ask.sampling
     service.check_vocabulary(sampling.stop_token_ids, "stop_token_ids")
     service.check_vocabulary(ask.logprob_ids, "token_ids_logprob")
-    end_ids = service.chat_end_ids if reply or ask.grammar else service.end_ids
+    end_ids = service.text.chat_end_ids if reply or ask.grammar else service.end_ids
     # Nothing predicts the first token, so it has no log-prob.
     logprob_start = len(prompt) if ask.logprob_start is None else max(1, ask.logprob_start)
     retained = [(min(tokens, len(prompt) - 1), ttl_s) for tokens, ttl_s in ask.retained]
@@ -368,7 +371,7 @@ def _request(
         arrived_s=ask.arrived_s,
         stop_token_ids=[*sampling.stop_token_ids, *(() if sampling.ignore_eos else end_ids)],
         stream=fields.stream or bool(sampling.stop or (reply and reply.is_single)),
-        namespace=service.namespace(fields),
+        namespace=service.names.namespace(fields),
         options=LeaseOptions(
             fields.priority,
             fields.store,
@@ -382,6 +385,7 @@ def _request(
         top_logprobs=min(ask.top_logprobs, service.model.vocab_size),
         logprob_ids=list(ask.logprob_ids),
         pictures=list(ask.pictures),
+        session=ask.session,
         embeds=ask.embeds,
         penalties=_penalties(service, sampling),
         grammar=ask.grammar or "",

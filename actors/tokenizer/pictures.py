@@ -1,8 +1,7 @@
-"""A prompt with images: each marker in it gives way to the tokens that the model's processor has for one."""
+"""Tokenizes a prompt with images: each marker is replaced by the tokens that the model's processor gives."""
 
 from __future__ import annotations
 
-import asyncio
 from array import array
 from collections.abc import Sequence
 from itertools import chain
@@ -11,13 +10,14 @@ from kvtier.actors.model.batch import Outline, Picture
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.image_sources import read_image
+from kvtier.actors.tokenizer.origin import ARRIVED_S, END_PARSING_TURN
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.messages import OutlineImage
 
 
 def require_images(service: Service) -> str:
-    """The text that marks one."""
+    """Return the text that marks an image in a prompt, or refuse if the server takes none."""
     service.scheduler.require_ready()
     if not (marker := service.link.cluster.facts.get("image_marker")):
         raise Refusal(f"images are not supported: {service.link.cluster.facts['no_images']}")
@@ -32,9 +32,10 @@ async def pictured(
     add_special_tokens: bool = True,
     most: int = 0,
 ) -> tuple[array[int], list[Picture]]:
+    """Return a prompt's ids, as `Service.tokens` does, and the place of each image among them."""
     if not sources:
         return await service.tokens(prompt, owner, add_special_tokens, most), []
-    marker, tokenizer = require_images(service), service.require_tokenizer()
+    marker, tokenizer = require_images(service), service.text.tokenizer
     if isinstance(prompt, str):
         markers = prompt.count(marker)
     else:
@@ -65,7 +66,7 @@ async def pictured(
 
 
 def expanded(service: Service, text: str, outlines: Sequence[Outline]) -> str:
-    """With each marker replaced, as far as the text goes."""
+    """Replace each marker with its image's text. `text` may be only the start of the prompt."""
     first, *later = text.split(require_images(service)) if outlines else [text]
     return "".join([first, *chain(*zip((outline.text for outline in outlines), later, strict=False))])
 
@@ -73,15 +74,19 @@ def expanded(service: Service, text: str, outlines: Sequence[Outline]) -> str:
 async def _outlined(
     service: Service, owner: Namespaced, sources: Sequence[str], most: int
 ) -> list[tuple[bytes, bytes, Outline]]:
+    """Read each image, and return its file, the file's digest and its outline."""
     if len(sources) > limits.IMAGES:
         raise Refusal(f"a prompt can have at most {limits.IMAGES} images")
-    namespace, images, size_bytes, tokens = service.namespace(owner), [], 0, 0
+    namespace, images, size_bytes, tokens = service.names.namespace(owner), [], 0, 0
+    END_PARSING_TURN.get()()  # Images may take minutes, and text must not wait for them.
     for index, source in enumerate(sources):
         try:
-            data, content = await asyncio.to_thread(read_image, source, service.settings)
+            data, content = await service.image_threads.run(
+                namespace.tenant, read_image, source, service.settings
+            )
             if (size_bytes := size_bytes + len(data)) > limits.BATCH_IMAGE_BYTES:
                 raise Refusal(f"the images together exceed the limit of {limits.BATCH_IMAGE_BYTES} bytes")
-            call = OutlineImage(namespace=namespace, content=content, data=data)
+            call = OutlineImage(namespace=namespace, content=content, data=data, arrived_s=ARRIVED_S.get())
             outline = Outline(**await service.scheduler.call(call))
         except Refusal as refusal:
             raise Refusal(f"image {index}: {refusal}", refusal.status) from None

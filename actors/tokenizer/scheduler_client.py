@@ -6,13 +6,17 @@ import asyncio
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+from kvtier.actors.fair.shares import Quota
+from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.origin import TENANT, held
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.wire.calling import Caller
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import Abort, AbortRequests, Drawn, Generate, Output
+from kvtier.actors.wire.messages import Abort, AbortRequests, Generate, NextTokens, Output
 from kvtier.actors.wire.transport import BadMessage
 from kvtier.runtime.operations import Operation
 
@@ -20,7 +24,7 @@ _GRACE_S = 15
 """How long a call waits beyond its operation's deadline, so that the operation's own error comes first."""
 
 Inbox = asyncio.Queue[Output | tuple[int, int] | Refusal]
-"""The queue of one batch's outputs. A pair is a request's id and a token from a `Drawn`.
+"""The queue of one batch's outputs. A pair is a request's id and a token from a `NextTokens`.
 
 Its requests' `max_new_tokens` bound it, so a slow reader never holds up the socket.
 """
@@ -29,7 +33,7 @@ Its requests' `max_new_tokens` bound it, so a slow reader never holds up the soc
 class SchedulerClient:
     """Sends requests and calls to the scheduler, and hands each output to its request's inbox."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, tenants: TenantRegistry) -> None:
         self._link = link
         self._caller: Caller | None = None
         self._incarnation = 0
@@ -38,6 +42,9 @@ class SchedulerClient:
         self.ids = itertools.count()
         settings = link.settings
         self.capacity = (settings.max_running_requests + settings.max_queued_requests) * settings.dp_size
+        # The scheduler refuses first, and counts it. These bound what piles up while it does not answer.
+        self._open_requests = Quota[int](tenants, self.capacity + limits.BATCH)
+        self._open_calls = Quota[object](tenants, limits.OPEN_CALLS)
 
     def follow_cluster(self) -> None:
         """Connect or disconnect, to match the state that the supervisor last sent."""
@@ -63,39 +70,46 @@ class SchedulerClient:
         Leaving the block aborts the unfinished.
         """
         caller = self.require_ready()
-        # The scheduler refuses first, and counts it. This bounds what piles up while it does not answer.
-        if len(self._inboxes) + len(requests) > self.capacity + limits.BATCH:
-            raise Refusal("the server is overloaded: its queue is full", 503)
         inbox: Inbox = asyncio.Queue()
-        caller.send(*requests)
-        ids = [request.id for request in requests]
-        requests.clear()
-        self._inboxes.update(dict.fromkeys(ids, inbox))
+        ids, overloaded = [request.id for request in requests], "the server is overloaded: its queue is full"
+        give_way = partial(self._displace, inbox, ids, overloaded)
         try:
+            if not all(self._open_requests.hold(TENANT.get(), each, 1, give_way) for each in ids):
+                raise Refusal(overloaded, 503)
+            caller.generate(*requests)
+            requests.clear()
+            self._inboxes.update(dict.fromkeys(ids, inbox))
             yield inbox
         finally:
             self.abort(*map(Abort, ids))
 
+    def _displace(self, inbox: Inbox, ids: list[int], why: str) -> None:
+        self.abort(*map(Abort, ids))
+        inbox.put_nowait(Refusal(why, 503))
+
     def abort(self, *aborts: Abort) -> None:
         """Abort those of the requests that still run. Outputs that are on their way are dropped."""
+        for abort in aborts:
+            self._open_requests.release(abort.id)
         if due := [abort for abort in aborts if self._inboxes.pop(abort.id, None)]:
-            self.require_ready().send(*due)
+            self.require_ready().abort(*due)
 
     async def call(self, operation: Operation) -> Any:
         """Return the operation's value, or raise its error as a `Refusal`."""
         caller = self.require_ready()
-        if len(caller.open_calls) >= limits.OPEN_CALLS and not isinstance(operation, AbortRequests):
-            raise Refusal("the server is overloaded: too many calls are open", 503)
         try:
-            result = await caller.call(operation, _GRACE_S)
+            async with held(self._open_calls, "too many calls are open") as hold:
+                if not isinstance(operation, AbortRequests):
+                    hold(1)
+                result = await caller.call(operation, _GRACE_S)
         except BadMessage as error:
             raise Refusal(str(error)) from None
         if result.error:
             raise Refusal(result.error, result.status if result.status >= 400 else 500)
         return result.value
 
-    def _receive(self, message: Output | Drawn) -> None:
-        if isinstance(message, Drawn):
+    def _receive(self, message: Output | NextTokens) -> None:
+        if isinstance(message, NextTokens):
             for pair in zip(message.ids, message.tokens, strict=True):
                 if inbox := self._inboxes.get(pair[0]):
                     inbox.put_nowait(pair)
@@ -103,13 +117,14 @@ class SchedulerClient:
             inbox.put_nowait(message)
             if message.finish:
                 del self._inboxes[message.id]
+                self._open_requests.release(message.id)
 
     def _disconnect(self, reason: str) -> None:
         self._down_reason = reason
         if not self._caller:
             return
         # The scheduler may outlive this connection, and must not go on working for nobody.
-        self._caller.send(*map(Abort, self._inboxes))
+        self._caller.abort(*map(Abort, self._inboxes))
         self._caller.hang_up(reason, linger_s=0.2)
         self._caller = None
         for inbox in self._inboxes.values():

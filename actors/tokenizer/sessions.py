@@ -1,4 +1,4 @@
-"""A request in a session: the history that it goes on from, and its own place there once it has finished."""
+"""The tokenizer's side of a session, which `conversations/sessions.py` keeps."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from kvtier.actors.tokenizer.bodies import Body, Name, RequestFields, Rid
 from kvtier.actors.tokenizer.generation import Generation
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
-from kvtier.actors.wire.messages import History, Recall, Remember
+from kvtier.actors.wire.messages import RecallTurn, RememberTurn, SessionHistory
 
-_HISTORY = TypeAdapter(History)
+_HISTORY = TypeAdapter(SessionHistory)
 
 
 class SessionParams(Body):
@@ -27,17 +27,19 @@ class SessionParams(Body):
     drop_previous_output: bool = False
 
 
-class Turn:
-    def __init__(self, service: Service, recall: Recall, history: History) -> None:
+class SessionTurn:
+    """One request of a session: `after` fetches its history, and `remember` adds it once it has finished."""
+
+    def __init__(self, service: Service, recall: RecallTurn, history: SessionHistory) -> None:
         self._service, self._recall, self.history = service, recall, history
         self._new = array("i")
         self._pictures: list[Picture] = []
 
     @classmethod
     async def after(cls, service: Service, owner: RequestFields, given: SessionParams) -> Self:
-        """Recalls the turn that `given` names. `owner` inherits its adapter and its other fields."""
-        recall = Recall(
-            circle=service.circle(owner.cache_salt),
+        """Recall the turn that `given` names. `owner` inherits its adapter and its other fields."""
+        recall = RecallTurn(
+            namespace=service.names.private(owner.cache_salt),
             session=given.id,
             rid=given.rid,
             offset=given.offset,
@@ -49,8 +51,8 @@ class Turn:
         return cls(service, recall, history)
 
     def joined(self, new: array[int], pictures: list[Picture]) -> tuple[array[int], list[Picture]]:
-        """The whole prompt, and all its images."""
-        history, self.history = self.history, History(self.history.parent, b"", [])
+        """Return the whole prompt, with its history, and all its images."""
+        history, self.history = self.history, SessionHistory(self.history.parent, b"", [])
         past = array("i", history.tokens)
         self._new = new
         self._pictures = [
@@ -59,9 +61,9 @@ class Turn:
         return past + new, history.pictures + self._pictures
 
     async def remember(self, generation: Generation) -> None:
-        """With the tokens that the client gets, which may be fewer than the model made."""
-        call = Remember(
-            circle=self._recall.circle,
+        """Add the turn with the tokens that the client gets, which may be fewer than the model made."""
+        call = RememberTurn(
+            namespace=self._recall.namespace,
             session=self._recall.session,
             rid=generation.ask.rid,
             parent=self.history.parent,
@@ -69,6 +71,7 @@ class Turn:
             tokens=(self._new + array("i", generation.tokens)).tobytes(),
             prompt_tokens=generation.prompt_tokens,
             pictures=self._pictures,
+            arrived_s=generation.ask.arrived_s,
             inherited=generation.ask.fields.to_inherit(),
         )
         with suppress(Refusal):  # the session has ended meanwhile, which does not spoil this reply

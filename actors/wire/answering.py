@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from kvtier.actors.model.config import ModelError
-from kvtier.actors.wire.messages import CODEC, Finish, Generate, Output, Result, Reuse
-from kvtier.actors.wire.transport import Router, printable
+from kvtier.actors.wire.messages import CODEC, Finish, Generate, MissingImage, Output, Result, Reuse
+from kvtier.actors.wire.transport import BadMessage, Router, printable
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.operations import Operation
 
@@ -34,8 +34,8 @@ class Answerer(Router):
     """The socket on which a scheduler or the router serves the tokenizers.
 
     Each `Operation` is given to `answer` in a task of its own, and gets exactly one `Result`. Any other
-    message is given to `receive`. If that raises for a `Generate`, the request ends with a 500, so `receive`
-    must then have kept nothing of it.
+    message is given to `receive`. If that raises for a `Generate`, the request ends with that error, so
+    `receive` must then have kept nothing of it.
     """
 
     def __init__(
@@ -58,20 +58,21 @@ class Answerer(Router):
             try:
                 self._receive_one(peer, message)
             except BaseException as error:
-                finish = Finish("error", unforeseen(error), 500)
+                finish = Finish("error", *_message_and_status(error))
                 if isinstance(message, Generate):
                     self.send(peer, Output(message.id, [], Reuse(), finish=finish))
 
     async def _call(self, peer: bytes, call: Operation) -> None:
         try:
-            self.send(peer, await self._result(call))
+            self.send(peer, await self._answer(call))
         except BaseException as error:  # The result may also be one that cannot be sent.
-            self.send(peer, Result(call.id, None, unforeseen(error), 500))
+            self.send(peer, Result(call.id, None, *_message_and_status(error)))
 
-    async def _result(self, call: Operation) -> Result:
-        try:
-            return await self._answer(call)
-        except (ValueError, ModelError) as error:
-            return Result(call.id, None, printable(str(error)) or type(error).__name__, 400)
-        except (CacheError, TimeoutError) as error:
-            return Result(call.id, None, printable(str(error)) or "the call timed out", 503)
+
+def _message_and_status(error: BaseException) -> tuple[str, int]:
+    if isinstance(error, ValueError | ModelError) and not isinstance(error, BadMessage):
+        status = MissingImage.STATUS if isinstance(error, MissingImage) else 400
+        return printable(str(error)) or type(error).__name__, status
+    if isinstance(error, CacheError | TimeoutError):
+        return printable(str(error)) or "the call timed out", 503
+    return unforeseen(error), 500

@@ -104,9 +104,11 @@ class Start:
 
 @dataclass(frozen=True)
 class Signal:
-    """A message with no content. An actor sends each `ping` back, and `terminated` on SIGTERM."""
+    """A named event. An actor sends each `ping` back, and `terminated` on SIGTERM."""
 
-    name: Literal["ping", "stop", "freeze_gc", "terminated", "forget_text", "tenants_changed"]
+    name: Literal["ping", "stop", "freeze_gc", "terminated", "forget_tenant", "tenants_changed"]
+    tenant: str = ""
+    """For `forget_tenant`, the tenant that is being cleared."""
 
 
 @dataclass(frozen=True)
@@ -192,6 +194,8 @@ class Link(Start):
         self.stopping = asyncio.Event()
         self.on_cluster: Callable[[], None] = lambda: None
         """This is called on the loop after `cluster` or `tenants` has changed."""
+        self.on_forget: Callable[[str], None] = lambda _: None
+        """This is called with the name of a tenant that is being cleared."""
         self.on_signal: dict[str, Callable[[], object]] = {}
         """What this actor does at a signal of each name, before what every actor does."""
 
@@ -243,6 +247,8 @@ class Link(Start):
             case Signal("tenants_changed"):
                 vars(self).pop("tenants", None)
                 self.on_cluster()
+            case Signal("forget_tenant", tenant):
+                self.on_forget(tenant)
             case Signal("ping"):
                 self.send(message)
             case Signal("stop"):

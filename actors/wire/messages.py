@@ -1,4 +1,4 @@
-"""What tokenizers and the scheduler say to each other."""
+"""The messages between the tokenizers and the scheduler, or the router that stands in its place."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Generate:
     arrived_s: float
     """`time.monotonic()` at the tokenizer."""
     stop_token_ids: list[int] = field(default_factory=list)
-    """With the model's own end tokens, unless the request ignores them."""
+    """These include the model's own end tokens, unless the request ignores them."""
     stream: bool = False
     """Send each token as it is made, rather than all at the end."""
     namespace: Namespace = field(default_factory=Namespace)
@@ -42,13 +42,15 @@ class Generate:
     top_logprobs: int = 0
     logprob_ids: list[int] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
-    """In the order of the prompt."""
+    """The prompt's images, in order."""
+    session: str = ""
+    """The session that it continues, which has the files of the earlier turns' images."""
     embeds: bool = False
     penalties: Penalties | None = None
     grammar: str = ""
-    """In llguidance's Lark."""
+    """What the output must follow, in llguidance's dialect of Lark."""
     sketch: bytes = b""
-    """Of a chat's tools and messages, as `scheduler/chats.py` takes it."""
+    """The digests of a chat's tools and messages, as `conversations/chats.py` takes them."""
     reports_admission: bool = False
     """Send an `Output` without tokens when it is first admitted, so that the router learns its `reuse`."""
     reuse: Reuse | None = None
@@ -56,8 +58,8 @@ class Generate:
 
 
 @dataclass(frozen=True)
-class Change:
-    """Where a chat's sketch parts from an earlier one."""
+class ChatChange:
+    """The first row in which a chat's sketch differs from that of an earlier chat."""
 
     row: int
     kind: Literal["changed", "moved", "added", "removed"]
@@ -89,6 +91,8 @@ class Reuse:
 
 @dataclass(frozen=True)
 class Finish:
+    """Why a request has ended."""
+
     type: Literal["length", "stop", "abort", "error"]
     message: str = ""
     status: int = 200
@@ -133,13 +137,13 @@ class Output:
     """The prompt's log-probs from `logprob_start` on, whole, in the first output."""
     finish: Finish | None = None
     embedding: bytes = b""
-    change: Change | None = None
+    change: ChatChange | None = None
     dp_rank: int | None = None
 
 
 @dataclass(frozen=True)
-class Drawn:
-    """Most outputs in short: one more token of each of these requests, which have had an `Output` before."""
+class NextTokens:
+    """The short form of most outputs: one more token for each of these requests, after its first."""
 
     ids: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
@@ -147,7 +151,7 @@ class Drawn:
 
 @dataclass(frozen=True)
 class Holdings:
-    """From a replica's controller to the router: each `Change`'s kind, its tier and its `page_names`."""
+    """Tells the router how a replica's cache has changed. A change has a kind, a tier and `page_names`."""
 
     dp_rank: int
     model: str
@@ -155,26 +159,25 @@ class Holdings:
 
 
 def page_names(hashes: bytes) -> bytes:
-    """The first eight bytes of each."""
+    """Shorten each of these page hashes to its first eight bytes."""
     return memoryview(hashes).cast("Q")[:: HASH_BYTES // 8].tobytes()
 
 
-# An operation has one `Result`, and is ordered after the commits of all finished requests. These are the
-# scheduler's own. It passes the cache's on as they are.
+# An operation gets one `Result`, and is ordered after the commits of all finished requests. These are the
+# scheduler's own operations. It passes those of the cache on as they are.
 
 
 @operation(kw_only=True)
 class AbortRequests(Operation):
-    """Those with this `rid`, or with None all. Gives their number."""
+    """Aborts the requests with this `rid` and of this `tenant`, where None is any. Gives their number."""
 
     rid: str | None
     tenant: str | None = None
-    """Only this one's."""
 
 
 @operation(kw_only=True)
 class Activity(Operation):
-    """Gives the cache's stats, the batcher's counts and the ledger's report."""
+    """Gives the cache's stats, the batcher's counts and the requests' stats."""
 
 
 @operation(kw_only=True)
@@ -183,61 +186,70 @@ class Loads(Operation):
 
 
 @operation(kw_only=True)
-class UpdateWeights(Operation):
-    model_path: str
+class ModelCall(Operation):
+    """A call that waits for the model's thread, and perhaps for requests to end or for a download."""
+
     timeout_s: float = 600.0
 
 
 @operation(kw_only=True)
-class LoadAdapter(Operation):
+class UpdateWeights(ModelCall):
+    model_path: str
+
+
+@operation(kw_only=True)
+class LoadAdapter(ModelCall):
     name: str
     path: str
-    timeout_s: float = 600.0
 
 
 @operation(kw_only=True)
-class UnloadAdapter(Operation):
+class UnloadAdapter(ModelCall):
     name: str
-    timeout_s: float = 600.0
 
 
 @operation(kw_only=True)
-class StartProfile(Operation):
-    """Gives the paths that its traces will have."""
+class StartProfile(ModelCall):
+    """Gives the paths that the profile's traces will have."""
 
     profiling: Profiling
-    timeout_s: float = 600.0
 
 
 @operation(kw_only=True)
-class StopProfile(Operation):
-    """Gives them once they are written."""
-
-    timeout_s: float = 600.0
+class StopProfile(ModelCall):
+    """Gives the paths of the traces, once they are written."""
 
 
 @operation(kw_only=True)
 class OutlineImage(Operation):
-    """Gives its `Outline`."""
+    """Gives the `Outline` of the image whose file is `data`, and has the digest `content`."""
 
     namespace: Namespace
     content: bytes
     data: bytes = field(repr=False)
+    arrived_s: float
     timeout_s: float = 300.0
 
 
 @operation(kw_only=True)
-class SessionCall(Operation):
-    circle: str
-    """That of a `Namespace`."""
+class ConversationCall(Operation):
+    """A call that `Conversations` answers."""
+
+    namespace: Namespace
+
+
+@operation(kw_only=True)
+class SessionCall(ConversationCall):
     session: str
 
 
 @operation(kw_only=True)
 class OpenSession(SessionCall):
-    """Gives its id, which is made up if `session` is empty."""
+    """Gives the session's id, which is made up if `session` is empty."""
 
-    ttl_s: float
+    idle_s: float
+    """The session ends when it has not been used for so long."""
+    arrived_s: float
 
 
 @operation(kw_only=True)
@@ -246,8 +258,8 @@ class CloseSession(SessionCall):
 
 
 @operation(kw_only=True)
-class Recall(SessionCall):
-    """Gives the `History` that a request goes on from. The fields are SGLang's `session_params`."""
+class RecallTurn(SessionCall):
+    """Gives the `SessionHistory` that a request goes on from. The fields are SGLang's `session_params`."""
 
     rid: str
     offset: int
@@ -266,7 +278,9 @@ class Inherited:
 
 
 @dataclass(frozen=True)
-class History:
+class SessionHistory:
+    """The start of a prompt, from the turn whose number is `parent`. Its images have no `data`."""
+
     parent: int
     tokens: bytes
     pictures: list[Picture]
@@ -274,8 +288,8 @@ class History:
 
 
 @operation(kw_only=True)
-class Remember(SessionCall):
-    """A finished request: the `kept` tokens of its history, then `tokens`, which end with its output."""
+class RememberTurn(SessionCall):
+    """Adds a finished request: the first `kept` tokens of its `parent`, then `tokens`, with its output."""
 
     rid: str
     parent: int
@@ -283,34 +297,43 @@ class Remember(SessionCall):
     tokens: bytes
     prompt_tokens: int
     pictures: list[Picture]
+    arrived_s: float
     inherited: Inherited = Inherited()
 
 
 @operation(kw_only=True)
-class CompareChat(Operation):
-    """Gives its `Change`, if any."""
+class CompareChat(ConversationCall):
+    """Gives the chat's `ChatChange`, if it has one."""
 
-    namespace: Namespace
     sketch: bytes
 
 
 @operation(kw_only=True)
-class RecallResponse(Operation):
-    """Gives the `items` of each response up to this one, or None."""
+class RecallResponse(ConversationCall):
+    """Gives the `items` of each stored response up to this one, or None."""
 
-    circle: str
     name: str
 
 
 @operation(kw_only=True)
 class KeepResponse(RecallResponse):
+    """Stores a response, which follows the one named `previous`."""
+
     previous: str
     items: bytes = field(repr=False)
     arrived_s: float
 
 
+class MissingImage(ValueError):
+    """A message left out the file of an image that its receiver does not have. `Caller` then sends it."""
+
+    STATUS = 410
+
+
 @dataclass(frozen=True)
 class Result:
+    """The answer to the operation with this `id`."""
+
     id: int
     value: Any = None
     error: str = ""
@@ -319,7 +342,7 @@ class Result:
 
 CODEC = Codec(
     *(Generate, Abort, Output, Result, AbortRequests, Activity, UpdateWeights, LoadAdapter, UnloadAdapter),
-    *(OutlineImage, OpenSession, CloseSession, Recall, Remember, CompareChat, RecallResponse, KeepResponse),
-    *(Drawn, Loads, Holdings, StartProfile, StopProfile, *operations.ALL),
+    *(OpenSession, CloseSession, RecallTurn, RememberTurn, CompareChat, RecallResponse, KeepResponse),
+    *(OutlineImage, NextTokens, Loads, Holdings, StartProfile, StopProfile, *operations.ALL),
     plain=_plain,
 )

@@ -13,13 +13,15 @@ from itertools import accumulate
 
 import torch
 
+from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.model.batch import Outcome, Outline, Picture, Sampling
 from kvtier.actors.scheduler.batching import Batcher
 from kvtier.actors.scheduler.leases import Leases
 from kvtier.actors.scheduler.request import Request
-from kvtier.actors.scheduler.turns import Turns
+from kvtier.actors.scheduler.tenant_order import TenantOrder
 from kvtier.actors.wire.messages import Finish, Generate
 from kvtier.runtime import Cache, KVSpec
+from kvtier.runtime.config import TenantLimits
 from kvtier.runtime.keys import Namespace, digest
 from kvtier.runtime.operations import LeaseOptions
 from kvtier.runtime.spec import StateSpec
@@ -68,8 +70,8 @@ class Traffic:
         self.cache, self.features, self.draw, self.now_s = cache, features, random.Random(seed), 0.0
         self.most_adapters = self.draw.choice([1, 2])
         self.batcher = Batcher(PAGE, _CHUNK_TOKENS, _MOST_RUNNING, seed % 2, True, self.most_adapters)
-        self.leases, self.turns = Leases(cache, self.batcher), Turns()
-        self.turns.weights = {"a": 2.0}
+        self.leases, self.turns = Leases(cache, self.batcher), TenantOrder(tenants := TenantRegistry())
+        tenants.configure({"a": TenantLimits(memory_share=2)})
         self._busy_tenants = self.draw.choice([["a"], ["a", "b", "c"], [None]])
         self.clients = [self._client(is_rare=index >= 9) for index in range(11)]
         self.seen = Counter()
@@ -168,7 +170,7 @@ class Traffic:
         self._collect()
 
     def _encode_images(self):
-        for request in self.batcher.needing_image_embeds():
+        for request in self.batcher.take_needing_embeds():
             self._encoded_s[request] = self.later(8) + STEP_S * request.prompt_tokens / 2
         for request, ready_s in list(self._encoded_s.items()):
             if self.now_s >= ready_s:
@@ -176,7 +178,7 @@ class Traffic:
                 del self._encoded_s[request]
 
     def _collect(self):
-        for request in self.batcher.news():
+        for request in self.batcher.take_updated():
             assert request.finish.type in ("length", "abort"), request.finish
             self.turns.ended(request)
             self._hashes.pop(request, None)

@@ -2,10 +2,14 @@
 
 import io
 import json
+import time
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.tokenizer.text import piece_cache
+from kvtier.actors.tokenizer.text.piece_cache import PieceCache
+from kvtier.runtime.keys import Namespace
 
 CORPUS = [
     "Hello world, the capital of France is Paris. 12 + 345 = 357",
@@ -79,3 +83,11 @@ def sentencepiece_only(folder, **config):
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     write(folder, "tokenizer_config.json", tokenizer_class="LlamaTokenizer", chat_template=CHATML, **config)
+
+
+def in_pieces(tokenizer, text, add_special_tokens):
+    """The text's tokens by way of a piece cache, which must give the same when it has seen the text."""
+    pieces = PieceCache(tokenizer.encode, TenantRegistry())
+    first, again = (pieces.encode(Namespace(), time.monotonic(), text, add_special_tokens) for _ in range(2))
+    assert tokenizer.splits_between_words and first == again
+    return first

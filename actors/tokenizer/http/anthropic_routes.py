@@ -44,7 +44,7 @@ def _error(refusal: Refusal) -> Json:
 
 def _read(service: Service, kind: type[B], incoming: Incoming) -> B:
     body = parse(kind, incoming.body)
-    service.choose_adapter(body, body.model)
+    service.names.choose_adapter(body, body.model)
     return body
 
 
@@ -61,7 +61,7 @@ async def messages(service: Service, incoming: Incoming) -> Answer:
     )
     batch = await chatting.generate(service, body.chat(), ask, len(incoming.body))
     # Echo the request's `model`: Claude Code drops another model's thinking, so a resumed session would miss.
-    return (_events if body.stream else _whole)(body.model or body.lora_path or service.model_name, batch)
+    return (_events if body.stream else _whole)(body.model or body.lora_path or service.names.model, batch)
 
 
 async def _whole(model: str, batch: Batch) -> Json:

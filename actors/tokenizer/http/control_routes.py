@@ -19,8 +19,9 @@ from kvtier.actors.tokenizer.http.access import denial, is_confined, refuse_if_c
 from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.http.store_options import read_options
+from kvtier.actors.tokenizer.origin import TENANT
 from kvtier.actors.tokenizer.refusal import Refusal
-from kvtier.actors.tokenizer.service import TENANT, Service
+from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.link import Signal
 from kvtier.actors.wire.messages import AbortRequests, LoadAdapter, Loads, UnloadAdapter, UpdateWeights
 from kvtier.runtime import operations as ops
@@ -121,7 +122,7 @@ async def server_info(service: Service, incoming: Incoming) -> Json:
     info |= {
         **{name: value for name, value in cluster.facts.items() if name != "storage"},
         "model_path": cluster.model_path or service.settings.model_path,
-        "served_model_name": service.model_name,
+        "served_model_name": service.names.model,
         "version": version("kvtier"),
         "ready": cluster.ready,
         "processes": [asdict(process) for process in cluster.processes],
@@ -135,8 +136,8 @@ async def model_info(service: Service, incoming: Incoming) -> Json:
     service.scheduler.require_ready()
     hides_path = is_confined(service.settings, incoming.headers)
     return {
-        "model_path": service.model_name if hides_path else service.link.cluster.model_path,
-        "served_model_name": service.model_name,
+        "model_path": service.names.model if hides_path else service.link.cluster.model_path,
+        "served_model_name": service.names.model,
         "model_type": service.model.architecture,
         "vocab_size": service.model.vocab_size,
         "context_length": service.link.cluster.facts["context_length"],
@@ -198,7 +199,7 @@ async def update_weights(service: Service, incoming: Incoming) -> Json:
 
 async def load_adapter(service: Service, incoming: Incoming) -> Json:
     body = incoming.read(_Load)
-    if body.lora_name == service.model_name:
+    if body.lora_name == service.names.model:
         raise Refusal("lora_name is the name of the base model")
     what = f"loading the adapter {body.lora_name!r} from {without_secrets(body.lora_path)!r}"
     await logged_call(service, incoming, what, LoadAdapter(name=body.lora_name, path=body.lora_path))

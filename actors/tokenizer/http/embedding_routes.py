@@ -88,8 +88,8 @@ async def encode(service: Service, incoming: Incoming) -> Answer:
 async def embeddings(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=True)
     body = parse(_EmbeddingsBody, incoming.body)
-    service.choose_adapter(body, body.model)
-    batch, name = Batch(service, len(body.input)), body.lora_path or service.model_name
+    service.names.choose_adapter(body, body.model)
+    batch, name = Batch(service, len(body.input)), body.lora_path or service.names.model
     for prompt in body.input:
         with openai_words("input"):
             batch.add(await service.tokens(prompt, body), _ask(body, incoming.arrived_s))

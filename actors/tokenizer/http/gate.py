@@ -5,32 +5,38 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
+from kvtier.actors.fair.shares import Quota
+from kvtier.actors.fair.tenants import TenantRegistry
+from kvtier.actors.fair.turns import Turns
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import Model, parse
 from kvtier.actors.tokenizer.http.access import Level, denial, tenant_of
 from kvtier.actors.tokenizer.http.replies import Dialect, Reply, error_response, send_reply
+from kvtier.actors.tokenizer.origin import ARRIVED_S, END_PARSING_TURN, TENANT, held
 from kvtier.actors.tokenizer.refusal import Refusal
-from kvtier.actors.tokenizer.service import TENANT, Service
+from kvtier.actors.tokenizer.service import Service
 
 Answer = Reply | Awaitable[Reply]
-"""A route that takes prompts returns its wait for the scheduler undone, and so lets go of its body first."""
+"""A route that takes prompts returns an awaitable, so that its body is freed before the long wait."""
 
 
 @dataclass
 class Incoming:
+    """An HTTP request whose body has arrived."""
+
     scope: Scope
     headers: Headers
     body: bytearray
     arrived_s: float
 
     def read(self, model: type[Model], ignored_parameter: str | None = None) -> Model:
-        """Anything else is refused: whoever sent it expects it to narrow what the route does."""
+        """Parse the body. A query parameter is refused, since its sender expects it to narrow the action."""
         for name in QueryParams(self.scope["query_string"]):
             if name != ignored_parameter:
                 raise Refusal(f"the query parameter {name!r:.60} is not supported")
@@ -49,75 +55,72 @@ class Route:
 
 
 class BodyBudget:
-    """What all routes of a worker share."""
+    """The limits on bodies that all routes of a worker share. Both are divided among tenants."""
 
-    def __init__(self) -> None:
-        self.free_bytes = limits.OPEN_BODIES_BYTES
-        self.parsing = asyncio.Semaphore(limits.PARSED_BODIES)
+    def __init__(self, tenants: TenantRegistry) -> None:
+        self.open_bytes = Quota[object](tenants, limits.OPEN_BODIES_BYTES)
+        self.parsing = Turns(tenants, limits.PARSED_BODIES, spare=limits.PARSED_BODIES)
 
 
+@dataclass
 class Gate:
     """The ASGI app of one route. A client that hangs up cancels the route's handler."""
 
-    def __init__(self, route: Route, service: Service, budget: BodyBudget) -> None:
-        self._route = route
-        self._service = service
-        self._budget = budget
+    route: Route
+    service: Service
+    budget: BodyBudget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         incoming = Incoming(scope, Headers(scope=scope), bytearray(), time.monotonic())
-        taken_bytes = 0
-
-        def take(size: int) -> None:
-            nonlocal taken_bytes
-            if self._route.takes_prompts:
-                if size > self._budget.free_bytes:
-                    raise Refusal("the server is overloaded: too many requests are open", 503)
-                self._budget.free_bytes -= size
-                taken_bytes += size
-
+        ARRIVED_S.set(incoming.arrived_s)
         try:
-            TENANT.set(tenant := tenant_of(self._service.link.tenants, incoming.headers))
-            if refusal := denial(self._service.settings, incoming.headers, self._route.level, tenant):
+            TENANT.set(tenant := tenant_of(self.service.link.tenants, incoming.headers))
+            if refusal := denial(self.service.settings, incoming.headers, self.route.level, tenant):
                 raise refusal
-            take(limits.REQUEST_OVERHEAD_BYTES)
-            if await self._read_body(incoming, receive, take):
-                await _until_hang_up(self._answer(incoming, receive, send), receive)
+            async with held(self.budget.open_bytes, "too many requests are open") as hold:
+                if await self._read_body(incoming, receive, hold):
+                    await _until_hang_up(self._answer(incoming, receive, send), receive)
         except BaseException as error:
-            await error_response(error, self._route.dialect)(scope, receive, send)
-        finally:
-            self._budget.free_bytes += taken_bytes
+            response = error_response(error, self.route.dialect)
+            with suppress(RuntimeError):  # A reply that has begun can only be cut off, which uvicorn does.
+                await response(scope, receive, send)
 
-    async def _read_body(self, incoming: Incoming, receive: Receive, take: Callable[[int], None]) -> bool:
-        """False if the client hung up."""
-        limit = limits.PROMPT_BODY_BYTES if self._route.takes_prompts else limits.BODY_BYTES
-        if self._route.takes_prompts and self._service.model.image_token_id is not None:
+    async def _read_body(self, incoming: Incoming, receive: Receive, hold: Callable[[int], None]) -> bool:
+        """Return False if the client hung up."""
+        body, takes_prompts = incoming.body, self.route.takes_prompts
+        limit = limits.PROMPT_BODY_BYTES if takes_prompts else limits.BODY_BYTES
+        if takes_prompts and self.service.model.image_token_id is not None:
             limit = limits.IMAGE_BODY_BYTES
-        declared = int(incoming.headers.get("content-length", 0))
+        declared, is_whole = int(incoming.headers.get("content-length", 0)), False
         try:
             async with asyncio.timeout(limits.BODY_TIMEOUT_S):
-                while max(declared, len(incoming.body)) <= limit:
+                while max(declared, len(body)) <= limit:
+                    if takes_prompts:
+                        hold(limits.REQUEST_OVERHEAD_BYTES + len(body))
+                    if is_whole:
+                        return True
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         return False
-                    take(len(message["body"]))
-                    incoming.body += message["body"]
-                    if not message["more_body"] and len(incoming.body) <= limit:
-                        return True
+                    body += message["body"]
+                    is_whole = not message["more_body"]
         except TimeoutError:
             raise Refusal(f"the body did not arrive within {limits.BODY_TIMEOUT_S} s", 408) from None
         raise Refusal(f"the body exceeds the limit of {limit} bytes", 413)
 
     async def _answer(self, incoming: Incoming, receive: Receive, send: Send) -> None:
-        is_large = self._route.takes_prompts and len(incoming.body) > limits.SMALL_BODY_BYTES
-        async with self._budget.parsing if is_large else nullcontext():
-            answer = await self._route.handle(self._service, incoming)
+        is_large = self.route.takes_prompts and len(incoming.body) > limits.SMALL_BODY_BYTES
+        async with self.budget.parsing.turn(TENANT.get()) if is_large else nullcontext(lambda: None) as end:
+            END_PARSING_TURN.set(end)
+            answer = await self.route.handle(self.service, incoming)
         incoming.body.clear()
         reply = await answer if isinstance(answer, Awaitable) else answer
-        await send_reply(reply, self._route.dialect, incoming.scope, receive, send)
+        await send_reply(reply, self.route.dialect, incoming.scope, receive, send)
 
 
 async def _until_hang_up(work: Awaitable[None], receive: Receive) -> None:
+    """Await `work`, and cancel it if the client hangs up."""
+
     async def watch() -> None:
         await receive()  # After the body, the only message is the disconnect.
         deadline.reschedule(0)

@@ -20,7 +20,7 @@ from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
 from kvtier.actors.tokenizer.pictures import pictured
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
-from kvtier.actors.tokenizer.sessions import SessionParams, Turn
+from kvtier.actors.tokenizer.sessions import SessionParams, SessionTurn
 
 _DEFAULT_NEW_TOKENS = 128
 
@@ -96,7 +96,7 @@ def _item_fields(fields: Json, kind: type[Model], index: int, size: int) -> Json
 
 
 async def _add(arrived_s: float, service: Service, batch: Batch, item: _GenerateItem) -> None:
-    turn = await Turn.after(service, item, item.session_params) if item.session_params else None
+    turn = await SessionTurn.after(service, item, item.session_params) if item.session_params else None
     prompt, pictures = await pictured(
         service, item.prompt, item, item.image_data, add_special_tokens=not (turn and turn.history.tokens)
     )
@@ -106,7 +106,7 @@ async def _add(arrived_s: float, service: Service, batch: Batch, item: _Generate
         raise Refusal(f"logprob_start_len is beyond the prompt's {len(prompt)} tokens")
     scores = item.return_logprob
     if scores and item.return_text_in_logprobs:
-        service.require_tokenizer()
+        service.require_text()
     ask = GenerationParams(
         fields=item,
         sampling=item.sampling_params,
@@ -121,6 +121,7 @@ async def _add(arrived_s: float, service: Service, batch: Batch, item: _Generate
         logprob_ids=item.token_ids_logprob if scores else (),
         logprob_texts=item.return_text_in_logprobs,
         pictures=pictures,
+        session=item.session_params.id if item.session_params else "",
         on_finish=turn.remember if turn else None,
     )
     batch.add(prompt, ask)
@@ -162,7 +163,7 @@ def _logprob_fields(
     """Return the log-prob fields of the "input" or "output" `side`, whose first tokens may be `unscored`."""
 
     def triple(logprob: float | None, token: int) -> tuple[float | None, int, str | None]:
-        return logprob, token, service.speller.spell(token).text if ask.logprob_texts else None
+        return logprob, token, service.text.speller.spell(token).text if ask.logprob_texts else None
 
     gap = [None] * len(unscored)
     own = [triple(None, token) for token in unscored]

@@ -57,7 +57,7 @@ async def activity(service: Service, incoming: Incoming) -> Json:
     report: Json = without_secrets(await service.scheduler.call(Activity()))
     if denial(service.settings, incoming.headers, "admin"):
         report["requests"]["recent"] = None  # they show the lengths and hits of other users' prompts
-    return report | {"model": service.model_name}
+    return report | {"model": service.names.model}
 
 
 async def page(_: Service, __: Incoming) -> Response:

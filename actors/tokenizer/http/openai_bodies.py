@@ -49,7 +49,7 @@ class OpenAIFields(bodies.RequestFields, SamplingFields):
         self.store &= self.prompt_cache_retention not in ("in_memory", "in-memory")
         if earlier:
             self.inherit(earlier)
-        service.choose_adapter(self, self.model)
+        service.names.choose_adapter(self, self.model)
 
 
 @cache

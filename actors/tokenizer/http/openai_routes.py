@@ -30,7 +30,7 @@ class _Choice:
 
     def __init__(self, generation: Generation, service: Service) -> None:
         self._generation = generation
-        self._speller = service.speller
+        self._speller = service.text.speller
         self._skips_special = generation.ask.sampling.skip_special_tokens
         self._transcript = Transcript(self._speller, self._skips_special, generation.before)
         self._is_first = True
@@ -180,7 +180,7 @@ class _Completion:
         self._batch, self._samples = batch, body.n
         self._stream = body.stream_options if body.stream else None
         self._choices = [choice(generation, service) for generation in batch.generations]
-        rid, model = batch.generations[0].ask.rid, body.lora_path or service.model_name
+        rid, model = batch.generations[0].ask.rid, body.lora_path or service.names.model
         self._head: Json = {"id": rid, "object": kind, "created": int(time.time()), "model": model}
         self._head |= batch.truncated_field
 
@@ -228,17 +228,17 @@ async def models(service: Service, _: Incoming) -> Json:
 async def model(service: Service, incoming: Incoming) -> Json:
     name = incoming.scope["path_params"]["name"]
     if name not in _names(service):
-        message = f"the model {name!r:.100} does not exist; this server has {service.model_name!r}"
+        message = f"the model {name!r:.100} does not exist; this server has {service.names.model!r}"
         raise Refusal(message, 404, "model_not_found")
     return _model(service, name)
 
 
 def _names(service: Service) -> list[str]:
-    return [service.model_name, *service.link.cluster.adapters.loaded]
+    return [service.names.model, *service.link.cluster.adapters.loaded]
 
 
 def _model(service: Service, name: str) -> Json:
-    return ({} if name == service.model_name else {"parent": service.model_name}) | {
+    return ({} if name == service.names.model else {"parent": service.names.model}) | {
         "id": name,
         "object": "model",
         "created": service.started_unix_s,

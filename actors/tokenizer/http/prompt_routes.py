@@ -17,9 +17,10 @@ from kvtier.actors.tokenizer.generation import reuse_fields
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.openai_bodies import ChatFields
 from kvtier.actors.tokenizer.http.replies import Json
+from kvtier.actors.tokenizer.origin import TENANT
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
-from kvtier.actors.tokenizer.service import TENANT, Service
-from kvtier.actors.wire.messages import Change, CompareChat, Reuse
+from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.wire.messages import ChatChange, CompareChat, Reuse
 from kvtier.runtime import operations as ops
 from kvtier.runtime.keys import TOKEN_BYTES
 
@@ -34,7 +35,7 @@ class _MaybeChat(ChatFields, Namespaced):
 
         `others` are its other possible fields.
         """
-        service.choose_adapter(self, self.model)
+        service.names.choose_adapter(self, self.model)
         given = self.model_fields_set
         if len(given & {"messages", *others}) != 1:
             raise Refusal(f"give exactly one of {', '.join(others)} and messages")
@@ -83,7 +84,7 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
                 CompareChat(namespace=operation.prompt.namespace, sketch=sketch)
             )
         length = len(operation.prompt.tokens) // TOKEN_BYTES
-        return reuse_fields(length, reuse, Change(**change) if change else None, rows)
+        return reuse_fields(length, reuse, ChatChange(**change) if change else None, rows)
 
     async def handle(service: Service, incoming: Incoming) -> Answer:
         body, size = incoming.read(model), len(incoming.body)
@@ -99,7 +100,7 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
             raise TooLong(len(tokens), 0, limit, limiter)
         del tokens[limit:]
         spans = [each.span for each in pictures]
-        prompt = ops.Prompt(tokens.tobytes(), service.namespace(body), spans)
+        prompt = ops.Prompt(tokens.tobytes(), service.names.namespace(body), spans)
         return call(service, kind(prompt=prompt, **body.model_dump(include={"ttl_s"})), sketch, rows)
 
     return Route("POST", f"/cache/{kind.__name__.lower()}", handle, takes_prompts=True)
@@ -114,7 +115,7 @@ async def pins(service: Service, incoming: Incoming) -> Json:
 
 async def tokenize(service: Service, incoming: Incoming) -> Json:
     body = incoming.read(_Tokenize)
-    service.require_tokenizer()
+    service.require_text()
     made: list[array[int]] = []
     if body.is_chat(service, "prompt"):
         made.append(await chatting.tokenize(service, body.chat(), body, len(incoming.body)))
@@ -128,8 +129,8 @@ async def tokenize(service: Service, incoming: Incoming) -> Json:
 
 
 async def detokenize(service: Service, incoming: Incoming) -> Json:
-    body, tokenizer = incoming.read(_Detokenize), service.require_tokenizer()
-    service.adapter_in(body.model)  # This refuses an unknown name.
+    body, tokenizer = incoming.read(_Detokenize), service.text.tokenizer
+    service.names.adapter_in(body.model)  # This refuses an unknown name.
     is_batch = bool(body.tokens) and isinstance(body.tokens[0], list)
     lists: list[Any] = body.tokens if is_batch else [body.tokens]
     chatting.check_counted(sum(map(len, lists)))

@@ -55,7 +55,9 @@ async def _earlier(service: Service, body: ResponsesBody) -> tuple[list[Json], i
     """Return the stored responses that this one follows, oldest first, and their total size in bytes."""
     if not (name := body.previous_response_id):
         return [], 0
-    chain = await service.scheduler.call(RecallResponse(circle=service.circle(body.cache_salt), name=name))
+    chain = await service.scheduler.call(
+        RecallResponse(namespace=service.names.private(body.cache_salt), name=name)
+    )
     if chain is None:
         why = "it may have had store: false or another cache_salt, or have been forgotten"
         words = f"previous_response_id: {name!r:.100} is not known; {why}. Send the whole input"
@@ -96,7 +98,7 @@ class _Response:
             "id": name,
             "object": "response",
             "created_at": int(time.time()),
-            "model": ask.fields.lora_path or service.model_name,
+            "model": ask.fields.lora_path or service.names.model,
             "temperature": ask.sampling.temperature,
             "top_p": ask.sampling.top_p,
             "status": "in_progress",
@@ -175,11 +177,11 @@ class _Response:
                 self._given,
                 *map(to_json, ([*map(as_message, output)], inherited, self._model)),
             )
-            circle = self._service.circle(generation.ask.fields.cache_salt)
+            namespace = self._service.names.private(generation.ask.fields.cache_salt)
             previous = self._head["previous_response_id"] or ""
             await self._service.scheduler.call(
                 KeepResponse(
-                    circle=circle,
+                    namespace=namespace,
                     name=self._name,
                     previous=previous,
                     items=items,

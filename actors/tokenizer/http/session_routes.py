@@ -32,14 +32,15 @@ class _CloseBody(Body):
 
 async def open_session(service: Service, incoming: Incoming) -> bytes:
     body = parse(_OpenBody, incoming.body or b"{}")
-    call = OpenSession(circle=service.circle(body.cache_salt), session=body.session_id, ttl_s=body.timeout)
+    namespace, arrived_s = service.names.private(body.cache_salt), incoming.arrived_s
+    call = OpenSession(namespace=namespace, session=body.session_id, idle_s=body.timeout, arrived_s=arrived_s)
     return to_json(await service.scheduler.call(call))
 
 
 async def close_session(service: Service, incoming: Incoming) -> Json:
     body = parse(_CloseBody, incoming.body)
     await service.scheduler.call(
-        CloseSession(circle=service.circle(body.cache_salt), session=body.session_id)
+        CloseSession(namespace=service.names.private(body.cache_salt), session=body.session_id)
     )
     return {"success": True}
 

@@ -7,16 +7,20 @@ exactly those of the whole text. Any other tokenizer gets the whole text.
 
 from __future__ import annotations
 
-import functools
 import json
 import re
+import sys
 from array import array
 from collections.abc import Callable
 from typing import Any
 
+from kvtier.actors.fair.store import TenantStore
+from kvtier.actors.fair.tenants import TenantRegistry
+from kvtier.runtime.keys import Namespace
+
 _BETWEEN_WORDS = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
 _PIECE_CHARS = 1024
-_PIECES = 4096
+_CAPACITY_BYTES, _ENTRY_BYTES = 16 << 20, 512
 # Those of Qwen 2 and 3, and of Llama 3, which differ in how many digits they join.
 _KNOWN_PATTERNS = [
     rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
@@ -47,7 +51,7 @@ def splits_between_words(tokenizer: Any) -> bool:
 
 
 def steps(stage: Any) -> list[dict[str, Any]]:
-    """A tokenizer's normalizer, pre-tokenizer or decoder, as `tokenizer.json` would list its steps."""
+    """Return the steps of a normalizer, pre-tokenizer or decoder, as `tokenizer.json` would list them."""
     if stage is None:
         return []
     state = json.loads(stage.__getstate__())
@@ -55,24 +59,26 @@ def steps(stage: Any) -> list[dict[str, Any]]:
 
 
 class PieceCache:
-    """Safe for several threads."""
+    """Tokenizes a text piece by piece, and skips the pieces that it has seen. Any thread may call it."""
 
-    def __init__(self, encode: Callable[[str, bool], list[int]]) -> None:
+    def __init__(self, encode: Callable[[str, bool], list[int]], tenants: TenantRegistry) -> None:
         self._encode = encode
         bare, wrapped = encode("a", False), encode("a", True)
         place = wrapped.index(bare[0])
         self._opening, self._closing = wrapped[:place], wrapped[place + len(bare) :]
-        self._remembered = functools.lru_cache(_PIECES)(lambda _, piece: array("i", encode(piece, False)))
+        self._store: TenantStore[array[int]] = TenantStore(tenants, _CAPACITY_BYTES)
 
-    def forget(self) -> None:
-        self._remembered.cache_clear()
-
-    def encode(self, namespace: object, text: str, add_special_tokens: bool) -> list[int]:
-        """Namespaces share nothing, so the time taken does not tell what another has sent."""
+    def encode(
+        self, namespace: Namespace, arrived_s: float, text: str, add_special_tokens: bool
+    ) -> list[int]:
         ids, start = array("i"), 0
         while cut := _BETWEEN_WORDS.search(text, start + _PIECE_CHARS):
             piece, start = text[start : cut.start()], cut.start()
-            is_small = len(piece) <= 2 * _PIECE_CHARS
-            ids.extend(self._remembered(namespace, piece) if is_small else self._encode(piece, False))
+            if (tokens := self._store.get(namespace, piece)) is None:
+                tokens = array("i", self._encode(piece, False))
+                if len(piece) <= 2 * _PIECE_CHARS:
+                    size_bytes = _ENTRY_BYTES + sys.getsizeof(piece) + sys.getsizeof(tokens)
+                    self._store.put(namespace, piece, tokens, size_bytes, arrived_s)
+            ids.extend(tokens)
         ids.extend(self._encode(text[start:], False))
         return [*self._opening, *ids, *self._closing] if add_special_tokens else ids.tolist()

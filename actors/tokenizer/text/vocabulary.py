@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from kvtier.actors.tokenizer.text.piece_cache import PieceCache, splits_between_words, steps
+from kvtier.actors.tokenizer.text.piece_cache import splits_between_words, steps
 from kvtier.actors.wire.link import StartError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -69,9 +69,7 @@ class ModelTokenizer:
         decoders = [step["type"] for step in steps(self._backend and self._backend.decoder)]
         alphabet = bytes_to_unicode() if "ByteLevel" in decoders else {}
         self._bytes = {character: byte for byte, character in alphabet.items()}
-        self.pieces = (
-            PieceCache(self.encode) if self._backend and splits_between_words(self._backend) else None
-        )
+        self.splits_between_words = bool(self._backend) and splits_between_words(self._backend)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._backend:  # this call releases the GIL and computes no offsets

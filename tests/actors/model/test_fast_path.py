@@ -16,8 +16,8 @@ WRONG_ROWS = (
     "_choose(logits.roll(1, 0), chunks[len(tokens) :",
 )
 FAULTS = {
-    "the last token is fed again": (Request.cruise_on, "chunk.tokens = (token,)", "pass"),
-    "the position stands still": (Request.cruise_on, "chunk.start = place", "place"),
+    "the last token is fed again": (Request.advance_decode, "chunk.tokens = (token,)", "pass"),
+    "the position stands still": (Request.advance_decode, "chunk.start = place", "place"),
     "a request gets another's logits": WRONG_ROWS,
 }
 

@@ -81,7 +81,7 @@ def test_the_router_gives_up_on_a_silent_replica(monkeypatch):
             SimpleNamespace(cluster=cluster, replica_endpoint=lambda _: endpoint), 3, None
         )
         silent.follow_cluster()
-        with closing(silent.dealer):
+        with closing(silent.caller):
             return await silent.call(Loads(timeout_s=0.01))
 
     monkeypatch.setattr(replica, "_GRACE_S", 0)

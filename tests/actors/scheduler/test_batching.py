@@ -5,13 +5,13 @@ from array import array
 
 import pytest
 
+from kvtier.actors.fair.queue import Queue
 from kvtier.actors.model.batch import Outcome, Outline, Picture, Sampling
 from kvtier.actors.scheduler.batching import Batcher
-from kvtier.actors.scheduler.checkpoints import Checkpoints
+from kvtier.actors.scheduler.checkpoints import RequestCheckpoints
 from kvtier.actors.scheduler.leases import Leases
-from kvtier.actors.scheduler.queue import Queue
 from kvtier.actors.scheduler.request import Request
-from kvtier.actors.scheduler.turns import Turns
+from kvtier.actors.scheduler.tenant_order import TenantOrder
 from kvtier.actors.scheduler.waiting import Waiting
 from kvtier.actors.wire.messages import Finish, Generate
 from kvtier.runtime import Cache
@@ -58,7 +58,7 @@ class Loop:
 
     def step(self, now_s=1.0):
         self.run_step(now_s)
-        self.finished += [request.generate.rid for request in self.batcher.news() if request.finish]
+        self.finished += [request.generate.rid for request in self.batcher.take_updated() if request.finish]
         return self.finished
 
 
@@ -92,7 +92,9 @@ def test_a_long_stream_has_each_token_once_and_each_chunk_has_its_pages(cache, s
         assert len(chunk.pages) * PAGE >= end
         loop.batcher.stepped(batch, [Outcome(100 + end - prompt_tokens)])
         if end % 7:  # sometimes two tokens gather
-            heard.append(token if (token := request.drawn()) is not None else request.output().tokens)
+            heard.append(
+                token if (token := request.only_new_token()) is not None else request.output().tokens
+            )
     heard.append(request.output().tokens)
     loop.exchange(1.0)
     assert [t for each in heard for t in ([each] if isinstance(each, int) else each)] == [
@@ -174,11 +176,11 @@ def test_an_abort_during_a_step_answers_at_once_and_keeps_the_pages_until_it_end
     for finish in Finish("abort"), Finish("error"), Finish("abort"):
         loop.batcher.end(request, finish)
     loop.exchange(1.0)
-    assert loop.batcher.news() == [request] and request.finish.type == "abort"
+    assert loop.batcher.take_updated() == [request] and request.finish.type == "abort"
     assert cache.stats()["device"]["held"] == 100 and cache.lookup(request.tokens)["device"] == 0
     loop.batcher.stepped(batch, [Outcome()])
     loop.exchange(1.0)
-    assert not loop.batcher.news() and cache.lookup(request.tokens)["device"] == 64
+    assert not loop.batcher.take_updated() and cache.lookup(request.tokens)["device"] == 64
     assert_idle(cache)
 
 
@@ -262,17 +264,23 @@ def test_no_request_starves_under_endless_traffic(tmp_path, seed):
 
 PLANTED = {
     "adapters take no turns": (
-        *("adapters", Batcher._fill_batch, "set(islice(owed, self._max_adapters))", "set()", "starved"),
+        *(
+            "adapters",
+            Batcher._fill_batch,
+            "set(islice(skipped_before, self._max_adapters))",
+            "set()",
+            "starved",
+        ),
     ),
     "too many adapters": ("adapters", Batcher._chunk, "== self._max_adapters", "== 9", "too many adapters"),
     "new tenants stop the clock": (
-        *("tenants", Turns.served, " + _work(request) / self._total_weight", "", "starved"),
+        *("tenants", TenantOrder.served, " + _work(request) / self._total_weight", "", "starved"),
     ),
     "a large request is passed for ever": ("small pool", Waiting.next, "> _PASSED_FOR_S", "> 1e9", "starved"),
     "a slot is not freed": ("checkpoints", Batcher._release, "heappush(", "(", "starved"),
     "a state is read twice": (
         "checkpoints",
-        Checkpoints.stepped,
+        RequestCheckpoints.stepped,
         "self.resume_from = ()",
         "pass",
         "wrong state",
@@ -315,7 +323,7 @@ def test_a_request_whose_images_take_long_is_not_retracted_by_later_ones_for_eve
         while loop.batcher.counts()["queued"] < 2:
             loop.add("small", [1], step, new_tokens=60)
         loop.step(step)
-        encoded_at = step + 60 if loop.batcher.needing_image_embeds() else encoded_at
+        encoded_at = step + 60 if loop.batcher.take_needing_embeds() else encoded_at
         slow.image_embeds = step >= encoded_at
     assert slow.finish == Finish("length")
 

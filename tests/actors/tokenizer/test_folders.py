@@ -14,7 +14,7 @@ from kvtier.actors.tokenizer.text.spelling import Speller, Transcript
 from kvtier.actors.tokenizer.text.vocabulary import load_tokenizer
 from kvtier.actors.wire.link import StartError
 from kvtier.actors.wire.messages import Generate, Output, Reuse
-from support.folders import CHATML, WITH_TOOLS, byte_level, llama2, sentencepiece_only, write
+from support.folders import CHATML, WITH_TOOLS, byte_level, in_pieces, llama2, sentencepiece_only, write
 from support.models import tiny_model
 from support.scripted import Scripted, prompt_of
 
@@ -91,8 +91,8 @@ def test_ids_text_and_chats_equal_transformers(tmp_path, name, saved_again):
             ids = ours.encode(text, flag)
             assert ids == theirs.encode(text, add_special_tokens=flag)
             assert ours.decode(ids, flag) == theirs.decode(ids, skip_special_tokens=flag)
-    if ours.pieces:
-        assert ours.pieces.encode("", "".join(TEXTS) * 60, True) == theirs.encode("".join(TEXTS) * 60)
+    if ours.splits_between_words:
+        assert in_pieces(ours, "".join(TEXTS) * 60, True) == theirs.encode("".join(TEXTS) * 60)
     template = ChatTemplate(ours.chat_templates, ours.special_tokens)
     for tools in ([], TOOLS)[: len(ours.chat_templates)]:
         chat = {"conversation": CHAT, "tools": tools or None, "add_generation_prompt": True}
@@ -106,7 +106,7 @@ def test_ids_text_and_chats_equal_transformers(tmp_path, name, saved_again):
 @pytest.mark.parametrize("tokenizer_class", ["PreTrainedTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer"])
 def test_the_usual_classes_keep_the_piece_cache(tmp_path, tokenizer_class):
     byte_level(tiny_model(tmp_path), tokenizer_class=tokenizer_class)
-    assert load_tokenizer(None, tmp_path).pieces
+    assert load_tokenizer(None, tmp_path).splits_between_words
 
 
 def test_a_reply_ends_at_the_end_tokens_of_all_three_files(tmp_path):

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from kvtier.actors.scheduler.conversations import Conversations
+from kvtier.actors.conversations.calls import Conversations
+from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.wire.link import Adapters, NamedAdapter
-from kvtier.actors.wire.messages import Generate, Result
+from kvtier.actors.wire.messages import ConversationCall, Generate, Result
 from kvtier.runtime.keys import Namespace
 from support.scripted import Scripted
 
@@ -29,11 +30,11 @@ LOADED = Adapters({name: NamedAdapter("", name.upper()) for name in ("sql", "v:2
 class Remembering(Scripted):
     """It keeps sessions and responses as a real scheduler does."""
 
-    conversations = Conversations()
+    conversations = Conversations(TenantRegistry())
 
     def _receive(self, peer, messages):
         for message in messages:
-            if isinstance(message, Conversations.CALLS):
+            if isinstance(message, ConversationCall):
                 self._router.send(peer, Result(message.id, self.conversations.answer(message)))
             else:
                 super()._receive(peer, [message])

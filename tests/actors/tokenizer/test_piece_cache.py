@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from kvtier.actors.tokenizer.text import piece_cache
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer
 from kvtier.actors.wire.messages import Generate
+from support.folders import in_pieces
 from support.models import tiny_model
 from support.scripted import Scripted, prompt_of
 
@@ -54,7 +55,7 @@ def test_cutting_at_every_allowed_place_changes_no_token(tmp_path, monkeypatch, 
     tokenizer = trained(tmp_path, pre_tokenizer, normalizers.NFC())
     for seed in range(20):
         text, adds = text_of(seed, 300), bool(seed % 2)
-        assert tokenizer.pieces.encode("", text, adds) == tokenizer.encode(text, adds)
+        assert in_pieces(tokenizer, text, adds) == tokenizer.encode(text, adds)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_cutting_at_every_allowed_place_changes_no_token(tmp_path, monkeypatch, 
     ],
 )
 def test_other_tokenizers_get_the_whole_text(tmp_path, options):
-    assert trained(tmp_path, **options).pieces is None
+    assert trained(tmp_path, **options).splits_between_words is False
 
 
 def test_only_its_own_tenant_skips_a_repeated_prefix(tmp_path, monkeypatch):

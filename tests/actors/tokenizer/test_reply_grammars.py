@@ -2,14 +2,16 @@
 
 import json
 import re
+import time
 
 import jsonschema
 import numpy as np
 import pytest
 from tokenizers import AddedToken
 
+from kvtier.actors.fair.tenants import TenantRegistry
+from kvtier.actors.inputs.grammars import Grammars, Guide
 from kvtier.actors.model.batch import Sampling
-from kvtier.actors.scheduler.grammars import Grammars, Guide
 from kvtier.actors.tokenizer.chat.formats import Formats
 from kvtier.actors.tokenizer.chat.grammar import reply_grammar
 from kvtier.actors.tokenizer.chat.reply import Reply
@@ -54,7 +56,7 @@ class Model:
         self.tokenizer.add_special_tokens([AddedToken(each, special=True) for each in markers])
         self.ids = {each: self.tokenizer.token_to_id(each) for each in markers}
         Vocabulary([END], self.tokenizer.to_str(), [], []).leave_in(folder)
-        self.grammars = Grammars(folder, size := self.tokenizer.get_vocab_size())
+        self.grammars = Grammars(folder, size := self.tokenizer.get_vocab_size(), TenantRegistry())
         ends = [re.search(r'["}\],<>/\n]|^[parmetr]$', self.decode([token])) for token in range(size)]
         self.weights = np.array([30.0 if each else 1.0 for each in ends])
 
@@ -64,7 +66,11 @@ class Model:
     def guide(self, choice, answer=None):
         lark, chat = Lark(self.ids.get), Chat([message("user", "")], [""], TOOLS, choice)
         grammar = reply_grammar(lark, self.formats, chat, lark.json(answer) if answer else "", "")
-        return Guide(self.grammars, Generate(0, "", b"", 1, Sampling(), 0, grammar=grammar), lambda _: None)
+        return Guide(
+            self.grammars,
+            Generate(0, "", b"", 1, Sampling(), time.monotonic(), grammar=grammar),
+            lambda _: None,
+        )
 
     def allows(self, guide, text):
         for token in self.tokenizer.encode(text).ids:

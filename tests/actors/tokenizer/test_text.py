@@ -13,6 +13,7 @@ from kvtier.actors.tokenizer.text.chat_template import ChatTemplate
 from kvtier.actors.tokenizer.text.detokenizer import Detokenizer
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer
 from support.fake_tokenizer import FakeTokenizer
+from support.folders import in_pieces
 
 MIXED = "naïve 東京タワー 🦙🦙 👩‍👩‍👧 \ufffd done."
 HI = [{"role": "user", "content": "hi"}]
@@ -114,4 +115,4 @@ def test_the_default_models_tokenizer_agrees_with_transformers():
     tokens = ours.encode(text, True)
     assert tokens == theirs.encode(text)
     assert detokenize(lambda ids: ours.decode(ids, False), tokens) == text
-    assert ours.pieces.encode("", text * 100, True) == theirs.encode(text * 100)
+    assert in_pieces(ours, text * 100, True) == theirs.encode(text * 100)

@@ -6,7 +6,7 @@ import msgpack
 import pytest
 
 from kvtier.actors.model.batch import Sampling
-from kvtier.actors.scheduler.ledger import Ledger
+from kvtier.actors.scheduler.request_stats import RequestStats
 from kvtier.actors.wire.messages import Finish, Generate, Reuse
 from kvtier.runtime.operations import Namespace
 
@@ -18,21 +18,21 @@ def request(tokens, arrived_s=10.0, rid="private-rid", **fields):
 
 
 def test_totals_leave_out_probes_and_what_never_ran():
-    ledger = Ledger(16, None)
+    stats = RequestStats(16, None)
     first, second = (
         request(range(100), namespace=Namespace("private-salt")),
         request(range(33), arrived_s=10.5),
     )
-    ledger.first_token(first, 11.0)
-    ledger.first_token(second, 10.75)
-    ledger.first_token(first, 12.0)
-    ledger.finished(second, Reuse(device=32), 2, Finish("abort"), 13.0)
-    ledger.finished(first, Reuse(16, 32, 16, "corrupt"), 4, LENGTH, 13.0)
-    ledger.finished(request(range(50)), Reuse(device=48), 0, Finish("error", "full", 503), 13.0)
-    ledger.first_token(request([0], rid=""), 14.0)
-    ledger.finished(request([0], rid=""), Reuse(), 1, LENGTH, 14.0)
+    stats.first_token(first, 11.0)
+    stats.first_token(second, 10.75)
+    stats.first_token(first, 12.0)
+    stats.finished(second, Reuse(device=32), 2, Finish("abort"), 13.0)
+    stats.finished(first, Reuse(16, 32, 16, "corrupt"), 4, LENGTH, 13.0)
+    stats.finished(request(range(50)), Reuse(device=48), 0, Finish("error", "full", 503), 13.0)
+    stats.first_token(request([0], rid=""), 14.0)
+    stats.finished(request([0], rid=""), Reuse(), 1, LENGTH, 14.0)
 
-    report = ledger.report()
+    report = stats.report()
     assert report["finished"] == {"length": 1, "stop": 0, "abort": 1, "error": 1}
     assert report["output_tokens"] == 6
     assert [(each["prompt_tokens"], *each["hit_tokens"].values()) for each in report["recent"]] == [
@@ -47,19 +47,19 @@ def test_totals_leave_out_probes_and_what_never_ran():
 
 
 def test_memory_is_bounded():
-    ledger = Ledger(16, None)
+    stats = RequestStats(16, None)
     for arrived_s in range(1000):
-        ledger.first_token(request([1], arrived_s), 1000)
-        ledger.finished(request([1], arrived_s), Reuse(), 1, LENGTH, 1000)
-    assert len(ledger.report()["recent"]) == 40
-    assert not ledger._ttft_s
+        stats.first_token(request([1], arrived_s), 1000)
+        stats.finished(request([1], arrived_s), Reuse(), 1, LENGTH, 1000)
+    assert len(stats.report()["recent"]) == 40
+    assert not stats._ttft_s
 
 
 def record(path, *requests):
-    ledger = Ledger(16, str(path))
+    stats = RequestStats(16, str(path))
     for each in requests:
-        ledger.finished(each, Reuse(), 3, LENGTH, 100.0)
-    ledger.close()
+        stats.finished(each, Reuse(), 3, LENGTH, 100.0)
+    stats.close()
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
@@ -91,18 +91,18 @@ def test_equal_trace_ids_mean_an_equal_prefix_of_one_tenant(tmp_path):
 
 def test_an_unwritable_trace_fails_at_the_start(tmp_path):
     with pytest.raises(OSError, match="missing"):
-        Ledger(16, str(tmp_path / "missing" / "trace.jsonl"))
+        RequestStats(16, str(tmp_path / "missing" / "trace.jsonl"))
 
 
 def test_a_full_disk_costs_only_the_rest_of_the_trace(tmp_path, monkeypatch, caplog):
     path = tmp_path / "trace.jsonl"
-    ledger = Ledger(16, str(path))
-    ledger.finished(request([1]), Reuse(), 1, LENGTH, 11.0)
+    stats = RequestStats(16, str(path))
+    stats.finished(request([1]), Reuse(), 1, LENGTH, 11.0)
     whole, write = path.read_text(), os.write
     with monkeypatch.context() as patch:
         patch.setattr(os, "write", lambda fd, data: write(fd, data[:10]))
-        ledger.finished(request([2]), Reuse(), 1, LENGTH, 11.0)
-    ledger.finished(request([3]), Reuse(), 1, LENGTH, 11.0)
+        stats.finished(request([2]), Reuse(), 1, LENGTH, 11.0)
+    stats.finished(request([3]), Reuse(), 1, LENGTH, 11.0)
     assert path.read_text() == whole
-    assert ledger.report()["finished"]["length"] == 3
+    assert stats.report()["finished"]["length"] == 3
     assert caplog.text.count("stopped recording the trace") == 1

@@ -29,7 +29,7 @@ _PR_SET_PDEATHSIG = 1
 _TOKEN = re.compile(r"<\[\d+\]>")
 
 
-class Trial:
+class GrammarTrial:
     """Tries grammars for one thread. Its process starts when it is needed, and is replaced if it ends."""
 
     def __init__(self) -> None:

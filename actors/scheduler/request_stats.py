@@ -23,6 +23,8 @@ _RECENT_REQUESTS = 40
 
 
 class _Histogram:
+    """Counts of durations, by Prometheus's buckets."""
+
     def __init__(self, bounds_s: tuple[float, ...]) -> None:
         self._bounds_s, self._counts, self._sum_s = bounds_s, [0] * (len(bounds_s) + 1), 0.0
 
@@ -34,7 +36,7 @@ class _Histogram:
         return {"bounds_s": list(self._bounds_s), "counts": list(self._counts), "sum_s": self._sum_s}
 
 
-class Ledger:
+class RequestStats:
     """Times are `time.monotonic()`. A request without a `rid` is a health probe, and is left out."""
 
     def __init__(self, page_size: int, trace_path: str | None) -> None:
@@ -48,10 +50,11 @@ class Ledger:
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_REQUESTS)
 
     def stepped(self, batch: Batch, began_s: float, now_s: float) -> None:
-        cruised, earlier_s = 0, self._stepped_s
+        """Count a step. The decodes that were also in the step before are counted together."""
+        fast_decodes, earlier_s = 0, self._stepped_s
         for request, chunk in batch:
-            if chunk is request.cruise and request.stepped_s == earlier_s:
-                cruised, request.stepped_s = cruised + 1, now_s
+            if chunk is request.decode_chunk and request.stepped_s == earlier_s:
+                fast_decodes, request.stepped_s = fast_decodes + 1, now_s
                 continue
             generate, last_s = request.generate, request.stepped_s
             if last_s is None and generate.rid:
@@ -63,7 +66,7 @@ class Ledger:
                 self._between_tokens.add(now_s - last_s)
             if drew or last_s is None:
                 request.stepped_s = now_s
-        self._between_tokens.add(now_s - earlier_s, cruised)
+        self._between_tokens.add(now_s - earlier_s, fast_decodes)
         self._stepped_s = now_s
 
     def first_token(self, request: Generate, now_s: float) -> None:

@@ -1,4 +1,4 @@
-"""Requests in order, from which the first that is small enough is found without a scan."""
+"""A priority queue that finds the first item below a given size without a scan."""
 
 from __future__ import annotations
 
@@ -62,6 +62,7 @@ class Queue(Generic[T]):
             node //= 2
 
     def first(self, smaller_than: int | None = None) -> T | None:
+        """Return the first item, or the first whose size is below `smaller_than`."""
         if smaller_than is None:
             return self._firsts[1][3] if self._entries else None
         node, found = _LEAVES + min(smaller_than, _LEAVES - 1), []

@@ -1,0 +1,1 @@
+"""What the server remembers of conversations. The scheduler or the router holds it for all tokenizers."""

@@ -12,6 +12,8 @@ Buffers = Sequence[memoryview]
 """One value in scattered memory. Its bytes are those of these buffers, in order."""
 
 TENANT_MARK = "tenant-"
+FULL_SHARE = 0.9
+"""The share in use from which a store that has evicted still counts as full. Eviction leaves some slack."""
 
 
 def tenant_of(key: str) -> str:

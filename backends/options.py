@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -71,3 +72,15 @@ def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:
         text = text.replace(secret, "***")
     text = " ".join(without_credentials(text).split())
     return text if isinstance(error, BackendError) else f"{type(error).__name__}: {text[:300]}"
+
+
+@contextmanager
+def reported(
+    place: str, kinds: tuple[type[Exception], ...] = (OSError,), secrets: Iterable[str] = (), advice: str = ""
+) -> Iterator[None]:
+    """Turn errors of these kinds into a `BackendError` that names their place, and holds no secret."""
+    try:
+        yield
+    except kinds as error:
+        reason = error.strerror if isinstance(error, OSError) else None
+        raise BackendError(f"{place}: {reason or describe(error, secrets)}{advice}") from None

@@ -11,17 +11,17 @@ from kvtier.backends.base import Backend, BackendError, Context
 from kvtier.backends.options import describe
 
 _GROUP = "kvtier.backends"
-# By name: the class in the module of that name, and how to get its client.
+# By name: the module in this package, the class in it, and how to get its client.
 _BUILT_IN = {
-    "file": ("FileStore", "use a Python that has sqlite3"),
-    "valkey": ("ValkeyStore", "install kvtier's extra 'valkey'"),
-    "s3": ("S3Store", "install kvtier's extra 's3'"),
-    "mooncake": ("MooncakeStore", "install kvtier's extra 'mooncake', and the system's libibverbs"),
-    "nixl": ("NixlStore", "install kvtier's extra 'nixl'"),
-    "hf3fs": ("Hf3fsStore", "install kvtier's extra 'hf3fs'"),
-    "aibrix": ("AibrixStore", "install kvtier's extra 'aibrix'"),
-    "lmcache": ("LMCacheStore", "install kvtier's extra 'lmcache'"),
-    "eic": ("EicStore", "install the 'eic' client from its vendor"),
+    "file": ("file.store", "FileStore", "use a Python that has sqlite3"),
+    "valkey": ("valkey.store", "ValkeyStore", "install kvtier's extra 'valkey'"),
+    "s3": ("s3.store", "S3Store", "install kvtier's extra 's3'"),
+    "mooncake": ("mooncake.store", "MooncakeStore", "install kvtier's extra 'mooncake', and libibverbs"),
+    "nixl": ("nixl", "NixlStore", "install kvtier's extra 'nixl'"),
+    "hf3fs": ("hf3fs.store", "Hf3fsStore", "install kvtier's extra 'hf3fs'"),
+    "aibrix": ("aibrix", "AibrixStore", "install kvtier's extra 'aibrix'"),
+    "lmcache": ("lmcache.store", "LMCacheStore", "install kvtier's extra 'lmcache'"),
+    "eic": ("eic", "EicStore", "install the 'eic' client from its vendor"),
 }
 
 
@@ -49,25 +49,22 @@ def open_backend(name: str, options: Mapping[str, Any], context: Context) -> Bac
 def _find_class(name: str, options: dict[str, Any]) -> type[Backend]:
     """Import the backend's class. For `dynamic`, this removes the options that name it from `options`."""
     if name in _BUILT_IN:
-        class_name, remedy = _BUILT_IN[name]
-        found = _load(f"kvtier.backends.{name}", class_name, remedy)
+        module, class_name, remedy = _BUILT_IN[name]
+        module = f"{__package__}.{module}"
     elif name == "dynamic":
-        module_path, class_name = (_take_text(options, field) for field in ("module_path", "class_name"))
-        found = _load(module_path, class_name, "check the option 'module_path' and PYTHONPATH")
+        module, class_name = _take_text(options, "module_path"), _take_text(options, "class_name")
+        remedy = "check the option 'module_path' and PYTHONPATH"
     else:
         entry = entry_points(group=_GROUP)[name]
-        found = _load(entry.module, entry.attr or "", "install what its package needs")
+        module, class_name, remedy = entry.module, entry.attr or "", "install what its package needs"
+    try:
+        found = getattr(import_module(module), class_name, None)
+    except ImportError as error:
+        raise BackendError(f"{remedy} ({describe(error)})") from None
     if not (isinstance(found, type) and issubclass(found, Backend)):
         source = "the option 'class_name'" if name == "dynamic" else "its entry point"
         raise BackendError(f"{source} must name a subclass of kvtier.backends.Backend")
     return found
-
-
-def _load(module_path: str, class_name: str, remedy: str) -> object:
-    try:
-        return getattr(import_module(module_path), class_name, None)
-    except ImportError as error:
-        raise BackendError(f"{remedy} ({describe(error)})") from None
 
 
 def _take_text(options: dict[str, Any], field: str) -> str:

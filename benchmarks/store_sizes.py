@@ -26,8 +26,8 @@ from report import Row, show
 from served import ratio
 
 from kvtier.backends import Backend, Context, Put
-from kvtier.backends.file import FileStore
 from kvtier.backends.file.rows import slot_cost, slots_budget
+from kvtier.backends.file.store import FileStore
 from kvtier.runtime.store.records import KEY_ROOT, tenant_prefix
 
 SMALL, LARGE, HEADS, VALUE_BYTES, CHAIN = 10_000, 1_000_000, 3, 128, 64

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 LOCK_TIMEOUT_S = 10.0
 _FORK_WAIT_S = 1.0
+_READERS = 16  # More than the threads with which a cache calls its store.
 _EXCLUSIVE_TIMEOUT_S = 0.5
 # A cache may lose its index to a power cut. Changes stay in memory until they are committed, by when a
 # clear has freed the room for them.
@@ -48,46 +49,41 @@ class Connections:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self.lock = threading.Lock()
+        self._path, self._log_limits = path, ""
+        # Connection n is opened on demand, and used under lock n. Number 0 is the writer.
+        self._locks = [threading.Lock() for _ in range(1 + _READERS)]
+        self._dbs: dict[int, sqlite3.Connection] = {}
+        self.lock = self._locks[0]
         """Held while `writer` is used."""
-        self._writer: sqlite3.Connection | None = None
-        self._readers: list[sqlite3.Connection] = []
-        self._log_limits = ""
-        self._reader_count = 0  # with those that are in use, and so not in `_readers`
-        self._opening_reader = threading.Lock()
         _open.add(self)
 
     @property
     def writer(self) -> sqlite3.Connection:
-        if self._writer is None:
-            self._writer = self._connect(f"{_FOR_WRITING} PRAGMA journal_mode = WAL; {self._log_limits}")
-        return self._writer
+        if 0 not in self._dbs:
+            self._dbs[0] = self._connect(f"{_FOR_WRITING} PRAGMA journal_mode = WAL; {self._log_limits}")
+        return self._dbs[0]
 
     def limit_log(self, size_bytes: int) -> None:
         """Keep the write-ahead log within about this size."""
         pages = size_bytes // 2 // 4096 + 1
         self._log_limits = f"PRAGMA wal_autocheckpoint = {pages}; PRAGMA journal_size_limit = {size_bytes};"
-        if self._writer:
-            self._writer.executescript(self._log_limits)
+        if 0 in self._dbs:
+            self.writer.executescript(self._log_limits)
 
     def read(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
+        """Run a query on the first reader that is free. If none is, wait for the last."""
+        number = next(each for each in range(1, _READERS + 1) if self._locks[each].acquire(each == _READERS))
         try:
-            db = self._readers.pop()
-        except IndexError:
-            try:
-                with self._opening_reader:
-                    db = self._connect("PRAGMA schema_version")
-                    self._reader_count += 1
-            except sqlite3.OperationalError as error:
-                if not is_out_of_room(error):
-                    raise
-                with self._exclusive() as db:
-                    return db.execute(query, parameters).fetchall()
-        try:
-            return db.execute(query, parameters).fetchall()
+            if number not in self._dbs:
+                self._dbs[number] = self._connect("PRAGMA schema_version")
+            return self._dbs[number].execute(query, parameters).fetchall()
+        except sqlite3.OperationalError as error:
+            if number in self._dbs or not is_out_of_room(error):
+                raise
+            with self._exclusive() as db:
+                return db.execute(query, parameters).fetchall()
         finally:
-            self._readers.append(db)
+            self._locks[number].release()
 
     def write_even_if_full(self, write: Callable[[sqlite3.Connection], T]) -> T:
         """Run `write`. On a full disk, run it again in exclusive mode and without the write-ahead log.
@@ -100,56 +96,38 @@ class Connections:
             except sqlite3.OperationalError as error:
                 if not is_out_of_room(error):
                     raise
-            self._disconnect()
-            self._writer = None
-            try:
-                with self._exclusive() as db:
-                    with suppress(sqlite3.OperationalError):  # No room to empty the log into the index.
-                        db.execute("PRAGMA journal_mode = MEMORY")
-                    try:
-                        return write(db)
-                    finally:
-                        db.execute("PRAGMA journal_mode = WAL")
-            except sqlite3.OperationalError as error:
-                if error_code(error) not in {*_NO_ROOM, sqlite3.SQLITE_BUSY}:
-                    raise
-                raise DiskFull("the disk is full") from None
+        try:
+            with self.disconnected(LOCK_TIMEOUT_S), self._exclusive() as db:
+                with suppress(sqlite3.OperationalError):  # No room to empty the log into the index.
+                    db.execute("PRAGMA journal_mode = MEMORY")
+                try:
+                    return write(db)
+                finally:
+                    db.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.OperationalError as error:
+            if error_code(error) not in {*_NO_ROOM, sqlite3.SQLITE_BUSY}:
+                raise
+            raise DiskFull("the disk is full") from None
 
     def close(self) -> None:
         _open.discard(self)
-        with self.lock:
-            self._disconnect()
+        self.disconnected(LOCK_TIMEOUT_S).close()
 
-    def _pause(self, until: ExitStack) -> None:
-        """Close every connection, and open none before `until` ends. One that stays busy is left open."""
-        for lock in self.lock, self._opening_reader:
-            if not lock.acquire(timeout=_FORK_WAIT_S):
-                return
-            until.callback(lock.release)
-        deadline_s = time.monotonic() + _FORK_WAIT_S
-        while self in _open:
-            self._disconnect()
-            self._writer = None
-            if self._reader_count <= 0 or time.monotonic() > deadline_s:
-                return
-            time.sleep(0.001)
-
-    def _disconnect(self) -> None:
-        if self._writer:
-            self._writer.close()
-        with suppress(IndexError):
-            while True:
-                self._readers.pop().close()
-                self._reader_count -= 1
+    def disconnected(self, timeout_s: float) -> ExitStack:
+        """Close all connections but those that stay busy, and open none until the result is closed."""
+        held_locks, deadline_s = ExitStack(), time.monotonic() + timeout_s
+        for number, lock in enumerate(self._locks):
+            if lock.acquire(timeout=max(0, deadline_s - time.monotonic())):
+                held_locks.callback(lock.release)
+                if db := self._dbs.pop(number, None):
+                    db.close()
+        return held_locks
 
     @contextmanager
     def _exclusive(self) -> Iterator[sqlite3.Connection]:
         """Connect in exclusive mode. A lock comes first, or two processes would wait for each other."""
-        script = f"PRAGMA locking_mode = EXCLUSIVE; {_FOR_WRITING}"
-        with (
-            held(self._path.with_name("alone.lock"), LOCK_TIMEOUT_S),
-            closing(self._connect(script, _EXCLUSIVE_TIMEOUT_S)) as db,
-        ):
+        script, lock = f"PRAGMA locking_mode = EXCLUSIVE; {_FOR_WRITING}", self._path.with_name("alone.lock")
+        with held(lock, LOCK_TIMEOUT_S), closing(self._connect(script, _EXCLUSIVE_TIMEOUT_S)) as db:
             yield db
 
     def _connect(self, script: str, timeout_s: float = LOCK_TIMEOUT_S) -> sqlite3.Connection:
@@ -174,7 +152,7 @@ def _pause_all() -> None:
     The parent would then remove the log that the child writes to, and others would not see its pages.
     """
     for connections in list(_open):
-        connections._pause(_paused)
+        _paused.enter_context(connections.disconnected(_FORK_WAIT_S))
 
 
 def _resume_in_child() -> None:

@@ -7,15 +7,17 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kvtier.backends.base import Stored
 from kvtier.backends.file import schema
 from kvtier.backends.file.connections import Connections, is_out_of_room
 from kvtier.backends.file.locks import is_writing
-from kvtier.backends.file.rows import DIRTY_SLOTS, FREE_SLOTS, Records, cost_of, id_lists, log_bytes, unpack
+from kvtier.backends.file.rows import Records, cost_of, id_lists, log_bytes, page_id, slot_cost, unpack
+from kvtier.backends.file.space import DIRTY_SLOTS, FREE_SLOTS
 from kvtier.backends.file.transaction import Reservation, Transaction
 from kvtier.backends.slots.files import Slot, SlotFiles
 
@@ -25,6 +27,12 @@ T = TypeVar("T")
 INDEX_NAME = "index.sqlite"
 _CHECKED_INDEX_BYTES = 32 << 20  # Checking a larger one would delay the start. Its damage shows in use.
 _PAGES = "SELECT id, records, (SELECT group_concat(stamp) FROM puts) FROM pages"
+_EXPIRED = "due_s <= ?1 AND born_s <= ?1 - ttl_s"
+_EMPTY_LOG = "PRAGMA wal_checkpoint(TRUNCATE);"
+_SET_CAPACITY = "BEGIN IMMEDIATE; DELETE FROM store; INSERT INTO store VALUES ({:d});"
+_FILLED_SLOTS = f"""
+SELECT capacity, length, lengths.slots - (SELECT count(*) {FREE_SLOTS} AND length = lengths.length)
+FROM store LEFT JOIN lengths"""
 _TENANT_CHANGES = """
 SELECT number, prefix, bytes FROM tenant_changes LEFT JOIN tenants USING (prefix)
 WHERE number > ? ORDER BY number"""
@@ -54,7 +62,6 @@ class Index:
         self._inode = os.stat(self._path).st_ino
         self._connections = Connections(folder / INDEX_NAME)
         self._read = self._connections.read
-        self._is_upgraded = False
         self._seen_change = -1
 
     def prepare(self, capacity: int | None, default_capacity: int) -> int:
@@ -76,7 +83,7 @@ class Index:
         try:
             self._upgrade()
             if stored != [capacity]:
-                self._connections.write_even_if_full(partial(_set_capacity, capacity))
+                self._run_script(_SET_CAPACITY.format(capacity))
             while self.maintain(self._shrink):
                 pass
         except sqlite3.OperationalError as error:
@@ -92,10 +99,10 @@ class Index:
         except (FileNotFoundError, NotADirectoryError):
             return False
 
-    def find(self, pages: Sequence[int]) -> Records:
-        """Return the slots of these pages' stored keys."""
+    def find(self, pages: Iterable[str]) -> Records:
+        """Return the slots of the stored keys of the pages with these names."""
         found: Records = {}
-        for marks, some in id_lists(pages):
+        for marks, some in id_lists(list(map(page_id, pages))):
             found.update(_written(self._read(f"{_PAGES} WHERE id IN ({marks})", some)))
         return found
 
@@ -106,51 +113,50 @@ class Index:
             last = rows[-1][0]
             yield from _written(rows).items()
 
-    def last_uses(self) -> Iterator[tuple[Records, int]]:
-        """Yield each page's slots and its last use in nanoseconds. No transaction stays open in between."""
+    def list_values(self, prefix: str) -> Iterator[Stored]:
         query, last = "SELECT id, records, used - credit FROM pages WHERE id > ? ORDER BY id LIMIT 1024", -1
         while rows := self._read_upgraded(query, [last]):
             last = rows[-1][0]
-            yield from ((unpack(blob), used) for _, blob, used in rows)
+            for _, blob, used_ns in rows:
+                for key, (length, _, _) in unpack(blob).items():
+                    if key.startswith(prefix):
+                        yield Stored(key, slot_cost(length), used_ns / 1e9)
 
     def note(self, key: str) -> bytes | None:
         rows = self._read_upgraded("SELECT CAST(note AS BLOB) FROM notes WHERE key = ?", [key])
         return next((note for (note,) in rows), None)
 
     def tenants_bytes(self) -> Mapping[str, int]:
-        return dict(self._read_upgraded("SELECT prefix, bytes FROM tenants", []))
+        return dict(self._read_upgraded("SELECT prefix, bytes FROM tenants"))
 
     def changed_tenants_bytes(self) -> Mapping[str, int] | None:
         """Return the bytes of the tenants that changed since the last call, or None if some were missed."""
-        seen = self._seen_change
-        changes = self._read_upgraded(_TENANT_CHANGES, [seen])
-        self._seen_change = changes[-1][0] if changes else max(seen, 0 if self._is_upgraded else -1)
+        seen, is_upgraded = self._seen_change, self._is_upgraded()
+        changes = self._read(_TENANT_CHANGES, [seen]) if is_upgraded else []
+        self._seen_change = changes[-1][0] if changes else max(seen, 0 if is_upgraded else -1)
         if seen < 0 or (changes and (changes[0][0] != seen + 1 or changes[0][1] is None)):
             return None
         return {prefix: size_bytes or 0 for _, prefix, size_bytes in changes}
 
     def clear_tenant(self, prefix: str) -> None:
         """Remove all of a tenant's pages, and overwrite their bytes and those of its evicted pages."""
-        self._in_steps(lambda transaction: transaction.clear_tenant_step(prefix))
+        self._in_steps(lambda transaction: transaction.purge_step("prefix = ?", prefix))
         self._in_steps(lambda transaction: transaction.space.erase_dirty())
-        self._connections.write_even_if_full(lambda db: db.executescript("PRAGMA wal_checkpoint(TRUNCATE)"))
+        self._run_script(_EMPTY_LOG)
 
     def erase_expired(self, stop: threading.Event) -> None:
         """Remove the expired pages, and overwrite every free slot that may hold a tenant's bytes."""
         now_s = time.time()
         if self._read_upgraded("SELECT 1 FROM tenants WHERE due_s <= ? LIMIT 1", [now_s]):
-            self._in_steps(lambda transaction: transaction.expire_step(now_s), stop)
-        if self._read_upgraded(f"SELECT 1 {DIRTY_SLOTS} LIMIT 1", []):
+            self._in_steps(lambda transaction: transaction.purge_step(_EXPIRED, now_s), stop)
+        if self._read_upgraded(f"SELECT 1 {DIRTY_SLOTS} LIMIT 1"):
             self._in_steps(lambda transaction: transaction.space.erase_dirty(), stop)
 
-    def totals(self) -> tuple[int, int, int]:
+    def totals(self) -> dict[str, int]:
         """Return the capacity, the bytes used of it, and the number of values."""
-        free = f"SELECT count(*) {FREE_SLOTS} AND length = lengths.length"
-        rows = self._read(
-            f"SELECT capacity, length, lengths.slots - ({free}) FROM store LEFT JOIN lengths", []
-        )
+        rows = self._read(_FILLED_SLOTS)
         filled = {length: count for _, length, count in rows if count}
-        return rows[0][0], cost_of(filled), sum(filled.values())
+        return {"capacity_bytes": rows[0][0], "used_bytes": cost_of(filled), "records": sum(filled.values())}
 
     def change(self, action: Callable[[Transaction], T]) -> T:
         """Run `action` in one transaction, which fails on a full disk."""
@@ -174,10 +180,15 @@ class Index:
                 return list(reservation.slots)
         return self.change(lambda transaction: transaction.confirm_cleared(reservation.stamp))
 
-    def compact(self) -> None:
-        """Rewrite the index without the keys that it no longer has."""
-        script = "UPDATE tenant_changes SET prefix = NULL; VACUUM; PRAGMA wal_checkpoint(TRUNCATE);"
-        self._connections.write_even_if_full(lambda db: db.executescript(script))
+    def erase(self) -> None:
+        """Remove every value, delete the slot files, and rewrite the index without the old keys."""
+
+        def erase(transaction: Transaction) -> None:
+            transaction.clear("")
+            self.files.trim({})  # Also below slots that are being written. Their writers erase those.
+
+        self.maintain(erase)
+        self._run_script(f"UPDATE tenant_changes SET prefix = NULL; VACUUM; {_EMPTY_LOG}")
 
     def close(self) -> None:
         self._connections.close()
@@ -185,7 +196,7 @@ class Index:
 
     def _upgrade(self) -> None:
         """Create or migrate the tables, unless they have this format already."""
-        if self._has_this_format():
+        if self._is_upgraded():
             return
         with self._connections.lock:
             db = self._connections.writer
@@ -196,16 +207,14 @@ class Index:
                     schema.upgrade(db)
             finally:
                 db.execute("PRAGMA cache_spill = OFF")
-            self._is_upgraded = True
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            db.executescript(_EMPTY_LOG)
 
-    def _has_this_format(self) -> bool:
-        self._is_upgraded = self._is_upgraded or self._read("PRAGMA user_version") == [(schema.VERSION,)]
-        return self._is_upgraded
+    def _is_upgraded(self) -> bool:
+        return self._read("PRAGMA user_version") == [(schema.VERSION,)]
 
-    def _read_upgraded(self, query: str, parameters: Sequence[object]) -> list[Any]:
+    def _read_upgraded(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
         """Run a query that needs this format. It finds nothing while a full disk delays the migration."""
-        return self._read(query, parameters) if self._has_this_format() else []
+        return self._read(query, parameters) if self._is_upgraded() else []
 
     def _in_steps(self, step: Callable[[Transaction], bool], stop: threading.Event | None = None) -> None:
         """Repeat a transaction while it returns True, with pauses in which other processes can write."""
@@ -213,6 +222,13 @@ class Index:
         while not (stop and stop.is_set()) and self.maintain(step):
             time.sleep(min(time.monotonic() - began_s, 0.1))
             began_s = time.monotonic()
+
+    def _run_script(self, script: str) -> None:
+        def run(db: sqlite3.Connection) -> None:
+            with db:
+                db.executescript(script)
+
+        self._connections.write_even_if_full(run)
 
     def _shrink(self, transaction: Transaction) -> bool:
         if not (has_more := transaction.shrink()):
@@ -222,17 +238,11 @@ class Index:
     def _transact(self, action: Callable[[Transaction], T], db: sqlite3.Connection) -> T:
         with db:
             db.execute("BEGIN IMMEDIATE")
-            if not self._is_upgraded:  # The disk was too full for that when the store was opened.
-                schema.upgrade(db)
+            schema.upgrade(db)  # The disk may have been too full for that when the store was opened.
             transaction = Transaction(db, self.files)
             result = action(transaction)
             transaction.save()
         return result
-
-
-def _set_capacity(capacity: int, db: sqlite3.Connection) -> None:
-    with db:
-        db.executescript(f"BEGIN IMMEDIATE; DELETE FROM store; INSERT INTO store VALUES ({capacity:d});")
 
 
 def _written(rows: Sequence[Any]) -> Records:

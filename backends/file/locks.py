@@ -5,24 +5,23 @@ from __future__ import annotations
 import fcntl
 import itertools
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from kvtier.backends.base import BackendError
+from kvtier.backends.waiting import attempts
 
 
 @contextmanager
 def _try_lock(path: Path | str) -> Iterator[bool]:
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            locked = True
-        except BlockingIOError:
-            locked = False
-        yield locked
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        yield False
+    else:
+        yield True
     finally:
         fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough if the process forked meanwhile.
         os.close(fd)
@@ -31,13 +30,11 @@ def _try_lock(path: Path | str) -> Iterator[bool]:
 @contextmanager
 def held(path: Path, timeout_s: float) -> Iterator[None]:
     """Hold the lock at `path`, after waiting up to `timeout_s` for it."""
-    deadline = time.monotonic() + timeout_s
-    while time.monotonic() < deadline:
+    for _ in attempts(timeout_s, 0.005):
         with _try_lock(path) as locked:
             if locked:
                 yield
                 return
-        time.sleep(0.005)
     raise BackendError(f"another process has held {str(path)!r} for {timeout_s:g} s")
 
 

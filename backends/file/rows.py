@@ -3,44 +3,37 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import cast
 
 import msgpack
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from kvtier.backends.slots.files import Slot, slot_bytes
-from kvtier.backends.slots.pages import page_of
 
 Records = dict[str, Slot]
 """A page's slots by key."""
 
-FREE_SLOTS = "FROM slots INDEXED BY free WHERE page IS NULL"
-DIRTY_SLOTS = "FROM slots INDEXED BY free_and_dirty WHERE page IS NULL AND dirty"
 _ROW_BYTES = 512  # A generous estimate of the room that one slot takes in the index.
 _IDS_PER_QUERY = 500
 
 
-def pack(value: object) -> bytes:
-    """Encode a value with a checksum, since SQLite checks its own structure but not the values."""
-    body: bytes = msgpack.packb(value)
+def pack(records: Records) -> bytes:
+    """Encode slots by key with a checksum, since SQLite checks its own structure but not the values."""
+    body: bytes = msgpack.packb(records)
     return xxh3_64_digest(body) + body
 
 
-def unpack(blob: object) -> Any:
+def unpack(blob: object) -> Records:
     if not isinstance(blob, bytes) or xxh3_64_digest(body := blob[8:]) != blob[:8]:
         raise sqlite3.DatabaseError("a row of the index fails its checksum")
-    return msgpack.unpackb(body, use_list=False)
+    return cast(Records, msgpack.unpackb(body, use_list=False))
 
 
 def page_id(name: str) -> int:
     """Return a page's row id, which is a 63-bit hash of its name."""
     return xxh3_64_intdigest(name.encode()) >> 1
-
-
-def page_ids(keys: Iterable[str]) -> list[int]:
-    return [page_id(name) for name in set(map(page_of, keys))]
 
 
 def id_lists(ids: Sequence[int]) -> Iterator[tuple[str, Sequence[int]]]:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import sqlite3
 
-from kvtier.backends.file.rows import DIRTY_SLOTS, FREE_SLOTS, cost_of, slot_cost, slots_budget
+from kvtier.backends.file.rows import cost_of, slot_cost, slots_budget
 from kvtier.backends.slots.files import SlotFiles
 
+FREE_SLOTS = "FROM slots INDEXED BY free WHERE page IS NULL"
+DIRTY_SLOTS = "FROM slots INDEXED BY free_and_dirty WHERE page IS NULL AND dirty"
 _ERASE_STEP_BYTES = 16 << 20
 _SAVE_SLOT = """
 INSERT INTO slots VALUES (?1, ?2, ?3, ?4)
@@ -73,16 +75,15 @@ class SlotAllocator:
         owner: int | None = row[0]
         return owner
 
-    def drop_free_tail(self, length: int) -> None:
-        """Remove the free slots at the end of this length's files. `save` truncates the files."""
+    def drop_free_tails(self, *lengths: int) -> None:
+        """Remove the free slots at the end of the files of these lengths, or of all. `save` cuts them."""
         self._save_owners()
-        query = (
-            "SELECT number + 1 FROM slots WHERE length = ? AND page IS NOT NULL ORDER BY number DESC LIMIT 1"
-        )
-        (count,) = self._db.execute(query, [length]).fetchone() or [0]
-        self._db.execute("DELETE FROM slots WHERE length = ? AND number >= ?", [length, count])
-        self._free[length] = [number for number in self._free.get(length, []) if number < count]
-        self.counts[length] = count
+        query = "SELECT number + 1 FROM slots WHERE length = ? AND page NOTNULL ORDER BY number DESC LIMIT 1"
+        for length in lengths or self.counts:
+            (count,) = self._db.execute(query, [length]).fetchone() or [0]
+            self._db.execute("DELETE FROM slots WHERE length = ? AND number >= ?", [length, count])
+            self._free[length] = [number for number in self._free.get(length, []) if number < count]
+            self.counts[length] = count
         self.size_bytes = cost_of(self.counts)
         self._has_shrunk = True
 

@@ -10,29 +10,29 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored, tenant_of
+from kvtier.backends.base import FULL_SHARE, BackendError, Buffers, Context, Put, Stored, tenant_of
 from kvtier.backends.buffers import length_of
 from kvtier.backends.file.connections import LOCK_TIMEOUT_S, DiskFull, error_code
 from kvtier.backends.file.index import INDEX_NAME, Index
 from kvtier.backends.file.locks import held, is_writing, writer_number
-from kvtier.backends.file.rows import page_ids, slot_cost, slots_budget
+from kvtier.backends.file.rows import slot_cost, slots_budget
 from kvtier.backends.file.transaction import Reservation, Transaction
-from kvtier.backends.options import BackendOptions, Bytes, Folder, check_capacity
+from kvtier.backends.options import BackendOptions, Bytes, Folder, check_capacity, reported
 from kvtier.backends.slots.files import SlotFiles
 from kvtier.backends.slots.folder import claim_folder, default_path
-from kvtier.backends.slots.pages import Chain
-from kvtier.backends.slots.uses import RecentUses, Use
+from kvtier.backends.slots.pages import Chain, page_of
+from kvtier.backends.slots.store import SlotStore
+from kvtier.backends.slots.uses import RecentUses
+from kvtier.backends.waiting import BackgroundWork
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MAX_DEFAULT_CAPACITY = 10 << 30
 _WAIT_FOR_WRITER_S = 2.0
-_FULL = 0.9  # The share in use from which the store counts as full. Eviction leaves some slack.
 _EXPIRY_INTERVAL_S = 1.0
 _MIGRATED_BYTES_PER_S = 4 << 20  # A low estimate, for the time to wait while another process migrates.
 # These errors come from the index's surroundings. Any other means that its content is damaged.
@@ -46,6 +46,7 @@ _TRANSIENT_ERRORS = {
     sqlite3.SQLITE_PROTOCOL,
 }
 _INDEX_ERRORS = (sqlite3.DatabaseError, UnicodeDecodeError)  # SQLite's message may quote damaged text.
+_ERRORS = (OSError, *_INDEX_ERRORS)
 
 
 class FileOptions(BackendOptions):
@@ -63,13 +64,10 @@ class FileOptions(BackendOptions):
             check_capacity(self.capacity, slots_budget(self.capacity), context, slot_cost)
 
 
-class FileStore(Backend):
+class FileStore(SlotStore):
     """The `file` backend. It evicts the least recently used leaves, and erases tenants' expired pages."""
 
-    wants_ancestors = takes_credit = clears_across_tenants = True
-    # Each call has a fixed cost in the index. Reads are cut finer, to spread a chain over the threads.
-    batch_bytes = 32 << 20
-    get_bytes = 16 << 20
+    get_bytes = 16 << 20  # Reads are cut finer than writes, to spread a chain over the threads.
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = FileOptions.parse(options)
@@ -78,50 +76,34 @@ class FileStore(Backend):
         # A cache cleaner may delete the default folder. One that was chosen may be a mount that is gone.
         self._remakes_path = parsed.path is None
         self._capacity = 0  # The last one seen, for an index that has to be made again.
-        self._open_lock = threading.Lock()
-        self._closed = False
-        self._closing = threading.Event()
-        self._uses = RecentUses[int](self._record_uses)
+        self._open_lock, self._closed = threading.Lock(), False
         self._ttls_s: Mapping[str, float | None] = {}
-        try:
-            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._index = self._open_index(parsed.capacity, None)
-        except (OSError, sqlite3.Error) as error:
-            raise BackendError(f"{self._failure(error)}; choose another 'path'") from None
+        self._saved_ttls_s = self._ttls_s
+        self._errors = partial(reported, f"cannot use the store at {str(self._path)!r}", _ERRORS)
+        with self._errors(advice="; choose another 'path'"):
+            self._index = self._open_index(claim_folder(self._path, "file"), parsed.capacity)
         try:  # Its capacity may be an earlier process's, or a share of a disk that was nearly full.
             check_capacity(self._capacity, slots_budget(self._capacity), context, slot_cost)
         except BackendError as error:
             logger.warning("The store at %r will stay empty: %s", str(self._path), error)
-        self._expiry = threading.Thread(target=self._expire_until_closed, name="kvtier-expiry", daemon=True)
-        self._expiry.start()
+        self._uses = RecentUses(lambda uses: self._run(Index.change, lambda each: each.record_uses(uses)))
+        self._expiry = BackgroundWork("expiry", self._expire, _EXPIRY_INTERVAL_S)
+        self._expiry.request()
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        found = self._run(Index.find, page_ids(keys))
+        found = self._run(Index.find, set(map(page_of, keys)))
         return [key in found for key in keys]
 
-    def touch(self, keys: Sequence[str]) -> list[bool]:
-        return self.touch_with_credit(keys, 0.0)
-
-    def touch_with_credit(self, keys: Sequence[str], credit_s: float) -> list[bool]:
-        if any(found := self.exists(keys)):
-            self._uses.add(page_ids(compress(keys, found)), credit_s)
-        return found
-
-    def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
-        return list(self.get_each(keys, targets))
-
     def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
-        pages = page_ids(keys)
+        pages = set(map(page_of, keys))
         files, found = self._run(lambda index: (index.files, index.find(pages)))
         self._uses.add(pages)
         wanted = [
             (slot if (slot := found.get(key)) and slot[0] == length_of(buffers) else None, buffers)
             for key, buffers in zip(keys, targets, strict=True)
         ]
-        try:
+        with self._errors():
             yield from files.read_each(wanted)
-        except OSError as error:
-            raise BackendError(self._failure(error)) from None
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
         stored = self._run(self._put, values, ancestors)
@@ -134,13 +116,7 @@ class FileStore(Backend):
         self.eviction_age_s = None
 
     def info(self) -> dict[str, Any]:
-        capacity, used, records = self._run(Index.totals)
-        return {
-            "location": str(self._path),
-            "capacity_bytes": capacity,
-            "used_bytes": used,
-            "records": records,
-        }
+        return {"location": str(self._path), **self._run(Index.totals)}
 
     def tenants_bytes(self) -> Mapping[str, int]:
         return self._run(Index.tenants_bytes)
@@ -158,17 +134,11 @@ class FileStore(Backend):
         return self._run(Index.note, key)
 
     def list_values(self, prefix: str) -> Iterator[Stored]:
-        try:
-            for records, used_ns in self._run(Index.last_uses):
-                for key, slot in records.items():
-                    if key.startswith(prefix):
-                        yield Stored(key, slot_cost(slot[0]), used_ns / 1e9)
-        except _INDEX_ERRORS as error:
-            raise BackendError(self._failure(error)) from None
+        with self._errors():
+            yield from self._run(Index.list_values, prefix)
 
     def close(self) -> None:
-        self._closing.set()
-        self._expiry.join()
+        self._expiry.close()
         self._uses.close()
         with self._open_lock:
             self._closed = True
@@ -176,7 +146,7 @@ class FileStore(Backend):
 
     def erase(self) -> None:
         """Remove every value, and its bytes from the disk."""
-        self._run(_erase)
+        self._run(Index.erase)
 
     def verify(self, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
         """Read every value and drop those that fail. Return how many were good, and how many dropped."""
@@ -185,24 +155,15 @@ class FileStore(Backend):
     def _slot_files(self, folder: Path) -> SlotFiles:
         return SlotFiles(folder)
 
-    def _record_uses(self, uses: Mapping[int, Use]) -> None:
-        self._run(Index.change, lambda transaction: transaction.record_uses(uses))
-
-    def _expire_until_closed(self) -> None:
+    def _expire(self) -> None:
         """Erase expired pages. The TTLs are in the index, so this covers other processes' tenants too."""
-        saved_ttls_s: Mapping[str, float | None] = {}
-        while not self._closing.wait(_EXPIRY_INTERVAL_S):
-            try:
-                if (
-                    not self._index.is_current()
-                ):  # A store that was deleted is made again only when it is used.
-                    continue
-                if (ttls_s := self._ttls_s) and ttls_s is not saved_ttls_s:
-                    self._run(Index.maintain, partial(Transaction.set_ttls, ttls_s=ttls_s))
-                    saved_ttls_s = ttls_s
-                self._run(Index.erase_expired, self._closing)
-            except (BackendError, OSError) as error:
-                logger.debug("Expired pages could not be erased, which will be tried again: %s", error)
+        self._expiry.request()  # for the next round
+        if not self._index.is_current():  # A store that was deleted is made again only when it is used.
+            return
+        if (ttls_s := self._ttls_s) and ttls_s is not self._saved_ttls_s:
+            self._run(Index.maintain, lambda transaction: transaction.tenants.set_ttls(ttls_s))
+            self._saved_ttls_s = ttls_s
+        self._run(Index.erase_expired, self._expiry.closing)
 
     def _put(self, index: Index, values: Sequence[Put], ancestors: Sequence[str]) -> set[str]:
         """Reserve slots in one transaction, fill them outside any lock, and confirm them in another."""
@@ -220,7 +181,7 @@ class FileStore(Backend):
             if transaction.evicted_values:
                 self.evicted_values += transaction.evicted_values
                 self.eviction_age_s = max(0, time.time_ns() - transaction.evicted_use_ns) / 1e9
-            elif self.eviction_age_s is not None and space.filled_bytes() < _FULL * space.budget_bytes:
+            elif self.eviction_age_s is not None and space.filled_bytes() < FULL_SHARE * space.budget_bytes:
                 self.eviction_age_s = None
             return reservation
 
@@ -243,34 +204,29 @@ class FileStore(Backend):
     def _run(self, action: Callable[..., T], *arguments: object) -> T:
         """Run `action` on the index that is on the disk now, and again on a new one if that is damaged."""
         index = self._index
-        try:
+        with self._errors():
             if self._closed or not index.is_current():
-                index = self._reopen(index, damaged=False)
+                index = self._reopen(index, is_damaged=False)
             try:
                 return action(index, *arguments)
             except _INDEX_ERRORS as error:
                 if not _is_damage(error):
                     raise
-                return action(self._reopen(index, damaged=True), *arguments)
-        except (OSError, *_INDEX_ERRORS) as error:
-            raise BackendError(self._failure(error)) from None
+                return action(self._reopen(index, is_damaged=True), *arguments)
 
-    def _reopen(self, old: Index, damaged: bool) -> Index:
+    def _reopen(self, old: Index, is_damaged: bool) -> Index:
         """Replace the index `old`, unless another thread has already done so."""
         with self._open_lock:
             if self._closed:
                 raise BackendError("the store is closed")
-            if self._index is old:
-                if self._remakes_path:
-                    self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-                # Other threads may still use the old index. It closes when the last one lets go.
-                self._index = self._open_index(None, old if damaged else None)
+            if self._index is old:  # Other threads may still use it. It closes when the last one lets go.
+                folder = claim_folder(self._path, "file", self._remakes_path)
+                self._index = self._open_index(folder, None, old if is_damaged else None)
             return self._index
 
-    def _open_index(self, requested: int | None, damaged: Index | None) -> Index:
+    def _open_index(self, folder: Path, requested: int | None, damaged: Index | None = None) -> Index:
         """Open the index, with the `requested` capacity if there is one. A damaged index is started anew."""
-        folder = claim_folder(self._path, "file")
-        default = min(shutil.disk_usage(folder).free // 10 + 1, _MAX_DEFAULT_CAPACITY)
+        default = self._capacity or min(shutil.disk_usage(folder).free // 10 + 1, _MAX_DEFAULT_CAPACITY)
         timeout_s = 3 * LOCK_TIMEOUT_S
         with suppress(FileNotFoundError):
             timeout_s += (folder / INDEX_NAME).stat().st_size / _MIGRATED_BYTES_PER_S
@@ -278,23 +234,17 @@ class FileStore(Backend):
             if damaged is None or not damaged.is_current():
                 index = Index(folder, self._slot_files(folder))
                 try:
-                    self._capacity = index.prepare(requested, self._capacity or default)
+                    self._capacity = index.prepare(requested, default)
                     return index
                 except _INDEX_ERRORS as error:
                     index.close()
                     if not _is_damage(error):
                         raise
-            logger.warning(
-                "The index of the store at %r is damaged, so the store starts empty", str(self._path)
-            )
+            logger.warning("The store at %r starts empty, as its index is damaged", str(self._path))
             (folder / INDEX_NAME).unlink(missing_ok=True)
             index = Index(folder, self._slot_files(folder))
-            self._capacity = index.prepare(requested, self._capacity or default)
+            self._capacity = index.prepare(requested, default)
             return index
-
-    def _failure(self, error: Exception) -> str:
-        reason = error.strerror if isinstance(error, OSError) else error
-        return f"cannot use the store at {str(self._path)!r}: {reason}"
 
 
 def _is_damage(error: Exception) -> bool:
@@ -325,12 +275,3 @@ def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[i
             f"{left} of them now; they are misses, and will be written anew"
         )
     return good, dropped
-
-
-def _erase(index: Index) -> None:
-    def erase(transaction: Transaction) -> None:
-        transaction.clear("")
-        index.files.trim({})  # Also below slots that are being written. Their writers erase those.
-
-    index.maintain(erase)
-    index.compact()

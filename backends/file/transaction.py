@@ -7,7 +7,7 @@ import math
 import sqlite3
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ from kvtier.backends.file.space import SlotAllocator
 from kvtier.backends.file.tenants import TenantAccounts
 from kvtier.backends.slots.files import Slot, SlotFiles, new_stamp
 from kvtier.backends.slots.pages import Chain, Page, page_of
-from kvtier.backends.slots.uses import Use
+from kvtier.backends.slots.uses import Uses
 
 _SHRINK_STEP_BYTES = 64 << 20
 _PAGES_PER_STEP = 512
@@ -46,14 +46,15 @@ WITH RECURSIVE tail AS (
         SELECT 1 FROM pages WHERE parent = up.id AND position > up.position AND id != tail.id))
 SELECT id, position, used, records, tenant FROM tail"""
 
-IsProtected = Callable[[int, int], bool]
-"""Says whether the page with this id and position must not be evicted."""
+Lengths = dict[str, int]
+"""Values' lengths in bytes, by key."""
 
 
 @dataclass
 class Reservation:
     """The slots that a put may write. A key that is neither in `slots` nor `settled` is not stored."""
 
+    tenant: str
     stamp: int = field(default_factory=new_stamp)
     slots: dict[str, Slot] = field(default_factory=dict)
     settled: set[str] = field(default_factory=set)
@@ -72,20 +73,18 @@ class Transaction:
         self.tenants = TenantAccounts(db)
         self._writers: dict[int, int] = dict(db.execute("SELECT stamp, writer FROM puts"))
         self._pages: dict[int, Records] = {}
-        self.evicted_values = 0
-        self.evicted_use_ns = 0
-        """The latest last use, with its credit, among the pages that it has evicted."""
+        self._is_spared: Callable[[int, int], bool] = lambda page, position: False
+        """Says whether the page with this id and position belongs to a put's chain, and so must stay."""
+        self.evicted_values = self.evicted_use_ns = 0
+        """What it has evicted for lack of room, and the latest last use among that, with its credit."""
 
     def save(self) -> None:
         self.tenants.save()
         self.space.save()
 
-    def record_uses(self, uses: Mapping[int, Use]) -> None:
+    def record_uses(self, uses: Uses) -> None:
         update = "UPDATE pages SET used = ?2 + ?3, credit = ?3 WHERE id = ?1 AND used < ?2"
-        self._db.executemany(update, [(page, *use) for page, use in uses.items()])
-
-    def set_ttls(self, ttls_s: Mapping[str, float | None]) -> None:
-        self.tenants.set_ttls(ttls_s)
+        self._db.executemany(update, [(page_id(name), *use) for name, use in uses.items()])
 
     def put_note(self, key: str, note: bytes) -> None:
         self._db.execute("REPLACE INTO notes VALUES (?, ?)", [key, note])
@@ -101,34 +100,33 @@ class Transaction:
 
     def reserve(self, chain: Chain, writer: int, ttl_s: float | None) -> Reservation:
         """Find slots for the keys that need one, evicting as needed. `ttl_s` is the chain's tenant's."""
-        reservation, pages = Reservation(), chain.pages
+        reservation, pages = Reservation(chain.tenant), chain.pages
         self._writers[reservation.stamp] = writer
         ids = {name: page_id(name) for page in pages for name in (page.name, page.parent) if name is not None}
         own = set(ids.values())
         self._load(own)
-        # If the chain has a gap, one of its earlier pages is a leaf, and must be protected too.
+        # If the chain has a gap, one of its earlier pages is a leaf, and must be spared too.
         has_gap = bool(pages and pages[0].parent and not self._pages[ids[pages[0].parent]])
 
-        def is_protected(page: int, position: int) -> bool:
+        def is_spared(page: int, position: int) -> bool:
             name = chain.ancestor(position) if has_gap else None
             return page in own or (name is not None and page_id(name) == page)
 
-        now, rows = time.time_ns(), []
+        self._is_spared, now, rows = is_spared, time.time_ns(), []
         needs = [self._missing_lengths(page, ids[page.name], reservation) for page in pages]
         costs = [sum(map(slot_cost, lengths.values())) for lengths in needs]
         if max(costs, default=0) > self.space.budget_bytes:
             return reservation
         tenant, owned_bytes = self.tenants.open(chain.tenant, ttl_s) if chain.tenant else (None, 0)
-        if chain.tenant_capacity_bytes:
-            fitting = self._fit_tenant(tenant, chain.tenant_capacity_bytes - owned_bytes, costs, is_protected)
+        if tenant and chain.tenant_capacity_bytes:
+            fitting = self._fit_tenant(tenant, chain.tenant_capacity_bytes - owned_bytes, costs)
             reservation.settled.update(key for later in pages[fitting:] for key in later.values)
             pages, costs = pages[:fitting], costs[:fitting]
         born_s = (chain.born_unix_s or now / 1e9) if tenant else None
+        left_bytes = sum(costs)
         for index, page in enumerate(pages):
-            owner = ids[page.name]
-            has_room = self._reserve_page(
-                needs[index], owner, chain.tenant, costs[index:], is_protected, reservation
-            )
+            has_room = self._take_slots(needs[index], owner := ids[page.name], left_bytes, reservation)
+            left_bytes -= costs[index]
             if self._pages[owner]:
                 parent = None if page.parent is None else ids[page.parent]
                 is_written = has_room and costs[index]  # Otherwise the page keeps its age.
@@ -146,17 +144,10 @@ class Transaction:
             self._db.execute("INSERT INTO puts VALUES (?, ?, 0, ?)", put)
         return reservation
 
-    def _fit_tenant(
-        self, tenant: int | None, room_bytes: int, costs: Sequence[int], is_protected: IsProtected
-    ) -> int:
+    def _fit_tenant(self, tenant: int, room_bytes: int, costs: Sequence[int]) -> int:
         """Evict a tenant's own pages to make room for pages of these sizes. Return how many of them fit."""
-        # These two say how full the whole store is, so evictions at a tenant's capacity must not count.
-        counts = self.evicted_values, self.evicted_use_ns
-        while room_bytes < sum(costs) and (
-            freed := self._evict(sum(costs) - room_bytes, is_protected, tenant)
-        ):
+        while room_bytes < sum(costs) and (freed := self._evict(sum(costs) - room_bytes, tenant)):
             room_bytes += freed
-        self.evicted_values, self.evicted_use_ns = counts
         return bisect_right(list(itertools.accumulate(costs)), room_bytes)
 
     def confirm_cleared(self, stamp: int) -> list[str]:
@@ -186,19 +177,13 @@ class Transaction:
         for (page,) in self._db.execute("SELECT id FROM pages").fetchall():
             self._remove(page, list(filter(is_cleared, self._records(page))))
             del self._pages[page]
-        for length in self.space.counts:
-            self.space.drop_free_tail(length)
+        self.space.drop_free_tails()
 
-    def clear_tenant_step(self, prefix: str) -> bool:
-        """Remove some of a tenant's pages. Return whether there may be more."""
-        return self._purge_step("prefix = ?", prefix)
+    def purge_step(self, condition: str, parameter: object) -> bool:
+        """Remove some of the tenants' pages that meet an SQL condition. Return whether there may be more.
 
-    def expire_step(self, now_s: float) -> bool:
-        """Remove some pages that have outlived their tenant's TTL. Return whether there may be more."""
-        return self._purge_step("due_s <= ?1 AND born_s <= ?1 - ttl_s", now_s)
-
-    def _purge_step(self, condition: str, parameter: object) -> bool:
-        """Remove some tenants' pages, and overwrite their keys. Their slots are left free and dirty."""
+        Their keys are overwritten, and their slots are left free and dirty.
+        """
         query = f"{_TENANT_PAGES} WHERE {condition} LIMIT {_PAGES_PER_STEP}"
         self._load(pages := [page for (page,) in self._db.execute(query, [parameter])])
         self._db.execute("PRAGMA secure_delete = ON")
@@ -207,8 +192,7 @@ class Transaction:
             self._remove(page, list(self._pages[page]))
         if len(pages) == _PAGES_PER_STEP:
             return True
-        for length in self.space.counts:
-            self.space.drop_free_tail(length)
+        self.space.drop_free_tails()
         return False
 
     def shrink(self) -> bool:
@@ -219,14 +203,14 @@ class Transaction:
             return False
         # Evict first, so that no value is moved only to be evicted.
         excess = space.filled_bytes() - space.budget_bytes
-        while excess > 0 and (freed := self._evict(excess, lambda page, position: False)):
+        while excess > 0 and (freed := self._evict(excess)):
             excess -= freed
         while space.size_bytes > goal:
             if not any(space.has_free(length) and self._compact(length) for length in space.counts):
                 return False
         return True
 
-    def _missing_lengths(self, page: Page, owner: int, reservation: Reservation) -> dict[str, int]:
+    def _missing_lengths(self, page: Page, owner: int, reservation: Reservation) -> Lengths:
         """Return the lengths of the page's values that need a slot, and drop the values that they replace."""
         records, needed = self._pages[owner], {}
         for key, value in page.values.items():
@@ -240,42 +224,34 @@ class Transaction:
             self._remove(owner, [key for key in needed if key in records])
         return needed
 
-    def _reserve_page(
-        self,
-        lengths: Mapping[str, int],
-        owner: int,
-        tenant_prefix: str,
-        costs: Sequence[int],
-        is_protected: IsProtected,
-        reservation: Reservation,
-    ) -> bool:
+    def _take_slots(self, lengths: Lengths, owner: int, left_bytes: int, reservation: Reservation) -> bool:
         """Take slots for all these values of a page, or for none and return False.
 
-        `costs` are the bytes that this page and each later page of the put need.
+        `left_bytes` is what this page and the later pages of the put need.
         """
         slots: Records = {}
         for key, length in lengths.items():
-            while (number := self.space.take(length, owner, bool(tenant_prefix))) is None:
+            while (number := self.space.take(length, owner, bool(reservation.tenant))) is None:
                 taken = sum(slot_cost(slot[0]) for slot in slots.values())
-                if not self._make_room(sum(costs) - taken, is_protected, reservation):
+                if not self._make_room(left_bytes - taken, reservation):
                     for slot in slots.values():
                         self.space.release(*slot[:2])
                     return False
             slots[key] = (length, number, reservation.stamp)
         self._pages[owner].update(slots)
-        if tenant_prefix:
-            self.tenants.added_bytes[tenant_prefix] += costs[0]
+        if reservation.tenant:
+            self.tenants.added_bytes[reservation.tenant] += sum(map(slot_cost, lengths.values()))
         reservation.slots.update(slots)
         return True
 
-    def _make_room(self, size_bytes: int, is_protected: IsProtected, reservation: Reservation) -> bool:
+    def _make_room(self, size_bytes: int, reservation: Reservation) -> bool:
         """Reclaim the space of a free slot of another length, or else evict. Return whether that worked."""
         lengths = [length for length in self.space.counts if self.space.has_free(length)]
         if lengths:
             has_room = any(map(self._compact, lengths))
         else:
             unused = self.space.budget_bytes - self.space.size_bytes
-            has_room = self._evict(size_bytes - unused, is_protected) > 0
+            has_room = self._evict(size_bytes - unused) > 0
         # What is being written can neither move nor leave until its put ends.
         if not has_room and (lengths or len(self._writers) > 1):
             reservation.delayed = True
@@ -301,29 +277,28 @@ class Transaction:
                 self._db.execute("UPDATE pages SET records = ? WHERE id = ?", [pack(records), page])
             else:
                 self._remove(page, [key])
-        self.space.drop_free_tail(length)
+        self.space.drop_free_tails(length)
         return True
 
-    def _evict(self, size_bytes: int, is_protected: IsProtected, tenant: int | None = None) -> int:
+    def _evict(self, size_bytes: int, tenant: int | None = None) -> int:
         """Evict up to about this much from the end of the chain with the oldest leaf. Return the bytes freed.
 
         With a `tenant`, only its own leaves are considered.
         """
         gone, freed = [], 0
-        with closing(
-            self._db.execute(_TENANT_LEAVES, [tenant]) if tenant else self._db.execute(_LEAVES)
-        ) as leaves:
+        query = (_TENANT_LEAVES, [tenant]) if tenant else (_LEAVES, [])
+        with closing(self._db.execute(*query)) as leaves:
             for (leaf, _), (_, next_used) in itertools.pairwise(itertools.chain(leaves, [(None, math.inf)])):
                 with closing(self._db.execute(_TAIL, [leaf, next_used])) as tail:
                     for page, position, used, blob, has_tenant in tail:
-                        records = unpack(blob)
-                        slots = records.values()
-                        if is_protected(page, position) or any(slot[2] in self._writers for slot in slots):
+                        slots = (records := unpack(blob)).values()
+                        if self._is_spared(page, position) or any(slot[2] in self._writers for slot in slots):
                             break
                         gone.append((page,))
                         self._pages[page] = {}
-                        self.evicted_values += len(slots)
-                        self.evicted_use_ns = max(self.evicted_use_ns, used)
+                        if not tenant:  # These two say how full the whole store is.
+                            self.evicted_values += len(slots)
+                            self.evicted_use_ns = max(self.evicted_use_ns, used)
                         for length, number, _ in slots:
                             self.space.release(length, number)
                             freed += slot_cost(length)
@@ -363,8 +338,7 @@ class Transaction:
         row = self._db.execute("SELECT slots FROM puts WHERE stamp = ?", [stamp]).fetchone()
         self._db.execute("DELETE FROM puts WHERE stamp = ?", [stamp])
         self._writers.pop(stamp, None)
-        slots: Records = unpack(row and row[0])
-        return slots
+        return unpack(row and row[0])
 
     def _records(self, page: int) -> Records:
         self._load([page])

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, Stored, tenant_of
+from kvtier.backends.base import BackendError, Buffers, Context, Put, Stored, tenant_of
 from kvtier.backends.buffers import by_length
-from kvtier.backends.hf3fs.index import SharedIndex
-from kvtier.backends.options import BackendOptions, Bytes, Folder, Seconds, check_capacity
+from kvtier.backends.hf3fs.index import SharedIndex, pairs
+from kvtier.backends.options import BackendOptions, Bytes, Folder, Seconds, check_capacity, reported
 from kvtier.backends.slots.batched import BatchedSlotFiles
 from kvtier.backends.slots.files import Slot, SlotFiles, slot_bytes
 from kvtier.backends.slots.folder import claim_folder
-from kvtier.backends.slots.pages import Chain
+from kvtier.backends.slots.pages import Chain, page_of
+from kvtier.backends.slots.store import SlotStore
+from kvtier.backends.slots.uses import RecentUses
 from kvtier.backends.valkey.connection import ValkeyServer
 
 if TYPE_CHECKING:
@@ -35,34 +39,23 @@ class Hf3fsOptions(BackendOptions):
     timeout_s: Seconds = 5.0
 
 
-class Hf3fsStore(Backend):
+class Hf3fsStore(SlotStore):
     """Stores values in slot files on a shared mount, and finds them through a `SharedIndex`."""
-
-    wants_ancestors = takes_credit = clears_across_tenants = True
-    batch_bytes = 32 << 20  # Each call waits for the index, and opens its files on the mount anew.
 
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         self._options = parsed = Hf3fsOptions.parse(options)
         check_capacity(parsed.capacity, parsed.capacity, context, slot_bytes)
-        self._ranks = context.ranks
+        self._ranks, self._seen_version = context.ranks, -1
         self._server = ValkeyServer(parsed.url, parsed.timeout_s)
-        with self._errors("; check the option 'path'"):
-            parsed.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._errors = partial(reported, f"cannot use {str(parsed.path)!r}")
+        with self._errors(advice="; check the option 'path'"):
             self._folder = claim_folder(parsed.path, "hf3fs")
             self._index = SharedIndex(self._server, _index_name(self._folder), parsed.capacity)
         self._usrbio = _open_usrbio(self._folder, parsed)
+        self._uses = RecentUses(self._index.save_uses)
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         return self._index.exists(keys) if keys else []
-
-    def touch(self, keys: Sequence[str]) -> list[bool]:
-        return self.touch_with_credit(keys, 0.0)
-
-    def touch_with_credit(self, keys: Sequence[str], credit_s: float) -> list[bool]:
-        return self._index.touch(keys, credit_s) if keys else []
-
-    def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
-        return list(self.get_each(keys, targets))
 
     def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
         slots: list[Slot | None] = [None] * len(keys)
@@ -71,6 +64,7 @@ class Hf3fsStore(Backend):
             for place in places:
                 if record := found.get(keys[place]):
                     slots[place] = (length, *record)
+        self._uses.add(map(page_of, keys))
         with self._errors(), closing(self._open_files(os.O_RDONLY)) as files:
             yield from files.read_each(list(zip(slots, targets, strict=True)))
 
@@ -79,42 +73,41 @@ class Hf3fsStore(Backend):
         stored: set[str] = set()
         for length, places in by_length([value.buffers for value in values]).items():
             stored |= self._put([values[place] for place in places], ancestors, length)
-        self.evicted_values, self.eviction_age_s = self._index.evicted_values, self._index.eviction_age_s
         return [value.key in stored for value in values]
 
     def clear(self, prefix: str) -> None:
         """Remove the keys. A tenant's clear also zeroes all free slots, where its evicted values may lie."""
         self._index.clear(prefix)
+        self.eviction_age_s = None
         if prefix and prefix == tenant_of(prefix):
             for length, stamp, numbers in self._index.reserve_free(self.batch_bytes):
                 zeros = [memoryview(bytes(length))]
                 self._write(stamp, [((length, number, 0), zeros) for number in numbers])
-                self._index.abandon(stamp)
+                self._index.run("abandon", stamp)
 
     def info(self) -> dict[str, Any]:
-        return {
-            "location": f"{self._options.path}, indexed in {self._server.location}",
-            "capacity_bytes": self._options.capacity,
-            "used_bytes": self._index.used_bytes(),
-        }
+        used_bytes = sum(slot_bytes(length) * count for length, count in self._index.filled().items())
+        location = f"{self._options.path}, indexed in {self._server.location}"
+        return {"location": location, "capacity_bytes": self._options.capacity, "used_bytes": used_bytes}
 
     def tenants_bytes(self) -> dict[str, int]:
-        return self._index.tenants_bytes()
+        return _bytes_by_tenant(self._index.run("owned"))
 
     def changed_tenants_bytes(self) -> dict[str, int] | None:
-        return self._index.changed_tenants_bytes()
+        self._seen_version, owned = self._index.run("changed", self._seen_version)
+        return None if owned is None else _bytes_by_tenant(owned)
 
     def put_note(self, key: str, note: bytes) -> None:
-        self._index.put_note(key, note)
+        self._server.ask("HSET", self._index.notes, key, note)
 
     def get_note(self, key: str) -> bytes | None:
-        return self._index.get_note(key)
+        return cast(bytes | None, self._server.ask("HGET", self._index.notes, key))
 
     def list_values(self, prefix: str) -> Iterator[Stored]:
         return self._index.list_values(prefix)
 
     def close(self) -> None:
-        self._index.close()
+        self._uses.close()
         self._server.close()
         if self._usrbio:
             self._usrbio.close()
@@ -125,12 +118,16 @@ class Hf3fsStore(Backend):
         # Only a chain that nearly fills the store would evict its own pages.
         is_long = 2 * self._ranks * len(ancestors) * length > self._options.capacity
         kept = self._index.keys_to_protect(ancestors, _BATCHES_IN_FLIGHT * len(values)) if is_long else []
-        stamp, numbers = self._index.reserve(chain.pages, length, kept)
+        stamp, numbers, evicted, age_us = self._index.reserve(chain.pages, length, kept)
+        self.evicted_values += evicted
+        if evicted:
+            self.eviction_age_s = max(0, age_us) / 1e6
+        elif self.eviction_age_s is not None and not self._index.is_full(length):
+            self.eviction_age_s = None
         slots = [(length, number, stamp) for number in numbers]
         buffers = [value.buffers for page in chain.pages for value in page.values.values()]
         self._write(stamp, list(zip(slots, buffers, strict=False)))
-        limit = chain.tenant_capacity_bytes // slot_bytes(length) if chain.tenant_capacity_bytes else None
-        return self._index.confirm(stamp, chain.pages, chain.credit_s, limit)
+        return self._index.confirm(stamp, chain, length)
 
     def _write(self, stamp: int, values: Sequence[tuple[Slot, Buffers]]) -> None:
         """Write slots that were reserved under this stamp."""
@@ -138,7 +135,7 @@ class Hf3fsStore(Backend):
             try:
                 files.write(values)
             except OSError:  # Not after a time-out: 3FS may still write to the slots, so they stay reserved.
-                self._index.abandon(stamp)
+                self._index.run("abandon", stamp)
                 raise
 
     def _open_files(self, access: int) -> SlotFiles:
@@ -151,12 +148,14 @@ class Hf3fsStore(Backend):
             return BatchedSlotFiles(self._folder, self._usrbio.move, access)
         return SlotFiles(self._folder, access)
 
-    @contextmanager
-    def _errors(self, advice: str = "") -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise BackendError(f"cannot use {str(self._options.path)!r}: {error.strerror}{advice}") from None
+
+def _bytes_by_tenant(owned: Iterable[tuple[bytes, list[Any]]]) -> dict[str, int]:
+    """Sum the script's answer, which has each tenant's count of records for each value length."""
+    totals = Counter[str]()
+    for length, counts in owned:
+        for prefix, count in pairs(counts):
+            totals[prefix.decode()] += int(count) * slot_bytes(int(length))
+    return totals
 
 
 def _index_name(folder: Path) -> str:

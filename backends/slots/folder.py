@@ -37,12 +37,14 @@ def own_folder(path: Path, kind: str) -> Path:
     return path / f"kvtier-{kind}-v{found}"
 
 
-def claim_folder(path: Path, kind: str) -> Path:
+def claim_folder(path: Path, kind: str, makes_path: bool = True) -> Path:
     """Return the store's folder, after making it private and tagging it. The rest of `path` is left alone.
 
     A folder of an earlier format is renamed before its content is migrated. From then on earlier releases,
     also running ones, refuse the store as too new. They would otherwise take it for damaged, and empty it.
     """
+    if makes_path:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
     found, folder = own_folder(path, kind), path / f"kvtier-{kind}-v{FORMAT_VERSIONS[kind]}"
     if found != folder:
         with suppress(FileNotFoundError):  # Another process has just renamed it.
@@ -55,9 +57,8 @@ def claim_folder(path: Path, kind: str) -> Path:
         folder.chmod(0o700)
     # A tag hides its whole folder from backups, so `path` gets one only if it holds nothing else.
     for place in (folder, path) if was_empty else (folder,):
-        with open(
-            os.open(place / "CACHEDIR.TAG", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b"
-        ) as tag:
+        fd = os.open(place / "CACHEDIR.TAG", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        with open(fd, "r+b") as tag:
             if tag.read() != _TAG:
                 tag.seek(0)
                 tag.write(_TAG)

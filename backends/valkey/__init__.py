@@ -1,5 +1,1 @@
 """The `valkey` backend."""
-
-from kvtier.backends.valkey.store import ValkeyStore
-
-__all__ = ["ValkeyStore"]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import valkey
 
 from kvtier.backends.base import BackendError
-from kvtier.backends.options import describe
+from kvtier.backends.options import reported
+
+Tolerated = type[Exception] | tuple[()]
 
 
 class ValkeyServer:
@@ -33,32 +37,39 @@ class ValkeyServer:
                 "with any special character of the password percent-encoded"
             ) from None
         self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        password = self.client.get_connection_kwargs().get("password") or ""
-        self._secrets = [unquote(parts.password or ""), password]
+        secrets = [unquote(parts.password or ""), self.client.get_connection_kwargs().get("password") or ""]
+        self.errors = partial(reported, self.location, (valkey.ValkeyError, OSError), secrets)
+        """Gives a context that turns the client's errors into a `BackendError` without the password."""
         with self.errors("; check the option 'url'"):
             self.client.ping()
 
-    @contextmanager
-    def errors(self, advice: str = "") -> Iterator[None]:
-        """Turn the client's errors into a `BackendError` that holds no password."""
-        try:
-            yield
-        except (valkey.ValkeyError, OSError) as error:
-            raise BackendError(f"{self.location}: {describe(error, self._secrets)}{advice}") from None
+    def ask(self, *command: object, tolerated: Tolerated = ()) -> Any:
+        return self.ask_all([command], tolerated)[0]
 
-    @contextmanager
-    def connection(self) -> Iterator[Any]:
-        """Lend one raw connection, for commands that need none of its slower conveniences."""
-        pool = self.client.connection_pool
+    def ask_all(
+        self, commands: Sequence[Any], tolerated: Tolerated = (), is_packed: bool = False
+    ) -> list[Any]:
+        """Send the commands at once, and return their raw replies. A `tolerated` error counts as a reply.
+
+        This skips the client's slower conveniences. A command that `is_packed` is a list of buffers.
+        """
+        pool, replies = self.client.connection_pool, []
         with self.errors():
             connection = pool.get_connection("")
             try:
-                yield connection
+                pieces = [*chain(*commands)] if is_packed else connection.pack_commands(commands)
+                connection.send_packed_command(pieces)
+                for _ in commands:
+                    try:
+                        replies.append(connection.read_response())
+                    except tolerated as error:
+                        replies.append(error)
             except BaseException:
                 connection.disconnect()  # Unread replies must not reach its next user.
                 raise
             finally:
                 pool.release(connection)
+        return replies
 
     def info(self, section: str) -> dict[str, Any]:
         """Return a section of the server's INFO, or nothing if this user may not ask."""
@@ -68,8 +79,3 @@ class ValkeyServer:
 
     def close(self) -> None:
         self.client.connection_pool.disconnect()
-
-
-def glob_of(prefix: str) -> str:
-    """Return the SCAN pattern of every key that starts with `prefix`."""
-    return "".join(f"\\{char}" if char in "\\*?[]" else char for char in prefix) + "*"

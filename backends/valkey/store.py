@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
-import valkey
+from valkey import OutOfMemoryError, ResponseError
 
-from kvtier.backends.base import Backend, Buffers, Context, Put, Stored, prefix_pattern
+from kvtier.backends.base import FULL_SHARE, Backend, Buffers, Context, Put, Stored, prefix_pattern
 from kvtier.backends.buffers import length_of, scatter
 from kvtier.backends.options import BackendOptions, Seconds
-from kvtier.backends.valkey.connection import ValkeyServer, glob_of
+from kvtier.backends.valkey.connection import ValkeyServer
 
 _POLL_EVERY_S = 1.0  # The least time between two polls of the server's evictions.
 _SAMPLED_KEYS = 40  # How many random keys' idle times estimate the eviction age.
-_FULL = 0.9  # The share of `maxmemory` from which the server counts as full.
 
 
 class ValkeyOptions(BackendOptions):
@@ -33,70 +31,54 @@ class ValkeyStore(Backend):
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         parsed = ValkeyOptions.parse(options)
         self._server = ValkeyServer(parsed.url, parsed.timeout_s)
-        self._client = self._server.client
-        self._polls = context.rank == 0  # The server counts its evictions for all ranks.
-        self._next_poll_s = 0.0
+        self._next_poll_s = float("inf") if context.rank else 0.0  # One rank counts the evictions for all.
         self._evicted_before: int | None = None
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        with self._server.errors():
-            return self._for_each("EXISTS", keys)
+        return list(map(bool, self._server.ask_all([("EXISTS", key) for key in keys])))
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
-        with self._server.errors():
-            try:
-                return self._for_each("TOUCH", keys)
-            except valkey.ResponseError:  # This user may not, which must not stop its writes.
-                return self._for_each("EXISTS", keys)
+        """For a user who may not send `TOUCH` this is `EXISTS`, which the server does not count as a use."""
+        counts = self._numbers(keys, "TOUCH")
+        return self.exists(keys) if None in counts else list(map(bool, counts))
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         return list(self.get_each(keys, targets))
 
     def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
-        with self._server.errors():
-            return map(scatter, self._client.mget(keys) if keys else [], targets)
+        return map(scatter, self._server.ask("MGET", *keys) if keys else [], targets)
 
     def put(self, values: Sequence[Put], ancestors: Sequence[str] = ()) -> list[bool]:
-        if self._polls and time.monotonic() >= self._next_poll_s:
+        if time.monotonic() >= self._next_poll_s:
             self._next_poll_s = time.monotonic() + _POLL_EVERY_S
             self._poll_evictions()
-        with self._server.connection() as connection:
-            connection.send_packed_command([piece for value in values for piece in _set_command(value)])
-            return [_was_stored(connection) for _ in values]
+        replies = self._server.ask_all(list(map(_set_command, values)), OutOfMemoryError, is_packed=True)
+        return [not isinstance(reply, OutOfMemoryError) for reply in replies]
 
     def clear(self, prefix: str) -> None:
         pattern, rest = prefix_pattern(prefix), prefix.split("/", 2)[-1]
-        with self._server.errors():
-            for keys in self._scan(glob_of(prefix.removesuffix(rest)) + glob_of(rest)):
-                if cleared := [key for key in keys if pattern.match(key.decode(errors="replace"))]:
-                    self._client.unlink(*cleared)
+        for keys in self._scan(_glob_of(prefix.removesuffix(rest)) + _glob_of(rest)):
+            if cleared := [key for key in keys if pattern.match(key.decode(errors="replace"))]:
+                self._server.ask("UNLINK", *cleared)
         self.eviction_age_s = None
 
     def put_note(self, key: str, note: bytes) -> None:
-        with self._server.errors():
-            self._client.set(key, note)
+        self._server.ask("SET", key, note)
 
     def get_note(self, key: str) -> bytes | None:
-        with self._server.errors():
-            note: bytes | None = self._client.get(key)
-        return note
+        return cast(bytes | None, self._server.ask("GET", key))
 
     def list_values(self, prefix: str) -> Iterator[Stored]:
-        with self._server.errors():
-            for keys in self._scan(glob_of(prefix)):
-                sizes = self._ask_each(keys, "MEMORY USAGE")  # STRLEN would count as a use.
-                idle_s = self._ask_each(keys, "OBJECT", "IDLETIME")
-                for key, size, idle in zip(keys, sizes, idle_s, strict=True):
-                    used_s = None if idle is None else time.time() - idle
-                    yield Stored(key.decode(errors="replace"), size or 0, used_s)
+        for keys in self._scan(_glob_of(prefix)):
+            sizes = self._numbers(keys, "MEMORY", "USAGE")  # STRLEN would count as a use.
+            for key, size, idle_s in zip(keys, sizes, self._numbers(keys, "OBJECT", "IDLETIME"), strict=True):
+                used_s = None if idle_s is None else time.time() - idle_s
+                yield Stored(key.decode(errors="replace"), size or 0, used_s)
 
     def info(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"location": self._server.location}
-        if memory := self._server.info("memory"):
-            if memory.get("maxmemory"):
-                facts["capacity_bytes"] = memory["maxmemory"]
-            facts["used_bytes"] = memory["used_memory"]
-        return facts
+        memory = self._server.info("memory")
+        sizes = {"capacity_bytes": memory.get("maxmemory"), "used_bytes": memory.get("used_memory")}
+        return {"location": self._server.location} | {name: size for name, size in sizes.items() if size}
 
     def close(self) -> None:
         self._server.close()
@@ -112,36 +94,30 @@ class ValkeyStore(Backend):
         before, self._evicted_before = self._evicted_before, evicted
         if before is not None and evicted > before:
             self.evicted_values += evicted - before
-            with self._server.errors():
-                pipeline = self._client.pipeline(transaction=False)
-                for _ in range(_SAMPLED_KEYS):
-                    pipeline.randomkey()
-                keys = [key for key in pipeline.execute(raise_on_error=False) if isinstance(key, bytes)]
-                idle_s = sorted(filter(None, self._ask_each(keys, "OBJECT", "IDLETIME")))
+            sample = self._server.ask_all([["RANDOMKEY"]] * _SAMPLED_KEYS, ResponseError)
+            keys = [key for key in sample if isinstance(key, bytes)]
+            idle_s = sorted(filter(None, self._numbers(keys, "OBJECT", "IDLETIME")))
             self.eviction_age_s = idle_s[len(idle_s) * 4 // 5] * 5 / 4 if idle_s else None
         elif self.eviction_age_s is not None:
             facts = self.info()
-            if facts.get("used_bytes", 0) < _FULL * facts.get("capacity_bytes", float("inf")):
+            if facts.get("used_bytes", 0) < FULL_SHARE * facts.get("capacity_bytes", float("inf")):
                 self.eviction_age_s = None
 
     def _scan(self, glob: str) -> Iterator[list[bytes]]:
         cursor = None
-        while cursor != 0:
-            cursor, keys = self._client.scan(cursor or 0, match=glob, count=1000)
-            if keys:
-                yield keys
+        while cursor != b"0":
+            cursor, keys = self._server.ask("SCAN", cursor or 0, "MATCH", glob, "COUNT", 1000)
+            yield keys
 
-    def _ask_each(self, keys: Sequence[bytes], *command: str) -> list[int | None]:
-        """Return a command's number for each key. None if the key is gone or the server refuses."""
-        with self._server.connection() as connection:
-            connection.send_packed_command(connection.pack_commands([(*command, key) for key in keys]))
-            return [_number(connection) for _ in keys]
+    def _numbers(self, keys: Sequence[str | bytes], *command: str) -> list[int | None]:
+        """Return a command's number for each key, or None if the key is gone or the server refuses."""
+        replies = self._server.ask_all([(*command, key) for key in keys], ResponseError)
+        return [reply if isinstance(reply, int) else None for reply in replies]
 
-    def _for_each(self, command: str, keys: Sequence[str]) -> list[bool]:
-        pipeline = self._client.pipeline(transaction=False)
-        for key in keys:
-            pipeline.execute_command(command, key)
-        return [bool(count) for count in pipeline.execute()]
+
+def _glob_of(prefix: str) -> str:
+    """Return the SCAN pattern of every key that starts with `prefix`."""
+    return "".join(f"\\{char}" if char in "\\*?[]" else char for char in prefix) + "*"
 
 
 def _set_command(value: Put) -> list[bytes | memoryview]:
@@ -150,18 +126,3 @@ def _set_command(value: Put) -> list[bytes | memoryview]:
     words, end = (3, b"\r\n") if value.replace else (4, b"\r\n$2\r\nNX\r\n")
     start = b"*%d\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n" % (words, len(key), key, length_of(value.buffers))
     return [start, *value.buffers, end]
-
-
-def _number(connection: Any) -> int | None:
-    with suppress(valkey.ResponseError):
-        number: int | None = connection.read_response()
-        return number
-    return None
-
-
-def _was_stored(connection: Any) -> bool:
-    try:
-        connection.read_response()
-    except valkey.OutOfMemoryError:
-        return False
-    return True

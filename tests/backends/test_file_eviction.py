@@ -1,4 +1,3 @@
-import time
 from queue import SimpleQueue
 
 import pytest
@@ -6,6 +5,7 @@ import pytest
 from kvtier.backends import BackendError, Context
 from kvtier.backends.registry import open_backend
 from kvtier.backends.slots import uses
+from support.cluster import eventually
 from support.stores import (
     LENGTH,
     Ancestry,
@@ -47,8 +47,9 @@ def test_a_read_counts_as_a_use(open_store, reader, monkeypatch):
     assert all(fetch(other, first))
     if reader == "one that closed":
         other.close()
-    while reader == "one that is idle" and other._uses._timer:
-        time.sleep(0.005)
+    if reader == "one that is idle":
+        eventually(lambda: not other._uses._uses)
+        other._uses._saving.close()  # It waits for the save that has begun.
     store.put(chain("third", 5))
     assert (pages_left(store, first), pages_left(store, second)) == (5, 0)
 

@@ -74,7 +74,7 @@ def test_other_tenants_add_no_work_to_a_put_at_a_capacity_or_to_the_totals(open_
         for turn in range(6):
             store.put(owned("alice", turn, tenant_capacity_bytes=8000))
         (usage := TenantUsage(store, "")).refresh()
-        for db in (store._index._connections.writer, *store._index._connections._readers):
+        for db in store._index._connections._dbs.values():
             db.set_progress_handler(lambda: steps.append(1), 1)
         assert all(store.put(owned("alice", "last", tenant_capacity_bytes=8000)))
         usage.refresh()

@@ -1,6 +1,6 @@
 """A backend from another package, whose client quotes its credentials when it cannot connect."""
 
-from kvtier.backends.file import FileStore
+from kvtier.backends.file.store import FileStore
 
 
 class IndiscreetStore(FileStore):

@@ -45,7 +45,7 @@ def test_it_evicts_what_the_file_store_does(tmp_path, monkeypatch, seed):
             there = [*real.touch_with_credit(keys_of(puts), credit_s), False].index(False)
             if puts[there:]:
                 real.put(puts[there:], keys_of(puts[:there]))
-            real._uses.close()
+            real._uses.flush()
             order = Order(0, Kind.BACKUP, "", 0, len(names), hashes=b"".join(names), credit_s=credit_s)
             retention = model.carry_out(order, clock.now_s).retention
             assert real.exists(keys_of(values.values())) == [name in model.pages for name in values]

@@ -95,7 +95,7 @@ class TestHf3fs(BackendContract):
     evicts_by_use = True
 
     def let_uses_count(self, store):
-        store._index._uses.close()
+        store._uses.flush()
 
     @pytest.fixture
     def server(self, tmp_path):
@@ -148,7 +148,7 @@ def test_a_touch_is_a_use_to_valkey_where_the_user_may_send_one(tmp_path, may_to
         Valkey(tmp_path, *rights) as server,
         closing(open_backend("valkey", server.options, Context())) as store,
     ):
-        valkey = store._client
+        valkey = store._server.client
         valkey.set("model", "value")
         valkey.restore("old", 0, valkey.dump("model"), idletime=9000)
         assert store.exists(["old"]) == [True] and valkey.object("idletime", "old") >= 9000

@@ -65,13 +65,13 @@ def test_it_evicts_the_tail_of_the_least_recently_used_chain(open_hf3fs, tmp_pat
 
 
 def test_it_takes_back_the_slots_of_a_dead_writer(open_hf3fs, monkeypatch):
-    store, pages = open_hf3fs(), Chain(chain("dead", 10), []).pages
+    store, dead = open_hf3fs(), Chain(chain("dead", 10), [])
     with monkeypatch.context() as patch:
         patch.setattr("kvtier.backends.hf3fs.index._RESERVATION_S", 0)
-        stamp, slots = store._index.reserve(pages, LENGTH)
+        stamp, slots, *_ = store._index.reserve(dead.pages, LENGTH)
     assert len(slots) == 20
     assert all(store.put(chain("a", 10)) + fetch(store, chain("a", 10)))
-    assert not store._index.confirm(stamp, pages)
+    assert not store._index.confirm(stamp, dead, LENGTH)
 
 
 def test_it_keeps_no_write_that_was_in_flight_during_a_clear(open_hf3fs, monkeypatch):
@@ -104,7 +104,7 @@ def test_usrbio_takes_more_values_than_its_ring_and_plain_calls_mend_its_errors(
 def test_it_evicts_the_oldest_leaves_of_any_tree(open_hf3fs, monkeypatch):
     monkeypatch.setattr("kvtier.backends.hf3fs.index._PAGES_PER_RUN", 2)
     store = open_hf3fs()
-    assert_evicts_oldest_leaves(store, 10, after_read=store._index._uses.close)
+    assert_evicts_oldest_leaves(store, 10, after_read=store._uses.flush)
 
 
 def test_heads_from_different_ranks_leave_together(open_hf3fs):
@@ -190,7 +190,7 @@ def test_a_write_that_3fs_ends_late_spoils_no_other_value(open_hf3fs, stand_ins,
 def test_a_server_with_persistence_keeps_the_pages_and_their_order(open_hf3fs, server):
     store, first, second = open_hf3fs(), chain("first", 5), chain("second", 5)
     assert all(store.put(first) + store.put(second) + fetch(store, first))
-    store._index._uses.close()
+    store._uses.flush()
     server.kill()
     server.start()
     assert all(store.put(new := chain("new", 2)))

@@ -37,7 +37,7 @@ from served import fresh_tokens, server
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.model.batch import Chunk, Outcome, Sampling
 from kvtier.actors.model.facts import ModelFacts
-from kvtier.actors.model.interface import Options
+from kvtier.actors.model.interface import ModelOptions
 from kvtier.actors.model.placement import resolve
 from kvtier.actors.model.runner import Runner
 from kvtier.actors.scheduler.batching import Batcher
@@ -58,7 +58,9 @@ _TINY |= {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num
 def _idle_runner(folder: Path) -> Runner:
     (folder / "config.json").write_text(json.dumps(_TINY))
     facts = ModelFacts.read(folder)
-    return Runner(folder, facts, resolve(facts, "cpu", "float32", "auto", 0), Options(PAGE, STREAMS, "dummy"))
+    return Runner(
+        folder, facts, resolve(facts, "cpu", "float32", "auto", 0), ModelOptions(PAGE, STREAMS, "dummy")
+    )
 
 
 async def _step_s(folder: Path, runner: Runner, cache: Cache) -> float:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvtier.actors.model.config import ModelConfig, ModelError, Rope
-from kvtier.actors.model.digests import file_digest
+from kvtier.actors.model.files import file_digest
 from kvtier.actors.model.llama.weights import fingerprint
 from kvtier.actors.model.placement import Placement
 from kvtier.backends.slots.folder import default_path

@@ -1,4 +1,4 @@
-"""What the scheduler asks of the model in one step, and what it gets back."""
+"""What the scheduler asks of the model in one step, and what it gets back. This module needs no torch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 @dataclass(frozen=True)
 class Sampling:
-    """A draw depends only on `seed` and the position, so it is the same in any batch."""
+    """How to sample a token. The result depends on `seed` and the position, and not on the batch."""
 
     temperature: float = 0.0
     """0 is greedy."""
@@ -22,38 +22,40 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Penalties:
+    """The changes to a request's logits that its `LogitsProcessor` makes."""
+
     presence: float = 0.0
     frequency: float = 0.0
-    """Both count the output's tokens."""
+    """These two count the output's tokens."""
     repetition: float = 1.0
-    """It counts the prompt's too."""
+    """This counts the prompt's tokens too."""
     bias: Sequence[tuple[int, float]] = ()
     min_new_tokens: int = 0
 
 
-class State(NamedTuple):
-    """Where a hybrid model has a request's windows and recurrent state."""
+class ChunkState(NamedTuple):
+    """Where a hybrid model keeps a request's windows and recurrent state during one chunk."""
 
     slot: int
-    """The request's own, among the model's `slots`."""
+    """The request's own state slot, which is below the model's `slots`."""
     resume_from: Sequence[int] = ()
     """The pages of a checkpoint at the chunk's start, to copy into the slot first."""
     keep_in: Sequence[int] = ()
-    """Pages to copy the slot to afterwards."""
+    """The pages to copy the slot to afterwards, as a checkpoint at the chunk's end."""
 
 
 @dataclass(frozen=True)
 class Outline:
-    """What a prompt needs to know of an image."""
+    """What a tokenizer needs to know of an image in order to put it in a prompt."""
 
     digest: bytes
-    """Of its content, and of how the model reads images."""
+    """A digest of the image's content, and of how the model reads images."""
     text: str
-    """What takes the place of its marker."""
+    """The text that takes the place of the image's marker."""
     tokens: int
-    """How many in that text are the model's image token."""
+    """How many tokens of that text are the model's image token."""
     shapes: dict[str, Any]
-    """Its grid or size, by the processor's names."""
+    """The image's grid or size, under the processor's names."""
     is_whole: bool
     """Whether attention within it runs both ways, so that neither a chunk nor a hit may end inside it."""
 
@@ -75,16 +77,16 @@ class Picture:
 
 
 class ImageEmbeds(Protocol):
-    """A prompt's images, as the model has encoded them."""
+    """The embeddings of a prompt's images."""
 
     def covers(self, position: int) -> bool:
-        """Whether it lies in an image."""
+        """Return whether this position lies in an image."""
 
     def shift(self, position: int) -> int:
-        """What the model adds to the position of text, for the images before it."""
+        """Return what the model adds to the position of a text token, because of the images before it."""
 
     def inputs(self, start: int, end: int) -> dict[str, Any]:
-        """The model's arguments for these tokens of an image."""
+        """Return the model's arguments for these tokens of an image."""
 
 
 @dataclass(slots=True)  # a frozen one takes five times as long to make
@@ -97,24 +99,25 @@ class Chunk:
     pages: Sequence[int]
     """The request's page table, which may be longer than this chunk needs."""
     sample: Sampling | None = None
-    """How to draw the token that follows the chunk. None while more of the prompt follows."""
+    """How to sample the token that follows the chunk. It is None while more of the prompt follows."""
     logprobs: bool = False
-    """Whether to score the drawn token."""
+    """Whether to return the log-probs of the sampled token."""
     top_logprobs: int = 0
     logprob_ids: Sequence[int] = ()
     targets: Sequence[int] = ()
-    """Prompt tokens to score. They follow the chunk's last `len(targets)` positions, not counting
-    the very last if `sample` is set."""
+    """Prompt tokens whose log-probs are wanted. They follow the chunk's last `len(targets)` positions,
+    not counting the very last if `sample` is set."""
     adapter: str = ""
-    """The digest of a loaded one."""
-    state: State | None = None
+    """The digest of a loaded adapter."""
+    state: ChunkState | None = None
     image_embeds: ImageEmbeds | None = None
-    """A chunk lies wholly within one image, or outside all."""
+    """The prompt's images. A chunk lies wholly within one image, or outside all."""
     steer: Callable[[Any], None] | None = None
-    """Changes the logits of its draw, in place."""
+    """A `LogitsProcessor`, which changes the logits in place before the token is sampled."""
 
     @property
     def wanted_rows(self) -> int:
+        """The number of the chunk's last positions that need logits."""
         return len(self.targets) + (self.sample is not None)
 
 
@@ -126,17 +129,19 @@ class Scored:
     logprob: float
     top: list[tuple[float, int]]
     chosen: list[tuple[float, int]]
-    """Those of the chunk's `logprob_ids`."""
+    """The log-probs of the chunk's `logprob_ids`."""
 
 
 @dataclass(slots=True)
 class Outcome:
+    """The result of one chunk."""
+
     token: int | None = None
     scored: Scored | None = None
     inputs: Sequence[Scored] = ()
-    """One for each of the chunk's `targets`."""
+    """The log-probs of each of the chunk's `targets`."""
     embedding: bytes = b""
-    """A model that embeds gives this in place of a token: float32, of length 1."""
+    """What an embedding model gives in place of a token: a float32 vector whose norm is 1."""
     is_finite: bool = True
     """False if the chunk's output, a page that it filled or its checkpoint holds NaN or infinity.
     Then the other fields are empty, and nothing that the chunk wrote may be cached."""
@@ -144,10 +149,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Profiling:
-    """Which steps to record, and what of them."""
+    """Which steps torch's profiler is to record, and in how much detail."""
 
     stem: str
-    """The path of each rank's trace, but for its end."""
+    """The path of a trace, without the rank and the extension."""
     skipped_steps: int
     steps: int
     activities: Sequence[str]

@@ -1,6 +1,6 @@
-"""What transformers reads in a config of the Llama family, and whether kvtier's own code runs that.
+"""Reads a config of the Llama family through transformers, and decides whether the native code can run it.
 
-transformers is imported on first use, since that takes seconds and schedulers do without it.
+transformers is imported on first use, since that takes seconds and a native scheduler does without it.
 """
 
 from __future__ import annotations
@@ -8,12 +8,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+from pydantic.dataclasses import dataclass
 
 from kvtier.runtime.spec import KVSpec
 
@@ -39,15 +38,29 @@ _HARMLESS_FIELDS = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "attention_dropout"),
     *("pretraining_tp", "use_cache", "chunk_size_feed_forward", "output_attentions", "_name_or_path"),
 }
+_HARMLESS_ROPE_KEYS = ("type", "short_factor", "long_factor")  # an old name of rope_type, and LongRoPE's keys
 # Beside a model's own module, these modules of transformers take part in its forward pass.
 _SHARED_MODULES = ("masking_utils.py", "cache_utils.py", "modeling_rope_utils.py")
-_UNUSED_ROPE_KEYS = ("type", "short_factor", "long_factor")  # an old name of rope_type, and LongRoPE's own
 _READ_FIELD = re.compile(r'config(?:\.|, ")(\w+)')  # as in `config.name` and `getattr(config, "name")`
 _READ_ROPE_KEY = re.compile(r'rope_parameters\w*(?:\[|\.get\()"(\w+)')
 
 
 class ModelError(Exception):
     """A model cannot be found, read or served as asked. The message is one line."""
+
+
+@contextmanager
+def model_errors(context: str) -> Iterator[None]:
+    """Turn any exception into a `ModelError` that begins with `context`. Libraries raise many kinds."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ModelError(f"{context}: {first['loc'][0]}: {first['msg']}, not {first['input']!r}") from None
+    except Exception as error:
+        raise ModelError(f"{context}: {' '.join(str(error).split()):.600}") from error
 
 
 class Rope(BaseModel, frozen=True):
@@ -69,6 +82,8 @@ class Rope(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The shape of a model that the native code runs."""
+
     architecture: str
     vocab_size: PositiveInt
     context_length: PositiveInt
@@ -89,115 +104,96 @@ class ModelConfig:
     window: PositiveInt | None = None
     """A sliding window that is at least the context. The native code has none, so it serves no more."""
 
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ModelError(f"{self.heads} attention heads cannot share {self.kv_heads} KV heads evenly")
+        if self.head_dim % 2:
+            raise ModelError(f"RoPE needs an even head_dim, not {self.head_dim}")
+        if self.window and self.window < self.context_length:
+            raise ModelError(f"sliding-window attention (sliding_window {self.window}) is not supported")
+
     @classmethod
+    @model_errors("cannot read config.json")
     def of(cls, saved: dict[str, Any]) -> ModelConfig:
-        """From the fields of a config.json."""
-        with naming("config.json"):
-            config = _CHECKED.validate_python(_fields(saved))
-        if config.heads % config.kv_heads:
-            raise ModelError(f"{config.heads} attention heads cannot share {config.kv_heads} KV heads evenly")
-        if config.head_dim % 2:
-            raise ModelError(f"RoPE needs an even head_dim, not {config.head_dim}")
-        return config
+        """Read the fields of a config.json. Raises ModelError if the native code cannot run that model."""
+        from transformers import AutoConfig
+
+        _refuse_other_architectures(saved)
+        config: Any = AutoConfig.for_model(**saved)
+        kind, rope = config.model_type, _rope(config)
+        layer_types = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+        if others := layer_types - {"full_attention", "sliding_attention"}:
+            raise ModelError(f"layer_types {sorted(others)} are not supported")
+        if config.hidden_act not in ("silu", "swish"):
+            raise ModelError(f"hidden_act {config.hidden_act!r} is not supported, only silu")
+        refuse_bidirectional(config)
+        _refuse_unknown_fields(config)
+        stretched = rope.original_max_position_embeddings * rope.factor if rope.rope_type == "yarn" else 0
+        attention_bias = kind in ("llama", "qwen3") and config.attention_bias
+        return cls(
+            architecture=kind,
+            vocab_size=config.vocab_size,
+            context_length=max(config.max_position_embeddings, int(stretched)),
+            layers=config.num_hidden_layers,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+            hidden_size=config.hidden_size,
+            mlp_size=config.intermediate_size,
+            dtype=str(config.dtype or "float32").removeprefix("torch."),
+            norm_eps=config.rms_norm_eps,
+            rope=rope,
+            tied_embeddings=config.tie_word_embeddings,
+            qkv_bias=attention_bias or kind == "qwen2",
+            output_bias=attention_bias,
+            mlp_bias=kind == "llama" and config.mlp_bias,
+            qk_norm=kind == "qwen3",
+            window=getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None,
+        )
 
     def kv_spec(self, kv_dtype: str) -> KVSpec:
-        """The KV of the whole model."""
+        """Return the KV spec of the whole model."""
         return KVSpec.mha(self.layers, self.kv_heads, self.head_dim, kv_dtype)
 
     def check_sizes(self, tp_size: int, pp_size: int) -> None:
-        sizes = [
-            size
-            for size in range(1, self.heads + 1)
-            if self.heads % size == 0 and (self.kv_heads % size == 0 or size % self.kv_heads == 0)
-        ]
+        """Raise ModelError unless the model can be split over so many ranks."""
+        divisors = [size for size in range(1, self.heads + 1) if self.heads % size == 0]
+        sizes = [size for size in divisors if self.kv_heads % size == 0 or size % self.kv_heads == 0]
         if tp_size not in sizes:
             raise ModelError(
                 f"--tp-size {tp_size} cannot split {self.heads} query heads and {self.kv_heads} KV heads; "
                 f"this model can take {', '.join(map(str, sizes))}"
             )
         if not 1 <= pp_size <= self.layers:
-            raise ModelError(
-                f"--pp-size {pp_size} exceeds the layers; this model can take 1 to {self.layers}"
-            )
+            raise ModelError(f"--pp-size {pp_size} exceeds the layers; the model can take 1 to {self.layers}")
 
 
-_CHECKED = TypeAdapter(ModelConfig)
+def is_saved_as(saved: dict[str, Any], class_name: str | None) -> bool:
+    """Return whether a config names this class, or none. Trainers leave names like FSDPLlamaForCausalLM."""
+    if not class_name:
+        return False
+    return any(
+        name.lower().endswith(class_name.lower()) for name in saved.get("architectures") or [class_name]
+    )
 
 
-@contextmanager
-def naming(file: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError:
-        raise
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ModelError(f"{file}: {first['loc'][0]}: {first['msg']}, not {first['input']!r}") from None
-    except Exception as error:  # transformers refuses a config with errors of many kinds
-        raise ModelError(f"cannot read {file}: {' '.join(str(error).split())}") from error
+def refuse_bidirectional(config: Any) -> None:
+    if getattr(config, "is_causal", None) is False:
+        raise ModelError("attention that is not causal (is_causal false) is not supported")
 
 
-def _fields(saved: dict[str, Any]) -> dict[str, Any]:
-    """Those of `ModelConfig`, unchecked."""
-    from transformers import AutoConfig
-
-    architecture = _architecture(saved)
-    config: Any = AutoConfig.for_model(**saved)
-    _refuse_other_layers(config)
-    rope = _rope(config)
-    _refuse_unknown_fields(config)
-    stretched = rope.original_max_position_embeddings * rope.factor if rope.rope_type == "yarn" else 0
-    context_length, window = max(config.max_position_embeddings, int(stretched)), _window(config)
-    if window is not None and window < context_length:
-        raise ModelError(f"sliding-window attention (sliding_window {window}) is not supported")
-    attention_bias = architecture in ("llama", "qwen3") and config.attention_bias
-    return {
-        "architecture": architecture,
-        "vocab_size": config.vocab_size,
-        "context_length": context_length,
-        "layers": config.num_hidden_layers,
-        "heads": config.num_attention_heads,
-        "kv_heads": config.num_key_value_heads,
-        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        "hidden_size": config.hidden_size,
-        "mlp_size": config.intermediate_size,
-        "dtype": str(config.dtype or "float32").removeprefix("torch."),
-        "norm_eps": config.rms_norm_eps,
-        "rope": rope,
-        "tied_embeddings": config.tie_word_embeddings,
-        "qkv_bias": attention_bias or architecture == "qwen2",
-        "output_bias": attention_bias,
-        "mlp_bias": architecture == "llama" and config.mlp_bias,
-        "qk_norm": architecture == "qwen3",
-        "window": window,
-    }
-
-
-def _architecture(saved: dict[str, Any]) -> str:
+def _refuse_other_architectures(saved: dict[str, Any]) -> None:
     model_type = str(saved.get("model_type"))
-    served = ARCHITECTURES.get(model_type)
-    classes = saved.get("architectures") or [served or model_type]
-    # Trainers leave names such as FSDPLlamaForCausalLM.
-    if not served or not any(name.lower().endswith(served.lower()) for name in classes):
+    if not is_saved_as(saved, ARCHITECTURES.get(model_type)):
         raise ModelError(
-            f"the architecture {classes} (model_type {model_type!r}) is not supported; "
-            f"the native code runs {', '.join(ARCHITECTURES.values())}"
+            f"the architecture {saved.get('architectures') or []} (model_type {model_type!r}) is not "
+            f"supported; the native code runs {', '.join(ARCHITECTURES.values())}"
         )
     if quantization := saved.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
         raise ModelError(f"quantized weights ({method!r}) are not supported")
     if saved.get("per_layer_config"):
         raise ModelError("layers that differ (per_layer_config) are not supported")
-    return model_type
-
-
-def _refuse_other_layers(config: Any) -> None:
-    if config.hidden_act not in ("silu", "swish"):
-        raise ModelError(f"hidden_act {config.hidden_act!r} is not supported, only silu")
-    if getattr(config, "is_causal", None) is False:
-        raise ModelError("attention that is not causal (is_causal false) is not supported")
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise ModelError(f"layer_types {sorted(others)} are not supported")
 
 
 def _refuse_unknown_fields(config: Any) -> None:
@@ -209,14 +205,10 @@ def _refuse_unknown_fields(config: Any) -> None:
     """
     source = _model_source(config.model_type)
     given, defaults = config.to_dict(), type(config)().to_dict()
-    used = {*defaults, *_READ_FIELD.findall(source)}
-    unknown = {
-        name
-        for name in used - _HANDLED_FIELDS - _HARMLESS_FIELDS
-        if given.get(name) not in (None, defaults.get(name))
-    }
-    used = set(_READ_ROPE_KEY.findall(source)) - {*Rope.model_fields, *_HANDLED_FIELDS, *_UNUSED_ROPE_KEYS}
-    unknown |= {name for name in used if config.rope_parameters.get(name) is not None}
+    fields = {*defaults, *_READ_FIELD.findall(source)} - _HANDLED_FIELDS - _HARMLESS_FIELDS
+    unknown = {name for name in fields if given.get(name) not in (None, defaults.get(name))}
+    keys = set(_READ_ROPE_KEY.findall(source)) - {*Rope.model_fields, *_HANDLED_FIELDS, *_HARMLESS_ROPE_KEYS}
+    unknown |= {name for name in keys if config.rope_parameters.get(name) is not None}
     if unknown:
         raise ModelError(f"the native code does not know {', '.join(sorted(unknown))} in config.json")
 
@@ -226,33 +218,18 @@ def _model_source(model_type: str) -> str:
     return "".join(files("transformers").joinpath(module).read_text("utf-8") for module in modules)
 
 
-def _window(config: Any) -> int | None:
-    """The sliding window, if any layer has one."""
-    some_slide = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    return getattr(config, "sliding_window", None) if some_slide else None
-
-
 def _rope(config: Any) -> Rope:
-    config.standardize_rope_params()  # once more, as the model does: now the top level's fields count
+    config.standardize_rope_params()  # A model does this once more, and only then do top-level fields count.
     given = {name: value for name, value in config.rope_parameters.items() if value is not None}
     if any(isinstance(value, dict) for value in given.values()):
         raise ModelError("rope_parameters that differ by layer type are not supported")
     if (kind := given["rope_type"]) not in _ROPE_TYPES:
-        raise ModelError(
-            f"RoPE scaling {kind!r} is not supported; the native code has {', '.join(_ROPE_TYPES)}"
-        )
+        raise ModelError(f"RoPE scaling {kind!r} is not supported natively, only {', '.join(_ROPE_TYPES)}")
     if given.get("partial_rotary_factor", 1) != 1:
         raise ModelError("RoPE with a partial_rotary_factor is not supported")
-    if config.rope_parameters.get("truncate", True) is None:  # transformers takes that for false
+    if config.rope_parameters.get("truncate", True) is None:  # transformers takes None for false
         given["truncate"] = False
     trained = given.setdefault("original_max_position_embeddings", config.max_position_embeddings)
     if kind == "yarn":
         given.setdefault("factor", config.max_position_embeddings / trained)
     return Rope.model_validate(given)
-
-
-def check_same_kind(folder: Path, old: object, new: object, names: list[str]) -> None:
-    """Refuse the new weights in `folder` unless their model has these attributes in common with the old."""
-    for name in names:
-        if (now := getattr(new, name)) != (before := getattr(old, name)):
-            raise ModelError(f"{folder} is another kind of model: its {name} is {now}, not {before}")

@@ -1,97 +1,78 @@
-"""What every actor knows of the model, and which implementation runs it. All is read from its configs.
+"""What every actor knows of the model, and which implementation runs it. All of it comes from its configs.
 
-transformers is imported on first use, since that takes seconds and the native implementation does without it.
+transformers is imported on first use, since that takes seconds and a native scheduler does without it.
 """
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveInt, TypeAdapter
+from pydantic.dataclasses import dataclass
 
-from kvtier.actors.model.config import ARCHITECTURES, ModelConfig, ModelError, naming
+from kvtier.actors.model import config as configs
+from kvtier.actors.model.config import ModelConfig, ModelError, is_saved_as, model_errors
 
-_LEFT_AS = "model.json"
-_LENGTHS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-_UNBOUNDED_CONTEXT = 1 << 15  # of a model whose config names none
-_LEAST_TRANSFORMERS = (5, 27)
+_FILE_NAME = "model.json"
+_LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_DEFAULT_CONTEXT = 1 << 15  # for a model whose config names no length
+_MIN_TRANSFORMERS = (5, 27)
 
 
 @dataclass(frozen=True)
 class ModelFacts:
+    """The properties of a model that are known before its weights are loaded."""
+
     architecture: str
     vocab_size: PositiveInt
     context_length: PositiveInt
     dtype: str
-    eos_token_ids: tuple[int, ...]
-    native: ModelConfig | None = None
-    """If it is set, kvtier's own code runs the model. If not, transformers' does."""
     longest_context: int | None = None
-    """Beyond which the model fails, or a token's KV depends on those that follow."""
+    """The length beyond which the model fails, or a token's KV depends on the tokens that follow it."""
+    native: ModelConfig | None = None
+    """If this is set, kvtier's own code runs the model. Otherwise transformers' code does."""
+    eos_token_ids: tuple[int, ...] = ()
     image_token_id: int | None = None
-    """The token that stands for a piece of an image, if the model takes any."""
+    """The token that stands for a piece of an image, if the model takes images."""
     not_native: str = ""
     """Why `--model-impl auto` did not choose the native code, for a model type that it otherwise runs."""
     rope_limit_moved: bool = False
-    """Whether `longest_context` is below what the config's RoPE parameters say until a model is built."""
+    """Whether a top-level field of the config lowers the limit that its RoPE parameters state."""
 
     @classmethod
     def read(
         cls, folder: Path, impl: str = "auto", *, needs_head: bool = True, trust_remote_code: bool = False
     ) -> ModelFacts:
-        """`impl` is `--model-impl`. A model that only embeds `needs_head` not."""
+        """Read a model's configs. `impl` is `--model-impl`, and an embedding model needs no output head."""
         from transformers import GenerationConfig, PreTrainedConfig
 
-        with naming(folder / "config.json"):
+        with model_errors(f"cannot read {folder / 'config.json'}"):
             saved = PreTrainedConfig.get_config_dict(folder)[0]
-            # `generate` ignores the class's default too.
-            ends = _ids(saved.get("eos_token_id")) | _ids(
-                (saved.get("text_config") or {}).get("eos_token_id")
-            )
-            names = saved.get("architectures") or []
-            if not needs_head and all(name.endswith("Model") for name in names):
+            # Only the ids that are saved count, since `generate` also ignores the class's default.
+            ends = [each.get("eos_token_id") for each in (saved, saved.get("text_config") or {})]
+            if not needs_head and all(name.endswith("Model") for name in saved.get("architectures") or []):
                 saved["architectures"] = None
-        if (file := folder / "generation_config.json").exists():
-            with naming(file):
-                ends |= _ids(GenerationConfig.from_pretrained(folder).eos_token_id)
-        not_native = ""
-        if impl != "transformers":
-            try:
-                if trust_remote_code and _has_model_code(saved):
-                    raise ModelError("the folder has code of its own for the model (auto_map)")
-                own = ModelConfig.of(saved)
-            except ModelError as error:
-                if impl == "native":
-                    raise
-                not_native = str(error) if saved.get("model_type") in ARCHITECTURES else ""
-            else:
-                return cls(
-                    own.architecture,
-                    own.vocab_size,
-                    own.context_length,
-                    own.dtype,
-                    (*sorted(ends),),
-                    own,
-                    own.window,
-                )
-        with naming(folder / "config.json"):
-            fields = _of_transformers(folder, saved, trust_remote_code)
-            return _CHECKED.validate_python(
-                fields | {"eos_token_ids": sorted(ends), "not_native": not_native}
-            )
+            if (file := folder / "generation_config.json").exists():
+                with model_errors(f"cannot read {file}"):
+                    ends.append(GenerationConfig.from_pretrained(folder).eos_token_id)
+            ids = {int(token) for each in ends for token in ([each] if isinstance(each, int) else each or [])}
+            return replace(_choose(folder, saved, impl, trust_remote_code), eos_token_ids=tuple(sorted(ids)))
 
     @classmethod
     def left_in(cls, run_folder: Path) -> ModelFacts:
-        return _CHECKED.validate_json((run_folder / _LEFT_AS).read_bytes())
+        """Read the facts that `leave_in` has written."""
+        return TypeAdapter(cls).validate_json((run_folder / _FILE_NAME).read_bytes())
 
     def leave_in(self, run_folder: Path) -> None:
-        (run_folder / _LEFT_AS).write_bytes(_CHECKED.dump_json(self))
+        """Write the facts to the server's private folder, so that other actors need no transformers."""
+        (run_folder / _FILE_NAME).write_bytes(TypeAdapter(ModelFacts).dump_json(self))
 
     def check_sizes(self, tp_size: int, pp_size: int, context_length: int | None = None) -> None:
+        """Raise ModelError unless the model can be served on so many ranks and with this context."""
         if self.native:
             self.native.check_sizes(tp_size, pp_size)
         elif pp_size > 1:
@@ -104,107 +85,104 @@ class ModelFacts:
             )
 
 
-_CHECKED = TypeAdapter(ModelFacts)
+def length_dependent_ropes(config: Any) -> list[dict[str, Any]]:
+    """Return the parameters of each RoPE of a model that changes once a sequence is long.
 
-
-def lengthwise_rope(config: Any) -> dict[str, Any] | None:
-    """The parameters of a RoPE that changes once a sequence is long, if it has such a one."""
-    return next(iter(_lengthwise_ropes(config)), None)
-
-
-def check_pooling(folder: Path) -> None:
-    """A model that sentence-transformers saved says how it pools."""
-    pooling, modules = folder / "1_Pooling/config.json", folder / "modules.json"
-    with naming(pooling):
-        saved = json.loads(pooling.read_bytes()) if pooling.exists() else {"pooling_mode": "lasttoken"}
-        modes = [name.removeprefix("pooling_mode_") for name, value in saved.items() if value is True]
-        modes = [mode for mode in [saved.get("pooling_mode"), *modes] if mode and mode != "include_prompt"]
-    if modes != ["lasttoken"]:
-        raise ModelError(f"this model pools by {modes}, but --is-embedding takes the last token")
-    with naming(modules):
-        kinds = [each["type"] for each in json.loads(modules.read_bytes())] if modules.exists() else []
-        others = [kind for kind in kinds if not kind.endswith(("Transformer", "Pooling", "Normalize"))]
-    if others:
-        raise ModelError(f"this model has {others[0]} after its pooling, which is not supported")
-
-
-def _ids(given: int | list[int] | None) -> set[int]:
-    return {int(token) for token in ([given] if isinstance(given, int) else given or [])}
-
-
-def _ropes(config: Any) -> list[dict[str, Any]]:
-    rope = getattr(config, "rope_parameters", None) or {}
-    return [rope, *(each for each in rope.values() if isinstance(each, dict))]
-
-
-def _lengthwise_ropes(config: Any) -> list[dict[str, Any]]:
-    """PhiMoE switches to its `long_mscale` under any type of scaling."""
+    That includes PhiMoE's, which switches to its `long_mscale` under any type of scaling.
+    """
+    top = getattr(config, "rope_parameters", None) or {}
     return [
         rope
-        for rope in _ropes(config)
+        for rope in (top, *(each for each in top.values() if isinstance(each, dict)))
         if "dynamic" in (kind := rope.get("rope_type", ""))
         or kind == "longrope"
         or (kind != "default" and "long_mscale" in rope)
     ]
 
 
-def _rope_limit(rope: dict[str, Any], longest: int | None) -> int | None:
-    """The length up to which a lengthwise RoPE does not change. `longest` is the config's context."""
-    if "dynamic" in rope["rope_type"]:
-        return longest
-    return rope.get("original_max_position_embeddings", longest)
+def check_pooling(folder: Path) -> None:
+    """Refuse a model of sentence-transformers whose embedding is not just that of its last token."""
+    pooling, modules = folder / "1_Pooling/config.json", folder / "modules.json"
+    with model_errors(f"cannot read {pooling}"):
+        saved = json.loads(pooling.read_bytes()) if pooling.exists() else {"pooling_mode": "lasttoken"}
+        modes = [name.removeprefix("pooling_mode_") for name, value in saved.items() if value is True]
+        modes = [mode for mode in [saved.get("pooling_mode"), *modes] if mode and mode != "include_prompt"]
+    if modes != ["lasttoken"]:
+        raise ModelError(f"this model pools by {modes}, but --is-embedding takes the last token")
+    with model_errors(f"cannot read {modules}"):
+        for module in json.loads(modules.read_bytes()) if modules.exists() else []:
+            if not module["type"].endswith(("Transformer", "Pooling", "Normalize")):
+                raise ModelError(f"this model has {module['type']} after its pooling, which is not supported")
 
 
-def _has_model_code(saved: dict[str, Any]) -> bool:
-    return any(name == "AutoConfig" or name.startswith("AutoModel") for name in saved.get("auto_map") or ())
+def _choose(folder: Path, saved: dict[str, Any], impl: str, trust_remote_code: bool) -> ModelFacts:
+    """Return the facts under the native implementation if it may and can run the model, or else the other."""
+    not_native = ""
+    if impl != "transformers":
+        try:
+            custom_classes = (saved.get("auto_map") or ()) if trust_remote_code else ()
+            if any(name.startswith(("AutoConfig", "AutoModel")) for name in custom_classes):
+                raise ModelError("the folder has code of its own for the model (auto_map)")
+            own = ModelConfig.of(saved)
+            return ModelFacts(
+                own.architecture, own.vocab_size, own.context_length, own.dtype, own.window, own
+            )
+        except ModelError as error:
+            if impl == "native":
+                raise
+            not_native = str(error) if saved.get("model_type") in configs.ARCHITECTURES else ""
+    return replace(_of_transformers(folder, saved, trust_remote_code), not_native=not_native)
 
 
-def _of_transformers(folder: Path, saved: dict[str, Any], trust_remote_code: bool) -> dict[str, Any]:
+def _of_transformers(folder: Path, saved: dict[str, Any], trust_remote_code: bool) -> ModelFacts:
     import transformers
 
     known = import_module("transformers.models.auto.modeling_auto")  # `from` would insist on torch
-    kind, names = saved.get("model_type", ""), saved.get("architectures") or []
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _LEAST_TRANSFORMERS:
+    kind, version = saved.get("model_type", ""), transformers.__version__
+    if tuple(map(int, version.split(".")[:2])) < _MIN_TRANSFORMERS:
+        needed = ".".join(map(str, _MIN_TRANSFORMERS))
         raise ModelError(
-            f"serving a {kind} model this way needs transformers {'.'.join(map(str, _LEAST_TRANSFORMERS))} "
-            f"or later, not {transformers.__version__}"
+            f"serving a {kind} model this way needs transformers {needed} or later, not {version}"
         )
-    causal = known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
-    seeing = known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
+    is_causal = is_saved_as(saved, known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind))
+    has_vision = is_saved_as(saved, known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind))
     has_code = "AutoModelForCausalLM" in (saved.get("auto_map") or {})
-
-    def is_saved_as(served: str | None) -> bool:
-        """Trainers leave names such as FSDPLlamaForCausalLM."""
-        return bool(served) and any(
-            name.lower().endswith(str(served).lower()) for name in names or [str(served)]
-        )
-
-    if not (is_saved_as(causal) or is_saved_as(seeing) or (has_code and trust_remote_code)):
+    if not (is_causal or has_vision or (has_code and trust_remote_code)):
         advice = "; its folder has code, which --trust-remote-code would run" if has_code else ""
         raise ModelError(
-            f"the architecture {names} (model_type {kind!r}) is not a causal language model "
-            f"of transformers {transformers.__version__}{advice}"
+            f"the architecture {saved.get('architectures') or []} (model_type {kind!r}) is not a causal "
+            f"language model of transformers {version}{advice}"
         )
     config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     text = config.get_text_config(decoder=True)
-    if getattr(text, "is_causal", None) is False:
-        raise ModelError("attention that is not causal (is_causal false) is not supported")
-    longest = next(filter(None, (getattr(text, name, None) for name in _LENGTHS)), None)
-    first = lengthwise_rope(text) or {}
+    configs.refuse_bidirectional(text)
+    longest, rope_limit_moved = _longest_context(text)
+    return ModelFacts(
+        architecture=kind,
+        vocab_size=text.vocab_size,
+        context_length=longest or _DEFAULT_CONTEXT,
+        dtype=str(config.dtype or text.dtype or "float32").removeprefix("torch."),
+        longest_context=longest,
+        image_token_id=getattr(config, "image_token_id", -1) if has_vision else None,
+        rope_limit_moved=rope_limit_moved,
+    )
+
+
+def _longest_context(config: Any) -> tuple[int | None, bool]:
+    """Return the facts `longest_context` and `rope_limit_moved` of a text model's config."""
+    longest = next(filter(None, (getattr(config, name, None) for name in _LENGTH_FIELDS)), None)
+    first = next(iter(length_dependent_ropes(config)), {})
     stated = first["original_max_position_embeddings"] if first.get("rope_type") == "longrope" else longest
-    if getattr(text, "rope_parameters", None):
-        text.standardize_rope_params()  # once more, as the model does: now the top level's fields count
-    if limits := [limit for rope in _lengthwise_ropes(text) if (limit := _rope_limit(rope, longest))]:
-        longest = min(limits)
-    elif longest and (yarn := _ropes(text)[0]).get("rope_type") == "yarn":
+    if not getattr(config, "rope_parameters", None):
+        return longest, False
+    config.standardize_rope_params()  # A model does this once more, and only then do top-level fields count.
+    limits = [
+        longest if "dynamic" in rope["rope_type"] else rope.get("original_max_position_embeddings", longest)
+        for rope in length_dependent_ropes(config)
+    ]
+    if limit := min(filter(None, limits), default=None):
+        return limit, bool(stated and stated > limit)
+    if longest and (yarn := config.rope_parameters).get("rope_type") == "yarn":
         stretched = yarn.get("original_max_position_embeddings", longest) * (yarn.get("factor") or 1)
-        longest = max(longest, int(stretched))
-    return {
-        "architecture": kind,
-        "vocab_size": text.vocab_size,
-        "context_length": longest or _UNBOUNDED_CONTEXT,
-        "dtype": str(config.dtype or text.dtype or "float32").removeprefix("torch."),
-        "longest_context": longest,
-        "rope_limit_moved": bool(limits and stated and stated > min(limits)),
-        "image_token_id": getattr(config, "image_token_id", -1) if is_saved_as(seeing) else None,
-    }
+        return max(longest, int(stretched)), False
+    return longest, False

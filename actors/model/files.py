@@ -1,42 +1,32 @@
-"""Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
+"""Finds a model's files in a folder, in the Hugging Face cache or on the hub, and hashes its weights."""
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
 import math
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvtier.actors.model.config import ModelError
+import xxhash
+
+from kvtier.actors.model.config import ModelError, model_errors
 from kvtier.actors.model.facts import ModelFacts
 
-_SMALL_FILES = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    "*processor_config.json",
-    "modules.json",
-    "1_Pooling/config.json",
-]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+_TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
+_CONFIG_FILES = ["generation_config.json", "*processor_config.json", "modules.json", "1_Pooling/config.json"]
 _OTHER_VOCABULARIES = ["tokenizer.model*", "vocab.json", "merges.txt", "tekken.json", "*.tiktoken"]
-# In transformers' order of preference.
-_CHECKPOINTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+# The files that hold or list a model's weights, in transformers' order of preference.
+_WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _REPORT_EVERY_S = 2.0
 
@@ -49,19 +39,16 @@ def fetch(
     revision: str | None = None,
     code: bool = False,
 ) -> Path:
-    """The folder that holds a model's config, its tokenizer and, if asked for, its weights and its code."""
-    folder = Path(os.path.expanduser(model_path))  # os.path, unlike Path, takes any text without raising
-    if not (model_path and os.path.isdir(folder)):
-        if not _is_hub_name(model_path):
-            raise ModelError(f"the model {model_path!r} is not a folder")
+    """Return the folder with a model's config, its tokenizer and, if asked for, its weights and its code."""
+    if not (folder := _local_folder("model", model_path)):
         download = partial(_download, model_path, revision, progress)
-        folder = download(*_SMALL_FILES, *(["*.py"] if code else []))
+        folder = download(*_TOKENIZER_FILES, *_TEMPLATE_FILES, *_CONFIG_FILES, *(["*.py"] if code else []))
         if code or not (folder / "tokenizer.json").exists():
             download(*_OTHER_VOCABULARIES)
         if weights:
             # This refuses a model before its gigabytes are downloaded.
             ModelFacts.read(folder, needs_head=False, trust_remote_code=code)
-            for name in _checkpoints(folder):
+            for name in _weights_choices(folder):
                 if not _weight_names(folder):
                     download(name)
             if missing := [name for name in _weight_names(folder) if not (folder / name).exists()]:
@@ -74,33 +61,56 @@ def fetch(
 
 
 def fetch_adapter(path: str) -> Path:
-    """The folder that holds a PEFT adapter. `path` is one, or a name on the hub."""
-    folder = Path(os.path.expanduser(path))
-    if not (path and os.path.isdir(folder)):
-        if not _is_hub_name(path):
-            raise ModelError(f"the adapter {path!r} is not a folder")
-        folder = _download(path, None, lambda text: None, "adapter_model.*", first="adapter_config.json")
-    return folder.absolute()
+    """Return the folder that holds a PEFT adapter. `path` is that folder, or a name on the hub."""
+    folder = _local_folder("adapter", path)
+    return (
+        folder or _download(path, None, lambda _: None, "adapter_model.*", first="adapter_config.json")
+    ).absolute()
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files of a model's weights, all of which exist."""
+    """Return the files of a model's weights, all of which exist."""
     files = sorted(folder / name for name in _weight_names(folder))
     if not files:
-        raise ModelError(f"{folder} has no weights: none of {', '.join(_checkpoints(folder))}")
+        raise ModelError(f"{folder} has no weights: none of {', '.join(_weights_choices(folder))}")
     for file in files:
         if not file.is_file():
             raise ModelError(f"the weights file {file} is missing")
     return files
 
 
-def _checkpoints(folder: Path) -> Sequence[str]:
+@contextmanager
+def reading_weights(folder: Path) -> Iterator[tuple[list[Path], Iterator[str]]]:
+    """Give the weights' files and their digests, which threads compute while the caller loads the files.
+
+    Raises ModelError if a file changes meanwhile, since its digest might then be that of other weights.
+    """
+    files = weight_files(folder)
+
+    def versions() -> list[tuple[int, int, int]]:
+        return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
+
+    with model_errors(f"cannot read the weights in {folder}"):
+        before = versions()
+        with ThreadPoolExecutor(4) as hashers:
+            yield files, hashers.map(file_digest, files)
+        if versions() != before:
+            raise ModelError(f"the weights in {folder} changed while they were read")
+
+
+def file_digest(file: Path) -> str:
+    with file.open("rb", buffering=0) as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+
+
+def _weights_choices(folder: Path) -> Sequence[str]:
+    """Return the names under which the weights, or their index, may be saved."""
     chosen = _field(folder / "config.json", "transformers_weights")
-    return [str(chosen)] if chosen else _CHECKPOINTS
+    return [str(chosen)] if chosen else _WEIGHTS
 
 
 def _weight_names(folder: Path) -> set[str]:
-    name = next((name for name in _checkpoints(folder) if (folder / name).is_file()), None)
+    name = next((name for name in _weights_choices(folder) if (folder / name).is_file()), None)
     if not name or not name.endswith(".index.json"):
         return {name} if name else set()
     weight_map = _field(folder / name, "weight_map")
@@ -110,16 +120,18 @@ def _weight_names(folder: Path) -> set[str]:
 
 
 def _field(file: Path, name: str) -> object:
-    try:
+    with model_errors(f"cannot read {file}"):
         return dict(json.loads(file.read_bytes())).get(name)
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelError(f"cannot read {file}: {error}") from None
 
 
-def _is_hub_name(name: str) -> bool:
-    """Tells a mistyped `models/llama` from the hub's `owner/name`."""
-    path = Path(name)
-    return bool(_HUB_NAME.fullmatch(name)) and not (path.exists() or ("/" in name and path.parent.is_dir()))
+def _local_folder(what: str, name: str) -> Path | None:
+    """Return the folder of this name, or None for a name on the hub. A mistyped `models/llama` is neither."""
+    folder = Path(os.path.expanduser(name))  # os.path, unlike Path, takes any text without raising
+    if name and os.path.isdir(folder):
+        return folder
+    if not _HUB_NAME.fullmatch(name) or folder.exists() or ("/" in name and folder.parent.is_dir()):
+        raise ModelError(f"the {what} {name!r} is not a folder")
+    return None
 
 
 def _download(
@@ -129,8 +141,9 @@ def _download(
     *patterns: str,
     first: str = "config.json",
 ) -> Path:
-    """Completes the cached commit rather than take a newer one, whose weights would miss every stored page.
+    """Download the files that match, and return the folder of the snapshot.
 
+    It completes the cached commit and takes no newer one, whose weights would miss every stored page.
     The hub is not asked once the cache has the commit's list of files, and those that match.
     """
     from huggingface_hub import snapshot_download, try_to_load_from_cache
@@ -148,16 +161,14 @@ def _download(
     except Exception as error:  # the hub's client lets the errors of its HTTP library through
         reason = " ".join(str(error).split())[:300]
         if not cached:
-            raise ModelError(
-                f"the model {name!r} is not a folder, and the hub did not give it: {reason}"
-            ) from error
+            raise ModelError(f"{name!r} is not a folder, and the hub did not give it: {reason}") from error
         progress(f"going on with what is cached of {name}, as the hub did not give the rest: {reason}")
         return cached
     return Path(folder)
 
 
 def _reporter(name: str, progress: Callable[[str], None]) -> Any:
-    """A progress bar class that reports in lines of text and draws nothing."""
+    """Return a progress bar class that reports in lines of text and draws nothing."""
     from tqdm import tqdm
 
     reported_at = -math.inf

@@ -12,25 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtier.actors.model.interface import Checkpoints, Pools
+from kvtier.actors.model.interface import CheckpointAccess, Pools
 from kvtier.actors.model.step import Step, ranges
 
 _NUMBERS_AT_ONCE = 1 << 23  # which bounds the copy that is made of the pages
 
 
 class FiniteCheck:
-    """Reads each page once, in the step that fills it. So most decode steps have nothing to check."""
+    """Reads each page once, in the step that fills it, so most decode steps have nothing to check."""
 
     def __init__(
-        self, pools: Pools, checkpoints: Checkpoints | None, page_size: int, device: torch.device
+        self, pools: Pools, checkpoints: CheckpointAccess | None, page_size: int, device: torch.device
     ) -> None:
         self._views = _fewest_views(list(chain(*pools)))
         self._checkpoints, self._page_size, self._device = checkpoints, page_size, device
 
     def failures(self, step: Step) -> Tensor | None:
-        """For each chunk, whether this rank's share of it is not finite. It does not wait for the device.
+        """Return for each chunk whether this rank's share of it is not finite. It waits for no device.
 
-        None, on every rank alike, if the step has filled no page and taken no checkpoint.
+        Return None, on every rank alike, if the step has filled no page and taken no checkpoint.
         """
         ends, first_pages = step.starts + step.counts, step.starts // self._page_size
         filled = ends // self._page_size - first_pages
@@ -43,9 +43,8 @@ class FiniteCheck:
         indices = torch.from_numpy(pages_and_chunks).to(self._device, non_blocking=True)
         for view in self._views:
             for some_pages, chunks in indices.split(max(1, _NUMBERS_AT_ONCE // view[0].numel()), 1):
-                sums.index_add_(
-                    0, chunks, _zeroed(view.index_select(0, some_pages)).flatten(1).sum(1).float()
-                )
+                zeros = _zeroed(view.index_select(0, some_pages))
+                sums.index_add_(0, chunks, zeros.flatten(1).sum(1).float())
         for chunk, state in enumerate(step.states):
             if self._checkpoints and len(state.keep_in):
                 for tensor in self._checkpoints.read_state(state.keep_in, int(ends[chunk])):
@@ -54,12 +53,12 @@ class FiniteCheck:
 
 
 def _zeroed(copy: Tensor) -> Tensor:
-    """Multiplies by zero, in place. torch has no arithmetic in 8 bits."""
+    """Multiply by zero, in place. 8-bit values are widened first, since torch has no arithmetic on them."""
     return (copy if copy.itemsize > 1 else copy.to(torch.bfloat16)).mul_(0)
 
 
 def _fewest_views(parts: list[Tensor]) -> list[Tensor]:
-    """One view `[pages, numbers]` of all the parts, if they have one dtype and fill their pages."""
+    """Return one view `[pages, numbers]` of all parts if they have one dtype and fill their pages."""
     if not parts:
         return []
     first = min(parts, key=Tensor.data_ptr)

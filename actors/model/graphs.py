@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: one for each of a few batch sizes, padded with the null page."""
+"""Runs decode steps as CUDA graphs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LARGEST_BATCH = 256  # beyond it, launches are a small part of a step
 
 
 def cuda_capture() -> Capture:
-    """Its graphs share their memory, since only one runs at a time."""
+    """Return a `Capture` whose graphs share their memory, since only one runs at a time."""
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(work: Callable[[], object]) -> Callable[[], object]:
@@ -39,6 +39,8 @@ def cuda_capture() -> Capture:
 
 
 class DecodeGraphs:
+    """A graph for each of a few batch sizes. A step is padded to the next size, with the null page."""
+
     def __init__(
         self,
         forward: Forward,
@@ -70,7 +72,7 @@ class DecodeGraphs:
         }
 
     def run(self, step: Step, hidden: Tensor | None) -> Tensor:
-        """The result is valid until the next run."""
+        """Replay a step. Its result is valid until the next run."""
         count = len(step.counts)
         size = self._sizes[bisect_left(self._sizes, count)]
         self._upload(step, size)
@@ -80,6 +82,5 @@ class DecodeGraphs:
         return self._output[:count]
 
     def _upload(self, step: Step, size: int) -> Indices:
-        return Indices.of(
-            step.padded(size, self._null_page), self._page_size, self._indices.device, self._indices
-        )
+        padded = step.padded(size, self._null_page)
+        return Indices.of(padded, self._page_size, self._indices.device, self._indices)

@@ -1,4 +1,4 @@
-"""Products with a weight matrix, held in the layout that suits the device."""
+"""Linear layers whose weights are packed in the layout that is fastest on the device."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ log = logging.getLogger(__name__)
 Linear = Callable[[Tensor], Tensor]
 
 COPY_UP_TO_BYTES = 4 << 30
-"""Of a rank's weights. Beyond it a second copy costs too much memory and time."""
+"""The largest size of a rank's weights for which a second, 16-bit copy is kept."""
 _TYPICAL_ROWS = 32
 _FEW_ROWS = 8
 
 
 def linear(weight: Tensor, bias: Tensor | None, *, may_copy: bool) -> Linear:
-    """On a GPU the result keeps reading `weight` itself, so that it can be updated in place.
+    """Return a function that applies a linear layer to a matrix of rows.
 
+    On a GPU it keeps reading `weight` itself, so that it can be updated in place.
     `may_copy` allows a second copy in 16 bits, for faster decodes.
     """
     dtype, x86 = weight.dtype, platform.machine() in ("x86_64", "AMD64")
@@ -42,14 +43,14 @@ def linear(weight: Tensor, bias: Tensor | None, *, may_copy: bool) -> Linear:
 
 
 def _by_onednn(weight: Tensor, bias: Tensor | None) -> Linear:
-    """BLAS repacks the weights on every call, which for a few rows takes longer than the product."""
+    """Pack the weights once. BLAS repacks them on every call, which for a few rows outlasts the product."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     multiply = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: multiply(x, packed, bias, "none", [], "")
 
 
 def _by_fbgemm(weight: Tensor, bias: Tensor | None) -> Linear:
-    """A few rows wait for memory alone. FBGEMM reads float16 weights, and multiplies in float32."""
+    """Keep the weights in float16, and multiply in float32. A product with few rows is bound by memory."""
     halves = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     multiply = torch.ops.quantized.linear_dynamic_fp16.default
     return lambda x: multiply(x, halves)
@@ -57,8 +58,8 @@ def _by_fbgemm(weight: Tensor, bias: Tensor | None) -> Linear:
 
 @functools.cache
 def _works(layout: Callable[[Tensor, Tensor | None], Linear], dtype: torch.dtype) -> bool:
-    """Both layouts are private to torch, so any version, build or CPU may lack or change one."""
-    # Of -1, 0 and 1, so that every sum is exact in any dtype.
+    """Try a layout. Both are private to torch, so any version, build or CPU may lack or change one."""
+    # The weights are -1, 0 and 1, so that every sum is exact in any dtype.
     weight = torch.randint(-1, 2, (96, 64), generator=torch.Generator().manual_seed(0)).to(dtype)
     bias = weight[:, 0].clone()
     try:
@@ -73,7 +74,7 @@ def _works(layout: Callable[[Tensor, Tensor | None], Linear], dtype: torch.dtype
 
 
 def _can_halve(weight: Tensor) -> bool:
-    """Whether float16 loses less than float32 rounds away, as for weights that were saved in 16 bits."""
+    """Return whether float16 loses less than float32 rounds away, as for weights saved in 16 bits."""
     return all(
         torch.dist(rows, rows.half()) <= 2**-24 * torch.linalg.vector_norm(rows) for rows in weight.split(256)
     )

@@ -18,15 +18,15 @@ from kvtier.actors.model.facts import ModelFacts
 from kvtier.kernels import attention
 from kvtier.kernels.attention import cpu_has_bfloat16
 from kvtier.runtime.pools import devices
+from kvtier.runtime.spec import dtype_name
 
 log = logging.getLogger(__name__)
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_ALIASES = {"bf16": "bfloat16", "fp8_e4m3": "float8_e4m3fn"}
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The device that a model runs on, and the dtypes of its weights and its KV."""
+
     device: torch.device
     dtype: torch.dtype
     kv_dtype: str
@@ -37,7 +37,7 @@ class Placement:
 
     @property
     def kernels(self) -> ModuleType:
-        """With `write_kv` and `attend`."""
+        """The module whose `write_kv` and `attend` suit the device."""
         if not self.has_triton:
             return attention
         from kvtier.kernels import attention_triton
@@ -47,6 +47,7 @@ class Placement:
 
 @functools.cache
 def uses_triton(device: torch.device) -> bool:
+    """Return whether this device is a card on which Triton works."""
     if device.type != "cuda":
         return False
     try:
@@ -54,31 +55,23 @@ def uses_triton(device: torch.device) -> bool:
 
         driver.active.get_current_target()  # builds Triton's C module
     except Exception as error:  # its build lets errors of many kinds through
-        log.warning(
-            "the model runs much slower without Triton, which needs a C compiler and Python's headers: %s",
-            error,
-        )
+        needs = "a C compiler and Python's headers"
+        log.warning("the model runs much slower without Triton, which needs %s: %s", needs, error)
         return False
     return True
 
 
-def resolve(config: ModelFacts, device: str, dtype: str, kv_cache_dtype: str, gpu_index: int) -> Placement:
-    """Creates no CUDA context."""
+def resolve(facts: ModelFacts, device: str, dtype: str, kv_cache_dtype: str, gpu_index: int) -> Placement:
+    """Resolve the settings of these names, whose dtypes are valid. This creates no CUDA context."""
     if device not in ("auto", "cpu", "cuda"):
         raise ModelError(f"--device {device} is not one of auto, cpu, cuda")
     try:
         place = devices.find(device, gpu_index)
     except ValueError as error:
         raise ModelError(str(error)) from None
-    dtype = _ALIASES.get(dtype, dtype)
-    if dtype == "auto":
-        if place.type == "cuda":  # float32 would halve the pool, and leave the tensor cores idle
-            dtype = "float16" if config.dtype == "float16" else "bfloat16"
-        else:
-            dtype = "bfloat16" if config.dtype == "bfloat16" and cpu_has_bfloat16() else "float32"
-    if dtype not in _DTYPES:
-        raise ModelError(f"--dtype {dtype} is not one of auto, {', '.join(_DTYPES)}")
-    kv_dtype = dtype if kv_cache_dtype == "auto" else _ALIASES.get(kv_cache_dtype, kv_cache_dtype)
-    if kv_dtype not in (*_DTYPES, "float8_e4m3fn"):
-        raise ModelError(f"--kv-cache-dtype {kv_dtype} is not one of auto, {', '.join(_DTYPES)}, fp8_e4m3")
-    return Placement(place, _DTYPES[dtype], kv_dtype)
+    if dtype == "auto" and place.type == "cuda":  # float32 would halve the pool, and idle the tensor cores
+        dtype = "float16" if facts.dtype == "float16" else "bfloat16"
+    elif dtype == "auto":
+        dtype = "bfloat16" if facts.dtype == "bfloat16" and cpu_has_bfloat16() else "float32"
+    kv_dtype = dtype_name(dtype if kv_cache_dtype == "auto" else kv_cache_dtype)
+    return Placement(place, getattr(torch, dtype_name(dtype)), kv_dtype)

@@ -1,10 +1,9 @@
-"""Traces of the ranks' steps, by torch's profiler."""
+"""Records traces of the ranks' steps with torch's profiler."""
 
 from __future__ import annotations
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from torch import profiler
@@ -17,74 +16,66 @@ log = logging.getLogger(__name__)
 
 
 class Profiler:
-    """Every rank makes the same calls, on its model's thread: torch records the thread that starts it."""
+    """One rank's profiler. Every rank makes the same calls, on its model's thread, which torch records.
+
+    A failure of the profiler must not end the server, so it is kept for `stop` to report.
+    """
 
     def __init__(self, ranks: Ranks, has_gpu: bool) -> None:
         self._ranks, self._has_gpu = ranks, has_gpu
-        self._paths: list[str] = []
-        self.profile: Profile | None = None
+        self._paths: list[str] = []  # each rank's trace, from a start until its stop
+        self._asked: Profiling | None = None  # set until the trace has been written or has failed
+        self._recorder: profiler.profile | None = None
+        self._steps, self._error, self.is_writing = 0, "", False
 
-    def switch(self, asked: Profiling | None) -> list[str]:
-        self._start(asked) if asked else self._stop()
-        return self._paths
-
-    def _start(self, asked: Profiling) -> None:
-        ranks, profile, error = self._ranks, None, ""
+    def start(self, asked: Profiling) -> list[str]:
+        """Create each rank's trace file, and return their paths."""
+        ranks, error = self._ranks, ""
         stages = [f"-PP-{stage}" for stage in range(ranks.pp_size)] if ranks.pp_size > 1 else [""]
-        paths = [
-            f"{asked.stem}-TP-{tp}{stage}.trace.json.gz" for stage in stages for tp in range(ranks.tp_size)
-        ]
-        if self.profile and not self.profile.is_over:
-            error = "a profile is running; stop it first"
-        else:
-            try:
-                profile = Profile(asked, Path(paths[ranks.rank]), self._has_gpu)
-            except (OSError, ValueError) as failure:
-                error = f"the trace cannot be written: {failure}"
-        if error := max(ranks.reports(error)):
-            if profile:
-                profile.discard()
-            raise ModelError(error)
-        self.profile, self._paths = profile, paths
+        paths = [f"{asked.stem}-TP-{tp}{pp}.trace.json.gz" for pp in stages for tp in range(ranks.tp_size)]
+        own = Path(paths[ranks.rank])
+        try:
+            if self._asked:
+                error = "a profile is running; stop it first"
+            else:
+                own.parent.mkdir(parents=True, exist_ok=True)
+                own.touch(0o600, exist_ok=False)
+        except (OSError, ValueError) as failure:
+            error = f"the trace cannot be written: {failure}"
+        if any_error := max(ranks.all_gather_text(error)):
+            if not error:
+                _remove(own)
+            raise ModelError(any_error)
+        self._asked, self._paths, self._steps, self._error = asked, paths, 0, ""
+        return paths
 
-    def _stop(self) -> None:
-        profile, self.profile = self.profile, None
-        if not profile:
+    def stop(self) -> list[str]:
+        """Write the traces unless their last step has done so, and return their paths."""
+        if not self._paths:
             raise ModelError("no profile has been started")
-        profile.stop()
-        if error := max(self._ranks.reports(profile.error)):
+        if self._asked:
+            self._write(self._asked)
+        paths, self._paths = self._paths, []
+        if error := max(self._ranks.all_gather_text(self._error)):
             raise ModelError(error)
-
-
-@dataclass
-class Profile:
-    """One rank's."""
-
-    asked: Profiling
-    path: Path
-    has_gpu: bool
-    error: str = ""
-    """Why it has no trace. A failure of the profiler must not end the server."""
-    is_over: bool = False
-    _steps: int = 0
-    _recorder: profiler.profile | None = None
-
-    def __post_init__(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.touch(0o600, exist_ok=False)
+        return paths
 
     def before_step(self) -> None:
-        if not self.is_over and self._steps == self.asked.skipped_steps:
+        if self._asked and self._steps == self._asked.skipped_steps:
             try:
-                self._recorder = self._record()
+                self._recorder = self._record(self._asked)
             except RuntimeError as error:
                 self._fail(error)
         self._steps += 1
 
-    def _record(self) -> profiler.profile:
-        asked, kinds = self.asked, profiler.ProfilerActivity
+    def after_step(self) -> None:
+        if self._asked and self._steps == self._asked.skipped_steps + self._asked.steps:
+            self._write(self._asked)
+
+    def _record(self, asked: Profiling) -> profiler.profile:
+        kinds = profiler.ProfilerActivity
         recorder = profiler.profile(
-            activities=[kinds.CPU] + [kinds.CUDA] * (self.has_gpu and "GPU" in asked.activities),
+            activities=[kinds.CPU] + [kinds.CUDA] * (self._has_gpu and "GPU" in asked.activities),
             profile_memory="MEM" in asked.activities,
             with_stack=asked.with_stack,
             record_shapes=asked.record_shapes,
@@ -92,27 +83,23 @@ class Profile:
         recorder.start()
         return recorder
 
-    def after_step(self) -> None:
-        if self._steps == self.asked.skipped_steps + self.asked.steps:
-            self.stop()
-
-    def stop(self) -> None:
-        if self.is_over:
-            return
-        recorder, self._recorder, self.is_over = self._recorder, None, True
+    def _write(self, asked: Profiling) -> None:
+        path, self.is_writing = self._paths[self._ranks.rank], True
         try:
-            recorder = recorder or self._record()  # no step ran, so its trace is empty
+            recorder = self._recorder or self._record(asked)  # If no step has run, the trace is empty.
             recorder.stop()
-            recorder.export_chrome_trace(str(self.path))
-            log.info("wrote the profile %r", str(self.path))
+            recorder.export_chrome_trace(path)
+            log.info("wrote the profile %r", path)
         except (OSError, RuntimeError) as error:
             self._fail(error)
+        self._asked, self._recorder, self.is_writing = None, None, False
 
     def _fail(self, error: Exception) -> None:
-        self.error, self.is_over = f"there is no trace: {error}", True
-        log.warning("%s", self.error)
-        self.discard()
+        self._error, self._asked = f"there is no trace: {error}", None
+        log.warning("%s", self._error)
+        _remove(Path(self._paths[self._ranks.rank]))
 
-    def discard(self) -> None:
-        with suppress(OSError):
-            self.path.unlink()
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

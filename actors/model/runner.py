@@ -1,16 +1,13 @@
-"""Runs a model on every rank. Rank 0 is called, and the other ranks follow it."""
+"""Runs a model on every rank. The scheduler calls rank 0, and the other ranks repeat its calls."""
 
 from __future__ import annotations
 
-import json
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
-from enum import IntEnum
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,8 +18,8 @@ from kvtier.actors.model.batch import Chunk, Outcome, Profiling
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.finite import FiniteCheck
-from kvtier.actors.model.interface import Checkpoints, Model, Options, Pools, Setup
-from kvtier.actors.model.llama.model import Llama
+from kvtier.actors.model.interface import CheckpointAccess, ModelImpl, ModelOptions, ModelSetup, Pools
+from kvtier.actors.model.llama.model import NativeModel
 from kvtier.actors.model.placement import Placement
 from kvtier.actors.model.profiling import Profiler
 from kvtier.actors.model.ranks import Ranks
@@ -33,24 +30,15 @@ from kvtier.runtime.pools.cuda import mode_advice
 _T = TypeVar("_T")
 
 
-class _Command(IntEnum):
-    STEP = 0
-    UPDATE = 1
-    STOP = 2
-    LOAD_ADAPTER = 3
-    DROP_ADAPTER = 4
-    PROFILE = 5
-
-
 class Runner:
-    """With several ranks, the caller has initialised torch.distributed's default group."""
+    """The model runner of one rank. With several, the caller has initialised torch.distributed."""
 
     def __init__(
         self,
         folder: Path,
         facts: ModelFacts,
         placement: Placement,
-        options: Options,
+        options: ModelOptions,
         *,
         rank: int = 0,
         tp_size: int = 1,
@@ -58,145 +46,132 @@ class Runner:
         progress: Callable[[str], None] = lambda text: None,
     ) -> None:
         facts.check_sizes(tp_size, pp_size)
-        self._facts, self._placement, self._options, self._progress = facts, placement, options, progress
-        self._on_gpu = placement.device.type == "cuda"
+        self._device = device = placement.device
         self._pages = self._context_length = 0
         self.around_step: Callable[[], AbstractContextManager[None]] = nullcontext
         self.before_layer: Callable[[], None] = lambda: None
-        self.is_writing_trace = False
-        self._adapters: dict[str, Factors] = {}
-        self._finite: FiniteCheck
         try:
             self._use_device()
         except RuntimeError as error:  # NVML also counts a card whose driver is too old for this torch
-            raise ModelError(
-                f"torch {torch.__version__} cannot use {placement.device}; fix that, or pass --device cpu: "
-                + " ".join(str(error).split())
-                + mode_advice(placement.device)
-            ) from None
-        self._ranks = Ranks(rank, tp_size, pp_size, placement.device)
-        self._profiler = Profiler(self._ranks, self._on_gpu)
+            advice = f"fix that, or pass --device cpu: {' '.join(str(error).split())}{mode_advice(device)}"
+            raise ModelError(f"torch {torch.__version__} cannot use {device}; {advice}") from None
+        self._ranks = ranks = Ranks(rank, tp_size, pp_size, device)
+        self._profiler = Profiler(ranks, device.type == "cuda")
+        self._setup = ModelSetup(facts, placement, ranks, options, progress, {}, lambda: self.before_layer())
         progress("loading weights")
-        self.model = _model(
-            Setup(
-                facts, placement, self._ranks, options, progress, self._adapters, lambda: self.before_layer()
-            )
-        )
+        self.model = _implementation(self._setup)
         self._load(folder, options.load_format == "dummy")
-        if self._on_gpu:
+        if device.type == "cuda":
             torch.cuda.empty_cache()  # the pool is fitted to the memory that is free now
 
+    @property
+    def is_writing_trace(self) -> bool:
+        """Whether a step is late because the profiler is writing its trace."""
+        return self._profiler.is_writing
+
     @torch.inference_mode()
-    def bind(self, layers: Pools, context_length: int, checkpoints: Checkpoints | None = None) -> None:
-        """Takes the pool and warms up, on every rank."""
-        if layers and (found := layers[0][0].device) != self._placement.device:
-            raise ModelError(f"the pool is on {found}, but the model is on {self._placement.device}")
+    def bind(self, layers: Pools, context_length: int, checkpoints: CheckpointAccess | None = None) -> None:
+        """Take the pool and warm up. Every rank calls this."""
+        if layers and (found := layers[0][0].device) != self._device:
+            raise ModelError(f"the pool is on {found}, but the model is on {self._device}")
         self._use_device()
         self._pages, self._context_length = len(layers[0][0]) if layers else 1, context_length
-        self._finite = FiniteCheck(layers, checkpoints, self._options.page_size, self._placement.device)
-        self._progress("warming up")
+        self._finite = FiniteCheck(layers, checkpoints, self._setup.options.page_size, self._device)
+        self._setup.progress("warming up")
         self.model.bind(layers, checkpoints, context_length)
-        self._ranks.fence()
+        self._ranks.barrier()
 
     @torch.inference_mode()
     def step(self, chunks: list[Chunk]) -> list[Outcome]:
-        """Returns once the KV of these chunks is written on every rank."""
+        """Run these chunks, and return once their KV is written on every rank."""
         if not chunks:
             return []
         self._use_device()
-        finish = embeddings if self._options.embeds else outcomes
-        results = [Outcome()] * len(chunks)
-        for places in self.model.passes(chunks):
-            together = [chunks[place] for place in places]
-            step = Step.of(together, self._options.page_size)
+        options, results = self._setup.options, [Outcome()] * len(chunks)
+        for indices in self.model.split(chunks):
+            together = [chunks[index] for index in indices]
+            step = Step.of(together, options.page_size)
             self._check(step, together)
             if self._ranks.size > 1:
-                self._ranks.command(_Command.STEP, step.pack())
-            made, failed = self._pass(step, partial(finish, together))
+                self._ranks.send_call("_follow_step", *step.pack())
+            made, failed = self._forward(step, partial(embeddings if options.embeds else outcomes, together))
             for index in failed:
                 made[index] = Outcome(is_finite=False)
-            if places == list(range(len(chunks))):
+            if indices == list(range(len(chunks))):
                 return made
-            for place, outcome in zip(places, made, strict=True):
-                results[place] = outcome
+            for index, outcome in zip(indices, made, strict=True):
+                results[index] = outcome
         return results
 
-    def update_weights(self, folder: Path) -> None:
-        """Replaces the weights on every rank, or raises ModelError and keeps the old ones."""
-        self._tell(_Command.UPDATE, folder.absolute())
+    def update_weights(self, folder: Path | str) -> None:
+        """Replace the weights on every rank, or raise ModelError and keep the old ones."""
+        self._ranks.send_call("update_weights", str(folder := Path(folder).absolute()))
+        self._ranks.all_or_none("the config", partial(self._setup.check_same_kind, folder))
         self._load(folder)
 
-    def load_adapter(self, folder: Path) -> str:
-        """Loads it on every rank and returns its digest, or raises ModelError."""
-        self._tell(_Command.LOAD_ADAPTER, folder.absolute())
-        return self._load_adapter(folder)
+    def load_adapter(self, folder: Path | str) -> str:
+        """Load an adapter on every rank and return its digest, or raise ModelError."""
+        self._ranks.send_call("load_adapter", str(folder := Path(folder).absolute()))
+
+        def load() -> tuple[Factors, str]:
+            adapter, device = Adapter.read(folder), self._device
+            factors = self.model.prepare_adapter(adapter).items()
+            return {name: (down.to(device), up.to(device)) for name, (down, up) in factors}, adapter.digest
+
+        factors, digest = self._load_everywhere("the adapter", load)
+        self._setup.adapters.setdefault(digest, factors)
+        return digest
 
     def drop_adapter(self, digest: str) -> None:
-        self._tell(_Command.DROP_ADAPTER, digest)
-        del self._adapters[digest]
+        self._ranks.send_call("drop_adapter", digest)
+        del self._setup.adapters[digest]
 
     def profile(self, asked: Profiling | None) -> list[str]:
-        """Begins a trace on every rank, or with None ends them. Returns their paths, or raises ModelError."""
-        self._tell(_Command.PROFILE, json.dumps(asked and vars(asked)))
-        return self._profiler.switch(asked)
+        """Begin a trace on every rank, or with None end them. Return their paths, or raise ModelError."""
+        self._ranks.send_call("_follow_profile", asked and vars(asked))
+        return self._profiler.start(asked) if asked else self._profiler.stop()
 
     def stop(self) -> None:
-        """Ends `follow` on the other ranks."""
-        self._tell(_Command.STOP, "")
+        """Close the model, and end `follow` on the other ranks."""
+        self._ranks.send_call("stop")
         self.model.close()
 
     def follow(self) -> None:
+        """On any rank but 0, call the methods that rank 0 names, until it stops."""
         self._use_device()
-        while True:
-            command, body = self._ranks.next_command()
-            if command == _Command.STOP:
-                return self.model.close()
-            if command == _Command.STEP:
-                with torch.inference_mode():
-                    self._pass(Step.unpack(body), partial(deque, maxlen=0))
-                continue
-            text = os.fsdecode(bytes(body.tolist()))
-            if command == _Command.DROP_ADAPTER:
-                del self._adapters[text]
-                continue
+        method = ""
+        while method != "stop":
+            method, *arguments = self._ranks.receive_call()
             with suppress(ModelError):  # rank 0 raises the same error to its caller
-                if command != _Command.PROFILE:
-                    (self._load if command == _Command.UPDATE else self._load_adapter)(Path(text))
-                else:
-                    self._profiler.switch((fields := json.loads(text)) and Profiling(**fields))
+                getattr(self, method)(*arguments)
 
-    def _tell(self, command: _Command, text: Path | str) -> None:
-        self._ranks.command(command, np.array(list(os.fsencode(text)), np.int64))
+    @torch.inference_mode()
+    def _follow_step(self, *packed: Any) -> None:
+        self._forward(Step.unpack(*packed), partial(deque, maxlen=0))
 
-    def _pass(self, step: Step, finish: Callable[[Iterator[Tensor]], _T]) -> tuple[_T, list[int]]:
-        """What `finish` makes of the step's rows, and the chunks whose KV is not finite on some rank."""
-        if profile := self._profiler.profile:
-            profile.before_step()
+    def _follow_profile(self, fields: dict[str, Any] | None) -> None:
+        self.profile(Profiling(**fields) if fields else None)
+
+    def _forward(self, step: Step, finish: Callable[[Iterator[Tensor]], _T]) -> tuple[_T, list[int]]:
+        """Return what `finish` makes of the step's rows, and the chunks whose KV is not finite."""
+        self._profiler.before_step()
         with self.around_step():
-            result = finish(self._run(step))
+            result = finish(self.model.run(step))
             failures = self._finite.failures(step)
-        if failures is None:
-            failed = []
-            self._ranks.fence()
-        else:
-            failed = self._ranks.fence_with(failures)
-        if profile:
-            self.is_writing_trace = True
-            profile.after_step()
-            self.is_writing_trace = False
+        failed = self._ranks.barrier(failures)
+        self._profiler.after_step()
         return result, failed
 
-    def _run(self, step: Step) -> Iterator[Tensor]:
-        return self.model.run(step)
-
     def _check(self, step: Step, chunks: list[Chunk]) -> None:
-        """On a GPU a bad index would read another's page or end the process, so no rank sees one."""
+        """Check the step's indices. On a GPU a bad one would read another's page or end the process."""
         if not self._pages:
             raise RuntimeError("step was called before bind")
         scoring = [chunk for chunk in chunks if chunk.targets or chunk.logprob_ids]
-        scored = [token for chunk in scoring for token in (*chunk.targets, *chunk.logprob_ids)]
+        scored = np.array(
+            [token for each in scoring for token in (*each.targets, *each.logprob_ids)], np.int64
+        )
         for name, values, end in (
-            ("token id", np.append(step.tokens, np.array(scored, np.int64)), self._facts.vocab_size),
+            ("token id", np.append(step.tokens, scored), self._setup.facts.vocab_size),
             ("page", step.pages, self._pages),
             ("position", np.append(step.starts, step.starts + step.counts - 1), self._context_length),
         ):
@@ -204,39 +179,32 @@ class Runner:
                 raise ValueError(f"a {name} of this step is outside 0 to {end - 1}")
 
     def _load(self, folder: Path, is_dummy: bool = False) -> None:
-        use, self.fingerprint = self._agreed("the weights", lambda: self.model.load(folder, is_dummy))
+        use, self.fingerprint = self._load_everywhere(
+            "the weights", partial(self.model.load, folder, is_dummy)
+        )
         use()
-        self._ranks.fence()
+        self._ranks.barrier()
 
-    def _load_adapter(self, folder: Path) -> str:
-        def load() -> tuple[Factors, str]:
-            adapter = Adapter.read(folder)
-            return self.model.fit(adapter), adapter.digest
-
-        factors, digest = self._agreed("the adapter", load)
-        self._adapters.setdefault(digest, factors)
-        return digest
-
-    def _agreed(self, what: str, load: Callable[[], tuple[_T, str]]) -> tuple[_T, str]:
-        """Loads on every rank. If one fails, or they read different weights, all raise ModelError."""
+    def _load_everywhere(self, what: str, load: Callable[[], tuple[_T, str]]) -> tuple[_T, str]:
+        """Load on every rank. If one fails, or their fingerprints differ, all raise ModelError."""
         self._use_device()
         loaded, fingerprint = self._ranks.all_or_none(what, load)
-        for rank, report in enumerate(self._ranks.reports(fingerprint)):
-            if report != fingerprint:
+        for rank, other in enumerate(self._ranks.all_gather_text(fingerprint)):
+            if other != fingerprint:
                 raise ModelError(f"ranks {self._ranks.rank} and {rank} read different weights")
         return loaded, fingerprint
 
     def _use_device(self) -> None:
-        """The current device belongs to the thread, and Triton and NCCL launch on it."""
-        if self._on_gpu:
-            torch.cuda.set_device(self._placement.device)
+        """Make the model's card current. That setting belongs to the thread, and Triton and NCCL use it."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
 
 
-def _model(setup: Setup) -> Model:
+def _implementation(setup: ModelSetup) -> ModelImpl:
     if setup.facts.native:
-        return Llama(setup, setup.facts.native)
+        return NativeModel(setup, setup.facts.native)
     if setup.facts.not_native and not setup.ranks.rank:
         setup.progress(f"running transformers' implementation: {setup.facts.not_native}")
-    from kvtier.actors.model.transformers.model import Transformers  # only now, as it takes seconds
+    from kvtier.actors.model.transformers.model import TransformersModel  # only now, as it takes seconds
 
-    return Transformers(setup)
+    return TransformersModel(setup)

@@ -1,19 +1,18 @@
-"""One step as integers: the form that travels between ranks, and the indices that the layers read."""
+"""A forward pass as arrays of integers: a `Step` travels between ranks, and the layers read `Indices`."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
-import msgpack
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvtier.actors.model.batch import Chunk, ImageEmbeds, State
+from kvtier.actors.model.batch import Chunk, ChunkState, ImageEmbeds
 from kvtier.kernels.attention import Sequences
 
 Ints = NDArray[np.int64]
@@ -22,31 +21,27 @@ _ALIGNMENT = 4  # int32s. Triton compiles a kernel anew for a pointer that is no
 
 @dataclass(frozen=True)
 class Step:
-    """Chunks, column by column. Those of one token come first."""
+    """The chunks of one forward pass, with an array for each field. Chunks of one token come first."""
 
     counts: Ints
     starts: Ints
     wanted: Ints
     """How many of each chunk's last positions yield logits."""
     page_starts: Ints
+    """Where each chunk's page table begins in `pages`."""
     tokens: Ints
     pages: Ints
     adapters: Sequence[str] = ()
-    """For each chunk, if any has one. So are the next two."""
-    states: Sequence[State] = ()
+    """Each chunk's adapter, or nothing if no chunk has one. The same holds for the next two fields."""
+    states: Sequence[ChunkState] = ()
     image_embeds: Sequence[ImageEmbeds | None] = ()
     """These stay on rank 0."""
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk], page_size: int) -> Self:
-        counts, starts, wanted = (
-            np.fromiter(column, np.int64, len(chunks))
-            for column in (
-                [len(chunk.tokens) for chunk in chunks],
-                [chunk.start for chunk in chunks],
-                [len(chunk.targets) + (chunk.sample is not None) for chunk in chunks],
-            )
-        )
+        counts = np.array([len(chunk.tokens) for chunk in chunks], np.int64)
+        starts = np.array([chunk.start for chunk in chunks], np.int64)
+        wanted = np.array([len(chunk.targets) + (chunk.sample is not None) for chunk in chunks], np.int64)
         needed, tokens, pages = -(-(starts + counts) // page_size), array("i"), array("i")
         for chunk, count in zip(chunks, needed.tolist(), strict=True):
             tokens.extend(chunk.tokens)
@@ -69,18 +64,15 @@ class Step:
             image_embeds=embeds if any(embeds := [chunk.image_embeds for chunk in chunks]) else (),
         )
 
-    def pack(self) -> Ints:
+    def pack(self) -> tuple[Any, ...]:
+        """Return the arguments of `unpack`, which msgpack can encode."""
         columns = (self.counts, self.starts, self.wanted, self.page_starts, self.tokens, self.pages)
-        rest = msgpack.packb([self.adapters, self.states], default=list)
-        return np.concatenate([[len(self.counts), len(rest)], np.frombuffer(rest, np.uint8), *columns])
+        return self.adapters, self.states, *(column.tobytes() for column in columns)
 
     @classmethod
-    def unpack(cls, packed: Ints) -> Self:
-        rest, columns, listed = np.split(packed[2:], [packed[1], packed[1] + 4 * packed[0]])
-        adapters, states = msgpack.unpackb(rest.astype(np.uint8))
-        counts, starts, wanted, page_starts = columns.reshape(4, -1)
-        tokens, pages = np.split(listed, [counts.sum()])
-        return cls(counts, starts, wanted, page_starts, tokens, pages, adapters, [State(*s) for s in states])
+    def unpack(cls, adapters: list[str], states: list[Any], *columns: bytes) -> Self:
+        arrays: list[Any] = [np.frombuffer(column, np.int64) for column in columns]
+        return replace(cls(*arrays), adapters=adapters, states=[ChunkState(*state) for state in states])
 
     @property
     def only_decodes(self) -> bool:
@@ -88,30 +80,21 @@ class Step:
 
     @property
     def covering_image_embeds(self) -> ImageEmbeds | None:
-        """If its chunk, which is then its only one, lies in an image."""
+        """The prompt's images, if the step's chunk lies in one. Such a chunk is always alone in its step."""
         image_embeds = self.image_embeds[0] if self.image_embeds else None
         return image_embeds if image_embeds and image_embeds.covers(int(self.starts[0])) else None
 
     def padded(self, size: int, null_page: int) -> Step:
-        """These decodes, followed by others that touch only the null page."""
-        extra = size - len(self.counts)
-
-        def pad(column: Ints, value: int) -> Ints:
-            return np.concatenate([column, np.full(extra, value)])
-
-        return Step(
-            pad(self.counts, 1),
-            pad(self.starts, 0),
-            pad(self.wanted, 1),
-            pad(self.page_starts, len(self.pages)),
-            pad(self.tokens, 0),
-            np.append(self.pages, null_page),
-        )
+        """Return these decodes, followed by others that touch only the null page, to make `size` in all."""
+        columns = self.counts, self.starts, self.wanted, self.page_starts, self.tokens
+        fills = np.array([[1], [0], [1], [len(self.pages)], [0]]).repeat(size - len(self.counts), 1)
+        counts, starts, wanted, page_starts, tokens = np.concatenate([columns, fills], 1)
+        return Step(counts, starts, wanted, page_starts, tokens, np.append(self.pages, null_page))
 
 
 @dataclass(frozen=True)
 class Indices:
-    """A step on the device."""
+    """The metadata of a step on the device, with one row for each token."""
 
     tokens: Tensor
     positions: Tensor
@@ -119,7 +102,7 @@ class Indices:
     offsets: Tensor
     """With `pages`, where each token's KV goes."""
     groups: list[Sequences]
-    """The decodes and the prefills, which want different tiles."""
+    """The decodes and the prefills. They are attended to separately, since they need different tile sizes."""
     wanted: Tensor | None
     """The rows that yield logits; None if all do."""
     wanted_groups: list[Sequences]
@@ -127,7 +110,7 @@ class Indices:
 
     @classmethod
     def of(cls, step: Step, page_size: int, device: torch.device, buffer: Tensor | None = None) -> Self:
-        """Makes one copy to the device. In a `buffer`, decode steps of one size get the same addresses."""
+        """Upload a step in one copy. In a `buffer`, decode steps of one size get the same addresses."""
         positions = ranges(step.starts, step.counts)
         lengths = step.starts + step.counts
         kept = step.wanted > 0
@@ -147,27 +130,27 @@ class Indices:
             for i in range(5, len(views), 3)
         ]
         tokens, at, pages, offsets, wanted = views[:5]
-        if len(wanted) == len(tokens):
-            return cls(tokens, at, pages, offsets, sequences[: len(groups)], None, [])
-        return cls(tokens, at, pages, offsets, sequences[: len(groups)], wanted, sequences[len(groups) :])
+        some = wanted if len(wanted) < len(tokens) else None
+        return cls(tokens, at, pages, offsets, sequences[: len(groups)], some, sequences[len(groups) :])
 
     @staticmethod
     def capacity(decodes: int, pages_each: int) -> int:
-        """The length of a buffer that holds any step of so many decodes."""
+        """Return the length of a buffer that holds any step of so many decodes."""
         return 11 * (decodes + _ALIGNMENT) + decodes * pages_each + 1
 
 
 def bounds_of(counts: Ints) -> Ints:
+    """Return where each of these runs begins if they lie end to end, and then where the last one ends."""
     return np.concatenate([[0], np.cumsum(counts)])
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
-    """`range(start, start + count)` of each pair, joined."""
+    """Concatenate `range(start, start + count)` of each pair."""
     return np.arange(counts.sum()) + np.repeat(starts - bounds_of(counts)[:-1], counts)
 
 
 def _groups(queries: Ints, lengths: Ints, page_starts: Ints) -> list[tuple[Ints, Ints, Ints]]:
-    """Parts the leading sequences of one query from the rest."""
+    """Split a batch into its leading sequences of one query and the rest, as the arrays of `Sequences`."""
     bounds = bounds_of(queries)
     cut = int(np.cumprod(queries == 1).sum())
     spans = [(first, end) for first, end in ((0, cut), (cut, len(queries))) if first < end]
@@ -175,7 +158,7 @@ def _groups(queries: Ints, lengths: Ints, page_starts: Ints) -> list[tuple[Ints,
 
 
 def upload(arrays: list[Ints], device: torch.device, buffer: Tensor | None = None) -> list[Tensor]:
-    """The last view runs to the end of the buffer."""
+    """Copy arrays to the device as int32, in one transfer. The last view runs to the end of the buffer."""
     starts = bounds_of(np.array([-(-len(each) // _ALIGNMENT) * _ALIGNMENT for each in arrays[:-1]])).tolist()
     host = np.zeros(starts[-1] + len(arrays[-1]), np.int32)
     for start, each in zip(starts, arrays, strict=True):

@@ -39,8 +39,7 @@ def _traced(folder: Path, facts: ModelFacts, dtype: str, kv_dtype: str) -> KVSpe
     """Find the KV spec by running the model for a few tokens on meta tensors, and inspecting its cache."""
     import transformers
 
-    from kvtier.actors.model.transformers.engine import as_stored
-    from kvtier.actors.model.transformers.layout import Layout
+    from kvtier.actors.model.transformers.layout import Layout, with_kv_dtype
 
     has_vision = facts.image_token_id is not None
     kind: Any = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
@@ -55,7 +54,7 @@ def _traced(folder: Path, facts: ModelFacts, dtype: str, kv_dtype: str) -> KVSpe
                 ids, next_sequence_length=_TOKENS, cache=kv, use_cache=True
             )
             model.eval()(**given)
-        return as_stored(Layout(model.config, kv, _TOKENS).spec, dtype_name(kv_dtype))
+        return with_kv_dtype(Layout(model.config, kv, _TOKENS).spec, dtype_name(kv_dtype))
     except Exception as error:  # a model may raise anything
         reason = " ".join(str(error).split())
         raise ModelError(

@@ -17,9 +17,9 @@ import torch
 from kvtier.actors.controller.client import connect
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.model.batch import Chunk, Outcome
-from kvtier.actors.model.cores import Cores
+from kvtier.actors.model.cores import ThreadTuner
 from kvtier.actors.model.facts import ModelFacts
-from kvtier.actors.model.interface import Options
+from kvtier.actors.model.interface import ModelOptions
 from kvtier.actors.model.placement import Placement, resolve
 from kvtier.actors.model.runner import Runner
 from kvtier.actors.scheduler.adapters import AdapterRegistry
@@ -50,7 +50,7 @@ def _start(link: Link, facts: ModelFacts, placement: Placement, context_length: 
     settings = link.settings
     torch.set_num_threads(link.threads)
     join_group(link)
-    options = Options(
+    options = ModelOptions(
         settings.page_size,
         settings.max_running_requests,
         settings.load_format,
@@ -118,7 +118,7 @@ async def run(link: Link) -> None:
     may_adapt = sys.platform == "linux" and os.environ.get("OMP_DYNAMIC", "").lower() != "false"
     if placement.device.type == "cpu" and link.threads > 1 and may_adapt:
         ranks = link.local_ranks * settings.dp_size
-        cores = Cores(link.threads, ranks, lambda: (each.pid for each in link.cluster.processes))
+        cores = ThreadTuner(link.threads, ranks, lambda: (each.pid for each in link.cluster.processes))
         cores.watch()
     runner, cache = await on_model_thread(_start, link, facts, placement, context_length)
     if placement.device.type == "cpu":

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvtier.actors.model.batch import State
+from kvtier.actors.model.batch import ChunkState
 
 
 class CheckpointGrant(NamedTuple):
@@ -42,13 +42,13 @@ class RequestCheckpoints:
         """Whether a chunk that ends there should wait for pages."""
         return self.is_renewing and end in self.stops
 
-    def state(self, end: int, decodes: bool) -> State:
+    def state(self, end: int, decodes: bool) -> ChunkState:
         """Return a chunk's state. Each page boundary that decoding passes overwrites the one before."""
         assert self.slot is not None
         keeps = end in self.stops or (decodes and not end % self.page_size)
-        return State(self.slot, self.resume_from, self.pages if keeps else ())
+        return ChunkState(self.slot, self.resume_from, self.pages if keeps else ())
 
-    def stepped(self, state: State, end: int) -> None:
+    def stepped(self, state: ChunkState, end: int) -> None:
         self.resume_from = ()
         if len(state.keep_in):
             self.kept = end

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from typing import TYPE_CHECKING
 
 from kvtier.actors.model.batch import Chunk, ImageEmbeds, Outcome, Penalties, Picture, Scored
-from kvtier.actors.model.steering import Steering
+from kvtier.actors.model.logits_processor import LogitsProcessor
 from kvtier.actors.scheduler.checkpoints import CheckpointGrant, RequestCheckpoints
 from kvtier.actors.wire.messages import ChatChange, Finish, Generate, Output, Reuse
 from kvtier.runtime.core.allocator import page_ids
@@ -39,9 +39,9 @@ class Request:
         self.turn_length = 1.0
         self.change: ChatChange | None = None
         self.stepped_s: float | None = None  # the end of its first step, or of the last that drew a token
-        self._steering: Steering | None = None
+        self._steering: LogitsProcessor | None = None
         if generate.penalties or guide:
-            self._steering = Steering(
+            self._steering = LogitsProcessor(
                 generate.penalties or Penalties(),
                 self.tokens,
                 generate.stop_token_ids,

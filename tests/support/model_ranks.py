@@ -41,7 +41,7 @@ def spoil_the_last_rank(rig, rank, size):
         for part in layer:
             part.zero_()
     if rank == size - 1:
-        rig.runner.model.load = rig.runner.model.fit = lambda *_: {}["unforeseen"]
+        rig.runner.model.load = rig.runner.model.prepare_adapter = lambda *_: {}["unforeseen"]
         rig.layers[-1][1][SPOILED_PAGE] = torch.nan
 
 

@@ -13,15 +13,15 @@ if __name__ == "__main__":
 from kvtier.actors.model.runner import Runner
 from kvtier.actors.scheduler.actor import run  # noqa: F401
 
-forward = Runner._run
+forward = Runner._forward
 
 
-def paused_forward(self, step):
+def paused_forward(self, step, finish):
     file = Path(os.environ["PAUSE_FILE"])
     pid, seconds = file.read_text().split() if file.exists() else (0, 0)
     if int(pid) == os.getpid():
         time.sleep(float(seconds))
-    return forward(self, step)
+    return forward(self, step, finish)
 
 
-Runner._run = paused_forward
+Runner._forward = paused_forward

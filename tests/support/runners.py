@@ -10,7 +10,7 @@ import torch
 
 from kvtier.actors.model.batch import Chunk, Sampling
 from kvtier.actors.model.facts import ModelFacts
-from kvtier.actors.model.interface import Options
+from kvtier.actors.model.interface import ModelOptions
 from kvtier.actors.model.placement import resolve
 from kvtier.actors.model.runner import Runner
 from support.models import reference
@@ -57,7 +57,11 @@ class Rig:
         pages = tokens // page_size
         self.page_size = page_size
         self.runner = Runner(
-            folder, facts, placement, Options(page_size, 6, options.pop("load_format", "auto")), **options
+            folder,
+            facts,
+            placement,
+            ModelOptions(page_size, 6, options.pop("load_format", "auto")),
+            **options,
         )
         spec = self.runner.model.spec
         kv_dtype = getattr(torch, placement.kv_dtype)

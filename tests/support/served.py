@@ -8,7 +8,7 @@ import torch
 
 from kvtier.actors.model.batch import Sampling
 from kvtier.actors.model.facts import ModelFacts
-from kvtier.actors.model.interface import Options
+from kvtier.actors.model.interface import ModelOptions
 from kvtier.actors.model.placement import resolve
 from kvtier.actors.model.runner import Runner
 from kvtier.actors.scheduler.batching import Batcher
@@ -28,7 +28,7 @@ class Served:
         self.store, self.device = store, device
         self.facts = ModelFacts.read(folder, impl, trust_remote_code=options.get("trust_remote_code", False))
         placement = resolve(self.facts, device, dtype, kv, 0)
-        self.runner = Runner(folder, self.facts, placement, Options(PAGE, **{"max_batch": 4} | options))
+        self.runner = Runner(folder, self.facts, placement, ModelOptions(PAGE, **{"max_batch": 4} | options))
         self.model, self.cache, self.steps = self.runner.model, None, []
         self.checkpoint_tokens = self.model.spec.checkpoint_pages(1 << 20, PAGE) * PAGE
 

@@ -10,7 +10,7 @@ import transformers
 import xxhash
 from torch import Tensor
 
-from kvtier.actors.model.facts import lengthwise_rope
+from kvtier.actors.model.facts import length_dependent_ropes
 from kvtier.actors.model.transformers import trial
 
 
@@ -37,8 +37,8 @@ def _objection(model: Any) -> str | None:
     is_plain = isinstance(model, transformers.PreTrainedModel)
     if not is_plain or model._hf_peft_config_loaded:
         return "it is not a plain transformers model; merge any adapter into its weights"
-    if rope := lengthwise_rope(model.config.get_text_config(decoder=True)):
-        return f"with {rope['rope_type']} RoPE a token's keys depend on the length of the whole sequence"
+    if ropes := length_dependent_ropes(model.config.get_text_config(decoder=True)):
+        return f"with {ropes[0]['rope_type']} RoPE a token's keys depend on the length of the whole sequence"
     if not are_readable(tensors(model)):
         return "some of its weights are offloaded or packed, and cannot be read"
     return None

@@ -1,1 +1,1 @@
-"""The Llama family, tuned by hand."""
+"""The native implementation, which runs the Llama family."""

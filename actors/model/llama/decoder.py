@@ -10,21 +10,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvtier.actors.model.adapters import Mix
+from kvtier.actors.model.adapters import AdapterBatch
 from kvtier.actors.model.config import ModelConfig
-from kvtier.actors.model.interface import Pools
+from kvtier.actors.model.interface import ModelSetup, Pools
 from kvtier.actors.model.linear import COPY_UP_TO_BYTES, Linear, linear
 from kvtier.actors.model.llama.rope import Rotary, rotate
-from kvtier.actors.model.llama.weights import Weights
-from kvtier.actors.model.placement import Placement
-from kvtier.actors.model.ranks import Ranks
+from kvtier.actors.model.llama.weights import Tensors
 from kvtier.actors.model.step import Indices
+from kvtier.runtime.spec import KVSpec
 
 _PRODUCTS = ("qkv", "output", "gate_up", "down")
 
 
 def _rms_norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
-    """`weight` is a vector, or one for each head."""
+    """Return an RMS norm. `weight` is a vector, or has one for each head."""
     size = weight.shape[-1]
     if weight.is_cpu and weight.dtype == torch.float32:
         # torch's own takes a dozen operations on a CPU, which shows in a decode.
@@ -36,11 +35,12 @@ def _rms_norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
 
 
 class _Layer:
-    def __init__(self, weights: Weights, index: int, eps: float, may_copy: bool) -> None:
+    """One decoder layer's norms and linear layers."""
+
+    def __init__(self, weights: Tensors, index: int, eps: float, may_copy: bool) -> None:
         def take(name: str) -> Linear:
-            return linear(
-                weights.pop(f"{index}.{name}"), weights.get(f"{index}.{name}.bias"), may_copy=may_copy
-            )
+            bias = weights.get(f"{index}.{name}.bias")
+            return linear(weights.pop(f"{index}.{name}"), bias, may_copy=may_copy)
 
         self.attention_norm = _rms_norm(weights[f"{index}.attention_norm"], eps)
         self.mlp_norm = _rms_norm(weights[f"{index}.mlp_norm"], eps)
@@ -48,10 +48,12 @@ class _Layer:
         self.qkv, self.output, self.gate_up, self.down = map(take, _PRODUCTS)
         self._index = index
 
-    def adapted(self, mix: Mix) -> _Layer:
+    def adapted(self, adapters: AdapterBatch) -> _Layer:
+        """Return a copy whose linear layers add these adapters."""
+
         def adapt(name: str) -> Linear:
             product = getattr(self, name)
-            return lambda x: mix.add(f"{self._index}.{name}", x, product(x))
+            return lambda x: adapters.add(f"{self._index}.{name}", x, product(x))
 
         layer = copy.copy(self)
         layer.qkv, layer.output, layer.gate_up, layer.down = map(adapt, _PRODUCTS)
@@ -59,41 +61,33 @@ class _Layer:
 
 
 class Decoder:
-    """The first stage holds both the embedding and the head, so that tied ones are held once."""
+    """One pipeline stage. The first holds the embedding and the head, so that tied ones are held once."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        placement: Placement,
-        ranks: Ranks,
-        weights: Weights,
-        has_head: bool,
-        before_layer: Callable[[], None],
-    ) -> None:
-        """Takes the matrices out of `weights` one by one, so that repacking never doubles the memory."""
-        spec = config.kv_spec(placement.kv_dtype).shard(ranks.rank, ranks.tp_size, ranks.pp_size)
-        self._config, self._ranks, self._before_layer = config, ranks, before_layer
+    def __init__(self, setup: ModelSetup, config: ModelConfig, spec: KVSpec, weights: Tensors) -> None:
+        """Take the matrices out of `weights` one by one, so that repacking never doubles the memory."""
+        ranks, placement = setup.ranks, setup.placement
+        self._config, self._ranks, self._before_layer = config, ranks, setup.before_layer
         self._heads, self._kv_heads = config.heads // ranks.tp_size, spec.heads
         self._rotary = Rotary(config.rope, config.head_dim, placement.device, placement.dtype)
         may_copy = sum(4 * weight.numel() for weight in weights.values()) <= COPY_UP_TO_BYTES  # as float32
         self._layers = [_Layer(weights, index, config.norm_eps, may_copy) for index in range(spec.layers)]
         if ranks.stage == 0:
             self._embedding, self._norm = weights["embedding"], _rms_norm(weights["norm"], config.norm_eps)
-        if ranks.stage == 0 and has_head:
+        if ranks.stage == 0 and not setup.options.embeds:
             self.head = linear(weights.pop("head", self._embedding), None, may_copy=may_copy)
         self._write_kv, self._attend = placement.kernels.write_kv, placement.kernels.attend
 
     def forward(
-        self, indices: Indices, pools: Pools, hidden: Tensor | None, mix: Mix | None = None
+        self, pools: Pools, indices: Indices, hidden: Tensor | None, adapters: AdapterBatch | None = None
     ) -> Tensor:
-        """Runs this stage on the last stage's output, or on the tokens if it is the first.
+        """Run this stage on the previous stage's output, or on the tokens if it is the first.
 
         The last stage returns only the rows that yield logits.
         """
         x = self._embed(indices.tokens) if hidden is None else hidden  # [tokens, hidden]
         heads, kv_heads, dim = self._heads, self._kv_heads, self._config.head_dim
         cos, sin = self._rotary.at(indices.positions)
-        layers = self._layers if mix is None else [layer.adapted(mix) for layer in self._layers]
+        layers = self._layers if adapters is None else [layer.adapted(adapters) for layer in self._layers]
         final = layers[-1] if self._ranks.stage == self._ranks.pp_size - 1 else None
         groups = indices.groups
         for layer, (k_pool, v_pool) in zip(layers, pools, strict=True):
@@ -105,24 +99,25 @@ class Decoder:
             q, k = rotate(qk, cos, sin).split_with_sizes([heads, kv_heads], 1)
             self._write_kv(k, v, k_pool, v_pool, indices.pages, indices.offsets)
             if layer is final and indices.wanted is not None:
-                # With their KV written, the other rows have nothing more to give.
+                # With their KV written, the other rows are not needed any more.
                 x, q, groups = x[indices.wanted], q[indices.wanted], indices.wanted_groups
                 if not groups:
                     break
-                if mix is not None:
-                    mix.keep(indices.wanted)
+                if adapters is not None:
+                    adapters.keep(indices.wanted)
             attended = q.new_empty(q.shape)
             for sequences in groups:
                 self._attend(q, k_pool, v_pool, sequences, attended)
-            x = self._ranks.add_up(layer.output(attended.flatten(1))).add_(x)
+            x = self._ranks.all_reduce(layer.output(attended.flatten(1))).add_(x)
             gate, up = layer.gate_up(layer.mlp_norm(x)).chunk(2, dim=1)
-            x = self._ranks.add_up(layer.down(F.silu(gate).mul_(up))).add_(x)
+            x = self._ranks.all_reduce(layer.down(F.silu(gate).mul_(up))).add_(x)
         return x
 
-    def logits(self, hidden: Tensor, mix: Mix | None = None) -> Tensor:
-        """`[rows, vocabulary]` in float32, on the first stage."""
+    def logits(self, hidden: Tensor, adapters: AdapterBatch | None = None) -> Tensor:
+        """Return `[rows, vocabulary]` in float32. Only the first stage can."""
         share = self.head(x := self._norm(hidden))
-        return self._ranks.join(mix.add("head", x, share) if mix else share, self._config.vocab_size).float()
+        share = adapters.add("head", x, share) if adapters else share
+        return self._ranks.all_gather_columns(share, self._config.vocab_size).float()
 
     def normed(self, hidden: Tensor) -> Tensor:
         return self._norm(hidden).float()
@@ -132,6 +127,5 @@ class Decoder:
             return self._embedding.index_select(0, tokens)
         rows = tokens - self._ranks.share(self._config.vocab_size).start
         held = rows.clamp(0, len(self._embedding) - 1)
-        return self._ranks.add_up(
-            self._embedding.index_select(0, held).masked_fill_((rows != held)[:, None], 0)
-        )
+        own = self._embedding.index_select(0, held).masked_fill_((rows != held)[:, None], 0)
+        return self._ranks.all_reduce(own)

@@ -11,6 +11,8 @@ from kvtier.actors.model.config import Rope
 
 
 class Rotary:
+    """A model's RoPE frequencies."""
+
     def __init__(self, rope: Rope, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
         # In float32, as the models were trained: at long positions the last bit of a frequency shows.
         plain = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
@@ -21,26 +23,26 @@ class Rotary:
         self._dtype = dtype
 
     def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, `[tokens, 1, dim]`. The sines' first half is negated, for `rotate`."""
+        """Return cosines and sines, `[tokens, 1, dim]`. The sines' first half is negated, for `rotate`."""
         angles = positions[:, None, None] * self._frequencies
         return (angles.cos() * self._gain).to(self._dtype), (angles.sin() * self._gain).to(self._dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is `[tokens, heads, dim]`."""
+    """Apply RoPE to `x`, which is `[tokens, heads, dim]`."""
     first, second = x.chunk(2, -1)
     return torch.cat([second, first], -1).mul_(sin).addcmul_(x, cos)
 
 
 def _stretched(rope: Rope, frequencies: Tensor) -> Tensor:
-    """How much of the scaling factor applies to each frequency, from 0 to 1."""
+    """Return how much of the scaling factor applies to each frequency, from 0 to 1."""
     trained = rope.original_max_position_embeddings
     pairs = len(frequencies)
     if rope.rope_type == "llama3":
         turns = trained * frequencies / (2 * math.pi)
         return ((rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
     if rope.rope_type == "yarn":
-        # The pairs that turn beta_fast and beta_slow times over the trained context.
+        # These are the pairs of dimensions that turn beta_fast and beta_slow times over the trained context.
         low, high = (
             pairs * math.log(trained / (2 * math.pi * turns)) / math.log(rope.rope_theta)
             for turns in (rope.beta_fast, rope.beta_slow)
@@ -53,6 +55,7 @@ def _stretched(rope: Rope, frequencies: Tensor) -> Tensor:
 
 
 def _yarn_gain(rope: Rope) -> float:
+    """Return YaRN's factor on cosines and sines, which by default is `1 + 0.1 * ln(factor)`."""
     if rope.attention_factor is not None:
         return rope.attention_factor
     growth = 0.1 * math.log(max(rope.factor, 1.0))

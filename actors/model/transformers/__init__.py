@@ -1,1 +1,1 @@
-"""Any causal model of transformers: its own modules, over the pool's pages."""
+"""The transformers implementation, which runs any causal model's own modules over the pool's pages."""

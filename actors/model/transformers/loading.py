@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,35 +14,30 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.import_utils import is_accelerate_available
 
-from kvtier.actors.model.config import ModelError
-from kvtier.actors.model.digests import file_digest, reading
-from kvtier.actors.model.interface import Setup
-from kvtier.actors.model.linear import COPY_UP_TO_BYTES, linear
+from kvtier.actors.model.config import ModelError, model_errors
+from kvtier.actors.model.files import file_digest, reading_weights
+from kvtier.actors.model.interface import ModelSetup
+from kvtier.actors.model.linear import COPY_UP_TO_BYTES, Linear, linear
 
 _DUMMY_SEED = 0
 _LABELS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "eos_token_id", "use_cache")
 
 
-def load(folder: Path, setup: Setup, is_dummy: bool) -> tuple[Any, str]:
+def load(folder: Path, setup: ModelSetup, is_dummy: bool) -> tuple[Any, str]:
+    """Return the model on its device, and its fingerprint. A change to that orphans all stored pages."""
     transformers.logging.disable_progress_bar()
     # Otherwise a layer that has a kernel on the hub may download that code when it first runs.
     os.environ.setdefault("USE_HUB_KERNELS", "YES" if setup.options.trust_remote_code else "NO")
-    try:
-        if is_dummy:
-            model = _made_up(folder, setup)
-            content = ["dummy", torch.__version__, setup.placement.device.type]
-        else:
-            with reading(folder) as (_, digests):
-                model = _read(folder, setup)
-                content = list(digests)
+    failure = f"transformers cannot load {folder}"
+    with model_errors(failure):
         saved = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+        if is_dummy:
+            model, content = _dummy(folder, setup), ["dummy", torch.__version__, setup.placement.device.type]
+        else:
+            with reading_weights(folder) as (_, digests), model_errors(failure):
+                model, content = _read(folder, setup, saved), list(digests)
         if setup.options.trust_remote_code:
             content += map(file_digest, sorted(folder.glob("*.py")))
-    except ModelError:
-        raise
-    except Exception as error:  # transformers and its quantizers refuse with errors of many kinds
-        reason = " ".join(str(error).split())
-        raise ModelError(f"transformers cannot load {folder}: {reason:.600}") from error
     model.eval().requires_grad_(False)
     if setup.placement.device.type == "cpu" and setup.ranks.size == 1:
         _prepack(model)
@@ -59,12 +53,12 @@ def load(folder: Path, setup: Setup, is_dummy: bool) -> tuple[Any, str]:
     return model, xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 
-def _auto_class(setup: Setup) -> Any:
-    sees = setup.facts.image_token_id is not None
-    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+def _auto_class(setup: ModelSetup) -> Any:
+    has_vision = setup.facts.image_token_id is not None
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
 
 
-def _made_up(folder: Path, setup: Setup) -> Any:
+def _dummy(folder: Path, setup: ModelSetup) -> Any:
     if setup.ranks.size > 1:
         raise ModelError("--load-format dummy with --tp-size needs the native implementation")
     trust = {"trust_remote_code": setup.options.trust_remote_code}
@@ -74,7 +68,7 @@ def _made_up(folder: Path, setup: Setup) -> Any:
         return _auto_class(setup).from_config(config, dtype=setup.placement.dtype, **trust)
 
 
-def _read(folder: Path, setup: Setup) -> Any:
+def _read(folder: Path, setup: ModelSetup, saved: dict[str, Any]) -> Any:
     device, tp_size = setup.placement.device, setup.ranks.tp_size
     where: dict[str, Any] = {}
     if tp_size > 1:
@@ -82,8 +76,7 @@ def _read(folder: Path, setup: Setup) -> Any:
         where["distributed_config"] = transformers.DistributedConfig(tp_size=tp_size)
     elif device.type == "cuda" and is_accelerate_available():
         where["device_map"] = device  # or the weights pass through host memory
-    named = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("attn_implementation")
-    is_built_in = named in (None, "eager", "sdpa")  # any other may come from the hub
+    is_built_in = saved.get("attn_implementation") in (None, "eager", "sdpa")  # others may come from the hub
     model, report = _auto_class(setup).from_pretrained(
         folder,
         dtype=setup.placement.dtype,
@@ -109,18 +102,18 @@ def _read(folder: Path, setup: Setup) -> Any:
 
 
 def _prepack(model: Any) -> None:
-    """A model's code may read a layer's weight itself, so the packed one is a copy."""
+    """Pack the linear layers for the CPU. The weights stay too, since a model's code may read them."""
     if sum(weight.nbytes for weight in model.parameters()) > COPY_UP_TO_BYTES:
         return
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D) and type(module.weight.data) is Tensor:
             weight = module.weight.data if type(module) is nn.Linear else module.weight.data.T.contiguous()
-            module.forward = _of_any_rank(linear(weight, module.bias, may_copy=True), *weight.shape)
+            module.forward = _of_any_shape(linear(weight, module.bias, may_copy=True), *weight.shape)
 
 
-def _of_any_rank(
-    product: Callable[[Tensor], Tensor], outputs: int, inputs: int
-) -> Callable[[Tensor], Tensor]:
+def _of_any_shape(product: Linear, outputs: int, inputs: int) -> Linear:
+    """Wrap a product of matrices so that it takes any leading axes."""
+
     def forward(x: Tensor) -> Tensor:
         if not x.numel():  # as for an expert that no token chose
             return x.new_empty(*x.shape[:-1], outputs)

@@ -1,4 +1,4 @@
-"""Any causal model of transformers as a `Model`."""
+"""The transformers implementation of `ModelImpl`, which runs any causal model that can be cached."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,86 +14,71 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from kvtier.actors.model.adapters import Adapter, Factors, Mix
+from kvtier.actors.model.adapters import Adapter, Factors
 from kvtier.actors.model.batch import Chunk
-from kvtier.actors.model.config import ModelError, check_same_kind
-from kvtier.actors.model.facts import ModelFacts
-from kvtier.actors.model.interface import Checkpoints, Pools, Setup
+from kvtier.actors.model.config import ModelError
+from kvtier.actors.model.interface import CheckpointAccess, ModelSetup, Pools
 from kvtier.actors.model.step import Ints, Step
 from kvtier.actors.model.transformers import loading
-from kvtier.actors.model.transformers.engine import Engine, as_stored
-from kvtier.actors.model.transformers.homes import Homes, Slots
-from kvtier.actors.model.transformers.linears import Linears
+from kvtier.actors.model.transformers.adapter_hooks import AdapterHooks
+from kvtier.actors.model.transformers.buffers import KVBuffers, StateSlots
+from kvtier.actors.model.transformers.executor import Executor
+from kvtier.actors.model.transformers.layout import with_kv_dtype
 from kvtier.runtime.pools.host import available_bytes
 from kvtier.runtime.spec import KVSpec, dtype_name
 
 log = logging.getLogger(__name__)
 
-_SLOTS_SHARE = 4  # they take at most one such part of the memory that the weights leave
+_SLOTS_SHARE = 4  # The state slots take at most a quarter of the memory that the weights leave.
 
 
-class Transformers:
+class TransformersModel:
+    """One rank's share of a transformers model. The first `load` sets `spec`, `slots` and `executor`."""
+
     spec: KVSpec
-    slots: int
+    executor: Executor
+    _buffers: KVBuffers
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._engine: Engine | None = None
-        self._linears: Linears | None = None
-        self._homes: Homes
-        self._slots: Slots
-        self._checkpoints: Checkpoints | None = None
-        self._apart: set[str] = set()
-
-    @property
-    def module(self) -> Any:
-        return self._in_use.call.model
-
-    @property
-    def slowness(self) -> str:
-        """Why it runs on its own attention, over copies of its pages. Empty if it reads them in place."""
-        return self._in_use.slowness
-
-    @property
-    def _in_use(self) -> Engine:
-        assert self._engine is not None
-        return self._engine
+    def __init__(self, setup: ModelSetup) -> None:
+        self._setup, self.slots = setup, setup.options.max_batch
+        self.module: Any = None
+        """The transformers model itself."""
+        self._hooks: AdapterHooks | None = None
+        self._unmixed: set[str] = set()  # the digests of adapters that cannot share a pass with others
 
     def load(self, folder: Path, is_dummy: bool) -> tuple[Callable[[], None], str]:
-        setup, old = self._setup, self._engine
-        if old:
-            setup.ranks.all_or_none("the config", lambda: self._check_kind(folder))
-        # The engine's trials run on all ranks together, so none may begin them unless all have the model.
-        model, fingerprint = setup.ranks.all_or_none(
-            "the weights", lambda: loading.load(folder, setup, is_dummy)
-        )
+        setup, old = self._setup, self.module
+        # The executor's trials run on all ranks together, so none may begin them unless all have the model.
+        read = partial(loading.load, folder, setup, is_dummy)
+        model, fingerprint = setup.ranks.all_or_none("the weights", read)
         try:
-            engine = Engine(model, setup)
+            executor = Executor(model, setup)
         except ValueError as error:
             reason = " ".join(str(error).split())
             raise ModelError(f"kvtier cannot serve {type(model).__name__}: {reason}") from error
-        if old and (engine.layout.spec != old.layout.spec or _shapes(model) != _shapes(self.module)):
+        if old and (executor.layout.spec != self.executor.layout.spec or _shapes(model) != _shapes(old)):
             raise ModelError(f"{folder} is another kind of model: its layers differ")
         for module in model.modules() if setup.placement.device.type == "cpu" else ():
             if isinstance(module, GradientCheckpointingLayer):  # as nearly every model's layers are
                 module.register_forward_pre_hook(lambda *_: setup.before_layer())
 
         def use() -> None:
-            self._engine, self._linears = engine, None
+            self.module, self.executor, self._hooks = model, executor, None
             if old:
-                self._homes = replace(self._homes, layout=engine.layout)
+                self._buffers = KVBuffers(executor.layout, self._buffers.pools, self._slots)
             else:
-                self._plan(engine.layout.spec)
-            if engine.slowness:
-                log.warning("the model runs slower, on copies of its pages: %s", engine.slowness)
+                self._allocate(executor.layout.spec)
+            if executor.copy_reason:
+                log.warning("the model runs slower, on copies of its pages: %s", executor.copy_reason)
 
         return use, fingerprint
 
-    def bind(self, pools: Pools, checkpoints: Checkpoints | None, context_length: int) -> None:
-        self._homes, self._checkpoints = Homes(self._in_use.layout, pools, self._slots), checkpoints
+    def bind(self, pools: Pools, checkpoints: CheckpointAccess | None, context_length: int) -> None:
+        self._buffers = KVBuffers(self.executor.layout, pools, self._slots)
+        self._checkpoints = checkpoints
 
-    def passes(self, chunks: Sequence[Chunk]) -> list[list[int]]:
-        return self._in_use.passes(chunks, self._apart)
+    def split(self, chunks: Sequence[Chunk]) -> list[list[int]]:
+        return self.executor.split(chunks, self._unmixed)
 
     def run(self, step: Step) -> Iterator[Tensor]:
         slots, checkpoints = self._slots, self._checkpoints
@@ -100,7 +86,7 @@ class Transformers:
             if checkpoints and len(state.resume_from):
                 slots.write(state.slot, start, checkpoints.read_state(state.resume_from, start))
         with self.adapted(step.adapters, step.counts):
-            rows = self._in_use.run(step, self._homes)
+            rows = self.executor.run(step, self._buffers)
         for state, end in zip(step.states, (step.starts + step.counts).tolist(), strict=False):
             if checkpoints and len(state.keep_in):
                 checkpoints.write_state(state.keep_in, end, slots.read(state.slot, end))
@@ -108,51 +94,46 @@ class Transformers:
             yield rows
 
     def adapted(self, digests: Sequence[str], counts: Ints | int) -> AbstractContextManager[None]:
-        """Within it, each run of so many tokens has the adapter with its digest."""
-        if not any(digests):
-            return nullcontext()
-        return self._linear_layers().adapted(Mix(digests, counts, self._setup.adapters, self.module.device))
+        """Return a context within which each run of `counts` tokens has the adapter with its digest."""
+        adapters = self._setup.adapter_batch(digests, counts)
+        return self._adapter_hooks().adapted(adapters) if adapters else nullcontext()
 
-    def fit(self, adapter: Adapter) -> Factors:
+    def prepare_adapter(self, adapter: Adapter) -> Factors:
         if self._setup.ranks.size > 1:
             raise ModelError("adapters with --tp-size need the native implementation")
-        linears, device = self._linear_layers(), self.module.device
-        factors = adapter.fitted(linears.shapes, self.module.dtype)
-        if head := self.module.get_output_embeddings():
-            adapter.check_head(head, torch.empty(0, dtype=self.module.dtype, device=device))
-        if not linears.by_token.issuperset(factors):
-            self._apart.add(adapter.digest)
-        return {name: (down.to(device), up.to(device)) for name, (down, up) in factors.items()}
+        hooks, module = self._adapter_hooks(), self.module
+        factors = adapter.scaled_factors(hooks.shapes, module.dtype)
+        if head := module.get_output_embeddings():
+            adapter.check_head(head, torch.empty(0, dtype=module.dtype, device=module.device))
+        if not hooks.by_token.issuperset(factors):
+            self._unmixed.add(adapter.digest)
+        return factors
 
     def close(self) -> None:
-        pass
+        """Nothing needs releasing."""
 
-    def _linear_layers(self) -> Linears:
-        self._linears = self._linears or Linears(self.module)
-        return self._linears
+    def _adapter_hooks(self) -> AdapterHooks:
+        self._hooks = self._hooks or AdapterHooks(self.module)
+        return self._hooks
 
-    def _plan(self, own: KVSpec) -> None:
-        """Each rank stores its own records, whether the model splits its heads or repeats them."""
-        placement, ranks, self.slots = self._setup.placement, self._setup.ranks, self._setup.options.max_batch
-        spec = (
-            own if placement.kv_dtype == dtype_name(placement.dtype) else as_stored(own, placement.kv_dtype)
-        )
+    def _allocate(self, spec: KVSpec) -> None:
+        """Set the spec of this rank's pages, and allocate as many state slots as fit.
+
+        Each rank stores its own records, whether the model splits its heads or repeats them.
+        """
+        placement, ranks = self._setup.placement, self._setup.ranks
+        if placement.kv_dtype != dtype_name(placement.dtype):
+            spec = with_kv_dtype(spec, placement.kv_dtype)
         self.spec = replace(spec, first_head=ranks.rank * spec.heads)
         if spec.states:
             on_gpu = placement.device.type == "cuda"
             free = torch.cuda.mem_get_info(placement.device)[0] if on_gpu else available_bytes() // ranks.size
-            fitting = max(1, free // _SLOTS_SHARE // Slots.bytes_each(spec.states))
-            self.slots = min(self.slots, *map(int, ranks.reports(str(fitting))))
-            if self.slots < self._setup.options.max_batch:
+            slot_bytes = sum(each.nbytes for each in StateSlots(spec.states, 1, torch.device("meta")).tensors)
+            fitting = max(1, free // _SLOTS_SHARE // slot_bytes)
+            if (least := min(map(int, ranks.all_gather_text(str(fitting))))) < self.slots:
+                self.slots = least
                 self._setup.progress(f"{self.slots} requests can run at once, as each has a state of its own")
-        self._slots = Slots(spec.states, self.slots, placement.device)
-
-    def _check_kind(self, folder: Path) -> None:
-        old, options = self._setup.facts, self._setup.options
-        new = ModelFacts.read(
-            folder, "transformers", needs_head=not options.embeds, trust_remote_code=options.trust_remote_code
-        )
-        check_same_kind(folder, old, new, ["architecture", "vocab_size", "context_length", "image_token_id"])
+        self._slots = StateSlots(spec.states, self.slots, placement.device)
 
 
 def _shapes(model: Any) -> dict[str, torch.Size]:

@@ -1,4 +1,4 @@
-"""Whether a transformers model can be cached, and what its KV looks like. It is tried, not looked up."""
+"""Finds out whether a transformers model can be cached, and what its KV looks like, by running it."""
 
 from __future__ import annotations
 
@@ -20,13 +20,18 @@ _WINDOW_MASK = re.compile(r"\w*(sliding|chunked|window)\w*_mask\w*")
 
 
 class Findings(NamedTuple):
+    """What the trial has found out about a model."""
+
     layout: Layout
     takes_padding: bool
     """Whether a row that is padded on the left gives what it does alone."""
 
 
 def examine(model: Any, one_by_one: bool = False) -> Findings:
-    """Raises ValueError unless the model can resume from a copy of its cache, at least token by token."""
+    """Try a model out. Raises ValueError unless it can resume from a copy of its cache.
+
+    With `one_by_one`, it need do so only one token at a time.
+    """
     if model.config.is_encoder_decoder or not model.can_generate():
         raise ValueError("it is not a decoder that generates text")
     if not model._supports_default_dynamic_cache():
@@ -63,7 +68,7 @@ def is_multimodal(model: Any) -> bool:
 
 
 def _try_out(model: Any, one_by_one: bool) -> Findings:
-    """What it computes after a copy of a prefix's cache must be what it computes in one go."""
+    """Check that what a model computes after a copy of a prefix's cache is what it computes in one go."""
 
     def run(tokens: list[int], count: int, kv: Any = None, pad: int = 0) -> tuple[Any, Tensor]:
         kv = DynamicCache(config=model.config) if kv is None else kv
@@ -79,41 +84,42 @@ def _try_out(model: Any, one_by_one: bool) -> Findings:
             raise ValueError(f"it fails to go on from its cache ({type(error).__name__}: {error})") from error
 
     def agree(first: Tensor, second: Tensor) -> bool:
-        """Experts may round by the batch."""
+        """Compare with a tolerance, since the rounding in a layer of experts depends on the batch."""
         tolerance = max(1e-3, 4 * torch.finfo(model.dtype).eps)
         return bool((first.float() - second.float()).norm() <= tolerance * first.float().norm())
 
     def continues(prefix: Prefix, pad: int) -> bool:
+        """Return whether the rest of the probe, computed after this prefix and padding, is right."""
         kv = layout.build([prefix], pad + _CUT)
         logits = run([0] * pad + _PROBE, len(_PROBE) - _CUT, kv, pad)[1]
-        found = Prefix(
-            0, layout.pages_of(kv, 0, pad, len(_PROBE)) or [], layout.states_of(kv, 0, len(_PROBE))
-        )
+        paged = layout.pages_of(kv, 0, pad, len(_PROBE)) or []
+        found = Prefix(0, paged, layout.states_of(kv, 0, len(_PROBE)))
         pairs = zip(layout.firsts(whole), layout.firsts(found), strict=True)
-        return all(agree(*pair) for pair in pairs) and (is_rough or agree(expected, logits))
+        return all(agree(*pair) for pair in pairs) and (is_16_bit or agree(expected, logits))
 
-    def goes_on(prefix: Prefix, after: list[int]) -> Tensor:
+    def resume(prefix: Prefix, after: list[int]) -> Tensor:
+        """Run another prompt, and then return the logits of the probe, resumed from this prefix."""
         run(after, len(after))
         return run(_PROBE, len(_PROBE) - _CUT, layout.build([prefix], _CUT))[1]
 
     def loses_state(prefix: Prefix) -> bool:
-        """Rounding can hide that it ignores a state, or keeps one elsewhere. These trials are exact."""
-        if (spoiled := layout.spoiled(prefix)) and not goes_on(spoiled, _OTHER).isnan().any():
+        """Test exactly whether it ignores a state or keeps one elsewhere, which rounding can hide."""
+        if (spoiled := layout.with_nan_states(prefix)) and not resume(spoiled, _OTHER).isnan().any():
             return True
-        first, upset = goes_on(prefix, _PROBE), goes_on(prefix, _OTHER)
-        return not first.equal(upset) and first.equal(goes_on(prefix, _PROBE))  # if its kernels repeat
+        first, second = resume(prefix, _PROBE), resume(prefix, _OTHER)
+        return not first.equal(second) and first.equal(resume(prefix, _PROBE))  # if its kernels repeat
 
-    is_rough = model.dtype.itemsize < 4  # then rounding can change a deep layer's choice of experts
+    is_16_bit = model.dtype.itemsize < 4  # then rounding can change a deep layer's choice of experts
     kv, expected = run(_PROBE, len(_PROBE))
     layout = Layout(model.config, kv, len(_PROBE))
     if layout.spec.window and not _masks_windows(model):
         raise ValueError("its cache keeps only a window, but its attention mask has none")
     whole = layout.prefix_of(kv, len(_PROBE))
     prefix = layout.prefix_of(run(_PROBE[:_CUT], _CUT)[0], _CUT)
-    other = layout.prefix_of(run(_OTHER, len(_OTHER))[0], len(_OTHER))  # this upsets a state kept elsewhere
+    other = layout.prefix_of(run(_OTHER, len(_OTHER))[0], len(_OTHER))  # overwrites any state kept elsewhere
     if not all(agree(one[:, 0], two[:, 0]) for one, two in zip(whole.paged, other.paged, strict=True)):
         raise ValueError("its attention is not causal")
-    if not continues(prefix, 0) or (is_rough and layout.spec.states and loses_state(prefix)):
+    if not continues(prefix, 0) or (is_16_bit and layout.spec.states and loses_state(prefix)):
         raise ValueError("it computes other results when it goes on from a copy of its cache")
     try:
         return Findings(layout, (takes_positions(model) or not layout.attends) and continues(prefix, 3))
@@ -122,13 +128,17 @@ def _try_out(model: Any, one_by_one: bool) -> Findings:
 
 
 def _masks_windows(model: Any) -> bool:
-    """If not, what a token sees depends on the chunks. Only a trial as long as the window would show that."""
+    """Return whether the model's code masks windows. If not, what a token sees depends on the chunks.
+
+    Only a trial as long as the window would show that, so the code's names are searched.
+    """
     sources = {getmodule(type(module)) for module in model.modules()}
     return any(_WINDOW_MASK.fullmatch(name) for source in sources for name in dir(source))
 
 
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
+    """Put the model in eval mode without autocast, and afterwards restore each module's mode."""
     training = [module for module in model.modules() if module.training]
     try:
         model.eval()

@@ -1,4 +1,4 @@
-"""Images, through the model's own processor and encoder. Each is handled alone, so that it can be cached.
+"""Encodes images with the model's own processor and encoder, one at a time, so that each can be cached.
 
 The model is given a chunk's features as transformers' own chunked prefill gives them.
 """
@@ -21,19 +21,22 @@ from transformers.image_utils import load_image
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from kvtier.actors.model.batch import Outline, Picture
-from kvtier.actors.model.transformers.model import Transformers
+from kvtier.actors.model.transformers.model import TransformersModel
 from kvtier.runtime.keys import digest
 
 _TYPES = ("token_type_ids", "mm_token_type_ids")
+# The outputs of a processor that describe the text, and not the image.
 _OF_TEXT = ("input_ids", "attention_mask", "text_replacement_offsets", *_TYPES)
 _MOST_NUMBERS = 16  # an input of integers that is this small describes the image's shape
 _PROBE_SIZES = ((84, 56), (56, 140))
-# Those that may name the processor's class, in the order in which AutoProcessor reads them.
+# The files that may name the processor's class, in the order in which AutoProcessor reads them.
 _NAMING_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json", "config.json")
 
 
 @dataclass(frozen=True)
 class Features:
+    """The encoder's output for one image."""
+
     rows: Tensor
     """`[streams, tokens, hidden]`, on the CPU. Streams after the first enter deeper layers."""
     is_stacked: bool
@@ -45,34 +48,36 @@ class Features:
 
 
 class Vision:
-    """Raises ValueError, here and for an image, if it cannot be served. The model may raise anything."""
+    """A model's image processor and encoder.
 
-    def __init__(self, model: Transformers, folder: Path, token_id: int, trust_remote_code: bool) -> None:
+    It raises ValueError for a model or an image that cannot be served. The model itself may raise anything.
+    """
+
+    def __init__(
+        self, model: TransformersModel, folder: Path, token_id: int, trust_remote_code: bool
+    ) -> None:
         self._model, self._token_id = model, token_id
         module = model.module
         taken = signature(module.forward).parameters
-        if (
-            token_id < 0
-            or "mm_encoder_outputs" not in taken
-            or not hasattr(module.base_model, "get_image_features")
-        ):
+        encoder = getattr(module.base_model, "get_image_features", None)
+        if token_id < 0 or "mm_encoder_outputs" not in taken or not encoder:
             raise ValueError("this model cannot be given images that were encoded apart from its text")
         self._types = [name for name in _TYPES if name in taken]
-        self._encoder_takes = signature(module.base_model.get_image_features).parameters
+        self._encoder_takes = signature(encoder).parameters
         self._processor = load_processor(folder, trust_remote_code)
         self.marker = str(self._processor.image_token)
-        """What stands for an image in a prompt's text."""
+        """The text that stands for an image in a prompt."""
         pixels = self._processor.image_processor
         files = [file.read_bytes() for file in sorted(folder.glob("*processor_config.json"))]
         self.identity = digest(type(pixels).__name__.encode(), *files)
-        """Of how images become pixels."""
-        self._both_ways = self._looks_ahead([5, token_id, token_id], [5, token_id, 6])
-        if self._looks_ahead([5, 6, 7], [5, 6, 8]):
+        """A digest of how the processor turns images into pixels."""
+        self._is_bidirectional = self._attends_ahead([5, token_id, token_id], [5, token_id, 6])
+        if self._attends_ahead([5, 6, 7], [5, 6, 8]):
             raise ValueError("beside an image, this model's text attends both ways")
         self._takes_several = self._try_processor()
 
     def preprocess(self, data: bytes, content: bytes) -> tuple[Outline, dict[str, Any]]:
-        """The image's outline, and what `encode` takes. Any thread may call it, one at a time."""
+        """Return an image's outline, and what `encode` takes. Any thread may call it, one at a time."""
         from PIL import Image
 
         try:
@@ -100,18 +105,17 @@ class Vision:
             if isinstance(value, Tensor) and value.numel() <= _MOST_NUMBERS and not value.is_floating_point()
         }
         identity = digest(content, self.identity)
-        return Outline(identity, text, int(is_image.sum()), shapes, self._both_ways), inputs
+        return Outline(identity, text, int(is_image.sum()), shapes, self._is_bidirectional), inputs
 
     @torch.inference_mode()
     def encode(self, inputs: dict[str, Any], tokens: int, adapter: str) -> Features:
+        """Run the encoder on what `preprocess` has made of an image of so many tokens."""
         module = self._model.module
         given = transformers.BatchFeature(inputs).to(module.device, dtype=module.dtype)
         with self._model.adapted([adapter], 1):
             output = module.base_model.get_image_features(**given, return_dict=True)
         streams = [output.pooler_output, *(output.get("deepstack_features") or ())]
-        rows = torch.stack(
-            [torch.cat([part.reshape(-1, part.shape[-1]) for part in each]) for each in streams]
-        )
+        rows = torch.stack([torch.cat([x.reshape(-1, x.shape[-1]) for x in each]) for each in streams])
         if rows.shape[1] != tokens:
             raise ValueError(f"the encoder gave {rows.shape[1]} vectors for the image's {tokens} tokens")
         features = Features(rows.cpu(), isinstance(output.pooler_output, Tensor))
@@ -122,12 +126,10 @@ class Vision:
     @torch.inference_mode()
     def embeds(
         self, tokens: bytes, pictures: Sequence[Picture], features: dict[int, Features]
-    ) -> ImageEmbeds:
-        """`features` are by the place in `pictures`, for those that are still to be computed."""
+    ) -> PromptImages:
+        """Place a prompt's images. `features` has those that are not cached, by their index in `pictures`."""
         if len(pictures) > 1 and not self._takes_several:
-            raise ValueError(
-                "a prompt may have only one, as this model reads an image otherwise beside others"
-            )
+            raise ValueError("a prompt may have only one, as this model's processor treats several otherwise")
         module = self._model.module
         ids = torch.tensor(np.frombuffer(tokens, np.int32), dtype=torch.long)[None]
         types = torch.zeros_like(ids)
@@ -140,10 +142,13 @@ class Vision:
             positions = module._prepare_position_ids_for_generation(ids, given)
         except (RuntimeError, LookupError, StopIteration) as error:  # as if no token parts two images
             raise ValueError(f"the prompt does not mark it as the model expects ({error!s:.100})") from error
-        return ImageEmbeds(pictures, features, types, self._types, positions, module.device)
+        return PromptImages(pictures, features, types, self._types, positions, module.device)
 
     def _try_processor(self) -> bool:
-        """Whether it makes the same of images together as of each alone. With one it must."""
+        """Return whether the processor expands two images in a prompt as it does each alone.
+
+        Raises ValueError if it does not even do so for one.
+        """
         from PIL import Image
 
         images, texts = [Image.new("RGB", size) for size in _PROBE_SIZES], []
@@ -166,8 +171,8 @@ class Vision:
             return False
 
     @torch.inference_mode()
-    def _looks_ahead(self, *texts: list[int]) -> bool:
-        """Whether the second of three tokens sees the third."""
+    def _attends_ahead(self, *texts: list[int]) -> bool:
+        """Return whether the second of three tokens attends to the third, in which the texts differ."""
         module, rows = self._model.module, []
         for text in texts:
             ids = torch.tensor([text], device=module.device)
@@ -177,10 +182,13 @@ class Vision:
 
 
 @dataclass(frozen=True)
-class ImageEmbeds:
+class PromptImages:
+    """The `ImageEmbeds` of one prompt."""
+
     pictures: Sequence[Picture]
     features: dict[int, Features]
     types: Tensor
+    """`[1, prompt]`: 1 for an image token, and 0 for text."""
     type_names: list[str]
     positions: Tensor
     """`[1, prompt]`, or with a first axis for a RoPE of several dimensions."""
@@ -194,10 +202,8 @@ class ImageEmbeds:
         return int(self.positions.flatten(0, -2)[-1, place]) - place
 
     def inputs(self, start: int, end: int) -> dict[str, Any]:
-        index, picture = next(
-            each for each in enumerate(self.pictures) if each[1].start <= start < each[1].end
-        )
-        first, last = (int(self.types[0, picture.start : at].sum()) for at in (start, end))
+        index = next(at for at, picture in enumerate(self.pictures) if picture.start <= start < picture.end)
+        first, last = (int(self.types[0, self.pictures[index].start : at].sum()) for at in (start, end))
         inputs: dict[str, Any] = {name: self.types[:, :end].to(self.device) for name in self.type_names}
         inputs |= {"position_ids": self.positions[..., start:end].to(self.device), "is_first_iteration": True}
         if first < last:  # or it holds only the text between an image's tiles
@@ -211,7 +217,7 @@ class ImageEmbeds:
 
 
 def load_processor(folder: Path, trust_remote_code: bool) -> Any:
-    """Without its part for videos, which would need torchvision."""
+    """Load a model's processor without its part for videos, which would need torchvision."""
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING, processor_class_from_name
 
     try:
@@ -232,7 +238,7 @@ def load_processor(folder: Path, trust_remote_code: bool) -> Any:
 
 
 class _NoVideos(dict[str, Any]):
-    """A processor writes its parts out as JSON."""
+    """Stands in for a video processor. It is a dict, since a processor writes its parts out as JSON."""
 
     valid_kwargs = transformers.processing_utils.VideosKwargs
     model_input_names: tuple[str, ...] = ()

@@ -36,7 +36,11 @@ def outcome(kind, folder):
     except Exception:
         traceback.print_exc(-3)
         return "WRONG"
-    return f"served on copies: {reason.partition(' (')[0]}" if (reason := served.model.slowness) else "served"
+    return (
+        f"served on copies: {reason.partition(' (')[0]}"
+        if (reason := served.model.executor.copy_reason)
+        else "served"
+    )
 
 
 def main():

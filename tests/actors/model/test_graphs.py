@@ -24,7 +24,7 @@ def test_padded_replays_equal_eager_decodes(tmp_path, monkeypatch):
 
     monkeypatch.setattr(placement, "uses_triton", lambda device: True)
     monkeypatch.setattr(model, "cuda_capture", lambda: capture)
-    monkeypatch.setattr(model, "_CROWD", 1)
+    monkeypatch.setattr(model, "_WARM_UP_PREFILLS", 1)
     with interpreted_attention(monkeypatch):
         rig = Rig(folder, tokens=64)
         assert_same(rig.generate(prompts, 3, chunk_size=5), expected)

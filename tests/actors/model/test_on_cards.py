@@ -28,7 +28,7 @@ def cards(folder, monkeypatch):
 
         cards.launch_lazily(monkeypatch, attention_triton, "_write_kv", "_attend", "_merge")
         monkeypatch.setattr(placement, "uses_triton", lambda device: device.type == "cuda")
-        monkeypatch.setattr(model, "_CROWD", 1)
+        monkeypatch.setattr(model, "_WARM_UP_PREFILLS", 1)
         yield cards
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvtier.actors.model import digests, linear, placement
+from kvtier.actors.model import files, linear, placement
 from kvtier.actors.model.batch import Chunk, Outcome
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.llama import model
@@ -115,7 +115,7 @@ def test_logits_are_made_a_few_rows_at_a_time(rig, monkeypatch):
     whole, rows, logits = rig.runner.step(chunks), [], rig.runner.model._decoder.logits
     monkeypatch.setattr(model, "_LOGITS_AT_ONCE", 5 * 320)
     monkeypatch.setattr(
-        rig.runner.model._decoder, "logits", lambda x, mix: rows.append(len(x)) or logits(x, mix)
+        rig.runner.model._decoder, "logits", lambda x, adapters: rows.append(len(x)) or logits(x, adapters)
     )
     for outcome, other in zip(rig.runner.step(chunks), whole, strict=True):
         assert outcome.token == other.token
@@ -224,6 +224,6 @@ def test_weights_that_change_while_they_are_read_are_refused(rig, tmp_path, monk
         shutil.move(tiny_model(tmp_path / "next", seed=2) / file.name, file)
         return "the digest of either"
 
-    monkeypatch.setattr(digests, "file_digest", digest)
+    monkeypatch.setattr(files, "file_digest", digest)
     with pytest.raises(ModelError, match="changed while"):
         rig.runner.update_weights(tiny_model(tmp_path))

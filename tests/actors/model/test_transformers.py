@@ -24,7 +24,7 @@ NAMED = ["qwen3_moe", "deepseek_v3", "gemma3_text", "gpt_oss", "qwen3_5_text"]
 @pytest.mark.parametrize("kind", NAMED)
 def test_a_model_reads_its_pages_in_place_and_gives_its_own_output(tmp_path, kind, device):
     with Served(saved(tmp_path / "model", kind), tmp_path / "store", device=device) as served:
-        assert served.model.slowness == ""
+        assert served.model.executor.copy_reason == ""
         check_serving(served, oracle(tmp_path / "model"))
 
 
@@ -33,7 +33,7 @@ def test_a_model_reads_its_pages_in_place_and_gives_its_own_output(tmp_path, kin
 )
 def test_a_model_with_an_attention_of_its_own_runs_on_copies(tmp_path, kind):
     with Served(saved(tmp_path / "model", kind), tmp_path / "store") as served:
-        assert served.model.slowness
+        assert served.model.executor.copy_reason
         check_serving(served, oracle(tmp_path / "model"))
 
 
@@ -41,7 +41,7 @@ def test_a_model_with_an_attention_of_its_own_runs_on_copies(tmp_path, kind):
 def test_the_real_gpt2(tmp_path):
     folder = fetch("openai-community/gpt2", weights=True, progress=print)
     with Served(folder, tmp_path) as served:
-        assert served.model.slowness == ""
+        assert served.model.executor.copy_reason == ""
         check_serving(served, oracle(folder))
 
 
@@ -50,7 +50,7 @@ def test_the_real_gpt2(tmp_path):
 @pytest.mark.parametrize(("dtype", "kv"), [("bfloat16", "auto"), ("float32", "fp8_e4m3")])
 def test_fewer_bits_keep_the_fast_pass_and_a_hit_repeats_the_output(tmp_path, kind, dtype, kv):
     with Served(saved(tmp_path / "model", kind), tmp_path / "store", dtype=dtype, kv=kv) as served:
-        assert served.model.slowness == ""
+        assert served.model.executor.copy_reason == ""
         (cold,) = served.start(chunk=40).run([prompt(43)])
         (hit,) = served.start().run([prompt(43)])
         assert tiers(hit) == (0, 0, 40)

@@ -1,4 +1,4 @@
-"""One call of a transformers model, and the rows that are wanted of it."""
+"""Calls a transformers model, and picks the wanted rows from its output."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ from torch import Tensor
 from kvtier.actors.model.step import Indices, Step
 
 
-class Caller:
+class ForwardCall:
+    """A model's `forward`, which computes logits only for the wanted tokens where it can."""
+
     def __init__(self, model: Any, vocab_size: int, embeds: bool) -> None:
         self.model, self.device = model, model.device
         self._vocab_size, self._embeds = vocab_size, embeds
         self._keeps = model._supports_logits_to_keep()
 
     def __call__(self, inputs: dict[str, Any], wanted: Tensor | None = None) -> Tensor:
-        """Logits or last hidden states, of the `wanted` places among all the batch's tokens."""
+        """Return logits or last hidden states. `wanted` indexes all the batch's tokens, and None is all."""
         if self._embeds:
             rows = self.model.base_model(**inputs, return_dict=True).last_hidden_state
         elif self._keeps and wanted is not None and len(inputs["input_ids"]) == 1:
@@ -37,10 +39,8 @@ class Caller:
 
 
 def text_positions(step: Step, indices: Indices) -> Tensor:
-    """Of each token, as the model counts them."""
+    """Return each token's position as the model counts it, which earlier images may shift."""
     if not step.image_embeds:
         return indices.positions.long()
-    shifts = [
-        each.shift(start) if each else 0 for each, start in zip(step.image_embeds, step.starts, strict=True)
-    ]
+    shifts = [each.shift(at) if each else 0 for each, at in zip(step.image_embeds, step.starts, strict=True)]
     return indices.positions + torch.from_numpy(np.repeat(shifts, step.counts)).to(indices.positions.device)

@@ -1,29 +1,32 @@
-"""A transformers model's linear layers, and adding adapters to them."""
+"""Applies adapters to the linear layers of a transformers model, by forward hooks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from kvtier.actors.model.adapters import Matrix, Mix
+from kvtier.actors.model.adapters import AdapterBatch, Matrix
 
 _PAST, _TOKENS = 4, 7
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class Linears:
-    """A short run shows which of them see each token once, in order. Only those can mix adapters."""
+class AdapterHooks:
+    """A model's adaptable matrices.
+
+    A short run shows which linear layers see each token once, in order. Those are `by_token`, and only they
+    can serve several adapters in one pass.
+    """
 
     def __init__(self, model: Any) -> None:
         self._modules = {name: module for name, module in model.named_modules() if any(_shape(module))}
         self.by_token: set[str] = set()
-        self._watch(model)
+        self._trace(model)
         decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
         self._bare = {
             f"{name}.{leaf}": (module, leaf)
@@ -37,7 +40,7 @@ class Linears:
             stack = _stacked(module, getattr(module, leaf))
             matrices.append(Matrix(name, stack.shape[1], stack.shape[2], len(stack)))
         self.shapes: dict[str, Matrix] = {}
-        """By each name that an adapter may use."""
+        """The matrices, by each name that an adapter may use."""
         for matrix in matrices:
             # It may have been trained on the text model alone, or when that had another place.
             stems = ("model.", "language_model.model.", "") if matrix.name.startswith(f"{decoder}.") else ()
@@ -47,29 +50,23 @@ class Linears:
         self.shapes |= {matrix.name: matrix for matrix in matrices}
 
     @contextmanager
-    def adapted(self, mix: Mix) -> Iterator[None]:
+    def adapted(self, adapters: AdapterBatch) -> Iterator[None]:
+        """Apply these adapters to the model's calls within the block."""
         with ExitStack() as stack:
-            for name, factors in mix.factors.items():
-                stack.enter_context(
-                    _merged(*self._bare[name], *factors)
-                    if name in self._bare
-                    else self._hooked({name: partial(mix.add, name)})
-                )
+            for name, factors in adapters.factors.items():
+                bare = self._bare.get(name)
+                stack.enter_context(_merged(*bare, *factors) if bare else self._hook(name, adapters.add))
             yield
 
-    @contextmanager
-    def _hooked(self, hooks: Mapping[str, Callable[[Tensor, Any], Any]]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, hook in hooks.items():
-                stack.enter_context(
-                    self._modules[name].register_forward_hook(
-                        lambda _, inputs, outputs, hook=hook: hook(inputs[0], outputs)
-                    )
-                )
-            yield
+    def _hook(self, name: str, hook: Callable[[str, Tensor, Any], Any]) -> Any:
+        """Have a layer call `hook(name, inputs, outputs)` until the returned context manager ends."""
+        return self._modules[name].register_forward_hook(
+            lambda _, args, outputs: hook(name, args[0], outputs)
+        )
 
     @torch.inference_mode()
-    def _watch(self, model: Any) -> None:
+    def _trace(self, model: Any) -> None:
+        """Fill `by_token`, and forget the layers whose output is not one row for each row of input."""
         seen: dict[str, list[tuple[int, ...] | None]] = {name: [] for name in self._modules}
 
         def note(name: str, inputs: Tensor, outputs: Any) -> None:
@@ -80,7 +77,9 @@ class Linears:
         kv = model(input_ids=ids[:, :_PAST], use_cache=True).cache
         # A head may have several layers, which see only the tokens whose logits are wanted.
         last = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
-        with self._hooked({name: partial(note, name) for name in seen}):
+        with ExitStack() as stack:
+            for name in seen:
+                stack.enter_context(self._hook(name, note))
             model(input_ids=ids[:, _PAST:], cache=kv, use_cache=True, **last)
         for name, shapes in seen.items():
             if None in shapes:
@@ -91,7 +90,7 @@ class Linears:
 
 @contextmanager
 def _merged(module: Any, leaf: str, down: Tensor, up: Tensor) -> Iterator[None]:
-    """While the module runs, it has a copy of that weight with the adapter in it. The weight stays exact."""
+    """While the module runs, give it a copy of its weight `leaf` with the adapter merged into it."""
     weight = getattr(module, leaf)
 
     def merge(*_: object) -> None:
@@ -108,13 +107,14 @@ def _merged(module: Any, leaf: str, down: Tensor, up: Tensor) -> Iterator[None]:
 
 
 def _stacked(module: nn.Module, weight: Tensor) -> Tensor:
-    """A view, as `[experts, outputs, inputs]`."""
+    """View a weight as `[experts, outputs, inputs]`."""
     if weight.ndim == 2:
         return weight[None]
     return weight.mT if getattr(module, "is_transposed", False) else weight
 
 
 def _shape(module: nn.Module) -> tuple[int, int]:
+    """Return a linear layer's outputs and inputs, or zeros for any other module."""
     if isinstance(module, Conv1D):
         return module.nf, module.nx
     return (module.out_features, module.in_features) if isinstance(module, nn.Linear) else (0, 0)

@@ -5,6 +5,7 @@ from simulation.storage_oracle import StorageOracle
 from kvtier.runtime import operations as ops
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.keys import TOKEN_BYTES
+from support.core_rig import CORRUPT
 
 
 class Auditor(StorageOracle):
@@ -24,6 +25,8 @@ class Auditor(StorageOracle):
             return
         if self.random.random() < 0.3:  # so that memory has it too
             self.serve_another(**arguments)
+            if self.random.random() < 0.5:
+                self._fail_backups()
             self.run()
         self.tamper(arguments, self.all_routes(*self.identify(tokens, salt, spans)))
         request = (
@@ -31,6 +34,10 @@ class Auditor(StorageOracle):
         )
         if request.granted:
             self._audit_storing(request)
+
+    def _fail_backups(self):
+        while job := self._next_job():
+            self.finish(job, 0 if job.kind is Kind.BACKUP else None)
 
     def calm_down(self):
         for request in list(self.requests):
@@ -48,7 +55,8 @@ class Auditor(StorageOracle):
         story = self.stories[request]
         owed = self.owed(request, story)
         self.wait(self.admit(request))
-        if self._is_roomy(request) and not story.may_miss_storage:
+        # Its pages may also expire while it waits.
+        if self._is_roomy(request) and not (story.may_miss_storage or story.is_outdated):
             assert request.lease.cached >= owed, "a hit is too short"
         is_held = self.state.pins.entries or self.jobs(Kind.LOAD)
         assert request.granted or is_held, "a request was refused though nothing is held"
@@ -153,9 +161,11 @@ class Auditor(StorageOracle):
         return transfer
 
     def tamper(self, arguments, names):
-        """Before an audit, the store may have the prompt, and may lose a page that the prompt needs."""
+        """Before an audit, the store may have the prompt, and may lose or damage one of its pages."""
         if self.random.random() < 0.5:
             self.store(*(arguments[name] for name in ("tokens", "salt", "spans")))
         if names and self.random.random() < 0.5:
             lost = self.random.choice(names[: self.random.choice([1, len(names)])])
-            self.random.choice(self.stores).pop(lost, None)
+            store = self.random.choice(self.stores)
+            if store.pop(lost, None) and self.random.random() < 0.4:
+                store[lost] = CORRUPT

@@ -405,7 +405,8 @@ def simulate(seed, steps, kind=Simulator, checks_core=True, focus=None):
     try:
         simulator.play(steps)
     except Exception as error:
-        error.add_note(f"Replay it: make soak ARGS='--seed {seed} --runs 1 --steps {steps}'")
+        flags = f"--seed {seed} --runs 1 --steps {steps}" + (f" --focus {focus}" if focus else "")
+        error.add_note(f"Replay it: make soak ARGS='{flags}'")
         error.add_note(str(simulator.options))
         raise
     return simulator

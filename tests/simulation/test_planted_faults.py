@@ -89,8 +89,10 @@ FAULTS = {
         Prefetcher.learn, "stored_to = end if", "stored_to = max(job.start, end - 1) if", "too short"),
     "a queued request is not probed for again": Planted(
         Prefetcher.fetch, "probed = lease.fetch.probed_from <= reach.end",
-        "probed = lease.fetch.probed_from <= reach.end or lease.fetch.is_probed and not lease.fetch.stop()",
-        "too short", PLAIN),
+        "probed = lease.fetch.probed_from <= reach.end\n"
+        "    if lease.fetch.is_probed and not probed: return False", "too short", PLAIN),
+    "the pages before a gap are read only once": Planted(
+        Prefetcher.learn, "if lease.resume or reason", "if True or reason", "too short", PLAIN),
     "a flush takes a queued request's hit in storage": Planted(
         CoreState.flush, "forget_findings()", "forget_findings(); lease.fetch.stop()", "too short"),
     "a hybrid gives up instead of falling back": Planted(
@@ -141,9 +143,10 @@ FAULTS = {
     "a clear stops every tenant's requests from caching": Planted(
         Removal.retire, " if is_gone(lease.owner)", "", "caches nothing|too short", WITH_TENANTS),
     "a clear takes another's hit in storage": Planted(
-        Removal._remove, "_nodes_of(lease) if node.alive", "_nodes_of(lease)", "too short", WITH_TENANTS),
+        Removal._remove, "_nodes_of(lease) if node.alive", "_nodes_of(lease)", "too short|untrue",
+        WITH_TENANTS),
     "a visitor's new weights empty the cache": Planted(
-        Core._set_model_id, "owner.model == old", "True", "for no reason", WITH_TENANTS),
+        Core._set_model_id, "owner.model == old", "True", "for no reason|caches nothing", WITH_TENANTS),
     "no tenant's page is ever stored": Planted(
         Backlog._lacks, "node.alive and", "node.alive and not node.owner.tenant.name and", "not stored",
         WITH_TENANTS),
@@ -182,3 +185,5 @@ def test_a_planted_fault_is_caught(monkeypatch, name, kind):
     with pytest.raises(AssertionError, match=fault.complaint):
         for seed in range(300):
             simulate(seed, 400, kind, checks_core, fault.focus)
+    monkeypatch.undo()
+    simulate(seed, 400, kind, checks_core, fault.focus)  # so it was the planted fault that failed this seed

@@ -17,7 +17,7 @@ def test_no_hit_is_wrong_no_lease_is_stuck_and_nothing_leaks(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_more_seeds(kind):
     for seed in range(40, 240):
-        simulate(seed, STEPS, kind)
+        simulate(seed, STEPS, kind, focus="audit" if seed % 2 else None)
 
 
 def test_a_seed_replays():

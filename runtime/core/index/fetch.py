@@ -36,7 +36,10 @@ class FetchState(Enum):
     PROBED = auto()
     """It knows how far storage has its pages, and may read them."""
     BROKEN = auto()
-    """A read met a gap. The store works, so an earlier checkpoint is still worth a try."""
+    """A read met a gap. The store works, so a hybrid's earlier checkpoint is still worth a try.
+
+    A plain lease that has probed stays PROBED instead, and its `stored_to` moves back to the gap.
+    """
     STOPPED = auto()
     """It reads nothing more."""
 
@@ -90,7 +93,8 @@ class Fetch:
         return self.stored_to if self.is_probed else 0
 
     def probed(self, start: int, end: int, hashes: bytes, reason: Miss | None) -> None:
-        self.probed_from, self.stored_to, self.hashes, self.reason = start, end, hashes, reason
+        self.probed_from, self.stored_to, self.hashes = start, end, hashes
+        self.reason = reason or (self.reason if self.met_damage else None)
         if self.may_read:
             self.state = FetchState.PROBED
 

@@ -45,6 +45,8 @@ class Resume:
     """With `on_device`, the last checkpoint that either pool could serve when it got its route."""
     stored: int | None = None
     """The last checkpoint that storage may have. It is None until storage has been asked."""
+    searched_from: int = 0
+    """That answer concerns only the checkpoints after this boundary."""
     matched: int = 0
     """How far any tier had the prompt's pages."""
     damaged: int = 0

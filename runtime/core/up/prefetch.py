@@ -125,7 +125,11 @@ class Prefetcher:
             reason = _MISS_REASONS.get(fault, Miss.BELOW_THRESHOLD if stored_to < end else None)
             lease.fetch.probed(job.start, stored_to, bytes(job.hashes), reason)
         elif lease.resume and job.kind is Kind.SEARCH:
-            lease.resume.stored = end if job.good else 0
+            lease.resume.stored, lease.resume.searched_from = end if job.good else 0, job.start
             lease.fetch.reason = _MISS_REASONS.get(fault, lease.fetch.reason)
         elif job.good < job.count:
-            lease.fetch.stop(_MISS_REASONS.get(fault, Miss.EVICTED))
+            reason = _MISS_REASONS.get(fault, Miss.EVICTED)
+            if lease.resume or reason is Miss.STORE_DOWN or not lease.fetch.is_probed:
+                lease.fetch.stop(reason)
+            else:  # it may have to read the pages before the gap again, if they are evicted meanwhile
+                lease.fetch.stored_to, lease.fetch.reason = min(end, lease.fetch.stored_to), reason

@@ -187,9 +187,8 @@ class Resuming:
     def _ask_storage(self, lease: Lease, resume: Resume, reach: Node) -> Job | None:
         """Ask how far storage has the prompt's pages, and after that for its last checkpoint up to there."""
         options, prefetch, first, last = self._options, self._prefetch, resume.in_memory, resume.ceiling
-        if not (options.storage and lease.fetch.may_read) or (
-            resume.stored is not None and resume.stored <= last
-        ):
+        is_known = resume.stored <= last if resume.stored else resume.searched_from <= first
+        if not (options.storage and lease.fetch.may_read) or (resume.stored is not None and is_known):
             return None
         probes = options.paged and reach.end < last
         if probes and lease.fetch.is_probed:

@@ -4,7 +4,8 @@ import pytest
 
 from kvtier.runtime import operations as ops
 from kvtier.runtime.core.jobs import Kind, Report
-from support.core_rig import Rig, prompt
+from support.checkpoint_rig import CheckpointRig
+from support.core_rig import CORRUPT, Rig, prompt
 
 A, B = prompt(1, 8), prompt(2, 8)
 
@@ -27,6 +28,36 @@ def test_removing_one_tenants_pages_leaves_anothers_queued_request_its_hit(cause
     assert rig.in_memory(A, "bob") == rig.in_memory(B, "alice") == (0, 0)
     rig.wait(rig.admit(queued))
     assert queued.lease.cached == 8
+    rig.close(queued)
+    rig.assert_idle()
+
+
+def test_a_queued_request_reads_again_the_pages_before_a_damaged_one():
+    rig = Rig(device_pages=16, host_pages=16, storage=True)
+    rig.stores[0][rig.store(A)[5]] = CORRUPT
+    queued = rig.open(A)
+    rig.run()
+    assert rig.in_memory(A) == (0, 5)
+    for name in range(3, 9):
+        rig.serve(prompt(name, 8))
+    assert rig.in_memory(A) == (0, 0)
+    rig.wait(rig.admit(queued))
+    assert (queued.lease.tiers(), queued.lease.miss_reason) == ((0, 0, 5), "corrupt")
+    rig.close(queued)
+    rig.assert_idle()
+
+
+@pytest.mark.parametrize("cause", ["eviction", "a shorter chunk"])
+def test_a_hybrid_searches_storage_again_once_its_checkpoint_in_memory_is_of_no_use(cause):
+    rig = CheckpointRig(device_pages=40, host_pages=40, storage=True)
+    rig.serve(A, limit=0)
+    rig.store_checkpoint(A, 3)
+    queued = rig.open(A + B)
+    rig.run()
+    if cause == "eviction":
+        rig.flush()
+    rig.wait(rig.admit(queued, 16 if cause == "eviction" else 5))
+    assert queued.lease.cached == (8 if cause == "eviction" else 3)
     rig.close(queued)
     rig.assert_idle()
 

@@ -1,12 +1,10 @@
-"""A cache in this process."""
+"""The embedded cache, whose controller runs in the caller's process."""
 
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Sequence
 from functools import partial
-from queue import SimpleQueue
 
 import torch
 import torch.distributed as dist
@@ -17,14 +15,13 @@ from kvtier.runtime.api.connection import Connection
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.controller import DRAIN_S, NOT_RANK_0, Controller
 from kvtier.runtime.errors import Misuse
-from kvtier.runtime.operations import Drain
 from kvtier.runtime.spec import KVSpec
 
 log = logging.getLogger(__name__)
 
 
 class Cache(Client):
-    """KV in three tiers, under your own scheduler loop.
+    """Keeps KV in three tiers, under your own scheduler loop.
 
     `model_id` must change whenever anything does that shapes the KV and that `spec` does not show: the
     weights, RoPE, fp8 scales. `tensors` are an engine's own, shaped like `layers`, to use in place of a new
@@ -58,30 +55,32 @@ class Cache(Client):
             group=group,
             model_name=check_label("model_name", model_name),
         )
-        self._controller: Controller | None = controller
+        self._controller = controller
         pool, size = controller.shard.device, controller.config.page_size
         assert pool is not None
-        connection = Connection(spec, size, controller.options.lease_pages * size, pool.pages)
+        connection = Connection(
+            spec, size, controller.options.lease_pages * size, pool.pages, controller.lock
+        )
         connection.copies = controller.shard.copies
         client = controller.join(connection.receive, copies=group is None or group.size() == 1)
         connection.transmit = partial(controller.send, client)
-        connection.last_operation = Drain(timeout_s=DRAIN_S, tallies=False)
         if controller.rank:
             connection.end(Misuse(NOT_RANK_0))
         super().__init__(connection, pool)
 
+    def _finish(self) -> None:
+        self._pass_fences()
+        self._controller.drain()
+
     def _close(self) -> None:
         """Drain the writes, then let go of the pools. Other ranks wait here for rank 0."""
-        controller, self._controller = self._controller, None
-        assert controller is not None
-        deadline_s = time.monotonic() + DRAIN_S
-        if (fences := self._connection.fences) and not self._connection.unusable:
-            have_passed = SimpleQueue[bool]()
-            fences.when_passed(DRAIN_S, have_passed.put)
-            if not have_passed.get():
-                log.warning("closing before every event given to commit or close has come")
+        self._pass_fences()
         self._view(None)
         try:
-            controller.close(max(1.0, deadline_s - time.monotonic()))
+            self._controller.close()
         finally:
             self._connection.close()
+
+    def _pass_fences(self) -> None:
+        if not self._connection.fences.wait(DRAIN_S):
+            log.warning("closing before every event given to commit or close has come")

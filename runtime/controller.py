@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import ExitStack, closing, suppress
 from itertools import count
 from queue import Empty, SimpleQueue
@@ -49,6 +50,7 @@ from kvtier.runtime.spec import KVSpec
 log = logging.getLogger(__name__)
 
 DRAIN_S = 30.0
+"""How long a close waits for a store that makes no progress."""
 NOT_RANK_0 = "leases and operations belong to rank 0, which sends page tables to the others"
 _PROGRESS_S = 0.01  # each report of progress splits a node, so they are passed on no more often
 _SWEEP_S = 1.0
@@ -110,7 +112,8 @@ class Controller:
         self._listeners: dict[bool, Callable[[list[TierChange]], None]] = {}
         self._inbox: deque[Event] = deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
-        self._turn = threading.RLock()
+        self.lock = threading.RLock()
+        """It is held while the core runs."""
         self._working = self._stopped = False
         self._progress: dict[int, Report] = {}
         self._progress_s, self._alarm_s = NEVER, 0.0
@@ -133,7 +136,7 @@ class Controller:
     ) -> int:
         """Returns the client's number. `deliver` is called on any thread, and must not block."""
         client = next(self._numbers)
-        with self._turn:
+        with self.lock:
             self._clients[client] = deliver
             self._take(Joined(client, copies, model_id))
         if self.failure.done():
@@ -141,6 +144,7 @@ class Controller:
         return client
 
     def send(self, client: int, commands: Sequence[Command]) -> None:
+        """Hand a client's commands to the core, on this thread."""
         if self._core:
             return self._take(Asked(client, commands))
         for command in commands:  # another rank only lends its pool
@@ -149,6 +153,24 @@ class Controller:
             elif isinstance(command, Open | Admit):
                 ask = command.ask if isinstance(command, Admit) else 0
                 self._clients[client](Refused(command.lease, ask, NOT_RANK_0))
+
+    def ask(self, operation: Operation) -> Future[Done]:
+        """Send an operation, as a client of its own. The core has taken it when this returns."""
+        answer = Future[Done]()
+
+        def hear(reply: Reply) -> None:
+            with suppress(InvalidStateError):
+                failure = reply.reason if isinstance(reply, Ended) else ""
+                answer.set_result(reply if isinstance(reply, Done) else Done(operation.id, None, failure))
+
+        try:
+            client = self.join(hear)
+        except CacheError as error:
+            hear(Ended(str(error)))
+        else:
+            self.send(client, [operation])
+            answer.add_done_callback(lambda _: self.leave(client))
+        return answer
 
     def leave(self, client: int) -> None:
         """Free all that a client held. Its process must touch no page any more."""
@@ -160,14 +182,14 @@ class Controller:
 
         Unless it `is_trusted`, only of the public ones. It takes the place of the last of its kind.
         """
-        with self._turn:
+        with self.lock:
             self._listeners[is_trusted] = listener
             self._take(Snapshot())
 
     def allow_host(self, allowed: bytes) -> list[int]:
         """Keep to these host pages, as in `AllowHost`. Returns the others that it no longer uses."""
         assert self._core is not None
-        with self._turn:
+        with self.lock:
             self._take(AllowHost(allowed))
             return self._core.state.tiers.host.aside.tolist()
 
@@ -176,20 +198,32 @@ class Controller:
         """As it enters page hashes. Only rank 0 has it."""
         return self._core.state.context.model if self._core else ""
 
-    def close(self, drain_s: float = DRAIN_S) -> None:
+    def drain(self) -> None:
+        """Wait for the queued writes, however long they take, unless the store ends none for `DRAIN_S`."""
+        if self._core:
+            answer = self.ask(Drain(timeout_s=math.inf, tallies=False))
+            if not self._wait_while_writing(lambda timeout_s: wait([answer], timeout_s).done, DRAIN_S):
+                log.warning("closing with writes unfinished: the store has taken none for %g s", DRAIN_S)
+
+    def close(self) -> None:
         """Drain the writes, then let go of the pools. Other ranks wait here for rank 0."""
-        if self._core and not self.failure.done():
-            replies: SimpleQueue[Reply] = SimpleQueue()
-            with suppress(CacheError, Empty):
-                self.send(self.join(replies.put), [Drain(timeout_s=drain_s)])
-                if isinstance(done := replies.get(timeout=drain_s + DRAIN_S), Done) and done.error:
-                    log.warning("closing with writes unfinished: %s", done.error)
+        self.drain()
         self._stopped = True
         self._bell.put(None)
         self._thread.join()
         if self._ticker:
-            self._ticker.close(3 * DRAIN_S)
+            self._wait_while_writing(self._ticker.close, 3 * DRAIN_S)
         self._resources.close()
+
+    def _wait_while_writing(self, has_ended: Callable[[float], object], stall_s: float) -> bool:
+        """Wait with `has_ended(timeout_s)`. Return False once no rank has ended a write for `stall_s`."""
+        spent_us, deadline_s = None, 0.0
+        while not has_ended(min(stall_s, _SWEEP_S)):
+            if spent_us != (spent_us := self._workers.counts()["backup_us"]):
+                deadline_s = time.monotonic() + stall_s
+            elif time.monotonic() >= deadline_s:
+                return False
+        return True
 
     # For workers
 
@@ -222,7 +256,7 @@ class Controller:
                 self._bell.get(
                     timeout=max(0, min(self._alarm_s - time.monotonic(), threading.TIMEOUT_MAX / 2))
                 )
-            with self._turn:
+            with self.lock:
                 if time.monotonic() >= self._alarm_s:
                     self._alarm_s = NEVER
                     try:
@@ -235,7 +269,7 @@ class Controller:
 
     def _take(self, event: Event) -> None:
         if self._core:
-            with self._turn:
+            with self.lock:
                 self._inbox.append(event)
                 if not self._working:  # or else a reply has led to this call, and its turn goes on
                     self._work(self._core)
@@ -286,7 +320,11 @@ class Controller:
             if deliver := self._clients.get(instruction.client):
                 deliver(instruction.reply)
         elif isinstance(instruction, Order) and instruction.kind in BLOBS:
-            self.shard.move_blob(instruction, self.post)
+            try:
+                self.shard.move_blob(instruction, self.post)
+            except Exception:  # no pool is concerned, so it only counts as a miss
+                log.exception("a blob could not be moved")
+                self.post(Report(instruction.id, 0))
         elif isinstance(instruction, Order):
             self._workers.submit(instruction)
         elif isinstance(instruction, Cancel):

@@ -30,8 +30,12 @@ class Prompt:
 
 @dataclasses.dataclass(frozen=True)
 class LeaseOptions:
+    """How the cache treats one request's pages."""
+
     priority: int = 0
+    """Under the `priority` eviction policy, pages of a lower priority leave first."""
     store: bool = True
+    """If False, its pages stay out of storage, unless another request uses them too."""
     resumed: bool = False
     """It carries on a request that was retracted, so what it finds is not reuse."""
     checkpoints: tuple[int, ...] = ()

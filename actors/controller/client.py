@@ -21,6 +21,7 @@ from kvtier.runtime.api.checks import check_label, check_seconds
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.api.connection import Connection
 from kvtier.runtime.api.pending import Pending
+from kvtier.runtime.api.steps import this_thread
 from kvtier.runtime.copy.queue import CopyQueues
 from kvtier.runtime.core.messages import Command
 from kvtier.runtime.errors import CacheError, Misuse
@@ -92,30 +93,28 @@ class _RemoteCache(Client):
         fds: list[int],
         tensors: Sequence[Sequence[torch.Tensor]] | None,
     ) -> None:
-        connection = Connection(
-            welcome.spec, welcome.page_size, welcome.capacity_tokens, welcome.engine_pages
-        )
+        sizes = welcome.page_size, welcome.capacity_tokens, welcome.engine_pages
+        connection = Connection(welcome.spec, *sizes, threading.RLock())
         connection.transmit = self._transmit
-        super().__init__(connection, None)
         self._control, self._incarnation = control, welcome.incarnation
         self._pool: Pool | None = None
+        spec, size = welcome.spec, welcome.page_size
         try:
-            own = None if tensors is None else Pool.adopt(self.spec, self.page_size, tensors)
+            own = None if tensors is None else Pool.adopt(spec, size, tensors)
         except ValueError:
             for fd in fds:
                 os.close(fd)
             raise
         if welcome.pool:
             near = own.device if own else None
-            self._pool = Pool.attach(self.spec, self.page_size, welcome.pool, fds, near=near)
-            self._view(own or self._pool)
+            self._pool = Pool.attach(spec, size, welcome.pool, fds, near=near)
         if own and self._pool:
             threads = min(8, memory.usable_cores())
             connection.copies = CopyQueues(own, self._pool, welcome.io_backend, threads, self._fail)
         if own:
             connection.engine_pages = own.pages
+        super().__init__(connection, self._pool and (own or self._pool))
 
-        self._sending = threading.Lock()
         self._outgoing, incoming = open_socket(zmq.DEALER), open_socket(zmq.DEALER)
         for end, suffix in ((self._outgoing, b">"), (incoming, b"<")):
             end.identity = welcome.token + suffix
@@ -138,9 +137,8 @@ class _RemoteCache(Client):
             for command in batch:  # each is within the limit of a frame, though all together are not
                 self._transmit([command])
             return
-        with self._sending:
-            if not self._outgoing.closed:
-                self._outgoing.send(frame)
+        if not self._outgoing.closed:
+            self._outgoing.send(frame)
 
     def _fail(self, error: Exception) -> None:
         """End this client after its own copies have failed. The controller's other clients go on."""
@@ -158,31 +156,35 @@ class _RemoteCache(Client):
             incoming.close()
             self._connection.end(CacheError("the controller has gone"))
 
-    def _close(self) -> None:
-        """Close this client's leases and hang up. The controller goes on with their writes."""
-        connection = self._connection
-        if connection.unusable or not connection.fences or connection.fences.wait_for_steps(_CLOSE_S):
-            return self._hang_up()
-        # Hanging up would free pages that a step is using.
-        log.warning("staying connected until the events given to commit and close have come")
-        threading.Thread(target=self._hang_up, name="hang-up", daemon=True).start()
-
-    def _hang_up(self) -> None:
-        connection = self._connection
-        if connection.fences and not connection.unusable:
-            connection.fences.wait_for_steps(None)
+    def _finish(self) -> None:
+        """Wait until the controller has every call, and this client's copies have ended."""
         try:
-            for pending in list(connection.expected.values()):
-                with suppress(ValueError):
+            if not self._connection.fences.wait(_CLOSE_S):
+                raise TimeoutError("an event given to commit or close has not come")
+            for pending in list(self._connection.expected.values()):
+                with suppress(Misuse):
                     pending.wait(_CLOSE_S)
-            if not connection.unusable:
+            if not self._connection.unusable:
                 self.submit(Sync()).wait(_CLOSE_S)
         except (TimeoutError, CacheError) as error:
             log.warning("closing with work unfinished: %s", error)
+
+    def _close(self) -> None:
+        """Close this client's leases and hang up. The controller goes on with their writes."""
+        if self._connection.fences.wait(_CLOSE_S, even_late=True):
+            return self._hang_up()
+        # Hanging up would free pages that a step is using.
+        log.warning("staying connected until the events given to commit and close have come")
+        threading.Thread(target=self._hang_up, name="kvtier-hang-up", daemon=True).start()
+
+    def _hang_up(self) -> None:
+        connection, this_thread.is_busy = self._connection, False  # this thread makes calls of its own
+        connection.fences.wait(None, even_late=True)
+        self._finish()
         connection.close()
         if connection.copies:
             connection.copies.close(_CLOSE_S)  # before the controller may reuse their pages
-        with self._sending:
+        with connection.lock:
             self._outgoing.close()
         with self._control:
             self._control.shutdown(socket.SHUT_RDWR)

@@ -14,16 +14,16 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from kvtier.actors.controller import protocol, tenants
+from kvtier.actors.controller import protocol
 from kvtier.actors.controller.protocol import Hello, Rejection, Welcome
 from kvtier.actors.controller.sharing import HostShares
 from kvtier.actors.wire.transport import BadMessage, Router, printable
 from kvtier.runtime.controller import Controller
 from kvtier.runtime.core.messages import Done, Ended, Reply
 from kvtier.runtime.errors import CacheError, Misuse
-from kvtier.runtime.operations import SetModelId, SetTenants
+from kvtier.runtime.operations import ClearTenant, Operation, SetModelId, SetTenants
 from kvtier.runtime.pools.pool import Pool
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _GREETING_S = 10.0
 _MAX_SPECS = 64
 _REBALANCE_EVERY_S = 1.0
-_INTERCEPTED = frozenset((*get_args(tenants.TenantCall), SetModelId, BadMessage))
+_INTERCEPTED = frozenset((ClearTenant, SetTenants, SetModelId, BadMessage))
 """The messages that the server looks at, and does not merely pass on."""
 
 
@@ -187,7 +187,7 @@ class ControllerServer:
         controller.failure.add_done_callback(lambda _: self._call_soon(self.broken.set))
         self.controllers.append(controller)
         if self._limits:
-            tenants.ask(controller, self._limits)
+            controller.ask(self._limits)
         if first and host_of and not self._shares:
             self._shares = HostShares(first)
             self._call_soon(lambda: self._start(self._keep_rebalancing()))
@@ -225,14 +225,17 @@ class ControllerServer:
                 raise command
             if isinstance(command, SetModelId):
                 self._note_model(token, command.model_id)
-            else:
+            else:  # all specs have the same tenants
                 controller.send(number, batch[start:at])
-                answers, start = [tenants.ask(each, command) for each in self.controllers], at + 1
+                answers, start = [each.ask(command) for each in self.controllers], at + 1
                 self._start(self._answer(token, command, answers))
         controller.send(number, batch[start:])
 
-    async def _answer(self, token: bytes, call: tenants.TenantCall, answers: list[Future[Done]]) -> None:
-        done = await tenants.worst(answers)
+    async def _answer(self, token: bytes, call: Operation, answers: list[Future[Done]]) -> None:
+        """Give a client the first of these answers that has an error, or else the first."""
+        done = max(
+            await asyncio.gather(*map(asyncio.wrap_future, answers)), key=lambda each: bool(each.error)
+        )
         if isinstance(call, SetTenants) and not done.error:
             self._limits = call
         self._deliver(token, done)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from kvtier.runtime import operations as ops
-from kvtier.runtime.api import checks
-from kvtier.runtime.api.checks import PLAIN, Ints, check_flag, check_integer, make_prompt
+from kvtier.runtime.api import checks, steps
+from kvtier.runtime.api.checks import PLAIN, Ints, check_integer, make_prompt, validated
 from kvtier.runtime.api.connection import Connection
-from kvtier.runtime.api.interrupts import is_interrupting, leads_to_step, start_thread
 from kvtier.runtime.api.lease import Lease
 from kvtier.runtime.api.pending import Pending, WaitSet
 from kvtier.runtime.core.allocator import page_ids
@@ -29,9 +30,23 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_GRACE_S = 30.0  # beyond an operation's own deadline, after which the controller itself must be stuck
+
+
+class PromptFields(TypedDict, total=False):
+    """What identifies a prompt beside its tokens, as in `Client.open`."""
+
+    salt: str
+    adapter: str
+    tenant: str
+    spans: Iterable[Span]
+
 
 class Client(ABC):
-    """`open`, `prefetch` and `submit` never block. The other methods wait, within a deadline."""
+    """A cache as its user sees it.
+
+    `open`, `prefetch` and `submit` never block. The other methods wait, within a deadline.
+    """
 
     def __init__(self, connection: Connection, pool: Pool | None) -> None:
         self._connection = connection
@@ -40,8 +55,8 @@ class Client(ABC):
         """The most that a lease can have of the device pool; 0 without a device tier."""
         self._view(pool)
         self._closed = Pending[None](connection)
-        self._is_closing = self._closes_in_place = False
-        self._closing_thread: threading.Thread | None = None
+        self._closer: threading.Thread | None = None
+        _unclosed.add(self)
 
     def _view(self, pool: Pool | None) -> None:
         self._device_pool = pool
@@ -51,55 +66,60 @@ class Client(ABC):
     @property
     def fence_timeout_s(self) -> float:
         """How long an `after` may take. Then nothing more of its lease is cached."""
-        return self._connection.fence_timeout_s
+        return self._connection.fences.timeout_s
 
     @fence_timeout_s.setter
     def fence_timeout_s(self, seconds: float) -> None:
-        self._connection.fence_timeout_s = max(0.0, checks.check_seconds("fence_timeout_s", seconds))
+        self._connection.fences.timeout_s = max(0.0, checks.check_seconds("fence_timeout_s", seconds))
 
-    @leads_to_step
+    @steps.holds_signals_at_entry
     def close(self) -> None:
         """Finish the queued writes and let go of the pools. A connected cache leaves them to its controller.
 
         The work runs on a thread, so it goes on if this call is interrupted. A forked child skips it.
         """
-        connection = self._connection
-        connection.steps.run_soon(self._begin_closing)
-        if is_interrupting() or connection.is_inherited or self._closing_thread is threading.current_thread():
+        self._connection.run(self._begin_closing, may_postpone=True)
+        closer, current = self._closer, threading.current_thread()
+        is_finalizer = closer is current or steps.this_thread.is_busy or sys.is_finalizing()
+        if closer is None or is_finalizer or self._connection.is_inherited:
             return
-        if self._closes_in_place:
-            self._closes_in_place = False
-            self._close_and_report()
         try:
+            if closer.ident is None:  # Python is exiting, and starts no more threads
+                self._closer = current
+                self._close_and_report()
             self._closed.wait(None)
         finally:
-            connection.steps.release_signals()
+            steps.unwrap_handlers()
 
     def _begin_closing(self) -> None:
-        if not (self._is_closing or self._connection.is_inherited):
-            self._is_closing = True
+        if not (self._closer or self._connection.is_inherited):
             self._connection.flush()
-            self._closes_in_place = not start_thread("kvtier-close", self._close_and_report)
+            self._closer = threading.Thread(target=self._close_and_report, name="kvtier-close", daemon=False)
+            steps.try_to_start(self._closer)
 
     def _close_and_report(self) -> None:
-        self._closing_thread, failure = threading.current_thread(), None
+        failure = None
         try:
             self._close()
         except Exception as error:
             log.exception("the cache could not be closed")
             failure = CacheError(f"the cache could not be closed: {error!r}")
         finally:
-            with self._connection.lock:
-                self._closed._settle(error=failure)
+            _unclosed.discard(self)
+            self._closed._settle(error=failure)
 
     @abstractmethod
     def _close(self) -> None:
-        """Do the work of `close`. It is called once."""
+        """Do the work of `close`. This is called once."""
+
+    @abstractmethod
+    def _finish(self) -> None:
+        """Wait until this process can end and lose no commit. This runs at an exit without `close`."""
 
     def __enter__(self) -> Self:
         return self
 
-    @leads_to_step
+    @steps.holds_signals_at_entry
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -117,36 +137,27 @@ class Client(ABC):
         always_store: bool = False,
         resumed: bool = False,
         checkpoints: Iterable[int] = (),
+        pins: Iterable[tuple[int, float]] = (),
         arrived_s: float | None = None,
     ) -> Lease:
         """Begin a request, and start to fetch its prefix from storage. Holds no device page.
 
-        Requests share pages only if their `tenant`, `salt` and `adapter` agree. A span
-        `(start, end, digest)` says what placeholder tokens stand for. At most `limit` tokens are reused: by
-        default all but the last.
-        `store=False` keeps its pages out of storage, and with `always_store` no policy skips their write.
-        `resumed` says that it carries on a retracted request, whose own pages are no sign of reuse.
-        `checkpoints` are positions that later requests will want to resume from, such as the end of a
-        system prompt. `arrived_s` is when the request arrived, as in `LeaseOptions`.
+        Requests share pages only if their `tenant`, `salt` and `adapter` agree. A span `(start, end, digest)`
+        says what placeholder tokens stand for. At most `limit` tokens are reused: by default all but the
+        last. The other arguments are the fields of `LeaseOptions`.
         """
-        prompt, options = make_prompt(tokens, salt, adapter, tenant, spans), PLAIN
-        is_plain = type(priority) is int and not priority and type(checkpoints) is tuple and not checkpoints
-        if not (is_plain and store is True and resumed is always_store is False and arrived_s is None):
-            asked = LeaseOptions(
-                priority=priority,
-                store=check_flag("store", store),
-                resumed=check_flag("resumed", resumed),
-                checkpoints=tuple(checks.check_items("checkpoints", checkpoints, checks.MAX_CHECKPOINTS)),
-                always_store=check_flag("always_store", always_store),
-                arrived_s=arrived_s,
-            )
-            options = checks.check_options(asked, prompt)
-        return self._open(prompt, options, limit)
+        prompt = make_prompt(tokens, salt, adapter, tenant, spans)
+        is_plain = type(priority) is int and not priority and checkpoints is pins is PLAIN.pins
+        if is_plain and store is True and resumed is always_store is False and arrived_s is None:
+            return self._open(prompt, PLAIN, limit)
+        store, resumed, always_store = (validated(bool, flag) for flag in (store, resumed, always_store))
+        options = LeaseOptions(priority, store, resumed, checkpoints, always_store, pins, arrived_s)  # type: ignore[arg-type]
+        return self._open(prompt, checks.check_options(options, prompt), limit)
 
     def open_prompt(
         self, prompt: ops.Prompt, options: LeaseOptions = PLAIN, limit: int | None = None
     ) -> Lease:
-        """`open`, for an engine that carries these values from where it first reads a request."""
+        """Like `open`, for an engine that carries these values from where it first reads a request."""
         prompt = checks.check_prompt(prompt)
         return self._open(prompt, checks.check_options(options, prompt), limit)
 
@@ -155,7 +166,7 @@ class Client(ABC):
         command = Open(next(connection.numbers), prompt, checks.check_limit(limit), options)
         lease = Lease(connection, command.lease, prompt.tokens)
         try:
-            connection.steps.run(self._send_open, command, lease)
+            connection.run(self._send_open, command, lease)
         except BaseException:  # such as a KeyboardInterrupt, after which the caller has no lease to close
             if command.lease in connection.leases:
                 lease.close()
@@ -166,18 +177,16 @@ class Client(ABC):
         connection = self._connection
         connection.check_usable()
         connection.leases[command.lease] = lease
-        if connection.unusable:  # since just now, and so too early to fail this lease
-            connection.end(connection.unusable)
-        connection.send(command)
+        connection.send([command])
 
     def read_state(self, pages: Sequence[int], position: int) -> list[torch.Tensor]:
-        """A copy of each of the spec's states after `position` tokens, from this rank's share of `pages`."""
+        """Copy each of the spec's states after `position` tokens out of this rank's share of `pages`."""
         from kvtier.runtime.pools import states  # only now, as it loads torch
 
         return states.read(self._mapped_pool(), _page_list(pages), check_integer("position", position))
 
     def write_state(self, pages: Sequence[int], position: int, tensors: Sequence[torch.Tensor]) -> None:
-        """The reverse of `read_state`."""
+        """Copy the spec's states after `position` tokens into this rank's share of `pages`."""
         import torch
 
         from kvtier.runtime.pools import states
@@ -194,8 +203,11 @@ class Client(ABC):
         return self._device_pool
 
     def wait_set(self) -> WaitSet[Any]:
-        """An empty set, with which to wait for whichever of its members is ready next."""
-        return self._connection.steps.run(self._connection.wait_set)
+        """Return an empty set, with which to wait for whichever of its members is ready next."""
+        members = WaitSet[Any](self._connection)
+        self._connection.run(self._connection.wait_sets.add, members)
+        self._connection.check_usable()
+        return members
 
     def batch(self) -> AbstractContextManager[None]:
         """Send this thread's calls as one message: when the block ends, or before it waits for an answer."""
@@ -203,59 +215,49 @@ class Client(ABC):
 
     def submit(self, operation: ops.Operation) -> Pending[Any]:
         """Begin an operation, after all earlier calls. Its result is that of the method of its name."""
-        return self._connection.submit(checks.check_operation(operation, next(self._connection.numbers)))
+        operation = checks.check_operation(operation, next(self._connection.numbers))
+        pending = Pending[Any](self._connection)
+        # A drain waits for the fences first, and its timeout holds for each of the two waits.
+        pending._timeout_s = max(0.0, operation.timeout_s) * (1 + isinstance(operation, ops.Drain)) + _GRACE_S
+        self._connection.run(self._submit, operation, pending, may_postpone=True)
+        return pending
+
+    def _submit(self, operation: ops.Operation, pending: Pending[Any]) -> None:
+        self._connection.expect(operation.id, pending)
+        if isinstance(operation, ops.Drain):
+            return self._connection.fences.send_drain(operation)
+        self._connection.send([operation])
 
     def _call(self, kind: type[ops.Operation], **fields: Any) -> Any:
-        return self.submit(checks.validated(kind, **fields)).wait()
+        return self.submit(validated(kind, **fields)).wait()
 
     def lookup(
-        self,
-        tokens: Ints,
-        *,
-        salt: str = "",
-        adapter: str = "",
-        tenant: str = "",
-        spans: Iterable[Span] = (),
-        limit: int | None = None,
+        self, tokens: Ints, *, limit: int | None = None, **fields: Unpack[PromptFields]
     ) -> dict[str, Any]:
-        """What `open` would reuse from the `device`, the `host` and `storage`, and the `miss_reason`.
+        """Return what `open` would reuse from the `device`, the `host` and `storage`, and the `miss_reason`.
 
         It moves nothing, and counts as no use.
         """
-        prompt = make_prompt(tokens, salt, adapter, tenant, spans)
+        prompt = make_prompt(tokens, **fields)
         return dict(self._call(ops.Lookup, prompt=prompt, limit=checks.check_limit(limit)))
 
-    def prefetch(
-        self, tokens: Ints, *, salt: str = "", adapter: str = "", tenant: str = "", spans: Iterable[Span] = ()
-    ) -> Pending[dict[str, Any]]:
+    def prefetch(self, tokens: Ints, **fields: Unpack[PromptFields]) -> Pending[dict[str, Any]]:
         """Bring a prefix's whole pages from storage into memory. The result has the form of `lookup`'s."""
-        return self.submit(ops.Prefetch(prompt=make_prompt(tokens, salt, adapter, tenant, spans)))
+        return self.submit(ops.Prefetch(prompt=make_prompt(tokens, **fields)))
 
-    def pin(
-        self,
-        tokens: Ints,
-        ttl_s: float,
-        *,
-        salt: str = "",
-        adapter: str = "",
-        tenant: str = "",
-        spans: Iterable[Span] = (),
-    ) -> int:
-        """Keep what is cached of a prefix in memory for `ttl_s`. Returns the tokens pinned."""
-        prompt = make_prompt(tokens, salt, adapter, tenant, spans)
-        return int(self._call(ops.Pin, prompt=prompt, ttl_s=ttl_s))
+    def pin(self, tokens: Ints, ttl_s: float, **fields: Unpack[PromptFields]) -> int:
+        """Keep what is cached of a prefix in memory for `ttl_s`. Return the tokens pinned."""
+        return int(self._call(ops.Pin, prompt=make_prompt(tokens, **fields), ttl_s=ttl_s))
 
-    def unpin(
-        self, tokens: Ints, *, salt: str = "", adapter: str = "", tenant: str = "", spans: Iterable[Span] = ()
-    ) -> int:
-        """End the pin that was made with the same arguments. Returns the tokens that it held."""
-        return int(self._call(ops.Unpin, prompt=make_prompt(tokens, salt, adapter, tenant, spans)))
+    def unpin(self, tokens: Ints, **fields: Unpack[PromptFields]) -> int:
+        """End the pin that was made with the same arguments. Return the tokens that it held."""
+        return int(self._call(ops.Unpin, prompt=make_prompt(tokens, **fields)))
 
     def stats(self) -> dict[str, Any]:
         return dict(self._call(ops.Stats))
 
     def drain(self, timeout_s: float = ops.Drain.timeout_s) -> int:
-        """Wait for the writes queued so far. Returns the tokens lost on their way since the last drain."""
+        """Wait for the writes queued so far. Return the tokens lost on their way since the last drain."""
         return int(self._call(ops.Drain, timeout_s=timeout_s))
 
     def flush(self) -> None:
@@ -288,3 +290,14 @@ class Client(ABC):
 
 def _page_list(pages: Ints) -> Sequence[int]:
     return page_ids(checks.pack(pages, "pages"))
+
+
+_unclosed: set[Client] = set()
+
+
+@atexit.register
+def _finish_unclosed() -> None:
+    for client in list(_unclosed):
+        if not client._connection.unusable:
+            client._connection.prepare_to_wait()
+            client._finish()

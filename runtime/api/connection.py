@@ -2,171 +2,94 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
-import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
-from functools import partial
+from contextlib import contextmanager
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from kvtier.runtime.api.fence import Fence, Fences
-from kvtier.runtime.api.interrupts import Steps
+from kvtier.runtime.api.fence import Fences
 from kvtier.runtime.api.pending import Pending, Transfer, WaitSet
+from kvtier.runtime.api.steps import Steps
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.messages import Command, Reply
 from kvtier.runtime.errors import CacheError, Misuse
-from kvtier.runtime.operations import Drain, Operation, Sync
 from kvtier.runtime.spec import KVSpec
 
 if TYPE_CHECKING:  # it loads torch
     from kvtier.runtime.copy.queue import CopyQueues
 
-log = logging.getLogger(__name__)
-
-_GRACE_S = 30.0  # beyond an operation's own deadline, after which the controller itself must be stuck
 _ERRORS = {"failure": CacheError, "misuse": Misuse, "timeout": TimeoutError}
 
 
-class _Batch(threading.local):
-    """What a thread has yet to send."""
+class Connection(Steps):
+    """Holds one client's requests that have not been sent or answered yet.
 
-    is_open = False
-    commands: list[Command]
-    fences: list[Fence]
-
-    def __init__(self) -> None:
-        self.commands, self.fences = [], []
-
-
-class Connection:
-    """One client's requests that have not been sent or answered yet.
-
-    Whoever makes it sets `transmit`, and passes the controller's replies to `receive`. On a caller's
-    thread, whatever sends or takes the lock must run as one of its `steps`.
+    Whoever makes it sets `transmit`, and passes the controller's replies to `receive`. That and `end` take
+    the lock themselves; all else that changes it runs as a step. An embedded cache passes its controller's
+    own lock, since a step calls the controller and the controller delivers replies.
     """
 
-    last_operation: Operation = Sync()
-    """What Python waits for at its exit, if the client was not closed, so that no commit is lost."""
     transmit: Callable[[list[Command]], None]
+    copies: CopyQueues | None = None
+    """They carry out loads and saves, if the client has tensors of its own."""
+    is_inherited = False
+    """It belongs to the process that this one was forked from."""
 
-    def __init__(self, spec: KVSpec, page_size: int, capacity_tokens: int, engine_pages: int) -> None:
+    def __init__(
+        self, spec: KVSpec, page_size: int, capacity_tokens: int, engine_pages: int, lock: threading.RLock
+    ) -> None:
+        super().__init__(lock)
         self.spec, self.page_size, self.capacity_tokens = spec, page_size, capacity_tokens
         self.engine_pages = engine_pages
-        self.copies: CopyQueues | None = None
-        self.fence_timeout_s = 60.0
-        self.unusable: Exception | None = None
-        self.lock: AbstractContextManager[Any] = threading.RLock()  # never held while sending
         self.numbers = count(1)
         self.expected: dict[int, Pending[Any]] = {}
         self.leases: dict[int, Pending[None]] = {}
-        self.fences: Fences | None = None
-        self._wait_sets: weakref.WeakSet[WaitSet[Any]] = weakref.WeakSet()
-        self._batch = _Batch()
-        self.steps = Steps(self.end)
-        self.is_inherited = False
-        """It belongs to the process that this one was forked from."""
+        self.wait_sets: weakref.WeakSet[WaitSet[Any]] = weakref.WeakSet()
+        self.fences = Fences(lock, self.send, self.receive, capacity_tokens > 0)
+        self._batching: set[int] = set()  # the threads that are inside `batch`
         _connections.add(self)
 
     def check_usable(self) -> None:
         if self.unusable:
             raise type(self.unusable)(*self.unusable.args)
 
-    # Sending
-
-    def send(self, command: Command) -> None:
-        batch = self._batch
-        if batch.is_open:
-            batch.commands.append(command)
-            return
-        if batch.commands or batch.fences:  # an exception has kept the last batch from being sent
+    def send(self, commands: list[Command]) -> None:
+        """Send commands, or in a batch gather them. Threads share the outbox, so none overtakes another."""
+        if not (self._batching or self.outbox or self.unusable):
+            return self.transmit(commands)
+        self.outbox += commands
+        if threading.get_ident() not in self._batching:
             self.flush()
-        self.transmit([command])
 
-    def send_fenced(self, fence: Fence) -> None:
-        self._batch.fences.append(fence)
-        if not self._batch.is_open:
-            self.flush()
+    def flush(self) -> None:
+        unsent, self.outbox = self.outbox, []
+        if unsent and not self.unusable:
+            self.transmit(unsent)
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        batch = self._batch
-        if batch.is_open:
+        if (thread := threading.get_ident()) in self._batching:
             yield
             return
         try:
-            batch.is_open = True
+            self._batching.add(thread)
             yield
         finally:
-            batch.is_open = False
-            self.steps.run_soon(self.flush)
-
-    def flush(self) -> None:
-        batch = self._batch
-        if unsent := batch.commands:
-            batch.commands = []
-            self.transmit(unsent)
-        if fences := batch.fences:  # only now, or a close could overtake its lease's open
-            batch.fences = []
-            self._fence(fences)
-
-    def submit(self, operation: Operation) -> Pending[Any]:
-        """Send an operation that has been checked and has its id."""
-        pending = Pending[Any](self)
-        # A drain waits for the fences first, and its timeout holds for each of the two waits.
-        pending._timeout_s = max(0.0, operation.timeout_s) * (1 + isinstance(operation, Drain)) + _GRACE_S
-        self.steps.run_soon(self._submit, operation, pending)
-        return pending
-
-    def _submit(self, operation: Operation, pending: Pending[Any]) -> None:
-        self.expect(operation.id, pending)
-        if isinstance(operation, Drain) and (self.fences or self._batch.fences):
-            self.flush()
-            if self.fences:
-                return self.fences.when_passed(operation.timeout_s, partial(self._send_drain, operation))
-        self.send(operation)
-
-    def _send_drain(self, drain: Drain, have_passed: bool) -> None:
-        if have_passed:
-            return self._pass([drain])
-        reason = f"an event given to commit or close has not come in {drain.timeout_s:g} s"
-        self.receive(messages.Done(drain.id, None, reason, "timeout"))
-
-    def _fence(self, fences: list[Fence]) -> None:
-        with self.lock:
-            if self.unusable:
-                return
-            self.fences = self.fences or Fences(self._pass, self._drop, self.capacity_tokens > 0)
-        self.fences.add(fences, self.fence_timeout_s)
-
-    def _pass(self, batch: list[Command]) -> None:
-        if not self.unusable:
-            self.transmit(batch)
-
-    def _drop(self, command: Command) -> None:
-        if isinstance(command, messages.Transferring):
-            self.receive(messages.Done(command.id, 0))
-
-    # Receiving
+            self._batching.discard(thread)
+            if self.outbox:
+                self.run(self.flush, may_postpone=True)
 
     def expect(self, request: int, pending: Pending[Any]) -> None:
-        with self.lock:
-            if self.unusable:  # which a finalizer's postponed call learns only from its result
-                pending._settle(error=self.unusable)
-            self.check_usable()
-            self.expected[request] = pending
-
-    def wait_set(self) -> WaitSet[Any]:
-        with self.lock:
-            self.check_usable()
-            self._wait_sets.add(members := WaitSet[Any](self))
-        return members
+        """Have the answer with this id settle `pending`."""
+        if self.unusable:  # which a finalizer's postponed call learns only from its result
+            pending._settle(error=self.unusable)
+        self.check_usable()
+        self.expected[request] = pending
 
     def receive(self, reply: Reply) -> None:
         with self.lock:
@@ -181,58 +104,39 @@ class Connection:
                 lease._receive(reply)
 
     def _copy(self, copy: messages.Copy) -> None:
+        def report(good: int, seconds: float) -> None:
+            with self.lock:
+                self.transmit([messages.Copied(copy.job, good, seconds)])
+
         assert self.copies is not None
         transfer = self.expected.get(copy.id)
-        self.copies.submit(
-            copy.to_device,
-            page_ids(copy.device),
-            page_ids(copy.host),
-            lambda good, seconds: self.transmit([messages.Copied(copy.job, good, seconds)]),
-            transfer._on_layer if isinstance(transfer, Transfer) else None,
-        )
+        on_layer = transfer._on_layer if isinstance(transfer, Transfer) else None
+        self.copies.submit(copy.to_device, page_ids(copy.device), page_ids(copy.host), report, on_layer)
 
     def end(self, error: Exception) -> None:
-        """Fail all that waits, and all that comes later."""
         with self.lock:
             self.unusable = self.unusable or error
-            for pending in (*self.leases.values(), *self.expected.values(), *self._wait_sets):
+            for pending in (*self.leases.values(), *self.expected.values(), *self.wait_sets):
                 pending._settle(error=self.unusable)
             self.expected.clear()
-
-    def close(self) -> None:
-        with self.lock:
-            self.unusable = Misuse("the cache is closed")
-            self.end(self.unusable)
-        if self.fences:
             self.fences.close()
 
-    def _disown(self) -> None:
-        """Run in a forked child, which has none of the cache's threads, and may find its locks held."""
-        # Were its objects freed here, they would close and tidy the files that the parent is using.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))
-        self.is_inherited, self.lock, self.fences = True, threading.RLock(), None
-        self.transmit = lambda _: None
-        for pending in (*self.leases.values(), *self.expected.values(), *self._wait_sets):
-            pending._wakers = {}
-        self.end(CacheError("a cache cannot be used in a forked process; make a new one there"))
+    def close(self) -> None:
+        self.unusable = Misuse("the cache is closed")
+        self.end(self.unusable)
 
 
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
-def _disown_all() -> None:
-    for connection in list(_connections):
-        connection._disown()
+def _end_inherited() -> None:
+    """Run in a forked child, which has none of a cache's threads, and may find its lock held."""
+    for each in list(_connections):
+        # Were its objects freed here, they would close and tidy the files that the parent is using.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+        each.is_inherited, each.lock = True, threading.RLock()
+        each.fences = Fences(each.lock, each.send, each.receive, False)
+        each.end(CacheError("a cache cannot be used in a forked process; make a new one there"))
 
 
-def _finish_all() -> None:
-    for connection in list(_connections):
-        if not connection.unusable:
-            try:
-                connection.submit(replace(connection.last_operation, id=next(connection.numbers))).wait()
-            except (TimeoutError, CacheError, Misuse) as error:
-                log.warning("exiting with work unfinished: %s", error)
-
-
-os.register_at_fork(after_in_child=_disown_all)
-atexit.register(_finish_all)
+os.register_at_fork(after_in_child=_end_inherited)

@@ -93,13 +93,14 @@ class Ticker:
         self._failure = self._failure or reason
         self._news.set()
 
-    def close(self, timeout_s: float) -> None:
-        """Rank 0 ends the ticks. The others wait for that, as it may still have writes to drain."""
+    def close(self, timeout_s: float) -> bool:
+        """Return whether the ticks have ended. Only rank 0 ends them, as it may have writes to drain."""
         self._closing = True
         self._news.set()
         self._thread.join(timeout_s)
-        if not self._thread.is_alive():
+        if has_ended := not self._thread.is_alive():
             self._group.close()
+        return has_ended
 
     def _note(self, report: Report) -> None:
         with self._lock:

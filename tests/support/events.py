@@ -54,7 +54,7 @@ def traffic(cache, seed, requests=60):
 def tree_of(cache):
     """Each cached page, as its tier and all tokens through it."""
     pages, prefixes = set(), {}
-    with cache._controller._turn:
+    with cache._controller.lock:
         for node in cache._controller._core.state.tiers.tree.nodes():
             prefix = prefixes[node] = prefixes.get(node.parent, ()) + tuple(memoryview(node.data).cast("i"))
             for medium, held in (("GPU", node.device), ("CPU", node.host)):

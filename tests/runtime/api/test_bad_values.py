@@ -15,8 +15,7 @@ import torch
 from kvtier.actors import connect
 from kvtier.runtime import Cache, CacheError, KVSpec, Misuse, PoolFull, StateSpec
 from kvtier.runtime import operations as ops
-from kvtier.runtime.api import connection, pending
-from kvtier.runtime.controller import Controller
+from kvtier.runtime.api import client, pending
 from kvtier.runtime.core.messages import Admit
 from kvtier.runtime.operations import LeaseOptions, Namespace, Prompt
 from support.cluster import prompt
@@ -185,7 +184,11 @@ def test_a_bad_adapter_is_a_misuse(make_cache):
     assert serve(cache, A) == (0, 0, 0)
 
 
-@pytest.mark.parametrize("wait", [lambda each: each.wait(), lambda each: asyncio.run(each._awaited())])
+async def awaited(result):
+    return await result
+
+
+@pytest.mark.parametrize("wait", [lambda each: each.wait(), lambda each: asyncio.run(awaited(each))])
 def test_a_wait_for_an_operation_lasts_as_long_as_its_deadline(make_cache, monkeypatch, wait):
     cache, step = make_cache(), threading.Event()
     monkeypatch.setattr(pending.Pending, "_timeout_s", 0)
@@ -196,7 +199,7 @@ def test_a_wait_for_an_operation_lasts_as_long_as_its_deadline(make_cache, monke
 
     with monkeypatch.context() as patch:
         patch.setattr(pending.Pending, "_timeout_s", 600)
-        patch.setattr(connection, "_GRACE_S", 0)
+        patch.setattr(client, "_GRACE_S", 0)
         patch.setattr(cache._connection, "transmit", lambda _: None)
         with pytest.raises(TimeoutError, match=r"within 0\.01 s"):
             wait(cache.submit(ops.Sync(timeout_s=0.01)))
@@ -206,10 +209,12 @@ def test_a_wait_for_an_operation_lasts_as_long_as_its_deadline(make_cache, monke
 
 def test_an_operation_that_raises_outside_the_core_is_answered_and_ends_nothing(tmp_path, monkeypatch):
     with Cache(SPEC, config(tmp_path), model_id="model") as cache:
-        for method, operation in ("_with_counts", ops.Stats()), ("_carry_blob", [*operations()][-1]):
-            monkeypatch.setattr(Controller, method, lambda *_: 1 / 0)
-            with pytest.raises(CacheError, match="the operation has failed: ZeroDivisionError"):
-                cache.submit(operation).wait()
+        for method in "counts", "move_blob":
+            monkeypatch.setattr(cache._controller.shard, method, lambda *_: 1 / 0)
+        with pytest.raises(CacheError, match="the operation has failed: ZeroDivisionError"):
+            cache.stats()
+        assert cache.submit([*operations()][-1]).wait() is False, "the store has not taken the blob"
+        monkeypatch.undo()
         assert (serve(cache, A), serve(cache, A)) == ((0, 0, 0), (16, 0, 0))
 
 
@@ -217,6 +222,6 @@ def test_a_message_that_the_controller_cannot_read_ends_only_its_client(controll
     endpoint, _ = controller()
     with connect(endpoint, SPEC, model_id="model") as other:
         with connect(endpoint) as cache, pytest.raises(CacheError, match="a bad Admit"), cache.batch():
-            cache._connection.send(Admit(1, 1, "many"))
+            cache._connection.send([Admit(1, 1, "many")])
             cache.stats()
         assert serve(other, A) == (0, 0, 0)

@@ -98,6 +98,24 @@ def test_a_keyboard_interrupt_at_any_line_leaves_the_cache_whole(make_cache):
     assert_idle(cache)
 
 
+@pytest.mark.parametrize("function", ["__enter__", "handle_held_signals", "__exit__", "run"])
+def test_an_interrupt_at_the_entry_of_a_function_leaks_no_lease(make_cache, function):
+    """That is where Python looks for signals, and no line has run there yet."""
+    cache = make_cache()
+
+    def trace(frame, *_):
+        if frame.f_code.co_name == function and frame.f_globals["__name__"].startswith("kvtier"):
+            sys.settrace(before)
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+    with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        lease, before = cache.open(A), sys.gettrace()
+        sys.settrace(trace)
+        with lease:
+            pass
+    assert cache.stats()["open_leases"] == 0
+
+
 def test_a_handler_can_use_the_cache_at_any_line(make_cache):
     cache, found = make_cache(max_total_tokens=128), []
     serve(cache, A)
@@ -155,7 +173,7 @@ def test_an_exception_that_cannot_be_held_back_ends_the_client_before_it_does_ha
     with cache, cache.open(A[:9]) as lease:
         lease.admit(33)
         lease.wait()
-        lease._extend = lambda _: sys.exit()
+        lease._extend = lambda *_: sys.exit()
         with pytest.raises(SystemExit):
             lease.commit(A[:17])
         with pytest.raises(CacheError, match="cut short by SystemExit"):

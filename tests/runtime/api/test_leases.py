@@ -212,7 +212,6 @@ def test_a_failed_step_is_not_cached(make_cache):
     step.set_exception(RuntimeError("the forward pass failed"))
     with admitted(cache, A) as lease:
         lease.commit(A[:8], after=step)
-        eventually(lambda: not lease._fenced)
         lease.commit(A)
     cache.drain()
     assert serve(cache, A) == (0, 0, 0)

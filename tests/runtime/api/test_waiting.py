@@ -106,7 +106,7 @@ def test_a_wait_may_have_no_deadline(cache):
 def test_an_answer_that_is_there_is_not_waited_for(cache, monkeypatch):
     serve(cache, A[:3])
     with monkeypatch.context() as patch:
-        patch.setattr(pending.Pending, "_watch", None)
+        patch.setattr(pending.Pending, "_wait_for", None)
         assert serve(cache, A[:3]) == (0, 0, 0)
 
 
@@ -139,13 +139,22 @@ def test_a_fenced_close_does_not_overtake_its_batched_open(make_cache):
     assert_idle(cache)
 
 
+def test_a_call_on_another_thread_does_not_overtake_a_batch(make_cache):
+    cache = make_cache()
+    with cache.batch():
+        closer = threading.Thread(target=cache.open(A).close)
+        closer.start()
+        closer.join()
+    assert_idle(cache)
+
+
 def test_unset_events_hold_up_no_other_lease_and_take_few_threads(cache):
     serve(cache, B)
     cache.drain()
     threads, unset = threading.active_count(), [pair for _ in range(700) for pair in events()]
     for event, _ in unset:
         cache.open(B).close(after=event)
-    assert threading.active_count() <= threads + 5
+    assert threading.active_count() <= threads + 2
     for seed, (event, come) in enumerate(events(), 10):
         with computed(cache, tokens := prompt(17, seed)) as lease:
             lease.commit(tokens, after=event)

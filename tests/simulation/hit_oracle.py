@@ -78,6 +78,10 @@ class HitOracle(MemoryOracle):
         is_paused = policy == "auto" and story.asked_s < self.state.prefetch.policy._paused_until_s
         story.may_miss_storage |= is_paused or now_s >= story.asked_s + _LEAST_PATIENCE_S[policy]
         story.may_miss_host |= now_s >= request.lease.deadline_s
+        # A read needs a host page. If pins and other leases hold them all, there is nothing to wait for.
+        tiers, lease = self.state.tiers, request.lease
+        if lease.pending and not (tiers.host.free or tiers.host_cached or lease.held):
+            story.may_miss_storage |= not any(transfer.job.host for transfer in self.transfers.values())
         for transfer in self.transfers.values():
             if now_s >= self.stuck_s(transfer.job):
                 story.may_miss_storage = True

@@ -86,7 +86,8 @@ FAULTS = {
         CoreState.open, "(limit_tokens, tokens)", "(limit_tokens, tokens) - options.page_size",
         "too short|no reason"),
     "a read stops a page early": Planted(
-        Prefetcher.learn, "stored_to = end if", "stored_to = max(job.start, end - 1) if", "too short"),
+        Prefetcher.learn, "stored_to = end if", "stored_to = max(job.start, end - 1) if",
+        "too short|not stored"),
     "a queued request is not probed for again": Planted(
         Prefetcher.fetch, "probed = lease.fetch.probed_from <= reach.end",
         "probed = lease.fetch.probed_from <= reach.end\n"

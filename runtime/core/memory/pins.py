@@ -63,7 +63,8 @@ class Pins:
         lacking = self.pages + growth - budget
         if lacking > 0 and not self._take_share(tail.owner.tenant, growth, lacking):
             asked, left = tail.end * options.page_size, max(0, tail.end - lacking) * options.page_size
-            raise Misuse(f"a pin of {asked} tokens exceeds the {left} left of the budget (pin_fraction)")
+            room = "its share" if tiers.shared else f"the {left} left"  # which would tell of others' pins
+            raise Misuse(f"a pin of {asked} tokens exceeds {room} of the budget (pin_fraction)")
         if self.on_host:
             tiers.pin_host(tail, 0)
             for node in path(tail):

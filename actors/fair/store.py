@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import math
 import threading
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
-from kvtier.actors.fair.queue import Queue
 from kvtier.actors.fair.shares import Shares
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.runtime.keys import Namespace
@@ -20,6 +21,7 @@ class _Entry(NamedTuple, Generic[V]):
     value: V
     born_s: float
     until_s: float
+    serial: int
 
 
 class TenantStore(Generic[V]):
@@ -41,7 +43,9 @@ class TenantStore(Generic[V]):
         self._tenants, self._evicts_own, self._on_removal = tenants, evicts_own, on_removal
         self._shares = Shares[_Key](tenants, capacity_bytes)
         self._entries: dict[_Key, _Entry[V]] = {}
-        self._deadlines = Queue[_Key]()
+        self._keys: dict[int, _Key] = {}  # by serial number
+        self._deadlines: list[tuple[float, int]] = []  # a heap, which also has serial numbers that are gone
+        self._serials = itertools.count()
         self._emptied_s = -math.inf
         self._lock = threading.RLock()
         tenants.stores.append(self)
@@ -56,7 +60,8 @@ class TenantStore(Generic[V]):
 
     def get(self, namespace: Namespace, name: Hashable) -> V | None:
         with self._lock:
-            self.expire()
+            if self._deadlines:
+                self.expire()
             if (entry := self._entries.get(key := (namespace, name))) is None:
                 return None
             self._shares.sizes[namespace.tenant].move_to_end(key)
@@ -83,9 +88,12 @@ class TenantStore(Generic[V]):
             if is_late or size_bytes > shares.capacity:
                 return False
             self.remove(*key)
-            self._entries[key] = _Entry(value, began_s - age_s, until_s)
+            self._entries[key] = entry = _Entry(value, began_s - age_s, until_s, next(self._serials))
+            self._keys[entry.serial] = key
             shares.set(tenant, key, size_bytes)
-            self._set_deadline(key)
+            self._add_deadline(tenant, entry)
+            if len(self._deadlines) > 2 * len(self._entries):
+                self._rebuild_deadlines()
             self.expire()
             while (fullest := shares.giving_way(None if self._evicts_own else tenant)) is not None:
                 self.remove(*next(iter(shares.sizes[fullest])))
@@ -95,7 +103,7 @@ class TenantStore(Generic[V]):
         with self._lock:
             if entry := self._entries.pop(key := (namespace, name), None):
                 self._shares.remove(namespace.tenant, key)
-                self._deadlines.discard(key)
+                del self._keys[entry.serial]
                 self._on_removal(namespace, entry.value)
 
     def empty(self) -> None:
@@ -114,17 +122,21 @@ class TenantStore(Generic[V]):
 
     def expire(self) -> None:
         with self._lock:
-            while (key := self._deadlines.first()) and self._deadlines.place(key) <= self._tenants.clock():
-                self.remove(*key)
+            while self._deadlines and self._deadlines[0][0] <= self._tenants.clock():
+                if key := self._keys.get(heapq.heappop(self._deadlines)[1]):
+                    self.remove(*key)
 
     def apply_limits(self) -> None:
         with self._lock:
-            for key in self._entries:
-                self._set_deadline(key)
+            self._rebuild_deadlines()
             self._shares.rank_again()
 
-    def _set_deadline(self, key: _Key) -> None:
-        entry, ttl_s = self._entries[key], self._tenants.limits_of(key[0].tenant).ttl_s or math.inf
-        self._deadlines.discard(key)
+    def _rebuild_deadlines(self) -> None:
+        self._deadlines = []
+        for (namespace, _), entry in self._entries.items():
+            self._add_deadline(namespace.tenant, entry)
+
+    def _add_deadline(self, tenant: str, entry: _Entry[V]) -> None:
+        ttl_s = self._tenants.limits_of(tenant).ttl_s or math.inf
         if (deadline_s := min(entry.born_s + ttl_s, entry.until_s)) < math.inf:
-            self._deadlines.add(key, deadline_s, 0)
+            heapq.heappush(self._deadlines, (deadline_s, entry.serial))

@@ -39,6 +39,8 @@ class TenantRegistry:
 
     def configure(self, limits: Mapping[str, TenantLimits]) -> None:
         """Set the limits, which also apply to what is stored already."""
+        for store in self.stores:
+            store.expire()  # A longer `ttl_s` must not bring back what has ended.
         self.limits = limits
         for store in self.stores:
             store.apply_limits()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -101,13 +101,11 @@ class Turns:
 
 
 class FairThreads(Turns):
-    """Threads on which tenants take turns. They are those of `executor`, or by default one for each place."""
+    """Threads on which tenants take turns, one for each place."""
 
-    def __init__(
-        self, tenants: TenantRegistry, places: int, spare: int = 0, executor: Executor | None = None
-    ) -> None:
+    def __init__(self, tenants: TenantRegistry, places: int, spare: int = 0) -> None:
         super().__init__(tenants, places, spare)
-        self._executor = executor or ThreadPoolExecutor(places + spare, "kvtier-turns")
+        self._executor = ThreadPoolExecutor(places + spare, "kvtier-turns")
 
     def submit(self, tenant: str, work: Callable[..., T], *arguments: object) -> Future[T]:
         """Work that has begun keeps its place until it returns, so a client gains nothing by hanging up."""

@@ -5,6 +5,7 @@ A prompt needs only an image's outline. Its features are sought only once the hi
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
@@ -30,6 +31,7 @@ _Key = tuple[Namespace, bytes]
 
 _OUTLINES_BYTES = 64 << 20
 _PIXELS_BYTES = 512 << 20  # for images that have been preprocessed, and wait to be encoded
+_POLL_S = 0.01
 
 
 class EncoderCache:
@@ -46,7 +48,10 @@ class EncoderCache:
         tenants: TenantRegistry,
         capacity_bytes: int,
         on_model_thread: Callable[..., Awaitable[Any]],
+        others_run: Callable[[str], bool],
     ) -> None:
+        """`others_run` says whether the current step has a request of any tenant but the given one."""
+        self._others_run, self._rest_until_s = others_run, 0.0
         self._vision, self._cache, self._on_model_thread = vision, cache, on_model_thread
         self._tenants = tenants
         self._outlines = TenantStore[Outline](tenants, _OUTLINES_BYTES)
@@ -101,15 +106,24 @@ class EncoderCache:
             if not (pixels := self._pixels.get(*key)):
                 preprocess = self._preprocess, key, picture.data, arrived_s
                 _, pixels = await self._preprocessing.run(namespace.tenant, *preprocess)
-            encoded: Features = await self._on_model_thread(
-                self._vision.encode, pixels, picture.outline.tokens, namespace.adapter
-            )
-            self._stats["encoded"] += 1
+            encoded = await self._encode(namespace, pixels, picture.outline.tokens)
             self._pixels.remove(*key)
             self._features.put(*key, encoded, encoded.rows.nbytes, arrived_s)
             if generate.options.store and encoded.rows.nbytes < MAX_BLOB_BYTES - _size_of(picture.outline):
                 self._write(key, picture.outline, encoded, arrived_s)
             return encoded
+
+    async def _encode(self, namespace: Namespace, pixels: dict[str, Any], tokens: int) -> Features:
+        """The encoder holds up steps. So after each image, other tenants' steps get as long as it took."""
+        while time.monotonic() < self._rest_until_s and self._others_run(namespace.tenant):
+            await asyncio.sleep(_POLL_S)
+        began_s = time.monotonic()
+        features: Features = await self._on_model_thread(
+            self._vision.encode, pixels, tokens, namespace.adapter
+        )
+        self._rest_until_s = 2 * time.monotonic() - began_s
+        self._stats["encoded"] += 1
+        return features
 
     def _preprocess(self, key: _Key, data: bytes, arrived_s: float) -> tuple[Outline, dict[str, Any]]:
         outline, pixels = self._vision.preprocess(data, key[1])

@@ -160,13 +160,14 @@ async def run(link: Link) -> None:
     if not isinstance(vision := await on_model_thread(_load_vision, link, facts, runner), str):
         from kvtier.actors.inputs.images import EncoderCache
 
-        images = EncoderCache(vision, cache, tenants, settings.encoder_cache_size, on_model_thread)
+        size = settings.encoder_cache_size
+        images = EncoderCache(vision, cache, tenants, size, on_model_thread, batcher.is_stepping_others)
     adapters = AdapterRegistry(link, runner, journal, on_model_thread)
     await adapters.start()
     calls = SchedulerCalls(link, cache, runner, on_model_thread, adapters, images, journal)
     scheduler = Scheduler(link, cache, batcher, stats, step, tenants, adapters, images, calls.answer)
     link.ready(
-        **({"image_marker": vision.marker} if images else {"no_images": vision}),
+        **({"no_images": vision} if isinstance(vision, str) else {"image_marker": vision.marker}),
         model_impl="native" if facts.native else "transformers",
         context_length=context_length,
         pool_tokens=cache.capacity_tokens,

@@ -95,6 +95,9 @@ class Batcher:
         requests, self._needing_embeds = self._needing_embeds, []
         return requests
 
+    def is_stepping_others(self, tenant: str) -> bool:
+        return any(request.tenant != tenant for request in self.stepping)
+
     def counts(self) -> dict[str, int]:
         queued = len(self._waiting) + len(self._asking)
         return {"running": len(self._running), "queued": queued, "retractions": self._retractions}

@@ -24,8 +24,12 @@ async def held(quota: Quota[object], what: str) -> AsyncIterator[Callable[[int],
     """
     overloaded = f"the server is overloaded: {what}"
 
+    def give_way() -> None:
+        if not deadline.expired():
+            deadline.reschedule(0)
+
     def hold(size: int) -> None:
-        if not quota.hold(TENANT.get(), deadline, size, lambda: deadline.expired() or deadline.reschedule(0)):
+        if not quota.hold(TENANT.get(), deadline, size, give_way):
             raise Refusal(overloaded, 503)
 
     try:

@@ -2,35 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
-import xxhash
 from torch import Tensor
+from xxhash import xxh3_128_intdigest
 
-_WORD_BYTES = 8
-_COLUMNS = 4093  # a prime, so that the rows of a weight begin in different columns
+_COLUMNS = 4093  # This is a prime, so that the rows of a weight begin in different columns.
+_PIECE_BYTES = 8 << 20  # Threads share a large tensor in pieces of this size.
 
 
-def checksum(tensors: Mapping[str, Tensor]) -> bytes:
-    """Reads each tensor once, on its own device, and so costs about as much as a dense model's decode step.
+def checksum(tensors: Iterable[Tensor]) -> int:
+    """Return a number that changes with any tensor's bytes, shape or dtype, and with their order.
 
-    The bytes are laid out as a table of 64-bit words, and each column is summed. So unlike a plain sum, it
-    also changes when values trade places. It is for noticing a change, and is not an identity.
+    It reads each tensor once, where it lies, so the memory's bandwidth bounds it, as it does a dense model's
+    decode step. It depends on the device, and so can show a change but cannot serve as an identity.
     """
-    digest, sums, seen = xxhash.xxh3_128(), [], set()
-    for name, tensor in tensors.items():
-        digest.update(f"{name} {tensor.dtype} {tensor.shape} {tensor.device}".encode())
-        if not tensor.numel() or (place := (tensor.data_ptr(), tensor.shape, tensor.stride())) in seen:
-            continue  # tied weights are read once
-        seen.add(place)
-        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-        if data.storage_offset() % _WORD_BYTES or data.data_ptr() % _WORD_BYTES:
-            data = data.clone()
-        whole = len(data) - len(data) % (_COLUMNS * _WORD_BYTES)
-        sums.append(data[whole:])
-        if whole:
-            sums.append(data[:whole].view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8))
-    for each in sums:  # only now, so that a GPU has all its work queued before the first wait
-        digest.update(each.cpu().numpy().data)
-    return digest.digest()
+    numbers: dict[object, int] = {}
+    outline, pieces = [], []
+    for tensor in tensors:
+        place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if place not in numbers and tensor.numel():  # Tied weights are read once.
+            data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+            pieces += data.split(_PIECE_BYTES) if data.is_cpu else [_fold(data)]
+        outline.append((numbers.setdefault(place, len(numbers)), place[1:]))
+    # Only now does it wait for a GPU, which so has all its work queued.
+    arrays, threads = [piece.cpu().numpy().data for piece in pieces], torch.get_num_threads()
+
+    def hash_share(first: int) -> int:
+        return sum(xxh3_128_intdigest(arrays[at], seed=at) for at in range(first, len(arrays), threads))
+
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(hash_share, range(threads)), xxh3_128_intdigest(repr(outline).encode()))
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether `checksum` can take it. An offloaded, packed or sparse tensor has no plain bytes."""
+    return type(tensor.data) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _fold(data: Tensor) -> Tensor:
+    """Shrink bytes on their own device: lay them out as a table of 64-bit words, and sum each column.
+
+    Unlike a plain sum, the result also changes when values trade places.
+    """
+    whole = len(data) - len(data) % (8 * _COLUMNS)
+    table = data[:whole].clone() if data.storage_offset() % 8 or data.data_ptr() % 8 else data[:whole]
+    return torch.cat([table.view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8), data[whole:]])

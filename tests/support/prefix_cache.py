@@ -48,7 +48,7 @@ def check_a_chat(model, folder):
         turn = check(cache, turn + prompt(20, seed=2), memory=48)
     with cache_of(model, folder, **size) as cache:
         check(cache, turn + prompt(3, seed=3), storage=64)
-        if cache._takes_padding:
+        if cache._version.findings.takes_padding:
             ids = torch.tensor([turn, [0] * 35 + prompt(len(turn) - 35, seed=4)])
             mask = (torch.arange(len(turn)) >= torch.tensor([[0], [35]])).long()
             check(cache, ids, memory=64, attention_mask=mask)

@@ -1,12 +1,13 @@
-"""One row's way out of the cache and back into it. A fault of the cache costs time, not the call."""
+"""Loads a row's prefix, and saves its new KV. A fault of the cache costs time, but not the call."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,61 +20,64 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Row:
+    """One prompt of a batch, without its padding, and what the cache has of it."""
+
     prompt: list[int]
     pad: int
-    salt: str
-    always_store: bool = False
-    """The prompt is warmed on purpose, so a full store must not skip it."""
+    options: dict[str, Any]
+    """The options of its leases."""
     hit: Prefix = field(default_factory=Prefix)
     storage_tokens: int = 0
-    miss_reason: str | None = None
+    miss_reason: str | None = "store_down"
     positions: list[int] = field(default_factory=list)
-    """Where the cache wants checkpoints."""
+    """The positions at which the cache wants checkpoints."""
     states: dict[int, list[Tensor]] = field(default_factory=dict)
-    """Those that were taken."""
+    """The checkpoints that were taken, by position."""
 
 
-def load(cache: Cache, lease: Lease, row: Row) -> None:
-    """Closes the lease, so that a batch need not fit the pool."""
-    row.miss_reason = "store_down"
-    with _tolerant("read"), lease:
-        lease.admit(min(len(row.prompt), cache.capacity_tokens))
-        lease.wait()
-        if cached := lease.cached_tokens:
-            pages = torch.tensor(lease.pages[: cached // cache.page_size], dtype=torch.long)
-            paged = [part[pages].transpose(0, 1).flatten(1, 2) for part in chain(*cache.layers)]
-            states = cache.read_state(lease.checkpoint_pages, cached) if cache.spec.states else []
-            row.hit, row.storage_tokens = (
-                Prefix(cached, paged, states),
-                lease.cached_tokens_by_tier["storage"],
-            )
-        row.miss_reason, row.positions = lease.miss_reason, lease.checkpoint_positions
-        # Of a prompt that is longer than the pool, as much as fits.
-        if cache.spec.states and cached < cache.capacity_tokens < len(row.prompt):
-            row.positions = [at for at in row.positions if at < cache.capacity_tokens] + [
-                cache.capacity_tokens
-            ]
+def load(cache: Cache, rows: list[Row], warms: bool) -> None:
+    """Fill in each row's hit. All rows are prefetched at once, but only one at a time need fit the pool.
+
+    A call that only `warms` needs no logits, so its hit may be the whole prompt.
+    """
+    with ExitStack() as stack:
+        leases = (
+            cache.open(row.prompt, limit=len(row.prompt) if warms else None, **row.options) for row in rows
+        )
+        for lease, row in zip([stack.enter_context(lease) for lease in leases], rows, strict=True):
+            with _tolerant("read"), lease:
+                _load_row(cache, lease, row)
+
+
+def _load_row(cache: Cache, lease: Lease, row: Row) -> None:
+    room = cache.capacity_tokens
+    lease.admit(min(len(row.prompt), room))
+    lease.wait()
+    if cached := lease.cached_tokens:
+        pages = torch.tensor(lease.pages[: cached // cache.page_size], dtype=torch.long)
+        paged = [part[pages].transpose(0, 1).flatten(1, 2) for part in chain(*cache.layers)]
+        states = cache.read_state(lease.checkpoint_pages, cached) if cache.spec.states else []
+        row.hit, row.storage_tokens = Prefix(cached, paged, states), lease.cached_tokens_by_tier["storage"]
+    row.miss_reason, row.positions = lease.miss_reason, lease.checkpoint_positions
+    if cache.spec.states and cached < room < len(row.prompt):  # Cache as much of a long prompt as fits.
+        row.positions = [*(at for at in row.positions if at < room), room]
 
 
 def save(cache: Cache, row: Row, tokens: list[int], paged: Sequence[Tensor]) -> None:
-    """`tokens` are the prompt and the output, as far as their KV is there."""
+    """Save the row's new pages and checkpoints as far as they are finite. `paged` is the KV of `tokens`."""
     size, cached = cache.page_size, row.hit.tokens
-    end = min(len(tokens), cache.capacity_tokens) // size * size
-    end = _finite_end(paged, cached, end) // size * size
-    positions = sorted(
-        position
-        for position, states in row.states.items()
-        if position <= end and all(state.isfinite().all() for state in states)
-    )
-    if cache.spec.states:
-        end = max(positions, default=0)
+    end = min(len(tokens), cache.capacity_tokens)
+    for part in paged:
+        fresh = part[:, cached:end]
+        end = cached + int((fresh.amax((0, 2)).isfinite() & fresh.amin((0, 2)).isfinite()).cumprod(0).sum())
+    finite = (at for at, states in row.states.items() if all(state.isfinite().all() for state in states))
+    positions = sorted(at for at in finite if at <= end)
+    end = max(positions, default=0) if cache.spec.states else end // size * size
     if end <= cached:
         return
     with (
         _tolerant("written"),
-        cache.open(
-            row.prompt[:end], salt=row.salt, limit=cached, resumed=True, always_store=row.always_store
-        ) as lease,
+        cache.open(row.prompt[:end], limit=cached, resumed=True, **row.options) as lease,
     ):
         lease.admit(end)
         lease.wait()
@@ -89,16 +93,6 @@ def save(cache: Cache, row: Row, tokens: list[int], paged: Sequence[Tensor]) -> 
                 lease.wait()
             cache.write_state(lease.state_pages, position, row.states[position])
             lease.commit_checkpoint(position)
-
-
-def _finite_end(paged: Sequence[Tensor], start: int, end: int) -> int:
-    """The first position from `start` on whose KV is not finite, or else `end`."""
-    for part in paged:
-        if start < end:
-            fresh = part[:, start:end]
-            is_finite = fresh.amax((0, 2)).isfinite() & fresh.amin((0, 2)).isfinite()
-            end = start + int(is_finite.cumprod(0).sum())
-    return end
 
 
 @contextmanager

@@ -48,7 +48,7 @@ class WeightWatch:
                 for name, parameter in worker.get_model().named_parameters()
                 if _is_readable(parameter.data)
             }
-            before, self._checksum = self._checksum, checksum(weights)
+            before, self._checksum = self._checksum, checksum(weights.values())
             self.has_changed |= before not in (None, self._checksum)
 
     def _wrap_hook(self, attention: Any) -> None:

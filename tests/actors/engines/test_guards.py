@@ -41,17 +41,26 @@ def test_bytes_are_checked_only_if_they_stand_for_fp8():
 
 
 @pytest.mark.parametrize("offset", [0, 1])
-def test_the_checksum_sees_one_bit_and_rows_that_trade_places(offset):
+@pytest.mark.parametrize("is_cpu", [True, False], ids=["cpu", "as on a gpu"])
+def test_the_checksum_sees_one_bit_and_rows_that_trade_places(offset, is_cpu, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu)
     weight = (
         torch.randn(300 * 128 + offset, generator=torch.manual_seed(0)).bfloat16()[offset:].view(300, 128)
     )
-    found = [checksum({"weight": weight})]
+    found = [checksum([weight])]
     for row in (0, 150, 299):
         weight.view(torch.int16)[row, 5] ^= 1
-        found.append(checksum({"weight": weight}))
+        found.append(checksum([weight]))
         weight[[row, 7]] = weight[[7, row]]
-        found.append(checksum({"weight": weight}))
-    assert len(set(found)) == len(found) and checksum({"weight": weight.clone()}) == found[-1]
+        found.append(checksum([weight]))
+    assert len(set(found)) == len(found) and checksum([weight.clone()]) == found[-1]
+
+
+def test_the_checksum_sees_which_weights_are_tied_but_not_the_threads(monkeypatch):
+    one, two = torch.randn(2, 100)
+    found = [checksum(each) for each in ([one, two, one], [one, two, two], [two, one, one])]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
+    assert len(set(found)) == 3 and checksum([one, two, one]) == found[0]
 
 
 def test_only_the_releases_in_the_extras_are_accepted():

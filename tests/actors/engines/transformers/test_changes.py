@@ -9,9 +9,10 @@ import peft
 import pytest
 import torch
 from torch import nn
+from transformers import DynamicCache
 from transformers.models.llama import modeling_llama
 
-from kvtier.actors.engines.transformers import PrefixCache
+from kvtier.actors.engines.transformers import PrefixCache, foreign_code
 from kvtier.actors.engines.transformers.model import fingerprint
 from support.cluster import prompt
 from support.models import oracle, tiny_model
@@ -98,6 +99,10 @@ def patch_a_function(model, patch):
     patch.setattr(modeling_llama, "rotate_half", lambda states: states)
 
 
+def patch_in_a_librarys_function(model, patch):
+    patch.setattr(modeling_llama, "rotate_half", torch.neg)
+
+
 def set_an_adapter(model, patch):
     wrapped = peft.get_peft_model(model, peft.LoraConfig(**LORA))
     wrapped.add_adapter("other", peft.LoraConfig(**LORA))
@@ -112,7 +117,7 @@ def train_one_layer(model, patch):
 NAMED = [merge_an_adapter, edit_one_embedding, swap_two_embeddings, edit_rope, edit_a_scale]
 NAMED += [edit_the_config, swap_an_activation, change_the_dtype]
 UNCACHED = [hook_one_token, hook_all_modules, replace_a_forward, wrap_a_forward, patch_a_class]
-UNCACHED += [patch_a_function, set_an_adapter, train_one_layer]
+UNCACHED += [patch_a_function, patch_in_a_librarys_function, set_an_adapter, train_one_layer]
 
 
 @pytest.mark.parametrize("is_early", [False, True], ids=["after", "before"])
@@ -148,6 +153,57 @@ def test_the_probe_sees_a_change_that_nothing_else_shows(clean, cached, monkeypa
             patch.setattr(modeling_llama, "rotate_half", torch.neg)
             check(cache, TOKENS)
         check(cache, TOKENS, memory=32)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return oracle(tiny_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=6))
+
+
+def test_the_probe_runs_only_the_first_layers_and_still_sees_shared_code(deep, cached, monkeypatch):
+    model, calls = copy.deepcopy(deep), []
+    with cached(model) as cache:
+        model.generate = cache.generate
+        check(cache, TOKENS)
+        update = DynamicCache.update
+        with monkeypatch.context() as patch:
+            patch.setattr(foreign_code, "_is_users", lambda module: False)
+            patch.setattr(
+                DynamicCache, "update", lambda *args, **kw: calls.append(args[3]) or update(*args, **kw)
+            )
+            cache.generate(torch.tensor([TOKENS]), max_new_tokens=0)
+        assert calls == [0, 1]
+        monkeypatch.setattr(nn.functional, "silu", torch.tanh)
+        with pytest.warns(UserWarning, match="computes other KV"):
+            check(cache, TOKENS)
+
+
+def test_the_probe_reaches_a_late_layer_of_another_kind(deep, cached, monkeypatch):
+    model = copy.deepcopy(deep)
+    model.model.layers[3].mlp.act_fn = nn.ReLU().eval()
+    with cached(model) as cache:
+        check(cache, TOKENS)
+        monkeypatch.setattr(nn.functional, "relu", nn.functional.silu)
+        with pytest.warns(UserWarning, match="computes other KV"):
+            check(cache, TOKENS)
+
+
+@pytest.mark.parametrize("kind", ["object", "tensor"])
+def test_an_attribute_of_a_late_layer_that_no_id_describes_is_seen(deep, cached, kind):
+    model = copy.deepcopy(deep)
+    mlp = model.model.layers[4].mlp
+    weight = mlp.up_proj.weight.data
+    del mlp.act_fn, mlp.up_proj.weight
+    mlp.act_fn, mlp.up_proj.weight = functools.partial(torch.mul, other=2), weight
+    with cached(model) as cache:
+        check(cache, TOKENS)
+        if kind == "object":
+            mlp.act_fn = functools.partial(torch.mul, other=-2)
+        else:
+            weight.data.neg_()
+        for _ in range(2):
+            with pytest.warns(UserWarning, match="computes other KV"):
+                check(cache, TOKENS)
 
 
 def test_pages_hit_again_once_a_change_is_undone(clean, cached):

@@ -93,7 +93,7 @@ FAULTS = {
         "probed = lease.fetch.probed_from <= reach.end\n"
         "    if lease.fetch.is_probed and not probed: return False", "too short", PLAIN),
     "the pages before a gap are read only once": Planted(
-        Prefetcher.learn, "if lease.resume or reason", "if True or reason", "too short", PLAIN),
+        Prefetcher.learn, " and fault is Fault.FAILED", "", "too short"),
     "a flush takes a queued request's hit in storage": Planted(
         CoreState.flush, "forget_findings()", "forget_findings(); lease.fetch.stop()", "too short"),
     "a hybrid gives up instead of falling back": Planted(

@@ -6,6 +6,8 @@ import sys
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
+from kvtier.runtime.keys import HASH_BYTES
+
 
 class Miss(StrEnum):
     """Why a request reused no more than it did. docs/monitoring.md explains each to users."""
@@ -24,35 +26,18 @@ class Miss(StrEnum):
 class FetchState(Enum):
     """What a lease may still ask of storage.
 
-    UNASKED ──a probe ends──> PROBED ──a page is lost or damaged──> BROKEN
-       ^───another store────────┘                                     │
-       ^────────────────────────a hybrid's next route─────────────────┘
+    UNASKED ────────a probe ends────────> PROBED
+       ^──another store, or a next route────┘
 
-    Any other `stop` leads from each of these to STOPPED, which is final.
+    `stop` leads from either to STOPPED, which is final.
     """
 
     UNASKED = auto()
     """It has no answer from this store. A probe may be under way."""
     PROBED = auto()
-    """It knows how far storage has its pages, and may read them."""
-    BROKEN = auto()
-    """A read met a gap. The store works, so a hybrid's earlier checkpoint is still worth a try.
-
-    A plain lease that has probed stays PROBED instead, and its `stored_to` moves back to the gap.
-    """
+    """It knows how far storage has its pages, and may read them, again if they are evicted meanwhile."""
     STOPPED = auto()
-    """It reads nothing more."""
-
-
-_STATE_AFTER_STOP = {
-    Miss.EVICTED: FetchState.BROKEN,
-    Miss.CORRUPT: FetchState.BROKEN,
-    Miss.STORE_DOWN: FetchState.STOPPED,
-    Miss.TIMED_OUT: FetchState.STOPPED,
-    Miss.BELOW_THRESHOLD: FetchState.STOPPED,
-    None: FetchState.STOPPED,  # its tenant was cleared, or its pages have expired
-}
-_READING = FetchState.UNASKED, FetchState.PROBED
+    """It reads nothing more: the store is down or too slow, or its tenant's pages were cleared or expired."""
 
 
 @dataclass(slots=True)
@@ -77,7 +62,7 @@ class Fetch:
 
     @property
     def may_read(self) -> bool:
-        return self.state in _READING
+        return self.state is not FetchState.STOPPED
 
     @property
     def is_probed(self) -> bool:
@@ -85,7 +70,7 @@ class Fetch:
 
     @property
     def met_damage(self) -> bool:
-        return _STATE_AFTER_STOP.get(self.reason) is FetchState.BROKEN
+        return self.reason in (Miss.EVICTED, Miss.CORRUPT)
 
     @property
     def readable_to(self) -> int:
@@ -98,11 +83,14 @@ class Fetch:
         if self.may_read:
             self.state = FetchState.PROBED
 
+    def met_gap(self, page: int, page_hash: bytes, reason: Miss) -> None:
+        """Note that a read found a page lost or damaged. The read may have been for another prompt."""
+        self.reason = reason
+        if self.is_probed and self.hashes.startswith(page_hash, (page - self.probed_from) * HASH_BYTES):
+            self.stored_to = min(self.stored_to, page)
+
     def stop(self, reason: Miss | None = None) -> None:
-        """Read no more of this key. The state that follows is in `_STATE_AFTER_STOP`."""
-        self.reason = reason or self.reason
-        if self.state is not FetchState.STOPPED:
-            self.state = _STATE_AFTER_STOP[reason]
+        self.state, self.reason = FetchState.STOPPED, reason or self.reason
 
     def forget_store(self) -> None:
         """Drop the probe's answer, since the store was replaced or emptied."""

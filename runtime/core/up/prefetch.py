@@ -127,9 +127,8 @@ class Prefetcher:
         elif lease.resume and job.kind is Kind.SEARCH:
             lease.resume.stored, lease.resume.searched_from = end if job.good else 0, job.start
             lease.fetch.reason = _MISS_REASONS.get(fault, lease.fetch.reason)
+        elif job.good < job.count and fault is Fault.FAILED:
+            lease.fetch.stop(Miss.STORE_DOWN)
         elif job.good < job.count:
-            reason = _MISS_REASONS.get(fault, Miss.EVICTED)
-            if lease.resume or reason is Miss.STORE_DOWN or not lease.fetch.is_probed:
-                lease.fetch.stop(reason)
-            else:  # it may have to read the pages before the gap again, if they are evicted meanwhile
-                lease.fetch.stored_to, lease.fetch.reason = min(end, lease.fetch.stored_to), reason
+            page_hash = job.hashes[job.good * HASH_BYTES : (job.good + 1) * HASH_BYTES]
+            lease.fetch.met_gap(end, bytes(page_hash), _MISS_REASONS.get(fault, Miss.EVICTED))

@@ -14,7 +14,7 @@ from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.chat.grammar import reply_grammar
 from kvtier.actors.tokenizer.chat.reply import Reply, ReplyPart
-from kvtier.actors.tokenizer.chat.request import Breakpoints, Chat
+from kvtier.actors.tokenizer.chat.request import CacheMarkers, Chat
 from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams, answer_grammar
 from kvtier.actors.tokenizer.pictures import expanded, pictured, require_images
 from kvtier.actors.tokenizer.refusal import Refusal
@@ -142,7 +142,7 @@ def _render_text(service: Service, chat: Chat) -> str:
 
 
 async def _breakpoint_tokens(
-    service: Service, breakpoints: Breakpoints | None, owner: Namespaced, chars: int, rendered: RenderedChat
+    service: Service, breakpoints: CacheMarkers | None, owner: Namespaced, chars: int, rendered: RenderedChat
 ) -> list[tuple[int, float]]:
     """Return the position in tokens and the time to live of each `cache_control` breakpoint."""
     if not breakpoints or not breakpoints.marked:
@@ -160,7 +160,7 @@ async def _breakpoint_tokens(
     return retained
 
 
-def _breakpoint_offsets(marked: str, breakpoints: Breakpoints) -> Iterator[tuple[int, float]]:
+def _breakpoint_offsets(marked: str, breakpoints: CacheMarkers) -> Iterator[tuple[int, float]]:
     """Yield each breakpoint's offset in characters, with its time to live.
 
     One whose marker is absent is at the end.

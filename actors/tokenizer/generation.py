@@ -7,7 +7,7 @@ import random
 from array import array
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from kvtier.actors.model.batch import Penalties, Picture, Sampling
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import RequestFields, SamplingFields
 from kvtier.actors.tokenizer.chat.reply import Reply
+from kvtier.actors.tokenizer.origin import ARRIVED_S
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.detokenizer import Detokenizer
@@ -45,10 +46,10 @@ class GenerationParams:
     fields: RequestFields
     sampling: SamplingFields
     rid: str
-    arrived_s: float
     max_new_tokens: int | None
     default_new_tokens: int
     """The limit if `max_new_tokens` is None. It is lowered silently to fit the context."""
+    arrived_s: float = field(default_factory=ARRIVED_S.get)
     continues_prompt: bool = True
     echoes_prompt: bool = False
     logprobs: bool = False

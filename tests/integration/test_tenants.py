@@ -132,6 +132,30 @@ def test_no_route_shows_a_tenant_the_others_or_the_servers_paths(cluster):
         assert call(cluster, "bob-key", "/v1/completions", {"model": model, "prompt": "Hi"}).is_success
 
 
+def test_no_reply_or_error_of_any_route_names_another_tenant_or_a_path(cluster):
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    bodies = [
+        *(None, [], {"unknown": 1}, chat, chat | {"max_tokens": 1}, chat | {"max_tokens": 1, "model": "a:b"}),
+        *({"text": "Hi", "sampling_params": {"max_new_tokens": 1, "regex": each}} for each in ("a", "(")),
+        *({"text": "Hi", name: "x"} for name in ("lora_path", "image_data")),
+        *({"input_ids": prompt(length)} for length in (40, 5000)),
+        *({"prompt": "Hi"}, {"tokens": [5]}, {"rid": "x"}, {"abort_all": True}, {"session_id": "other"}),
+        *({"input": "Hi", "max_output_tokens": 1}, {"input": "Hi", "previous_response_id": "x"}),
+    ]
+    generate(cluster, "alice-key", prompt(40))
+    replies = [
+        call(cluster, key, route.path, body, method)
+        for key in ("bob-key", "wrong")
+        for route in ROUTES
+        for method in route.methods.split()
+        for body in (bodies if route.level == "user" and method == "POST" and key != "wrong" else [None])
+    ]
+    assert {reply.status_code for reply in replies} == {200, 400, 401, 404}
+    for private in "alice", str(cluster.folder), str(cluster.traces()[1]), "site-packages":
+        assert not [(reply.url, reply.text) for reply in replies if private in reply.text]
+    call(cluster, ADMIN, "/tenants/bob/cache", method="DELETE")
+
+
 def test_a_full_queue_makes_room_and_a_turn_for_another_tenant(cluster):
     with ThreadPoolExecutor(9) as pool:
         flood = [

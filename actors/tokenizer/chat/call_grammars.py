@@ -74,14 +74,11 @@ def gemma(lark: Lark, tool: Tool) -> str:
         return f"{head} {_arguments(lark, tool)} {tail}"
     first = later = '"}"'  # the rest of the object, before any member and after one
     for name, schema, is_required in sorted(members, key=lambda member: member[0].lower(), reverse=True):
-        value = (
-            _value(lark, tool, schema)
-            if (strings := _enum_strings(schema)) is None
-            else lark.text(GEMMA_QUOTE)
-        )
-        if strings is not None:
+        if (strings := _enum_strings(schema)) is None:
+            value = _value(lark, tool, schema)
+        else:
             listed = " | ".join(lark.text(string, GEMMA_QUOTE) for string in strings)
-            value += f" ({listed})" if strings else f" {lark.until(GEMMA_QUOTE)}"
+            value = f"{lark.text(GEMMA_QUOTE)} " + (f"({listed})" if strings else lark.until(GEMMA_QUOTE))
             value += ' | "null"' * ("null" in types_of(schema))
         member = f"{lark.text(f'{name}:')} ({value}) {later}"
         first = lark.rule(member if is_required else f"{member} | {first}")
@@ -95,10 +92,8 @@ def _arguments(lark: Lark, tool: Tool) -> str:
 
 def _call_object(lark: Lark, tool: Tool, key: str) -> str:
     """Write a JSON object that has the tool's name, and its arguments under `key`."""
-    properties = {
-        "name": {"const": tool.name},
-        key: {"type": "object"} | _rebased(tool.schema, f"properties/{key}"),
-    }
+    arguments = {"type": "object"} | _rebased(tool.schema, f"properties/{key}")
+    properties = {"name": {"const": tool.name}, key: arguments}
     whole = {"type": "object", "properties": properties, "required": ["name", key]}
     return lark.json(whole | {"additionalProperties": False}, not tool.is_strict)
 

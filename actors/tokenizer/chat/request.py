@@ -39,7 +39,7 @@ class Chat:
     choice: ToolChoice = field(default_factory=ToolChoice)
     options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for the chat template."""
-    breakpoints: Breakpoints | None = None
+    breakpoints: CacheMarkers | None = None
     deferred: list[dict[str, Any]] = field(default_factory=list)
     """Tools that may be called but are described only in a message, so that the prompt keeps its prefix."""
     is_lenient: bool = False
@@ -95,7 +95,7 @@ class Chat:
 
 
 @dataclass
-class Breakpoints:
+class CacheMarkers:
     """The places of a chat's `cache_control` blocks.
 
     A template is opaque, so a `marked` copy of the chat, with a random marker at each place, is rendered too.

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import Body, Count, Name, RequestFields, SamplingFields, Stops
 from kvtier.actors.tokenizer.chat import request
-from kvtier.actors.tokenizer.chat.request import Breakpoints, Chat, Message, ToolChoice, message
+from kvtier.actors.tokenizer.chat.request import CacheMarkers, Chat, Message, ToolChoice, message
 from kvtier.actors.tokenizer.http.openai_bodies import AnswerSchema
 from kvtier.actors.tokenizer.refusal import Refusal
 
@@ -88,7 +88,7 @@ class CountBody(RequestFields, SamplingFields):
         return self
 
     def chat(self) -> Chat:
-        marked = _ChatBuilder(self, breakpoints := Breakpoints()).chat()
+        marked = _ChatBuilder(self, breakpoints := CacheMarkers()).chat()
         if not breakpoints.ttls_s:
             return marked
         if len(breakpoints.ttls_s) > limits.BREAKPOINTS:
@@ -108,7 +108,7 @@ class _ChatBuilder:
     With `breakpoints`, each `cache_control` puts a marker before the next text.
     """
 
-    def __init__(self, body: CountBody, breakpoints: Breakpoints | None) -> None:
+    def __init__(self, body: CountBody, breakpoints: CacheMarkers | None) -> None:
         self._body, self._breakpoints = body, breakpoints
         self._messages: list[Message] = []
         self._places: list[str] = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import uuid
 from contextlib import aclosing, suppress
-from typing import TypeVar
 
 from pydantic_core import from_json
 
@@ -17,8 +16,6 @@ from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Dialect, Events, Json
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
-
-B = TypeVar("B", bound=CountBody)
 
 _ERRORS = {
     401: "authentication_error",
@@ -42,23 +39,17 @@ def _error(refusal: Refusal) -> Json:
     return {"type": "error", "error": {"type": kind, "message": words}}
 
 
-def _read(service: Service, kind: type[B], incoming: Incoming) -> B:
-    body = parse(kind, incoming.body)
-    service.names.choose_adapter(body, body.model)
-    return body
-
-
 async def count_tokens(service: Service, incoming: Incoming) -> Json:
-    body = _read(service, CountBody, incoming)
+    body = parse(CountBody, incoming.body)
+    service.names.choose_adapter(body, body.model)
     return {"input_tokens": len(await chatting.tokenize(service, body.chat(), body, len(incoming.body)))}
 
 
 async def messages(service: Service, incoming: Incoming) -> Answer:
-    body = _read(service, MessagesBody, incoming)
+    body = parse(MessagesBody, incoming.body)
+    service.names.choose_adapter(body, body.model)
     # Agents ask for more tokens than most contexts have, so `max_tokens` is cut to fit.
-    ask = GenerationParams(
-        body, body, body.rid or f"msg_{uuid.uuid4().hex}", incoming.arrived_s, None, body.max_tokens
-    )
+    ask = GenerationParams(body, body, body.rid or f"msg_{uuid.uuid4().hex}", None, body.max_tokens)
     batch = await chatting.generate(service, body.chat(), ask, len(incoming.body))
     # Echo the request's `model`: Claude Code drops another model's thinking, so a resumed session would miss.
     return (_events if body.stream else _whole)(body.model or body.lora_path or service.names.model, batch)
@@ -71,16 +62,13 @@ async def _whole(model: str, batch: Batch) -> Json:
 
 
 async def _events(model: str, batch: Batch) -> Events:
-    """Yield a stream's events.
-
-    `message_start` waits for the first token, since only then is the usage known.
-    """
+    """Yield a stream's events. `message_start` waits for the first token, which brings the usage."""
     [generation] = batch.generations
     async with aclosing(chatting.part_events(batch)) as events:
         async for kind, index, part, text in events:
-            if kind == "open" and not index:
-                yield {"type": "message_start", "message": _message(model, batch)}
             if kind == "open":
+                if not index:
+                    yield {"type": "message_start", "message": _message(model, batch)}
                 yield {"type": "content_block_start", "index": index, "content_block": _block(part, "")}
             elif kind == "grow":
                 yield _delta(index, *_DELTAS[part.kind], text)

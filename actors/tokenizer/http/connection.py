@@ -154,9 +154,8 @@ class HttpConnection(asyncio.Protocol):
         elif self._pending_error:
             self._close()
         else:
-            self._head_deadline = asyncio.get_running_loop().call_later(
-                limits.SILENCE_S, self._transport.close
-            )
+            loop = asyncio.get_running_loop()
+            self._head_deadline = loop.call_later(limits.SILENCE_S, self._transport.close)
 
     def _end_deadline(self) -> None:
         if self._head_deadline:

@@ -30,6 +30,7 @@ from kvtier.runtime.config import StorageConfig
 _PROBE_DEADLINE_S = 30
 _URL_SECRETS = re.compile(r"(?<=://)\S*@|(?<=\S)\?\S+=\S*")
 _STORAGE = "/hicache/storage-backend"
+_BACKEND = "hicache_storage_backend"
 _SHOWN_TO_TENANTS = (
     *("served_model_name", "version", "ready", "context_length", "page_size", "image_marker"),
     *("dtype", "kv_cache_dtype", "model_impl", "is_embedding", "skip_tokenizer_init"),
@@ -103,11 +104,11 @@ async def health(service: Service, _: Incoming) -> Json:
     return {"status": "ok"}
 
 
-async def health_generate(service: Service, incoming: Incoming) -> Json:
+async def health_generate(service: Service, _: Incoming) -> Json:
     batch = Batch(service, 1)
     # The empty rid keeps the probe out of the metrics and the trace.
     fields, sampling = RequestFields(store=False), SamplingFields(temperature=0)
-    batch.add(array("i", [0]), GenerationParams(fields, sampling, "", incoming.arrived_s, 1, 1))
+    batch.add(array("i", [0]), GenerationParams(fields, sampling, "", 1, 1))
     try:
         await asyncio.wait_for(batch.finished(), _PROBE_DEADLINE_S)
     except TimeoutError:
@@ -150,8 +151,7 @@ async def stats(service: Service, incoming: Incoming) -> Json:
     if is_confined(service.settings, incoming.headers):
         own = await service.scheduler.call(ops.Stats(tenant=TENANT.get()))
         return {"page_size": own["page_size"], "tenants": own.get("tenants", {})}
-    shown: Json = without_secrets(await service.scheduler.call(ops.Stats()))
-    return shown
+    return dict(without_secrets(await service.scheduler.call(ops.Stats())))
 
 
 async def loads(service: Service, incoming: Incoming) -> bytes:
@@ -232,7 +232,7 @@ async def show_storage(service: Service, incoming: Incoming) -> Json:
 async def _storage(service: Service) -> Json:
     storage = without_secrets(await service.scheduler.call(ops.Stats(tenant="")))["storage"]
     return {
-        "hicache_storage_backend": storage["backend"],
+        _BACKEND: storage["backend"],
         "hicache_storage_prefetch_policy": storage["prefetch_policy"],
         "hicache_write_policy": storage["write_policy"],
         "location": storage["location"],
@@ -242,14 +242,12 @@ async def _storage(service: Service) -> Json:
 async def change_storage(service: Service, incoming: Incoming) -> Json:
     """Send on only the settings that the request gives. The cache keeps the rest, secrets included."""
     given = incoming.read(_Attach).model_dump(exclude_none=True)
-    options: Json = {}
     text = given.pop("hicache_storage_backend_extra_config_json")
-    if text and "hicache_storage_backend" not in given:
-        given["hicache_storage_backend"] = (await _storage(service))["hicache_storage_backend"]
-        if given["hicache_storage_backend"] == "none":
-            raise Refusal("no store is attached, so options need a hicache_storage_backend")
-    if "hicache_storage_backend" in given:
-        options = read_options(given["hicache_storage_backend"], text, service.settings)
+    if text and _BACKEND not in given:
+        given[_BACKEND] = (await _storage(service))[_BACKEND]
+        if given[_BACKEND] == "none":
+            raise Refusal(f"no store is attached, so options need a {_BACKEND}")
+    options = read_options(given[_BACKEND], text, service.settings) if _BACKEND in given else {}
     values = {name: value for name, value in options.items() if value is not None}
     validate(StorageConfig, given | {"hicache_storage_backend_extra_config": values})
     changes = [f"{name} to {value}" for name, value in given.items()] + [f"the option {o}" for o in options]
@@ -262,8 +260,7 @@ async def change_storage(service: Service, incoming: Incoming) -> Json:
 
 async def detach_storage(service: Service, incoming: Incoming) -> Json:
     incoming.read(Body)
-    detach = ops.SetStorage(settings={"hicache_storage_backend": "none"})
-    await logged_call(service, incoming, "detaching the store", detach)
+    await logged_call(service, incoming, "detaching the store", ops.SetStorage(settings={_BACKEND: "none"}))
     return {"success": True} | await _storage(service)
 
 

@@ -43,9 +43,9 @@ class _EmbeddingsBody(_EmbeddingFields):
     user: str = ""
 
 
-def _ask(fields: _EmbeddingFields, arrived_s: float, pictures: Sequence[Picture] = ()) -> GenerationParams:
+def _ask(fields: _EmbeddingFields, pictures: Sequence[Picture] = ()) -> GenerationParams:
     rid, greedy = fields.rid or uuid.uuid4().hex, SamplingFields(temperature=0)
-    return GenerationParams(fields, greedy, rid, arrived_s, 0, 0, embeds=True, pictures=pictures)
+    return GenerationParams(fields, greedy, rid, 0, 0, embeds=True, pictures=pictures)
 
 
 def _vector(generation: Generation, dimensions: int | None) -> array[float]:
@@ -70,11 +70,11 @@ async def _reply(
 
 async def encode(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=True)
-    dimensions, arrived_s = [], incoming.arrived_s
+    dimensions = []
 
     async def add(service: Service, batch: Batch, item: _EncodeItem) -> None:
         prompt, pictures = await pictured(service, item.prompt, item, item.image_data)
-        batch.add(prompt, _ask(item, arrived_s, pictures))
+        batch.add(prompt, _ask(item, pictures))
         dimensions.append(item.dimensions)
 
     def replies(vectors: list[array[float]]) -> Iterator[Json]:
@@ -92,18 +92,13 @@ async def embeddings(service: Service, incoming: Incoming) -> Answer:
     batch, name = Batch(service, len(body.input)), body.lora_path or service.names.model
     for prompt in body.input:
         with openai_words("input"):
-            batch.add(await service.tokens(prompt, body), _ask(body, incoming.arrived_s))
-    in_base64 = body.encoding_format == "base64"
+            batch.add(await service.tokens(prompt, body), _ask(body))
+    in_base64, truncated = body.encoding_format == "base64", batch.truncated_field
 
     def reply(vectors: list[array[float]]) -> Json:
         spelled = (base64.b64encode(vector).decode() if in_base64 else vector.tolist() for vector in vectors)
         data = ({"object": "embedding", "index": at, "embedding": each} for at, each in enumerate(spelled))
-        return {
-            "object": "list",
-            "data": data,
-            "model": name,
-            "usage": usage(batch, 1),
-        } | batch.truncated_field
+        return {"object": "list", "data": data, "model": name, "usage": usage(batch, 1)} | truncated
 
     return _reply(batch, [body.dimensions] * len(body.input), reply)
 

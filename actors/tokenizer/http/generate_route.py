@@ -53,17 +53,14 @@ class _GenerateItem(Prompted, RequestFields):
 async def generate(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=False)
     fields = bodies.read_object(incoming.body)
-    batch, is_batched = await batch_of(service, fields, _GenerateItem, partial(_add, incoming.arrived_s))
+    batch, is_batched = await batch_of(service, fields, _GenerateItem, _add)
     return (_events if fields.get("stream") else _whole)(service, batch, is_batched)
 
 
 async def batch_of(
     service: Service, fields: Json, kind: type[Model], add: Callable[[Service, Batch, Model], Awaitable[None]]
 ) -> tuple[Batch, bool]:
-    """Validate each of a body's prompts as a `kind` and `add` it.
-
-    Return the batch, and whether it was a list.
-    """
+    """Validate each of a body's prompts as a `kind` and `add` it. Also return whether they were a list."""
     size = next((len(fields[name]) for name in ("text", "input_ids") if _is_batched(fields, name)), None)
     batch = Batch(service, 1 if size is None else size)
     if size is None:
@@ -95,7 +92,7 @@ def _item_fields(fields: Json, kind: type[Model], index: int, size: int) -> Json
     return item
 
 
-async def _add(arrived_s: float, service: Service, batch: Batch, item: _GenerateItem) -> None:
+async def _add(service: Service, batch: Batch, item: _GenerateItem) -> None:
     turn = await SessionTurn.after(service, item, item.session_params) if item.session_params else None
     prompt, pictures = await pictured(
         service, item.prompt, item, item.image_data, add_special_tokens=not (turn and turn.history.tokens)
@@ -111,7 +108,6 @@ async def _add(arrived_s: float, service: Service, batch: Batch, item: _Generate
         fields=item,
         sampling=item.sampling_params,
         rid=item.rid or uuid.uuid4().hex,
-        arrived_s=arrived_s,
         max_new_tokens=item.sampling_params.max_new_tokens,
         default_new_tokens=_DEFAULT_NEW_TOKENS,
         echoes_prompt=scores and item.logprob_start_len == 0,

@@ -33,6 +33,8 @@ _LATENCIES = {
 
 
 class _Report(Collector):
+    """Presents the scheduler's report as Prometheus metrics."""
+
     def __init__(self, report: Json) -> None:
         self._report = report
 
@@ -48,7 +50,7 @@ class _Report(Collector):
 async def metrics(service: Service, incoming: Incoming) -> Response:
     refuse_if_confined(service.settings, incoming.headers)
     report = _Report(await service.scheduler.call(Activity()))
-    # With thousands of tenants the text takes a second to write, and must not hold up requests.
+    # With tens of thousands of series the text takes a second to write, and must not hold up requests.
     return Response(await asyncio.to_thread(generate_latest, report), media_type=_METRICS_TYPE)
 
 

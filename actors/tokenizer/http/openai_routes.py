@@ -9,12 +9,14 @@ import time
 import uuid
 from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from itertools import chain
 
 from kvtier.actors.model.batch import Scored
 from kvtier.actors.tokenizer import chatting
 from kvtier.actors.tokenizer.bodies import parse
 from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
+from kvtier.actors.tokenizer.http.access import is_confined
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.openai_bodies import ChatBody, CompletionBody, OpenAIBody, StreamOptions
 from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
@@ -22,7 +24,8 @@ from kvtier.actors.tokenizer.refusal import Refusal, openai_words
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.spelling import PlacedToken, Spelling, Transcript
 
-_DEFAULT_COMPLETION_TOKENS = 16
+_DEFAULT_TOKENS = 16
+"""The `max_tokens` of a completion that gives none."""
 
 
 class _Choice:
@@ -63,6 +66,8 @@ class _Choice:
 
 
 class _TextChoice(_Choice):
+    """A choice of `/v1/completions`."""
+
     def _content(self, text: str, scored: Sequence[Scored]) -> Json:
         generation = self._generation
         echoed = generation.echoed if self._is_first else ()
@@ -70,10 +75,8 @@ class _TextChoice(_Choice):
         if not generation.ask.logprobs:
             return {"text": prompt + text}
         self._transcript.offset += len(prompt)
-        given, sampled = (
-            Transcript(self._speller, self._skips_special).read(echoed, True),
-            self._places(scored),
-        )
+        given = Transcript(self._speller, self._skips_special).read(echoed, True)
+        sampled = self._places(scored)
         inputs = generation.inputs if echoed else ()
         gap = [None] if echoed else []  # nothing predicts the first token
         # A sampled token is always among its own top log-probs. A prompt's token need not be.
@@ -94,6 +97,8 @@ class _TextChoice(_Choice):
 
 
 class _ChatChoice(_Choice):
+    """A choice of `/v1/chat/completions`."""
+
     _calls = 0
 
     def _content(self, text: str, scored: Sequence[Scored]) -> Json:
@@ -135,18 +140,10 @@ async def completions(service: Service, incoming: Incoming) -> Answer:
     body = parse(CompletionBody, incoming.body)
     body.resolve(service)
     batch = Batch(service, len(body.prompt) * body.n)
-    ask = GenerationParams(
-        fields=body,
-        sampling=body,
-        rid=body.rid or f"cmpl-{uuid.uuid4().hex}",
-        arrived_s=incoming.arrived_s,
-        max_new_tokens=body.max_tokens,
-        default_new_tokens=_DEFAULT_COMPLETION_TOKENS,
-        echoes_prompt=body.echo,
-        logprobs=body.logprobs is not None,
-        logprob_start=0 if body.echo and body.logprobs is not None else None,
-        top_logprobs=body.logprobs or 0,
-    )
+    rid = body.rid or f"cmpl-{uuid.uuid4().hex}"
+    ask = GenerationParams(body, body, rid, body.max_tokens, _DEFAULT_TOKENS, echoes_prompt=body.echo)
+    if body.logprobs is not None:
+        ask = replace(ask, logprobs=True, logprob_start=0 if body.echo else None, top_logprobs=body.logprobs)
     with openai_words("prompt"):
         for prompt in body.prompt:
             batch.add(await service.tokens(prompt, body), ask, body.n)
@@ -157,15 +154,10 @@ async def chat_completions(service: Service, incoming: Incoming) -> Answer:
     service.require_task(embeds=False)
     body = parse(ChatBody, incoming.body)
     body.resolve(service)
+    rid, most = body.rid or f"chatcmpl-{uuid.uuid4().hex}", service.token_limit()[0]
+    asked = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     ask = GenerationParams(
-        fields=body,
-        sampling=body,
-        rid=body.rid or f"chatcmpl-{uuid.uuid4().hex}",
-        arrived_s=incoming.arrived_s,
-        max_new_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-        default_new_tokens=service.token_limit()[0],
-        logprobs=body.logprobs,
-        top_logprobs=body.top_logprobs,
+        body, body, rid, asked, most, logprobs=body.logprobs, top_logprobs=body.top_logprobs
     )
     with openai_words("messages"):
         batch = await chatting.generate(service, body.chat(), ask, len(incoming.body), body.n)
@@ -221,30 +213,29 @@ def usage(batch: Batch, samples: int) -> Json:
     } | ({"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}} if reasoning_tokens else {})
 
 
-async def models(service: Service, _: Incoming) -> Json:
-    return {"object": "list", "data": [_model(service, name) for name in _names(service)]}
+async def models(service: Service, incoming: Incoming) -> Json:
+    return {"object": "list", "data": [_model(service, name) for name in _names(service, incoming)]}
 
 
 async def model(service: Service, incoming: Incoming) -> Json:
     name = incoming.scope["path_params"]["name"]
-    if name not in _names(service):
+    if name not in _names(service, incoming):
         message = f"the model {name!r:.100} does not exist; this server has {service.names.model!r}"
         raise Refusal(message, 404, "model_not_found")
     return _model(service, name)
 
 
-def _names(service: Service) -> list[str]:
-    return [service.names.model, *service.link.cluster.adapters.loaded]
+def _names(service: Service, incoming: Incoming) -> list[str]:
+    """List the base model and the adapters. One that goes by its path is hidden like any other path."""
+    paths = service.settings.lora_paths if is_confined(service.settings, incoming.headers) else []
+    adapters = service.link.cluster.adapters.loaded
+    return [service.names.model, *(name for name in adapters if name not in paths)]
 
 
 def _model(service: Service, name: str) -> Json:
-    return ({} if name == service.names.model else {"parent": service.names.model}) | {
-        "id": name,
-        "object": "model",
-        "created": service.started_unix_s,
-        "owned_by": "kvtier",
-        "max_model_len": service.token_limit()[0],
-    }
+    parent: Json = {} if name == service.names.model else {"parent": service.names.model}
+    entry = {"id": name, "object": "model", "created": service.started_unix_s, "owned_by": "kvtier"}
+    return parent | entry | {"max_model_len": service.token_limit()[0]}
 
 
 ROUTES = [

@@ -6,7 +6,7 @@ import os
 import secrets
 import tempfile
 import time
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -21,9 +21,7 @@ _PartOfName = Annotated[str, Field(max_length=80, pattern=r"^[A-Za-z0-9_.-]*$")]
 
 
 class _Start(Body):
-    neutral: ClassVar[dict[str, Any]] = dict.fromkeys(
-        ("profile_by_stage", "merge_profiles", "detailed_annotations"), False
-    )
+    neutral = dict.fromkeys(("profile_by_stage", "merge_profiles", "detailed_annotations"), False)
 
     output_dir: str | None = Field(default=None, max_length=1024, pattern=r"^[^\x00]*$")
     start_step: Count = 0
@@ -40,14 +38,9 @@ async def start(service: Service, incoming: Incoming) -> Json:
     folder = body.output_dir or os.environ.get("SGLANG_TORCH_PROFILER_DIR") or tempfile.gettempdir()
     name = body.profile_id or f"kvtier-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     name = f"{body.profile_prefix}-{name}" if body.profile_prefix else name
-    profiling = Profiling(
-        os.path.abspath(os.path.join(os.path.expanduser(folder), name)),
-        body.start_step,
-        body.num_steps,
-        body.activities,
-        body.with_stack,
-        body.record_shapes,
-    )
+    stem = os.path.abspath(os.path.join(os.path.expanduser(folder), name))
+    details = body.model_dump(include={"activities", "with_stack", "record_shapes"})
+    profiling = Profiling(stem, body.start_step, body.num_steps, **details)
     return {"success": True, "traces": await service.scheduler.call(StartProfile(profiling=profiling))}
 
 

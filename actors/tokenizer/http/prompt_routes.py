@@ -78,12 +78,10 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
         value = await service.scheduler.call(operation)
         if counts:
             return {counts: value}
-        reuse, change = Reuse(**value), None
+        prompt, reuse, change = operation.prompt, Reuse(**value), None
         if sketch and reuse.miss_reason:
-            change = await service.scheduler.call(
-                CompareChat(namespace=operation.prompt.namespace, sketch=sketch)
-            )
-        length = len(operation.prompt.tokens) // TOKEN_BYTES
+            change = await service.scheduler.call(CompareChat(namespace=prompt.namespace, sketch=sketch))
+        length = len(prompt.tokens) // TOKEN_BYTES
         return reuse_fields(length, reuse, ChatChange(**change) if change else None, rows)
 
     async def handle(service: Service, incoming: Incoming) -> Answer:

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from kvtier.actors.tokenizer.bodies import Body, Count, Name, SamplingFields
-from kvtier.actors.tokenizer.chat.request import (
-    Chat,
-    Message,
-    effort_options,
-    function_tool,
-    message,
-    past_call,
-)
+from kvtier.actors.tokenizer.chat import request
+from kvtier.actors.tokenizer.chat.request import Chat, Message, message
 from kvtier.actors.tokenizer.http.openai_bodies import AnswerSchema, OpenAIFields, ToolFields, read_content
 
 _ROLES = ("system", "developer", "user", "assistant")
@@ -26,7 +20,7 @@ def as_message(item: dict[str, Any]) -> Message:
         case {"type": "message", "role": str(role), "content": content} if role in _ROLES:
             return message(role, read_content(content, _part))
         case {"type": "function_call", "call_id": str(call), "name": str(name), "arguments": str(given)}:
-            called = past_call(call, _full_name(item.get("namespace"), name), given)
+            called = request.past_call(call, _full_name(item.get("namespace"), name), given)
             return message("assistant", "", tool_calls=[called])
         case {"type": "function_call_output", "call_id": str(call), "output": output}:
             return message("tool", read_content(output, _part), tool_call_id=call)
@@ -76,7 +70,7 @@ def _function(tool: Any, namespace: str = "") -> dict[str, Any]:
     match tool:
         case {"type": "function", "name": str(name)} if isinstance(tool.get("parameters") or {}, dict):
             given = map(tool.get, ("description", "parameters", "strict"))
-            return function_tool(_full_name(namespace, name), *given)
+            return request.function_tool(_full_name(namespace, name), *given)
         case {"type": str(kind)} if kind != "function":
             raise ValueError(f"tools of the type {kind!r:.40} are not supported")
     raise ValueError("a tool must have the type 'function', a name, and a JSON schema as its parameters")
@@ -100,11 +94,7 @@ class _Reasoning(Body):
 
 
 class ResponsesBody(OpenAIFields, ToolFields):
-    neutral: ClassVar[dict[str, Any]] = SamplingFields.neutral | {
-        "background": False,
-        "top_logprobs": 0,
-        "truncation": "disabled",
-    }
+    neutral = SamplingFields.neutral | {"background": False, "top_logprobs": 0, "truncation": "disabled"}
 
     input: _Items = Field(default=[], fail_fast=True)
     instructions: str = ""
@@ -142,7 +132,7 @@ class ResponsesBody(OpenAIFields, ToolFields):
                 runs.append([each | name])
                 places.append(place)
         tools = [function for functions in self.tools for function in functions]
-        options = effort_options(self.reasoning.effort) | self.chat_template_kwargs
+        options = request.effort_options(self.reasoning.effort) | self.chat_template_kwargs
         return Chat([*map(_joined, runs)], places, tools, self.choice, options, is_lenient=True)
 
 
@@ -157,11 +147,10 @@ def _merges_into(last: Message, each: Message, is_first: bool) -> bool:
 
 
 def _joined(run: list[Message]) -> Message:
+    """Merge the messages of one turn."""
     if len(run) == 1:
         return run[0]
-    content, reasoning = (
-        "\n\n".join(filter(None, (each.get(name) for each in run)))
-        for name in ("content", "reasoning_content")
-    )
+    content = "\n\n".join(filter(None, (each["content"] for each in run)))
+    reasoning = "\n\n".join(filter(None, (each.get("reasoning_content") for each in run)))
     calls = [call for each in run for call in each.get("tool_calls", ())]
     return message(run[0]["role"], content, reasoning, tool_calls=calls)

@@ -42,8 +42,7 @@ async def responses(service: Service, incoming: Incoming) -> Answer:
     chain, size = await _earlier(service, body)
     body.resolve(service, _inherited(chain, body.model))
     earlier = [item for each in chain for item in each["input"] + each["output"]]
-    most = service.token_limit()[0]
-    ask = GenerationParams(body, body, body.rid or name, incoming.arrived_s, body.max_output_tokens, most)
+    ask = GenerationParams(body, body, body.rid or name, body.max_output_tokens, service.token_limit()[0])
     with openai_words("messages"):
         batch = await chatting.generate(service, body.chat(earlier), ask, len(incoming.body) + size)
     echo = {name: default if fields.get(name) is None else fields[name] for name, default in _ECHOED.items()}
@@ -55,10 +54,8 @@ async def _earlier(service: Service, body: ResponsesBody) -> tuple[list[Json], i
     """Return the stored responses that this one follows, oldest first, and their total size in bytes."""
     if not (name := body.previous_response_id):
         return [], 0
-    chain = await service.scheduler.call(
-        RecallResponse(namespace=service.names.private(body.cache_salt), name=name)
-    )
-    if chain is None:
+    recall = RecallResponse(namespace=service.names.private(body.cache_salt), name=name)
+    if (chain := await service.scheduler.call(recall)) is None:
         why = "it may have had store: false or another cache_salt, or have been forgotten"
         words = f"previous_response_id: {name!r:.100} is not known; {why}. Send the whole input"
         raise Refusal(words, 404, "previous_response_not_found")
@@ -78,18 +75,12 @@ def _inherited(chain: list[Json], model: str) -> Inherited | None:
 
 
 class _Response:
-    """The reply to one request, whole or as events.
-
-    It is stored when it has finished, unless `store` is false.
-    """
+    """The reply to one request, whole or as events. It is stored at its end, unless `store` is false."""
 
     def __init__(
         self, service: Service, batch: Batch, name: str, echo: Json, model: str, given: bytes | None
     ) -> None:
-        """`model` is the request's field.
-
-        `given` is its input as JSON, or None if nothing is to be stored.
-        """
+        """`model` is the request's field. `given` is its input as JSON, or None if it is not stored."""
         self._model, self._numbers = model, itertools.count()
         self._service, self._batch, self._name, self._given = service, batch, name, given
         [self._generation] = batch.generations
@@ -172,22 +163,7 @@ class _Response:
         parts = chatting.reply_of(generation).parts
         output = [self._item(index, part, is_done=True) for index, part in enumerate(parts)]
         if self._given is not None:
-            inherited = generation.ask.fields.to_inherit()
-            items = b'{"input":%b,"output":%b,"inherited":%b,"model":%b}' % (
-                self._given,
-                *map(to_json, ([*map(as_message, output)], inherited, self._model)),
-            )
-            namespace = self._service.names.private(generation.ask.fields.cache_salt)
-            previous = self._head["previous_response_id"] or ""
-            await self._service.scheduler.call(
-                KeepResponse(
-                    namespace=namespace,
-                    name=self._name,
-                    previous=previous,
-                    items=items,
-                    arrived_s=generation.ask.arrived_s,
-                )
-            )
+            await self._store(self._given, output)
         reuse = generation.reuse_fields
         prompt_tokens = reuse.pop("prompt_tokens")
         usage = {
@@ -201,6 +177,17 @@ class _Response:
         if self._is_incomplete:
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return response
+
+    async def _store(self, given: bytes, output: list[Json]) -> None:
+        """Have the scheduler keep this response, for a later `previous_response_id`."""
+        ask, previous = self._generation.ask, self._head["previous_response_id"] or ""
+        others = map(to_json, ([*map(as_message, output)], ask.fields.to_inherit(), self._model))
+        items = b'{"input":%b,"output":%b,"inherited":%b,"model":%b}' % (given, *others)
+        namespace = self._service.names.private(ask.fields.cache_salt)
+        keep = KeepResponse(
+            namespace=namespace, name=self._name, previous=previous, items=items, arrived_s=ask.arrived_s
+        )
+        await self._service.scheduler.call(keep)
 
 
 def _content(part: ReplyPart, text: str) -> Json:

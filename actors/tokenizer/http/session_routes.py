@@ -39,9 +39,8 @@ async def open_session(service: Service, incoming: Incoming) -> bytes:
 
 async def close_session(service: Service, incoming: Incoming) -> Json:
     body = parse(_CloseBody, incoming.body)
-    await service.scheduler.call(
-        CloseSession(namespace=service.names.private(body.cache_salt), session=body.session_id)
-    )
+    namespace = service.names.private(body.cache_salt)
+    await service.scheduler.call(CloseSession(namespace=namespace, session=body.session_id))
     return {"success": True}
 
 

@@ -22,14 +22,13 @@ def read_options(backend: str, text: str, at_start: StorageConfig) -> dict[str, 
     A request may also repeat any option exactly as it was given `at_start`, so a detached store can come
     back.
     """
-    if backend == "dynamic" and (text or at_start.hicache_storage_backend != "dynamic"):
+    is_first_backend = backend == at_start.hicache_storage_backend
+    if backend == "dynamic" and (text or not is_first_backend):
         raise Refusal("the dynamic backend imports a module, so it can be chosen only at the start", 403)
     if text.lstrip().startswith("@"):
         raise Refusal("a request cannot name a file with @FILE; send the JSON itself", 403)
     options = read_object(text.strip().encode() or b"{}", "hicache_storage_backend_extra_config_json")
-    trusted = (
-        at_start.hicache_storage_backend_extra_config if backend == at_start.hicache_storage_backend else {}
-    )
+    trusted = at_start.hicache_storage_backend_extra_config if is_first_backend else {}
     for spelled, value in options.items():
         if spelled in trusted and trusted[spelled] == value:
             continue

@@ -58,9 +58,7 @@ async def clear(service: Service, incoming: Incoming) -> Json:
         if not (await service.scheduler.call(ops.Stats(tenant=name))).get("tenants"):
             raise Refusal(f"there is no tenant {name!r:.100}; list it again, with no keys, to clear it", 404)
     service.link.send(Signal("forget_tenant", name))
-    await logged_call(
-        service, incoming, f"removing all that {name!r} has cached", ops.ClearTenant(tenant=name)
-    )
+    await logged_call(service, incoming, f"clearing the tenant {name!r}", ops.ClearTenant(tenant=name))
     return {"success": True}
 
 

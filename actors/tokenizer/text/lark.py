@@ -49,9 +49,8 @@ class Lark:
 
     def free(self, *without: str) -> str:
         """Match any non-empty text that contains none of the strings `without`."""
-        return self.rule(
-            " & ".join(["/(?s:.+)/", *(f"~{_containing(each)}" for each in without)]), stem="TEXT"
-        )
+        banned = (f"~/(?s:.*){regex_to_lark(re.escape(each))}(?s:.*)/" for each in without)
+        return self.rule(" & ".join(["/(?s:.+)/", *banned]), stem="TEXT")
 
     def until(self, marker: str, *among: str) -> str:
         """Match any text up to and including `marker`. The special tokens `among` may occur in that text."""
@@ -67,7 +66,3 @@ class Lark:
 
     def regex(self, pattern: str) -> str:
         return self.rule(f"/{regex_to_lark(pattern, 'dw')}/")
-
-
-def _containing(marker: str) -> str:
-    return f"/(?s:.*){regex_to_lark(re.escape(marker))}(?s:.*)/"

@@ -9,6 +9,7 @@ import pytest
 from kvtier.actors.settings.tenants import TenantTable, key_digest
 from kvtier.actors.tokenizer.actor import ROUTES
 from kvtier.actors.tokenizer.http import store_options
+from kvtier.actors.wire.link import Adapters, NamedAdapter
 from kvtier.actors.wire.messages import Activity, Result
 from kvtier.runtime import operations as ops
 from support.scripted import STORAGE, Scripted
@@ -130,6 +131,17 @@ def test_with_tenants_only_the_admin_key_opens_admin_routes_and_totals(folder):
         assert reachable(server) == OPEN - TOTALS
         assert reachable(server, bearer("alice")) == (OPEN | USER) - TOTALS
         assert reachable(server, bearer("key")) == (OPEN | USER) - TOTALS
+
+
+def test_a_tenant_is_not_shown_an_adapter_that_goes_by_its_path(folder):
+    def listed(key):
+        return [each["id"] for each in server.http.get("/v1/models", headers=bearer(key)).json()["data"]]
+
+    settings = {"lora_paths": ["sql=/srv/a", "/srv/b"], "admin_api_key": "admin"}
+    with Scripted(folder, tenants_config="tenants.yaml", **settings) as server:
+        server.tenants = TenantTable({}, {key_digest(b"alice"): "alice"})
+        server.change_cluster(adapters=Adapters(dict.fromkeys(["sql", "/srv/b"], NamedAdapter("", "d"))))
+        assert (listed("alice"), listed("admin")) == (["tiny", "sql"], ["tiny", "sql", "/srv/b"])
 
 
 def test_a_user_aborts_one_request_and_only_an_admin_all(keyed):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kvtier.actors.fair.store import TenantStore
 from kvtier.actors.fair.tenants import TenantRegistry
-from kvtier.actors.wire.messages import ChatChange
+from kvtier.actors.wire.messages import ChatChange, Generate
 from kvtier.runtime.keys import Namespace
 
 _CAPACITY_BYTES = 32 << 20
@@ -45,9 +45,15 @@ class Chats:
             return ChatChange(at, "moved" if comes_later else "removed")
         return ChatChange(at, "added" if comes_later else "changed")
 
-    def remember(self, namespace: Namespace, sketch: bytes, arrived_s: float) -> None:
-        if self._store.put(namespace, sketch, sketch, _INDEX_BYTES + len(sketch), arrived_s):
+    def note(self, generate: Generate) -> ChatChange | None:
+        """`compare` a request's chat, if it is one, and then remember it."""
+        namespace, sketch = generate.namespace, generate.sketch
+        change = self.compare(namespace, sketch) if sketch else None
+        if sketch and self._store.put(
+            namespace, sketch, sketch, _INDEX_BYTES + len(sketch), generate.arrived_s
+        ):
             self._index.update({(namespace, key): sketch for key in _indexed_digests(sketch)})
+        return change
 
     def _remove_from_index(self, namespace: Namespace, sketch: bytes) -> None:
         for key in _indexed_digests(sketch):

@@ -11,14 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from kvtier.actors.fair.store import TenantStore
 from kvtier.actors.fair.tenants import TenantRegistry
-from kvtier.actors.wire.messages import (
-    CloseSession,
-    OpenSession,
-    RecallTurn,
-    RememberTurn,
-    SessionCall,
-    SessionHistory,
-)
+from kvtier.actors.wire import messages
+from kvtier.actors.wire.messages import OpenSession, RecallTurn, RememberTurn, SessionHistory
 from kvtier.runtime.keys import TOKEN_BYTES, Namespace
 
 SESSION_BYTES = 256 << 20
@@ -50,7 +44,7 @@ class Sessions:
         self._store = TenantStore[_Session](tenants, ALL_BYTES, evicts_own=False)
         self._clock, self._numbers = tenants.clock, itertools.count(1)
 
-    def answer(self, call: SessionCall) -> object:
+    def answer(self, call: messages.SessionCall) -> object:
         """Raises ValueError, also for another namespace's session."""
         session = self._store.get(call.namespace, call.session)
         if isinstance(call, OpenSession):
@@ -60,7 +54,7 @@ class Sessions:
         if not session:
             raise ValueError(f"the session {call.session!r:.100} is not open; it may have expired")
         match call:
-            case CloseSession():
+            case messages.CloseSession():
                 self._store.remove(call.namespace, call.session)
             case RecallTurn():
                 return self._recall(session, call)

@@ -17,7 +17,7 @@ V = TypeVar("V")
 _Key = tuple[Namespace, Hashable]
 
 
-class _Entry(NamedTuple, Generic[V]):
+class _Stored(NamedTuple, Generic[V]):
     value: V
     born_s: float
     until_s: float
@@ -42,7 +42,7 @@ class TenantStore(Generic[V]):
         """Without `evicts_own`, a put evicts only from fuller tenants, so it may leave `is_overfull` set."""
         self._tenants, self._evicts_own, self._on_removal = tenants, evicts_own, on_removal
         self._shares = Shares[_Key](tenants, capacity_bytes)
-        self._entries: dict[_Key, _Entry[V]] = {}
+        self._entries: dict[_Key, _Stored[V]] = {}
         self._keys: dict[int, _Key] = {}  # by serial number
         self._deadlines: list[tuple[float, int]] = []  # a heap, which also has serial numbers that are gone
         self._serials = itertools.count()
@@ -88,7 +88,7 @@ class TenantStore(Generic[V]):
             if is_late or size_bytes > shares.capacity:
                 return False
             self.remove(*key)
-            self._entries[key] = entry = _Entry(value, began_s - age_s, until_s, next(self._serials))
+            self._entries[key] = entry = _Stored(value, began_s - age_s, until_s, next(self._serials))
             self._keys[entry.serial] = key
             shares.set(tenant, key, size_bytes)
             self._add_deadline(tenant, entry)
@@ -136,7 +136,7 @@ class TenantStore(Generic[V]):
         for (namespace, _), entry in self._entries.items():
             self._add_deadline(namespace.tenant, entry)
 
-    def _add_deadline(self, tenant: str, entry: _Entry[V]) -> None:
+    def _add_deadline(self, tenant: str, entry: _Stored[V]) -> None:
         ttl_s = self._tenants.limits_of(tenant).ttl_s or math.inf
         if (deadline_s := min(entry.born_s + ttl_s, entry.until_s)) < math.inf:
             heapq.heappush(self._deadlines, (deadline_s, entry.serial))

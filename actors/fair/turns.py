@@ -24,6 +24,7 @@ class _Line:
     """One tenant's turns. It exists only while the tenant has any."""
 
     tenant: str
+    weight: float
     used_s: float
     """The virtual time at which it joined, plus the duration of its turns divided by its weight."""
     waiting: dict[_Turn, None] = field(default_factory=dict)
@@ -43,7 +44,9 @@ class Turns:
         self._tenants, self._free, self._spare = tenants, places, spare
         self._lines: dict[str, _Line] = {}
         self._waiting = Queue[_Line]()  # by `used_s`; a line's size is the number of its places
-        self._virtual_s = 0.0
+        self._virtual_s = 0.0  # the time of all turns, each divided by the total weight at its end
+        self._served_s = 0.0  # the `used_s` of the line that last came first
+        self._total_weight = 0.0  # of the tenants that have a line
         self._lock = threading.RLock()
 
     @asynccontextmanager
@@ -60,9 +63,12 @@ class Turns:
     def _ask(self, tenant: str) -> tuple[_Turn, Callable[[], None]]:
         """Join the tenant's line. Returns the turn, and the function that ends or withdraws it."""
         with self._lock:
-            line = self._lines.setdefault(tenant, _Line(tenant, self._virtual_s))
+            if not (line := self._lines.get(tenant)):
+                line = self._lines[tenant] = _Line(tenant, self._tenants.weight(tenant), self._virtual_s)
+                self._total_weight += line.weight
             line.waiting[turn := _Turn()] = None
             if len(line.waiting) == 1:
+                line.used_s = max(line.used_s, self._served_s)  # Time that it did not want is not saved up.
                 self._rank(line)
             self._give_places()
         return turn, partial(self._end, line, turn)
@@ -70,10 +76,10 @@ class Turns:
     def _end(self, line: _Line, turn: _Turn) -> None:
         with self._lock:
             if turn in line.began_s:
-                cost_s = (self._tenants.clock() - line.began_s.pop(turn)) / self._tenants.weight(line.tenant)
-                line.used_s += cost_s
+                took_s = self._tenants.clock() - line.began_s.pop(turn)
+                line.used_s += took_s / line.weight
                 # Tenants join at the virtual time. If it stood still, new ones could starve the others.
-                self._virtual_s += cost_s / len(self._lines)
+                self._virtual_s += took_s / self._total_weight
                 self._free += 1
             elif turn in line.waiting:
                 del line.waiting[turn]
@@ -81,6 +87,7 @@ class Turns:
                 return  # It has ended before.
             if not (line.waiting or line.began_s):
                 del self._lines[line.tenant]
+                self._total_weight = self._total_weight - line.weight if self._lines else 0.0
             self._rank(line)
             self._give_places()
 
@@ -93,8 +100,9 @@ class Turns:
         while self._free > -self._spare and (line := self._waiting.first(None if self._free > 0 else 1)):
             del line.waiting[turn := next(iter(line.waiting))]
             line.began_s[turn] = self._tenants.clock()
+            if self._free > 0:  # A spare place may go to a tenant that is not the first.
+                self._served_s, self._virtual_s = line.used_s, max(self._virtual_s, line.used_s)
             self._free -= 1
-            self._virtual_s = max(self._virtual_s, line.used_s)
             self._rank(line)
             if turn.set_running_or_notify_cancel():
                 turn.set_result(None)

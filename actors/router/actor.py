@@ -16,19 +16,10 @@ from kvtier.actors.router.calls import RouterCalls
 from kvtier.actors.router.policy import RoutingPolicy
 from kvtier.actors.router.replica import Replica
 from kvtier.actors.scheduler.request_stats import RequestStats
+from kvtier.actors.wire import messages
 from kvtier.actors.wire.answering import Answerer
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import (
-    Abort,
-    ChatChange,
-    Finish,
-    Generate,
-    Holdings,
-    NextTokens,
-    Output,
-    Reuse,
-    page_names,
-)
+from kvtier.actors.wire.messages import Abort, Finish, Generate, NextTokens, Output, Reuse
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
 from kvtier.runtime.operations import Prompt
 
@@ -42,7 +33,7 @@ class _Routed:
 
     peer: bytes
     generate: Generate
-    change: ChatChange | None
+    change: messages.ChatChange | None
     tries: int = 0
     output: array[int] = field(default_factory=lambda: array("i"))
     is_bound: bool = False
@@ -82,13 +73,13 @@ class _Actor:
                 self._send(request)
         self._drop_orphans()
 
-    def _receive(self, peer: bytes, message: Holdings | Generate | Abort) -> None:
+    def _receive(self, peer: bytes, message: messages.Holdings | Generate | Abort) -> None:
         match message:
-            case Holdings():
+            case messages.Holdings():
                 self._replicas[message.dp_rank].learn(message)
             case Generate():
-                generate = self._calls.conversations.with_image_files(message)
-                self._send(_Routed(peer, generate, self._calls.conversations.note_chat(generate)))
+                generate = self._calls.conversations.image_files.filled_in(message)
+                self._send(_Routed(peer, generate, self._calls.conversations.chats.note(generate)))
             case Abort() if (peer, message.id) in self._open:
                 self._abort(self._open[peer, message.id], message.stopped)
 
@@ -96,7 +87,7 @@ class _Actor:
         size = self._page_size * TOKEN_BYTES
         key = Key(prompt.tokens, prompt.namespace.mark(model), self._page_size, prompt.spans)
         whole = key.data[: len(key.data) // size * size]
-        return memoryview(page_names(chain(bytes(HASH_BYTES), whole, size, key.marks, 0))).cast("Q")
+        return memoryview(messages.page_names(chain(bytes(HASH_BYTES), whole, size, key.marks, 0))).cast("Q")
 
     def _matches(self, prompt: Prompt) -> dict[Replica, tuple[int, Sequence[int]]]:
         """For each replica that is up, return how many of the prompt's pages it has, and the names of all."""

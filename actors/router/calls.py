@@ -53,7 +53,9 @@ class RouterCalls:
         if isinstance(call, ops.Lookup | ops.Prefetch):
             return await (self._holder(call.prompt) or ready[0]).call(call)
         if isinstance(call, messages.OutlineImage):
-            return await ready[call.content[0] % len(ready)].call(self.conversations.with_image_file(call))
+            return await ready[call.content[0] % len(ready)].call(
+                self.conversations.image_files.filled_in(call)
+            )
         if isinstance(call, ops.Pin) and (holder := self._holder(call.prompt)):
             # The other replicas are to find its pages in storage.
             await holder.call(ops.Drain(timeout_s=_PIN_DRAIN_S, tallies=False))

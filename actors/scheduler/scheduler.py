@@ -97,9 +97,7 @@ class Scheduler:
             for request in batcher.take_needing_embeds():
                 self._stop_encoding(request)
                 if not request.finish:
-                    self._encoding[request] = asyncio.create_task(
-                        self._encode_images(request, request.computed)
-                    )
+                    self._encoding[request] = asyncio.create_task(self._encode(request, request.computed))
             batcher.admit(time.monotonic())
             if step is None:
                 batch = batcher.plan()
@@ -121,7 +119,7 @@ class Scheduler:
     def abort(self, rid: str | None, tenant: str | None = None) -> int:
         """End the requests with this `rid` and of this `tenant`, where None is any. Returns their number."""
         named = (r for r in self._requests.values() if rid in (None, r.generate.rid) and not r.finish)
-        requests = [request for request in named if tenant in (None, request.generate.namespace.tenant)]
+        requests = [request for request in named if tenant in (None, request.tenant)]
         for request in requests:
             self.batcher.end(request, Finish("abort"))
         self._leases.carry_out()
@@ -164,7 +162,8 @@ class Scheduler:
                 self._leases.hear(await self._leases.answers, time.monotonic())
                 self._wake()
 
-    async def _encode_images(self, request: Request, computed: int) -> None:
+    async def _encode(self, request: Request, computed: int) -> None:
+        """Give a request the embeddings of the images that its first `computed` tokens do not cover."""
         assert self._images
         try:
             image_embeds = await self._images.embeds(request.generate, computed)
@@ -173,9 +172,7 @@ class Scheduler:
         except ValueError as error:
             self.batcher.end(request, Finish("error", f"an image cannot be encoded: {error!s:.300}", 400))
         except BaseException as error:
-            self.batcher.end(
-                request, Finish("error", f"an image cannot be encoded: {unforeseen(error)}", 500)
-            )
+            self.batcher.end(request, Finish("error", unforeseen(error), 500))
         self._wake()
 
     def _stop_encoding(self, request: Request) -> None:
@@ -190,7 +187,7 @@ class Scheduler:
     def _receive(self, peer: bytes, message: Generate | Abort) -> None:
         self._wake()
         if isinstance(message, Generate):
-            self._accept(peer, self.conversations.with_image_files(message))
+            self._accept(peer, self.conversations.image_files.filled_in(message))
         elif request := self._requests.get((peer, message.id)):
             self.batcher.end(request, Finish("stop" if message.stopped else "abort"))
 
@@ -202,7 +199,7 @@ class Scheduler:
         else:
             guide = self._guide(peer, generate) if generate.grammar else None
             request = Request(peer, generate, guide)
-            request.change = self.conversations.note_chat(generate)
+            request.change = self.conversations.chats.note(generate)
             self._requests[peer, generate.id] = request
             if self._order:
                 self._order.arrived(request)

@@ -17,7 +17,9 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 @dataclass
-class Names:
+class NameResolver:
+    """It reads the cluster's state at each call, since weights and adapters change."""
+
     link: Link
     scheduler: SchedulerClient
 

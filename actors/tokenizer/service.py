@@ -12,7 +12,7 @@ from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.fair.turns import FairThreads
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.chat.defaults import sampling_defaults
-from kvtier.actors.tokenizer.names import Names
+from kvtier.actors.tokenizer.names import NameResolver
 from kvtier.actors.tokenizer.origin import ARRIVED_S, TENANT
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.scheduler_client import SchedulerClient
@@ -42,7 +42,7 @@ class Service:
         self.end_ids = self._text.end_ids if self._text else set(self.model.eos_token_ids)
         self.sampling_defaults = sampling_defaults(link.model_folder, self.settings)
         self.scheduler = SchedulerClient(link, tenants)
-        self.names = Names(link, self.scheduler)
+        self.names = NameResolver(link, self.scheduler)
         self.image_threads = FairThreads(tenants, _IMAGE_THREADS, spare=_IMAGE_THREADS)
         self._text_threads = FairThreads(tenants, _TEXT_THREADS, spare=_TEXT_THREADS)
 

@@ -8,17 +8,8 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from kvtier.actors.wire.messages import (
-    CODEC,
-    Abort,
-    Generate,
-    MissingImage,
-    NextTokens,
-    OutlineImage,
-    Output,
-    RememberTurn,
-    Result,
-)
+from kvtier.actors.wire import messages
+from kvtier.actors.wire.messages import Abort, Generate, MissingImage, NextTokens, Output, Result
 from kvtier.actors.wire.transport import Dealer
 from kvtier.runtime.operations import Operation
 
@@ -33,7 +24,7 @@ class Caller(Dealer):
     def __init__(
         self, peer: str, endpoint: str, incarnation: int, hear: Callable[[Output | NextTokens], None]
     ) -> None:
-        super().__init__(endpoint, CODEC, incarnation, self._dispatch)
+        super().__init__(endpoint, messages.CODEC, incarnation, self._dispatch)
         self._peer, self._hear, self._ids = peer, hear, count()
         self._open_calls: dict[int, asyncio.Future[Result]] = {}
         self._with_files: dict[int, Generate] = {}  # the requests with images that have had no output yet
@@ -84,8 +75,8 @@ class Caller(Dealer):
 
 
 def _without_files(message: Any) -> Any:
-    if isinstance(message, OutlineImage):
+    if isinstance(message, messages.OutlineImage):
         return replace(message, data=b"")
-    if isinstance(message, Generate | RememberTurn) and message.pictures:
+    if isinstance(message, Generate | messages.RememberTurn) and message.pictures:
         return replace(message, pictures=[replace(each, data=b"") for each in message.pictures])
     return message

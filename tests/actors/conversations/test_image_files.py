@@ -9,7 +9,7 @@ import pytest
 import uvloop
 from pydantic import TypeAdapter
 
-from kvtier.actors.conversations import calls
+from kvtier.actors.conversations import calls, image_files
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.model.batch import Outline, Picture, Sampling
 from kvtier.actors.wire import messages
@@ -43,13 +43,13 @@ class Ends:
     def _receive(self, peer, message):
         if isinstance(message, Generate):
             self._count(message)
-            self.accepted.append(self.conversations.with_image_files(message))
+            self.accepted.append(self.conversations.image_files.filled_in(message))
             self.answerer.send(peer, Output(message.id, [], Reuse(), finish=Finish("length")))
 
     async def _answer(self, call):
         self._count(call)
         if isinstance(call, OutlineImage):
-            return Result(call.id, len(self.conversations.with_image_file(call).data))
+            return Result(call.id, len(self.conversations.image_files.filled_in(call).data))
         return Result(call.id, self.conversations.answer(call))
 
     async def call(self, kind, namespace=ALICE, **fields):
@@ -108,7 +108,7 @@ def test_a_file_that_is_lost_before_its_request_is_sent_again(run, monkeypatch, 
         assert (await ends.generate(), ends.crossings) == (200, 2)
 
     if loss == "no room":
-        monkeypatch.setattr(calls, "IMAGE_FILES_BYTES", 10)
+        monkeypatch.setattr(image_files, "CAPACITY_BYTES", 10)
     run(story)
 
 
@@ -143,7 +143,7 @@ def test_a_session_keeps_its_files_and_never_sends_them_back(run, monkeypatch, i
         assert await ends.generate(earlier, session="s") == 410
 
     if is_evicted:
-        monkeypatch.setattr(calls, "IMAGE_FILES_BYTES", 10)
+        monkeypatch.setattr(image_files, "CAPACITY_BYTES", 10)
     run(story)
 
 
@@ -152,5 +152,5 @@ def test_a_prompts_files_are_bounded_also_when_only_digests_are_sent(run, monkey
         await ends.outline()
         assert await ends.generate([PICTURE] * 3) == 400
 
-    monkeypatch.setattr(calls, "_PROMPT_IMAGE_BYTES", 2500)
+    monkeypatch.setattr(image_files, "_PROMPT_BYTES", 2500)
     run(story)

@@ -43,9 +43,11 @@ def test_busy_tenants_get_time_by_weight_however_costly_their_turns_are():
 
 
 def test_a_newcomer_waits_for_one_turn_of_a_flood():
-    desk = Desk()
-    for _ in range(100):
-        desk.ask("flood", 1)
+    """Also after the turn of a tenant whose weight is so small that the turn costs it an age."""
+    desk = Desk(light={"memory_share": 1e-6})
+    for tenant in "flood", "light", *["flood"] * 100:
+        desk.ask(tenant, 1)
+    assert [desk.serve()[0] for _ in range(2)] == ["flood", "light"]
     for _ in range(10):
         desk.serve()
         desk.ask("new", 1)

@@ -1,4 +1,4 @@
-"""What names an engine's KV when its user gives no `model_id`: the weights' content, and what else shapes KV.
+"""Names an engine's KV by the content of its weights and what else shapes KV, if no `model_id` is given.
 
 Where that KV is known to be what `kvtier serve` computes, the name is the server's, and they share pages.
 """
@@ -26,8 +26,10 @@ from kvtier.runtime.keys import digest
 from kvtier.runtime.spec import dtype_name
 
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+"""The model types for which the engines are known to compute the server's KV."""
 _LABELS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype"}
-# The fields that the server heeds or refuses, and then those that no engine's KV depends on.
+# The fields that the server heeds or refuses, and then those that no engine's KV depends on. The server
+# accepts more, which transformers ignores but an engine may act on.
 _KNOWN = {
     *("architectures", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"),
     *("num_attention_heads", "num_key_value_heads", "hidden_act", "rms_norm_eps", "attention_bias"),
@@ -39,71 +41,73 @@ _KNOWN = {
 }
 _KNOWN_WHEN_FALSE = ("rope_interleaved", "use_mrope")
 _KNOWN_ROPE = {*Rope.model_fields, "type", "partial_rotary_factor"}
-_SETTLED_NS = 2 * 10**9  # a file may be written again within a tick of its file system's clock
+_SETTLED_NS = 2 * 10**9  # A file may be written again within a tick of its file system's clock.
 
 
 class Identity(NamedTuple):
+    """What an engine's pages are stored under."""
+
     model_id: str
     unshared: str
-    """Why `kvtier serve` has other pages. Empty if it has these, which then need `KVSpec.mha`."""
+    """Why `kvtier serve` has other pages. It is empty if the server has these, which need `KVSpec.mha`."""
 
 
 def identify(
-    engine: str,
-    files: Iterable[Path],
-    config: Any,
-    dtype: torch.dtype,
-    kv_dtype: torch.dtype,
-    facts: Mapping[str, object],
-    *,
-    loaded_after_s: float | None = None,
+    engine: str, files: Iterable[Path], config: Any, dtype: Any, kv_dtype: Any, facts: Mapping[str, object]
 ) -> Identity:
-    """`config` is transformers', as the engine runs it, and `files` are the weights that it loaded.
+    """Name the KV of the weights in `files`, under transformers' `config` as the engine runs it.
 
     `facts` are all else that makes this engine's KV unlike the plain model's, such as quantization or a
-    layout of its own. Those that are None are left out. `loaded_after_s` is for `digests`.
+    layout of its own. Those that are None are left out.
     """
-    files = sorted(files)
-    content = digests(files, loaded_after_s=loaded_after_s)
-    try:
+    content, defaults = digests(files := sorted(files)), {}
+    with suppress(Exception):  # A class that needs arguments may raise anything.
         defaults = type(config)().to_dict()
-    except Exception:  # a class that needs arguments may raise anything
-        defaults = {}
     fields = _differences(config.to_dict(), defaults)
     facts = {name: fact for name, fact in facts.items() if fact is not None}
     if not (unshared := ", ".join(facts) or _objection(files, config.model_type, fields)):
         try:
-            served = ModelConfig.of(config.to_dict())
+            placement = Placement(torch.device("cpu"), dtype, dtype_name(kv_dtype))
+            return Identity(fingerprint(content, ModelConfig.of(config.to_dict()), placement), "")
         except ModelError as error:
             unshared = str(error)
-        else:
-            placement = Placement(torch.device("cpu"), dtype, dtype_name(kv_dtype))
-            return Identity(fingerprint(content, served, placement), "")
-    own = json.dumps(
-        [content, config.model_type, fields, dtype, kv_dtype, facts], sort_keys=True, default=str
-    )
-    return Identity(f"{engine}/{digest(own.encode()).hex()}", unshared)
+    return Identity(own_id(engine, [content, config.model_type, fields, dtype, kv_dtype, facts]), unshared)
 
 
-def digests(files: Iterable[Path], *, loaded_after_s: float | None = None) -> list[str]:
-    """Of each file's content. Raises ValueError unless that is known.
+def own_id(engine: str, facts: list[Any]) -> str:
+    """Return the id of pages that only this engine reads."""
+    return f"{engine}/{digest(json.dumps(facts, sort_keys=True, default=str).encode()).hex()}"
 
-    With `loaded_after_s`, a Unix time before the engine read them, none may have been replaced since.
-    """
-    files = list(files)
+
+def digests(files: Iterable[Path]) -> list[str]:
+    """Return a digest of each file's content, or raise ValueError."""
     try:
         with ThreadPoolExecutor(4) as hashers:
-            content = list(hashers.map(_remembered_digest, files))
-        for file in files:
-            if loaded_after_s is not None and replaced_s(file.absolute()) > loaded_after_s:
-                raise ValueError(f"{file} has changed since the engine began to load it")
+            return list(hashers.map(_remembered_digest, files))
     except OSError as error:
         raise ValueError(f"cannot read the weights: {error}") from None
-    return content
+
+
+def require_unchanged(files: Iterable[Path], since_s: float) -> None:
+    """Raise ValueError if a file may have changed since a Unix time before the engine read it.
+
+    That is so if it was written, if its folder was moved into place, or if a link on the way to it was made.
+    """
+    for file in map(Path.absolute, files):
+        links = [status for status in map(Path.lstat, (file, *file.parents)) if stat.S_ISLNK(status.st_mode)]
+        folder = file.parent.stat()
+        moved = [folder] if folder.st_ctime_ns != folder.st_mtime_ns else []  # A new entry sets both.
+        if max(status.st_ctime for status in (file.stat(), *links, *moved)) > since_s:
+            raise ValueError(f"{file} has changed since the engine began to load it")
+
+
+def file_version(file: Path) -> tuple[int, int, int, int]:
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _differences(fields: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """A new release of transformers adds fields, which then have their defaults."""
+    """Keep the fields that differ from their defaults, so that a new field of transformers changes no id."""
     return {
         str(name): _differences(value, defaults.get(name) or {}) if isinstance(value, dict) else value
         for name, value in fields.items()
@@ -112,6 +116,7 @@ def _differences(fields: dict[str, Any], defaults: dict[str, Any]) -> dict[str, 
 
 
 def _objection(files: list[Path], model_type: str, fields: dict[str, Any]) -> str:
+    """Say why an engine may compute other KV than the server does, or return an empty string."""
     if model_type not in FAMILY:
         return f"model_type {model_type}"
     if not all(file.match("model*.safetensors") for file in files):
@@ -124,7 +129,7 @@ def _objection(files: list[Path], model_type: str, fields: dict[str, Any]) -> st
 
 
 def _remembered_digest(file: Path) -> str:
-    """All ranks and later starts read a file once between them, until it changes."""
+    """Return a file's digest. All ranks and later starts share one read of the file, until it changes."""
     version = file_version(file)
 
     def read() -> str:
@@ -134,7 +139,7 @@ def _remembered_digest(file: Path) -> str:
         return content
 
     if time.time_ns() - version[-1] > _SETTLED_NS:
-        with suppress(OSError, RuntimeError):  # there may be no home folder to write to
+        with suppress(OSError, RuntimeError):  # There may be no home folder to write to.
             folder = default_path().with_name("kvtier-digests")
             folder.mkdir(0o700, parents=True, exist_ok=True)
             with open(folder / digest(bytes(file.resolve())).hex(), "a+", errors="replace") as note:
@@ -147,16 +152,3 @@ def _remembered_digest(file: Path) -> str:
                     note.write(f"{version}\n{content}")
                 return content.strip()
     return read()
-
-
-def file_version(file: Path) -> tuple[int, int, int, int]:
-    status = file.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def replaced_s(file: Path) -> float:
-    """When it was last written, its folder was moved into place, or a link on the way to it was made."""
-    links = [status for status in map(Path.lstat, (file, *file.parents)) if stat.S_ISLNK(status.st_mode)]
-    folder = file.parent.stat()
-    moved = [folder] if folder.st_ctime_ns != folder.st_mtime_ns else []  # a new entry sets both
-    return max(status.st_ctime for status in (file.stat(), *links, *moved))

@@ -2,10 +2,8 @@
 
 from importlib.metadata import version
 
-from kvtier.actors.engines.versions import require_supported
+from kvtier.actors.engines.startup import require_supported
 
-require_supported("sglang", version("sglang"))  # first, as another release may lack what the backend imports
+require_supported("sglang", version("sglang"))  # First, as another release may lack what the backend imports.
 
-from kvtier.actors.engines.sglang.backend import KVTierStorage  # noqa: E402
-
-__all__ = ["KVTierStorage"]
+from kvtier.actors.engines.sglang.backend import KVTierStorage as KVTierStorage  # noqa: E402

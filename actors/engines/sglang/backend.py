@@ -1,36 +1,35 @@
-"""SGLang's interface to a store."""
+"""`KVTierStorage`, which implements SGLang's interface to a store."""
 
 from __future__ import annotations
 
 import logging
 import time
-from array import array
-from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 from weakref import WeakSet
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
-from torch import Tensor
 
-from kvtier.actors.engines.sglang import states, tree
-from kvtier.actors.engines.sglang.identity import ByContent, ById, Identity, Unidentified
+from kvtier.actors.engines.sglang import tree
+from kvtier.actors.engines.sglang.client import Chain, StoreClient
 from kvtier.actors.engines.sglang.layouts import Whole
-from kvtier.actors.engines.sglang.metrics import Metrics
-from kvtier.actors.engines.sglang.transfers import Transfers
-from kvtier.actors.engines.sglang.weights import Unknown, Weights, in_server, watch
+from kvtier.actors.engines.sglang.metrics import StoreMetrics
+from kvtier.actors.engines.sglang.names import PageNames
+from kvtier.actors.engines.sglang.naming import ByContent, ById
+from kvtier.actors.engines.sglang.states import StatePool
+from kvtier.actors.engines.sglang.weights import UnknownWeights, WeightWatch, in_server, watch
+from kvtier.actors.engines.startup import describe_store, naming_kvtier
 from kvtier.actors.settings.reader import read_plug_in_settings
-from kvtier.backends.base import BackendError
 from kvtier.backends.options import BackendOptions
-from kvtier.backends.sizes import format_size
 from kvtier.runtime.config import CacheConfig
 
 log = logging.getLogger(__name__)
 
-_lossy_pools: WeakSet[Any] = WeakSet()
+_SETTINGS = {"store": "hicache_storage_backend", "store_options": "hicache_storage_backend_extra_config"}
+_lossy_pools: WeakSet[Any] = WeakSet()  # The host pools that pages have reached through a codec.
 
 
-class _Options(BackendOptions):
+class _ExtraConfig(BackendOptions):
     """What is left of the extra config once SGLang has taken its own keys."""
 
     backend_name: str
@@ -41,179 +40,143 @@ class _Options(BackendOptions):
     store: str = "file"
     store_options: dict[str, Any] = Field(default={}, repr=False)
 
-    def with_variables(self) -> _Options:
-        """`KVTIER_*` variables, and the file that they name, give what the extra config has left out."""
-        names = {"store": "hicache_storage_backend", "store_options": "hicache_storage_backend_extra_config"}
-        unset = {key: name for key, name in names.items() if key not in self.model_fields_set}
+    def with_variables(self) -> _ExtraConfig:
+        """Fill in what was left out from `KVTIER_*` variables, and from the file that they name."""
+        unset = {key: name for key, name in _SETTINGS.items() if key not in self.model_fields_set}
         ignored = CacheConfig.model_fields.keys() - {*unset.values(), "disable_radix_cache"}
-        settings = read_plug_in_settings({}, ignored)
-        values = {key: getattr(settings, name) for key, name in unset.items()}
-        if settings.disable_radix_cache and "store" in unset:
+        found = read_plug_in_settings({}, ignored)
+        values = {key: getattr(found, name) for key, name in unset.items()}
+        if found.disable_radix_cache and "store" in unset:
             values["store"] = "none"
         return self.model_copy(update=values)
 
 
-class KVTierStorage(HiCacheStorage, tree.Listener):  # type: ignore[misc]
-    """Made by SGLang's factory. While it has no identity, it finds nothing and stores nothing."""
+class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
+    """The backend that SGLang's factory makes on each rank."""
 
+    @naming_kvtier()
     def __init__(self, config: Any, arguments: object = None) -> None:
-        try:
-            self._options = _Options.parse(config.extra_config).with_variables()
-        except (BackendError, ValueError) as error:
-            raise ValueError(f"kvtier: {error}") from None
+        self._options = _ExtraConfig.parse(config.extra_config).with_variables()
         self._config, self._is_off = config, self._options.store == "none"
-        self._identity: Identity | None = None
-        self._pools: dict[str, states.StatePool] = {}
-        self._weights = watch() if in_server() else Weights(Unknown("this process is not a server"))
+        self._weights = watch() if in_server() else WeightWatch(UnknownWeights("this is not a server"))
+        self._state_pools: dict[str, StatePool] = {}
+        self.names: PageNames | None = None
+        """None while the store is off or paused. It then finds nothing and stores nothing."""
 
+    @naming_kvtier()
     def register_mem_pool_host(self, pool: Any) -> None:
         super().register_mem_pool_host(pool)
         if self._is_off:
-            return self._say(logging.INFO, "the store is `none`, so nothing is stored")
-        options, config, weights = self._options, self._config, self._weights
+            return self._announce("the store is `none`, so nothing is stored")
+        options, config, whole = self._options, self._config, Whole(pool, self._config)
         is_lossy = options.store_options.get("codec", "none") != "none"
         if pool in _lossy_pools and not is_lossy:
-            raise ValueError(
-                "kvtier: SGLang may hold pages that came through the codec; restart it to drop that"
-            )
-        try:
-            self._scheme = (
-                ById(options.model_id, weights, pool, config)
-                if options.model_id
-                else ByContent(weights, pool, config)
-            )
-            self._last = self._scheme.identify()
-            if is_lossy and isinstance(self._scheme.layout, Whole):
-                raise BackendError(
-                    "option 'codec' needs to know the order of a page's values, which it does not "
-                    "with a model_id, nor for this kind of pool"
-                )
-            self._transfers = Transfers(options.store, options.store_options, self._scheme.layout, config)
-        except (BackendError, Unidentified, ValidationError) as error:
-            raise ValueError(f"kvtier: {error}") from None
+            raise ValueError("SGLang may hold pages that came through the codec; restart it to drop them")
+        given = self._weights, whole, config
+        self._scheme = ById(*given, options.model_id) if options.model_id else ByContent(*given)
+        if is_lossy and self._scheme.layout is whole:
+            raise ValueError("option 'codec' cannot be used with a model_id, nor with this kind of pool")
+        names = self._scheme.identify()
+        self._client = StoreClient(options.store, options.store_options, self._scheme.layout, config)
+        self._metrics = StoreMetrics(self._client.store, self._client.counts)
         if is_lossy:
             _lossy_pools.add(pool)
-        self._metrics = Metrics(self._transfers.store, self._transfers.counts)
         if in_server():
-            tree.listen()
-        weights.listeners.append(self._follow)
-        return self._follow(self._last)
+            tree.listen(KVTierStorage)
+        self._weights.listeners.append(self._follow_weights)
+        return self._resume(names)
 
+    @naming_kvtier()
     def register_mem_host_pool_v2(self, pool: Any, name: str) -> None:
-        if self._is_off:
+        if self._is_off or name == PoolName.KV:
             return
-        if name in states.SUPPORTED:
-            self._pools[str(name)] = states.StatePool(name, pool, self._config, self._transfers)
-        elif name != PoolName.KV:
-            raise ValueError(f"kvtier: this model has a {name} pool beside its KV, which is not supported")
+        if name not in (PoolName.SWA, PoolName.MAMBA):
+            raise ValueError(f"this model has a {name} pool beside its KV, which is not supported")
+        self._state_pools[name] = StatePool(name, pool, self._config, self._client)
 
-    def _follow(self, known: Identity | None = None) -> None:
-        """Called when the weights change, and again when SGLang has dropped the old ones' KV."""
-        self._identity = None
-        if self._weights.stale:
-            return self._say(
-                logging.WARNING, "the weights have changed, so the store is paused until a flush"
-            )
+    def _follow_weights(self) -> None:
+        """Pause when the weights change, and go on under their name once SGLang has dropped the old KV."""
+        self.names = None
+        if self._weights.is_stale:
+            return log.warning("kvtier: the weights have changed, so the store is paused until a flush")
         try:
-            self._identity = self._last = known or self._scheme.identify()
-        except Unidentified as error:
-            return self._say(
-                logging.WARNING, f"the store is paused until it is detached and attached: {error}"
-            )
-        pool, info = self.mem_pool_host, self._transfers.store.shared.info
-        place = f" at {info['location']}" if info.get("location") else ""
-        size = f" of {format_size(info['capacity_bytes'])}" if info.get("capacity_bytes") else ""
-        return self._say(
-            logging.INFO,
-            f"{self._options.store} store{size}{place}, behind SGLang's {pool.device_capacity_tokens:,} "
-            f"tokens on the device and {pool.size:,} on the host; pages of {pool.page_size} tokens, "
-            f"{self._last.about}",
-        )
+            self._resume(self._scheme.identify())
+        except ValueError as error:
+            log.warning("kvtier: the store is paused until it is detached and attached: %s", error)
 
-    def _say(self, level: int, message: str) -> None:
-        if level > logging.INFO or self._config.tp_rank == self._config.pp_rank == 0:
-            log.log(level, "kvtier: %s", message)
+    def _resume(self, names: PageNames) -> None:
+        self.names, self._last_model, pool = names, names.model, self.mem_pool_host
+        store = describe_store(self._options.store, self._client.store.shared.info)
+        tiers = f"{pool.device_capacity_tokens:,} tokens on the device and {pool.size:,} on the host"
+        self._announce(f"{store}, behind SGLang's {tiers}; pages of {pool.page_size} tokens, {names.about}")
 
-    def saw(self, *runs: array[int]) -> None:
-        if identity := self._identity:
-            identity.names.learn(*runs)
+    def _announce(self, message: str) -> None:
+        if self._config.tp_rank == self._config.pp_rank == 0:
+            log.info("kvtier: %s", message)
 
-    def hit(self, keys: Sequence[str]) -> None:
-        if (identity := self._identity) and self._config.is_storage_writer:
-            self._transfers.touch(identity, keys)
-            for pool in self._pools.values():
+    def touch(self, keys: Chain) -> None:
+        """Tell the store that a request found these pages, from a chain's head, in SGLang's own memory."""
+        if (names := self.names) and self._config.is_storage_writer:
+            self._client.touch(names, keys)
+            for pool in self._state_pools.values():
                 last = reversed(keys[-pool.trailing :])
-                self._transfers.touch(identity, [page for key in last for page in pool.pages_of(key)])
+                self._client.touch(names, [page for key in last for page in pool.pages_of(key)])
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
 
-    def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
-        identity = self._identity
-        return self._transfers.probe(identity, keys) if identity and keys else 0
+    def batch_exists(self, keys: Chain, extra_info: Any = None) -> int:
+        return self._client.probe(names, keys) if (names := self.names) and keys else 0
 
-    def batch_get_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
-        return self._move("prefetch", (extra_info and extra_info.prefix_keys) or [], keys, host_indices)
-
-    def batch_set_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
-        if self._is_off:  # SGLang would log each write as failed
-            return [True] * len(keys)
-        return self._move("backup", (extra_info and extra_info.prefix_keys) or [], keys, host_indices)
-
-    def _move(self, queue: str, ancestors: Sequence[str], keys: Sequence[str], indices: Tensor) -> list[bool]:
-        """Stops at the first page that fails."""
-        size, done, began_s = self.mem_pool_host.page_size, 0, time.perf_counter()
-        if len(indices) != len(keys) * size:
-            raise ValueError(f"kvtier: {len(keys)} pages of {size} tokens came with {len(indices)} indices")
-        if identity := self._identity:
-            move = self._transfers.read if queue == "prefetch" else self._transfers.write
-            done = move(identity, [*ancestors, *keys], indices.reshape(-1, size))
-            self._metrics.moved(
-                queue, done, done * self._scheme.layout.page_bytes, time.perf_counter() - began_s
-            )
-        return [page < done for page in range(len(keys))]
-
-    def batch_exists_v2(self, keys: Sequence[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
-        """Lists every length that all pools can restore, since ranks may have different ones."""
-        identity, count = self._identity, self.batch_exists(keys)
+    def batch_exists_v2(self, keys: Chain, pool_transfers: Any = None, extra_info: Any = None) -> Any:
+        """List every length that all pools can restore, since ranks may have different ones."""
+        names, count = self.names, self.batch_exists(keys)
         hits, lengths = {str(PoolName.KV): count}, set(range(1, count + 1))
-        for transfer in pool_transfers or () if identity and count else ():
-            assert identity is not None
-            pool, trails = self._pools[transfer.name], transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
-            pool.trailing = max(1, len(transfer.keys or ())) if trails else count
-            lengths &= (own := pool.restorable(identity, keys[:count]))
-            hits[transfer.name] = max(own, default=0)
+        if names and count:
+            for each in pool_transfers or ():
+                pool, trails = self._state_pools[each.name], each.hit_policy == PoolHitPolicy.TRAILING_PAGES
+                pool.trailing = max(1, len(each.keys or ())) if trails else count
+                lengths &= (own := pool.restorable(names, keys[:count]))
+                hits[each.name] = max(own, default=0)
         return PoolTransferResult(max(lengths, default=0), hits, sorted(lengths))
 
+    def batch_get_v1(self, keys: Chain, host_indices: Any, extra_info: Any = None) -> list[bool]:
+        return self._move(False, PoolName.KV, keys, host_indices, extra_info)
+
+    def batch_set_v1(self, keys: Chain, host_indices: Any, extra_info: Any = None) -> list[bool]:
+        return self._move(True, PoolName.KV, keys, host_indices, extra_info)
+
     def batch_get_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
-        return {transfer.name: self._move_states(False, [], transfer) for transfer in transfers}
+        return {t.name: self._move(False, t.name, t.keys or [], t.host_indices, None) for t in transfers}
 
     def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
-        ancestors = (extra_info and extra_info.prefix_keys) or []
-        return {transfer.name: self._move_states(True, ancestors, transfer) for transfer in transfers}
+        return {t.name: self._move(True, t.name, t.keys or [], t.host_indices, extra_info) for t in transfers}
 
-    def _move_states(self, writes: bool, ancestors: Sequence[str], transfer: Any) -> list[bool]:
-        if self._is_off:
-            return [writes] * len(transfer.keys or ())
-        pool, keys, indices, done = self._pools[transfer.name], transfer.keys or [], transfer.host_indices, 0
-        if (identity := self._identity) and indices is not None and len(indices) == len(keys) * pool.span:
-            done = pool.move(writes, identity, [*ancestors, *keys], indices)
+    def _move(self, writes: bool, pool: str, keys: Chain, indices: Any, extra_info: Any) -> list[bool]:
+        """Read or write one pool's entries for these keys, up to the first that fails."""
+        chain, began_s = [*((extra_info and extra_info.prefix_keys) or ()), *keys], time.perf_counter()
+        done = len(keys) if writes and self._is_off else 0  # Otherwise SGLang logs each write as failed.
+        if (names := self.names) and pool == PoolName.KV:
+            done = self._client.move_kv(writes, names, chain, len(keys), indices)
+            self._metrics.record(writes, done, done * self._client.page_bytes, time.perf_counter() - began_s)
+        elif names and indices is not None and len(indices) == len(keys) * self._state_pools[pool].span:
+            done = self._state_pools[pool].move(writes, names, chain, indices)
         return [entry < done for entry in range(len(keys))]
 
     def get_stats(self) -> Any:
-        return None if self._is_off else self._metrics.poll(paused=self._identity is None)
+        return None if self._is_off else self._metrics.poll(paused=self.names is None)
 
     def clear(self) -> None:
-        """While the store is paused, these are the pages of the weights that were last known."""
-        if self._follow in self._weights.listeners:
-            self._transfers.store.clear(self._last.model)
+        """Remove the model's pages. While the store is paused, those are of the last weights that it knew."""
+        if self._follow_weights in self._weights.listeners:
+            self._client.store.clear(self._last_model)
 
     def close(self) -> None:
-        if self._follow in self._weights.listeners:
-            self._weights.listeners.remove(self._follow)
-            self._identity = None
+        if self._follow_weights in self._weights.listeners:
+            self._weights.listeners.remove(self._follow_weights)
+            self.names = None
             self._metrics.close()
-            self._transfers.close()
+            self._client.close()
 
     def _unused(self, *arguments: object, **keywords: object) -> NoReturn:
         raise NotImplementedError("with interface_v1, SGLang calls batch_get_v1 and batch_set_v1")

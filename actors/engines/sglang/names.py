@@ -1,49 +1,56 @@
-"""The hash under which the store knows a page, from SGLang's key for it."""
+"""`PageNames`, which turns SGLang's key for a page into the hash under which the store knows it."""
 
 from __future__ import annotations
 
 from array import array
 from collections import OrderedDict
+from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import Any
 
 import numpy as np
 from sglang.srt.mem_cache.utils import get_hash_str
 
-from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, chain
+from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Namespace, chain
+
+_REMEMBERED_POOLS = 4  # The hashes of so many times the host pool's pages are remembered.
 
 
-class Names:
-    """A page whose tokens were learnt has kvtier's own hash, as in every other engine.
+@dataclass
+class PageNames:
+    """The names of one model's pages. A page whose tokens were learned has kvtier's hash, as in any engine.
 
     Any other page has a hash of SGLang's key, which also covers a salt, an adapter or an image. A key is
-    learnt only as that of plain tokens, so to forget one can cost a hit but never gives a wrong page.
+    learned only as that of plain tokens, so to forget one can cost a hit but never gives a wrong page.
     """
 
-    def __init__(
-        self, namespace: bytes = b"", adapters: bytes = b"", page_size: int = 0, room: int = 0
-    ) -> None:
-        """`adapters` is a digest of those that SGLang's keys know only by name. `room` counts pages."""
-        self._namespace, self._adapters, self._page_size, self._room = namespace, adapters, page_size, room
-        self._learnt: OrderedDict[str, bytes] = OrderedDict()
+    model: str
+    about: str
+    """Says in the log whose pages these are."""
+    adapters: bytes = b""
+    """A digest of the adapters, which SGLang's keys know only by name."""
+    pool: Any = None
+    """SGLang's host pool. Without it no tokens are learned."""
+    _learned: OrderedDict[str, bytes] = field(default_factory=OrderedDict)
 
     def __getitem__(self, key: str) -> bytes:
-        return self._learnt.get(key) or sha256(self._adapters + key.encode()).digest()
+        return self._learned.get(key) or sha256(self.adapters + key.encode()).digest()
 
     def learn(self, *runs: array[int]) -> None:
-        """The tokens of a sequence from its start, in runs. Only the scheduler's thread calls this."""
-        if not self._room:
+        """Hash a sequence, given in runs of tokens from its start. Only the scheduler's thread calls this."""
+        if self.pool is None:
             return
-        tokens, size, learnt = np.concatenate(runs).astype(np.int64), self._page_size, self._learnt
-        wide = np.flatnonzero(tokens >> 31)  # these stand for media, and kvtier's hash has no room for them
+        tokens, size, learned = np.concatenate(runs).astype(np.int64), self.pool.page_size, self._learned
+        wide = np.flatnonzero(tokens >> 31)  # These stand for media, and kvtier's hash has no room for them.
         tokens = tokens[: (wide[0] if len(wide) else len(tokens)) // size * size]
         keys = get_hash_str(array("q", tokens.tobytes()), None, size) if len(tokens) else []
-        known = next((page for page, key in enumerate(keys) if key not in learnt), len(keys))
+        known = next((page for page, key in enumerate(keys) if key not in learned), len(keys))
         data = tokens[known * size :].astype("<i4").tobytes()
-        previous = learnt[keys[known - 1]] if known else bytes(HASH_BYTES)
-        hashes = chain(previous, data, size * TOKEN_BYTES, {0: self._namespace}, known)
+        previous = learned[keys[known - 1]] if known else bytes(HASH_BYTES)
+        hashes = chain(previous, data, size * TOKEN_BYTES, {0: Namespace().mark(self.model)}, known)
         for page, key in enumerate(keys[known:]):
-            learnt[key] = hashes[page * HASH_BYTES : (page + 1) * HASH_BYTES]
-        for key in reversed(keys):  # so that a chain's tail is forgotten first
-            learnt.move_to_end(key)
-        while len(learnt) > self._room:
-            learnt.popitem(last=False)
+            learned[key] = hashes[page * HASH_BYTES : (page + 1) * HASH_BYTES]
+        for key in reversed(keys):  # A chain's tail is so forgotten first.
+            learned.move_to_end(key)
+        while len(learned) > _REMEMBERED_POOLS * self.pool.page_num:
+            learned.popitem(last=False)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +23,8 @@ class Row:
 
     prompt: list[int]
     pad: int
-    options: dict[str, Any]
-    """The options of its leases."""
+    open: Callable[..., Lease]
+    """`Cache.open`, with the call's options."""
     hit: Prefix = field(default_factory=Prefix)
     storage_tokens: int = 0
     miss_reason: str | None = "store_down"
@@ -35,16 +34,16 @@ class Row:
     """The checkpoints that were taken, by position."""
 
 
-def load(cache: Cache, rows: list[Row], warms: bool) -> None:
+def load(cache: Cache, rows: list[Row], held_back: int) -> None:
     """Fill in each row's hit. All rows are prefetched at once, but only one at a time need fit the pool.
 
-    A call that only `warms` needs no logits, so its hit may be the whole prompt.
+    A hit leaves out the prompt's last `held_back` tokens, whose logits are needed.
     """
     with ExitStack() as stack:
-        leases = (
-            cache.open(row.prompt, limit=len(row.prompt) if warms else None, **row.options) for row in rows
-        )
-        for lease, row in zip([stack.enter_context(lease) for lease in leases], rows, strict=True):
+        leases = [
+            stack.enter_context(row.open(row.prompt, limit=len(row.prompt) - held_back)) for row in rows
+        ]
+        for lease, row in zip(leases, rows, strict=True):
             with _tolerant("read"), lease:
                 _load_row(cache, lease, row)
 
@@ -75,10 +74,7 @@ def save(cache: Cache, row: Row, tokens: list[int], paged: Sequence[Tensor]) -> 
     end = max(positions, default=0) if cache.spec.states else end // size * size
     if end <= cached:
         return
-    with (
-        _tolerant("written"),
-        cache.open(row.prompt[:end], limit=cached, resumed=True, **row.options) as lease,
-    ):
+    with _tolerant("written"), row.open(row.prompt[:end], limit=cached, resumed=True) as lease:
         lease.admit(end)
         lease.wait()
         start = lease.cached_tokens

@@ -6,11 +6,11 @@ import threading
 import warnings
 import weakref
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import StoppingCriteriaList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from kvtier.actors.engines.transformers import changes, pages
@@ -101,9 +101,7 @@ class PrefixCache:
             kwargs["position_ids"] = trial.positions_of(mask)  # Otherwise an earlier image shifts them.
         if self._layout.spec.states:
             keeper = self._state_keeper(kv, rows, options, copies, has_beams)
-            kwargs["stopping_criteria"] = StoppingCriteriaList(
-                [*(kwargs.get("stopping_criteria") or ()), keeper]
-            )
+            kwargs["stopping_criteria"] = [*(kwargs.get("stopping_criteria") or ()), keeper]
         output = self._generate(inputs, **kwargs)
         # What a beam search returns is not what its last beams hold.
         sequences = ids if has_beams else getattr(output, "sequences", output)[::copies]
@@ -130,11 +128,9 @@ class PrefixCache:
             if last is None or spec != last.findings.layout.spec:
                 self._version = None
                 self._resources.close()
-                name = (
-                    str(model.config.name_or_path or type(model).__name__).encode(errors="replace").decode()
-                )
+                name = str(model.config.name_or_path or type(model).__name__).encode(errors="replace")
                 config = _with_pool_size(self._config, spec, model)
-                self._cache = Cache(spec, config, model_id=version.model_id, model_name=name[-1000:])
+                self._cache = Cache(spec, config, model_id=version.model_id, model_name=name.decode()[-1000:])
                 self._resources.push(self._cache)
             elif version.model_id != last.model_id:
                 self._cache.set_model_id(version.model_id)
@@ -142,9 +138,9 @@ class PrefixCache:
             return version
 
     def _load(self, ids: Tensor, mask: Tensor, salt: str, warms: bool) -> list[Row]:
-        pads, options = (mask == 0).sum(-1).tolist(), {"salt": salt, "always_store": warms}
-        rows = [Row(tokens[pad:], pad, options) for tokens, pad in zip(ids.tolist(), pads, strict=True)]
-        pages.load(self._cache, rows, warms)
+        pads, opener = (mask == 0).sum(-1).tolist(), partial(self._cache.open, salt=salt, always_store=warms)
+        rows = [Row(tokens[pad:], pad, opener) for tokens, pad in zip(ids.tolist(), pads, strict=True)]
+        pages.load(self._cache, rows, held_back=0 if warms else 1)
         stored = sum(row.storage_tokens for row in rows)
         self.cached_tokens = {"memory": sum(row.hit.tokens for row in rows) - stored, "storage": stored}
         self.miss_reason = next((row.miss_reason for row in rows if row.miss_reason), None)
@@ -200,14 +196,12 @@ class PrefixCache:
 
     def _save(self, version: changes.ModelVersion, kv: Any, copies: int, rows: list[tuple[Row, Any]]) -> None:
         """Save these tokens of each row, unless the model has changed while it computed them."""
-        if any(len(tokens) >= row.hit.tokens + self._cache.page_size for row, tokens in rows):
-            with self._lock:
-                if version is self._version and changes.is_unchanged(self._model, version):
-                    for index, (row, tokens) in enumerate(rows):
-                        if (
-                            paged := self._layout.pages_of(kv, index * copies, row.pad, len(tokens))
-                        ) is not None:
-                            pages.save(self._cache, row, tokens, paged)
+        has_new = any(len(tokens) >= row.hit.tokens + self._cache.page_size for row, tokens in rows)
+        with self._lock:
+            if has_new and version is self._version and changes.is_unchanged(self._model, version):
+                for index, (row, tokens) in enumerate(rows):
+                    if (paged := self._layout.pages_of(kv, index * copies, row.pad, len(tokens))) is not None:
+                        pages.save(self._cache, row, tokens, paged)
 
 
 def _read_call(model: Any, ids: Any, /, generation_config: Any, **given: Any) -> tuple[Any, Tensor]:

@@ -2,10 +2,8 @@
 
 import vllm
 
-from kvtier.actors.engines.versions import require_supported
+from kvtier.actors.engines.startup import require_supported
 
-require_supported("vllm", vllm.__version__)  # first, as another release may lack what the connector imports
+require_supported("vllm", vllm.__version__)  # First, as another release may lack what the connector imports.
 
-from kvtier.actors.engines.vllm.connector import KVTierConnector  # noqa: E402
-
-__all__ = ["KVTierConnector"]
+from kvtier.actors.engines.vllm.connector import KVTierConnector as KVTierConnector  # noqa: E402

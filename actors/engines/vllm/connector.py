@@ -1,127 +1,115 @@
 """A KV connector for vLLM, over kvtier's host and storage tiers. See docs/vllm.md.
 
 Each worker is a rank of one `Cache`, and vLLM's scheduler is that cache's client. So no transfer passes
-through vLLM's steps: the workers only repeat which loads have ended, as vLLM hears that from them alone,
+through vLLM's steps. The workers only repeat which loads have ended, as vLLM hears that from them alone,
 and tell when their weights have changed.
 """
 
 from __future__ import annotations
 
+import os
 import shutil
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorBase_V1,
-    KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
-    KVConnectorTransferResults,
-    KVConnectorWorkerMetadata,
-    SupportsHMA,
-)
-from vllm.logger import init_logger
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvtier.actors.controller.client import connect
-from kvtier.actors.engines.vllm import frontend, metrics, weights
+from kvtier.actors.engines.hooks import wrap
+from kvtier.actors.engines.startup import describe_store
+from kvtier.actors.engines.vllm import media, metrics, weights
+from kvtier.actors.engines.vllm.config import read_config
 from kvtier.actors.engines.vllm.groups import Groups, Tables
-from kvtier.actors.engines.vllm.scheduler import Requests
-from kvtier.actors.engines.vllm.worker import Rank, read_config
+from kvtier.actors.engines.vllm.scheduler import Requests, log
+from kvtier.actors.engines.vllm.worker import Rank
 from kvtier.backends.sizes import format_size
-
-__all__ = ["KVTierConnector"]
-
-log = init_logger("vllm.kvtier")
-frontend.prepare()
+from kvtier.runtime.controller import DRAIN_S
 
 _SOURCES = {"host": CacheHitSource.HOST, "storage": CacheHitSource.DISK}
-_ADAPTER_WITH_AN_ID = '["", null]'  # part of the keys in such stores
+_ADAPTER_WITH_AN_ID = '["", null]'  # This is part of the keys of pages that are stored under a model_id.
+
+wrap("vllm.v1.engine.core.EngineCore.collective_rpc", weights.count_rpc)
+# vLLM makes no connector in the process that starts its engine and takes its requests, but imports this.
+wrap("vllm.multimodal.processing.inputs.ProcessorInputs.get_mm_hashes", media.tag_uuids)
+# Otherwise vLLM kills its engine and workers before their queued writes have ended.
+os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(int(DRAIN_S)))
 
 
 @dataclass
-class _Handshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    """What rank 0 tells the scheduler at the start."""
+
     endpoint: str
     unshared: str
 
 
 @dataclass
-class _Step(KVConnectorMetadata):  # type: ignore[misc]
+class _StepNews(base.KVConnectorMetadata):  # type: ignore[misc]
+    """What the scheduler tells the workers with each step."""
+
     ended_loads: dict[str, bool]
     updates: int
     """How often the scheduler has heard of new weights."""
-    occasions: int | None
+    rpcs_and_resets: int | None
     """How often other code could have written to the weights. None in a step that may come during a sleep."""
 
 
-class _NewWeights(KVConnectorWorkerMetadata):  # type: ignore[misc]
+class _NewWeights(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
+    """A worker tells the scheduler that its weights have changed."""
+
     def aggregate(self, other: _NewWeights) -> _NewWeights:
         return self
 
 
-class KVTierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """Made by vLLM's factory, once in the scheduler and once in each worker."""
+class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
+    """The connector that vLLM's factory makes, once in the scheduler and once in each worker."""
 
-    _requests: Requests
-    _watch: metrics.Watch
-    _weights: weights.WeightWatch
+    requires_kv_delivery = False
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._model_id, self._config = read_config(vllm_config, kv_cache_config)
-        self._rank: Rank | None = None
+        self._resources = ExitStack()
+        self._weights: weights.WeightWatch | None = None
         self._handshake: _Handshake | None = None
-        self._checked_occasions = 0
-        self._resets = 0  # of vLLM's own cache
-        self._awaits_reset = False  # the weights have changed since the last
-        self._outdated = -1  # steps with this count of updates were planned for other weights
-        self._connected = False
-        self._updates = 0
-
-    @property
-    def requires_kv_delivery(self) -> bool:
-        return False
+        self._stale_updates = -1  # A step with this count of updates was planned for other weights.
+        self._updates = self._resets = 0
+        self._is_connected = self._awaits_reset = False
 
     def shutdown(self) -> None:
-        if self._connected:
-            self._watch.close()
-            self._requests.close()
-        if self._rank:
-            self._rank.close()
-        self._rank, self._connected = None, False
+        self._is_connected = False
+        self._resources.close()
 
-    # In a worker
+    # These run in a worker.
 
-    def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._rank = Rank(self._vllm_config, self._kv_cache_config, kv_caches, self._model_id, self._config)
-        layers = self._vllm_config.compilation_config.static_forward_context
-        names = [name for group in self._kv_cache_config.kv_cache_groups for name in group.layer_names]
-        self._weights = weights.WeightWatch(self._vllm_config, [layers[name] for name in names])
+        self._resources.callback(self._rank.close)
 
     def get_handshake_metadata(self) -> _Handshake | None:
-        if self._rank:
-            self._weights.start()  # only now, as warming up may repack the weights
-        if self._rank and self._rank.leads and not self._handshake:  # vLLM asks again after a sleep
-            self._handshake = _Handshake(self._rank.listen(), self._rank.identity.unshared)
+        if self._weights is None:  # vLLM asks after the warm-up, and again after each sleep.
+            self._weights = weights.WeightWatch(self._vllm_config, self._kv_cache_config)
+            if self._rank.is_first:
+                self._handshake = _Handshake(self._rank.listen(), self._rank.identity.unshared)
         return self._handshake
 
-    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        if not self.has_connector_metadata():
-            return KVConnectorTransferResults()
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        if not (self._weights and self.has_connector_metadata()):
+            return base.KVConnectorTransferResults()
         step = self._get_connector_metadata()
-        if step.occasions is not None:
-            self._weights.check(is_suspected=step.occasions != self._checked_occasions)
-            self._checked_occasions = step.occasions
+        if step.rpcs_and_resets is not None:
+            self._weights.check(step.rpcs_and_resets)
         if self._weights.has_changed:
-            self._outdated = step.updates
-        failed = {
-            name for name, good in step.ended_loads.items() if not good or step.updates == self._outdated
-        }
-        return KVConnectorTransferResults(finished_recving=set(step.ended_loads), failed_recving=failed)
+            self._stale_updates = step.updates
+        is_stale = step.updates == self._stale_updates
+        failed = {name for name, is_good in step.ended_loads.items() if is_stale or not is_good}
+        return base.KVConnectorTransferResults(finished_recving=set(step.ended_loads), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> _NewWeights | None:
-        if not (self._rank and self._weights.has_changed):
+        if not (self._weights and self._weights.has_changed):
             return None
         self._weights.has_changed = False
         return _NewWeights()
@@ -131,28 +119,27 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _nothing
 
-    # In the scheduler
+    # These run in the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], _Handshake]) -> None:
-        if self._connected:
+        if self._is_connected:
             return
-        handshake = metadata[0, 0]
-        cache = connect(handshake.endpoint)
-        stats = cache.stats()
+        endpoint, unshared = metadata[0, 0].endpoint, metadata[0, 0].unshared
+        cache = self._resources.enter_context(connect(endpoint))
+        stats, backend = cache.stats(), self._config.hicache_storage_backend
         # Nothing else will connect, and vLLM may end its processes by SIGKILL.
-        shutil.rmtree(Path(handshake.endpoint.removeprefix("ipc://")).parent, ignore_errors=True)
+        shutil.rmtree(Path(endpoint.removeprefix("ipc://")).parent, ignore_errors=True)
+        if (storage := stats["storage"])["backend"] != backend:
+            raise ValueError("kvtier: the workers' KVTIER_* variables differ; use kv_connector_extra_config")
         adapter = "" if self._model_id is None else _ADAPTER_WITH_AN_ID
         groups = Groups(self._vllm_config, self._kv_cache_config)
         self._requests = Requests(cache, self._kv_cache_manager, groups, adapter)
-        self._watch, self._connected = metrics.Watch(cache, self._requests), True
-        log.info("kvtier: %s", _summary(stats, cache.spec.token_bytes, handshake.unshared))
-        if stats["storage"]["backend"] != self._config.hicache_storage_backend:
-            raise ValueError(
-                "kvtier: the workers have other KVTIER_* variables than the scheduler; "
-                "put the settings in kv_connector_extra_config"
-            )
-        self._rpcs = weights.rpc_counter()
-        self._kv_cache_manager.reset_prefix_cache = self._reset_with_vllm
+        self._stats = self._resources.enter_context(closing(metrics.StatsPoller(cache, self._requests)))
+        self._kv_cache_manager.reset_prefix_cache, self._is_connected = self._reset_with_vllm, True
+        size = format_size((tokens := stats["host"]["capacity"]) * cache.spec.token_bytes)
+        tiers = f"host tier of {tokens:,} tokens ({size} for each rank); {describe_store(backend, storage)}"
+        sharing = f"not shared with kvtier serve ({unshared})" if unshared else "shared with kvtier serve"
+        log.info("kvtier: %s; pages of %d tokens, %s", tiers, cache.page_size, sharing)
 
     def on_new_request(self, request: Any) -> None:
         self._requests.arrive(request)
@@ -172,65 +159,50 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         tiers = self._requests.tiers(request, num_external_tokens)
         return {_SOURCES[tier]: tokens for tier, tokens in tiers.items() if tokens}
 
-    def build_connector_meta(self, scheduler_output: Any) -> _Step:
+    def build_connector_meta(self, scheduler_output: Any) -> _StepNews:
         ended_loads = self._requests.step(scheduler_output)
-        is_busy = scheduler_output.total_num_scheduled_tokens > 0
-        self._watch.step(busy=is_busy)
-        occasions = self._resets + self._rpcs.count if is_busy or ended_loads else None
-        return _Step(ended_loads, self._updates, occasions)
+        self._stats.step(is_busy := scheduler_output.total_num_scheduled_tokens > 0)
+        rpcs_and_resets = weights.rpc_count + self._resets if is_busy or ended_loads else None
+        return _StepNews(ended_loads, self._updates, rpcs_and_resets)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if connector_output.kv_connector_worker_meta:
             log.info("kvtier: the weights have changed, so from now on this engine's pages are its own")
             self._updates += 1
-            self._requests.reset()
             self._awaits_reset = True
-
-    def _reset_with_vllm(self) -> bool:
-        """Until vLLM empties its own cache after an update, requests may be built on the old weights' KV."""
-        blocks = self._kv_cache_manager
-        done: bool = type(blocks).reset_prefix_cache(blocks)
-        self._resets += 1
-        if done and self._awaits_reset:
-            self._awaits_reset = False
             self._requests.reset()
-        return done
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         return self.request_finished_all_groups(request, [block_ids])
 
     def request_finished_all_groups(self, request: Any, block_ids: Tables) -> tuple[bool, None]:
         self._requests.finish(request, block_ids)
-        self._watch.request_ended()
+        self._stats.request_ended()
         return False, None
 
     def has_pending_push_work(self) -> bool:
-        return self._connected and (self._requests.saving or self._watch.needs_steps)
+        return self._is_connected and (self._requests.is_saving or self._stats.needs_steps)
 
     def reset_cache(self) -> bool:
         self._requests.reset()
         return True
 
-    def get_kv_connector_stats(self) -> metrics.Stats | None:
-        return self._watch.take() if self._connected else None
+    def get_kv_connector_stats(self) -> metrics.ConnectorStats | None:
+        return self._stats.take() if self._is_connected else None
 
-    # In the HTTP server
+    def _reset_with_vllm(self) -> bool:
+        """Empty vLLM's cache, and ours again after an update: requests may have built on the old KV since."""
+        is_done: bool = type(self._kv_cache_manager).reset_prefix_cache(self._kv_cache_manager)
+        self._resets += 1
+        if is_done and self._awaits_reset:
+            self._awaits_reset = False
+            self._requests.reset()
+        return is_done
+
+    # These run in the HTTP server.
 
     @classmethod
-    def build_kv_connector_stats(cls, data: metrics.Figures | None = None) -> metrics.Stats:
-        return metrics.Stats(data or {})
+    def build_kv_connector_stats(cls, data: Any = None) -> metrics.ConnectorStats:
+        return metrics.ConnectorStats(data or {})
 
-    @classmethod
-    def build_prom_metrics(cls, *arguments: Any, **keywords: Any) -> metrics.Series:
-        return metrics.Series(*arguments, **keywords)
-
-
-def _summary(stats: dict[str, Any], token_bytes: int, unshared: str) -> str:
-    tokens, storage = stats["host"]["capacity"], stats["storage"]
-    store = "no store"
-    if storage["backend"] != "none":
-        store = f"{storage['backend']} store at {storage['location']!r}"
-        store += f" of {format_size(storage['capacity_bytes'])}" if storage["capacity_bytes"] else ""
-    sharing = f"not shared with kvtier serve ({unshared})" if unshared else "shared with kvtier serve"
-    host = f"host tier of {tokens:,} tokens ({format_size(tokens * token_bytes)} for each rank)"
-    return f"{host}; {store}; pages of {stats['page_size']} tokens, {sharing}"
+    build_prom_metrics = metrics.PrometheusSeries

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import secrets
 from pathlib import Path
@@ -10,13 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 import vllm
-from torch import Tensor
 from vllm.model_executor import model_loader
 from vllm.transformers_utils.config import iter_rope_parameters
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from kvtier.actors.engines.identity import FAMILY, Identity, digests, identify
-from kvtier.actors.engines.vllm.groups import Groups, is_hybrid
+from kvtier.actors.engines.identity import FAMILY, Identity, digests, identify, own_id, require_unchanged
+from kvtier.actors.engines.vllm.groups import is_hybrid
 from kvtier.runtime.keys import digest
 
 _FORMATS_OF_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt")
@@ -27,73 +25,68 @@ _MEDIA_SETTINGS = (
 _PLAIN = "a row of K and V for each token"
 
 
-class Layer(NamedTuple):
+class LayerKV(NamedTuple):
+    """What one layer's attention backend does with a block."""
+
     name: str
     backend: str
-    layout: str | None
-    """How the backend fills one head of a block. None if that is not known."""
+    layout: str | None = None
+    """How the backend fills one head of a block, or None if that is not known."""
 
 
-def examine(name: str, attention: Any, spec: Any, pool: Tensor) -> Layer:
-    """Has the backend write a block of known values, and looks where they went."""
-    backend = attention.get_attn_backend().get_name()
+def examine(name: str, attention: Any, spec: Any, pool: torch.Tensor) -> LayerKV:
+    """Have the backend write a block of known values, and look where they went."""
+    unknown = LayerKV(name, attention.get_attn_backend().get_name())
     if type(spec) is not AttentionSpec:
-        return Layer(name, backend, None)
-    _, heads, tokens, _ = pool.shape
-    widths = [spec.head_size, spec.head_size_v]
+        return unknown
+    (_, heads, tokens, _), widths = pool.shape, [spec.head_size, spec.head_size_v]
     rows = (torch.arange(tokens * sum(widths), device=pool.device) * 37 % 251 - 125) / 64  # exact in bfloat16
     rows = rows.view(tokens, 1, -1).expand(-1, heads, -1)
     with torch.inference_mode():
-        block = pool[1].view(torch.uint8)
-        before = block.clone()
+        before = (block := pool[1].view(torch.uint8)).clone()
         try:
             block.zero_()
             key, value = (part.to(attention.act_dtype).contiguous() for part in rows.split(widths, -1))
             slots = torch.arange(tokens, 2 * tokens, device=pool.device)
             attention.impl.do_kv_cache_update(attention, key, value, pool, slots)
             written = block.contiguous().to("cpu", copy=True)
-        except Exception:  # some backends write only while they attend
-            return Layer(name, backend, None)
+        except Exception:  # Some backends write only while they attend.
+            return unknown
         finally:
             block.copy_(before)
     if not written.any() or (written != written[0]).any():
-        return Layer(name, backend, None)
-    if pool.itemsize > 1 and torch.equal(
-        written.view(pool.dtype), rows.transpose(0, 1).to("cpu", pool.dtype)
-    ):
-        return Layer(name, backend, _PLAIN)
-    return Layer(name, backend, digest(written[0].numpy().tobytes()).hex())
+        return unknown
+    plain = rows.transpose(0, 1).to("cpu", pool.dtype)
+    is_plain = pool.itemsize > 1 and written.view(pool.dtype).equal(plain)
+    return unknown._replace(layout=_PLAIN if is_plain else digest(written[0].numpy().tobytes()).hex())
 
 
-def name_pages(vllm_config: Any, kv_config: Any, layers: list[Layer], model_id: str | None) -> Identity:
-    """`layers` are those of all stages. Raises ValueError if there is no id and the weights are unknown."""
-    loads = [vllm_config.load_config]
-    if vllm_config.num_hash_lookahead_tokens:
+def name_pages(vllm_config: Any, kv_config: Any, layers: list[LayerKV], model_id: str | None) -> Identity:
+    """Name the pages of all stages' `layers`. Without an id, weights that are unknown raise ValueError."""
+    model, loads = vllm_config.model_config, [vllm_config.load_config]
+    if draft := vllm_config.num_hash_lookahead_tokens and vllm_config.speculative_config:
         loads.append(model_loader.utils.get_draft_load_config(vllm_config))
-    if any(load.load_format == "dummy" for load in loads):  # trainers also put real weights in their place
+    if any(load.load_format == "dummy" for load in loads):  # Trainers also put real weights in their place.
         return Identity(f"vllm/{secrets.token_hex(32)}", "dummy weights, which no other start has")
     if model_id is not None:
-        return Identity(_given(vllm_config, kv_config, layers, model_id), "model_id")
+        return Identity(_by_id(vllm_config, kv_config, layers, model_id, draft), "model_id")
     try:
+        facts, kv_dtype = _model_facts(vllm_config), model.dtype
         if is_hybrid(kv_config):
-            blocks = {"windows or recurrent state": _hybrid_facts(vllm_config, kv_config, layers)}
-            kv_dtype = vllm_config.model_config.dtype
+            facts["windows or recurrent state"] = _hybrid_facts(vllm_config, kv_config, layers)
         else:
-            blocks = _block_facts(vllm_config, kv_config, layers)
+            facts |= _block_facts(vllm_config, kv_config, layers)
             kv_dtype = kv_config.kv_cache_groups[0].distinct_specs[0].dtype
-        facts = _model_facts(vllm_config) | blocks
-        if draft := vllm_config.num_hash_lookahead_tokens and vllm_config.speculative_config:
+        if draft:
             drafter = _by_content(vllm_config, draft.draft_model_config, loads[1], kv_dtype, {})
             facts["draft model"] = [draft.method, drafter.model_id]
-        return _by_content(vllm_config, vllm_config.model_config, loads[0], kv_dtype, facts)
+        return _by_content(vllm_config, model, loads[0], kv_dtype, facts)
     except ValueError as error:
-        raise ValueError(
-            f"kvtier: {error}; kv_connector_extra_config needs a model_id that names these very weights"
-        ) from None
+        raise ValueError(f"kvtier: {error}; kv_connector_extra_config needs a model_id") from None
 
 
-def _given(vllm_config: Any, kv_config: Any, layers: list[Layer], model_id: str) -> str:
-    """Stores are keyed by this: a change to what enters it turns every stored page into a miss."""
+def _by_id(vllm_config: Any, kv_config: Any, layers: list[LayerKV], model_id: str, draft: Any) -> str:
+    """Stores are keyed by this, so a change to what enters it turns every stored page into a miss."""
 
     def fields(model: Any) -> dict[str, Any]:
         return {name: value for name, value in model.hf_config.to_dict().items() if name != "_name_or_path"}
@@ -105,44 +98,36 @@ def _given(vllm_config: Any, kv_config: Any, layers: list[Layer], model_id: str)
         [model.dtype, model.quantization, model.max_model_len, model.disable_sliding_window],
         fields(model),
     ]
-    if draft := vllm_config.num_hash_lookahead_tokens and vllm_config.speculative_config:
+    if draft:
         facts.append([draft.method, draft.model, fields(draft.draft_model_config)])
     if is_hybrid(kv_config):
         facts.append(_hybrid_facts(vllm_config, kv_config, layers))
-    return f"vllm/{digest(json.dumps(facts, sort_keys=True, default=str).encode()).hex()}"
+    return own_id("vllm", facts)
 
 
 def _by_content(vllm_config: Any, model: Any, load: Any, kv_dtype: Any, facts: dict[str, Any]) -> Identity:
     if model.model_weights or load.load_format not in _FORMATS_OF_FILES:
         source = "object storage" if model.model_weights else f"--load-format {load.load_format}"
         raise ValueError(f"weights from {source} cannot be identified")
-    if other := [
-        name for name, repo in model.hf_config.to_dict().items() if repo and name.endswith("_model_id")
-    ]:
-        raise ValueError(f"the weights behind {other[0]} cannot be identified")
+    for name, repository in model.hf_config.to_dict().items():
+        if repository and name.endswith("_model_id"):
+            raise ValueError(f"the weights behind {name} cannot be identified")
     loader = model_loader.DefaultModelLoader(load)
     folder, files, *_ = loader._prepare_weights(model.model, None, model.revision, True, None)
     patterns = ["*.py"] if model.trust_remote_code and getattr(model.hf_config, "auto_map", None) else []
     patterns += ["*processor_config.json", "*/*.safetensors"] if model.multimodal_config else []
     extras = sorted(file for pattern in patterns for file in Path(folder).glob(pattern))
-    # The hub's files may have been downloaded since, but are those of a fixed commit.
-    began_s = _began_s(vllm_config) if Path(model.model).is_dir() else None
-    facts = facts | {
-        "quantization": model.quantization and [model.quantization, model.quantization_config],
-        "code and processors": digests(extras, loaded_after_s=began_s) or None,
-    }
-    return identify(
-        "vllm", map(Path, files), model.hf_config, model.dtype, kv_dtype, facts, loaded_after_s=began_s
-    )
-
-
-def _began_s(vllm_config: Any) -> float:
-    """vLLM names an instance by when its config was made, which is before any weights are read."""
-    return int(vllm_config.instance_id.partition("_")[0]) / 1e9
+    facts["quantization"] = model.quantization and [model.quantization, model.quantization_config]
+    facts["code and processors"] = digests(extras) or None
+    identity = identify("vllm", map(Path, files), model.hf_config, model.dtype, kv_dtype, facts)
+    if Path(model.model).is_dir():  # The hub's files may be newer downloads, but are of a fixed commit.
+        # vLLM names an instance by the time when its config was made, which is before any weights are read.
+        require_unchanged(map(Path, [*files, *extras]), int(vllm_config.instance_id.partition("_")[0]) / 1e9)
+    return identity
 
 
 def _model_facts(vllm_config: Any) -> dict[str, Any]:
-    """What shapes K and V beside the weights and their config."""
+    """Return what shapes K and V beside the weights and their config."""
     model = vllm_config.model_config
     code, media = model_loader.get_model_cls(model), model.multimodal_config
     is_known = model.hf_config.model_type in FAMILY and code.__module__.startswith("vllm.")
@@ -161,21 +146,17 @@ def _model_facts(vllm_config: Any) -> dict[str, Any]:
     }
 
 
-def _hybrid_facts(vllm_config: Any, kv_config: Any, layers: list[Layer]) -> list[Any]:
-    """Its blocks are kept as raw bytes."""
-    return [
-        [vllm.__version__, [layer.backend for layer in layers], kv_config.kv_cache_layout],
-        [vllm_config.cache_config.cache_dtype, Groups(vllm_config, kv_config).facts()],
-    ]
+def _hybrid_facts(vllm_config: Any, kv_config: Any, layers: list[LayerKV]) -> list[Any]:
+    """Return all that decides what a hybrid model's blocks mean, since they are kept as raw bytes."""
+    code = [vllm.__version__, [layer.backend for layer in layers], kv_config.kv_cache_layout]
+    groups = [[group.block_size, repr(group.kv_cache_specs)] for group in kv_config.kv_cache_groups]
+    return [code, [vllm_config.cache_config.cache_dtype, groups]]
 
 
-def _block_facts(vllm_config: Any, kv_config: Any, layers: list[Layer]) -> dict[str, Any]:
-    """Where K and V lie in a block, unless that is as in the server's pages."""
-    spec, tp_size = (
-        kv_config.kv_cache_groups[0].distinct_specs[0],
-        vllm_config.parallel_config.tensor_parallel_size,
-    )
-    heads = spec.num_kv_heads * tp_size // kv_config.kv_tp_replicas
+def _block_facts(vllm_config: Any, kv_config: Any, layers: list[LayerKV]) -> dict[str, Any]:
+    """Return where K and V lie in a block, unless that is as in the server's pages."""
+    spec = kv_config.kv_cache_groups[0].distinct_specs[0]
+    heads = spec.num_kv_heads * vllm_config.parallel_config.tensor_parallel_size // kv_config.kv_tp_replicas
     layouts: list[Any] = [layer.layout for layer in layers]
     if None in layouts:
         backends = [layer.backend for layer in layers]

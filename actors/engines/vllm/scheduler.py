@@ -1,4 +1,4 @@
-"""vLLM's requests as leases: what each can load, and when its blocks can be saved."""
+"""`Requests`, which gives each of vLLM's requests a lease, and starts its loads and saves."""
 
 from __future__ import annotations
 
@@ -12,291 +12,256 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from vllm.logger import init_logger
 
-from kvtier.actors.engines.vllm.checkpoints import Checkpoints
-from kvtier.actors.engines.vllm.frontend import is_named_by_content
+from kvtier.actors.engines.vllm import media
+from kvtier.actors.engines.vllm.checkpoints import CheckpointBlocks
 from kvtier.actors.engines.vllm.groups import Groups, Tables
 from kvtier.runtime import CacheError, Lease, Transfer
 from kvtier.runtime.api.client import Client
 
 log = init_logger("vllm.kvtier")
 
-_ANSWER_S = 0.01  # how long one step waits, in all, for answers that are likely to be quick
-_MAX_UNANSWERED = 256  # beyond this a request is computed, or each step would walk the whole queue
-_MAX_EARLY_LEASES = 1024
+_ANSWER_S = 0.01  # One step waits this long, in all, for answers that are likely to be quick.
+_MAX_UNANSWERED = 256  # Beyond this a request is computed, or each step would walk the whole queue.
+_MAX_EARLY_LEASES = 1024  # So many requests are prefetched as they arrive, and the others in their turn.
 _DECODED_TOKENS_PER_SAVE = 256
-_STEPS_PER_ROUND = 32  # decoding requests are looked at only so often, and their saves go in one message
-_SAVE_S = 30.0
+_STEPS_PER_ROUND = 32  # Decoding requests are looked at only so often, and their saves go in one message.
+_SAVE_S = 30.0  # A save that takes longer is stuck.
 
 
 @dataclass(eq=False)
-class _Turn:
-    """A request from when it waits until it ends or is preempted."""
+class _Run:
+    """A request, from when it begins to wait until it ends or is preempted."""
 
     request: Any
     lease: Lease
     preemptions: int
-    tokens: array[int]  # as far as they were last needed
-    asked: bool = False
-    local_tokens: int = 0  # those that vLLM had itself when it last asked
-    saved_to: int | None = None  # None until it is scheduled; then at first where it began to compute
-    save_at: int = 0  # no save is due before it has computed this many tokens
+    tokens: array[int]
+    """The request's tokens, as far as they were last needed."""
+    vllms_tokens: int | None = None
+    """How many tokens vLLM had in its own cache when it last asked for a hit. None until it asks."""
+    saved_to: int | None = None
+    """None until the request is scheduled, and then at first where it began to compute."""
+    save_at: int = 0
+    """No save is due before so many tokens are computed."""
+
+
+def _computed_tokens(request: Any) -> int:
+    """Return the tokens whose steps have ended. vLLM's own count includes those that are only scheduled."""
+    return int(request.num_computed_tokens - request.num_in_flight_tokens)
 
 
 class Requests:
-    """Used from the scheduler's thread alone. A cache fault makes a miss."""
+    """The cache's client in vLLM's scheduler, on its thread alone. A fault of the cache makes a miss."""
 
     def __init__(self, cache: Client, blocks: Any, groups: Groups, adapter: str) -> None:
-        """`adapter` is that of requests without a LoRA."""
-        self._cache, self._blocks, self._adapter = cache, blocks, adapter
-        self.hit_tokens = Counter(host=0, storage=0)
-        self.failed_loads = 0
-        self._groups, self._block_size = groups, groups.page_size
-        self._checkpoints = Checkpoints(groups, blocks) if cache.spec.states else None
-        if self._checkpoints:
+        """`blocks` is vLLM's KV cache manager, and `adapter` is the name for requests without a LoRA."""
+        self._cache, self._blocks, self._groups, self._adapter = cache, blocks, groups, adapter
+        self.hit_tokens, self.failed_loads = Counter(host=0, storage=0), 0
+        self._block_size, self._checkpoints = groups.page_size, CheckpointBlocks(groups, blocks)
+        if cache.spec.states:
             blocks.block_pool.reset_prefix_cache = self._empty_vllms_cache
-        self._turns: dict[str, _Turn] = {}
+        self._runs: dict[str, _Run] = {}
         self._prefilling: set[str] = set()
-        self._steps = 0
         self._uncached: set[str] = set()
         self._unanswered: list[Lease] = []
-        self._planned: list[tuple[_Turn, Tables, int]] = []
-        self._loads: dict[str, tuple[list[tuple[Transfer, int]], _Turn, int]] = {}
-        self._finished: list[tuple[_Turn, int, Tables]] = []
-        self._saves: list[tuple[Transfer, list[int]]] = []
-        self._patience_s = _ANSWER_S
-        self._epoch = secrets.token_hex(16)
-        self._complaint = ""
+        self._planned_loads: list[tuple[_Run, Tables, int, int]] = []  # Each has its first token and its end.
+        self._loads: dict[_Run, tuple[dict[Transfer, int], int]] = {}  # Each transfer must give its count.
+        self._finished: list[tuple[_Run, int, Tables]] = []
+        self._saves: dict[Transfer, list[int]] = {}  # Each has the blocks that it reads.
+        self._steps, self._may_wait_s = 0, _ANSWER_S
+        self._epoch = secrets.token_hex(16)  # It enters names that hold only in this engine, until a reset.
 
     @property
-    def saving(self) -> bool:
+    def is_saving(self) -> bool:
         return bool(self._saves or self._finished)
 
     def is_cacheable(self, request: Any) -> bool:
         """Token ids do not identify embeddings, and a resumable request rewrites its own."""
-        return not (
-            request.prompt_embeds is not None
-            or request.resumable
-            or (request.lora_request and request.lora_request.load_inplace)
-            or request.request_id in self._uncached
-        )
+        if request.prompt_embeds is not None or request.resumable or request.request_id in self._uncached:
+            return False
+        return not (request.lora_request and request.lora_request.load_inplace)
 
     def arrive(self, request: Any) -> None:
-        if len(self._turns) < _MAX_EARLY_LEASES:
-            self._turn(request)
+        if len(self._runs) < _MAX_EARLY_LEASES:
+            self._run_of(request)
 
-    def match(self, request: Any, local_tokens: int) -> int | None:
-        """The tokens that can be loaded after vLLM's own, or None until that is known."""
-        if turn := self._turn(request):
+    def match(self, request: Any, vllms_tokens: int) -> int | None:
+        """Return how many tokens can be loaded after vLLM's own, or None until that is known."""
+        if run := self._run_of(request):
             with self._tolerant(request):
-                turn.local_tokens, lease = local_tokens, turn.lease
-                if not turn.asked:
-                    turn.asked = True
+                lease, is_first, run.vllms_tokens = run.lease, run.vllms_tokens is None, vllms_tokens
+                if is_first:
                     lease.admit()
                     began_s = time.monotonic()
                     with suppress(TimeoutError):
-                        lease.wait(max(0.0, self._patience_s))
-                    self._patience_s -= time.monotonic() - began_s
-                    if not lease.ready:
-                        self._unanswered.append(lease)
-                        if len(self._unanswered) > _MAX_UNANSWERED:
-                            return 0
+                        lease.wait(max(0.0, self._may_wait_s))
+                    self._may_wait_s -= time.monotonic() - began_s
                 if not lease.ready:
-                    return None
-                cached = max(local_tokens, lease.cached_tokens // self._block_size * self._block_size)
-                if self._checkpoints:
+                    if is_first:
+                        self._unanswered.append(lease)
+                    return 0 if is_first and len(self._unanswered) > _MAX_UNANSWERED else None
+                cached = max(vllms_tokens, lease.cached_tokens // self._block_size * self._block_size)
+                if self._cache.spec.states:
                     self._checkpoints.plan(request, lease.checkpoint_positions, cached)
-                return cached - local_tokens
+                return cached - vllms_tokens
         return 0
 
     def tiers(self, request: Any, tokens: int) -> dict[str, int]:
-        """Where the last `tokens` of its hit come from."""
+        """Return where the last `tokens` of the request's hit come from."""
         stored = 0
         with self._tolerant(request):
-            stored = min(tokens, self._turns[request.request_id].lease.cached_tokens_by_tier["storage"])
+            stored = min(tokens, self._runs[request.request_id].lease.cached_tokens_by_tier["storage"])
         return {"host": tokens - stored, "storage": stored}
 
     def plan_load(self, request: Any, tables: Tables, tokens: int) -> None:
-        self._planned.append((self._turns[request.request_id], tables, tokens))
+        start = (run := self._runs[request.request_id]).vllms_tokens or 0
+        self._planned_loads.append((run, tables, start, start + tokens))
 
     def step(self, output: Any) -> dict[str, bool]:
-        """Before a step goes to the workers. Returns the loads that have ended, and whether each is good."""
-        self._patience_s = _ANSWER_S
-        self._steps += 1
-        if self._unanswered:
-            self._unanswered = [lease for lease in self._unanswered if not lease.ready]
-        if self._saves:
-            self._saves = [save for save in self._saves if not save[0].ready]
+        """Prepare a step before the workers get it. Return the loads that have ended, and whether well."""
+        self._steps, self._may_wait_s = self._steps + 1, _ANSWER_S
+        self._unanswered = [lease for lease in self._unanswered if not lease.ready]
+        self._saves = {save: blocks for save, blocks in self._saves.items() if not save.ready}
         if self._finished or self._prefilling or not self._steps % _STEPS_PER_ROUND:
-            with self._cache.batch():
-                self._begin_saves()
-        if self._checkpoints:
-            for request_id in output.preempted_req_ids or ():
-                self._checkpoints.drop(request_id)
-            self._checkpoints.scheduled(output.num_scheduled_tokens)
+            self._begin_saves()
+        if self._cache.spec.states:
+            self._checkpoints.scheduled(output)
         if self._saves and (written := self._written_blocks(output)):
             self._finish_saves(written)
-        if self._planned:
+        if self._planned_loads:
             with self._cache.batch():
-                self._begin_loads()
+                while self._planned_loads:
+                    self._begin_load(*self._planned_loads.pop(0))
         for new in output.scheduled_new_reqs:
-            if started := self._turns.get(new.req_id):
-                started.saved_to = new.num_computed_tokens
+            if run := self._runs.get(new.req_id):
+                run.saved_to = new.num_computed_tokens
                 self._prefilling.add(new.req_id)
-        return dict(self._ended_loads()) if self._loads else {}
+        ended = [run for run, (transfers, _) in self._loads.items() if all(each.ready for each in transfers)]
+        return {run.request.request_id: self._end_load(run, *self._loads.pop(run)) for run in ended}
 
     def finish(self, request: Any, tables: Tables) -> None:
-        """Its blocks are freed at once. A step that is given one of them first waits for the save.
+        """End a request. Its blocks are freed at once, but a step that is given one first waits for the save.
 
-        That begins with the next step, since the output that ends a request may also tell of new weights.
+        The save begins with the next step, since the output that ends a request may also tell of new weights.
         """
-        turn = self._turns.get(request.request_id)
-        if turn and (done := self._unsaved_end(turn)):
-            self._finished.append((self._turns.pop(request.request_id), done, tables))
-            self._prefilling.discard(request.request_id)
-        else:
-            self._drop(request.request_id)
+        if (run := self._runs.get(request.request_id)) and (done := self._unsaved_end(run)):
+            self._finished.append((self._runs.pop(request.request_id), done, tables))
+        self._drop(request.request_id)
         self._uncached.discard(request.request_id)
 
     def reset(self) -> None:
-        """The weights may have changed, so from now on nothing is shared with any earlier page."""
+        """Share nothing with any earlier page from now on, since the weights may have changed."""
         self._finish_saves(None)
-        for turn in (*self._turns.values(), *(turn for turn, _, _ in self._finished)):
-            self._end(turn)
-        self._turns.clear()
-        self._prefilling.clear()
-        self._finished.clear()
+        for run in (*self._runs.values(), *(run for run, _, _ in self._finished)):
+            self._close(run)
+        self._runs, self._prefilling, self._finished = {}, set(), []
         self._adapter = self._epoch = secrets.token_hex(16)
         with suppress(CacheError):
             self._cache.flush()
 
-    def close(self) -> None:
-        self._cache.close()
-
-    def _turn(self, request: Any) -> _Turn | None:
-        turn = self._turns.get(request.request_id)
-        if turn and turn.preemptions == request.num_preemptions:
-            return turn
+    def _run_of(self, request: Any) -> _Run | None:
+        """Return the request's run, and open a lease if it is new. None means that it is not cached."""
+        if (run := self._runs.get(request.request_id)) and run.preemptions == request.num_preemptions:
+            return run
         self._drop(request.request_id)
         if self.is_cacheable(request):
-            lora, adapter = request.lora_request, self._adapter
-            if lora:  # a path does not say what lay there before a restart, or before it was loaded anew
+            tokens, adapter = array("i", request.all_token_ids[:]), self._adapter
+            if lora := request.lora_request:  # Its path does not say what lay there before.
                 adapter = json.dumps([self._epoch, lora.lora_name, lora.lora_path, lora.lora_int_id])
-            tokens = array("i", request.all_token_ids[:])
             with self._tolerant(request):
                 lease = self._cache.open(
                     tokens,
                     salt=request.cache_salt or "",
                     adapter=adapter,
-                    spans=[_span(item, self._epoch) for item in request.mm_features],
+                    spans=[media.span(item, self._epoch) for item in request.mm_features],
                     limit=0 if request.skip_reading_external_kv else len(tokens) - 1,
-                    store=not lora and all(map(is_named_by_content, request.mm_features)),
+                    store=not lora and all(map(media.is_named_by_content, request.mm_features)),
                     resumed=request.num_preemptions > 0,
                 )
-                self._turns[request.request_id] = _Turn(request, lease, request.num_preemptions, tokens)
-        return self._turns.get(request.request_id)
+                self._runs[request.request_id] = _Run(request, lease, request.num_preemptions, tokens)
+        return self._runs.get(request.request_id)
 
     def _drop(self, request_id: str) -> None:
         self._prefilling.discard(request_id)
-        if turn := self._turns.pop(request_id, None):
-            self._end(turn)
+        if run := self._runs.pop(request_id, None):
+            self._close(run)
 
-    def _end(self, turn: _Turn) -> None:
-        turn.lease.close()
-        if self._checkpoints:
-            self._checkpoints.drop(turn.request.request_id)
+    def _close(self, run: _Run) -> None:
+        run.lease.close()
+        self._checkpoints.drop(run.request.request_id)
 
     def _empty_vllms_cache(self) -> bool:
-        """It would refuse while a checkpoint's blocks are held."""
-        assert self._checkpoints is not None
+        """Release the checkpoints' blocks first, since vLLM would refuse while any is held."""
         self._begin_saves()
-        self._checkpoints.let_go()
-        pool = self._blocks.block_pool
-        return bool(type(pool).reset_prefix_cache(pool))
+        self._checkpoints.release_all()
+        return bool(type(self._blocks.block_pool).reset_prefix_cache(self._blocks.block_pool))
 
-    def _begin_loads(self) -> None:
-        for turn, tables, tokens in self._planned:
-            lease, start, transfers = turn.lease, turn.local_tokens, []
-            blocks = self._paged(tables, start, start + tokens)
-            state = self._groups.checkpoint(tables, start + tokens)
-            with self._tolerant(turn.request):
-                if state is None or (state and start + tokens != lease.cached_tokens):
-                    raise ValueError("vLLM has taken a part of a hit, for which there is no checkpoint")
-                if blocks:
-                    transfers.append((lease.load_into(self._pages(blocks), start=start), tokens))
-                if state:
-                    transfers.append((lease.load_checkpoint(state), start + tokens))
-            self._loads[turn.request.request_id] = transfers, turn, tokens
-        self._planned.clear()
+    def _begin_load(self, run: _Run, tables: Tables, start: int, end: int) -> None:
+        transfers, state = {}, self._groups.checkpoint(tables, end)
+        with self._tolerant(run.request):
+            if state is None or (state and end != run.lease.cached_tokens):
+                raise ValueError("vLLM has taken a part of a hit, for which there is no checkpoint")
+            if blocks := self._groups.token_blocks(tables, start, end):
+                transfers[run.lease.load_into(self._pages(blocks), start=start)] = end - start
+            if state:
+                transfers[run.lease.load_checkpoint(state)] = end
+        self._loads[run] = transfers, end - start
 
-    def _ended_loads(self) -> Iterator[tuple[str, bool]]:
-        """A load whose turn has ended meanwhile is not good, as a reset may be what ended it."""
-        for request_id, (transfers, turn, tokens) in list(self._loads.items()):
-            if all(transfer.ready for transfer, _ in transfers):
-                del self._loads[request_id]
-                good = False
-                if self._turns.get(request_id) is turn:
-                    with suppress(CacheError, ValueError):
-                        is_whole = request_id not in self._uncached
-                        good = is_whole and all(transfer.wait(0) == count for transfer, count in transfers)
-                    if good:
-                        self.hit_tokens.update(self.tiers(turn.request, tokens))
-                    else:  # vLLM asks again, and must then hear of no hit
-                        self.failed_loads += 1
-                        self._drop(request_id)
-                        self._uncached.add(request_id)
-                yield request_id, good
+    def _end_load(self, run: _Run, transfers: dict[Transfer, int], tokens: int) -> bool:
+        """Return whether a load is good. It is not if its run has ended, as a reset may be what ended it."""
+        if self._runs.get(request_id := run.request.request_id) is not run:
+            return False
+        with suppress(CacheError, ValueError):
+            if request_id not in self._uncached and all(each.wait(0) == n for each, n in transfers.items()):
+                self.hit_tokens.update(self.tiers(run.request, tokens))
+                return True
+        self.failed_loads += 1
+        self._drop(request_id)
+        self._uncached.add(request_id)  # vLLM asks again, and must then hear of no hit.
+        return False
 
     def _begin_saves(self) -> None:
-        for turn, done, tables in self._finished:
-            self._save(turn, done, tables, has_ended=True)
-            self._end(turn)
-        self._finished.clear()
-        for request_id in list(self._prefilling if self._steps % _STEPS_PER_ROUND else self._turns):
-            turn, request = self._turns[request_id], self._turns[request_id].request
-            if request.num_computed_tokens >= turn.save_at:
-                if (done := self._unsaved_end(turn)) and done >= turn.save_at:
-                    self._save(turn, done, self._blocks.get_block_ids(request_id))
-                if request.num_computed_tokens - request.num_in_flight_tokens >= request.num_prompt_tokens:
-                    self._prefilling.discard(request_id)
+        """Save what finished requests and prefills have computed, and in each round what decodes have."""
+        with self._cache.batch():
+            for run, done, tables in self._finished:
+                self._save(run, done, tables, has_ended=True)
+                self._close(run)
+            self._finished.clear()
+            for request_id in list(self._prefilling if self._steps % _STEPS_PER_ROUND else self._runs):
+                request = (run := self._runs[request_id]).request
+                if request.num_computed_tokens >= run.save_at:
+                    if (done := self._unsaved_end(run)) and done >= run.save_at:
+                        self._save(run, done, self._blocks.get_block_ids(request_id))
+                    if _computed_tokens(request) >= request.num_prompt_tokens:
+                        self._prefilling.discard(request_id)
 
-    def _unsaved_end(self, turn: _Turn) -> int:
-        """The tokens whose KV is final, or 0 if there is nothing to save.
+    def _unsaved_end(self, run: _Run) -> int:
+        """Return how many tokens have their final KV, or 0 if there is nothing to save.
 
-        Until one of its own steps has ended, even its prefix may be another request's unfinished work.
+        Until one of a request's own steps has ended, even its prefix may be another's unfinished work.
         """
-        request = turn.request
-        known = request.num_tokens - self._cache.spec.bigram
-        done: int = min(request.num_computed_tokens - request.num_in_flight_tokens, known)
-        if turn.saved_to is None or done <= turn.saved_to or done < self._block_size or not turn.lease.ready:
-            return 0
-        return done
+        done: int = min(_computed_tokens(run.request), run.request.num_tokens - self._cache.spec.bigram)
+        has_more = run.saved_to is not None and done > run.saved_to
+        return done if has_more and done >= self._block_size and run.lease.ready else 0
 
-    def _save(self, turn: _Turn, done: int, tables: Tables, has_ended: bool = False) -> None:
-        request, lease, blocks = turn.request, turn.lease, self._paged(tables, 0, done)
-        turn.saved_to = done
-        turn.save_at = done + (1 if done < request.num_prompt_tokens else _DECODED_TOKENS_PER_SAVE)
+    def _save(self, run: _Run, done: int, tables: Tables, has_ended: bool = False) -> None:
+        request, blocks, run.saved_to = run.request, self._groups.token_blocks(tables, 0, done), done
+        run.save_at = done + (1 if done < request.num_prompt_tokens else _DECODED_TOKENS_PER_SAVE)
         end = done // self._block_size * self._block_size + self._cache.spec.bigram
-        turn.tokens.extend(request.all_token_ids[len(turn.tokens) : end])
+        run.tokens.extend(request.all_token_ids[len(run.tokens) : end])
         with self._tolerant(request):
-            self._saves.append((lease.save_from(self._pages(blocks), turn.tokens[:end]), blocks))
-            if self._checkpoints:
-                for position, state in self._checkpoints.take(request.request_id, done, has_ended):
-                    self._saves.append((lease.save_checkpoint(state, position), state))
-
-    def _paged(self, tables: Tables, start: int, end: int) -> list[int]:
-        """The whole blocks of these tokens."""
-        table = () if self._groups.paged is None else tables[self._groups.paged]
-        return list(table[start // self._block_size : end // self._block_size])
+            self._saves[run.lease.save_from(self._pages(blocks), run.tokens[:end])] = blocks
+            for position, state in self._checkpoints.take(request.request_id, done, has_ended):
+                self._saves[run.lease.save_checkpoint(state, position)] = state
 
     def _written_blocks(self, output: Any) -> set[int]:
-        """Those that have just been given out."""
-        written: set[int] = set()
-        fresh = [(tables, turn.local_tokens) for turn, tables, _ in self._planned]
+        """Return the blocks that vLLM has just given out, which this step or its loads will write."""
+        fresh = [(tables, start) for _, tables, start, _ in self._planned_loads]
         fresh += [(new.block_ids, new.num_computed_tokens) for new in output.scheduled_new_reqs]
         fresh += [(tables, 0) for tables in output.scheduled_cached_reqs.new_block_ids if tables]
+        written: set[int] = set()
         for tables, start in fresh:
             for table, size in zip(tables, self._groups.block_sizes, strict=True):
                 written.update(table[start // size :])
@@ -306,36 +271,25 @@ class Requests:
         """Wait for the saves that read any of `blocks`, or for all."""
         with suppress(CacheError):
             try:
-                for transfer, sources in self._saves:
+                for save, sources in self._saves.items():
                     if blocks is None or not blocks.isdisjoint(sources):
                         with suppress(ValueError):
-                            transfer.wait(_SAVE_S)
+                            save.wait(_SAVE_S)
             except TimeoutError:
-                log.warning(
-                    "kvtier: a save is stuck; the host tier is emptied, so that its pages are never used"
-                )
+                log.warning("kvtier: a save is stuck, so the host tier is emptied to keep its pages out")
                 self._cache.flush()
                 self._saves.clear()
 
-    def _pages(self, blocks: list[int]) -> Any:
+    def _pages(self, blocks: list[int]) -> list[int]:
+        """Return the cache's pages for these blocks, which a kernel may have split into several each."""
         ratio = self._block_size // self._cache.page_size
-        if ratio == 1:
-            return blocks
-        return (np.array(blocks)[:, None] * ratio + np.arange(ratio)).astype(np.int32).ravel()
+        return blocks if ratio == 1 else [block * ratio + part for block in blocks for part in range(ratio)]
 
     @contextmanager
     def _tolerant(self, request: Any) -> Iterator[None]:
+        """Let the request go on without the cache if a call fails."""
         try:
             yield
         except (CacheError, ValueError) as error:
             self._uncached.add(request.request_id)
-            if str(error) != self._complaint:
-                self._complaint = str(error)
-                log.warning("kvtier: a request goes without the cache: %s", error)
-
-
-def _span(item: Any, epoch: str) -> tuple[int, int, bytes]:
-    """A client's name for a media item holds only in this engine, as it does for vLLM's own cache."""
-    place = item.mm_position
-    name = item.identifier if is_named_by_content(item) else epoch + item.identifier
-    return place.offset, place.offset + place.length, name.encode()
+            log.warning_once("kvtier: a request goes without the cache: %s", str(error))

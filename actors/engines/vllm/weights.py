@@ -7,77 +7,50 @@ those, the workers compare a checksum of their weights.
 
 from __future__ import annotations
 
-import functools
 import gc
-from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
-import torch
-from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.worker_base import WorkerBase
 
-from kvtier.actors.engines.checksum import checksum
+from kvtier.actors.engines.checksum import checksum, is_readable
+
+rpc_count = 0
+"""How many RPCs callers have made to the workers. Only the scheduler's process counts them."""
+
+
+def count_rpc(call: Any, /, **_: Any) -> Any:
+    """A hook for the engine's `collective_rpc`."""
+    global rpc_count
+    rpc_count += 1
+    return call()
 
 
 class WeightWatch:
-    """In a worker."""
+    """Watches one worker's weights. Make it after the warm-up, which may repack them."""
 
-    def __init__(self, vllm_config: Any, attention_layers: Iterable[Any]) -> None:
+    def __init__(self, vllm_config: Any, kv_config: Any) -> None:
         self.has_changed = False
-        """Set here, and cleared by whoever has passed the news on."""
-        self._has_started = False
-        self._checksum: bytes | None = None
+        """It is set here, and cleared by whoever has passed the news on."""
+        self._checksum: int | None = None
+        self._checked_at = 0
         # A connector is given neither the worker nor its model.
         workers = (each for each in gc.get_objects() if issubclass(type(each), WorkerBase))
         self._workers = [each for each in workers if getattr(each, "vllm_config", None) is vllm_config]
-        for layer in attention_layers:
-            self._wrap_hook(layer)
+        for name in (name for group in kv_config.kv_cache_groups for name in group.layer_names):
+            layer = vllm_config.compilation_config.static_forward_context[name]
+            process = getattr(layer, "process_weights_after_loading", None)
+            layer.process_weights_after_loading = partial(self._on_update, process)
+        self.check(0)
 
-    def start(self) -> None:
-        """Takes the first checksum. Later calls do nothing."""
-        if not self._has_started:
-            self._has_started = True
-            self.check(is_suspected=False)
-
-    def check(self, is_suspected: bool) -> None:
-        """Call it only while the weights are in memory, which they are not during a sleep."""
-        if is_suspected or self._checksum is None:
-            weights = {
-                name: parameter.data
-                for worker in self._workers
-                for name, parameter in worker.get_model().named_parameters()
-                if _is_readable(parameter.data)
-            }
-            before, self._checksum = self._checksum, checksum(weights.values())
+    def check(self, rpcs_and_resets: int) -> None:
+        """Compare the checksum if that count has grown. The weights must be in memory, and not asleep."""
+        if rpcs_and_resets != self._checked_at or self._checksum is None:
+            weights = (each.data for worker in self._workers for each in worker.get_model().parameters())
+            before, self._checksum = self._checksum, checksum(filter(is_readable, weights))
             self.has_changed |= before not in (None, self._checksum)
+            self._checked_at = rpcs_and_resets
 
-    def _wrap_hook(self, attention: Any) -> None:
-        process = getattr(attention, "process_weights_after_loading", None)
-
-        def noticed(*arguments: Any) -> Any:
-            self.has_changed, self._checksum = True, None
-            return process and process(*arguments)
-
-        attention.process_weights_after_loading = noticed
-
-
-def _is_readable(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
-
-
-class RpcCounter:
-    """In the scheduler's process. It counts the RPCs that callers make to the workers."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        collective_rpc = EngineCore.collective_rpc
-
-        @functools.wraps(collective_rpc)
-        def counted(*arguments: Any, **keywords: Any) -> Any:
-            self.count += 1
-            return collective_rpc(*arguments, **keywords)
-
-        EngineCore.collective_rpc = counted
-
-
-rpc_counter = functools.cache(RpcCounter)
+    def _on_update(self, process: Any, *arguments: Any) -> Any:
+        self.has_changed, self._checksum = True, None
+        return process and process(*arguments)

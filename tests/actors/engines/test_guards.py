@@ -8,7 +8,7 @@ import torch
 
 from kvtier.actors.engines.checksum import checksum
 from kvtier.actors.engines.finite import finite_check, kv_dtype
-from kvtier.actors.engines.versions import SUPPORTED, require_supported
+from kvtier.actors.engines.startup import SUPPORTED, require_supported
 
 WIDE = [torch.float32, torch.bfloat16, torch.float16]
 

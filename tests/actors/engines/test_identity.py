@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig
 
 from kvtier.actors.engines import identity
-from kvtier.actors.engines.identity import digests, identify
+from kvtier.actors.engines.identity import digests, identify, require_unchanged
 from support.models import tiny_model
 from support.runners import Rig
 
@@ -95,7 +95,7 @@ def test_weights_that_were_replaced_during_the_start_are_unknown(tmp_path, chang
     began_s, files = time.time(), [link / "model.safetensors"]
     time.sleep(0.02)
     (old / "notes.txt").touch()
-    assert digests(files, loaded_after_s=began_s)
+    require_unchanged(files, began_s)
     if change == "write":
         tiny_model(old, seed=1)
     elif change == "move":
@@ -105,4 +105,4 @@ def test_weights_that_were_replaced_during_the_start_are_unknown(tmp_path, chang
         link.unlink()
         link.symlink_to(new)
     with pytest.raises(ValueError, match="has changed since"):
-        digests(files, loaded_after_s=began_s)
+        require_unchanged(files, began_s)

@@ -49,6 +49,16 @@ def restorable(backend, chain, trailing):
     return found.restorable_prefix_pages
 
 
+def test_a_state_of_nan_is_not_written_and_one_that_a_release_stored_is_a_miss(tmp_path, monkeypatch):
+    (backend, states), chain = rank(tmp_path, 0), keys(1)
+    states.kv_buffer.fill_(torch.nan)
+    assert backend.batch_set_v2(entries(chain, [0])) == {"mamba": [False]}
+    monkeypatch.setattr(backend._state_pools[PoolName.MAMBA], "_is_finite", lambda page: True)
+    assert backend.batch_set_v2(entries(chain, [0])) == {"mamba": [True]}
+    assert backend.batch_get_v2(entries(chain, [0])) == {"mamba": [False]}
+    backend.close()
+
+
 def test_each_rank_lists_and_reads_its_own_states(tmp_path):
     chain, ranks = keys(8), [rank(tmp_path, 0), rank(tmp_path, 1)]
     assert all(ranks[0][0].batch_set_v1(chain[:7], rows(range(7))))

@@ -20,11 +20,12 @@ from sglang.srt.layers.rotary_embedding import get_rope
 from sglang.srt.mem_cache.utils import get_hash_str
 from sglang.srt.model_loader import loader
 
-from kvtier.actors.engines.sglang import backend, hooks, identity, tree, weights
-from kvtier.actors.engines.sglang.names import Names
+from kvtier.actors.engines import hooks
+from kvtier.actors.engines.sglang import backend, naming, tree, weights
+from kvtier.actors.engines.sglang.names import PageNames
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.llama.rope import Rotary, rotate
-from kvtier.runtime.keys import chain
+from kvtier.runtime.keys import Namespace, chain
 from support.engines import sglang_pools
 from support.engines.sglang_pools import LAYERS, LAYOUTS, PAGE, host_pool, keys, rows
 from support.models import tiny_model
@@ -51,8 +52,8 @@ def start(tmp_path, monkeypatch):
         return made
 
     default = tiny_model(tmp_path / "model", **SHAPE)
-    monkeypatch.setattr(backend, "watch", lambda: weights.Weights(weights._at_first()))
-    monkeypatch.setattr(tree, "listen", lambda: None)
+    monkeypatch.setattr(backend, "watch", lambda: weights.WeightWatch(weights._at_first()))
+    monkeypatch.setattr(tree, "listen", lambda kind: None)
     with contextlib.ExitStack() as stack:
         yield make
 
@@ -78,7 +79,7 @@ def test_what_leaves_kv_alone_keeps_the_pages(start, flags):
 
 def test_a_copy_of_the_weights_in_a_later_sglang_keeps_the_pages(start, tmp_path, monkeypatch):
     writer = start()
-    monkeypatch.setattr(identity, "version", lambda _: "2.0")
+    monkeypatch.setattr(naming, "version", lambda _: "2.0")
     assert finds(writer, start(model=tiny_model(tmp_path / "copy", **SHAPE)))
 
 
@@ -163,7 +164,7 @@ def test_every_layout_reads_the_pages_of_the_one_that_a_server_has_run(start, ki
         ({"load_format": "npcache"}, "an older copy"),
         ({"kt_weight_path": "experts"}, "--kt-weight-path is set"),
         ({"hicache_storage_backend": None}, "not attached at the launch"),
-        ({"since_s": 1}, "has changed since SGLang began to load"),
+        ({"since_s": 1}, "has changed since the engine began to load"),
     ],
     ids=str,
 )
@@ -221,18 +222,19 @@ def test_an_update_that_failed_on_another_rank_pauses_the_store(start, monkeypat
 
 
 def test_a_version_of_sglang_without_a_method_to_follow_is_refused():
-    with pytest.raises(ValueError, match=r"this version of SGLang is not supported.*renamed"):
-        hooks.wrap("mem_cache.hicache_storage.HiCacheStorage.renamed", print)
+    with pytest.raises(AttributeError, match="renamed"):
+        hooks.wrap("sglang.srt.mem_cache.hicache_storage.HiCacheStorage.renamed", print)
 
 
 def test_a_page_has_kvtiers_hash_or_one_that_no_other_page_has():
-    generator, names, seen = random.Random(0), Names(b"n" * 32, page_size=2, room=20), {}
+    generator, seen = random.Random(0), {}
+    names = PageNames("model", "", pool=SimpleNamespace(page_size=2, page_num=5))
     for _ in range(300):
         tokens = [generator.randrange(2) for _ in range(generator.randrange(14))]
         cut = generator.randint(0, len(tokens))
         names.learn(array("q", tokens[:cut]), tokens[cut:])
         whole = tokens[: len(tokens) // 2 * 2]
-        hashes = chain(bytes(32), array("i", whole).tobytes(), 8, {0: b"n" * 32}, 0)
+        hashes = chain(bytes(32), array("i", whole).tobytes(), 8, {0: Namespace().mark("model")}, 0)
         for page, key in enumerate(get_hash_str(whole, None, 2) if whole else []):
             seen[key] = hashes[32 * page : 32 * page + 32]
             assert names[key] == seen[key]
@@ -270,4 +272,4 @@ def test_pages_are_shared_just_where_sglang_rotates_keys_as_the_server_does(
             1
         ]
     ours = rotate(key, *Rotary(ModelFacts.read(model).native.rope, 8, key.device, key.dtype).at(positions))
-    assert ("not shared" not in start(model=model)._identity.about) == torch.allclose(ours, theirs, atol=1e-3)
+    assert ("not shared" not in start(model=model).names.about) == torch.allclose(ours, theirs, atol=1e-3)

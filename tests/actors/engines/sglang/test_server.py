@@ -66,7 +66,7 @@ def store(engine, seed, **options):
 
 def test_the_start_line_names_the_tiers(engine):
     line = next(line for line in engine.log.splitlines() if "kvtier: " in line)
-    assert f"file store of 64.0 MiB at {engine.store}" in line
+    assert f"file store at {str(engine.store)!r} of 64.0 MiB" in line
     assert "1,024 tokens on the device and 4,160 on the host; pages of 64 tokens" in line
     assert line.endswith(", shared with other engines")
 
@@ -257,7 +257,7 @@ def from_a_part(engine, tuned):
 
 
 @pytest.mark.parametrize("update", [from_tensors, from_a_part])
-def test_weights_that_no_files_vouch_for_pause_the_store_until_they_are_named(engine, tuned, update):
+def test_weights_that_are_in_no_files_pause_the_store_until_they_are_named(engine, tuned, update):
     ids = store(engine, update.__name__)
     update(engine, tuned)
     for _ in range(2):

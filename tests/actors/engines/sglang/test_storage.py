@@ -23,7 +23,7 @@ from sglang.srt.mem_cache.pool_host import mha_mxfp8
 from sglang.srt.mem_cache.pool_host.mha import AsymmetricMHATokenToKVPoolHost
 
 from kvtier.actors.cli import store as store_command
-from kvtier.actors.engines.sglang import transfers
+from kvtier.actors.engines.sglang import client
 from support.cluster import eventually
 from support.engines import sglang_pools
 from support.engines.sglang_pools import LAYERS, LAYOUTS, PAGE, PAGES, host_pool, keys, rows
@@ -47,9 +47,7 @@ def content(backend):
 
 @pytest.mark.parametrize(("kind", "layout"), LAYOUTS)
 def test_pages_reach_another_instance_bit_for_bit(attach, kind, layout, monkeypatch):
-    monkeypatch.setattr(
-        transfers, "STORAGE_BATCH_SIZE", 2
-    )  # so that a call takes several turns of the buffer
+    monkeypatch.setattr(client, "STORAGE_BATCH_SIZE", 2)  # so that a call takes several turns of the buffer
     writer, reader = (attach(host_pool(kind, layout)) for _ in range(2))
     sources, targets, expected = [7, 0, 3, 4, 11], [2, 9, 1, 10, 5], content(reader)
     assert reader.batch_exists(keys(6)) == 0
@@ -68,6 +66,24 @@ def test_a_write_ends_before_the_first_page_that_is_not_finite(attach, dtype, pa
     backend.mem_pool_host.kv_buffer[1, page * PAGE + 5, -1, 0, 2] = -torch.inf
     assert backend.batch_set_v1(keys(4), rows(range(4))) == [at < page for at in range(4)]
     assert backend.batch_exists(keys(4)) == page
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("layout", ["layer_first", "page_first"])
+def test_nan_that_a_release_stored_is_a_miss_and_is_written_anew(attach, monkeypatch, dtype, layout):
+    pool = host_pool(layout=layout, dtype=torch.uint8 if dtype.itemsize == 1 else dtype)
+    backend = attach(pool, model_name=f"model-dtype_{str(dtype).removeprefix('torch.')}")
+    sound = pool.kv_buffer.clone()
+    by_layer = pool.kv_buffer if layout == "layer_first" else pool.kv_buffer.transpose(1, 2)
+    by_layer[:, 1:, PAGE + 5 :].view(dtype).fill_(torch.nan)
+    with monkeypatch.context() as release:
+        release.setattr(client, "count_finite", lambda check, buffer, size, pages: len(pages))
+        assert backend.batch_set_v1(keys(3), rows([0, 1, 2])) == [True] * 3
+    pool.kv_buffer.copy_(sound)
+    assert backend.batch_get_v1(keys(3), rows([4, 5, 6])) == [True, False, False]
+    assert backend.batch_set_v1(keys(3), rows([0, 1, 2])) == [True] * 3
+    assert backend.batch_get_v1(keys(3), rows([4, 5, 6])) == [True] * 3
+    assert content(backend)[4:7] == content(backend)[:3]
 
 
 def test_variables_set_what_the_extra_config_does_not(attach, tmp_path, monkeypatch):
@@ -91,29 +107,56 @@ def test_the_store_may_be_sealed_and_have_a_local_one(attach, tmp_path):
     assert attach().batch_exists(keys(3)) == 0 and reader.batch_exists(keys(3)) == 3
     assert reader.batch_get_v1(keys(3), rows([0, 1, 2])) == [True] * 3
     assert content(reader)[:3] == content(writer)[:3]
-    eventually(
-        lambda: reader.batch_get_v1(keys(3), rows([0, 1, 2])) and reader._transfers.counts["local_bytes"]
-    )
+    eventually(lambda: reader.batch_get_v1(keys(3), rows([0, 1, 2])) and reader._client.counts["local_bytes"])
 
 
-@pytest.mark.parametrize("kind", ["mxfp8", "asymmetric"])
-def test_a_pool_of_several_tensors_moves_them_all(attach, kind, monkeypatch):
-    """The MXFP8 pool would refuse a CPU, for lack of a kernel that storage does not use."""
+@pytest.fixture
+def mxfp8_pool(monkeypatch):
+    """Makes MXFP8 pools. They would refuse a CPU, for lack of a kernel that storage does not use."""
     monkeypatch.setattr(mha_mxfp8, "can_use_write_back_jit_kernel", lambda **_: True)
     for name, value in {"can_use_write_back_jit": True, "staging_page_capacity": 1}.items():
         fixed = property(lambda _, value=value: value, lambda *_: None)
         monkeypatch.setattr(mha_mxfp8.MHATokenToKVPoolMXFP8Host, name, fixed, raising=False)
 
     def make():
+        blocks = (torch.zeros(1, 2 * PAGE, dtype=torch.uint8),) * LAYERS
+        scales = KVScaleBuffers(k=blocks, v=blocks, layout=KVScaleLayout.MXFP8_INTERLEAVED)
+        pool = host_pool(dtype=torch.uint8, cls=mha_mxfp8.MHATokenToKVPoolMXFP8Host, scales=scales)
+        for each in (pool.k_scale_host, pool.v_scale_host):
+            each.random_(0x7C, 0x82)  # 0x7F is a scale of 1, though as a value it would be NaN
+        return pool
+
+    return make
+
+
+@pytest.mark.parametrize("place", ["values", "k_scale_host", "v_scale_host"])
+def test_an_mxfp8_write_ends_before_nan_in_its_values_or_scales(attach, mxfp8_pool, place):
+    backend = attach(pool := mxfp8_pool(), model_name="model-dtype_float8_e4m3fn")
+    if place == "values":
+        pool.kv_buffer[1, 2 * PAGE + 5, -1, 0] = 0x7F
+    else:
+        getattr(pool, place)[2, -1, 3] = 0xFF
+    assert backend.batch_set_v1(keys(4), rows(range(4))) == [True, True, False, False]
+    assert backend.batch_get_v1(keys(4), rows(range(4, 8))) == [True, True, False, False]
+
+
+def test_sglang_has_no_host_pool_for_4_bit_kv():
+    """So kvtier needs no check for its values."""
+    blocks = (torch.zeros(PAGE, 2, dtype=torch.uint8),) * LAYERS
+    with pytest.raises(ValueError, match="do not support KV scale layout"):
+        host_pool(dtype=torch.uint8, scales=KVScaleBuffers(k=blocks, v=blocks, layout=KVScaleLayout.TOKEN))
+
+
+@pytest.mark.parametrize("kind", ["mxfp8", "asymmetric"])
+def test_a_pool_of_several_tensors_moves_them_all(attach, kind, mxfp8_pool):
+    def make():
         """A backend, and its pool's tensors with a row for each page."""
         if kind == "asymmetric":
             pool = host_pool(v_dim=4, cls=AsymmetricMHATokenToKVPoolHost)
             tensors = pool.kv_buffer
         else:
-            blocks = (torch.zeros(1, 2 * PAGE, dtype=torch.uint8),) * LAYERS
-            scales = KVScaleBuffers(k=blocks, v=blocks, layout=KVScaleLayout.MXFP8_INTERLEAVED)
-            pool = host_pool(dtype=torch.uint8, cls=mha_mxfp8.MHATokenToKVPoolMXFP8Host, scales=scales)
-            tensors = [*pool.kv_buffer, pool.k_scale_host.random_(), pool.v_scale_host.random_()]
+            pool = mxfp8_pool()
+            tensors = [*pool.kv_buffer, pool.k_scale_host, pool.v_scale_host]
         return attach(pool), [tensor.view(pool.page_num, -1) for tensor in tensors]
 
     (writer, sources), (reader, targets) = make(), make()
@@ -190,14 +233,14 @@ def test_all_ranks_read_what_one_wrote_of_mla(attach):
 def test_a_hung_read_is_given_up_and_never_reaches_the_host_pool(attach, monkeypatch):
     backend, thaw = attach(), threading.Event()
     backend.batch_set_v1(keys(1), rows([0]))
-    before, read = content(backend), backend._transfers.store._read
+    before, read = content(backend), backend._client.store._read
     with monkeypatch.context() as frozen:
-        frozen.setattr(transfers, "_DEADLINE_S", 0.2)
-        frozen.setattr(backend._transfers.store, "_read", lambda *arguments: thaw.wait() and read(*arguments))
+        frozen.setattr(client, "_DEADLINE_S", 0.2)
+        frozen.setattr(backend._client.store, "_read", lambda *arguments: thaw.wait() and read(*arguments))
         assert backend.batch_get_v1(keys(1), rows([1])) == [False]
     assert backend.batch_get_v1(keys(1), rows([2])) == [False], "the hung read still owns the buffer"
     thaw.set()
-    backend._transfers._reads.last.result(30)
+    backend._client._reads.last.result(30)
     assert content(backend) == before
     assert backend.batch_get_v1(keys(1), rows([1])) == [True]
 

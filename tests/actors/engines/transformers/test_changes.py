@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import warnings
+from itertools import chain
 
 import peft
 import pytest
@@ -12,8 +13,9 @@ from torch import nn
 from transformers import DynamicCache
 from transformers.models.llama import modeling_llama
 
-from kvtier.actors.engines.transformers import PrefixCache, foreign_code
+from kvtier.actors.engines.transformers import PrefixCache, foreign_code, pages
 from kvtier.actors.engines.transformers.model import fingerprint
+from support import architectures
 from support.cluster import prompt
 from support.models import oracle, tiny_model
 from support.prefix_cache import cache_of, check
@@ -254,6 +256,26 @@ def test_kv_that_is_not_finite_is_not_kept(clean, cached):
             cache.generate(torch.tensor([[*sound, 300, *prompt(9)]]), **options)
         assert all(part.isfinite().all() for layer in cache._cache.layers for part in layer)
         check(cache, sound)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"], ids=["pages", "checkpoints"])
+def test_nan_that_a_release_stored_is_a_miss_and_is_written_anew(cached, kind, monkeypatch):
+    model, save = architectures.tiny(kind), pages.save
+
+    def save_nan(cache, row, tokens, paged):
+        for tensor in chain(paged, *row.states.values()):
+            tensor.fill_(torch.nan)
+        with monkeypatch.context() as release:
+            release.setattr(torch.Tensor, "isfinite", lambda tensor: torch.ones_like(tensor, dtype=bool))
+            save(cache, row, tokens, paged)
+
+    with cached(model) as cache, monkeypatch.context() as patch:
+        patch.setattr(pages, "save", save_nan)
+        cache.generate(torch.tensor([prompt(40)]), max_new_tokens=0)
+    for storage in (0, 32):
+        with cached(model) as cache:
+            check(cache, prompt(40), storage=storage)
+            assert cache.miss_reason == (None if storage else "corrupt")
 
 
 @pytest.mark.parametrize("by_file", [False, True])

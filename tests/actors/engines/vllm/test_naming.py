@@ -31,7 +31,7 @@ def model(tmp_path_factory):
 
 
 def named(model, model_id=None, block=naming._PLAIN, **arguments):
-    layers = [naming.Layer(f"layers.{index}.attn", "HASH", block) for index in range(2)]
+    layers = [naming.LayerKV(f"layers.{index}.attn", "HASH", block) for index in range(2)]
     return naming.name_pages(*configure(model, model / "unused", **arguments), layers, model_id)
 
 
@@ -91,7 +91,7 @@ def test_an_identity_with_an_id_is_as_it_was_released(model, monkeypatch):
     """Changing this value orphans every such store."""
     config, kv_config = configure(model, model / "unused")
     monkeypatch.setattr(config.model_config.hf_config, "to_dict", lambda: {"_name_or_path": "a", "field": 1})
-    identity = naming.name_pages(config, kv_config, [naming.Layer("0", "HASH", naming._PLAIN)], "given")
+    identity = naming.name_pages(config, kv_config, [naming.LayerKV("0", "HASH", naming._PLAIN)], "given")
     assert identity == ("vllm/8c49ce8a935f3fbb8dc1f6c609583a9de569ac9a93d15ada2b4456cb101a69bd", "model_id")
 
 

@@ -27,6 +27,7 @@ from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.request import RequestStatus
 
 from kvtier.actors.engines.vllm import scheduler as vllm_scheduler
+from kvtier.actors.engines.vllm import worker
 from kvtier.runtime import Transfer
 from kvtier.runtime.copy.copier import Copier
 from kvtier.runtime.store.store import RecordStore
@@ -244,6 +245,17 @@ def test_a_save_ends_before_the_first_block_that_is_not_finite(start):
         engine.generate(prompt(100), 1)
     with start() as engine:
         assert engine.generate(prompt(100)) == {"disk": 64}
+
+
+def test_nan_that_a_release_stored_is_a_miss_and_is_written_anew(start, monkeypatch):
+    with monkeypatch.context() as release:
+        release.setattr(worker, "count_finite", lambda check, buffer, size, pages: len(pages))
+        with start(max_num_batched_tokens=128) as engine:
+            engine.worker.overflows_from = 70
+            engine.generate(prompt(100), 1)
+    for stored in (64, 96):
+        with start() as engine:
+            assert engine.generate(prompt(100)) == {"disk": stored}
 
 
 def test_variables_set_what_the_extra_config_does_not(start, monkeypatch):

@@ -1,6 +1,6 @@
 """The connector inside `vllm serve`, with one worker.
 
-A start is dear, so these tests share one. `kvtier serve` uses its store too, which can be made to fail.
+A start is slow, so these tests share one. `kvtier serve` uses its store too, which can be made to fail.
 """
 
 import base64

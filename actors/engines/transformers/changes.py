@@ -70,7 +70,7 @@ def current_version(model: Any, last: ModelVersion | None) -> ModelVersion:
         version, probe = last, _run_probe(model, last.findings, last_layer)
     else:
         foreign_code.inspect_functions(model)
-        with foreign_code.refusing_user_code(model):
+        with foreign_code.refusing_patches(model):
             findings = examine(model)
         probe, model_id = _run_probe(model, findings), fingerprint(model) + _edits(model, settings)
         # Running may itself change a setting, as BigBird's kind of attention. That is no edit by its owner.
@@ -152,7 +152,7 @@ def _run_probe(model: Any, findings: trial.Findings, last_layer: float = math.in
         return DynamicCache.update(kv, key_states, value_states, layer_idx, *more, **named)
 
     kv.update, layout = update, findings.layout
-    with foreign_code.refusing_user_code(model), suppress(_ProbeEnded):
+    with foreign_code.refusing_patches(model), suppress(_ProbeEnded):
         trial.advance(model, kv, [_PROBE], len(_PROBE))
     return {slot: slot.of(kv).float() for slot in (*layout.paged, *layout.states) if slot.layer <= last_layer}
 

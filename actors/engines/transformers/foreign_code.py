@@ -14,11 +14,13 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import requires
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils import import_utils
 
 _HOOK_OWNERS = ("transformers", "accelerate")  # Their hooks record outputs, and move or shard tensors.
 _LIBRARY_FOLDERS = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
@@ -59,18 +61,20 @@ def inspect_functions(model: Any) -> None:
 
 
 @contextmanager
-def refusing_user_code(model: Any) -> Iterator[None]:
-    """Raise Uncacheable if the model meanwhile calls a function that is not from an installed library.
+def refusing_patches(model: Any) -> Iterator[None]:
+    """Raise Uncacheable if the model meanwhile calls a function that is not its own or a known library's.
 
-    That finds the program's own patches wherever they lie, also those that are older than the cache.
+    That finds patches wherever they lie, also those that are older than the cache.
     """
     own_packages, found = {*_own_packages(model), *_HOOK_OWNERS}, []
+    # A quantizer, or a model's own code from the hub, may call any installed library.
+    strict_callers = () if getattr(model, "hf_quantizer", None) else ("torch", "transformers")
 
     def on_call(frame: FrameType, event: str, argument: object) -> None:
         module = frame.f_globals.get("__name__") or ""
-        if _is_users(module) and module.partition(".")[0] not in own_packages and frame.f_back:
-            caller = frame.f_back.f_globals.get("__name__") or ""
-            if caller.partition(".")[0] in own_packages and frame.f_code.co_name != "__del__":
+        if module.partition(".")[0] not in own_packages and frame.f_code.co_name != "__del__":
+            caller = str(frame.f_back and frame.f_back.f_globals.get("__name__")).partition(".")[0]
+            if caller in own_packages and _is_foreign(module, caller in strict_callers):
                 found.append(f"{module}.{frame.f_code.co_qualname}")
 
     tracer = sys.gettrace()  # A debugger or a coverage tool may have one.
@@ -93,11 +97,21 @@ def _wraps_own_forward(module: nn.Module) -> bool:
 
 
 @functools.cache
-def _is_users(module: str) -> bool:
-    """Whether a Python module is the program's own. Generated code belongs to none that is imported."""
-    file = getattr(sys.modules.get(module), "__file__", None)
-    is_library = not file or file.startswith(_LIBRARY_FOLDERS) or module.startswith("kvtier.")
-    return module == "__main__" or not is_library
+def _is_foreign(module: str, is_strict: bool) -> bool:
+    """Whether a module is the program's own or, if `is_strict`, of a package unknown to transformers."""
+    package, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
+    if not file or package in ("__main__", "kvtier"):  # Generated code has no file.
+        return package == "__main__"
+    return not file.startswith(_LIBRARY_FOLDERS) or (is_strict and package not in _known_packages())
+
+
+@functools.cache
+def _known_packages() -> set[str]:
+    """Return the standard library, what torch and transformers require, and what transformers looks for."""
+    requirements = "\n".join([*(requires("torch") or ()), *(requires("transformers") or ())])
+    required = re.findall(r"^\w+", requirements.replace("-", "_"), re.MULTILINE)
+    optional = re.findall(r'_available\("(\w+)', inspect.getsource(import_utils))
+    return {*sys.stdlib_module_names, *required, *optional}
 
 
 def _own_packages(model: Any) -> set[str]:

@@ -1,6 +1,6 @@
 """Try the plug-in on a tiny random model of every causal architecture that transformers has, or of some.
 
-It prints what docs/transformers.md lists, and fails if any output is wrong.
+It prints what docs/reference/transformers-models.md lists, and fails if any output is wrong.
 """
 
 import sys

@@ -3,6 +3,9 @@
 import copy
 import functools
 import json
+import site
+import sys
+import types
 import warnings
 from itertools import chain
 
@@ -105,6 +108,14 @@ def patch_in_a_librarys_function(model, patch):
     patch.setattr(modeling_llama, "rotate_half", torch.neg)
 
 
+def patch_torch_from_an_installed_package(model, patch):
+    package = types.ModuleType("faster_attention")
+    package.__file__ = f"{site.getsitepackages()[0]}/faster_attention.py"
+    exec("def attend(query, *more, **options): return query", vars(package))
+    patch.setitem(sys.modules, package.__name__, package)
+    patch.setattr(nn.functional, "scaled_dot_product_attention", package.attend)
+
+
 def set_an_adapter(model, patch):
     wrapped = peft.get_peft_model(model, peft.LoraConfig(**LORA))
     wrapped.add_adapter("other", peft.LoraConfig(**LORA))
@@ -120,6 +131,7 @@ NAMED = [merge_an_adapter, edit_one_embedding, swap_two_embeddings, edit_rope, e
 NAMED += [edit_the_config, swap_an_activation, change_the_dtype]
 UNCACHED = [hook_one_token, hook_all_modules, replace_a_forward, wrap_a_forward, patch_a_class]
 UNCACHED += [patch_a_function, patch_in_a_librarys_function, set_an_adapter, train_one_layer]
+UNCACHED += [patch_torch_from_an_installed_package]
 
 
 @pytest.mark.parametrize("is_early", [False, True], ids=["after", "before"])
@@ -169,7 +181,7 @@ def test_the_probe_runs_only_the_first_layers_and_still_sees_shared_code(deep, c
         check(cache, TOKENS)
         update = DynamicCache.update
         with monkeypatch.context() as patch:
-            patch.setattr(foreign_code, "_is_users", lambda module: False)
+            patch.setattr(foreign_code, "_is_foreign", lambda module, is_strict: False)
             patch.setattr(
                 DynamicCache, "update", lambda *args, **kw: calls.append(args[3]) or update(*args, **kw)
             )

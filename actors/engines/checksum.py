@@ -20,7 +20,7 @@ def checksum(tensors: Iterable[Tensor]) -> int:
     decode step. It depends on the device, and so can show a change but cannot serve as an identity.
     """
     numbers: dict[object, int] = {}
-    outline, pieces = [], []
+    outline, pieces = [], list[Tensor]()
     for tensor in tensors:
         place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         if place not in numbers and tensor.numel():  # Tied weights are read once.

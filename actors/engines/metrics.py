@@ -27,7 +27,7 @@ def changes(stats: Mapping[str, Any], reported: Figures) -> Figures:
 def publish(figures: Figures, counter: type, gauge: type, engine_labels: Mapping[str, Any]) -> None:
     """Add to the counters and set the gauges, which are made from the engine's classes on first use."""
     for key, value in figures.items():
-        name, *labels = *key.split("/"), *engine_labels.values()
+        name, *labels = key.split("/") + list(engine_labels.values())
         family = _family(counter if is_growth(key) else gauge, name, *engine_labels)
         series = family.labels(*labels) if labels else family
         if is_growth(key):

@@ -66,7 +66,7 @@ class StatePool:
                 if not self._is_finite(pages.data):
                     return done
             keys = [*before, *self.pages_of(before[-1])]
-            if self._client.move(writes, names, keys, self._count, copy, is_state=True) < self._count:
+            if self._client.move(writes, names, keys, self._count, copy, exact=True) < self._count:
                 return done
             if not writes:
                 self._pool.set_from_flat_data_page(start, entry)

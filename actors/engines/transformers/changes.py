@@ -100,7 +100,7 @@ def _attributes(model: Any) -> tuple[ModuleSettings, list[object]]:
     found: ModuleSettings = {}
     objects, loose_tensors = [], []
     for name, module in model.named_modules(remove_duplicate=False):
-        found[name] = settings = {"class": _full_name(type(module))}
+        settings = found.setdefault(name, {"class": _full_name(type(module))})
         for key in sorted(vars(module).keys() - _IGNORED_ATTRIBUTES):
             if isinstance(value := vars(module)[key], _SIMPLE_TYPES):
                 settings[key] = value

@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor
 
 from kvtier.actors.engines.checksum import is_readable
-from kvtier.actors.model.facts import length_dependent_rope
+from kvtier.actors.model.facts import length_dependent_ropes
 from kvtier.actors.model.transformers import trial
 
 
@@ -19,7 +19,7 @@ def check(model: Any) -> None:
     """Raise ValueError for what rules a model out before it is run."""
     if not isinstance(model, transformers.PreTrainedModel) or model._hf_peft_config_loaded:
         raise _refusal(model, "it is not a plain transformers model; merge any adapter into its weights")
-    if rope := length_dependent_rope(model.config.get_text_config(decoder=True)):
+    for rope in length_dependent_ropes(model.config.get_text_config(decoder=True)):
         raise _refusal(model, f"with {rope['rope_type']} RoPE a token's keys depend on the sequence's length")
 
 

@@ -233,10 +233,12 @@ def test_all_ranks_read_what_one_wrote_of_mla(attach):
 def test_a_hung_read_is_given_up_and_never_reaches_the_host_pool(attach, monkeypatch):
     backend, thaw = attach(), threading.Event()
     backend.batch_set_v1(keys(1), rows([0]))
-    before, read = content(backend), backend._client.store._read
+    before, read = content(backend), backend._client.store.shared._read
     with monkeypatch.context() as frozen:
         frozen.setattr(client, "_DEADLINE_S", 0.2)
-        frozen.setattr(backend._client.store, "_read", lambda *arguments: thaw.wait() and read(*arguments))
+        frozen.setattr(
+            backend._client.store.shared, "_read", lambda *arguments: thaw.wait() and read(*arguments)
+        )
         assert backend.batch_get_v1(keys(1), rows([1])) == [False]
     assert backend.batch_get_v1(keys(1), rows([2])) == [False], "the hung read still owns the buffer"
     thaw.set()

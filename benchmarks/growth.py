@@ -1,8 +1,9 @@
-"""Costs that must grow no faster than the work: long prompts, a burst of commits, and a long queue.
+"""Costs that must grow no faster than the work: long prompts, a burst of commits, a long queue, tenants.
 
 Each is run small and large in turns. Time is the CPU time of the whole process, so it includes the writes
 to storage. Memory is the peak of Python's allocations, which leaves the pools out; it has a run of its own,
-since tracing is slow. Name some of `prompt`, `hybrid`, `burst` and `queue` to run only those.
+since tracing is slow. Name some of `prompt`, `hybrid`, `burst`, `queue`, `stats` and `connected` to run only
+those.
 """
 
 from __future__ import annotations
@@ -17,7 +18,9 @@ import time
 import tracemalloc
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +31,8 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from report import Row, show
 
+from kvtier.actors import connect
+from kvtier.actors.controller.actor import serve
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.model.batch import Chunk, Outcome, Sampling
 from kvtier.actors.scheduler.batching import Batcher
@@ -38,19 +43,24 @@ from kvtier.actors.wire.link import ClusterState
 from kvtier.actors.wire.messages import CODEC, Generate, Output
 from kvtier.actors.wire.transport import Dealer
 from kvtier.runtime import Cache, CacheConfig, KVSpec, StateSpec
+from kvtier.runtime.api.client import Client
 
 Work = Callable[[int], AbstractContextManager[Callable[[], None]]]
 """Given a size, it prepares what is to be measured."""
 
 _PAGE, _CHUNK = 16, 512
 _ROUNDS, _SMALL_RUNS = 2, 3
+_STATS_CALLS = 200
 _PLAIN = KVSpec.mha(1, 1, 4, "float16")
 _HYBRID = KVSpec.hybrid([_PLAIN], [StateSpec("window", (1, 8), "float16", window=63)])
 
 
 @contextmanager
-def _cache(tokens: int, store: bool = True, spec: KVSpec = _PLAIN) -> Iterator[Cache]:
-    with tempfile.TemporaryDirectory() as folder:
+def _cache(
+    tokens: int, store: bool = True, spec: KVSpec = _PLAIN, connects: bool = False
+) -> Iterator[Client]:
+    """If it `connects`, the controller runs on a thread of this process, so that its time counts too."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         config = CacheConfig(
             device="cpu",
             page_size=_PAGE,
@@ -59,8 +69,15 @@ def _cache(tokens: int, store: bool = True, spec: KVSpec = _PLAIN) -> Iterator[C
             hicache_storage_backend="file" if store else "none",
             hicache_storage_backend_extra_config={"path": folder, "capacity": "1GiB"} if store else {},
         )
-        with Cache(spec, config, model_id="bench") as cache:
-            yield cache
+        if not connects:
+            yield stack.enter_context(Cache(spec, config, model_id="bench"))
+            return
+        endpoint, stopping = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory())}/c", asyncio.Event()
+        loop = stack.enter_context(closing(uvloop.new_event_loop()))
+        serving = serve(endpoint, config, stopping, lambda: None, None)
+        stack.enter_context(ThreadPoolExecutor(1)).submit(loop.run_until_complete, serving)
+        stack.callback(loop.call_soon_threadsafe, stopping.set)
+        yield stack.enter_context(connect(endpoint, spec, model_id="bench"))
 
 
 @contextmanager
@@ -133,7 +150,7 @@ def _queue(count: int) -> Iterator[Callable[[], None]]:
         yield lambda: uvloop.run(_serve(cache, prompts, f"ipc://{folder}/scheduler"))
 
 
-async def _serve(cache: Cache, prompts: list[array[int]], endpoint: str) -> None:
+async def _serve(cache: Client, prompts: list[array[int]], endpoint: str) -> None:
     settings = Settings(max_queued_requests=len(prompts))
     link: Any = SimpleNamespace(
         settings=settings,
@@ -169,6 +186,31 @@ async def _serve(cache: Cache, prompts: list[array[int]], endpoint: str) -> None
     assert set(finishes) == {"length"}
 
 
+@contextmanager
+def _stats(count: int, connects: bool = False) -> Iterator[Callable[[], None]]:
+    """Each tenant has a page in every tier. One of them has a hit for each ten calls of `stats`."""
+    tokens = list(range(_PAGE + 1))
+
+    def request(number: int) -> None:
+        with cache.open(tokens, tenant=f"tenant {number % count}") as lease:
+            lease.admit(len(tokens))
+            lease.wait()
+            lease.commit(tokens)
+
+    def work() -> None:
+        for number in range(_STATS_CALLS // 10):
+            request(number)
+            for _ in range(10):
+                assert len(cache.stats()["tenants"]) == count
+
+    with _cache((count + 2) * _PAGE, connects=connects) as cache:
+        for number in range(count):
+            request(number)
+        assert cache.drain(600) == 0
+        cache.stats()
+        yield work
+
+
 def _cpu_s(work: Work, size: int) -> float:
     with work(size) as measured:
         gc.collect()
@@ -192,10 +234,10 @@ def _compare(what: str, work: Work, small: int, large: int, each: bool, at_most:
     times: dict[int, list[float]] = {small: [], large: []}
     for size in ([small] * _SMALL_RUNS + [large]) * _ROUNDS:
         times[size].append(_cpu_s(work, size))
-    for cost, unit, figures in (
-        ("CPU time", "ms", {size: statistics.median(runs) * 1e3 for size, runs in times.items()}),
-        ("peak memory", "kB", {size: _peak_bytes(work, size) / 1e3 for size in times}),
-    ):
+    costs = [("CPU time", "ms", {size: statistics.median(runs) * 1e3 for size, runs in times.items()})]
+    if "tenants" not in what:  # an answer has a row for each tenant, so its size must grow
+        costs.append(("peak memory", "kB", {size: _peak_bytes(work, size) / 1e3 for size in times}))
+    for cost, unit, figures in costs:
         few, many = (figure / (size if each else 1) for size, figure in figures.items())
         detail = f"{many:.4g} / {few:.4g} {unit}"
         yield Row(f"{what.format(large)} / of {small:,}: {cost}", many / few, detail, at_most=at_most)
@@ -206,6 +248,8 @@ _CASES: dict[str, tuple[str, Work, int, int, bool, float]] = {
     "hybrid": ("checkpoint and store a hybrid's prompt of {:,}", _hybrid, 100_000, 1_000_000, False, 12),
     "burst": ("one commit in a burst of {:,}", _burst, 100, 10_000, True, 2),
     "queue": ("one request at a full pool, in a queue of {:,}", _queue, 100, 10_000, True, 2),
+    "stats": ("embedded stats of {:,} tenants", _stats, 10, 10_000, False, 2),
+    "connected": ("connected stats of {:,} tenants", partial(_stats, connects=True), 10, 10_000, False, 2),
 }
 
 

@@ -15,6 +15,7 @@ from kvtier.runtime.api.connection import Connection
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.controller import DRAIN_S, NOT_RANK_0, Controller
 from kvtier.runtime.errors import Misuse
+from kvtier.runtime.ranks.build import build_rank
 from kvtier.runtime.spec import KVSpec
 
 log = logging.getLogger(__name__)
@@ -46,23 +47,23 @@ class Cache(Client):
             raise Misuse("a cache takes a KVSpec and a CacheConfig")
         if tensors is None and not device_tier:
             raise Misuse("a cache without a device tier needs the engine's tensors")
-        controller = Controller(
+        rank = build_rank(
             spec,
             config or CacheConfig(),
             model_id=model_id,
+            model_name=check_label("model_name", model_name),
             tensors=tensors,
             device_tier=device_tier,
             group=group,
-            model_name=check_label("model_name", model_name),
         )
-        self._controller = controller
+        self._controller = controller = Controller(rank)
         pool, size = controller.shard.device, controller.config.page_size
         assert pool is not None
         connection = Connection(
             spec, size, controller.options.lease_pages * size, pool.pages, controller.lock
         )
         connection.copies = controller.shard.copies
-        client = controller.join(connection.receive, copies=group is None or group.size() == 1)
+        client = controller.join(connection.receive, copies=rank.group is None)
         connection.transmit = partial(controller.send, client)
         if controller.rank:
             connection.end(Misuse(NOT_RANK_0))

@@ -12,16 +12,12 @@ from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import ExitStack, closing, suppress
 from itertools import count
 from queue import Empty, SimpleQueue
-from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from kvtier.runtime.config import CacheConfig, StorageConfig
+from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core.context import NEVER
 from kvtier.runtime.core.control.tasks import Describe, Tell
 from kvtier.runtime.core.down.write_admission import LoadPolicy, PolicyLoaded, SavePolicy
-from kvtier.runtime.core.jobs import BLOBS, TRANSFERS, Cancel, Order, Report
+from kvtier.runtime.core.jobs import BLOBS, Cancel, Order, Report
 from kvtier.runtime.core.machine import (
     AllowHost,
     Asked,
@@ -30,6 +26,7 @@ from kvtier.runtime.core.machine import (
     Instruction,
     Joined,
     Left,
+    Publish,
     Record,
     Snapshot,
     Tick,
@@ -39,13 +36,11 @@ from kvtier.runtime.core.messages import Admit, Command, Done, Ended, Open, Refu
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import Namespace
-from kvtier.runtime.observe.tenants import TenantRows
+from kvtier.runtime.observe.stats import TenantRows, add_counts
 from kvtier.runtime.observe.trace import TraceWriter
 from kvtier.runtime.operations import Drain, Operation, Sync
-from kvtier.runtime.pools.pool import Pool
-from kvtier.runtime.ranks.build import build
+from kvtier.runtime.ranks.build import Rank
 from kvtier.runtime.ranks.ticker import Ticker
-from kvtier.runtime.spec import KVSpec
 
 log = logging.getLogger(__name__)
 
@@ -53,47 +48,27 @@ DRAIN_S = 30.0
 """How long a close waits for a store that makes no progress."""
 NOT_RANK_0 = "leases and operations belong to rank 0, which sends page tables to the others"
 _PROGRESS_S = 0.01  # each report of progress splits a node, so they are passed on no more often
-_SWEEP_S = 1.0
-_FACTS = ("location", "capacity_bytes", "used_bytes")
+_SWEEP_S = 1.0  # how often hung calls are looked for, while jobs are in flight
+_LONGEST_SLEEP_S = threading.TIMEOUT_MAX / 2
 
 
 class Controller:
-    """One rank's pools and workers, and on rank 0 the core.
+    """Runs one rank's pools and workers, and on rank 0 the core.
 
     Workers only `post` to the inbox, which the controller's thread empties. A client's `send` empties it
     on the client's own thread, since a change of thread would cost more than most calls do.
     """
 
-    def __init__(
-        self,
-        spec: KVSpec,
-        config: CacheConfig,
-        *,
-        model_id: str,
-        tensors: Sequence[Sequence[torch.Tensor]] | None = None,
-        device_tier: bool = True,
-        group: dist.ProcessGroup | None = None,
-        shared: bool = False,
-        needs_store: bool = True,
-        model_name: str = "",
-        host_of: Pool | None = None,
-    ) -> None:
-        """Other processes can map `shared` pools. Unless it `needs_store`, it waits for one that is down.
-
-        With `host_of`, its host pool lies in that one's memory, and has no page until `allow_host`.
-        """
-        self.spec, self.config = spec, config
-        self.model_id = model_id
-        """The one that it was made with. Each client has its own."""
+    def __init__(self, rank: Rank) -> None:
+        """Take over a rank from `build_rank`. If this fails, its pools are closed."""
+        self.spec, self.config, model, self.options, self.shard, group = rank
+        self.model_id = model.id
+        """The id that it was made with. Each client has its own."""
         self.failure: Future[str] = Future()
         """Why the cache has ended, if anything but `close` ends it."""
-        self.rank = group.rank() if group else 0
+        self.rank, config = group.rank if group else 0, rank.config
         with ExitStack() as undo:
-            self.shard, ranks, self.options, model = build(
-                spec, config, model_id, tensors, device_tier, group, shared, needs_store, host_of
-            )
             undo.callback(self.shard.close)
-            self.shard.model_name = model_name
             self._trace = publisher = None
             if self.rank == 0 and config.record_trace:
                 self._trace = undo.enter_context(closing(TraceWriter(config.record_trace, config.page_size)))
@@ -106,7 +81,7 @@ class Controller:
         self._core = Core(self.options, model, config, missing) if self.rank == 0 else None
         self._storage = self._core.attachment.config if self._core else None
         self.on_storage: Callable[[StorageConfig], None] = lambda _: None
-        """Hears of each change of the store or its policies, before the caller does. It must not block."""
+        """It is called at each change of the store or its policies, before the answer. It must not block."""
         self._clients: dict[int, Callable[[Reply], None]] = {}
         self._numbers, self._tenant_rows = count(1), TenantRows()
         self._listeners: dict[bool, Callable[[list[TierChange]], None]] = {}
@@ -117,15 +92,13 @@ class Controller:
         self._working = self._stopped = False
         self._progress: dict[int, Report] = {}
         self._progress_s, self._alarm_s = NEVER, 0.0
-        self._ticker = Ticker(ranks, self.shard, self.post, self._end) if ranks else None
+        self._ticker = Ticker(group, self.shard, self.post, self._end) if group else None
         self._workers = self._ticker or self.shard
         if not self._ticker:
             self.shard.report = self.post
         self.shard.on_error = self.fail
         self._thread = threading.Thread(target=self._run, name="kvtier-controller", daemon=True)
         self._thread.start()
-        if host_of and self.shard.host:
-            self.allow_host(bytes(self.shard.host.pages))
         if publisher:
             publisher.follow(self.listen)
 
@@ -134,7 +107,7 @@ class Controller:
     def join(
         self, deliver: Callable[[Reply], None], model_id: str | None = None, copies: bool = False
     ) -> int:
-        """Returns the client's number. `deliver` is called on any thread, and must not block."""
+        """Add a client, and return its number. `deliver` is called on any thread, and must not block."""
         client = next(self._numbers)
         with self.lock:
             self._clients[client] = deliver
@@ -176,18 +149,19 @@ class Controller:
         """Free all that a client held. Its process must touch no page any more."""
         del self._clients[client]
         self._take(Left(client))
+        self._tenant_rows.sent_versions.pop(client, None)
 
     def listen(self, listener: Callable[[list[TierChange]], None], is_trusted: bool = False) -> None:
-        """It hears of the pages in each tier, and then of each change. It must not block.
+        """Tell a listener of the pages in each tier, and then of each change. It must not block.
 
-        Unless it `is_trusted`, only of the public ones. It takes the place of the last of its kind.
+        Unless it `is_trusted`, it hears only of public pages. It replaces the last listener of its kind.
         """
         with self.lock:
             self._listeners[is_trusted] = listener
             self._take(Snapshot())
 
     def allow_host(self, allowed: bytes) -> list[int]:
-        """Keep to these host pages, as in `AllowHost`. Returns the others that it no longer uses."""
+        """Keep to these host pages, as in `AllowHost`. Return the others that it no longer uses."""
         assert self._core is not None
         with self.lock:
             self._take(AllowHost(allowed))
@@ -195,7 +169,7 @@ class Controller:
 
     @property
     def model_name(self) -> str:
-        """As it enters page hashes. Only rank 0 has it."""
+        """The model's identity as it enters page hashes. Only rank 0 has it."""
         return self._core.state.context.model if self._core else ""
 
     def drain(self) -> None:
@@ -251,11 +225,10 @@ class Controller:
     # The actor
 
     def _run(self) -> None:
+        """On the controller's thread, handle what workers post, and tell the core when an alarm is due."""
         while self._core and not self._stopped:
             with suppress(Empty):
-                self._bell.get(
-                    timeout=max(0, min(self._alarm_s - time.monotonic(), threading.TIMEOUT_MAX / 2))
-                )
+                self._bell.get(timeout=max(0, min(self._alarm_s - time.monotonic(), _LONGEST_SLEEP_S)))
             with self.lock:
                 if time.monotonic() >= self._alarm_s:
                     self._alarm_s = NEVER
@@ -275,6 +248,7 @@ class Controller:
                     self._work(self._core)
 
     def _work(self, core: Core) -> None:
+        """Empty the inbox, and set the alarm for the next deadline. The caller holds the lock."""
         inbox, now_s = self._inbox, time.monotonic()
         self._working = True
         try:
@@ -289,7 +263,10 @@ class Controller:
                     self._storage = core.attachment.config
                     self.on_storage(self._storage)
                 for instruction in instructions:
-                    self._carry_out(core, instruction)
+                    if not isinstance(instruction, Tell):
+                        self._carry_out(core, instruction)
+                    elif deliver := self._clients.get(instruction.client):
+                        deliver(instruction.reply)
                 if inbox:
                     now_s = time.monotonic()
         except BaseException as error:  # even an interrupt leaves the core halfway through a step
@@ -298,7 +275,9 @@ class Controller:
                 raise
         finally:
             self._working = False
-        wake_s = min(core.wake_s, self._progress_s, now_s + _SWEEP_S if core.state.transfers.jobs else NEVER)
+        wake_s = core.wake_s
+        if self._progress or core.state.transfers.jobs:
+            wake_s = min(wake_s, self._progress_s, now_s + _SWEEP_S)
         if wake_s < self._alarm_s:
             self._alarm_s = wake_s
             self._bell.put(None)
@@ -316,10 +295,8 @@ class Controller:
         return True
 
     def _carry_out(self, core: Core, instruction: Instruction) -> None:
-        if isinstance(instruction, Tell):
-            if deliver := self._clients.get(instruction.client):
-                deliver(instruction.reply)
-        elif isinstance(instruction, Order) and instruction.kind in BLOBS:
+        """Carry out any instruction but a reply."""
+        if isinstance(instruction, Order) and instruction.kind in BLOBS:
             try:
                 self.shard.move_blob(instruction, self.post)
             except Exception:  # no pool is concerned, so it only counts as a miss
@@ -330,7 +307,7 @@ class Controller:
         elif isinstance(instruction, Cancel):
             self._workers.cancel(instruction.id)
         elif isinstance(instruction, Describe):
-            self._carry_out(core, Tell(instruction.client, self._describe(instruction)))
+            self._clients.get(instruction.client, lambda _: None)(self._describe(instruction))
         elif isinstance(instruction, SavePolicy):
             if store := self.shard.storage:
                 store.shared.notes.save_policy(*instruction)
@@ -340,54 +317,32 @@ class Controller:
         elif isinstance(instruction, Record):
             assert self._trace is not None
             self._trace.append(*instruction[:3], time.time() - time.monotonic() + instruction.opened_s)
-        else:
-            # Others' tokens stay private, and an outside router would count them as hits for everyone.
-            public = Namespace().mark(core.state.context.model)
-            for is_trusted, listener in self._listeners.items():
-                if changes := [
-                    change
-                    for change in instruction.changes
-                    if change.kind == "cleared"
-                    or (
-                        (is_trusted or change.namespace == public)
-                        and (change.tier == "device" or self.options.host_tier)
-                    )
-                ]:
-                    listener(changes)
+        elif isinstance(instruction, Publish):
+            self._publish(instruction.changes)
+
+    def _publish(self, changes: list[TierChange]) -> None:
+        # Others' tokens stay private, and an outside router would count them as hits for everyone.
+        public = Namespace().mark(self.model_name)
+        if not self.options.host_tier:
+            changes = [each for each in changes if each.kind == "cleared" or each.tier == "device"]
+        for is_trusted, listener in self._listeners.items():
+            if shown := [
+                each for each in changes if is_trusted or each.kind == "cleared" or each.namespace == public
+            ]:
+                listener(shown)
 
     def _describe(self, asked: Describe) -> Done:
-        """This leaves the core alone, so a failure need not end the cache."""
+        """Complete the core's stats. This leaves the core alone, so a failure need not end the cache."""
+        stats, store, rows, only = asked.stats, self.shard.storage, self._tenant_rows, asked.operation.tenant
         try:
-            stats, store = self._with_counts(asked.stats), self.shard.storage
+            add_counts(stats, self._workers.counts(), store, self.spec.token_bytes * self.config.page_size)
             if asked.tenants is not None:
-                self._tenant_rows.update(asked.tenants, store.usage if store else None)
-                stats["tenants"] = self._tenant_rows.select(asked.operation.tenant)
+                rows.update(asked.tenants, store.usage if store else None)
+                if only is not None:
+                    stats["tenants"] = rows.select(only)
+                elif asked.client in self._clients:
+                    stats["tenant_news"] = rows.news_for(asked.client)
         except Exception as error:
             log.exception("stats have failed")
             return Done(asked.operation.id, None, f"the operation has failed: {error!r}")
         return Done(asked.operation.id, stats)
-
-    def _with_counts(self, stats: dict[str, Any]) -> dict[str, Any]:
-        counts, store, by_clients = self._workers.counts(), self.shard.storage, stats["transfers"]
-        stats["storage"] |= {
-            **{name: store.shared.info.get(name) if store else None for name in _FACTS},
-            "evictions": counts["evictions"],
-            "corrupt": counts["corrupt"],
-            "errors": counts["errors"],
-            "healthy": stats["storage"]["healthy"] and not counts["sick"],
-        }
-        for level in store.fronts if store else ():
-            stats["storage"][level.name] = {
-                **{name: level.info[name] for name in _FACTS},
-                "evictions": counts[f"{level.name}_evictions"],
-                "healthy": not counts[f"{level.name}_sick"],
-            }
-        stats["transfers"] = {}
-        for kind in TRANSFERS:
-            pages, seconds = by_clients.get(kind, (0, 0.0))
-            stats["transfers"][kind.label] = {
-                "bytes": counts[f"{kind.label}_bytes"]
-                + pages * self.spec.token_bytes * self.config.page_size,
-                "seconds": counts[f"{kind.label}_us"] / 1e6 + seconds,
-            }
-        return stats

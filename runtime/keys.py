@@ -18,13 +18,13 @@ Span = tuple[int, int, bytes]
 
 
 def digest(*fields: bytes) -> bytes:
-    """A hash of the fields that no other way of splitting the same bytes shares."""
+    """Hash the fields, each with its length, so that no other split of the same bytes has this hash."""
     return sha256(b"".join(len(field).to_bytes(8, "little") + field for field in fields)).digest()
 
 
 @dataclass(frozen=True)
-class Model:
-    """All that shapes KV and is the same at every parallel size."""
+class ModelIdentity:
+    """Everything about a model that shapes its KV and is the same at every parallel size."""
 
     id: str
     parts: tuple[object, ...] = ()
@@ -35,7 +35,7 @@ class Model:
 
     @property
     def name(self) -> str:
-        """Stored pages are found by these very bytes."""
+        """The identity as text. Stored pages are found by these very bytes."""
         return json.dumps([self.id, self.parts, self.page_size, self.bigram, *filter(None, [self.shards])])
 
 
@@ -56,7 +56,10 @@ class Namespace:
         return Namespace(self.salt, tenant=self.tenant)
 
     def mark(self, model_name: str) -> bytes:
-        """Stored pages are found by this, so a new field may enter only where it is used."""
+        """Return the digest that enters the hash chain at page 0.
+
+        Stored pages are found by it, so a new field may enter only where it is used.
+        """
         more = (self.adapter, self.tenant) if self.tenant else filter(None, [self.adapter])
         return _cached_digest(model_name, self.salt, self.label, *more)
 
@@ -69,8 +72,8 @@ def _cached_digest(*fields: str) -> bytes:
 class Key:
     """One request's tokens, as packed little-endian int32.
 
-    A mark is a digest that enters the chain at a page, and so parts that page and all later ones from
-    equal tokens without it. Page 0 is marked with the namespace.
+    A mark is a digest that enters the hash chain at a page, and so separates that page and all later ones
+    from equal tokens without it. Page 0 is marked with the namespace.
     """
 
     __slots__ = ("checkpoint", "data", "marks", "namespace")
@@ -97,7 +100,7 @@ class Key:
         self.data += tokens
 
     def next_mark(self, page: int, limit: int) -> int:
-        """The first marked page after `page`, or `limit` if that comes first."""
+        """Return the first marked page after `page`, or `limit` if that comes first."""
         for marked in self.marks:
             if marked > page:
                 return min(marked, limit)
@@ -107,7 +110,7 @@ class Key:
 def chain(
     previous: bytes, data: bytes | bytearray, page_bytes: int, marks: dict[int, bytes], first_page: int
 ) -> bytes:
-    """The hashes of the pages in `data`, joined. `previous` is the hash of the page before them."""
+    """Return the hashes of the pages in `data`, joined. `previous` is the hash of the page before them."""
     hashes = []
     for page, at in enumerate(range(0, len(data), page_bytes), first_page):
         previous = sha256(previous + marks.get(page, b"") + data[at : at + page_bytes]).digest()

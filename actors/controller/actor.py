@@ -18,6 +18,7 @@ from kvtier.runtime.controller import Controller
 from kvtier.runtime.errors import CacheError, Misuse
 from kvtier.runtime.observe.events import Publisher, publishing
 from kvtier.runtime.pools.pool import Pool
+from kvtier.runtime.ranks.build import build_rank
 
 
 async def serve(
@@ -38,7 +39,7 @@ async def serve(
         is_first = server.controller is None
         # `events` has its sockets already, and a trace has one writer.
         changes: dict[str, object] = {"kv_events_config": {}} | ({} if is_first else {"record_trace": None})
-        controller = Controller(
+        rank = build_rank(
             hello.spec,
             config.model_copy(update=changes),
             model_id=hello.model_id,
@@ -49,6 +50,9 @@ async def serve(
             model_name=model_name,
             host_of=host_of,
         )
+        controller = Controller(rank)
+        if host_of and rank.shard.host:  # it has no page of that memory until `HostShares` gives it some
+            controller.allow_host(bytes(rank.shard.host.pages))
         if events and is_first:
             events.follow(controller.listen)
         on_made(controller)

@@ -52,6 +52,7 @@ class Connection(Steps):
         self.wait_sets: weakref.WeakSet[WaitSet[Any]] = weakref.WeakSet()
         self.fences = Fences(lock, self.send, self.receive, capacity_tokens > 0)
         self._batching: set[int] = set()  # the threads that are inside `batch`
+        self._tenants: dict[str, Any] = {}
         _connections.add(self)
 
     def check_usable(self) -> None:
@@ -94,6 +95,8 @@ class Connection(Steps):
     def receive(self, reply: Reply) -> None:
         with self.lock:
             if isinstance(reply, messages.Done):
+                if type(reply.value) is dict and "tenant_news" in reply.value:
+                    reply.value["tenants"] = self._tenants_after(*reply.value.pop("tenant_news"))
                 if pending := self.expected.pop(reply.id, None):
                     pending._settle(reply.value, _ERRORS[reply.kind](reply.error) if reply.error else None)
             elif isinstance(reply, messages.Copy):
@@ -102,6 +105,15 @@ class Connection(Steps):
                 self.end(CacheError(reply.reason))
             elif lease := self.leases.get(reply.lease):
                 lease._receive(reply)
+
+    def _tenants_after(self, is_whole: bool, news: dict[str, Any]) -> dict[str, Any]:
+        """Return every tenant's row. Stats carry only the changed ones, as in `TenantRows.news_for`."""
+        if is_whole:
+            self._tenants = {}
+        self._tenants |= news
+        for name in [name for name, row in news.items() if row is None]:
+            del self._tenants[name]
+        return self._tenants.copy()
 
     def _copy(self, copy: messages.Copy) -> None:
         def report(good: int, seconds: float) -> None:

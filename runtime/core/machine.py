@@ -26,7 +26,7 @@ from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.errors import Misuse
-from kvtier.runtime.keys import TOKEN_BYTES, Key, Model
+from kvtier.runtime.keys import TOKEN_BYTES, Key, ModelIdentity
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class Core:
     """
 
     def __init__(
-        self, options: CoreOptions, model: Model, storage: StorageConfig, missing: bool = False
+        self, options: CoreOptions, model: ModelIdentity, storage: StorageConfig, missing: bool = False
     ) -> None:
         """`storage` is the store that the ranks have opened or, with `missing`, have failed to open."""
         self.state = CoreState(options)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from kvtier.backends.base import BackendError
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.errors import CacheError
-from kvtier.runtime.keys import Model, digest
+from kvtier.runtime.keys import ModelIdentity, digest
 from kvtier.runtime.pools import devices, sizing
 from kvtier.runtime.pools.host import usable_cores
 from kvtier.runtime.pools.pool import Pool
@@ -30,27 +30,40 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def build(
+class Rank(NamedTuple):
+    """What a controller works with on one rank."""
+
+    spec: KVSpec
+    config: CacheConfig
+    model: ModelIdentity
+    options: CoreOptions
+    shard: Shard
+    group: Group | None
+    """None if the cache has only this rank."""
+
+
+def build_rank(
     spec: KVSpec,
     config: CacheConfig,
+    *,
     model_id: str,
-    tensors: Sequence[Sequence[torch.Tensor]] | None,
-    device_tier: bool,
-    process_group: dist.ProcessGroup | None,
-    shared: bool,
-    needs_store: bool,
-    host_of: Pool | None,
-) -> tuple[Shard, Group | None, CoreOptions, Model]:
-    """Make this rank's shard, the group of ranks if there are several, the core's options and the model's
-    key.
+    model_name: str = "",
+    tensors: Sequence[Sequence[torch.Tensor]] | None = None,
+    device_tier: bool = True,
+    group: dist.ProcessGroup | None = None,
+    shared: bool = False,
+    needs_store: bool = True,
+    host_of: Pool | None = None,
+) -> Rank:
+    """Make this rank's pools and open its store. The arguments up to `group` are those of `Cache`.
 
-    The arguments are those of `Controller`.
+    Other processes can map `shared` pools. Unless it `needs_store`, the cache starts without a store that
+    cannot be opened, and keeps trying. With `host_of`, its host pool lies in that pool's memory.
     """
-    size = config.page_size
-    group = Group(process_group) if process_group is not None and process_group.size() > 1 else None
-    model = Model(model_id, spec.parts if spec.is_plain else (), size, spec.bigram)
-    rank, ranks = local_rank, local_ranks = (group.rank, group.size) if group else (0, 1)
-    if group:
+    size, peers = config.page_size, Group(group) if group is not None and group.size() > 1 else None
+    model = ModelIdentity(model_id, spec.parts if spec.is_plain else (), size, spec.bigram)
+    rank, ranks = local_rank, local_ranks = (peers.rank, peers.size) if peers else (0, 1)
+    if peers:
         local_rank = int(os.environ.get("LOCAL_RANK", rank))
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
 
@@ -78,7 +91,7 @@ def build(
             host = Pool.allocate(spec, size, sizes.host_pages, shared=lend, near=device, bind_numa=numa)
             undo.callback(host.close)
         threads = max(1, min(8, usable_cores() // local_ranks))
-        shard = Shard(pool, host, config.hicache_io_backend, rank, ranks, threads)
+        shard = Shard(pool, host, config.hicache_io_backend, rank, ranks, threads, model_name)
         undo.callback(shard.close)
         return shard
 
@@ -89,18 +102,18 @@ def build(
             raise CacheError(str(error)) from None
 
     with ExitStack() as undo:
-        if group:
-            undo.callback(group.close)
-            group.check_shards(spec, digest(repr((model, device_tier, spec.paged)).encode()))
-        checkpoint_pages: tuple[int, ...] = ()
+        specs = [spec]
+        if peers:
+            undo.callback(peers.close)
+            specs = peers.gather_specs(spec, repr((model, device_tier, spec.paged)))
         if not spec.is_plain:
-            specs = group.gather(spec) if group else [spec]
-            shards = digest(*(json.dumps(astuple(each)).encode() for each in specs))
-            model = replace(model, shards=shards.hex())
-            checkpoint_pages = _checkpoint_pages(specs, size)
-        adopted, device, sizes = _on_all_ranks(group, plan)
-        if group:
-            sizes = sizing.Sizes(*group.agree(list(sizes), ""))
+            model = replace(
+                model, shards=digest(*(json.dumps(astuple(each)).encode() for each in specs)).hex()
+            )
+        checkpoint_pages = _checkpoint_pages(specs, size)
+        adopted, device, sizes = _on_all_ranks(peers, plan)
+        if peers:
+            sizes = sizing.Sizes(*peers.agree(list(sizes), ""))
         has_store = sizes.host_pages > 0 and config.hicache_storage_backend != "none"
         options = CoreOptions(
             size,
@@ -116,9 +129,9 @@ def build(
             paged=spec.paged,
             storage=has_store,
         )
-        shard = _on_all_ranks(group, allocate)
+        shard = _on_all_ranks(peers, allocate)
         try:
-            _on_all_ranks(group, open_store if has_store else lambda: None)
+            _on_all_ranks(peers, open_store if has_store else lambda: None)
             shard.swap()
         except CacheError as error:
             if needs_store:
@@ -127,7 +140,7 @@ def build(
             shard.discard()
         undo.pop_all()
     options.tune(config)
-    return shard, group, options, model
+    return Rank(spec, config, model, options, shard, peers)
 
 
 def _checkpoint_pages(specs: list[KVSpec], size: int) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from kvtier.runtime.errors import CacheError
 from kvtier.runtime.spec import KVSpec
 
 _TIMEOUT = timedelta(minutes=10)  # a dead rank is noticed at once; this is for one that loads or hangs
-_TEXT_WORDS = 64  # an error's text is cut to so many 8-byte words
+_MAX_ERROR_BYTES = 512
 _OTHERS = np.iinfo(np.int64).max  # what a rank puts in the others' slots, so that MIN gathers
 
 
@@ -39,33 +39,36 @@ class Group:
 
     def errors(self, error: str) -> list[str]:
         """Gather the errors of all ranks that have one."""
-        rows = self.reduce([], _words(error.encode(), _TEXT_WORDS))[1]
-        texts = [words.numpy().tobytes().rstrip(b"\0").decode(errors="ignore") for words in rows]
-        return [f"rank {rank}: {text}" for rank, text in enumerate(texts) if text]
+        texts = self._gather(error.encode(errors="backslashreplace")[:_MAX_ERROR_BYTES])
+        return [f"rank {rank}: {text.decode(errors='ignore')}" for rank, text in enumerate(texts) if text]
 
-    def check_shards(self, spec: KVSpec, identity: bytes) -> None:
-        """Refuse ranks that differ in model or claim the same layer and head: they would mix up their KV."""
-        own = [spec.first_layer, spec.layers, spec.first_head, spec.heads, spec.replica]
-        rows = self.reduce([], torch.cat([torch.tensor(own), _words(identity, 1)]))[1].tolist()
+    def gather_specs(self, spec: KVSpec, identity: str) -> list[KVSpec]:
+        """Return every rank's spec.
+
+        Refuse ranks that differ in `identity` or claim the same layer and head: they would mix up their KV.
+        """
+        codec = TypeAdapter(tuple[KVSpec, str])
+        specs, identities = zip(
+            *map(codec.validate_json, self._gather(codec.dump_json((spec, identity)))), strict=True
+        )
         writers: dict[tuple[int, int], int] = {}
-        for rank, (first_layer, layers, first_head, heads, replica, word) in enumerate(rows):
-            if word != rows[0][-1]:
+        for rank, each in enumerate(specs):
+            if identities[rank] != identities[0]:
                 raise ValueError(f"ranks 0 and {rank} differ in model_id, page size, parts or device_tier")
-            cells = product(range(first_layer, first_layer + layers), range(first_head, first_head + heads))
-            for cell in cells:
-                if spec.is_plain and not replica and writers.setdefault(cell, rank) != rank:
+            for layer, head in product(range(each.layers), range(each.heads)):
+                cell = each.first_layer + layer, each.first_head + head
+                if spec.is_plain and not each.replica and writers.setdefault(cell, rank) != rank:
                     raise ValueError(
                         f"ranks {writers[cell]} and {rank} both claim layer {cell[0]}, head {cell[1]}; "
                         "give each the whole model's spec.shard(rank, tp_size, pp_size)"
                     )
+        return list(specs)
 
-    def gather(self, spec: KVSpec) -> list[KVSpec]:
-        """Return every rank's spec."""
-        codec = TypeAdapter(KVSpec)
-        data = codec.dump_json(spec)
-        (longest,) = self.reduce([-len(data)], torch.zeros(1))[0]
-        rows = self.reduce([], _words(data, -(longest // 8)))[1]
-        return [codec.validate_json(words.numpy().tobytes().rstrip(b"\0")) for words in rows]
+    def _gather(self, text: bytes) -> list[bytes]:
+        """Return every rank's text, without any NUL at its end."""
+        (longest,) = self.reduce([-len(text) - 1], torch.zeros(1))[0]
+        rows = self.reduce([], _words(text, -(longest // 8)))[1]
+        return [words.numpy().tobytes().rstrip(b"\0") for words in rows]
 
     def reduce(self, numbers: list[int], own: torch.Tensor) -> tuple[list[int], torch.Tensor]:
         """In one all-reduce, get the minimum of each number, and every rank's `own` int64 words as rows."""

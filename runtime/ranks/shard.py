@@ -43,16 +43,22 @@ class Shard:
     """Carries out the core's orders on one rank, with its pools, copy queues and store, and reports each."""
 
     def __init__(
-        self, device: Pool | None, host: Pool | None, io_backend: str, rank: int, ranks: int, threads: int
+        self,
+        device: Pool | None,
+        host: Pool | None,
+        io_backend: str,
+        rank: int,
+        ranks: int,
+        threads: int,
+        model_name: str,
     ) -> None:
+        """`model_name` is what the store calls the model. If it is empty, that is the model's id."""
         self.device, self.host = device, host
         self.report: Callable[[Report], None] = lambda report: None
         self.on_error: OnError = log_error
-        self.model_name = ""
-        """What the store calls the model, if not by its id."""
         self.storage: Stack | None = None
         self._standby: Stack | None = None
-        self._place, self._threads = (rank, ranks), threads
+        self._place, self._threads, self._model_name = (rank, ranks), threads, model_name
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
         self._ttls_s: dict[str, float | None] = {}
         self._tasks: dict[int, StoreTask] = {}
@@ -71,7 +77,7 @@ class Shard:
             report = partial(self._stored, storage)
             self._tasks[order.id] = task = task_of(order, self.host, self._place[0], storage.format, report)
             if kind in (Kind.BACKUP, Kind.PREFETCH):
-                task.model_name = self.model_name or json.loads(order.model)[0]
+                task.model_name = self._model_name or json.loads(order.model)[0]
             getattr(storage, _STORE_CALLS[kind])(task)
         elif kind is Kind.OPEN and order.settings:
             self._attempt = order.id
@@ -96,14 +102,8 @@ class Shard:
         """Carry out a `PUT_BLOB` or a `GET_BLOB`. No other rank takes part, so it has its own `report`."""
         if not (self.storage and (host := self.host) and order.settings):
             return report(Report(order.id, 0))
-        blob = Blob(
-            self.storage,
-            order.model,
-            order.settings["name"],
-            host.record_bytes,
-            host.spec.heads,
-            order.tenant,
-        )
+        layout = host.record_bytes, host.spec.heads
+        blob = Blob(self.storage, order.model, order.settings["name"], *layout, order.tenant)
         if order.kind is Kind.PUT_BLOB:
             blob.put(order.settings["data"], lambda is_stored: report(Report(order.id, int(is_stored))))
         else:

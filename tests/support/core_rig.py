@@ -21,8 +21,8 @@ from kvtier.runtime.core.jobs import BLOBS, Job, Kind, Order, Report
 from kvtier.runtime.core.machine import Asked, Core, Joined, Publish, Snapshot, Tick
 from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.faults import Fault
-from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, Model, chain
-from kvtier.runtime.observe.tenants import TenantRows
+from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, ModelIdentity, chain
+from kvtier.runtime.observe.stats import TenantRows
 
 CLIENT = 1
 POISON = "poison"
@@ -93,7 +93,7 @@ class Rig:
         self.options = CoreOptions(**defaults | options)
         self.size = self.options.page_size
         config = StorageConfig(**self.settings(self.options.storage))
-        self.core = Core(self.options, Model("0", (), self.size, bigram), config, missing)
+        self.core = Core(self.options, ModelIdentity("0", (), self.size, bigram), config, missing)
         self.state = self.core.state
         self.store_is_open = self.options.storage and not missing
         self.copies = copies
@@ -135,7 +135,7 @@ class Rig:
     # Requests
 
     def key(self, tokens, salt="", spans=()):
-        mark = self.namespace(salt).mark(Model(str(self.model), (), self.size, self.bigram).name)
+        mark = self.namespace(salt).mark(ModelIdentity(str(self.model), (), self.size, self.bigram).name)
         return Key(pack(tokens), mark, self.size, spans, self.bigram)
 
     def namespace(self, salt):

@@ -18,7 +18,7 @@ from kvtier.actors.engines.identity import digests, identify, require_unchanged
 from kvtier.actors.engines.sglang.layouts import Whole, dtype_label, portable_layout
 from kvtier.actors.engines.sglang.names import PageNames
 from kvtier.actors.engines.sglang.weights import UnknownWeights, WeightWatch
-from kvtier.runtime.keys import Model, digest
+from kvtier.runtime.keys import ModelIdentity, digest
 
 # The flags about the model that leave KV as the weights, the config and the dtypes make it. Any other counts.
 _HARMLESS = (
@@ -88,7 +88,7 @@ class ByContent:
         model_id, unshared = identify("sglang", files, config, self._model.dtype, pool.dtype, self._facts())
         self._weights.files()  # They may have changed while they were hashed.
         sharing = f"not shared with other engines ({unshared})" if unshared else "shared with other engines"
-        name = Model(model_id, self.layout.spec.parts, pool.page_size).name
+        name = ModelIdentity(model_id, self.layout.spec.parts, pool.page_size).name
         return PageNames(name, f"of the weights {model_id}, {sharing}", self._adapters, pool)
 
     def _facts(self) -> dict[str, object]:

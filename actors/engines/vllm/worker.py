@@ -19,6 +19,7 @@ from kvtier.actors.engines.vllm import naming
 from kvtier.actors.engines.vllm.groups import Groups, is_hybrid
 from kvtier.runtime import CacheConfig
 from kvtier.runtime.controller import Controller
+from kvtier.runtime.ranks.build import build_rank
 from kvtier.runtime.spec import KVSpec, Part, dtype_name
 
 
@@ -60,7 +61,7 @@ class Rank:
             first_layer = sum(map(len, stages[: pp.rank_in_group]))
             bigram = vllm_config.num_hash_lookahead_tokens > 0
             spec = KVSpec(len(specs), heads, parts, first_layer, shard * heads, replica, bigram)
-        self._controller = Controller(
+        rank = build_rank(
             spec,
             config.model_copy(update={"page_size": views[0][0].shape[2]}),
             model_id=self.identity.model_id,
@@ -69,6 +70,7 @@ class Rank:
             device_tier=False,
             group=ranks.cpu_group,
         )
+        self._controller = Controller(rank)
         self._resources = ExitStack()
         self._resources.callback(self._controller.close)
         self.close = self._resources.close

@@ -1,11 +1,14 @@
 """A store that is slow, hung, full or damaged costs misses, and nothing else."""
 
 import threading
+import time
 
 import pytest
 
-from kvtier.runtime import Cache, CacheError
+from kvtier.backends.file.store import FileStore
+from kvtier.runtime import Cache, CacheError, controller
 from kvtier.runtime.operations import ClearStorage
+from kvtier.runtime.ranks import shard
 from kvtier.runtime.store import lanes
 from support.cluster import eventually, prompt
 from support.engine import SPEC, assert_idle, config, forget, forward, serve, tiers_of
@@ -279,3 +282,24 @@ def test_a_change_of_policy_keeps_queued_writes_and_a_prefetch_waits_under_any(c
     assert cache.prefetch(FLOOD).wait()["storage"] == 64
     assert cache.pin(FLOOD[:8], 1e12) == cache.unpin(FLOOD[:8]) == 8
     assert cache._controller._thread.is_alive()
+
+
+def test_a_close_waits_for_a_slow_store_as_long_as_it_makes_progress(tmp_path, monkeypatch):
+    monkeypatch.setattr(controller, "DRAIN_S", 0.5)
+    put = FileStore.put
+    monkeypatch.setattr(FileStore, "batch_bytes", 1)
+    monkeypatch.setattr(FileStore, "put", lambda *arguments: time.sleep(0.25) or put(*arguments))
+    with Cache(SPEC, config(tmp_path), model_id="m") as cache:
+        serve(cache, FLOOD)
+    with Cache(SPEC, config(tmp_path), model_id="m") as cache:
+        assert cache.lookup([*FLOOD, 0])["storage"] == 64
+
+
+def test_a_close_gives_up_on_a_store_that_makes_no_progress(tmp_path, faults, monkeypatch, caplog):
+    monkeypatch.setattr(controller, "DRAIN_S", 0.05)
+    monkeypatch.setattr(shard, "_CLOSE_S", 0.05)
+    faults.set({"call": "put", "action": "hold"})
+    with Cache(SPEC, config(tmp_path, **faults.settings), model_id="m") as cache:
+        serve(cache, A)
+    faults.set()
+    assert "closing with writes unfinished" in caplog.text

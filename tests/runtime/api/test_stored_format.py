@@ -10,7 +10,7 @@ from kvtier.runtime import Cache, KVSpec, StateSpec
 from kvtier.runtime.config import StorageTuning
 from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.core.state import CoreState
-from kvtier.runtime.keys import Model
+from kvtier.runtime.keys import ModelIdentity
 from kvtier.runtime.operations import GetBlob, Namespace
 from kvtier.runtime.store.format import Format
 from kvtier.runtime.store.inventory import models_in
@@ -79,7 +79,7 @@ def test_notes_and_credits_of_format_version_1_are_still_read(tmp_path):
         assert model.name == "a fixture" and model.oldest_s > 1.79e9
         found, lane = [], GuardedLane("notes", 1, log_error)
         Notes(store, Format(StorageTuning()), lane).load_policy(
-            Model("fixture", SPEC.parts, 4).name, found.append
+            ModelIdentity("fixture", SPEC.parts, 4).name, found.append
         )
         assert lane.close(30)
     [learned] = found

@@ -1,5 +1,7 @@
 """Tenants in one cache: apart, each with its share, and forgotten."""
 
+import copy
+import random
 import threading
 import time
 
@@ -9,6 +11,8 @@ from kvtier.backends import Backend
 from kvtier.backends.base import Stored
 from kvtier.backends.buffers import scatter
 from kvtier.runtime import Cache
+from kvtier.runtime.observe import stats
+from kvtier.runtime.operations import Stats
 from support.cluster import eventually, prompt
 from support.engine import SPEC, assert_idle, config, forget, forward, serve, true_kv, with_options
 from support.faulty_store import Faults
@@ -271,3 +275,20 @@ def test_bad_tenants_are_refused(make_cache):
             cache.set_tenants({"alice": limits})
     with pytest.raises(ValueError, match="control character"):
         cache.open(A, tenant="a\0b")
+
+
+@pytest.mark.parametrize("remembered", [2, 1000])
+def test_stats_that_carry_only_the_changed_tenants_show_them_all(tmp_path, monkeypatch, remembered):
+    monkeypatch.setattr(stats, "_REMEMBERED_CHANGES", remembered)
+    draw, names = random.Random(0), [f"t{number}" for number in range(6)]
+    with Cache(SPEC, config(tmp_path), model_id="model") as cache:
+        earlier = kept = {}
+        for seed in range(40):
+            for name in draw.sample(names, draw.randint(1, 4)):
+                serve(cache, prompt(9, seed), tenant=name) if seed % 3 else cache.clear_tenant(name)
+            cache.drain()
+            shown = cache.stats().get("tenants", {})
+            rows = [cache.submit(Stats(tenant=name)).wait().get("tenants", {}) for name in names]
+            assert shown == {name: row for each in rows for name, row in each.items()}
+            assert earlier == kept, "an earlier answer stays as it was"
+            earlier, kept = shown, copy.deepcopy(shown)

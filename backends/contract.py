@@ -14,8 +14,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import pytest
 
@@ -55,13 +54,13 @@ class _Instance:
     def page(self, index: int, length: int = _PAYLOAD_BYTES) -> memoryview:
         return self.pool[index * _PAYLOAD_BYTES : index * _PAYLOAD_BYTES + length]
 
-    def values(self, keys: Sequence[str], version: int = 0) -> list[Put]:
+    def put(self, keys: Sequence[str], version: int = 0, **fields: Any) -> list[bool]:
         values = []
         for index, key in enumerate(keys):
             content, page = _content(key, version), self.page(2 * index + 1)
             page[:] = content[64:]
-            values.append(Put(key, [memoryview(content[:64]), page], position=index // 2))
-        return values
+            values.append(Put(key, [memoryview(content[:64]), page], index // 2, **fields))
+        return self.store.put(values)
 
     def read(self, keys: Sequence[str], version: int = 0) -> list[bool]:
         """Read into every other page, in reverse. Fail on wrong bytes, or if another page changed."""
@@ -81,7 +80,7 @@ class _Instance:
         while time.monotonic() < deadline:
             keys = self.keys(2, uuid.uuid4().hex)
             with suppress(BackendError):
-                if all(self.store.put(self.values(keys)) + self.read(keys)):
+                if all(self.put(keys) + self.read(keys)):
                     return
             time.sleep(0.2)
         pytest.fail("the store did not recover")
@@ -129,7 +128,7 @@ class BackendContract:
     def test_round_trip_through_scattered_buffers(self, one: _Instance) -> None:
         keys = one.keys(6)
         assert one.store.exists(keys) == one.read(keys) == [False] * 6
-        assert one.store.put(one.values(keys)) == [True] * 6
+        assert one.put(keys) == [True] * 6
         assert one.store.exists(keys) == one.read(keys) == [True] * 6
         pieces = [one.page(4, 1), one.page(0, 40_000), memoryview(bytearray(63)), one.page(2, 30_000)]
         assert one.store.get(keys[:1], [pieces]) == [True]
@@ -140,41 +139,39 @@ class BackendContract:
 
     def test_holes_in_a_batch(self, one: _Instance) -> None:
         keys, present = one.keys(6), [False, True, False, False, True, True]
-        one.store.put(one.values([key for key, there in zip(keys, present, strict=True) if there]))
+        one.put([key for key, there in zip(keys, present, strict=True) if there])
         assert one.store.exists(keys) == one.store.touch(keys) == one.read(keys) == present
 
     @pytest.mark.parametrize("more_bytes", [-1, 1])
     def test_a_value_of_another_length_is_a_miss(self, one: _Instance, more_bytes: int) -> None:
         keys = one.keys(2)
-        one.store.put(one.values(keys))
+        one.put(keys)
         targets = [(memoryview(bytearray(64 + more)), one.page(i)) for i, more in enumerate([more_bytes, 0])]
         assert one.store.get(keys, targets) == [False, True]
 
     def test_only_replace_overwrites(self, one: _Instance) -> None:
         keys = one.keys(2)
-        one.store.put(one.values(keys))
-        assert one.store.put(one.values(keys, version=1)) == one.read(keys) == [True, True]
-        replacements = [replace(value, replace=True) for value in one.values(keys, version=1)]
-        assert one.store.put(replacements) == one.read(keys, version=1) == [True, True]
+        one.put(keys)
+        assert one.put(keys, version=1) == one.read(keys) == [True, True]
+        assert one.put(keys, version=1, replace=True) == one.read(keys, version=1) == [True, True]
 
     def test_replace_mends_a_short_value_and_adds_a_missing_one(self, one: _Instance) -> None:
         keys = one.keys(2)
         one.store.put([Put(keys[0], [memoryview(b"cut short")])])
         assert one.read(keys) == [False, False]
-        replacements = [replace(value, replace=True) for value in one.values(keys)]
-        assert one.store.put(replacements) == one.read(keys) == [True, True]
+        assert one.put(keys, replace=True) == one.read(keys) == [True, True]
 
     def test_clear_stays_within_its_prefix(self, one: _Instance) -> None:
         ours = one.keys(4)
         theirs = [key.replace(one.prefix, one.prefix[:-1] + "0/") for key in ours]
-        assert all(one.store.put(one.values(ours)) + one.store.put(one.values(theirs)) + one.read(ours))
+        assert all(one.put(ours) + one.put(theirs) + one.read(ours))
         if not self.can_clear:
             with pytest.raises(BackendError):
                 one.store.clear(one.prefix)
             return
         one.store.clear(one.prefix)
         assert not any(one.store.exists(ours) + one.read(ours))
-        assert all(one.read(theirs) + one.store.put(one.values(ours)) + one.read(ours))
+        assert all(one.read(theirs) + one.put(ours) + one.read(ours))
 
     def test_a_clear_across_tenants_spares_other_models(self, one: _Instance) -> None:
         if not one.store.clears_across_tenants:
@@ -182,23 +179,11 @@ class BackendContract:
         model, other = one.prefix.split("/")[2], uuid.uuid4().hex[:24]
         owners = [f"{tenant}{name}" for name in (model, other) for tenant in ("", "tenant-a/", "tenant-b/")]
         keys = [one.keys(1)[0].replace(model, owner) for owner in owners]
-        assert all(one.store.put(one.values([key])) == [True] for key in keys)
+        assert all(one.put([key]) == [True] for key in keys)
         one.store.clear(f"kvtier/v1/tenant-a/{other}/")
         assert one.store.exists(keys) == [True, True, True, True, False, True]
         one.store.clear(one.prefix)
         assert one.store.exists(keys) == [False, False, False, True, False, True]
-
-    def test_changes_to_tenants_bytes_are_told_once(self, one: _Instance) -> None:
-        store, alice, bob = one.store, *(f"kvtier/v1/tenant-{uuid.uuid4().hex}/" for _ in range(2))
-        store.changed_tenants_bytes()
-        if store.changed_tenants_bytes() is None:
-            pytest.skip("the store does not tell which tenants have changed")
-        for tenant in (alice, bob):
-            assert all(store.put(one.values([key.replace("kvtier/v1/", tenant) for key in one.keys(2)])))
-            assert store.changed_tenants_bytes() == {tenant: (store.tenants_bytes() or {})[tenant]}
-        store.clear(alice)
-        assert store.changed_tenants_bytes() == {alice: 0} and alice not in (store.tenants_bytes() or {})
-        assert store.changed_tenants_bytes() == {}
 
     def test_two_writers(self, open_instance: Callable[[], _Instance]) -> None:
         first = open_instance()
@@ -243,7 +228,7 @@ class BackendContract:
             pytest.skip("the store has no bound")
         batches = [one.keys(4, f"fill{turn}-") for turn in range(self.capacity_bytes // (3 * _PAYLOAD_BYTES))]
         for keys in batches:
-            assert len(one.store.put(one.values(keys))) == len(keys)
+            assert len(one.put(keys)) == len(keys)
         assert 0 < sum(sum(one.read(keys)) for keys in batches) * _PAYLOAD_BYTES <= self.capacity_bytes
         if self.can_clear:
             one.store.clear(one.prefix)
@@ -253,25 +238,24 @@ class BackendContract:
         if self.capacity_bytes is None or not self.evicts_by_use:
             pytest.skip("the store does not evict by use")
         hot, cold = one.keys(4, "hot"), one.keys(4, "cold")
-        assert all(one.store.put(one.values(hot)) + one.store.put(one.values(cold)))
+        assert all(one.put(hot) + one.put(cold))
         for turn in range(self.capacity_bytes // (2 * _PAYLOAD_BYTES)):
             assert all(one.store.touch(hot))
             self.let_uses_count(one.store)
-            one.store.put(one.values(one.keys(4, f"flood{turn}-")))
+            one.put(one.keys(4, f"flood{turn}-"))
         assert all(one.read(hot)) and not all(one.store.exists(cold))
 
     def test_a_page_with_credit_goes_before_an_older_one(self, one: _Instance) -> None:
         if self.capacity_bytes is None or not one.store.takes_credit:
             pytest.skip("the store takes no credit")
         old, put, touched, renewed = (one.keys(2, name) for name in ("old", "put", "touched", "renewed"))
-        assert all(one.store.put(one.values(old)) + one.store.put(one.values(touched)))
-        for keys in (put, renewed):
-            assert all(one.store.put([replace(value, credit_s=-3600) for value in one.values(keys)]))
+        assert all(one.put(old) + one.put(touched))
+        assert all(one.put(put, credit_s=-3600) + one.put(renewed, credit_s=-3600))
         assert all(one.store.touch_with_credit(touched, -3600) + one.store.touch(renewed))
         self.let_uses_count(one.store)
         assert one.store.eviction_age_s is None
         for turn in range(self.capacity_bytes // _PAYLOAD_BYTES):
-            one.store.put(one.values(one.keys(2, f"flood{turn}-")))
+            one.put(one.keys(2, f"flood{turn}-"))
             if one.store.evicted_values >= 4:
                 break
         assert one.store.exists(old + renewed + put + touched) == [True] * 4 + [False] * 4
@@ -291,7 +275,7 @@ class BackendContract:
     def test_a_listing_has_each_value_under_its_prefix(self, one: _Instance) -> None:
         ours = one.keys(4)
         theirs = [key.replace(one.prefix, one.prefix[:-1] + "0/") for key in ours]
-        assert all(one.store.put(one.values(ours)) + one.store.put(one.values(theirs)))
+        assert all(one.put(ours) + one.put(theirs))
         if (values := one.store.list_values(one.prefix)) is None:
             pytest.skip("the store cannot list its values")
         listed = sorted(values)
@@ -308,13 +292,13 @@ class BackendContract:
         self, server: Server, one: _Instance, fault: str
     ) -> None:
         keys = one.keys(2)
-        assert all(one.store.put(one.values(keys)))
+        assert all(one.put(keys))
         harm, heal = (server.kill, server.start) if fault == "dead" else (server.freeze, server.thaw)
         calls: list[Callable[[], object]] = [
             lambda: one.store.exists(keys),
             lambda: one.store.touch(keys),
             lambda: one.read(keys),
-            lambda: one.store.put(one.values(one.keys(2, "later"))),
+            lambda: one.put(one.keys(2, "later")),
         ]
         harm()
         with ThreadPoolExecutor(1) as thread:

@@ -12,7 +12,6 @@ from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put
 from kvtier.backends.buffers import address_of, gather, length_of, scatter
 from kvtier.backends.options import BackendOptions
 
-_KEYS_PER_CALL = 1024
 _LENGTH_BYTES = 8  # The client does not say how much it read, so a value starts with its length.
 
 
@@ -40,16 +39,13 @@ class EicStore(Backend):
         address = parsed.remote_url.removeprefix("eic://")
         if code := self._client.init(parsed.eic_instance_id, address, settings):
             raise BackendError(
-                f"its client failed to start, with code {code}; check 'remote_url' and 'eic_instance_id'"
+                f"its client failed with code {code}; check 'remote_url' and 'eic_instance_id'"
             )
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        found = []
-        for start in range(0, len(keys), _KEYS_PER_CALL):
-            some = keys[start : start + _KEYS_PER_CALL]
-            status, outcome = self._client.mexist(_strings(some), self._scoped(eic.ExistOption()))
-            found += _successes(len(some), status, outcome)
-        return found
+        if not keys:
+            return []
+        return _successes(len(keys), *self._client.mexist(_strings(keys), self._scoped(eic.ExistOption())))
 
     def get(self, keys: Sequence[str], targets: Sequence[Buffers]) -> list[bool]:
         if not keys:
@@ -76,9 +72,7 @@ class EicStore(Backend):
         return [results.get(value.key, True) for value in values]
 
     def clear(self, prefix: str) -> None:
-        raise BackendError(
-            "EIC cannot list keys, so it cannot be cleared: change 'extra_backend_tag' instead"
-        )
+        raise BackendError("EIC cannot list keys, so it cannot be cleared: change 'extra_backend_tag'")
 
     def info(self) -> dict[str, Any]:
         return {"location": f"EIC instance {self._options.eic_instance_id}"}

@@ -13,10 +13,10 @@ os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
 
 from nixl._api import nixl_agent, nixl_agent_config
 
-from kvtier.backends.base import BackendError, Context
+from kvtier.backends.base import Context
 from kvtier.backends.buffers import address_of
 from kvtier.backends.file.store import FileOptions, FileStore
-from kvtier.backends.options import describe
+from kvtier.backends.options import reported
 from kvtier.backends.slots.batched import BatchedSlotFiles, Transfer
 from kvtier.backends.slots.files import SlotFiles
 from kvtier.backends.spares import Spares
@@ -35,12 +35,9 @@ class _Agent:
     def __init__(self, use_uring: bool) -> None:
         config = nixl_agent_config(enable_prog_thread=False, backends=[])
         self._agent = nixl_agent(f"kvtier-{uuid.uuid4()}", config)
-        try:
+        # NIXL's errors share no other base class.
+        with reported("NIXL's POSIX plug-in did not start", (Exception,), advice="; check 'use_uring'"):
             self._agent.create_backend("POSIX", {"use_uring": "true"} if use_uring else {})
-        except Exception as error:  # NIXL's errors share no other base.
-            raise BackendError(
-                f"NIXL's POSIX plug-in did not start ({describe(error)}); check 'use_uring'"
-            ) from None
         self._agent.register_memory([(*_WHOLE, 0, "")], "DRAM")
         self._registered: set[int] = set()  # NIXL keeps only a descriptor's number, so that may be reused.
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
-import json
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -17,7 +15,8 @@ os.environ.setdefault("LMCACHE_LOG_LEVEL", "WARNING")  # It would log each read.
 import torch
 from lmcache.v1.distributed import api, config
 from lmcache.v1.distributed.key_codec import decode_fs_filename, encode_fs_filename
-from lmcache.v1.distributed.l2_adapters.config import add_l2_adapters_args, parse_args_to_l2_adapters_config
+from lmcache.v1.distributed.l2_adapters.config import L2AdaptersConfig
+from lmcache.v1.distributed.l2_adapters.fs_l2_adapter import FSL2AdapterConfig
 from lmcache.v1.distributed.storage_manager import StorageManager
 
 from kvtier.backends.base import BackendError, tenant_of
@@ -27,13 +26,10 @@ _FILE_SUFFIX, _UNFINISHED_SUFFIX = ".data", ".tmp"
 
 
 def open_manager(memory_bytes: int, folder: Path | None) -> Any:
-    parser = argparse.ArgumentParser()
-    add_l2_adapters_args(parser)
-    words = ["--l2-adapter", json.dumps({"type": "fs", "base_path": str(folder)})] if folder else []
     memory = config.L1MemoryManagerConfig(memory_bytes, use_lazy=False, shm_name="")
     # LMCache evicts once a second, and refuses writes in between. The caller evicts as it writes.
     eviction = config.EvictionConfig("noop", trigger_watermark=1.0)
-    adapters = parse_args_to_l2_adapters_config(parser.parse_args(words))
+    adapters = L2AdaptersConfig([FSL2AdapterConfig(str(folder))] if folder else [])
     return StorageManager(config.StorageManagerConfig(config.L1ManagerConfig(memory), eviction, adapters))
 
 

@@ -5,22 +5,20 @@ from __future__ import annotations
 import logging
 import os
 import shutil
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from kvtier.backends.lmcache import client
-
-log = logging.getLogger(__name__)
+from kvtier.backends.waiting import BackgroundWork
 
 _ABANDONED_S = 600  # After this long, the writer of an unfinished file counts as dead.
 _SWEEP_AFTER = 1 / 16  # The share of the capacity that this process writes between two sweeps.
 _SWEEP_TO = 7 / 8  # The share of the capacity down to which a sweep evicts.
 
 
-class Files:
+class FileTier:
     """Keeps the folder within a capacity, by sweeps on a thread. A file's modification time is its last use.
 
     Any number of processes may do so for one folder at once.
@@ -30,10 +28,8 @@ class Files:
         """The default capacity is `max(used, (used + free on its disk) / 2)` bytes, at the first sweep."""
         self.folder, self.capacity_bytes = folder, capacity_bytes
         self._written_bytes = 0
-        self._is_closed = False
-        self._sweep_is_due = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="kvtier-lmcache-sweep", daemon=True)
-        self._thread.start()
+        self.sweeping = BackgroundWork("lmcache-sweep", self._sweep, level=logging.WARNING)
+        self.sweeping.request()
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         return [os.path.exists(self.folder / client.file_name(key)) for key in keys]
@@ -57,29 +53,13 @@ class Files:
         self._written_bytes += size_bytes
         if self._written_bytes > _SWEEP_AFTER * (self.capacity_bytes or 0):
             self._written_bytes = 0
-            self._sweep_is_due.set()
+            self.sweeping.request()
 
     def remove_unfinished(self, is_chosen: Callable[[str], object]) -> None:
         """Delete the chosen keys' files that are being written, or whose writer was killed."""
         for name in os.listdir(self.folder):
             if (key := client.key_of_unfinished_file(name)) and is_chosen(key):
                 (self.folder / name).unlink(missing_ok=True)
-
-    def close(self, timeout_s: float) -> None:
-        self._is_closed = True
-        self._sweep_is_due.set()
-        self._thread.join(timeout_s)
-
-    def _run(self) -> None:
-        while True:
-            try:
-                self._sweep()
-            except OSError as error:
-                log.warning("Cannot evict from %r: %s", str(self.folder), error.strerror)
-            self._sweep_is_due.wait()
-            self._sweep_is_due.clear()
-            if self._is_closed:
-                return
 
     def _sweep(self) -> None:
         """Delete abandoned files and, if the folder is over its capacity, the least recently used ones."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -12,9 +11,10 @@ from typing import Any
 from kvtier.backends.base import Backend, BackendError, Buffers, Context, Put, prefix_pattern
 from kvtier.backends.buffers import by_length, gather, length_of, scatter
 from kvtier.backends.lmcache import client
-from kvtier.backends.lmcache.files import Files
-from kvtier.backends.options import BackendOptions, Bytes, Folder, Seconds, check_capacity
+from kvtier.backends.lmcache.files import FileTier
+from kvtier.backends.options import BackendOptions, Bytes, Folder, Seconds, check_capacity, reported
 from kvtier.backends.slots.folder import claim_folder
+from kvtier.backends.waiting import attempts
 
 _FULLEST = 0.75  # The share of the memory that writes may fill. The rest takes reads from the files.
 _ALIGNMENT = 4096
@@ -48,23 +48,16 @@ class LMCacheStore(Backend):
             check_capacity(parsed.file_capacity, parsed.file_capacity, context, option="file_capacity")
         if parsed.path:
             self.batch_keys = 128  # Each is a file, perhaps on a network mount.
-            try:
-                parsed.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with reported(f"option 'path': cannot use {str(parsed.path)!r}"):
                 folder = claim_folder(parsed.path, "lmcache")
-            except OSError as error:
-                raise BackendError(
-                    f"option 'path': cannot use {str(parsed.path)!r}: {error.strerror}"
-                ) from None
         self._manager = client.open_manager(self._capacity, folder)
-        self._files = Files(folder, parsed.file_capacity) if folder else None
+        self._files = FileTier(folder, parsed.file_capacity) if folder else None
         self._reader = client.Reader(self._manager, self._timeout_s)
         self._lock = threading.Lock()
         self._in_memory: OrderedDict[str, Any] = OrderedDict()  # LMCache's keys, least recently used first.
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        if self._files:
-            return self._files.exists(keys)
-        return [key in self._in_memory for key in keys]
+        return self._files.exists(keys) if self._files else [key in self._in_memory for key in keys]
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
         with self._lock:
@@ -93,12 +86,10 @@ class LMCacheStore(Backend):
         written = []
         for length, places in by_length([value.buffers for value in lacking]).items():
             written += self._write([lacking[place] for place in places], length)
-        deadline = time.monotonic() + self._timeout_s
         # LMCache writes its files in the background, and tells no one when it has.
-        while written := [key for key, there in zip(written, self.exists(written), strict=True) if not there]:
-            if not self._files or time.monotonic() > deadline:
+        for _ in attempts(self._timeout_s) if self._files else ():
+            if not (written := [key for key in written if not self.exists([key])[0]]):
                 break
-            time.sleep(0.001)
         stored = self.touch(keys)  # Otherwise the chain's head, written first, would be evicted first.
         if self._files:
             self._files.count_write(sum(length_of(value.buffers) for value in lacking))
@@ -125,12 +116,13 @@ class LMCacheStore(Backend):
 
     def close(self) -> None:
         if self._files:
-            self._files.close(self._timeout_s)
+            self._files.sweeping.close(self._timeout_s)
         self._manager.close()
 
     def _write(self, values: Sequence[Put], length: int) -> list[str]:
         names = {client.object_key(value.key): value for value in values}
-        self._forget([value.key for value in values if value.key in self._in_memory and self._files])
+        if self._files and (stale := [value.key for value in values if value.key in self._in_memory]):
+            self._forget(stale)  # Their files are gone, and only a new write makes those again.
         self._reader.release_overdue()
         with self._lock:
             self._make_room(len(names), length + _ALIGNMENT)
@@ -165,19 +157,17 @@ class LMCacheStore(Backend):
 
     def _forget(self, keys: Sequence[str]) -> None:
         """Drop keys from memory, once those who are reading them have finished."""
-        deadline = time.monotonic() + self._timeout_s
-        while keys:
+        for _ in attempts(self._timeout_s):
             self._reader.release_overdue()
             with self._lock:
                 if not self._manager.delete_l1_keys([client.object_key(key) for key in keys])[1]:
                     for key in keys:
                         self._in_memory.pop(key, None)
                     return
-            if time.monotonic() > deadline:
-                raise BackendError(f"LMCache kept a value locked for {self._timeout_s:g} s")
-            time.sleep(0.001)
+        raise BackendError(f"LMCache kept a value locked for {self._timeout_s:g} s")
 
     def _remove(self, keys: Sequence[str]) -> None:
-        self._forget(keys)
-        for _, adapter in self._manager.l2_adapters() if keys else ():
-            adapter.delete([client.object_key(key) for key in keys])
+        if keys:
+            self._forget(keys)
+            for _, adapter in self._manager.l2_adapters():
+                adapter.delete([client.object_key(key) for key in keys])

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from kvtier.backends.base import BackendError
-from kvtier.backends.options import BackendOptions, BytesOrZero, Seconds
+from kvtier.backends.options import BackendOptions, BytesOrZero, Seconds, reported
 
 _FILE_VARIABLES = ("MOONCAKE_CONFIG_PATH", "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH")
 _VARIABLES = {
@@ -55,9 +55,8 @@ def read_options(inline: Mapping[str, Any]) -> MooncakeOptions:
 def _read_file(path: str) -> dict[str, Any]:
     """Read Mooncake's JSON file. Other programs read it too, so unknown fields are ignored."""
     try:
-        fields = json.loads(Path(os.path.expanduser(path)).read_bytes())
-    except OSError as error:
-        raise BackendError(f"cannot read the settings in {path!r}: {error.strerror}") from None
+        with reported(f"cannot read the settings in {path!r}"):
+            fields = json.loads(Path(os.path.expanduser(path)).read_bytes())
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):

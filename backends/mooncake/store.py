@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,12 +21,18 @@ from kvtier.backends.mooncake.options import MooncakeOptions, read_options
 from kvtier.backends.mooncake.placement import SegmentList, emptiest_first, holders_first, marker_of
 from kvtier.backends.options import check_capacity, without_credentials
 from kvtier.backends.spares import Spares
+from kvtier.backends.waiting import attempts
 
 _RPC_FAILURES = range(-999, -899)
 _TRANSFER_FAILURE = -800
 _LENDER_DOWN = "a client that lends a segment does not answer, or has a wrong 'local_hostname'"
 _GIVES_UP_S = 59.0  # At 60 s the client stops waiting for a transfer, but does not cancel it.
 _MARKER_WAIT_S = 0.5  # How long another writer gets to finish its put of a chain's marker.
+
+Numbers = list[list[int]]
+"""A number for each piece of each value."""
+Staged = tuple[int, Buffers, memoryview]
+"""A value's index, some of its buffers, and the staging memory that stands in for them."""
 
 
 class MooncakeStore(Backend):
@@ -38,8 +44,7 @@ class MooncakeStore(Backend):
         self._options = parsed = read_options(options)
         if lent := parsed.global_segment_size:
             check_capacity(lent, lent // context.ranks, context, option="global_segment_size")
-        self._master = without_credentials(parsed.master_server_address)
-        self._context = context
+        self._master, self._ranks = without_credentials(parsed.master_server_address), context.ranks
         # Over TCP, the client lets anyone on the network read and write all the memory that is registered.
         self._pool = context.pool if _never_uses_tcp(parsed) else None
         self._pool_start = 0 if self._pool is None else address_of(self._pool)
@@ -50,12 +55,12 @@ class MooncakeStore(Backend):
         host = _reach_master(parsed, parsed.start_timeout_s if parsed.check_server else 0)
         self._segments = SegmentList(host, parsed.master_metrics_port)
         self._open()
-        if parsed.check_server:
-            try:
-                _wait_for_a_segment(self._segments, parsed)
-            except BackendError:
-                self.close()
-                raise
+        if parsed.check_server and not self._segments.wait_for_one(parsed.start_timeout_s, parsed.timeout_s):
+            self.close()
+            raise BackendError(
+                f"the master listed no segment within {parsed.start_timeout_s:g} s; start a client that "
+                "lends memory, or check the options 'global_segment_size' and 'master_metrics_port'"
+            )
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         """Also counts as a use: the master renews each value's lease, and evicts the oldest leases first."""
@@ -127,9 +132,9 @@ class MooncakeStore(Backend):
         segments = self._segments.get(fresh=True)
         if not endpoints and len(segments) > 1:
             (is_put,) = self._put([Put(marker, [memoryview(b"\0")])], emptiest_first(segments))
-            deadline = time.monotonic() + _MARKER_WAIT_S
-            while is_put and not (endpoints := self._endpoints_of([marker])) and time.monotonic() < deadline:
-                time.sleep(0.001)
+            for _ in attempts(_MARKER_WAIT_S) if is_put else ():
+                if endpoints := self._endpoints_of([marker]):
+                    break
         return holders_first(segments, endpoints) or emptiest_first(segments)
 
     def _endpoints_of(self, keys: list[str]) -> list[str]:
@@ -138,26 +143,19 @@ class MooncakeStore(Backend):
         if 1 not in codes:
             return []
         key = keys[codes.index(1)]
-        return [
-            replica.get_memory_descriptor().buffer_descriptor.transport_endpoint
-            for replica in self._client.batch_get_replica_desc([key]).get(key, [])
-            if replica.is_memory_replica()
-        ]
+        replicas = self._client.batch_get_replica_desc([key]).get(key, [])
+        in_memory = [each.get_memory_descriptor() for each in replicas if each.is_memory_replica()]
+        return [each.buffer_descriptor.transport_endpoint for each in in_memory]
 
     def _open(self) -> None:
         options = self._options
         self._client = MooncakeDistributedStore()
         self._staging: Spares[list[memoryview]] = Spares(list)
+        addresses = options.local_hostname, options.metadata_server
+        sizes = options.global_segment_size // self._ranks, options.local_buffer_size
+        transport = options.protocol, options.device_name
         try:
-            if code := self._client.setup(
-                options.local_hostname,
-                options.metadata_server,
-                options.global_segment_size // self._context.ranks,
-                options.local_buffer_size,
-                options.protocol,
-                options.device_name,
-                options.master_server_address,
-            ):
+            if code := self._client.setup(*addresses, *sizes, *transport, options.master_server_address):
                 raise BackendError(
                     f"its client failed to start, with code {code}; check that the master answers, and "
                     "'local_hostname', 'metadata_server', 'protocol', 'device_name' and 'global_segment_size'"
@@ -197,13 +195,10 @@ class MooncakeStore(Backend):
                 self._changed.wait_for(lambda: not is_overdue or self._client is not client)
 
     @contextmanager
-    def _registered(
-        self, values: Sequence[Buffers]
-    ) -> Iterator[tuple[list[list[int]], list[list[int]], list[tuple[int, Buffers, memoryview]]]]:
+    def _registered(self, values: Sequence[Buffers]) -> Iterator[tuple[Numbers, Numbers, list[Staged]]]:
         """Yield each value's addresses and sizes in registered memory, and the copies for the caller to make.
 
         Each run of buffers outside the registered pool gets one piece of staging memory, and so one transfer.
-        Those come as (the value's index, the buffers, the staging memory).
         """
         runs = [
             (index, is_in_pool, list(run))
@@ -211,9 +206,9 @@ class MooncakeStore(Backend):
             for is_in_pool, run in groupby(buffers, self._is_in_pool)
         ]
         needed = sum(length_of(run) for _, is_in_pool, run in runs if not is_in_pool)
-        addresses: list[list[int]] = [[] for _ in values]
-        sizes: list[list[int]] = [[] for _ in values]
-        staged: list[tuple[int, Buffers, memoryview]] = []
+        addresses: Numbers = [[] for _ in values]
+        sizes: Numbers = [[] for _ in values]
+        staged: list[Staged] = []
         with self._staging.borrow() as areas:
             # Areas that were outgrown are kept, as they stay registered. Powers of two bound their sum.
             if not areas or areas[-1].nbytes < needed:
@@ -237,6 +232,7 @@ class MooncakeStore(Backend):
         return memory
 
     def _checked(self, codes: list[int]) -> list[int]:
+        """Return the client's result codes, unless one says that the master did not answer."""
         for code in codes:
             if code in _RPC_FAILURES:
                 raise BackendError(f"the master at {self._master} does not answer (code {code})")
@@ -285,27 +281,10 @@ def _reach_master(options: MooncakeOptions, wait_s: float) -> str:
             raise ValueError
     except ValueError:
         raise BackendError("option 'master_server_address': expected HOST:PORT") from None
-    deadline = time.monotonic() + wait_s
-    while True:
+    for _ in attempts(wait_s, 0.2):
         try:
             socket.create_connection((parts.hostname, parts.port), options.timeout_s).close()
             return parts.hostname
         except OSError as error:
-            if time.monotonic() >= deadline:
-                raise BackendError(
-                    f"option 'master_server_address': cannot reach {parts.hostname}:{parts.port}: {error}"
-                ) from None
-        time.sleep(0.2)
-
-
-def _wait_for_a_segment(segments: SegmentList, options: MooncakeOptions) -> None:
-    deadline = time.monotonic() + options.start_timeout_s
-    while time.monotonic() < deadline:
-        with suppress(OSError):
-            if segments.fetch(options.timeout_s):
-                return
-        time.sleep(0.2)
-    raise BackendError(
-        f"the master listed no segment within {options.start_timeout_s:g} s; start a client that lends "
-        "memory, or check the options 'global_segment_size' and 'master_metrics_port'"
-    )
+            reason = f"cannot reach {parts.hostname}:{parts.port}: {error}"
+    raise BackendError(f"option 'master_server_address': {reason}")

@@ -7,97 +7,73 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
+from itertools import chain, pairwise
 from re import Pattern
 from typing import Any
 
-import botocore.session
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.session import Session
 
 from kvtier.backends.base import BackendError
+from kvtier.backends.options import reported
+from kvtier.backends.s3.options import S3Options
 
 # The HTTP statuses which say that listing versions is not allowed, or not implemented by this service.
 _CANNOT_LIST = (400, 403, 404, 405, 501)
 _GONE = ("NoSuchKey", "NoSuchVersion")
-_ATTEMPTS = 5
-
-Version = dict[str, str]
-"""An object's `Key` and one `VersionId`."""
 
 
-def remove_versions(
-    bucket: str, settings: Mapping[str, Any], timeout_s: float, prefixes: Sequence[str], pattern: Pattern[str]
-) -> None:
-    """Remove all versions of the keys under `prefixes` that match `pattern`, or raise.
-
-    `settings` has the endpoint, the region and the keys, as botocore's `create_client` takes them.
-    """
+def remove_versions(options: S3Options, prefixes: Sequence[str], pattern: Pattern[str]) -> None:
+    """Remove all versions of the keys under `prefixes` that match `pattern`, or raise."""
     config = Config(
-        connect_timeout=timeout_s,
-        read_timeout=timeout_s,
-        retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
+        region_name=options.region or "us-east-1",
+        connect_timeout=options.timeout_s,
+        read_timeout=options.timeout_s,
+        retries={"mode": "standard", "total_max_attempts": 5},
         s3={"addressing_style": "path"},
         ignore_configured_endpoint_urls=True,
         defaults_mode="legacy",  # With `auto` from a profile, it would ask the cloud's metadata service.
     )
-    try:
-        with closing(botocore.session.Session().create_client("s3", config=config, **settings)) as client:
-            client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
+    keys = {f"aws_{name}": value for name, value in options.credentials().items()}
+    with reported("the bucket may still hold old versions of the records", (BotoCoreError, ClientError)):
+        client = Session().create_client("s3", endpoint_url=options.url() or None, config=config, **keys)
+        client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
+        with closing(client):
             for prefix in prefixes:
-                _remove(client, bucket, prefix, pattern)
-    except (BotoCoreError, ClientError) as error:
-        raise BackendError(f"the bucket may still hold old versions of the records: {error}") from None
+                _remove(client, options.bucket, prefix, pattern)
 
 
 def _remove(client: Any, bucket: str, prefix: str, pattern: Pattern[str]) -> None:
+    def fail_if_versioned(remedy: str, is_known: bool = False) -> None:
+        """A delete tells whether versioning is on or suspended, as it then leaves a marker."""
+        answer = {} if is_known else client.delete_object(Bucket=bucket, Key=prefix + "versioning-probe")
+        if is_known or answer.get("DeleteMarker") or answer.get("VersionId"):
+            raise BackendError(f"the bucket keeps old versions of the records; {remedy}, and clear again")
+
     try:
         client.list_object_versions(Bucket=bucket, Prefix=prefix, MaxKeys=1)
     except ClientError as error:
         if error.response["ResponseMetadata"]["HTTPStatusCode"] not in _CANNOT_LIST:
             raise
-        if _keeps_versions(client, bucket, prefix):
-            raise BackendError(
-                "the bucket keeps old versions of the records, and they cannot be listed; "
-                "allow s3:ListBucketVersions and s3:DeleteObjectVersion, and clear again"
-            ) from None
-        return
+        return fail_if_versioned("allow s3:ListBucketVersions and s3:DeleteObjectVersion")
     # To remove a delete marker before the versions behind it would bring the newest of those back.
     for kind in ("Versions", "DeleteMarkers"):
-        for versions in _listed(client, bucket, prefix, pattern, kind):
+        pages = client.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=prefix)
+        # The next page starts from this one's last version, so it is asked for before that is removed.
+        for page, _ in pairwise(chain(pages, [{}])):
+            listed = [each for each in page.get(kind, []) if pattern.match(each["Key"])]
+            if not (versions := [{"Key": each["Key"], "VersionId": each["VersionId"]} for each in listed]):
+                continue
             answer = client.delete_objects(Bucket=bucket, Delete={"Objects": versions, "Quiet": True})
-            errors = [each for each in answer.get("Errors", []) if each.get("Code") not in _GONE]
-            # A bucket without versioning lists what was written during the clear, as versions without an id.
-            has_ids = any(version["VersionId"] != "null" for version in versions)
-            if errors and (has_ids or _keeps_versions(client, bucket, prefix)):
-                raise BackendError(
-                    f"the bucket keeps old versions of the records ({errors[0].get('Code')}); "
-                    "allow s3:DeleteObjectVersion, lift any object lock, and clear again"
-                )
-
-
-def _keeps_versions(client: Any, bucket: str, prefix: str) -> bool:
-    """Whether versioning is on or suspended. A delete tells, as it then leaves a marker."""
-    answer = client.delete_object(Bucket=bucket, Key=prefix + "versioning-probe")
-    return bool(answer.get("DeleteMarker") or answer.get("VersionId"))
-
-
-def _listed(
-    client: Any, bucket: str, prefix: str, pattern: Pattern[str], kind: str
-) -> Iterator[list[Version]]:
-    """Yield each page of the listing only after asking for the next, which starts from its last version."""
-    waiting: list[Version] = []
-    for page in client.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=prefix):
-        if waiting:
-            yield waiting
-        waiting = [
-            {"Key": each["Key"], "VersionId": each["VersionId"]}
-            for each in page.get(kind, [])
-            if pattern.match(each["Key"])
-        ]
-    if waiting:
-        yield waiting
+            if codes := [
+                each.get("Code") for each in answer.get("Errors", []) if each.get("Code") not in _GONE
+            ]:
+                # A bucket without versioning lists what was written during the clear, with the id "null".
+                has_ids = any(version["VersionId"] != "null" for version in versions)
+                fail_if_versioned(f"allow s3:DeleteObjectVersion, lift any object lock ({codes[0]})", has_ids)
 
 
 def _add_md5(request: Any, **_: Any) -> None:

@@ -15,7 +15,7 @@ from kvtier.backends.file import tenants
 from kvtier.runtime.store.records import tenant_prefix
 from kvtier.runtime.store.usage import TenantUsage
 from support.cluster import eventually
-from support.stores import chain, fetch, file_contents, keys_of
+from support.stores import assert_tells_changed_tenants_once, chain, fetch, file_contents, keys_of
 
 NAMES = list("abcdefghijkl")
 
@@ -123,3 +123,7 @@ def test_bytes_that_a_tenant_lost_earlier_are_overwritten_too(open_store, path, 
         store.clear("kvtier/v1/m/")
     eventually(lambda: not is_on_disk(path, lost))
     assert all(fetch(store, last))
+
+
+def test_changes_to_tenants_bytes_are_told_once(open_store):
+    assert_tells_changed_tenants_once(open_store())

@@ -108,6 +108,18 @@ def assert_evicts_oldest_leaves(store, capacity_pages, after_read=lambda: None):
         assert store.exists([values[page][0].key for page in recent]) == [page in used for page in recent]
 
 
+def assert_tells_changed_tenants_once(store):
+    store.changed_tenants_bytes()
+    assert store.changed_tenants_bytes() == {}
+    for name in ("alice", "bob"):
+        tenant = f"kvtier/v1/tenant-{name}/"
+        assert all(store.put(chain("a", 1, model=f"tenant-{name}/m")))
+        assert store.changed_tenants_bytes() == {tenant: store.tenants_bytes()[tenant]}
+    store.clear(tenant)
+    assert store.changed_tenants_bytes() == {tenant: 0} and tenant not in store.tenants_bytes()
+    assert store.changed_tenants_bytes() == {}
+
+
 def use_at_random(stores, lengths, calls):
     """A thread for each store puts, replaces, reads and clears a few chains. Fails on wrong bytes."""
 

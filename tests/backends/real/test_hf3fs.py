@@ -18,6 +18,7 @@ from support.stores import (
     LENGTH,
     Ancestry,
     assert_evicts_oldest_leaves,
+    assert_tells_changed_tenants_once,
     chain,
     disk_bytes,
     fetch,
@@ -331,3 +332,7 @@ def test_a_tenants_clear_leaves_none_of_its_bytes_in_the_files(open_hf3fs, tmp_p
     store.clear("kvtier/v1/tenant-a/")
     assert not any(map(is_on_disk, ours))
     assert all(store.put(chain("fills the rest", 8)) + fetch(store, theirs))
+
+
+def test_changes_to_tenants_bytes_are_told_once(open_hf3fs):
+    assert_tells_changed_tenants_once(open_hf3fs())

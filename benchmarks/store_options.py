@@ -105,7 +105,7 @@ def record_rows(rounds: int, pages: int) -> list[Row]:
 
 def codec_rows(rounds: int) -> list[Row]:
     """On one thread, over more records than the processor's caches hold."""
-    pool, codec, times = _pool(CHAIN_PAGES), Int8(*SHAPE), defaultdict[str, list[float]](list)
+    pool, codec, times = _pool(CHAIN_PAGES), Int8(*SHAPE[:2]), defaultdict[str, list[float]](list)
     records = [pool.buffer[at:][: pool.record_bytes] for at in range(0, len(pool.buffer), pool.record_bytes)]
     codes = [memoryview(bytearray(codec.code_bytes)) for _ in records]
     for _ in range(rounds):
@@ -171,7 +171,7 @@ def quality_rows(prefix: int = 1024, later: int = 256) -> list[Row]:
     """The next token's distribution over real text, after a prefix whose KV has passed the codec or not."""
     from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-    model, codec = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float32"), Int8(*SHAPE)
+    model, codec = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float32"), Int8(*SHAPE[:2])
     tokenizer, code = AutoTokenizer.from_pretrained(SMOLLM2), memoryview(bytearray(codec.code_bytes))
     divergences, agreements = [], []
 

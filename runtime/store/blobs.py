@@ -21,6 +21,8 @@ from kvtier.runtime.tenancy import Tenancy
 
 _HEAD = struct.Struct("<Q16s")
 
+OnDone = Callable[[bool], None]
+
 
 @dataclass(frozen=True)
 class Blob:
@@ -33,7 +35,7 @@ class Blob:
     heads: int
     tenant: Tenancy | None = None
 
-    def put(self, data: bytes, done: Callable[[bool], None]) -> None:
+    def put(self, data: bytes, done: OnDone) -> None:
         checksum = xxh3_128_digest(data)
         pages = self._pages(len(data))
         pages[: _HEAD.size + len(data)] = _HEAD.pack(len(data), checksum) + data
@@ -66,9 +68,7 @@ class Blob:
         """Return a buffer of whole pages that holds the header and this many bytes."""
         return memoryview(bytearray(-(-(_HEAD.size + length) // self._page_bytes) * self._page_bytes))
 
-    def _task(
-        self, buffer: memoryview, first: int, checksum: bytes, done: Callable[[bool], None]
-    ) -> StoreTask:
+    def _task(self, buffer: memoryview, first: int, checksum: bytes, done: OnDone) -> StoreTask:
         """Return the task that moves the buffer's pages from `first` on."""
         prefix = self.store.format.prefix(self.model, self.tenant.name if self.tenant else "")
         size, pages = self.record_bytes, range(first, len(buffer) // self._page_bytes)
@@ -88,7 +88,6 @@ class Blob:
             if ended:
                 done(good == len(pages))
 
-        born_unix_s = time.time() if self.tenant else 0.0
-        return StoreTask(
-            pages, keys, payloads, report, exact_from=0, tenant=self.tenant, born_unix_s=born_unix_s
-        )
+        task = StoreTask(pages, keys, payloads, report, exact_from=0, is_blob=True, tenant=self.tenant)
+        task.born_unix_s = time.time() if self.tenant else 0.0
+        return task

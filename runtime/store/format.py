@@ -16,15 +16,7 @@ if TYPE_CHECKING:
     from kvtier.runtime.store.codec import Int8
     from kvtier.runtime.store.seal import Seal
 
-# By dtype: a value's size in bytes, and the bits that are set in its last byte if it is NaN or infinite.
-_NAN_BITS = {
-    "float32": (4, 0x7F),
-    "bfloat16": (2, 0x7F),
-    "float16": (2, 0x7C),
-    "float8_e4m3fn": (1, 0x7F),
-    "float8_e5m2": (1, 0x7C),
-}
-_CHECKED_VALUES = 16
+_CHECKED_WORDS = 16
 
 
 class Shape(NamedTuple):
@@ -33,10 +25,13 @@ class Shape(NamedTuple):
     tokens: int
     parts: Sequence[tuple[int, str]]
     """The dimension and the dtype of each part, such as K or V, layer by layer."""
+    state_dtypes: Sequence[str] = ()
+    """The dtypes in a checkpoint."""
 
     @classmethod
     def of(cls, spec: KVSpec, page_size: int) -> Shape:
-        return cls(page_size, [(part.dim, part.dtype) for part in spec.parts] * spec.layers)
+        parts = [(part.dim, part.dtype) for part in spec.parts] * spec.layers
+        return cls(page_size, parts, [state.dtype for state in spec.states])
 
 
 class Scratch:
@@ -65,7 +60,7 @@ class Format:
             from kvtier.runtime.store import codec  # Only now, since it loads torch.
 
             assert shape is not None
-            self._codec = codec.Int8(*shape)
+            self._codec = codec.Int8(shape.tokens, shape.parts)
         if tuning.encryption_key_file is not None:
             from kvtier.runtime.store import seal
 
@@ -73,7 +68,8 @@ class Format:
         self.traits = ["int8"] * bool(self._codec) + ["sealed"] * bool(self._seal)
         """The options that change a payload. They enter the keys, and the model's name."""
         self._scratch = Spares(Scratch)
-        self._item_bytes, self._nan_bits = _NAN_BITS.get(shape.parts[-1][1] if shape else "", (0, 0))
+        # Indexed by `exact`: for pages of KV, and for those of checkpoints.
+        self._nan_bits = (_nan_bits([shape.parts[-1][1]]), _nan_bits(shape.state_dtypes)) if shape else (0, 0)
 
     def prefix(self, model: str, tenant: str = "") -> str:
         """Return the prefix of a model's keys. It differs for each codec and each encryption key."""
@@ -135,16 +131,16 @@ class Format:
             targets.append((header, body, memoryview(bytearray(added))) if added else (header, body))
         return targets
 
-    def ends_in_nan(self, payload: memoryview) -> bool:
+    def ends_in_nan(self, payload: memoryview, exact: bool) -> bool:
         """Return whether a page's last values are all NaN, as in one that was stored after an overflow.
 
         Earlier releases stored such pages. NaN spreads to every later layer and token, so a spoiled page
         ends with it, and for a sound page one byte is enough to tell.
         """
-        if not (bits := self._nan_bits) or payload[-1] & bits != bits:
+        if not (bits := self._nan_bits[exact]) or payload[-1] & bits != bits:
             return False
-        top_bytes = payload[:: -self._item_bytes][:_CHECKED_VALUES]
-        return len(top_bytes) == _CHECKED_VALUES and all(byte & bits == bits for byte in top_bytes)
+        top_bytes = payload[::-4][:_CHECKED_WORDS]  # Each ends a value, whatever the values' width.
+        return len(top_bytes) == _CHECKED_WORDS and all(byte & bits == bits for byte in top_bytes)
 
     def unpack(self, key: str, target: Buffers, payload: memoryview, exact: bool) -> bool:
         """Turn what was read into the payload. Return False if it is not what was stored under this key."""
@@ -164,3 +160,13 @@ class Format:
         elif self.traits:
             gather([body], payload)
         return True
+
+
+def _nan_bits(dtypes: Sequence[str]) -> int:
+    """Return bits that are all set in the last byte of a NaN of these dtypes, or 0 if one has no NaN.
+
+    In float32 and bfloat16, numbers from 2**121 on have them too, which no model computes 16 times in a row.
+    """
+    if not all("float" in dtype for dtype in dtypes):
+        return 0
+    return 0x7F if "float8_e4m3fn" in dtypes else 0x7C

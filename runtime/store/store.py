@@ -288,7 +288,8 @@ class RecordStore:
             for i, present in enumerate(_ask_each(self.backend.get_each, keys, targets)):
                 found.append(present)
                 is_read = present and self.format.unpack(keys[i], targets[i], payloads[i], exact[i])
-                intact.append(is_read and (exact[i] or not self.format.ends_in_nan(payloads[i])))
+                is_spoiled = is_read and not task.is_blob and self.format.ends_in_nan(payloads[i], exact[i])
+                intact.append(is_read and not is_spoiled)
         usable = self._unexpired(task, intact, targets) if task.tenant else intact
         good = self._leading_pages(usable)
         self._count("prefetch", good * self._page_bytes, began_s)
@@ -329,20 +330,12 @@ class RecordStore:
         # With a TTL, a stored page may have expired, so it is always replaced.
         replaces = [key in self._suspects or task.ttl_s < math.inf for key in keys[::width]]
         needed = [i for i in range(len(keys)) if replaces[i // width] or not stored[i]]
-        capacity_bytes, born_s = task.tenant.capacity_bytes if task.tenant else 0, task.born_unix_s
+        limit, born_s = task.tenant.capacity_bytes if task.tenant else 0, task.born_unix_s
         written_bytes, fault = 0, Fault.FAILED
         with self._scratch.borrow() as scratch:
             values = self.format.pack([(keys[i], payloads[i], exact[i]) for i in needed], scratch, born_s)
             puts = [
-                Put(
-                    keys[i],
-                    value,
-                    batch[i // width],
-                    replaces[i // width],
-                    task.credit_s,
-                    capacity_bytes,
-                    born_s,
-                )
+                Put(keys[i], value, batch[i // width], replaces[i // width], task.credit_s, limit, born_s)
                 for i, value in zip(needed, values, strict=False)
             ]
             if len(puts) < len(needed):  # The codec refused one, which is no fault of the store's.

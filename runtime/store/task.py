@@ -34,6 +34,8 @@ class StoreTask:
     """Set it to skip the batches that have not begun."""
     exact_from: int = sys.maxsize
     """The first page that holds something else than tokens' KV. From there on pages bypass the codec."""
+    is_blob: bool = False
+    """Whether its pages hold arbitrary bytes, which are not checked for NaN."""
     credit_s: float = 0.0
     """As in `Put`, for a write or a touch."""
     model_name: str = ""

@@ -127,6 +127,25 @@ def test_stored_nan_is_a_miss_and_is_written_anew(folder, tmp_path, monkeypatch,
         assert (restarted.tokens, tiers(restarted)) == (expected, (0, 0, len(SHARED)))
 
 
+def test_a_stored_checkpoint_of_nan_is_a_miss_and_is_written_anew(tmp_path, monkeypatch):
+    model = tiny_model(tmp_path / "model", architecture="mistral", num_hidden_layers=2, sliding_window=64)
+    with Served(model, tmp_path / "store") as served:
+        assert not served.model.spec.paged
+        write_state = served.start().cache.write_state
+        with monkeypatch.context() as spoiling:
+            spoiling.setattr(FiniteCheck, "failures", lambda *_: None)
+            spoiling.setattr(
+                served.cache,
+                "write_state",
+                lambda *args: write_state(*args[:2], [x * torch.nan for x in args[2]]),
+            )
+            served.run([SOUND], 0)
+        for hit in 0, len(SHARED):
+            (output,) = served.start().run([SOUND])
+            assert_equals(oracle(model), SOUND, output)
+            assert tiers(output) == (0, 0, hit)
+
+
 @pytest.mark.parametrize("kind", ["gemma3_text", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("spoiled_at", [2 * PAGE, 4 * PAGE], ids=["prompt", "decode"])
 def test_a_checkpoint_that_is_not_finite_is_not_committed(tmp_path, monkeypatch, kind, spoiled_at):

@@ -31,9 +31,16 @@ def test_every_link_resolves(page):
     assert list(broken_links(page)) == []
 
 
+def linked_files(page):
+    return {(page.parent / path).resolve() for path in re.findall(r"\]\(([^)#]+)", prose(page))}
+
+
 def test_the_readme_leads_to_every_page():
-    linked = {ROOT / path for path in re.findall(r"\]\(([^)#]+)", prose(ROOT / "README.md"))}
-    assert set(PAGES) - linked == {ROOT / "README.md"}
+    """A list in docs/reference/ may be reached through the page of its topic."""
+    readme = ROOT / "README.md"
+    listed = linked_files(readme) & set(PAGES)
+    lists = {path for page in listed for path in linked_files(page) if path.parent.name == "reference"}
+    assert set(PAGES) - listed - lists == {readme}
 
 
 def test_a_missing_file_or_heading_is_found(tmp_path):

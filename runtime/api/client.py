@@ -20,7 +20,7 @@ from kvtier.runtime.api.pending import Pending, WaitSet
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.messages import Open
 from kvtier.runtime.errors import CacheError, Misuse
-from kvtier.runtime.keys import Span
+from kvtier.runtime.keys import TOKEN_BYTES, Span
 from kvtier.runtime.operations import LeaseOptions
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _GRACE_S = 30.0  # beyond an operation's own deadline, after which the controller itself must be stuck
+_PROBED_TOKENS_PER_S = 65536
 
 
 class PromptFields(TypedDict, total=False):
@@ -236,10 +237,13 @@ class Client(ABC):
     ) -> dict[str, Any]:
         """Return what `open` would reuse from the `device`, the `host` and `storage`, and the `miss_reason`.
 
-        It moves nothing, and counts as no use.
+        It moves nothing, and counts as no use. The store has 2 s + 1 s for each 65,536 tokens to answer.
         """
         prompt = make_prompt(tokens, **fields)
-        return dict(self._call(ops.Lookup, prompt=prompt, limit=checks.check_limit(limit)))
+        timeout_s = ops.Lookup.timeout_s + len(prompt.tokens) / TOKEN_BYTES / _PROBED_TOKENS_PER_S
+        return dict(
+            self._call(ops.Lookup, prompt=prompt, limit=checks.check_limit(limit), timeout_s=timeout_s)
+        )
 
     def prefetch(self, tokens: Ints, **fields: Unpack[PromptFields]) -> Pending[dict[str, Any]]:
         """Bring a prefix's whole pages from storage into memory. The result has the form of `lookup`'s."""

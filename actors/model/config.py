@@ -170,11 +170,8 @@ class ModelConfig:
 
 def is_saved_as(saved: dict[str, Any], class_name: str | None) -> bool:
     """Return whether a config names this class, or none. Trainers leave names like FSDPLlamaForCausalLM."""
-    if not class_name:
-        return False
-    return any(
-        name.lower().endswith(class_name.lower()) for name in saved.get("architectures") or [class_name]
-    )
+    names = saved.get("architectures") or [class_name]
+    return class_name is not None and any(name.lower().endswith(class_name.lower()) for name in names)
 
 
 def refuse_bidirectional(config: Any) -> None:

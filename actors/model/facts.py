@@ -123,10 +123,8 @@ def _choose(folder: Path, saved: dict[str, Any], impl: str, trust_remote_code: b
             custom_classes = (saved.get("auto_map") or ()) if trust_remote_code else ()
             if any(name.startswith(("AutoConfig", "AutoModel")) for name in custom_classes):
                 raise ModelError("the folder has code of its own for the model (auto_map)")
-            own = ModelConfig.of(saved)
-            return ModelFacts(
-                own.architecture, own.vocab_size, own.context_length, own.dtype, own.window, own
-            )
+            it = ModelConfig.of(saved)
+            return ModelFacts(it.architecture, it.vocab_size, it.context_length, it.dtype, it.window, it)
         except ModelError as error:
             if impl == "native":
                 raise
@@ -141,9 +139,7 @@ def _of_transformers(folder: Path, saved: dict[str, Any], trust_remote_code: boo
     kind, version = saved.get("model_type", ""), transformers.__version__
     if tuple(map(int, version.split(".")[:2])) < _MIN_TRANSFORMERS:
         needed = ".".join(map(str, _MIN_TRANSFORMERS))
-        raise ModelError(
-            f"serving a {kind} model this way needs transformers {needed} or later, not {version}"
-        )
+        raise ModelError(f"running {kind} on transformers needs its version {needed} or later, not {version}")
     is_causal = is_saved_as(saved, known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind))
     has_vision = is_saved_as(saved, known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind))
     has_code = "AutoModelForCausalLM" in (saved.get("auto_map") or {})

@@ -62,10 +62,9 @@ def fetch(
 
 def fetch_adapter(path: str) -> Path:
     """Return the folder that holds a PEFT adapter. `path` is that folder, or a name on the hub."""
-    folder = _local_folder("adapter", path)
-    return (
-        folder or _download(path, None, lambda _: None, "adapter_model.*", first="adapter_config.json")
-    ).absolute()
+    if not (folder := _local_folder("adapter", path)):
+        folder = _download(path, None, lambda text: None, "adapter_model.*", first="adapter_config.json")
+    return folder.absolute()
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -152,12 +151,8 @@ def _download(
     try:
         if isinstance(config := try_to_load_from_cache(name, first, revision=revision), str):
             cached = Path(config).parent
-        folder = snapshot_download(
-            name,
-            revision=cached.name if cached else revision,
-            allow_patterns=[first, *patterns],
-            tqdm_class=_reporter(name, progress),
-        )
+        wanted, bar = cached.name if cached else revision, _reporter(name, progress)
+        folder = snapshot_download(name, revision=wanted, allow_patterns=[first, *patterns], tqdm_class=bar)
     except Exception as error:  # the hub's client lets the errors of its HTTP library through
         reason = " ".join(str(error).split())[:300]
         if not cached:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvtier.actors.model.step import Indices, Step
 
-Forward = Callable[[Indices, Tensor | None], Tensor]
+Forward = Callable[[Indices, Tensor], Tensor]
 Capture = Callable[[Callable[[], object]], Callable[[], object]]
 """Records the work of a function, and returns what repeats that work on the same addresses."""
 
@@ -47,13 +47,12 @@ class DecodeGraphs:
         capture: Capture,
         like: Tensor,
         *,
-        takes_hidden: bool,
         max_batch: int,
         page_size: int,
         pages_each: int,
         null_page: int,
     ) -> None:
-        """`like` has the width, dtype and device of the hidden states."""
+        """`like` has the width, dtype and device of the hidden states, which the first stage ignores."""
         self.largest = min(max_batch, _LARGEST_BATCH)
         self._sizes = [size for size in (1, 2, 4, 8, *range(16, _LARGEST_BATCH, 16)) if size < self.largest]
         self._sizes.append(self.largest)
@@ -63,7 +62,7 @@ class DecodeGraphs:
         self._output = torch.empty_like(self._input)
 
         def work(indices: Indices, size: int) -> None:
-            self._output[:size] = forward(indices, self._input[:size] if takes_hidden else None)
+            self._output[:size] = forward(indices, self._input[:size])
 
         nothing = Step(*np.zeros((6, 0), np.int64))
         # The largest goes first, so that the others fit in its memory.

@@ -35,20 +35,15 @@ class Ranks:
         if self.size == 1:
             return
         backend = "nccl" if device.type == "cuda" else "gloo"
-
-        def own_group(members: list[range]) -> Any:
-            """Make these groups, as every rank must, and return the one that this rank is in."""
-            groups = [dist.new_group(list(ranks), _DEADLINE, backend) for ranks in members]
-            return next(group for group, ranks in zip(groups, members, strict=True) if rank in ranks)
-
         self._control = dist.new_group(timeout=_DEADLINE, backend="gloo")
         # A follower's wait for the next call is the one wait without a deadline. It sleeps, and
         # ends with an error if rank 0 dies.
         self._wake = dist.new_group(timeout=_IDLE if rank else _DEADLINE, backend="gloo")
+        grid = np.arange(self.size).reshape(pp_size, tp_size)  # a row for each stage
         if tp_size > 1:
-            self._tensor = own_group([range(r, r + tp_size) for r in range(0, self.size, tp_size)])
+            self._tensor = dist.new_subgroups_by_enumeration(grid.tolist(), _DEADLINE, backend)[0]
         if pp_size > 1:
-            self._pipeline = own_group([range(r, self.size, tp_size) for r in range(tp_size)])
+            self._pipeline = dist.new_subgroups_by_enumeration(grid.T.tolist(), _DEADLINE, backend)[0]
 
     def share(self, total: int) -> slice:
         """Return this rank's part of a dimension that tensor parallelism splits, evenly or not."""

@@ -118,7 +118,7 @@ class Runner:
             factors = self.model.prepare_adapter(adapter).items()
             return {name: (down.to(device), up.to(device)) for name, (down, up) in factors}, adapter.digest
 
-        factors, digest = self._load_everywhere("the adapter", load)
+        factors, digest = self._load_on_all("the adapter", load)
         self._setup.adapters.setdefault(digest, factors)
         return digest
 
@@ -167,11 +167,9 @@ class Runner:
         if not self._pages:
             raise RuntimeError("step was called before bind")
         scoring = [chunk for chunk in chunks if chunk.targets or chunk.logprob_ids]
-        scored = np.array(
-            [token for each in scoring for token in (*each.targets, *each.logprob_ids)], np.int64
-        )
+        scored = [token for chunk in scoring for token in (*chunk.targets, *chunk.logprob_ids)]
         for name, values, end in (
-            ("token id", np.append(step.tokens, scored), self._setup.facts.vocab_size),
+            ("token id", np.append(step.tokens, np.array(scored, np.int64)), self._setup.facts.vocab_size),
             ("page", step.pages, self._pages),
             ("position", np.append(step.starts, step.starts + step.counts - 1), self._context_length),
         ):
@@ -179,13 +177,11 @@ class Runner:
                 raise ValueError(f"a {name} of this step is outside 0 to {end - 1}")
 
     def _load(self, folder: Path, is_dummy: bool = False) -> None:
-        use, self.fingerprint = self._load_everywhere(
-            "the weights", partial(self.model.load, folder, is_dummy)
-        )
+        use, self.fingerprint = self._load_on_all("the weights", partial(self.model.load, folder, is_dummy))
         use()
         self._ranks.barrier()
 
-    def _load_everywhere(self, what: str, load: Callable[[], tuple[_T, str]]) -> tuple[_T, str]:
+    def _load_on_all(self, what: str, load: Callable[[], tuple[_T, str]]) -> tuple[_T, str]:
         """Load on every rank. If one fails, or their fingerprints differ, all raise ModelError."""
         self._use_device()
         loaded, fingerprint = self._ranks.all_or_none(what, load)

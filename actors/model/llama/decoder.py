@@ -84,7 +84,7 @@ class Decoder:
 
         The last stage returns only the rows that yield logits.
         """
-        x = self._embed(indices.tokens) if hidden is None else hidden  # [tokens, hidden]
+        x = hidden if self._ranks.stage and hidden is not None else self._embed(indices.tokens)
         heads, kv_heads, dim = self._heads, self._kv_heads, self._config.head_dim
         cos, sin = self._rotary.at(indices.positions)
         layers = self._layers if adapters is None else [layer.adapted(adapters) for layer in self._layers]

@@ -70,7 +70,6 @@ class NativeModel:
                     partial(self._decoder.forward, pools),
                     cuda_capture(),
                     self._hidden(0),
-                    takes_hidden=self._ranks.stage > 0,
                     max_batch=self.slots,
                     page_size=size,
                     pages_each=-(-context_length // size),

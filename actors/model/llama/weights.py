@@ -8,6 +8,7 @@ import pickle
 import time
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from itertools import chain, product
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +51,7 @@ class WeightLoader:
 
     def __init__(self, setup: ModelSetup, config: ModelConfig) -> None:
         self._setup, self._config, self._placement, ranks = setup, config, setup.placement, setup.ranks
+        self._fingerprint = partial(fingerprint, config=config, placement=setup.placement)
         whole = config.kv_spec(setup.placement.kv_dtype)
         self.spec = spec = whole.shard(ranks.rank, ranks.tp_size, ranks.pp_size)
         hidden, dim, mlp = config.hidden_size, config.head_dim, config.mlp_size
@@ -85,8 +87,7 @@ class WeightLoader:
                     raise ModelError(f"{name} in {folder} is quantized ({tensor.dtype}); that is unsupported")
                 return tensor
 
-            weights = self._shard(read, device, is_tied)
-            return weights, fingerprint(list(digests), self._config, self._placement)
+            return self._shard(read, device, is_tied), self._fingerprint(list(digests))
 
     def dummy(self, device: torch.device) -> tuple[Tensors, str]:
         """Make weights by tiling one block of random numbers. Cards' own generators differ."""
@@ -99,10 +100,8 @@ class WeightLoader:
             period = period / math.sqrt(shape[1]) if len(shape) == 2 else 0.1 * period + ("norm" in name)
             return period.to(self._placement.dtype).repeat(-(-size // _DUMMY_PERIOD))[:size].view(shape)
 
-        model_id = fingerprint(
-            ["dummy", xxhash.xxh3_128_hexdigest(noise.data)], self._config, self._placement
-        )
-        return self._shard(read, device, self._config.tied_embeddings), model_id
+        weights = self._shard(read, device, self._config.tied_embeddings)
+        return weights, self._fingerprint(["dummy", xxhash.xxh3_128_hexdigest(noise.data)])
 
     def adapter(self, adapter: Adapter) -> Factors:
         """Return an adapter's factors for this rank. Joined matrices get a block-diagonal up factor."""
@@ -159,9 +158,8 @@ class WeightLoader:
                     keep(f"{index}.{matrix}.bias", *biases)
             if config.qk_norm:  # It has one row for each head of Q, and then of K.
                 q, k = (read(f"{layer}.self_attn.{x}_norm.weight", (config.head_dim,)) for x in "qk")
-                keep(
-                    f"{index}.qk_norm", q.expand(config.heads // ranks.tp_size, -1), k.expand(spec.heads, -1)
-                )
+                heads = config.heads // ranks.tp_size
+                keep(f"{index}.qk_norm", q.expand(heads, -1), k.expand(spec.heads, -1))
         return weights
 
 

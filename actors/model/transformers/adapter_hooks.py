@@ -60,9 +60,7 @@ class AdapterHooks:
 
     def _hook(self, name: str, hook: Callable[[str, Tensor, Any], Any]) -> Any:
         """Have a layer call `hook(name, inputs, outputs)` until the returned context manager ends."""
-        return self._modules[name].register_forward_hook(
-            lambda _, args, outputs: hook(name, args[0], outputs)
-        )
+        return self._modules[name].register_forward_hook(lambda _, args, out: hook(name, args[0], out))
 
     @torch.inference_mode()
     def _trace(self, model: Any) -> None:

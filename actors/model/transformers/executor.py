@@ -36,6 +36,8 @@ class Executor:
 
     def __init__(self, model: Any, setup: ModelSetup) -> None:
         self._setup, self._page_size = setup, setup.options.page_size
+        vocabulary = setup.facts.vocab_size
+        self._texts = [[(7 + 13 * at + 41 * size) % vocabulary for at in range(size)] for size in _LENGTHS]
         self._trial_pages = -(-max(_LENGTHS) // self._page_size)  # for each text
         try:
             (self.layout, self._pads), self._one_by_one = trial.examine(model), False
@@ -81,27 +83,25 @@ class Executor:
     @torch.inference_mode()
     def _choose(self) -> str:
         """Set `_paged` if a paged pass gives the model's own results. Otherwise return why none does."""
-        model, vocabulary = self.call.model, self._setup.facts.vocab_size
-        texts = [[(7 + 13 * at + 41 * length) % vocabulary for at in range(length)] for length in _LENGTHS]
         try:
-            ids = [torch.tensor([text], device=model.device) for text in texts]
+            ids = [torch.tensor([text], device=self.call.device) for text in self._texts]
             whole = [self.call({"input_ids": each, "use_cache": False}) for each in ids]
         except (TypeError, LookupError) as error:
             raise ValueError(f"it fails without a cache ({error!r:.200})") from error
         expected = torch.cat([whole[text][start:end] for text, start, end in chain(*_TRIAL_STEPS)])
-        fault, first_kv = self._try_pass(texts, expected, None)
+        fault, first_kv = self._try_pass(expected)
         if fault and self._pads:
             self._pads = False
-            fault, first_kv = self._try_pass(texts, expected, None)
+            fault, first_kv = self._try_pass(expected)
         if fault:
             raise ValueError(fault)
         if self._one_by_one:
             return "it goes on from its cache only a token at a time"
-        if not trial.takes_positions(model) and self.layout.attends:
+        if not trial.takes_positions(self.call.model) and self.layout.attends:
             return "it takes no positions"
         for gathers in False, True:
             self._paged = PagedPass(self.call, self._setup, gathers)
-            fault = self._try_pass(texts, expected, first_kv)[0]
+            fault = self._try_pass(expected, first_kv)[0]
             if self.layout.attends and not (fault or self._paged.windows):
                 fault = "it does not use transformers' attention interface"
             if not fault:
@@ -109,16 +109,14 @@ class Executor:
         self._paged = None
         return fault
 
-    def _try_pass(
-        self, texts: list[list[int]], expected: Tensor, first_kv: Tensor | None
-    ) -> tuple[str, Tensor | None]:
+    def _try_pass(self, expected: Tensor, first_kv: Tensor | None = None) -> tuple[str, Tensor | None]:
         """Try the present kind of pass. Return what goes wrong on any rank, and the first layer's keys.
 
         Those keys must also agree with `first_kv`, if that is given.
         """
         buffers, fault, kv = self._scratch(), "", None
         try:
-            found = torch.cat([self._trial_step(texts, step, buffers) for step in _TRIAL_STEPS])
+            found = torch.cat([self._trial_step(step, buffers) for step in _TRIAL_STEPS])
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # a model may raise anything
@@ -140,17 +138,14 @@ class Executor:
             tensor.zero_()
         return KVBuffers(self.layout, pool.model_layers, slots)
 
-    def _trial_step(
-        self, texts: list[list[int]], step: Sequence[tuple[int, ...]], buffers: KVBuffers
-    ) -> Tensor:
+    def _trial_step(self, step: Sequence[tuple[int, ...]], buffers: KVBuffers) -> Tensor:
         """Run one step of the trial, and return the rows of all its tokens."""
         chunks = []
         for text, start, end in step:
             pages = range(text * self._trial_pages, (text + 1) * self._trial_pages)
             state = ChunkState(text) if self.layout.spec.states else None
-            chunks.append(
-                Chunk(texts[text][start:end], start, pages, targets=[0] * (end - start), state=state)
-            )
+            tokens = self._texts[text][start:end]
+            chunks.append(Chunk(tokens, start, pages, targets=[0] * len(tokens), state=state))
         rows: dict[int, Tensor] = {}
         for indices in self.split(chunks, set()):
             part = Step.of([chunks[index] for index in indices], self._page_size)

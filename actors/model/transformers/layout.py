@@ -11,13 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 from transformers import cache_utils
-from transformers.cache_utils import (
-    DynamicCache,
-    DynamicCompressedLayer,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-    LinearAttentionLayer,
-)
+from transformers.cache_utils import DynamicCache, DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from kvtier.runtime.spec import KVSpec, Part, StateSpec
 
@@ -116,12 +110,8 @@ class Layout:
 
     def fresh_of(self, kv: Any, row: int, start: int, count: int) -> list[Tensor]:
         """Return the paged KV of a row's last `count` tokens, which follow `start` others."""
-        return [
-            field.of(kv)[row, :, start : start + count]
-            if field.name == "compressed_states"
-            else field.of(kv)[row, :, -count:]
-            for field in self.paged
-        ]
+        own, last = slice(start, start + count), slice(-count, None)  # An indexer's keys have no padding.
+        return [x.of(kv)[row, :, own if x.name == "compressed_states" else last] for x in self.paged]
 
     def states_of(self, kv: Any, row: int, tokens: int) -> list[Tensor]:
         """Return a row's states. They are copies, since a recurrent state changes in place."""
@@ -188,12 +178,14 @@ def _by_token(index: int, layer: Any) -> list[list[CacheField]]:
     """Return a layer's fields that have a token axis, grouped where they have the same heads."""
     if type(layer).__module__ != cache_utils.__name__:
         raise ValueError(f"its cache has a kind of layer of its own, {type(layer).__name__}")
-    if not isinstance(layer, DynamicLayer) or not layer.is_initialized:  # as where it shares another's KV
+    if (
+        not isinstance(layer, cache_utils.DynamicLayer) or not layer.is_initialized
+    ):  # as where it shares another's KV
         return []
     assert layer.keys is not None and layer.values is not None
     keys, values = CacheField(index, "keys"), CacheField(index, "values")
     groups = [[keys, values]] if layer.keys.shape[1] == layer.values.shape[1] else [[keys], [values]]
-    if isinstance(layer, DynamicCompressedLayer):
+    if isinstance(layer, cache_utils.DynamicCompressedLayer):
         if layer.compression_tails or isinstance(layer, DynamicSlidingWindowLayer):
             raise ValueError("it compresses groups of tokens into one entry")
         groups += [[CacheField(index, "compressed_states", name)] for name in layer.compressed_states]

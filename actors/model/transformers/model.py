@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kvtier.actors.model.adapters import Adapter, Factors
 from kvtier.actors.model.batch import Chunk
-from kvtier.actors.model.config import ModelError
+from kvtier.actors.model.config import ModelError, model_errors
 from kvtier.actors.model.interface import CheckpointAccess, ModelSetup, Pools
 from kvtier.actors.model.step import Ints, Step
 from kvtier.actors.model.transformers import loading
@@ -51,11 +51,8 @@ class TransformersModel:
         # The executor's trials run on all ranks together, so none may begin them unless all have the model.
         read = partial(loading.load, folder, setup, is_dummy)
         model, fingerprint = setup.ranks.all_or_none("the weights", read)
-        try:
+        with model_errors(f"kvtier cannot serve {type(model).__name__}"):
             executor = Executor(model, setup)
-        except ValueError as error:
-            reason = " ".join(str(error).split())
-            raise ModelError(f"kvtier cannot serve {type(model).__name__}: {reason}") from error
         if old and (executor.layout.spec != self.executor.layout.spec or _shapes(model) != _shapes(old)):
             raise ModelError(f"{folder} is another kind of model: its layers differ")
         for module in model.modules() if setup.placement.device.type == "cpu" else ():

@@ -31,8 +31,8 @@ _NO_LENGTH = 1 << 16
 """The length that the cache reports, as chunks have no common one. A model that uses it fails its trial."""
 _LONGEST_MASK = 1 << 20
 _USED_ARGUMENTS = ("scaling", "softcap", "s_aux")
-# These arguments of the attention function are not needed. The window is taken from the mask.
-_IGNORED_ARGUMENTS = ("dropout", "sliding_window", "position_ids", "logits_to_keep")
+# The other known arguments of the attention function are not needed. The window is taken from the mask.
+_KNOWN_ARGUMENTS = (*_USED_ARGUMENTS, "dropout", "sliding_window", "position_ids", "logits_to_keep")
 
 _current: ContextVar[_Context] = ContextVar("pass")
 
@@ -174,9 +174,7 @@ class _Context:
         if id(mask) not in self._masks:
             raise NotPageable("it makes or changes its attention mask itself")
         for name, value in given.items():
-            if name not in (*_USED_ARGUMENTS, *_IGNORED_ARGUMENTS) and not (
-                value is None or isinstance(value, bool)
-            ):
+            if name not in _KNOWN_ARGUMENTS and not isinstance(value, bool | None):
                 raise NotPageable(f"its attention takes {name}")
         window = self._masks[id(mask)][1]
         for ring in self._buffers.rings.values():

@@ -21,6 +21,7 @@ from transformers.image_utils import load_image
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from kvtier.actors.model.batch import Outline, Picture
+from kvtier.actors.model.config import model_errors
 from kvtier.actors.model.transformers.model import TransformersModel
 from kvtier.runtime.keys import digest
 
@@ -50,7 +51,7 @@ class Features:
 class Vision:
     """A model's image processor and encoder.
 
-    It raises ValueError for a model or an image that cannot be served. The model itself may raise anything.
+    It raises ValueError for an image that cannot be served. For such a model, making one may raise anything.
     """
 
     def __init__(
@@ -216,25 +217,23 @@ class PromptImages:
         return inputs
 
 
+@model_errors("its processor does not load")
 def load_processor(folder: Path, trust_remote_code: bool) -> Any:
     """Load a model's processor without its part for videos, which would need torchvision."""
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING, processor_class_from_name
 
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        saved = (json.loads(file.read_bytes()) for name in _NAMING_FILES if (file := folder / name).exists())
-        named = next(filter(None, (each.get("processor_class") for each in saved)), None)
-        whole: Any = processor_class_from_name(named) if named else PROCESSOR_MAPPING[type(config)]
-        if whole is None:
-            raise ValueError(f"transformers has no {named}")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    saved = (json.loads(file.read_bytes()) for name in _NAMING_FILES if (file := folder / name).exists())
+    named = next(filter(None, (each.get("processor_class") for each in saved)), None)
+    whole: Any = processor_class_from_name(named) if named else PROCESSOR_MAPPING[type(config)]
+    if whole is None:
+        raise ValueError(f"transformers has no {named}")
 
-        def check(self: Any, name: str, part: object) -> object:
-            return name == "video_processor" or whole.check_argument_for_proper_class(self, name, part)
+    def check(self: Any, name: str, part: object) -> object:
+        return name == "video_processor" or whole.check_argument_for_proper_class(self, name, part)
 
-        kind: Any = type(whole.__name__, (whole,), {"check_argument_for_proper_class": check})
-        return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, video_processor=_NoVideos())
-    except Exception as error:  # transformers refuses with errors of many kinds
-        raise ValueError(f"its processor does not load: {' '.join(str(error).split()):.300}") from error
+    kind: Any = type(whole.__name__, (whole,), {"check_argument_for_proper_class": check})
+    return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, video_processor=_NoVideos())
 
 
 class _NoVideos(dict[str, Any]):

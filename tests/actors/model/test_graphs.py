@@ -43,7 +43,7 @@ def test_a_later_stage_pads_its_hidden_states_at_the_longest_context(count):
         return hidden + last_pages[:, None]
 
     sizes = {"max_batch": 20, "page_size": 2, "pages_each": 8, "null_page": 999}
-    graphs = DecodeGraphs(forward, lambda work: work, torch.empty(0, 3), takes_hidden=True, **sizes)
+    graphs = DecodeGraphs(forward, lambda work: work, torch.empty(0, 3), **sizes)
     tables = np.arange(count * 8).reshape(count, 8)
     step = Step.of([Chunk([1], 15, table, GREEDY) for table in tables], 2)
     hidden = torch.rand(count, 3)

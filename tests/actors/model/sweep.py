@@ -1,6 +1,6 @@
 """Serve a tiny random model of every causal architecture that transformers has, or of some.
 
-It prints what docs/models.md lists, and fails if any output is wrong.
+It prints what docs/reference/architectures.md lists, and fails if any output is wrong.
 """
 
 import logging

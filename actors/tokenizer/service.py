@@ -44,6 +44,8 @@ class Service:
         self.scheduler = SchedulerClient(link, tenants)
         self.names = NameResolver(link, self.scheduler)
         self.image_threads = FairThreads(tenants, _IMAGE_THREADS, spare=_IMAGE_THREADS)
+        # Each thread competes with the loop for the GIL. With two, one huge reply does not hold up the rest.
+        self.reply_threads = FairThreads(tenants, 2, spare=2)
         self._text_threads = FairThreads(tenants, _TEXT_THREADS, spare=_TEXT_THREADS)
 
     def require_text(self) -> TextTools:

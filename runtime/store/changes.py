@@ -13,7 +13,7 @@ KEY_FILE = "encryption_key_file"
 PORTABLE = {
     *(StorageTuning.model_fields.keys() - {KEY_FILE, "local"}),
     *_ADDRESSES,
-    *("path", "capacity", "timeout_s", "use_uring", "usrbio", "eviction_policy"),
+    *("path", "capacity", "file_capacity", "timeout_s", "use_uring", "usrbio", "eviction_policy"),
     *("bucket", "region", "connections"),
     *("master_metrics_port", "replica_num", "local_hostname", "protocol", "device_name"),
     *("global_segment_size", "local_buffer_size", "check_server", "start_timeout_s"),

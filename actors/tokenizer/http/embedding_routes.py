@@ -24,6 +24,8 @@ from kvtier.actors.tokenizer.pictures import pictured
 from kvtier.actors.tokenizer.refusal import Refusal, openai_words
 from kvtier.actors.tokenizer.service import Service
 
+_Vectors = list["array[float]"]
+
 
 class _EmbeddingFields(RequestFields):
     neutral: ClassVar[dict[str, Any]] = {"log_metrics": True, "background": False}
@@ -62,10 +64,11 @@ def _vector(generation: Generation, dimensions: int | None) -> array[float]:
 
 
 async def _reply(
-    batch: Batch, dimensions: Sequence[int | None], make: Callable[[list[array[float]]], object]
+    service: Service, batch: Batch, dimensions: Sequence[int | None], make: Callable[[_Vectors], object]
 ) -> bytes:
+    """Wait for the batch, and encode what `make` makes of its vectors."""
     vectors = [_vector(*pair) for pair in zip(await batch.finished(), dimensions, strict=True)]
-    return await encoded(partial(make, vectors), sum(map(len, vectors)) // 8)
+    return await encoded(service, partial(make, vectors), sum(map(len, vectors)) // 8)
 
 
 async def encode(service: Service, incoming: Incoming) -> Answer:
@@ -77,12 +80,12 @@ async def encode(service: Service, incoming: Incoming) -> Answer:
         batch.add(prompt, _ask(item, pictures))
         dimensions.append(item.dimensions)
 
-    def replies(vectors: list[array[float]]) -> Iterator[Json]:
+    def replies(vectors: _Vectors) -> Iterator[Json]:
         for generation, vector in zip(batch.generations, vectors, strict=True):
             yield {"embedding": vector.tolist(), "meta_info": generation.meta_info}
 
     batch, is_batched = await batch_of(service, read_object(incoming.body), _EncodeItem, add)
-    return _reply(batch, dimensions, replies if is_batched else lambda vectors: next(replies(vectors)))
+    return _reply(service, batch, dimensions, replies if is_batched else lambda one: next(replies(one)))
 
 
 async def embeddings(service: Service, incoming: Incoming) -> Answer:
@@ -95,12 +98,12 @@ async def embeddings(service: Service, incoming: Incoming) -> Answer:
             batch.add(await service.tokens(prompt, body), _ask(body))
     in_base64, truncated = body.encoding_format == "base64", batch.truncated_field
 
-    def reply(vectors: list[array[float]]) -> Json:
+    def reply(vectors: _Vectors) -> Json:
         spelled = (base64.b64encode(vector).decode() if in_base64 else vector.tolist() for vector in vectors)
         data = ({"object": "embedding", "index": at, "embedding": each} for at, each in enumerate(spelled))
         return {"object": "list", "data": data, "model": name, "usage": usage(batch, 1)} | truncated
 
-    return _reply(batch, [body.dimensions] * len(body.input), reply)
+    return _reply(service, batch, [body.dimensions] * len(body.input), reply)
 
 
 ROUTES = [

@@ -127,7 +127,7 @@ async def _whole(service: Service, batch: Batch, is_batched: bool) -> bytes:
     generations = await batch.finished()
     replies = [_reply(service, generation) for generation in generations]
     logprobs = sum(generation.logprobs for generation in generations)
-    return await encoded(lambda: replies if is_batched else replies[0], logprobs)
+    return await encoded(service, lambda: replies if is_batched else replies[0], logprobs)
 
 
 async def _events(service: Service, batch: Batch, is_batched: bool) -> Events:
@@ -138,7 +138,7 @@ async def _events(service: Service, batch: Batch, is_batched: bool) -> Events:
 
     async with aclosing(batch.updates()) as updates:
         async for generation in updates:
-            yield await encoded(partial(event, generation), generation.logprobs)
+            yield await encoded(service, partial(event, generation), generation.logprobs)
 
 
 def _reply(service: Service, generation: Generation) -> Json:

@@ -169,7 +169,7 @@ class _Completion:
     """The reply to one request, whole or in chunks. It keeps no reference to the body and its prompt."""
 
     def __init__(self, service: Service, body: OpenAIBody, batch: Batch, choice: type[_Choice], kind: str):
-        self._batch, self._samples = batch, body.n
+        self._service, self._batch, self._samples = service, batch, body.n
         self._stream = body.stream_options if body.stream else None
         self._choices = [choice(generation, service) for generation in batch.generations]
         rid, model = batch.generations[0].ask.rid, body.lora_path or service.names.model
@@ -192,8 +192,8 @@ class _Completion:
 
     async def _encode(self, choices: Sequence[_Choice], with_usage: bool) -> bytes:
         head = self._head | {"usage": usage(self._batch, self._samples) if with_usage else None}
-        logprobs = sum(choice.unread_logprobs for choice in choices)
-        return await encoded(lambda: head | {"choices": [choice.delta() for choice in choices]}, logprobs)
+        count = sum(choice.unread_logprobs for choice in choices)
+        return await encoded(self._service, lambda: head | {"choices": [*map(_Choice.delta, choices)]}, count)
 
 
 def usage(batch: Batch, samples: int) -> Json:

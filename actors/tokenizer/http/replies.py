@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
@@ -13,7 +12,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.origin import TENANT
 from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.answering import unforeseen
 
 Json = dict[str, Any]
@@ -39,18 +40,16 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-# Each thread competes with the loop for the GIL. With two, one huge reply does not hold up the rest.
-_ENCODERS = ThreadPoolExecutor(2, "encode")
 
 
-async def encoded(make: Callable[[], object], logprobs: int) -> bytes:
+async def encoded(service: Service, make: Callable[[], object], logprobs: int) -> bytes:
     """Return the JSON of what `make` returns. If that has many `logprobs`, a thread makes and encodes it.
 
     The encoder releases the GIL only within Python code, so a reply's long lists must be generators.
     """
     if logprobs <= _INLINE_LOGPROBS:
         return _json(make())
-    return await asyncio.get_running_loop().run_in_executor(_ENCODERS, lambda: _json(make()))
+    return await service.reply_threads.run(TENANT.get(), lambda: _json(make()))
 
 
 async def send_reply(reply: Reply, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:

@@ -33,6 +33,7 @@ NAMES = (
     "hit_rate",
     "fleet",
     "hybrid",
+    "model_checks",
     "models",
     "grammars",
     "vllm_plug_in",

@@ -31,7 +31,9 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, spec: KVSpec, page_size: int) -> Shape:
         parts = [(part.dim, part.dtype) for part in spec.parts] * spec.layers
-        return cls(page_size, parts, [state.dtype for state in spec.states])
+        # Where pages are an engine's raw blocks, so are checkpoints, though their spec counts bytes.
+        states = spec.parts if spec.parts[-1].name == "block" else spec.states
+        return cls(page_size, parts, [state.dtype for state in states])
 
 
 class Scratch:

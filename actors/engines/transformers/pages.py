@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Row:
+class BatchRow:
     """One prompt of a batch, without its padding, and what the cache has of it."""
 
     prompt: list[int]
@@ -34,7 +34,7 @@ class Row:
     """The checkpoints that were taken, by position."""
 
 
-def load(cache: Cache, rows: list[Row], held_back: int) -> None:
+def load(cache: Cache, rows: list[BatchRow], held_back: int) -> None:
     """Fill in each row's hit. All rows are prefetched at once, but only one at a time need fit the pool.
 
     A hit leaves out the prompt's last `held_back` tokens, whose logits are needed.
@@ -48,7 +48,7 @@ def load(cache: Cache, rows: list[Row], held_back: int) -> None:
                 _load_row(cache, lease, row)
 
 
-def _load_row(cache: Cache, lease: Lease, row: Row) -> None:
+def _load_row(cache: Cache, lease: Lease, row: BatchRow) -> None:
     room = cache.capacity_tokens
     lease.admit(min(len(row.prompt), room))
     lease.wait()
@@ -62,7 +62,7 @@ def _load_row(cache: Cache, lease: Lease, row: Row) -> None:
         row.positions = [*(at for at in row.positions if at < room), room]
 
 
-def save(cache: Cache, row: Row, tokens: list[int], paged: Sequence[Tensor]) -> None:
+def save(cache: Cache, row: BatchRow, tokens: list[int], paged: Sequence[Tensor]) -> None:
     """Save the row's new pages and checkpoints as far as they are finite. `paged` is the KV of `tokens`."""
     size, cached = cache.page_size, row.hit.tokens
     end = min(len(tokens), cache.capacity_tokens)

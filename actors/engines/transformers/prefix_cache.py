@@ -16,7 +16,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from kvtier.actors.engines.transformers import changes, pages
 from kvtier.actors.engines.transformers.foreign_code import Uncacheable
 from kvtier.actors.engines.transformers.model import check
-from kvtier.actors.engines.transformers.pages import Row
+from kvtier.actors.engines.transformers.pages import BatchRow
 from kvtier.actors.model.transformers import trial
 from kvtier.actors.settings.reader import read_plug_in_settings
 from kvtier.runtime import Cache, CacheConfig, KVSpec
@@ -137,16 +137,16 @@ class PrefixCache:
             self._version, self._layout = version, version.findings.layout
             return version
 
-    def _load(self, ids: Tensor, mask: Tensor, salt: str, warms: bool) -> list[Row]:
+    def _load(self, ids: Tensor, mask: Tensor, salt: str, warms: bool) -> list[BatchRow]:
         pads, opener = (mask == 0).sum(-1).tolist(), partial(self._cache.open, salt=salt, always_store=warms)
-        rows = [Row(tokens[pad:], pad, opener) for tokens, pad in zip(ids.tolist(), pads, strict=True)]
+        rows = [BatchRow(tokens[pad:], pad, opener) for tokens, pad in zip(ids.tolist(), pads, strict=True)]
         pages.load(self._cache, rows, held_back=0 if warms else 1)
         stored = sum(row.storage_tokens for row in rows)
         self.cached_tokens = {"memory": sum(row.hit.tokens for row in rows) - stored, "storage": stored}
         self.miss_reason = next((row.miss_reason for row in rows if row.miss_reason), None)
         return rows
 
-    def _assemble(self, rows: list[Row], width: int, copies: int) -> Any:
+    def _assemble(self, rows: list[BatchRow], width: int, copies: int) -> Any:
         """Build the batch's KV. All rows must have one length, so each is first computed alone up to it."""
         columns = 0
         for row in rows:
@@ -162,7 +162,7 @@ class PrefixCache:
             prefixes.append(row.hit if is_there else self._layout.prefix_of(self._prefill(row, end), end))
         return self._layout.build(prefixes, columns if any(each.tokens for each in prefixes) else 0, copies)
 
-    def _prefill(self, row: Row, end: int) -> Any:
+    def _prefill(self, row: BatchRow, end: int) -> Any:
         """Return the KV of the row's first `end` tokens, and take the checkpoints that lie among them."""
         done = row.hit.tokens
         kv = self._layout.build([row.hit], done)
@@ -174,7 +174,7 @@ class PrefixCache:
                     row.states[stop] = self._layout.states_of(kv, 0, stop)
         return kv
 
-    def _state_keeper(self, kv: Any, rows: list[Row], options: Any, copies: int, has_beams: bool) -> Any:
+    def _state_keeper(self, kv: Any, rows: list[BatchRow], options: Any, copies: int, has_beams: bool) -> Any:
         """Return a stopping criterion that only keeps each row's state at its last page boundary."""
         # A row that a stop string has ended shows that only by its padding.
         tokens = (options.eos_token_id, options.pad_token_id if len(rows) * copies > 1 else None)
@@ -194,7 +194,9 @@ class PrefixCache:
 
         return keep_states
 
-    def _save(self, version: changes.ModelVersion, kv: Any, copies: int, rows: list[tuple[Row, Any]]) -> None:
+    def _save(
+        self, version: changes.ModelVersion, kv: Any, copies: int, rows: list[tuple[BatchRow, Any]]
+    ) -> None:
         """Save these tokens of each row, unless the model has changed while it computed them."""
         has_new = any(len(tokens) >= row.hit.tokens + self._cache.page_size for row, tokens in rows)
         with self._lock:

@@ -31,7 +31,7 @@ _SAVE_S = 30.0  # A save that takes longer is stuck.
 
 
 @dataclass(eq=False)
-class _Run:
+class _RequestRun:
     """A request, from when it begins to wait until it ends or is preempted."""
 
     request: Any
@@ -62,13 +62,15 @@ class Requests:
         self._block_size, self._checkpoints = groups.page_size, CheckpointBlocks(groups, blocks)
         if cache.spec.states:
             blocks.block_pool.reset_prefix_cache = self._empty_vllms_cache
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[str, _RequestRun] = {}
         self._prefilling: set[str] = set()
         self._uncached: set[str] = set()
         self._unanswered: list[Lease] = []
-        self._planned_loads: list[tuple[_Run, Tables, int, int]] = []  # Each has its first token and its end.
-        self._loads: dict[_Run, tuple[dict[Transfer, int], int]] = {}  # Each transfer must give its count.
-        self._finished: list[tuple[_Run, int, Tables]] = []
+        self._planned_loads: list[tuple[_RequestRun, Tables, int, int]] = []
+        """The loads that the next step begins, each with its first token and its end."""
+        self._loads: dict[_RequestRun, tuple[dict[Transfer, int], int]] = {}
+        """For each load in flight, the count that each of its transfers must give, and its tokens."""
+        self._finished: list[tuple[_RequestRun, int, Tables]] = []
         self._saves: dict[Transfer, list[int]] = {}  # Each has the blocks that it reads.
         self._steps, self._may_wait_s = 0, _ANSWER_S
         self._epoch = secrets.token_hex(16)  # It enters names that hold only in this engine, until a reset.
@@ -161,7 +163,7 @@ class Requests:
         with suppress(CacheError):
             self._cache.flush()
 
-    def _run_of(self, request: Any) -> _Run | None:
+    def _run_of(self, request: Any) -> _RequestRun | None:
         """Return the request's run, and open a lease if it is new. None means that it is not cached."""
         if (run := self._runs.get(request.request_id)) and run.preemptions == request.num_preemptions:
             return run
@@ -180,7 +182,7 @@ class Requests:
                     store=not lora and all(map(media.is_named_by_content, request.mm_features)),
                     resumed=request.num_preemptions > 0,
                 )
-                self._runs[request.request_id] = _Run(request, lease, request.num_preemptions, tokens)
+                self._runs[request.request_id] = _RequestRun(request, lease, request.num_preemptions, tokens)
         return self._runs.get(request.request_id)
 
     def _drop(self, request_id: str) -> None:
@@ -188,7 +190,7 @@ class Requests:
         if run := self._runs.pop(request_id, None):
             self._close(run)
 
-    def _close(self, run: _Run) -> None:
+    def _close(self, run: _RequestRun) -> None:
         run.lease.close()
         self._checkpoints.drop(run.request.request_id)
 
@@ -198,7 +200,7 @@ class Requests:
         self._checkpoints.release_all()
         return bool(type(self._blocks.block_pool).reset_prefix_cache(self._blocks.block_pool))
 
-    def _begin_load(self, run: _Run, tables: Tables, start: int, end: int) -> None:
+    def _begin_load(self, run: _RequestRun, tables: Tables, start: int, end: int) -> None:
         transfers, state = {}, self._groups.checkpoint(tables, end)
         with self._tolerant(run.request):
             if state is None or (state and end != run.lease.cached_tokens):
@@ -209,7 +211,7 @@ class Requests:
                 transfers[run.lease.load_checkpoint(state)] = end
         self._loads[run] = transfers, end - start
 
-    def _end_load(self, run: _Run, transfers: dict[Transfer, int], tokens: int) -> bool:
+    def _end_load(self, run: _RequestRun, transfers: dict[Transfer, int], tokens: int) -> bool:
         """Return whether a load is good. It is not if its run has ended, as a reset may be what ended it."""
         if self._runs.get(request_id := run.request.request_id) is not run:
             return False
@@ -237,7 +239,7 @@ class Requests:
                     if _computed_tokens(request) >= request.num_prompt_tokens:
                         self._prefilling.discard(request_id)
 
-    def _unsaved_end(self, run: _Run) -> int:
+    def _unsaved_end(self, run: _RequestRun) -> int:
         """Return how many tokens have their final KV, or 0 if there is nothing to save.
 
         Until one of a request's own steps has ended, even its prefix may be another's unfinished work.
@@ -246,7 +248,7 @@ class Requests:
         has_more = run.saved_to is not None and done > run.saved_to
         return done if has_more and done >= self._block_size and run.lease.ready else 0
 
-    def _save(self, run: _Run, done: int, tables: Tables, has_ended: bool = False) -> None:
+    def _save(self, run: _RequestRun, done: int, tables: Tables, has_ended: bool = False) -> None:
         request, blocks, run.saved_to = run.request, self._groups.token_blocks(tables, 0, done), done
         run.save_at = done + (1 if done < request.num_prompt_tokens else _DECODED_TOKENS_PER_SAVE)
         end = done // self._block_size * self._block_size + self._cache.spec.bigram

@@ -241,8 +241,8 @@ def test_a_page_has_kvtiers_hash_or_one_that_no_other_page_has():
     wide = array("q", [1 << 32, 0])  # which 32 bits cannot tell from [0, 0]
     names.learn(wide)
     assert names[get_hash_str(wide, None, 2)[0]] not in seen.values()
-    learnt = [key for key in seen if names[key] in seen.values()]
-    assert len(learnt) == 20 and all(names[key] == seen[key] for key in learnt)
+    learned = [key for key in seen if names[key] in seen.values()]
+    assert len(learned) == 20 and all(names[key] == seen[key] for key in learned)
 
 
 @pytest.mark.parametrize(

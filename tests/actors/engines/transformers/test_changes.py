@@ -21,7 +21,7 @@ from kvtier.actors.engines.transformers.model import fingerprint
 from support import architectures
 from support.cluster import prompt
 from support.models import oracle, tiny_model
-from support.prefix_cache import cache_of, check
+from support.prefix_cache import cache_of, check, pool_tokens
 
 TOKENS = [*prompt(9), 300, *prompt(30, seed=1)]
 LORA = {"r": 4, "lora_alpha": 32, "target_modules": ["k_proj", "v_proj"], "init_lora_weights": False}
@@ -273,6 +273,7 @@ def test_kv_that_is_not_finite_is_not_kept(clean, cached):
 @pytest.mark.parametrize("kind", ["llama", "mistral"], ids=["pages", "checkpoints"])
 def test_nan_that_a_release_stored_is_a_miss_and_is_written_anew(cached, kind, monkeypatch):
     model, save = architectures.tiny(kind), pages.save
+    cached = functools.partial(cached, max_total_tokens=pool_tokens(model))
 
     def save_nan(cache, row, tokens, paged):
         for tensor in chain(paged, *row.states.values()):

@@ -1,6 +1,7 @@
 """A hybrid model's blocks as pages, in the layouts and block sizes that only vLLM's GPU backends choose."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Slid
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvtier.actors.engines.vllm.groups import Groups
+from kvtier.runtime.config import StorageTuning
+from kvtier.runtime.store.format import Format, Shape
 from support.models import tiny_model
 
 
@@ -60,6 +63,17 @@ def test_a_page_is_one_whole_block_of_any_group_and_no_other(tmp_path, layers, l
     tables = [range(100 * group + 1, 100 * group + 99) for group in range(len(groups.block_sizes))]
     for position in range(groups.step, 192, groups.step):
         assert len(groups.checkpoint(tables, position)) == spec.checkpoint_pages(position, groups.page_size)
+
+
+@pytest.mark.parametrize("layers", [[window] * 2, [window, full] * 2], ids=["windows", "both"])
+def test_the_store_takes_a_float16_block_of_nan_for_damage(tmp_path, layers):
+    groups, tensors, kv_config = allocated(tmp_path, layers, "LBNHC")
+    spec, _ = groups.adopt(tensors, kv_config.num_blocks)
+    form = Format(StorageTuning(), Shape.of(spec, groups.page_size))
+    for is_checkpoint in (False, True):
+        for value in (65504.0, torch.nan):
+            block = torch.full([256], value, dtype=torch.float16).view(torch.uint8).numpy().data
+            assert form.ends_in_nan(block, is_checkpoint) == math.isnan(value)
 
 
 def test_a_layout_that_scatters_a_block_is_refused(tmp_path):

@@ -11,6 +11,8 @@ from kvtier.actors.wire import messages
 
 
 class Conversations:
+    """Holds the stores of this package. Its calls raise ValueError for a client's mistake."""
+
     def __init__(self, tenants: TenantRegistry) -> None:
         self._sessions, self._responses, self.chats = Sessions(tenants), Responses(tenants), Chats(tenants)
         self.image_files = ImageFiles(tenants, self._sessions)

@@ -23,6 +23,8 @@ _CANDIDATES = 4
 
 
 class Chats:
+    """Recent chats' sketches, indexed by the digests of their first and last rows."""
+
     def __init__(self, tenants: TenantRegistry) -> None:
         self._store = TenantStore[bytes](tenants, _CAPACITY_BYTES, on_removal=self._remove_from_index)
         self._index: dict[tuple[Namespace, int], bytes] = {}  # the latest sketch that has each digest

@@ -19,6 +19,8 @@ _PROMPT_BYTES = MAX_FRAME_BYTES // 2  # A router may have to send all of a promp
 
 
 class ImageFiles:
+    """Finds a file by its digest: in the request's session, or among those sent lately."""
+
     def __init__(self, tenants: TenantRegistry, sessions: Sessions) -> None:
         self._store, self._sessions = TenantStore[bytes](tenants, CAPACITY_BYTES), sessions
 

@@ -12,7 +12,7 @@ from kvtier.actors.wire.messages import Holdings, NextTokens, Output, Result
 from kvtier.runtime.operations import Operation
 
 _GRACE_S = 12
-"""Beyond a call's own deadline. A tokenizer waits a little longer, so it hears which replica was silent."""
+"""The wait beyond a call's own deadline. A tokenizer waits longer, so it hears which replica was silent."""
 
 
 class Replica(Load):

@@ -42,7 +42,7 @@ class AdapterRegistry:
         return digest in self._published
 
     async def start(self) -> None:
-        """A scheduler that replaces another takes up its adapters, unless their files have changed."""
+        """Load the launch's adapters, or after a restart the earlier ones whose files are unchanged."""
         earlier = self._link.cluster.adapters if self._link.is_restart else self._journal.changes.adapters
         self._unloaded = dict.fromkeys(earlier.unloaded if earlier else ())
         if not earlier:

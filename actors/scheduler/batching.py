@@ -66,9 +66,7 @@ class Batcher:
         self._computing: dict[Request, None] = {}  # asking, or running and still in their prompts
         self.stepping: set[Request] = set()
         self._growing: set[Request] = set()  # running, and asking for more
-        self._refused_growth: dict[
-            Request, bool
-        ] = {}  # running, and refused more; whether for its tenant's share
+        self._refused_growth: dict[Request, bool] = {}  # whether the reason was its tenant's share
         self._retracted: set[Request] = set()  # and not running again yet
         self._skipped_adapters: dict[str, None] = {}  # left out of the last step; the longest waiting first
         self._decisions: list[Decision] = []

@@ -67,7 +67,7 @@ class Request:
         """The decode fast path: its next chunk, which is reused while steps differ only in their token."""
 
     def give_up_hits(self) -> None:
-        """Its later leases reuse nothing, as its hit may hold NaN."""
+        """Have its later leases reuse nothing, as its hit may hold NaN."""
         self._may_hit = False
         if not self.output_tokens:
             self.reuse = Reuse(miss_reason="corrupt")
@@ -95,7 +95,7 @@ class Request:
 
     @property
     def needed(self) -> int:
-        """Of those, the tokens that are not thought to be cached."""
+        """The `wanted` tokens that are not thought to be cached."""
         return self.wanted - self.matched
 
     @property

@@ -70,7 +70,7 @@ class RequestStats:
         self._stepped_s = now_s
 
     def first_token(self, request: Generate, now_s: float) -> None:
-        """Only a request's first call counts, so it may be repeated after a retraction."""
+        """Count the time to a request's first token. A second call, after a retraction, does nothing."""
         key = (request.id, request.arrived_s)
         if request.rid and key not in self._ttft_s:
             ttft_s = self._ttft_s[key] = now_s - request.arrived_s
@@ -85,7 +85,7 @@ class RequestStats:
         now_s: float,
         later: bytes = b"",
     ) -> None:
-        """Call it once for every request, also for one that was refused. `later` is the committed output."""
+        """Count a request that has ended or was refused. `later` is the committed output."""
         if not request.rid:
             return
         self._finished[finish.type] += 1

@@ -35,7 +35,7 @@ Stops = Annotated[
 
 
 def read_object(body: bytes | bytearray, what: str = "the body") -> dict[str, Any]:
-    """The parser bounds nesting, and its errors give a place without quoting the text."""
+    """Parse a JSON object. Nesting is bounded, and errors give a place without quoting the text."""
     try:
         value = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
@@ -47,6 +47,7 @@ def read_object(body: bytes | bytearray, what: str = "the body") -> dict[str, An
 
 
 def validate(model: type[Model], fields: dict[str, Any]) -> Model:
+    """Validate parsed JSON. A refusal names the first bad field, and never quotes its value."""
     try:
         return model.model_validate(fields)
     except ValidationError as error:
@@ -61,7 +62,10 @@ def parse(model: type[Model], body: bytes | bytearray) -> Model:
 
 
 class Body(BaseModel):
-    """A null is an absent field. An unknown field is refused, since ignoring `cache_sallt` would leak."""
+    """The base of every request body.
+
+    A null is an absent field. An unknown field is refused, since ignoring `cache_sallt` would leak.
+    """
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=())
 
@@ -80,11 +84,13 @@ class Body(BaseModel):
         return given
 
     def only(self, part: type[Model]) -> Model:
-        """A copy with just the fields of a base class."""
+        """Return a copy with just the fields of a base class."""
         return part.model_construct(**{name: getattr(self, name) for name in part.model_fields})
 
 
 class Namespaced(Body):
+    """The fields that choose a request's namespace."""
+
     cache_salt: Name = ""
     extra_key: Name = ""
     lora_path: Name = ""
@@ -92,6 +98,8 @@ class Namespaced(Body):
 
 
 class Prompted(Namespaced):
+    """A body whose prompt is text or token ids."""
+
     text: str | None = None
     input_ids: TokenIds | None = None
 
@@ -112,13 +120,15 @@ Images = Annotated[
 
 
 class RequestFields(Namespaced):
+    """The fields that every route that runs the model takes."""
+
     rid: Rid | None = None
     stream: bool = False
     priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     store: bool = True
 
     def inherit(self, earlier: Inherited) -> None:
-        """Takes each field that it leaves out from the request that it continues.
+        """Take each field that it leaves out from the request that it continues.
 
         Its prompt contains the earlier one, so it cannot undo that one's `store: false`.
         """
@@ -131,12 +141,12 @@ class RequestFields(Namespaced):
 
 
 def _schema(given: object) -> object:
-    """SGLang takes it as text."""
+    """Parse a schema that is given as text, which is how SGLang takes it."""
     return from_json(given) if isinstance(given, str) else given
 
 
 def _bias(given: object) -> object:
-    """JSON's keys are strings."""
+    """Turn the keys of `logit_bias`, which in JSON are strings, into token ids."""
     if not isinstance(given, dict):
         return given
     return {int(key) if key.isdecimal() and len(key) < 12 else key: bias for key, bias in given.items()}
@@ -163,7 +173,7 @@ class SamplingFields(Body):
     logit_bias: Bias = Field(default_factory=dict)
     min_new_tokens: Count = 0
     min_tokens: Count = 0
-    """Its name on OpenAI's routes."""
+    """The name of `min_new_tokens` on OpenAI's routes."""
     json_schema: Annotated[dict[str, Any], BeforeValidator(_schema)] | None = None
     regex: str | None = None
     seed: int | None = None
@@ -175,7 +185,7 @@ class SamplingFields(Body):
     skip_special_tokens: bool = True
 
     def follow_schema(self, schema: dict[str, Any] | None) -> None:
-        """One that a dialect has its own field for."""
+        """Take the schema from a dialect's own field, such as `response_format`."""
         if schema is not None and self.json_schema is not None:
             raise ValueError("give at most one of json_schema and a format")
         self.json_schema = self.json_schema if schema is None else schema

@@ -4,14 +4,14 @@ HEAD_BYTES = 64 << 10
 BODY_BYTES = 64 << 10
 PROMPT_BODY_BYTES = 16 << 20
 IMAGE_BODY_BYTES = 64 << 20
-"""In place of that, where the model takes images."""
+"""The limit in place of `PROMPT_BODY_BYTES` if the model takes images."""
 BODY_TIMEOUT_S = 60
 UNREAD_TIMEOUT_S = 60
 SILENCE_S = 75
-"""Longer than clients and proxies keep an idle connection, so that they never reuse a closing one."""
+"""How long an idle connection stays open. Clients and proxies close sooner, so none reuses a closing one."""
 PIPELINED_BYTES = 1 << 20
 STREAM_BEAT_S = 5
-"""A stream is never silent for two of these."""
+"""The interval of keep-alive comments. A stream is never silent for twice as long."""
 
 OPEN_BODIES_BYTES = 256 << 20
 """The bodies of all requests with prompts that one worker has open."""
@@ -19,7 +19,7 @@ REQUEST_OVERHEAD_BYTES = 32 << 10
 """What an open request counts for beside its body, so that small ones are bounded too."""
 SMALL_BODY_BYTES = 8 << 10
 PARSED_BODIES = 4
-"""Of bodies that are not small. Parsed, one takes many times its size."""
+"""How many larger bodies are parsed at once, since one then takes many times its size."""
 OPEN_CALLS = 1024
 
 BATCH = 256
@@ -34,7 +34,7 @@ NAME_CHARS = 1024
 GRAMMAR_CHARS = 1 << 20
 BREAKPOINTS = 16
 COUNTED_TOKENS = 1 << 21
-"""Of a text that is only tokenized."""
+"""The most tokens of a text that is only tokenized."""
 PIN_TTL_S = 86_400
 SESSION_TTL_S = 7 * 86_400
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 from kvtier.runtime.core.control.tasks import Task
-from kvtier.runtime.core.index import Lease, Owner, Purpose
+from kvtier.runtime.core.index import Lease, Node, Owner, Purpose, path
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.errors import Misuse
-from kvtier.runtime.keys import TOKEN_BYTES, Key, digest
+from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain, digest
 from kvtier.runtime.operations import Lookup, Pin
 
 
@@ -53,8 +54,21 @@ class PromptOperations:
         return state.pins.add(name, lease.last, until_s, lease.prompt_tokens) * state.options.page_size
 
     def unpin(self, task: Task, key: Key) -> None:
-        task.finish(self._state.pins.remove(_pin_name(key)) * self._state.options.page_size)
-        self._state.move_on()
+        """End the prompt's own pin, and that of a `cache_control` breakpoint at its last whole page."""
+        state, tree = self._state, self._state.tiers.tree
+        hashes = chain(bytes(HASH_BYTES), key.data, tree.page_bytes, key.marks, 0)
+        pages = len(key.data) // tree.page_bytes
+        prefix_hash = hashes[(pages - 1) * HASH_BYTES : pages * HASH_BYTES]
+        names: list[Hashable] = [_pin_name(key)]
+        for name, pin in state.pins.entries.items():
+            if isinstance(name, Node) and pin.pages == pages:
+                # Without paged layers, a checkpoint hangs from the root, marked by its prefix's hash.
+                if (tree.last_hash(name) if state.options.paged else path(name)[0].edge).startswith(
+                    prefix_hash
+                ):
+                    names.append(name)
+        task.finish(max(map(state.pins.remove, names)) * state.options.page_size)
+        state.move_on()
 
     def list_pins(self, salt: str, tenant: str) -> list[dict[str, Any]]:
         state = self._state

@@ -41,6 +41,13 @@ def test_a_pin_outlasts_a_flood_and_moves_on_with_its_chat(rig):
     rig.assert_idle()
 
 
+def test_an_unpin_of_the_prompt_up_to_a_breakpoint_ends_its_pin_alone(rig):
+    turn(rig, CHAT[:10], (4, 300), (9, 300))
+    turn(rig, prompt(2, 10), (9, 200))
+    assert [rig.operate(ops.Unpin, tokens) for tokens in (CHAT[:8], prompt(3, 9), CHAT[:9])] == [0, 0, 9]
+    assert pins(rig) == [(4, 300), (9, 200)]
+
+
 def test_a_pin_is_not_replaced_by_one_that_ends_sooner_or_is_anothers(rig):
     turn(rig, CHAT[:10], (9, 3600))
     turn(rig, CHAT[:10], (9, 300))

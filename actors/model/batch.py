@@ -112,8 +112,8 @@ class Chunk:
     state: ChunkState | None = None
     image_embeds: ImageEmbeds | None = None
     """The prompt's images. A chunk lies wholly within one image, or outside all."""
-    steer: Callable[[Any], None] | None = None
-    """A `LogitsProcessor`, which changes the logits in place before the token is sampled."""
+    logits_processor: Callable[[Any], None] | None = None
+    """Changes the logits in place before the token is sampled."""
 
     @property
     def wanted_rows(self) -> int:

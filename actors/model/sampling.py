@@ -60,7 +60,8 @@ def _choose(logits: Tensor, chunks: Sequence[Chunk]) -> list[int]:
     """Return the token that follows each chunk, or `_NOT_FINITE`. The logits stay as they are."""
     # A row's maximum is NaN if any logit is. Single logits of minus infinity only rule their tokens out.
     is_finite = logits.amax(-1).abs_() < torch.inf
-    if processors := [(row, chunk.steer) for row, chunk in enumerate(chunks) if chunk.steer]:
+    processors = [(row, each.logits_processor) for row, each in enumerate(chunks) if each.logits_processor]
+    if processors:
         logits = logits.clone()
         for row, process in processors:
             process(logits[row])
@@ -75,7 +76,7 @@ def _choose(logits: Tensor, chunks: Sequence[Chunk]) -> list[int]:
     return tokens.where(is_finite, _NOT_FINITE).tolist()
 
 
-def _sample(logits: Tensor, draws: list[tuple[Sampling, int]]) -> Tensor:
+def _sample(logits: Tensor, rows: list[tuple[Sampling, int]]) -> Tensor:
     """Sample by adding Gumbel noise that is seeded by the position, and taking the largest.
 
     Batches differ in the last bits of their logits. That changes this sample only at a near tie, whereas
@@ -83,19 +84,19 @@ def _sample(logits: Tensor, draws: list[tuple[Sampling, int]]) -> Tensor:
     """
     vocabulary, device = logits.shape[1], logits.device
     noise, generator = torch.empty_like(logits), torch.Generator(device)
-    for row, (how, position) in zip(noise, draws, strict=True):
+    for row, (how, position) in zip(noise, rows, strict=True):
         generator.manual_seed(xxhash.xxh3_64_intdigest(b"%d %d" % (how.seed, position)))
         row.uniform_(generator=generator)
     noise.clamp_(min=1e-30).log_().neg_().log_().neg_()
-    top_ks = [how.top_k if 0 < how.top_k < vocabulary else vocabulary for how, _ in draws]
+    top_ks = [how.top_k if 0 < how.top_k < vocabulary else vocabulary for how, _ in rows]
     # A sum of probabilities can round to 1 before the last token, so "no limit" is 2.
-    settings = [(min(how.temperature, 1e30), how.top_p if how.top_p < 1 else 2.0) for how, _ in draws]
+    settings = [(min(how.temperature, 1e30), how.top_p if how.top_p < 1 else 2.0) for how, _ in rows]
     temperature, top_p = torch.tensor(settings, dtype=torch.float32, device=device).split(1, dim=1)
     logits = logits / temperature
-    if any(how.min_p for how, _ in draws):  # in the noise, so that top-p still counts these tokens
-        floors = logits.new_tensor([how.min_p for how, _ in draws]).log_()[:, None]
+    if any(how.min_p for how, _ in rows):  # in the noise, so that top-p still counts these tokens
+        floors = logits.new_tensor([how.min_p for how, _ in rows]).log_()[:, None]
         noise.masked_fill_(logits < logits.amax(-1, keepdim=True) + floors, -torch.inf)
-    if min(top_ks) == vocabulary and all(how.top_p >= 1 for how, _ in draws):
+    if min(top_ks) == vocabulary and all(how.top_p >= 1 for how, _ in rows):
         return logits.add_(noise).argmax(-1)
     logits, tokens = logits.sort(descending=True, stable=True)
     places = torch.arange(vocabulary, device=device)

@@ -39,9 +39,9 @@ class Request:
         self.turn_length = 1.0
         self.change: ChatChange | None = None
         self.stepped_s: float | None = None  # the end of its first step, or of the last that drew a token
-        self._steering: LogitsProcessor | None = None
+        self._logits_processor: LogitsProcessor | None = None
         if generate.penalties or guide:
-            self._steering = LogitsProcessor(
+            self._logits_processor = LogitsProcessor(
                 generate.penalties or Penalties(),
                 self.tokens,
                 generate.stop_token_ids,
@@ -175,7 +175,7 @@ class Request:
             generate.namespace.adapter,
             checkpoints.state(end, decodes) if checkpoints else None,
             self.image_embeds,
-            self._steering,
+            self._logits_processor,
         )
 
     def _end(self, budget: int) -> int:

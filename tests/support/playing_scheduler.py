@@ -22,16 +22,16 @@ begin = Request.__init__
 
 def play(self, peer, generate, guide=None):
     begin(self, peer, generate, guide)
-    prompt, steer = FakeTokenizer().decode(self.tokens, False), self._steering
+    prompt, process = FakeTokenizer().decode(self.tokens, False), self._logits_processor
     line = FakeTokenizer().encode(LINES[min(prompt.count("<|start|>tool\n"), len(LINES) - 1)])
 
     def say(logits):
         logits[line[min(self.output_tokens, len(line) - 1)]] += 1e4
-        if steer:
-            steer(logits)
+        if process:
+            process(logits)
 
     if "weather" in prompt:
-        self._steering = say
+        self._logits_processor = say
 
 
 Request.__init__ = play

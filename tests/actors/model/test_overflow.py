@@ -78,9 +78,9 @@ def test_the_chunks_before_an_overflow_are_kept_and_it_is_seen_without_logits(fo
 
 
 def test_an_overflow_on_the_decode_fast_path_ends_the_request(folder, tmp_path):
-    steered = {"penalties": Penalties(bias=[(OVERFLOWING_TOKEN, 100.0)])}
+    biased = {"penalties": Penalties(bias=[(OVERFLOWING_TOKEN, 100.0)])}
     with Served(folder, tmp_path, dtype="float16") as served:
-        (output,) = served.start().run([SHARED[:-1]], 9, logprobs=False, **steered)
+        (output,) = served.start().run([SHARED[:-1]], 9, logprobs=False, **biased)
         assert_failed(output)
         assert output.tokens == [OVERFLOWING_TOKEN]
         assert cached(served, [*SHARED[:-1], OVERFLOWING_TOKEN]) == len(SHARED) - PAGE

@@ -62,9 +62,10 @@ class HitOracle(MemoryOracle):
         is_new_store, self._storage_epoch = self._storage_epoch != tiers.unsaved.epoch, tiers.unsaved.epoch
         queued = self.queued()
         if queued and losses != (tiers.evicted_pages, transfers.failed_writes):
-            in_memory = self.held_hashes(with_saves=True)[1]
+            on_device, in_memory = self.held_hashes(with_saves=True)
             for _, story in queued:
                 story.kept &= in_memory
+                story.left_device |= story.kept - on_device
         for _, story in queued:
             story.stored = set() if is_new_store else self.readable(story.stored)
         for request, story in self.stories.items():
@@ -156,7 +157,8 @@ class HitOracle(MemoryOracle):
         device, _, storage = lease.tiers()
         known, hashes = min(lease.cached, story.device_at_open), request.hashes[: lease.cached]
         if not story.alone:  # others may have brought any of the rest since it arrived
-            last_read = max((at + 1 for at, name in enumerate(hashes) if name in story.read), default=0)
+            reads = (at + 1 for at, name in enumerate(request.hashes) if name in story.read)
+            last_read = min(lease.cached, max(reads, default=0))
             assert device >= known and storage <= max(0, last_read - known), "a share is untrue"
             return
         assert device == known, "the device's share is untrue"

@@ -99,4 +99,4 @@ class HybridSimulator(Simulator, CheckpointRig):
             hit = read
         if self.is_worth_loading(hit - last_in(on_device | story.on_device)):
             return hit
-        return last_in(story.kept & story.on_device & on_device)
+        return last_in(story.kept & story.on_device & on_device - story.left_device)

@@ -25,6 +25,8 @@ class Story:
     """Those that have been in memory all along."""
     stored: set
     """Those that every rank's store could have supplied all along."""
+    left_device: set = field(default_factory=set)
+    """Those that have been evicted from the device since, even if they are back."""
     read: set = field(default_factory=set)
     """Those that storage has supplied."""
 

@@ -2,7 +2,8 @@
 
 import pytest
 from simulation.kinds import KINDS
-from simulation.simulator import simulate
+from simulation.sharing import SharingHybridSimulator
+from simulation.simulator import Simulator, simulate
 
 STEPS = 400
 
@@ -18,6 +19,18 @@ def test_no_hit_is_wrong_no_lease_is_stuck_and_nothing_leaks(kind):
 def test_more_seeds(kind):
     for seed in range(40, 240):
         simulate(seed, STEPS, kind, focus="audit" if seed % 2 else None)
+
+
+@pytest.mark.parametrize(
+    "kind, seed, focus",
+    [
+        pytest.param(SharingHybridSimulator, 352, None, id="queued pages take each other's host pages"),
+        pytest.param(Simulator, 371, "audit", id="a short load stops the reads of a lease"),
+        pytest.param(Simulator, 666, "audit", id="a read without a good page counts for storage"),
+    ],
+)
+def test_rare_coincidences(kind, seed, focus):
+    simulate(seed, STEPS, kind, focus=focus)
 
 
 def test_a_seed_replays():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
 from itertools import chain
 
 from kvtier.runtime.core.allocator import Pages
@@ -61,7 +60,8 @@ class Saving:
                 self._back_up(on_host)
             elif node is None or in_flight[Kind.WRITE] + in_flight[Kind.BACKUP] > piece:
                 return
-            elif host := tiers.take_host(min(node.end - node.start, piece), self._spared()):
+            # Queued nodes never take each other's host pages, or they could do so for ever.
+            elif host := tiers.take_host(min(node.end - node.start, piece), unsaved):
                 transfers.write(tiers.tree.cut(node, node.start + len(host)), host)
             elif unsaved.on_host:
                 self._back_up(next(iter(unsaved.on_host)))
@@ -97,7 +97,8 @@ class Saving:
 
     def take_host(self, count: int) -> Pages:
         """Take up to `count` host pages. If none can be had, start the writes that may free some."""
-        host = self._tiers.take_host(count, self._spared())
+        unsaved = self._tiers.unsaved  # these keep their host pages, unless the store has stalled
+        host = self._tiers.take_host(count, unsaved if unsaved and not self._store_stalls() else ())
         if not host:
             self.save()
         return host
@@ -108,10 +109,6 @@ class Saving:
         is_owed = asked.always_store or options.write_policy != "write_through_selective"
         if options.storage and asked.store and is_owed:
             self._tiers.unsaved.lost_pages += max(0, pages)
-
-    def _spared(self) -> Container[Node]:
-        """Return the nodes that the host must not evict: the backlog, unless the store has stalled."""
-        return self._tiers.unsaved if self._tiers.unsaved and not self._store_stalls() else ()
 
     def _store_stalls(self) -> bool:
         oldest = next(iter(self._transfers.backups), None)

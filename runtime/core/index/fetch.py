@@ -93,7 +93,7 @@ class Fetch:
         self.state, self.reason = FetchState.STOPPED, reason or self.reason
 
     def forget_store(self) -> None:
-        """Drop the probe's answer, since the store was replaced or emptied."""
+        """Drop the probe's answer, so that storage is asked again."""
         self.probed_from, self.stored_to = sys.maxsize, 0
         if self.is_probed:
             self.state = FetchState.UNASKED

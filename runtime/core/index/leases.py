@@ -177,6 +177,7 @@ class Lease:
         """Forget what it has found in memory, since those pages have been removed."""
         self.device_at_open = self.memory_at_open = self.host_to = self.fetch.read_to = 0
         self.fetch.read_from = None
+        self.fetch.forget_store()  # other pages may be worth a read now
         if self.resume:
             self.resume.on_device = self.resume.in_memory = 0
 

@@ -217,7 +217,7 @@ class Admission:
     def _worth_loading(self, lease: Lease, pages: int) -> bool:
         is_few = 0 < pages * self._options.page_size < self._options.load_back_threshold
         if is_few and lease.fetch.read_from is None and not lease.resume:
-            lease.fetch.stop(Miss.BELOW_THRESHOLD)
+            lease.fetch.probed(0, 0, b"", Miss.BELOW_THRESHOLD)  # nor are they worth a read
             return False
         return True
 
@@ -359,7 +359,7 @@ class Admission:
             self._prefetch.policy.read(job.count * self._options.page_size, now_s - job.began_s, now_s)
         waiters = list(self._transfers.waiters.get(job, ()))
         for lease in waiters:
-            if job.kind is Kind.PREFETCH:
+            if job.kind is Kind.PREFETCH and job.good:
                 lease.fetch.read_to = max(lease.fetch.read_to, end)
             if ended:
                 self._transfers.wait(lease, None)

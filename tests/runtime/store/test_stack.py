@@ -1,8 +1,12 @@
 """A stack of more levels than the options make."""
 
+from itertools import takewhile
+from random import Random
+
 import pytest
 
 from kvtier.backends import Context
+from kvtier.backends.base import Put
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.store import stack as stack_module
 from kvtier.runtime.store.stack import Stack
@@ -59,3 +63,26 @@ def test_a_write_reaches_every_level_and_a_touch_finds_what_any_has_lost(stack):
     assert run(stack.write, range(3))[0] == 3 and held(stack) == [[0, 1, 2]] * 3
     stack.levels[1].backend.clear("kvtier/v1/m/1/")
     assert run(stack.touch, range(3))[:2] == (1, Fault.MISSING)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_read_gets_every_leading_page_that_some_level_has_intact(stack, seed):
+    random, found = Random(seed), {}
+    for depth, level in enumerate(stack.levels):
+        for page in range(9):
+            if (draw := random.random()) < 0.55:
+                run(level.write, range(page, page + 1))
+                found.setdefault(page, set()).add(depth)
+            elif draw < 0.7 and seed % 2:
+                size = level.format.value_lengths((8,))[0]
+                level.backend.put([Put(*keys([page]), [memoryview(random.randbytes(size))])])
+    start = random.randrange(3)
+    intact = list(takewhile(found.__contains__, range(start, 9)))
+    probed = run(stack.probe, range(start, 9))[0]
+    assert probed >= len(intact) if seed % 2 else probed == len(intact)  # a probe cannot see damage
+    buffers = [memoryview(bytearray(8)) for _ in range(9)]
+    good, _, from_fronts = run(stack.read, range(start, 9), buffers)
+    assert good == len(intact)
+    assert [bytes(buffers[page]) for page in intact] == [bytes([page] * 8) for page in intact]
+    assert sum(2 not in found[page] for page in intact) <= from_fronts
+    assert from_fronts <= sum(found[page] != {2} for page in intact)

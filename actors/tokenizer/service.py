@@ -45,7 +45,7 @@ class Service:
         self.names = NameResolver(link, self.scheduler)
         self.image_threads = FairThreads(tenants, _IMAGE_THREADS, spare=_IMAGE_THREADS)
         # Each thread competes with the loop for the GIL. With two, one huge reply does not hold up the rest.
-        self.reply_threads = FairThreads(tenants, 2, spare=2)
+        self._reply_threads = FairThreads(tenants, 2, spare=2)
         self._text_threads = FairThreads(tenants, _TEXT_THREADS, spare=_TEXT_THREADS)
 
     def require_text(self) -> TextTools:
@@ -74,6 +74,9 @@ class Service:
     async def off_loop(self, chars: int, work: Callable[[], T]) -> T:
         """Do `work` on a thread, unless its text is so short that the hand-over would cost more."""
         return work() if chars <= _INLINE_CHARS else await self._text_threads.run(TENANT.get(), work)
+
+    async def on_reply_thread(self, encode: Callable[[], bytes]) -> bytes:
+        return await self._reply_threads.run(TENANT.get(), encode)
 
     async def tokens(
         self, prompt: str | list[int], owner: Namespaced, add_special_tokens: bool = True, most: int = 0

@@ -12,7 +12,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvtier.actors.tokenizer import limits
-from kvtier.actors.tokenizer.origin import TENANT
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.answering import unforeseen
@@ -49,7 +48,7 @@ async def encoded(service: Service, make: Callable[[], object], logprobs: int) -
     """
     if logprobs <= _INLINE_LOGPROBS:
         return _json(make())
-    return await service.reply_threads.run(TENANT.get(), lambda: _json(make()))
+    return await service.on_reply_thread(lambda: _json(make()))
 
 
 async def send_reply(reply: Reply, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:

@@ -194,7 +194,7 @@ class BackendContract:
             for keys in batches:
                 instance.store.put([Put(key, [memoryview(_content(key, 0))]) for key in keys])
 
-        with ThreadPoolExecutor(2) as threads:
+        with ThreadPoolExecutor(2, "kvtier-contract") as threads:
             list(threads.map(write, [first, second]))
         assert all(all(instance.read(keys)) for instance in (first, second) for keys in batches)
 
@@ -216,7 +216,7 @@ class BackendContract:
                     is_right = b"".join(target) == contents[key]
                     assert is_right or not present, f"wrong bytes for {key}"
 
-        with ThreadPoolExecutor(10) as threads:
+        with ThreadPoolExecutor(10, "kvtier-contract") as threads:
             for _ in range(2):  # The second time, every value is there.
                 writes = [threads.submit(write) for _ in range(2)]
                 for call in writes + [threads.submit(read, thread) for thread in range(8)]:
@@ -301,7 +301,7 @@ class BackendContract:
             lambda: one.put(one.keys(2, "later")),
         ]
         harm()
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1, "kvtier-contract") as thread:
             try:
                 for call in calls:
                     with pytest.raises(BackendError):

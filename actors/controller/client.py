@@ -21,7 +21,7 @@ from kvtier.runtime.api.checks import check_label, check_seconds
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.api.connection import Connection
 from kvtier.runtime.api.pending import Pending
-from kvtier.runtime.api.steps import this_thread
+from kvtier.runtime.api.steps import allow_calls
 from kvtier.runtime.copy.queue import CopyQueues
 from kvtier.runtime.core.messages import Command
 from kvtier.runtime.errors import CacheError, Misuse
@@ -178,7 +178,8 @@ class _RemoteCache(Client):
         threading.Thread(target=self._hang_up, name="kvtier-hang-up", daemon=True).start()
 
     def _hang_up(self) -> None:
-        connection, this_thread.is_busy = self._connection, False  # this thread makes calls of its own
+        allow_calls()
+        connection = self._connection
         connection.fences.wait(None, even_late=True)
         self._finish()
         connection.close()

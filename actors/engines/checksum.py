@@ -33,7 +33,7 @@ def checksum(tensors: Iterable[Tensor]) -> int:
     def hash_share(first: int) -> int:
         return sum(xxh3_128_intdigest(arrays[at], seed=at) for at in range(first, len(arrays), threads))
 
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, "kvtier-checksum") as pool:
         return sum(pool.map(hash_share, range(threads)), xxh3_128_intdigest(repr(outline).encode()))
 
 

@@ -82,7 +82,7 @@ def own_id(engine: str, facts: list[Any]) -> str:
 def digests(files: Iterable[Path]) -> list[str]:
     """Return a digest of each file's content, or raise ValueError."""
     try:
-        with ThreadPoolExecutor(4) as hashers:
+        with ThreadPoolExecutor(4, "kvtier-hash") as hashers:
             return list(hashers.map(_remembered_digest, files))
     except OSError as error:
         raise ValueError(f"cannot read the weights: {error}") from None

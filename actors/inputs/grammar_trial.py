@@ -98,7 +98,7 @@ def _serve() -> None:
         with suppress(ValueError):  # the limit is lower already, or the system has none
             resource.setrlimit(kind, (most, most))
     threading.stack_size(STACK_BYTES)
-    tokenizer, thread = LLTokenizer("byte"), ThreadPoolExecutor(1)
+    tokenizer, thread = LLTokenizer("byte"), ThreadPoolExecutor(1, "kvtier-trial")
 
     def begin(grammar: str) -> None:
         LLMatcher(tokenizer, grammar, log_level=0).compute_logit_bias()

@@ -91,7 +91,7 @@ def reading_weights(folder: Path) -> Iterator[tuple[list[Path], Iterator[str]]]:
 
     with model_errors(f"cannot read the weights in {folder}"):
         before = versions()
-        with ThreadPoolExecutor(4) as hashers:
+        with ThreadPoolExecutor(4, "kvtier-hash") as hashers:
             yield files, hashers.map(file_digest, files)
         if versions() != before:
             raise ModelError(f"the weights in {folder} changed while they were read")

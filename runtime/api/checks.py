@@ -41,15 +41,13 @@ MAX_TOKENS = 1 << 25
 MAX_SETTINGS_BYTES = 1 << 20
 _PUBLIC, PLAIN = Namespace(), LeaseOptions()
 
-_INT64_LIMIT = 1 << 63
 _TENANT = re.compile(r"[^\x00-\x1f]{0,256}")
-_PLAIN_TYPES = [tuple(map(type, vars(each).values())) for each in (PLAIN, LeaseOptions(arrived_s=0.0))]
 _validate_options = TypeAdapter(LeaseOptions).validator.validate_python
 
 
 def check_integer(name: str, value: Any) -> int:
     try:
-        if -_INT64_LIMIT < (number := operator.index(value)) < _INT64_LIMIT:
+        if (number := operator.index(value)).bit_length() < 64:
             return number
     except TypeError:
         pass
@@ -160,7 +158,12 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
     """Return the options themselves if they are plain values without positions, or else a checked copy."""
     if not isinstance(options, LeaseOptions):
         raise Misuse(f"expected LeaseOptions, not {type(options).__name__}")
-    if tuple(map(type, vars(options).values())) in _PLAIN_TYPES and not (options.checkpoints or options.pins):
+    if (
+        options.checkpoints is options.pins is PLAIN.pins
+        and type(options.store) is type(options.resumed) is type(options.always_store) is bool
+        and type(options.priority) is int
+        and (options.arrived_s is None or type(options.arrived_s) is float)
+    ):
         check_integer("priority", options.priority)
         return options
     checkpoints = [

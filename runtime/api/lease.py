@@ -17,6 +17,7 @@ from kvtier.runtime.errors import Misuse, PoolFull
 from kvtier.runtime.keys import TOKEN_BYTES
 
 _RECHECKED_TOKENS = 4096  # a commit compares this many of those that were committed before
+_NO_PAGES = page_ids()
 _CLOSED = Misuse("the lease is closed")
 _Reply = messages.Opened | messages.Resumed | messages.Granted | messages.Refused
 
@@ -28,22 +29,13 @@ class Lease(Pending[None]):
     `ready` turns true when the last `admit` or `reserve` is answered, with pages or with a refusal.
     """
 
-    matched_tokens = 0
-    """The tokens that were in memory when it was opened: a hint for scheduling, once `ready`."""
     over_share = False
     """The last refusal was for its tenant's share, so only the end of that tenant's leases makes room."""
-
-    _ask = _asked_tokens = 0  # the number of the last `admit`, and what it asked for
-    _grant: messages.Granted | None = None
-    _pages = page_ids()
-    _committed = 0  # the positions given to `commit` or `save_from`
-    _closed = False
 
     # Only a model with checkpoints changes these.
     _resumed = messages.Resumed(0, b"", [], b"", 0)
     _positions: Sequence[int] = ()
     _sets_committed = 0
-    _renews = _has_committed = False
 
     # The last table given to `save_from`, packed and as a set. Of a longer one, only the rest is checked.
     _saved_table = b""
@@ -53,8 +45,14 @@ class Lease(Pending[None]):
 
     def __init__(self, connection: Connection, number: int, tokens: bytes) -> None:
         super().__init__(connection)
-        self._number = number
+        self._number, self._pages = number, _NO_PAGES
         self._tokens: bytes | bytearray = tokens
+        self._ask = self._asked_tokens = 0  # the number of the last `admit`, and what it asked for
+        self._grant: messages.Granted | None = None
+        self._committed = 0  # the positions given to `commit` or `save_from`
+        self._closed = self._renews = self._has_committed = False
+        self.matched_tokens = 0
+        """The tokens that were in memory when it was opened: a hint for scheduling, once `ready`."""
 
     @property
     def refused(self) -> bool:
@@ -115,7 +113,9 @@ class Lease(Pending[None]):
 
         A refusal holds nothing. Without a device tier it takes no count, and holds the hit on the host.
         """
-        self._source.run(self._admit, check_integer("tokens", tokens), check_integer("more", more))
+        if not type(tokens) is type(more) is int:
+            tokens, more = check_integer("tokens", tokens), check_integer("more", more)
+        self._source.run(self._admit, tokens, more)
 
     def _admit(self, tokens: int, more: int) -> None:
         self._check_call()
@@ -257,7 +257,7 @@ class Lease(Pending[None]):
         if position % self._source.page_size or not 0 < position <= self._committed:
             raise Misuse(f"{position} is no page boundary among the {self._committed} tokens given")
 
-    def _check_call(self, *, device_tier: bool | None = None, after: Any = None) -> None:
+    def _check_call(self, device_tier: bool | None = None, after: Any = None) -> None:
         """Refuse a call on a closed lease or an ended cache, in the wrong mode, or with a bad `after`."""
         if self._closed:
             raise Misuse(*_CLOSED.args)
@@ -298,9 +298,10 @@ class Lease(Pending[None]):
         them matter no more, and only the last are looked at, to catch a mistake.
         """
         size = self._source.page_size
-        start = max(0, self._committed // size * size - _RECHECKED_TOKENS)
+        if (start := self._committed // size * size - _RECHECKED_TOKENS) <= 0:
+            return pack(tokens, "tokens"), 0
         data = pack(tokens, "tokens", start)
-        return (data, start) if data or not start else (pack(tokens, "tokens"), 0)
+        return (data, start) if data else (pack(tokens, "tokens"), 0)
 
     def _extension(self, data: bytes, start: int, pages: int) -> tuple[int, bytes]:
         """Return how many positions some tokens cover, and those of the tokens that the cache has not seen.

@@ -29,15 +29,14 @@ class Pending(Generic[T]):
     It changes only under its source's lock. A waiter takes no lock: it adds its waker first, and then looks.
     """
 
-    _ready = False
-    _value: Any = None
-    _error: Exception | None = None
-    _set: WaitSet[Any] | None = None
     _timeout_s = DEFAULT_WAIT_S
     """How long a wait that names no timeout lasts."""
 
     def __init__(self, source: Steps) -> None:
-        self._source = source
+        self._source, self._ready = source, False
+        self._value: Any = None
+        self._error: Exception | None = None
+        self._set: WaitSet[Any] | None = None
         self._wakers: set[Callable[[], None]] = set()  # each is called once, at the next change
 
     @property

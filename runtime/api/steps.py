@@ -144,6 +144,11 @@ class Steps(ABC):
                 log.exception("a call from a finalizer has failed")
 
 
+def allow_calls() -> None:
+    """Say that this thread makes calls of its own, though it may be a daemon whose name is `kvtier-*`."""
+    this_thread.is_busy = False
+
+
 def try_to_start(thread: threading.Thread) -> None:
     """Start a thread, unless Python's exit has gone too far for that."""
     if not is_finalizing():

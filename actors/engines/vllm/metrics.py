@@ -13,6 +13,7 @@ from kvtier.actors.engines.metrics import Figures, changes, is_growth, publish
 from kvtier.actors.engines.vllm.scheduler import Requests
 from kvtier.runtime import CacheError
 from kvtier.runtime.api.client import Client
+from kvtier.runtime.api.steps import allow_calls
 
 _BUSY_EVERY_S, _IDLE_EVERY_S = 1.0, 0.05
 _LINGER_S = 2.0  # After the last request, its writes are followed for at most this long.
@@ -30,7 +31,7 @@ class StatsPoller:
 
     def __init__(self, cache: Client, requests: Requests) -> None:
         self._cache, self._requests, self._reported = cache, requests, Figures()
-        self._thread = ThreadPoolExecutor(1, "cache-stats")
+        self._thread = ThreadPoolExecutor(1, "kvtier-stats", allow_calls)
         self._answer: Future[dict[str, Any]] | None = None
         self._asked_s = self._linger_until_s = 0.0
         self._is_outdated = False

@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 HUNG_S = 5.0
-"""When stats call a job hung, and the circuit breaker a call to the store."""
+"""After so long, stats count a job as hung, and so does the circuit breaker a call to the store."""
 
 
 class Fault(IntEnum):

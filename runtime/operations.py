@@ -22,6 +22,8 @@ _QUIET = ConfigDict(hide_input_in_errors=True)
 
 @dataclasses.dataclass
 class Prompt:
+    """A request's tokens, with all else that identifies their pages."""
+
     tokens: bytes
     """Packed int32."""
     namespace: Namespace = dataclasses.field(default_factory=Namespace)
@@ -59,6 +61,8 @@ class LeaseOptions:
 
 @dataclass(kw_only=True, config=_QUIET)
 class Operation:
+    """A call on a cache that concerns no lease, with its deadline."""
+
     id: int = 0
     """Set by whoever sends it, to know its answer by."""
     timeout_s: float = 1.0
@@ -72,7 +76,7 @@ class Sync(Operation):
 @dataclass(kw_only=True)
 class Stats(Operation):
     timeout_s: float = 0.5
-    """After which it gives the store's figures from before."""
+    """If the store has not answered by then, its earlier figures are given."""
     tenant: str | None = None
     """If given, `tenants` lists only this one, or with "" none. The cost is then the same for any number."""
 
@@ -123,6 +127,8 @@ class ClearTenant(Operation):
 
 @dataclass(kw_only=True)
 class OnPrompt(Operation):
+    """An operation on the pages of one prompt."""
+
     prompt: Prompt
 
 
@@ -130,7 +136,7 @@ class OnPrompt(Operation):
 class Lookup(OnPrompt):
     limit: int | None = None
     timeout_s: float = 2.0
-    """After which the store counts as down."""
+    """If the store has not answered by then, it counts as down."""
 
 
 @dataclass(kw_only=True)

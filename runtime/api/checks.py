@@ -71,6 +71,7 @@ def check_label(name: str, text: object, required: bool = False) -> str:
 
 
 def _items(name: str, values: Iterable[T], most: int, least: int = 0) -> Sequence[T]:
+    """Return the items of an iterable, which may be endless, if their number is within these bounds."""
     if (type(values) is tuple or type(values) is list) and least <= len(values) <= most:
         return values
     with suppress(TypeError):
@@ -108,7 +109,7 @@ def pack(values: Ints, what: str, start: int = 0) -> bytes:
 
 
 def check_namespace(namespace: object, label_name: str = "label") -> Namespace:
-    """`label_name` is what the caller knows the namespace's `label` as."""
+    """Check a namespace. Errors give its `label` the name that the caller knows, `label_name`."""
     if not isinstance(namespace, Namespace):
         raise Misuse(f"expected a Namespace, not {type(namespace).__name__}")
     for name, text in vars(namespace).items():
@@ -158,24 +159,19 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
     """Return the options themselves if they are plain values without positions, or else a checked copy."""
     if not isinstance(options, LeaseOptions):
         raise Misuse(f"expected LeaseOptions, not {type(options).__name__}")
+    priority, arrived_s = check_integer("priority", options.priority), options.arrived_s
     if (
         options.checkpoints is options.pins is PLAIN.pins
         and type(options.store) is type(options.resumed) is type(options.always_store) is bool
-        and type(options.priority) is int
-        and (options.arrived_s is None or type(options.arrived_s) is float)
+        and priority is options.priority
+        and (arrived_s is None or type(arrived_s) is float)
     ):
-        check_integer("priority", options.priority)
         return options
-    checkpoints = [
-        _position("a checkpoint", each, prompt)
-        for each in _items("checkpoints", options.checkpoints, MAX_POSITIONS)
-    ]
-    fields: dict[str, Any] = {
-        "priority": check_integer("priority", options.priority),
-        "checkpoints": checkpoints,
-    }
-    fields["pins"] = [_items("a pin", pin, 2, least=2) for pin in _items("pins", options.pins, MAX_POSITIONS)]
-    checked: LeaseOptions = validated(_validate_options, vars(options) | fields)
+    asked = _items("checkpoints", options.checkpoints, MAX_POSITIONS)
+    checkpoints = [_position("a checkpoint", position, prompt) for position in asked]
+    pins = [_items("a pin", pin, 2, least=2) for pin in _items("pins", options.pins, MAX_POSITIONS)]
+    fields = vars(options) | {"priority": priority, "checkpoints": checkpoints, "pins": pins}
+    checked: LeaseOptions = validated(_validate_options, fields)
     for position, ttl_s in checked.pins:
         _position("a pin", position, prompt)
         if not 0 < ttl_s < math.inf:

@@ -141,7 +141,7 @@ class Client(ABC):
         pins: Iterable[tuple[int, float]] = (),
         arrived_s: float | None = None,
     ) -> Lease:
-        """Begin a request, and start to fetch its prefix from storage. Holds no device page.
+        """Begin a request, and start to fetch its prefix from storage. This takes no device page.
 
         Requests share pages only if their `tenant`, `salt` and `adapter` agree. A span `(start, end, digest)`
         says what placeholder tokens stand for. At most `limit` tokens are reused: by default all but the
@@ -239,11 +239,9 @@ class Client(ABC):
 
         It moves nothing, and counts as no use. The store has 2 s + 1 s for each 65,536 tokens to answer.
         """
-        prompt = make_prompt(tokens, **fields)
+        prompt, limit = make_prompt(tokens, **fields), checks.check_limit(limit)
         timeout_s = ops.Lookup.timeout_s + len(prompt.tokens) / TOKEN_BYTES / _PROBED_TOKENS_PER_S
-        return dict(
-            self._call(ops.Lookup, prompt=prompt, limit=checks.check_limit(limit), timeout_s=timeout_s)
-        )
+        return dict(self._call(ops.Lookup, prompt=prompt, limit=limit, timeout_s=timeout_s))
 
     def prefetch(self, tokens: Ints, **fields: Unpack[PromptFields]) -> Pending[dict[str, Any]]:
         """Bring a prefix's whole pages from storage into memory. The result has the form of `lookup`'s."""
@@ -258,6 +256,7 @@ class Client(ABC):
         return int(self._call(ops.Unpin, prompt=make_prompt(tokens, **fields)))
 
     def stats(self) -> dict[str, Any]:
+        """Return the figures of the pools, the store, the requests and the tenants."""
         return dict(self._call(ops.Stats))
 
     def drain(self, timeout_s: float = ops.Drain.timeout_s) -> int:
@@ -281,7 +280,7 @@ class Client(ABC):
         self._call(ops.SetTenants, tenants=tenants)
 
     def clear_tenant(self, tenant: str) -> None:
-        """Remove its pages from every tier, whichever model they are of. Its open leases cache no more."""
+        """Remove a tenant's pages of every model from every tier. Its open leases cache no more."""
         self._call(ops.ClearTenant, tenant=tenant)
 
     def set_storage(self, **settings: Any) -> None:

@@ -1,6 +1,6 @@
 """Publishes what enters and leaves each tier, in the format that vLLM and SGLang give to routers.
 
-Whenever a subscriber's copy may be wrong, the index is restated: `AllBlocksCleared`, then every page.
+Whenever a subscriber's copy may be wrong, a snapshot is sent: `AllBlocksCleared`, then every page.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _END_OF_REPLAY = (-1).to_bytes(8, signed=True)
 _BATCH_TOKENS = 1 << 16
 _REPLAY_BYTES = 256 << 20
 _MAX_BLANKS = 100_000
-_RESTATE_EVERY_S = 1.0
+_SNAPSHOT_EVERY_S = 1.0
 _LINGER_MS = 200
 
 
@@ -41,7 +41,7 @@ def publishing(
 
 
 class Publisher:
-    """Its sockets are open once it is made, and belong to its thread.
+    """Publishes KV events on a thread of its own. Its sockets are open once it is made.
 
     Batches are numbered from 0, or on from where an earlier publisher with the same `count_file` ended.
     """
@@ -57,58 +57,60 @@ class Publisher:
             if config.replay_endpoint:
                 room = min(2 * (config.buffer_steps + _MAX_BLANKS + 1), 2**31 - 1)
                 self._replay = _open(context, zmq.ROUTER, config.replay_endpoint, True, room)
-            self._bell, self._ear = map(undo.enter_context, socket.socketpair())
+            self._bell, self._bell_reader = map(undo.enter_context, socket.socketpair())
             self._count = undo.enter_context(_map_count(count_file))
             self._resources = undo.pop_all()
         self._bell.setblocking(False)
         self._history: deque[bytes] = deque()
         self._history_bytes = 0
         self._queue: deque[list[TierChange]] = deque()
-        self._snapshot: Callable[[], None] = lambda: self._hand_over([TierChange("cleared")])
-        self._rung = self._in_doubt = self._closing = False
+        self._snapshot: Callable[[], None] = lambda: self._enqueue([TierChange("cleared")])
+        self._has_rung = self._needs_snapshot = self._closing = False
         self._snapshot()
         self._thread = threading.Thread(target=self._run, name="kvtier-events", daemon=True)
         self._thread.start()
 
     def follow(self, listen: Callable[[Callable[[list[TierChange]], None]], None]) -> None:
-        """`listen` is a controller's."""
-        self._snapshot = lambda: listen(self._hand_over)
+        """Publish a controller's pages from now on, given its `listen` method."""
+        self._snapshot = lambda: listen(self._enqueue)
         self._snapshot()
 
     def close(self) -> None:
         self._closing = True
-        self._hand_over([])
+        self._enqueue([])
         self._thread.join()
         self._resources.close()
 
-    def _hand_over(self, events: list[TierChange]) -> None:
+    def _enqueue(self, events: list[TierChange]) -> None:
         if len(self._queue) < self._config.max_queue_size:
             self._queue.append(events)
         else:
-            self._in_doubt = True
-        if not self._rung or self._closing:
-            self._rung = True
+            self._needs_snapshot = True
+        if not self._has_rung or self._closing:
+            self._has_rung = True
             with suppress(OSError):  # full, or closed
                 self._bell.send(b"!")
 
     def _run(self) -> None:
         poller = zmq.Poller()
-        for source in filter(None, (self._ear.fileno(), self._live, self._replay)):
+        for source in filter(None, (self._bell_reader.fileno(), self._live, self._replay)):
             poller.register(source, zmq.POLLIN)
-        restate_s = 0.0
+        snapshot_s = 0.0
         while not self._closing:
-            wait_ms = max(0, math.ceil((restate_s - time.monotonic()) * 1000)) if self._in_doubt else None
+            wait_ms = (
+                max(0, math.ceil((snapshot_s - time.monotonic()) * 1000)) if self._needs_snapshot else None
+            )
             ready = dict(poller.poll(wait_ms))
-            if self._ear.fileno() in ready:
-                self._ear.recv(4096)
-                self._rung = False
+            if self._bell_reader.fileno() in ready:
+                self._bell_reader.recv(4096)
+                self._has_rung = False
             if self._live in ready and self._live.recv().startswith(b"\x01"):
-                self._in_doubt = True
+                self._needs_snapshot = True
             self._publish([event for _ in range(len(self._queue)) for event in self._queue.popleft()])
             if self._replay and self._replay in ready:
                 self._answer(self._replay, self._replay.recv_multipart())
-            if self._in_doubt and time.monotonic() >= restate_s:
-                self._in_doubt, restate_s = False, time.monotonic() + _RESTATE_EVERY_S
+            if self._needs_snapshot and time.monotonic() >= snapshot_s:
+                self._needs_snapshot, snapshot_s = False, time.monotonic() + _SNAPSHOT_EVERY_S
                 self._snapshot()
         self._publish([TierChange("cleared")])
 
@@ -132,12 +134,12 @@ class Publisher:
                 self._history_bytes -= len(self._history.popleft())
 
     def _answer(self, replay: zmq.Socket[bytes], request: list[bytes]) -> None:
-        """llm-d discards a replay that lacks a number, so a forgotten batch is sent as a blank one."""
+        """Send a replay. llm-d discards one with a gap, so a forgotten batch is sent as a blank one."""
         if len(request) != 3 or len(request[2]) != 8:
             return
         peer, first = request[0], int.from_bytes(request[2])
         oldest = int.from_bytes(self._count[:]) - len(self._history)
-        self._in_doubt |= first < oldest
+        self._needs_snapshot |= first < oldest
         if oldest - first > _MAX_BLANKS:
             if first:
                 first = oldest
@@ -193,5 +195,5 @@ def _fields(event: TierChange) -> dict[str, Any]:
 
 
 def _page_names(hashes: bytes) -> list[int]:
-    """63 bits of each, since vLLM's readers expect unsigned 64-bit numbers and SGLang's signed ones."""
+    """Return 63 bits of each hash, since vLLM reads them as unsigned 64-bit numbers and SGLang as signed."""
     return [int.from_bytes(hashes[at : at + 8]) >> 1 for at in range(0, len(hashes), HASH_BYTES)]

@@ -45,7 +45,7 @@ class TraceWriter:
         arrived_unix_s: float,
         output_tokens: int | None = None,
     ) -> None:
-        """`later` is what was committed after the prompt. Both are packed int32.
+        """Record a request. `later` is what was committed after the `prompt`. Both are packed int32.
 
         `output_tokens` is by default the length of `later`. An engine makes one more than it commits.
         """

@@ -31,15 +31,13 @@ _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.0005, 0.05
 
 
 def _result(report: Report) -> int:
-    """Under MIN, the fault that counts is that of the rank with the fewest good pages."""
+    """Pack a report into one number, whose minimum has the fault of the rank with the fewest good pages."""
     return report.good * len(Fault) + report.fault
 
 
 def _pack(order: Order) -> list[Any]:
-    pages, hashes = (
-        (order.device.tobytes(), order.host.tobytes()),
-        order.hashes[: (order.start + order.count) * HASH_BYTES],
-    )
+    pages = order.device.tobytes(), order.host.tobytes()
+    hashes = order.hashes[: (order.start + order.count) * HASH_BYTES]
     rest = (order.settings, order.credit_s, order.exact_from, order.earlier, order.tenant)
     return [order.id, order.kind.name, order.model, order.start, order.count, *pages, hashes, *rest]
 
@@ -52,7 +50,7 @@ def _unpack(fields: list[Any]) -> Order:
 
 
 class Ticker:
-    """To rank 0 it is one shard whose reports hold for all ranks. On the others it runs by itself."""
+    """Runs the ticks on a thread. To rank 0's controller it is one shard whose reports hold for all ranks."""
 
     def __init__(
         self, group: Group, shard: Shard, report: Callable[[Report], None], on_failure: Callable[[str], None]
@@ -103,13 +101,12 @@ class Ticker:
         return has_ended
 
     def _note(self, report: Report) -> None:
+        """Keep this rank's report on a job for the next tick, unless a further one has overtaken it."""
         with self._lock:
             last = self._local.get(report.id)
-            if (
-                last
-                and not last.ended
-                and (report.ended or (report.good, last.fault) >= (last.good, report.fault))
-            ):
+            if not last or last.ended:
+                return
+            if report.ended or (report.good, last.fault) >= (last.good, report.fault):
                 self._local[report.id] = report
         if report.ended:
             self._news.set()
@@ -120,9 +117,8 @@ class Ticker:
             while True:
                 if self._group.rank == 0:
                     # Poll the others more slowly the longer nothing happens.
-                    pause_s = min(
-                        max(_SHORTEST_PAUSE_S, (time.monotonic() - changed_s) / 10), _LONGEST_PAUSE_S
-                    )
+                    quiet_s = time.monotonic() - changed_s
+                    pause_s = min(max(_SHORTEST_PAUSE_S, quiet_s / 10), _LONGEST_PAUSE_S)
                     self._news.wait(pause_s if self._local else _HEARTBEAT_S)
                     if self._news.is_set():
                         self._news.clear()
@@ -134,14 +130,12 @@ class Ticker:
         except CacheError as error:
             self._on_failure(str(error))
         except Exception as error:  # gloo raises RuntimeError; anything else ends the ticks too
-            log.log(
-                logging.DEBUG if isinstance(error, RuntimeError) else logging.ERROR,
-                "ticks ended",
-                exc_info=True,
-            )
+            level = logging.DEBUG if isinstance(error, RuntimeError) else logging.ERROR
+            log.log(level, "ticks ended", exc_info=True)
             self._on_failure(f"a rank of the cache is gone or stuck ({type(error).__name__})")
 
     def _share_orders(self) -> bool:
+        """Start rank 0's new orders on this rank. Return False if rank 0 is closing."""
         with self._lock:
             new, cancelled, self._new, self._cancelled = self._new, self._cancelled, [], []
         closing = self._closing and self._group.rank == 0
@@ -159,6 +153,7 @@ class Ticker:
         return not closing
 
     def _gather_reports(self) -> bool:
+        """Agree on each job's progress, and report it on rank 0. Return whether any has changed."""
         self._shard.sweep()
         counts = self._shard.counts()
         with self._lock:

@@ -27,7 +27,7 @@ def published(events, **settings):
     """A small cache, and its publisher."""
     defaults = {"device": "cpu", "page_size": PAGE, "max_total_tokens": 64, "hicache_storage_backend": "none"}
     with (
-        mock.patch("kvtier.runtime.observe.events._RESTATE_EVERY_S", 0.01),
+        mock.patch("kvtier.runtime.observe.events._SNAPSHOT_EVERY_S", 0.01),
         publishing(EventsConfig(**events)) as publisher,
         Cache(KVSpec.mha(1, 1, 2, "float32"), CacheConfig(**defaults | settings), model_id="m") as cache,
     ):

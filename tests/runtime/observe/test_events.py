@@ -59,7 +59,7 @@ def test_a_full_queue_is_made_good(events, monkeypatch):
     with published(events | {"max_queue_size": 2}) as (cache, publisher), Subscriber(events) as subscriber:
         subscriber.wait_for(set())
         with monkeypatch.context() as asleep:
-            asleep.setattr(publisher, "_rung", True)
+            asleep.setattr(publisher, "_has_rung", True)
             traffic(cache, 0)
             assert len(publisher._queue) <= 2
         publisher._bell.send(b"!")

@@ -19,6 +19,8 @@ from kvtier.backends.options import BackendOptions, Bytes, check_capacity
 
 
 class AibrixOptions(BackendOptions):
+    """The options of the `aibrix` backend."""
+
     capacity: Bytes
     """The cache's size in bytes, summed over all ranks."""
     eviction_policy: Literal["S3FIFO", "LRU", "FIFO"] = "LRU"
@@ -110,6 +112,7 @@ class AibrixStore(Backend):
         return False
 
     def _evicted(self, key: Any, region: Any) -> None:
+        """Hear from AIBrix that it has evicted a value. The caller holds the lock."""
         self._keys.difference_update(key.query)
         if self._has_ghosts:
             self._ghosts.extend(key.query)

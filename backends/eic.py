@@ -16,6 +16,8 @@ _LENGTH_BYTES = 8  # The client does not say how much it read, so a value starts
 
 
 class EicOptions(BackendOptions):
+    """The options of the `eic` backend."""
+
     remote_url: str
     eic_instance_id: str
     eic_namespace: str = ""

@@ -26,6 +26,8 @@ _EAGER_POLLS = 64  # Polls before the first sleep. Each poll also submits more o
 
 
 class NixlOptions(FileOptions):
+    """The options of the `nixl` backend."""
+
     use_uring: bool = False
 
 

@@ -224,6 +224,8 @@ class Index:
             began_s = time.monotonic()
 
     def _run_script(self, script: str) -> None:
+        """Run SQL statements, even on a full disk, and commit any transaction that they begin."""
+
         def run(db: sqlite3.Connection) -> None:
             with db:
                 db.executescript(script)
@@ -231,6 +233,7 @@ class Index:
         self._connections.write_even_if_full(run)
 
     def _shrink(self, transaction: Transaction) -> bool:
+        """Take one step towards the capacity, and cut the files after the last. Return whether to go on."""
         if not (has_more := transaction.shrink()):
             self.files.trim(transaction.space.counts)
         return has_more

@@ -78,7 +78,7 @@ class FileStore(SlotStore):
         self._capacity = 0  # The last one seen, for an index that has to be made again.
         self._open_lock, self._closed = threading.Lock(), False
         self._ttls_s: Mapping[str, float | None] = {}
-        self._saved_ttls_s = self._ttls_s
+        self._saved_ttls_s: Mapping[str, float | None] = {}
         self._errors = partial(reported, f"cannot use the store at {str(self._path)!r}", _ERRORS)
         with self._errors(advice="; choose another 'path'"):
             self._index = self._open_index(claim_folder(self._path, "file"), parsed.capacity)
@@ -257,6 +257,7 @@ def _is_damage(error: Exception) -> bool:
 
 
 def _verify(index: Index, is_good: Callable[[str, memoryview], bool]) -> tuple[int, int]:
+    """Count the good and the dropped values. Once the disk is too full for a drop, bad ones are `left`."""
     good = dropped = left = 0
     for key, slot in index.scan():
         value = memoryview(bytearray(slot[0]))

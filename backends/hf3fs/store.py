@@ -31,6 +31,8 @@ _BATCHES_IN_FLIGHT = 8  # How many earlier puts of a chain may be unfinished whe
 
 
 class Hf3fsOptions(BackendOptions):
+    """The options of the `hf3fs` backend."""
+
     path: Folder
     url: str
     capacity: Bytes

@@ -54,6 +54,7 @@ class Usrbio:
         return io.extract_mount_point(str(folder)) or None
 
     def move(self, transfers: Sequence[Transfer], read: bool) -> bool:
+        """Read or write a batch, a ring's worth at a time, and return whether all of it succeeded."""
         step = min(_ENTRIES, _AREA_BYTES // max(length_of(buffers) for _, _, buffers in transfers))
         if not step:
             return False

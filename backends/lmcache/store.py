@@ -22,6 +22,8 @@ _EVICT_BYTES = 64 << 20  # How much one eviction aims to free, since each has a 
 
 
 class LMCacheOptions(BackendOptions):
+    """The options of the `lmcache` backend."""
+
     capacity: Bytes
     """The size of the memory tier in bytes, summed over all ranks."""
     path: Folder | None = None
@@ -120,6 +122,7 @@ class LMCacheStore(Backend):
         self._manager.close()
 
     def _write(self, values: Sequence[Put], length: int) -> list[str]:
+        """Copy values of one length into LMCache's memory, and return the keys of those that had room."""
         names = {client.object_key(value.key): value for value in values}
         if self._files and (stale := [value.key for value in values if value.key in self._in_memory]):
             self._forget(stale)  # Their files are gone, and only a new write makes those again.
@@ -167,6 +170,7 @@ class LMCacheStore(Backend):
         raise BackendError(f"LMCache kept a value locked for {self._timeout_s:g} s")
 
     def _remove(self, keys: Sequence[str]) -> None:
+        """Drop keys from the memory and from the files."""
         if keys:
             self._forget(keys)
             for _, adapter in self._manager.l2_adapters():

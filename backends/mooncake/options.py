@@ -28,6 +28,8 @@ _VARIABLES = {
 
 
 class MooncakeOptions(BackendOptions):
+    """The options of the `mooncake` backend."""
+
     master_server_address: str
     local_hostname: str = "localhost"
     metadata_server: str = "P2PHANDSHAKE"

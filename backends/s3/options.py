@@ -34,6 +34,8 @@ _Key = Annotated[str, _like(r"[ -~]+", "one line of ASCII, with no line break at
 
 
 class S3Options(BackendOptions):
+    """The options of the `s3` backend."""
+
     bucket: _Name
     endpoint: Annotated[AnyHttpUrl, _like(r"[^@?#]+", "http[s]://HOST[:PORT][/PATH]")] | None = None
     region: _Name | None = None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from itertools import chain, pairwise
 from re import Pattern
@@ -53,15 +53,16 @@ def _remove(client: Any, bucket: str, prefix: str, pattern: Pattern[str]) -> Non
         if is_known or answer.get("DeleteMarker") or answer.get("VersionId"):
             raise BackendError(f"the bucket keeps old versions of the records; {remedy}, and clear again")
 
+    listing = {"Bucket": bucket, "Prefix": prefix}
     try:
-        client.list_object_versions(Bucket=bucket, Prefix=prefix, MaxKeys=1)
+        client.list_object_versions(**listing, MaxKeys=1)
     except ClientError as error:
         if error.response["ResponseMetadata"]["HTTPStatusCode"] not in _CANNOT_LIST:
             raise
         return fail_if_versioned("allow s3:ListBucketVersions and s3:DeleteObjectVersion")
     # To remove a delete marker before the versions behind it would bring the newest of those back.
     for kind in ("Versions", "DeleteMarkers"):
-        pages = client.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=prefix)
+        pages: Iterable[Any] = client.get_paginator("list_object_versions").paginate(**listing)
         # The next page starts from this one's last version, so it is asked for before that is removed.
         for page, _ in pairwise(chain(pages, [{}])):
             listed = [each for each in page.get(kind, []) if pattern.match(each["Key"])]

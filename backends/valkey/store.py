@@ -18,6 +18,8 @@ _SAMPLED_KEYS = 40  # How many random keys' idle times estimate the eviction age
 
 
 class ValkeyOptions(BackendOptions):
+    """The options of the `valkey` backend."""
+
     url: str
     timeout_s: Seconds = 5.0
 

@@ -161,7 +161,8 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
         raise Misuse(f"expected LeaseOptions, not {type(options).__name__}")
     priority, arrived_s = check_integer("priority", options.priority), options.arrived_s
     if (
-        options.checkpoints is options.pins is PLAIN.pins
+        options.checkpoints is PLAIN.checkpoints
+        and options.pins is PLAIN.pins
         and type(options.store) is type(options.resumed) is type(options.always_store) is bool
         and priority is options.priority
         and (arrived_s is None or type(arrived_s) is float)

@@ -148,8 +148,9 @@ class Client(ABC):
         last. The other arguments are the fields of `LeaseOptions`.
         """
         prompt = make_prompt(tokens, salt, adapter, tenant, spans)
-        is_plain = type(priority) is int and not priority and checkpoints is pins is PLAIN.pins
-        if is_plain and store is True and resumed is always_store is False and arrived_s is None:
+        is_plain = type(priority) is int and not priority and store is True and arrived_s is None
+        has_positions = checkpoints is not PLAIN.checkpoints or pins is not PLAIN.pins
+        if is_plain and resumed is always_store is False and not has_positions:
             return self._open(prompt, PLAIN, limit)
         store, resumed, always_store = (validated(bool, flag) for flag in (store, resumed, always_store))
         options = LeaseOptions(priority, store, resumed, checkpoints, always_store, pins, arrived_s)  # type: ignore[arg-type]

@@ -87,11 +87,16 @@ class Saving:
 
         # A long prompt goes in many jobs, which share one buffer of hashes.
         last_hash = tiers.tree.last_hash(node)
-        hashes = self._chains.pop(node.parent.hashes[-HASH_BYTES:], None)
+        # A checkpoint is a side branch, so it leaves the buffer to the prompt's own pages.
+        take = self._chains.get if node.checkpoint else self._chains.pop
+        hashes = take(node.parent.hashes[-HASH_BYTES:], None)
         if hashes is None:
             hashes = bytearray().join([step.hashes for step in path(node.parent)])
-        hashes += node.hashes
-        job.hashes = self._chains[last_hash] = hashes
+        if node.checkpoint:
+            job.hashes = hashes + node.hashes
+        else:
+            hashes += node.hashes
+            job.hashes = self._chains[last_hash] = hashes
         if len(self._chains) > _MAX_BACKUPS:
             del self._chains[next(iter(self._chains))]
 

@@ -8,10 +8,11 @@ from typing import TypeVar
 from kvtier.actors.conversations.sessions import Sessions
 from kvtier.actors.fair.store import TenantStore
 from kvtier.actors.fair.tenants import TenantRegistry
+from kvtier.actors.model.batch import Picture
 from kvtier.actors.wire.messages import Generate, MissingImage, OutlineImage, RememberTurn
 from kvtier.actors.wire.transport import MAX_FRAME_BYTES
 
-M = TypeVar("M", Generate, RememberTurn, OutlineImage)
+M = TypeVar("M", Generate, RememberTurn)
 
 CAPACITY_BYTES = 256 << 20
 _ENTRY_BYTES = 1024
@@ -26,22 +27,23 @@ class ImageFiles:
 
     def filled_in(self, message: M) -> M:
         """Return the message with all its files, which then outlast an eviction. Raises `MissingImage`."""
-        namespace = message.namespace.private
-
-        def file(content: bytes, sent: bytes) -> bytes:
-            if known := self._store.get(namespace, content):
-                return known
-            if not sent:
-                raise MissingImage("an earlier turn's image is gone, because its session has ended")
-            self._store.put(namespace, content, sent, _ENTRY_BYTES + len(sent), message.arrived_s)
-            return sent
-
-        if isinstance(message, OutlineImage):
-            return replace(message, data=file(message.content, message.data))
         if not message.pictures:
             return message
-        kept = self._sessions.image_files(namespace, message.session)
-        pictures = [replace(p, data=kept.get(p.content) or file(p.content, p.data)) for p in message.pictures]
+        kept = self._sessions.image_files(message.namespace.private, message.session)
+        pictures = [replace(p, data=kept.get(p.content) or self._file(message, p)) for p in message.pictures]
         if sum(len(picture.data) for picture in pictures) > _PROMPT_BYTES:
             raise ValueError(f"the images together exceed the limit of {_PROMPT_BYTES} bytes")
         return replace(message, pictures=pictures)
+
+    def with_file(self, call: OutlineImage) -> OutlineImage:
+        return replace(call, data=self._file(call, call))
+
+    def _file(self, message: Generate | RememberTurn | OutlineImage, image: Picture | OutlineImage) -> bytes:
+        """Return the image's file, and keep it if it is new."""
+        key = message.namespace.private, image.content
+        if known := self._store.get(*key):
+            return known
+        if not image.data:
+            raise MissingImage("an earlier turn's image is gone, because its session has ended")
+        self._store.put(*key, image.data, _ENTRY_BYTES + len(image.data), message.arrived_s)
+        return image.data

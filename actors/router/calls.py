@@ -54,7 +54,7 @@ class RouterCalls:
             return await (self._holder(call.prompt) or ready[0]).call(call)
         if isinstance(call, messages.OutlineImage):
             return await ready[call.content[0] % len(ready)].call(
-                self.conversations.image_files.filled_in(call)
+                self.conversations.image_files.with_file(call)
             )
         if isinstance(call, ops.Pin) and (holder := self._holder(call.prompt)):
             # The other replicas are to find its pages in storage.

@@ -63,7 +63,7 @@ class SchedulerCalls:
             case messages.StopProfile():
                 return await self.on_model_thread(self.runner.profile, None)
             case messages.OutlineImage() if images:
-                return await images.outline(scheduler.conversations.image_files.filled_in(call))
+                return await images.outline(scheduler.conversations.image_files.with_file(call))
             case Stats() if images:
                 return await cache.submit(call) | {"encoder": images.stats()}
             case ClearTenant():

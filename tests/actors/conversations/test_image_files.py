@@ -49,7 +49,7 @@ class Ends:
     async def _answer(self, call):
         self._count(call)
         if isinstance(call, OutlineImage):
-            return Result(call.id, len(self.conversations.image_files.filled_in(call).data))
+            return Result(call.id, len(self.conversations.image_files.with_file(call).data))
         return Result(call.id, self.conversations.answer(call))
 
     async def call(self, kind, namespace=ALICE, **fields):

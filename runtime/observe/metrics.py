@@ -54,6 +54,8 @@ _TABLE = {
     "local_read_bytes_total": ("storage.local_read_bytes", "Bytes read from the local store."),
     "storage_paused": ("storage.paused", "1 after a detach, and while the weights are not known."),
 }
+_Found = list[tuple[tuple[str, ...], Any]]
+"""Parts of the stats, each with the values of the labels on the path to it."""
 _LABEL = re.compile(r"\{(\w+)\}")
 _LABEL_VALUES = {"tier": ("device", "host", "storage"), "state": ("free", "cached", "held")}
 """Any other label takes each key that is at its place in the stats."""
@@ -72,18 +74,20 @@ def describe(name: str) -> tuple[str, str, list[str]]:
 def samples(stats: Mapping[str, Any]) -> Iterator[tuple[str, tuple[str, ...], float]]:
     """Yield the name, the labels' values and the value of each series that `stats` has a figure for."""
     for name, (path, _) in _TABLE.items():
-        found: list[tuple[tuple[str, ...], Any]] = [((), stats)]
+        found: _Found = [((), stats)]
         for step in path.split("."):
-            found = [((*labels, *more), item) for labels, part in found for more, item in _items(part, step)]
+            found = _follow(found, step)
         yield from ((name, labels, float(value)) for labels, value in found if value is not None)
 
 
-def _items(part: Mapping[str, Any], step: str) -> list[tuple[tuple[str, ...], Any]]:
-    """Return the items that one step of a path selects, each with the value of the step's label, if any."""
+def _follow(found: _Found, step: str) -> _Found:
+    """Take one step of a path from each of these parts."""
     if not (label := _LABEL.search(step)):
-        return [((), part[step])] if step in part else []
-    keys = {value: step.replace(label[0], value) for value in _LABEL_VALUES.get(label[1], part)}
-    return [((value,), part[key]) for value, key in keys.items() if key in part]
+        return [(labels, part[step]) for labels, part in found if step in part]
+    if label[1] not in _LABEL_VALUES:
+        return [((*labels, key), item) for labels, part in found for key, item in part.items()]
+    keys = [(value, step.replace(label[0], value)) for value in _LABEL_VALUES[label[1]]]
+    return [((*labels, value), part[key]) for labels, part in found for value, key in keys if key in part]
 
 
 def families(stats: Mapping[str, Any]) -> list[Metric]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 
 import torch
 from torch import Tensor
@@ -25,16 +25,23 @@ def checksum(tensors: Iterable[Tensor]) -> int:
         place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         if place not in numbers and tensor.numel():  # Tied weights are read once.
             data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-            pieces += data.split(_PIECE_BYTES) if data.is_cpu else [_fold(data)]
+            pieces += data.split(_PIECE_BYTES) if data.is_cpu or len(data) < 8 * _COLUMNS else [_fold(data)]
         outline.append((numbers.setdefault(place, len(numbers)), place[1:]))
     # Only now does it wait for a GPU, which so has all its work queued.
-    arrays, threads = [piece.cpu().numpy().data for piece in pieces], torch.get_num_threads()
+    left, digests = enumerate([piece.cpu().numpy().data for piece in pieces]), {}
 
-    def hash_share(first: int) -> int:
-        return sum(xxh3_128_intdigest(arrays[at], seed=at) for at in range(first, len(arrays), threads))
+    def hash_pieces() -> None:
+        for number, piece in left:
+            digests[number] = xxh3_128_intdigest(piece, seed=number)
 
-    with ThreadPoolExecutor(threads, "kvtier-checksum") as pool:
-        return sum(pool.map(hash_share, range(threads)), xxh3_128_intdigest(repr(outline).encode()))
+    # An executor would refuse work once the main thread has ended, though other threads may go on.
+    threads = [Thread(target=hash_pieces) for _ in range(torch.get_num_threads() - 1)]
+    for thread in threads:
+        thread.start()
+    hash_pieces()
+    for thread in threads:
+        thread.join()
+    return sum((digests[at] for at in range(len(pieces))), xxh3_128_intdigest(repr(outline).encode()))
 
 
 def is_readable(tensor: Tensor) -> bool:

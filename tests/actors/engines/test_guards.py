@@ -1,6 +1,8 @@
 """The checks that the plug-ins share: of pages, of weights and of an engine's version."""
 
 import configparser
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,3 +75,13 @@ def test_only_the_releases_in_the_extras_are_accepted():
     for engine, version in ("vllm", "0.36.0"), ("vllm", "0.34.0"), ("sglang", "1.0.10"):
         with pytest.raises(ValueError, match=f"{engine} {version} is not supported"):
             require_supported(engine, version)
+
+
+def test_a_thread_can_take_a_checksum_after_the_main_thread_has_ended():
+    program = """
+import threading, torch
+from kvtier.actors.engines.checksum import checksum
+threading.Thread(target=lambda: threading.main_thread().join() or print(checksum([torch.ones(3)]))).start()
+"""
+    run = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
+    assert run.stdout == f"{checksum([torch.ones(3)])}\n", run.stderr

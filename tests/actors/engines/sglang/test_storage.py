@@ -71,7 +71,7 @@ def test_a_write_ends_before_the_first_page_that_is_not_finite(attach, dtype, pa
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
 @pytest.mark.parametrize("layout", ["layer_first", "page_first"])
 def test_nan_that_a_release_stored_is_a_miss_and_is_written_anew(attach, monkeypatch, dtype, layout):
-    pool = host_pool(layout=layout, dtype=torch.uint8 if dtype.itemsize == 1 else dtype)
+    pool = host_pool(layout=layout, dtype=torch.uint8 if dtype.itemsize == 1 else dtype, heads=4)
     backend = attach(pool, model_name=f"model-dtype_{str(dtype).removeprefix('torch.')}")
     sound = pool.kv_buffer.clone()
     by_layer = pool.kv_buffer if layout == "layer_first" else pool.kv_buffer.transpose(1, 2)

@@ -72,7 +72,9 @@ class Connections:
 
     def read(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
         """Run a query on the first reader that is free. If none is, wait for the last."""
-        number = next(each for each in range(1, _READERS + 1) if self._locks[each].acquire(each == _READERS))
+        number = 1
+        while not self._locks[number].acquire(number == _READERS):
+            number += 1
         try:
             if number not in self._dbs:
                 self._dbs[number] = self._connect("PRAGMA schema_version")

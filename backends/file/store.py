@@ -204,7 +204,7 @@ class FileStore(SlotStore):
     def _run(self, action: Callable[..., T], *arguments: object) -> T:
         """Run `action` on the index that is on the disk now, and again on a new one if that is damaged."""
         index = self._index
-        with self._errors():
+        try:
             if self._closed or not index.is_current():
                 index = self._reopen(index, is_damaged=False)
             try:
@@ -213,6 +213,9 @@ class FileStore(SlotStore):
                 if not _is_damage(error):
                     raise
                 return action(self._reopen(index, is_damaged=True), *arguments)
+        except _ERRORS:
+            with self._errors():  # Only now, since every call passes here and entering it takes time.
+                raise
 
     def _reopen(self, old: Index, is_damaged: bool) -> Index:
         """Replace the index `old`, unless another thread has already done so."""

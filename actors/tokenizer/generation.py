@@ -206,6 +206,7 @@ class Batch:
         self._service = service
         self._unsent: list[Generate] = []
         self._tokens = self._logprobs = self._image_bytes = 0
+        self._grammar: tuple[SamplingFields, str] | None = None  # the last prompt's, which the next may share
 
     def add(
         self,
@@ -217,9 +218,9 @@ class Batch:
         """Add `samples` generations of a prompt. Nothing is sent until `updates` or `finished` is called."""
         service = self._service
         prompt, max_new_tokens, truncated = _fit(service, prompt, ask)
-        if ask.grammar is None and (answer := answer_grammar(lark := Lark(), ask.sampling)):
+        if ask.grammar is None and (grammar := self._grammar_of(ask.sampling)):
             service.require_text()
-            ask = replace(ask, grammar=lark.whole(answer))
+            ask = replace(ask, grammar=grammar)
         # Drop the rest of the route's body, which holds the prompt as objects of many times its size.
         ask = replace(ask, fields=ask.fields.only(RequestFields), sampling=ask.sampling.only(SamplingFields))
         kept = replace(ask, pictures=(), grammar=None, sketch=b"")
@@ -231,6 +232,13 @@ class Batch:
             self.generations.append(
                 Generation(service, kept, prompt, request, len(self.generations), truncated, reply)
             )
+
+    def _grammar_of(self, sampling: SamplingFields) -> str:
+        """Write a grammar once for all prompts that share it, since other requests wait meanwhile."""
+        if not self._grammar or self._grammar[0] is not sampling:
+            answer = answer_grammar(lark := Lark(), sampling)
+            self._grammar = sampling, answer and lark.whole(answer)
+        return self._grammar[1]
 
     def _check_limits(self, request: Generate, prompt_tokens: int) -> None:
         """Add a request to the batch's totals, and refuse the batch if any exceeds its limit."""

@@ -67,7 +67,10 @@ async def batch_of(
         await add(service, batch, validate(kind, fields))
     for index in range(size or 0):
         try:
-            await add(service, batch, validate(kind, _item_fields(fields, kind, index, size or 0)))
+            item = validate(kind, _item_fields(fields, kind, index, size or 0))
+            # An object that all prompts share is validated only once, as it may hold a large schema.
+            fields = fields | {name: value for name, value in item if isinstance(fields.get(name), dict)}
+            await add(service, batch, item)
         except Refusal as refusal:
             raise Refusal(f"prompt {index} of the batch: {refusal}", refusal.status) from None
     return batch, size is not None

@@ -5,11 +5,13 @@ import json
 import socket
 import threading
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from kvtier.actors.settings.tenants import TenantTable, key_digest
-from kvtier.actors.tokenizer import limits, pictures
+from kvtier.actors.tokenizer import bodies, limits, pictures
+from kvtier.actors.tokenizer.text.lark import Lark
 from kvtier.actors.wire.messages import Abort, Generate, OutlineImage
 from kvtier.runtime.operations import Lookup, Pin
 from support.cluster import eventually
@@ -118,3 +120,18 @@ def test_bodies_that_wait_for_their_images_hold_up_no_text(folder, monkeypatch, 
             alice_sends(LARGE | {"text": "@?", "image_data": "any"})
             assert server.heard(OutlineImage).data == b""
         assert status(server, tenant, LARGE) == 200
+
+
+@pytest.mark.parametrize("path", ["/generate", "/v1/completions"])
+def test_a_schema_that_a_batch_shares_is_read_and_written_once(folder, monkeypatch, path):
+    """That work is done on the loop, where every other tenant waits for it."""
+    schema, write, written = '{"type": "integer"}', Lark.json, []
+    monkeypatch.setattr(bodies, "from_json", read := Mock(wraps=bodies.from_json))
+    monkeypatch.setattr(Lark, "json", lambda lark, schema: written.append(schema) or write(lark, schema))
+    body = {"prompt": ["hi"] * 3, "json_schema": schema}
+    if path == "/generate":
+        body = {"text": ["hi"] * 3, "sampling_params": {"json_schema": schema}}
+    with serving(folder) as (server, _):
+        assert status(server, "alice", body, path) == 200
+        assert all('"integer"' in server.heard(Generate).grammar for _ in range(3))
+    assert [call.args[0] for call in read.call_args_list].count(schema) == len(written) == 1

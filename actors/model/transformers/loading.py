@@ -36,6 +36,8 @@ def load(folder: Path, setup: ModelSetup, is_dummy: bool) -> tuple[Any, str]:
         else:
             with reading_weights(folder) as (_, digests), model_errors(failure):
                 model, content = _read(folder, setup, saved), list(digests)
+        if model._hf_peft_config_loaded:  # With peft installed, transformers applies a folder's own adapter.
+            content += map(file_digest, sorted(folder.glob("adapter_*.*")))
         if setup.options.trust_remote_code:
             content += map(file_digest, sorted(folder.glob("*.py")))
     model.eval().requires_grad_(False)

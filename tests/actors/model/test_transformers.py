@@ -11,6 +11,7 @@ import transformers
 from kvtier.actors.model.config import ModelError
 from kvtier.actors.model.files import fetch
 from kvtier.actors.model.transformers import loading
+from support.adapters import tiny_adapter
 from support.architectures import saved, tiny
 from support.cluster import prompt
 from support.models import oracle, tiny_model
@@ -55,6 +56,17 @@ def test_fewer_bits_keep_the_fast_pass_and_a_hit_repeats_the_output(tmp_path, ki
         (hit,) = served.start().run([prompt(43)])
         assert tiers(hit) == (0, 0, 40)
         assert hit.scored == cold.scored
+
+
+def test_an_adapter_in_the_models_folder_shares_no_page_with_the_bare_model(tmp_path):
+    folder = saved(tmp_path / "model", "gemma3_text")
+    for has_adapter in (False, True):
+        if has_adapter:
+            tiny_adapter(folder, folder)
+        with Served(folder, tmp_path / "store") as served:
+            (output,) = served.start().run([prompt(30)])
+            assert_equals(oracle(folder), prompt(30), output)
+            assert tiers(output) == (0, 0, 0)
 
 
 def test_new_weights_in_the_same_files_are_served_only_after_an_update(tmp_path):

@@ -26,7 +26,7 @@ class BackgroundWork:
         """A run that fails is logged at `level`."""
         self.closing, self._is_due = Event(), Event()
         self._thread = Thread(
-            target=self._run, args=(work, delay_s, level), name=f"kvtier-{name}", daemon=True
+            target=self._run, args=(work, delay_s, level), name=f"kvtier:{name}", daemon=True
         )
         self._thread.start()
 

@@ -97,7 +97,7 @@ class Controller:
         if not self._ticker:
             self.shard.report = self.post
         self.shard.on_error = self.fail
-        self._thread = threading.Thread(target=self._run, name="kvtier-controller", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="kvtier:controller", daemon=True)
         self._thread.start()
         if publisher:
             publisher.follow(self.listen)

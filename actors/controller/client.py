@@ -123,7 +123,7 @@ class _RemoteCache(Client):
         connection.expect(request := next(connection.numbers), heard := Pending[None](connection))
         incoming.send(CODEC.encode(self._incarnation, [Sync(id=request)]))
         self._reader = threading.Thread(
-            target=self._read, args=[incoming], name="kvtier-replies", daemon=True
+            target=self._read, args=[incoming], name="kvtier:replies", daemon=True
         )
         self._reader.start()
         heard.wait()
@@ -175,7 +175,7 @@ class _RemoteCache(Client):
             return self._hang_up()
         # Hanging up would free pages that a step is using.
         log.warning("staying connected until the events given to commit and close have come")
-        threading.Thread(target=self._hang_up, name="kvtier-hang-up", daemon=True).start()
+        threading.Thread(target=self._hang_up, name="kvtier:hang-up", daemon=True).start()
 
     def _hang_up(self) -> None:
         allow_calls()

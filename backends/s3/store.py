@@ -68,7 +68,7 @@ class S3Store(Backend):
         self.batch_keys = 2 * parsed.connections  # A call takes a few round trips.
         # Puts hang on a full store, and reads and touches are long: none may hold up another kind of request.
         self._probes, self._touches, self._reads, self._writes = (
-            ThreadPoolExecutor(parsed.connections, "kvtier-s3") for _ in range(4)
+            ThreadPoolExecutor(parsed.connections, "kvtier:s3") for _ in range(4)
         )
 
     def exists(self, keys: Sequence[str]) -> list[bool]:

@@ -95,7 +95,7 @@ class Client(ABC):
     def _begin_closing(self) -> None:
         if not (self._closer or self._connection.is_inherited):
             self._connection.flush()
-            self._closer = threading.Thread(target=self._close_and_report, name="kvtier-close", daemon=False)
+            self._closer = threading.Thread(target=self._close_and_report, name="kvtier:close", daemon=False)
             steps.try_to_start(self._closer)
 
     def _close_and_report(self) -> None:

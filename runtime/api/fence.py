@@ -108,7 +108,7 @@ class Fences:
         if not self._is_watching:
             self._is_watching = True
             for blocks in True, False:
-                threading.Thread(target=self._watch, args=[blocks], name="kvtier-fences", daemon=True).start()
+                threading.Thread(target=self._watch, args=[blocks], name="kvtier:fences", daemon=True).start()
 
     def send_drain(self, drain: Drain) -> None:
         """Send a drain once every event so far has come or is late."""

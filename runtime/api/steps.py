@@ -48,7 +48,7 @@ class _ThisThread(threading.local):
     def __init__(self) -> None:
         thread = threading.current_thread()
         self.is_main = thread is threading.main_thread()
-        self.is_busy = thread.daemon and thread.name.startswith("kvtier-")
+        self.is_busy = thread.daemon and thread.name.startswith("kvtier:")
         """It is in a step, or is one of the cache's own threads, on which only a finalizer makes calls."""
 
 
@@ -128,7 +128,7 @@ class Steps(ABC):
         if not self._has_helper:
             self._has_helper = True
             work = partial(self.run, self._run_postponed)
-            try_to_start(threading.Thread(target=work, name="kvtier-postponed", daemon=False))
+            try_to_start(threading.Thread(target=work, name="kvtier:postponed", daemon=False))
 
     def prepare_to_wait(self) -> None:
         """Send what a wait may depend on. Raise `CacheError` if the caller has interrupted a step."""
@@ -145,7 +145,7 @@ class Steps(ABC):
 
 
 def allow_calls() -> None:
-    """Say that this thread makes calls of its own, though it may be a daemon whose name is `kvtier-*`."""
+    """Say that this thread makes calls of its own, though it may be a daemon whose name is `kvtier:*`."""
     this_thread.is_busy = False
 
 

@@ -76,7 +76,7 @@ class MemcpyMover(Mover):
     def __init__(self, device: Pool, host: Pool, to_device: bool, threads: int) -> None:
         super().__init__(device, host, to_device)
         self._threads = threads
-        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "kvtier-copy")
+        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "kvtier:copy")
         if device.data is not None and host.data is not None:
             self._blocks = [[self._orient(device.data, host.data)]]
         else:

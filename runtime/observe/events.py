@@ -67,7 +67,7 @@ class Publisher:
         self._snapshot: Callable[[], None] = lambda: self._enqueue([TierChange("cleared")])
         self._has_rung = self._needs_snapshot = self._closing = False
         self._snapshot()
-        self._thread = threading.Thread(target=self._run, name="kvtier-events", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="kvtier:events", daemon=True)
         self._thread.start()
 
     def follow(self, listen: Callable[[Callable[[list[TierChange]], None]], None]) -> None:

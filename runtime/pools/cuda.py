@@ -148,7 +148,7 @@ def lend(data: torch.Tensor) -> Iterator[int]:
         os.read(watch, 1)
         os.close(watch)
 
-    keeper = threading.Thread(target=keep, args=(data,), name="kvtier-loan", daemon=True)
+    keeper = threading.Thread(target=keep, args=(data,), name="kvtier:loan", daemon=True)
     keeper.start()
     del data
     try:

@@ -150,7 +150,7 @@ class Shard:
             else:
                 self.report(Report(order.id, 1))
 
-        threading.Thread(target=work, name="kvtier-control", daemon=True).start()
+        threading.Thread(target=work, name="kvtier:control", daemon=True).start()
 
     def prepare(self, config: StorageConfig, attempt: int | None = None) -> None:
         """Open a store, which stands by until `swap`. That follows once every rank has opened its own."""
@@ -189,7 +189,7 @@ class Shard:
 
     def _retire(self, storage: Stack) -> None:
         self._counts.update(_totals(storage))
-        threading.Thread(target=storage.close, args=(_RETIRE_S,), name="kvtier-detach", daemon=True).start()
+        threading.Thread(target=storage.close, args=(_RETIRE_S,), name="kvtier:detach", daemon=True).start()
 
     def close(self) -> None:
         for task in list(self._tasks.values()):

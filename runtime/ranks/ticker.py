@@ -67,7 +67,7 @@ class Ticker:
         self._told: dict[int, int] = {}
         self._counts = shard.counts()
         shard.report = self._note
-        self._thread = threading.Thread(target=self._run, name="kvtier-ticks", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="kvtier:ticks", daemon=True)
         self._thread.start()
 
     def submit(self, order: Order) -> None:

@@ -36,7 +36,7 @@ class Lane:
         self._changed = threading.Condition()
         self._closed = False
         self._threads = [
-            threading.Thread(target=self._serve, name=f"kvtier-{name}", daemon=True) for _ in range(threads)
+            threading.Thread(target=self._serve, name=f"kvtier:{name}", daemon=True) for _ in range(threads)
         ]
         for thread in self._threads:
             thread.start()

@@ -259,6 +259,6 @@ def _first_answer(on_answer: OnReport, is_timed: bool) -> OnReport:
 
     timer = threading.Timer(_SHARED_ANSWER_S, report, (0, True, Fault.FAILED)) if is_timed else None
     if timer:
-        timer.name, timer.daemon = "kvtier-timer", True
+        timer.name, timer.daemon = "kvtier:timer", True
         timer.start()
     return report

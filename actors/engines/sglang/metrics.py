@@ -39,7 +39,7 @@ class StoreMetrics:
         self._due_s, histograms = time.monotonic() + _EVERY_S, StorageMetrics()
         self._publish(paused)
         if not self._refresh.is_alive():
-            self._refresh = threading.Thread(target=self._ask_sizes, name="kvtier-sizes", daemon=True)
+            self._refresh = threading.Thread(target=self._ask_sizes, name="kvtier:sizes", daemon=True)
             self._refresh.start()
         while self._calls:
             queue, pages, gb_per_s = self._calls.popleft()

@@ -31,7 +31,7 @@ class StatsPoller:
 
     def __init__(self, cache: Client, requests: Requests) -> None:
         self._cache, self._requests, self._reported = cache, requests, Figures()
-        self._thread = ThreadPoolExecutor(1, "kvtier-stats", allow_calls)
+        self._thread = ThreadPoolExecutor(1, "kvtier:stats", allow_calls)
         self._answer: Future[dict[str, Any]] | None = None
         self._asked_s = self._linger_until_s = 0.0
         self._is_outdated = False

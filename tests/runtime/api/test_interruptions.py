@@ -239,6 +239,14 @@ def test_a_finalizer_on_a_worker_that_holds_a_lock_can_close_a_lease_and_the_cac
         assert serve(cache, A) == (0, 0, 32)
 
 
+def test_a_programs_thread_that_is_named_after_kvtier_is_no_finalizer(make_cache):
+    cache, hits = make_cache(), []
+    thread = threading.Thread(target=lambda: hits.append(serve(cache, A)), name="kvtier-loop", daemon=True)
+    thread.start()
+    thread.join()
+    assert hits == [(0, 0, 0)]
+
+
 def test_a_forked_child_is_told_at_once_and_harms_nothing(make_cache):
     cache = make_cache()
     serve(cache, A)

@@ -167,7 +167,7 @@ def test_a_lender_frees_its_pool_only_after_the_borrowers_last_view(cards, monke
     view = lend_and_close()
     assert not view.any()
     assert "a client still maps it" in caplog.text
-    (keeper,) = (thread for thread in threading.enumerate() if thread.name == "kvtier-loan")
+    (keeper,) = (thread for thread in threading.enumerate() if thread.name == "kvtier:loan")
     del view
     keeper.join(60)
     assert not cards.variable("held").value

@@ -35,7 +35,7 @@ def checksum(tensors: Iterable[Tensor]) -> int:
             digests[number] = xxh3_128_intdigest(piece, seed=number)
 
     # An executor would refuse work once the main thread has ended, though other threads may go on.
-    threads = [Thread(target=hash_pieces) for _ in range(torch.get_num_threads() - 1)]
+    threads = [Thread(target=hash_pieces, name="kvtier-checksum") for _ in range(torch.get_num_threads() - 1)]
     for thread in threads:
         thread.start()
     hash_pieces()

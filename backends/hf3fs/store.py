@@ -170,9 +170,11 @@ def _index_name(folder: Path) -> str:
 
 def _open_usrbio(folder: Path, options: Hf3fsOptions) -> Usrbio | None:
     if options.usrbio is not False and find_spec("hf3fs_fuse"):
+        from hf3fs_fuse.io import extract_mount_point
+
         from kvtier.backends.hf3fs.usrbio import Usrbio
 
-        if mount := Usrbio.mount_of(folder):
+        if mount := extract_mount_point(str(folder)):
             return Usrbio(mount, options.timeout_s)
     if options.usrbio:
         raise BackendError("the option 'usrbio' needs 3FS's hf3fs_fuse package, and a 'path' on 3FS")

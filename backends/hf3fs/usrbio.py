@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from multiprocessing.shared_memory import SharedMemory
-from pathlib import Path
 from typing import Any
 
 from hf3fs_fuse import io
@@ -47,11 +46,6 @@ class Usrbio:
         self._timeout = timedelta(seconds=timeout_s)
         self._mount = mount
         self._channels: Spares[list[_Channel]] = Spares(list)
-
-    @staticmethod
-    def mount_of(folder: Path) -> str | None:
-        """Return the 3FS mount point above `folder`, or None if it is not on 3FS."""
-        return io.extract_mount_point(str(folder)) or None
 
     def move(self, transfers: Sequence[Transfer], read: bool) -> bool:
         """Read or write a batch, a ring's worth at a time, and return whether all of it succeeded."""

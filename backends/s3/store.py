@@ -14,16 +14,8 @@ from typing import Any
 from obstore.exceptions import AlreadyExistsError, BaseError, GenericError, PreconditionError
 from obstore.store import S3Store as Bucket
 
-from kvtier.backends.base import (
-    TENANT_MARK,
-    Backend,
-    BackendError,
-    Buffers,
-    Context,
-    Put,
-    Stored,
-    prefix_pattern,
-)
+from kvtier.backends import Backend, BackendError, Buffers, Context, Put, Stored
+from kvtier.backends.base import TENANT_MARK, prefix_pattern
 from kvtier.backends.buffers import scatter
 from kvtier.backends.options import reported
 from kvtier.backends.s3.options import read_options

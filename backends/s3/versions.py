@@ -62,9 +62,9 @@ def _remove(client: Any, bucket: str, prefix: str, pattern: Pattern[str]) -> Non
         return fail_if_versioned("allow s3:ListBucketVersions and s3:DeleteObjectVersion")
     # To remove a delete marker before the versions behind it would bring the newest of those back.
     for kind in ("Versions", "DeleteMarkers"):
-        pages: Iterable[Any] = client.get_paginator("list_object_versions").paginate(**listing)
+        pages: Iterable[Any] = chain(client.get_paginator("list_object_versions").paginate(**listing), [None])
         # The next page starts from this one's last version, so it is asked for before that is removed.
-        for page, _ in pairwise(chain(pages, [{}])):
+        for page, _ in pairwise(pages):
             listed = [each for each in page.get(kind, []) if pattern.match(each["Key"])]
             if not (versions := [{"Key": each["Key"], "VersionId": each["VersionId"]} for each in listed]):
                 continue

@@ -104,14 +104,13 @@ class SlotFiles:
         """Wipe these slots' old stamps, and then write each value with its new stamp."""
         self.drop_deleted()
         # Each large copy empties the CPU's caches, so all the small steps come first.
-        writes = []
+        wipes, writes = [], []
         for slot, buffers in values:
             (file, offset), (length, _, stamp) = self.locate(slot, os.O_CREAT), slot
             start, block = last_block(length, 0)
-            if os.pwritev(file.fd, [block], offset + start) < len(block):
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            wipes.append((file, [block], offset + start, len(block)))
             writes.append((file, [*buffers, slot_end(length, stamp)], offset, slot_bytes(length)))
-        for file, parts, offset, size in writes:
+        for file, parts, offset, size in wipes + writes:
             if os.pwritev(file.fd, parts, offset) < size:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

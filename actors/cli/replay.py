@@ -101,22 +101,17 @@ class _Settings(StorageConfig, use_attribute_docstrings=True):
 _OFFERED = _Settings.model_fields.keys() - {"hicache_storage_backend", "hicache_storage_prefetch_policy"}
 
 
-def _parser() -> argparse.ArgumentParser:
+def _notice(text: str) -> None:
+    print(f"kvtier replay: {text}", file=sys.stderr)
+
+
+def main(argv: list[str]) -> int:
     description = "Replay a trace through the cache's core, and report its hit rate."
     add = (parser := argparse.ArgumentParser("kvtier replay", description=description)).add_argument
     add("trace", help="Requests in Mooncake's format, plain or gzip. `-` is standard input.")
     add("--block-size", type=int, default=BLOCK_SIZE, metavar="N", help="Tokens for each hash id [512].")
     add("--json", action="store_true", help="Print a line of JSON for each size and policy.")
     add("--plot", type=Path, metavar="FILE", help="Draw the curves into a .png, .svg or .pdf.")
-    return parser
-
-
-def _notice(text: str) -> None:
-    print(f"kvtier replay: {text}", file=sys.stderr)
-
-
-def main(argv: list[str]) -> int:
-    parser = _parser()
     settings, arguments = read_settings(_Settings, argv, parser, only=_OFFERED)
     if settings.hicache_size and not settings.model_path and "--hicache-size" not in " ".join(argv):
         _notice("without --model-path, the host is sized by --hicache-ratio")

@@ -73,10 +73,9 @@ def serve(
     state.admit(lease, count + more)
     if state.context.instructions:
         _end_jobs(state, store)
+    state.commit(lease, count + more, later)
     if lease.resume:
-        _take_checkpoints(state, lease, lease.resume, count + more, later, store)
-    else:
-        state.commit(lease, count + more, later)
+        _take_checkpoints(state, lease, lease.resume, count + more, store)
     lease.committed_tokens += output_tokens - more  # `adaptive` learns from the output's whole length
     state.close(lease)
     if state.context.instructions:
@@ -86,11 +85,10 @@ def serve(
 
 
 def _take_checkpoints(
-    state: CoreState, lease: Lease, resume: Resume, tokens: int, later: bytes, store: Store | None
+    state: CoreState, lease: Lease, resume: Resume, tokens: int, store: Store | None
 ) -> None:
-    """Commit the tokens, and checkpoints where the lease asks for them and at the output's last boundary."""
+    """Commit checkpoints where the lease asks for them and at the output's last boundary."""
     size = state.options.page_size
-    state.commit(lease, tokens, later)
     for page in sorted({*resume.places, tokens // size} - {lease.cached}):
         if not resume.spare:
             state.checkpoints.renew(lease)

@@ -47,15 +47,8 @@ class TraceRequest:
         return np.minimum(np.cumsum(sizes, dtype=np.int64), self.named_tokens)
 
 
-@dataclass(frozen=True, slots=True)
-class _Row:
-    """One line of a trace. `names` are its block hashes, which are not yet numbered."""
-
-    input_tokens: int
-    output_tokens: int
-    named_tokens: int
-    names: list[object]
-    block_size: int
+_Turn = tuple[int, list[object]]
+"""A row of a session: the index of its request, and the names of its blocks."""
 
 
 class Trace:
@@ -70,7 +63,7 @@ class Trace:
         self._numbers: dict[tuple[int, object], int] = {}
         self._blocks_by_size = Counter[int]()
         self._arrivals_ms: list[float] = []
-        self._sessions: dict[str, list[tuple[int, _Row]]] = {}  # the rows that have a `session_id`
+        self._sessions: dict[str, list[_Turn]] = {}  # the rows that have a `session_id`
 
     @property
     def blocks(self) -> int:
@@ -105,15 +98,16 @@ class Trace:
             raise ValueError("expected a JSON object, one for each request and line")
         session = record.get("session_id")
         in_session = session not in (None, "")
-        row = _read_row(record, self.block_size, in_session)
+        tokens = _length(record, "input_length")
+        output_tokens = 0 if record.get("output_length") is None else _length(record, "output_length")
+        names, size, named_tokens = _read_blocks(record, tokens, output_tokens, self.block_size, in_session)
         if "page_hashes" in record:
-            self.page_size = row.block_size
+            self.page_size = size
         turns = self._sessions.setdefault(str(session), []) if in_session else []
         self._arrivals_ms.append(self._arrival_ms(record, turns))
-        turns.append((len(self.requests), row))
-        blocks = self._number(row.names, row.block_size)
-        request = TraceRequest(row.input_tokens, row.output_tokens, row.named_tokens, blocks, row.block_size)
-        self.requests.append(request)
+        turns.append((len(self.requests), names))
+        blocks = self._number(names, size)
+        self.requests.append(TraceRequest(tokens, output_tokens, named_tokens, blocks, size))
 
     def join_sessions(self) -> None:
         """Put each turn behind its session's history, and sort all requests by arrival. Call this last.
@@ -122,7 +116,7 @@ class Trace:
         turns begin with the same block as the turn before, and such a trace is left as it is.
         """
         sessions = [turns for turns in self._sessions.values() if len(turns) > 1]
-        repeats = [a.names[:1] == b.names[:1] for turns in sessions for (_, a), (_, b) in pairwise(turns)]
+        repeats = [a[:1] == b[:1] for turns in sessions for (_, a), (_, b) in pairwise(turns)]
         if 2 * sum(repeats) < len(repeats):
             for turns in sessions:
                 self._join(turns)
@@ -132,16 +126,17 @@ class Trace:
             self._arrivals_ms.sort()
         self._sessions.clear()
 
-    def _join(self, turns: list[tuple[int, _Row]]) -> None:
+    def _join(self, turns: list[_Turn]) -> None:
         blocks = sizes = np.empty(0, np.int32)
         history_tokens = 0
-        for at, row in turns:
-            prompt_tokens = history_tokens + row.input_tokens
+        for at, own_names in turns:
+            row = self.requests[at]
+            prompt_tokens = history_tokens + row.prompt_tokens
             history_tokens = prompt_tokens + row.output_tokens
             if history_tokens > _LONGEST_TOKENS:
                 raise ValueError(f"a session's turns add up to more than {_LONGEST_TOKENS} tokens")
             for names, size, tokens in (
-                (row.names, row.block_size, row.input_tokens),
+                (own_names, int(row.block_sizes), row.prompt_tokens),
                 ([object()], row.output_tokens, row.output_tokens),
             ):
                 if tokens:
@@ -152,7 +147,7 @@ class Trace:
             named_tokens = max(prompt_tokens, history_tokens - 1)  # an output's last token is never computed
             self.requests[at] = TraceRequest(prompt_tokens, row.output_tokens, named_tokens, blocks, sizes)
 
-    def _arrival_ms(self, record: dict[str, Any], turns: list[tuple[int, _Row]]) -> float:
+    def _arrival_ms(self, record: dict[str, Any], turns: list[_Turn]) -> float:
         """Return a row's time: its `timestamp`, its `delay` after the last turn, or the last row's."""
         earliest_ms = self._arrivals_ms[turns[-1][0]] if turns else -math.inf
         if (timestamp := _time(record, "timestamp")) is not None:
@@ -169,9 +164,10 @@ class Trace:
         return np.array(blocks, np.int32)
 
 
-def _read_row(record: dict[str, Any], block_size: int, in_session: bool) -> _Row:
-    tokens = _length(record, "input_length")
-    output_tokens = 0 if record.get("output_length") is None else _length(record, "output_length")
+def _read_blocks(
+    record: dict[str, Any], tokens: int, output_tokens: int, block_size: int, in_session: bool
+) -> tuple[list[object], int, int]:
+    """Return the names of a row's blocks, their size, and the number of tokens that they cover."""
     names: list[object]
     if "page_hashes" in record:
         block_size, hashes = _length(record, "page_size", least=1), record["page_hashes"]
@@ -195,7 +191,7 @@ def _read_row(record: dict[str, Any], block_size: int, in_session: bool) -> _Row
             )
     if len(names) * block_size < named_tokens:  # a last block without a name is like no other
         names = [*names, object()]
-    return _Row(tokens, output_tokens, named_tokens, names, block_size)
+    return names, block_size, named_tokens
 
 
 def _field(record: dict[str, Any], name: str) -> Any:

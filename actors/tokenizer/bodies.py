@@ -27,11 +27,10 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 ListedTokenIds = Annotated[TokenIds, Field(max_length=limits.LISTED_TOKEN_IDS)]
-Stops = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARS)]],
-    Field(max_length=limits.STOP_STRINGS, fail_fast=True),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
+_OR_ONE_STRING = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARS)]
+Stops = Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True), _OR_ONE_STRING]
+Images = Annotated[list[str], Field(max_length=limits.IMAGES, fail_fast=True), _OR_ONE_STRING]
 
 
 def read_object(body: bytes | bytearray, what: str = "the body") -> dict[str, Any]:
@@ -112,13 +111,6 @@ class Prompted(Namespaced):
         raise Refusal("give exactly one of text and input_ids")
 
 
-Images = Annotated[
-    list[str],
-    Field(max_length=limits.IMAGES, fail_fast=True),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
-
-
 class RequestFields(Namespaced):
     """The fields that every route that runs the model takes."""
 
@@ -153,11 +145,8 @@ def _bias(given: object) -> object:
 
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Bias = Annotated[
-    dict[int, Annotated[float, Field(ge=-1e4, le=1e4)]],
-    Field(max_length=limits.LISTED_TOKEN_IDS),
-    BeforeValidator(_bias),
-]
+_Shift = Annotated[float, Field(ge=-1e4, le=1e4)]
+Bias = Annotated[dict[int, _Shift], Field(max_length=limits.LISTED_TOKEN_IDS), BeforeValidator(_bias)]
 
 
 class SamplingFields(Body):

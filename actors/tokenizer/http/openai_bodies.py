@@ -7,7 +7,7 @@ from functools import cache
 from logging import getLogger
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from kvtier.actors.tokenizer import bodies, limits
 from kvtier.actors.tokenizer.bodies import Body, Count, Name, SamplingFields, TokenIds, TopLogprobs
@@ -195,22 +195,22 @@ def _chosen_name(given: object) -> str:
 class ToolFields(Body):
     """The fields for tools and the template that chat completions and `/v1/responses` share."""
 
-    tool_choice: Annotated[Any, AfterValidator(_tool_choice)] = ToolChoice()
+    tool_choice: Annotated[ToolChoice, PlainValidator(_tool_choice)] = ToolChoice()
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def choice(self) -> ToolChoice:
-        choice: ToolChoice = self.tool_choice
-        return choice if self.parallel_tool_calls else choice._replace(is_single=True)
+        return self.tool_choice if self.parallel_tool_calls else self.tool_choice._replace(is_single=True)
+
+
+_Message = Annotated[dict[str, Any], AfterValidator(_message)]
 
 
 class ChatFields(ToolFields):
     """The fields that determine a chat's prompt."""
 
-    messages: list[Annotated[dict[str, Any], AfterValidator(_message)]] = Field(
-        default=[], min_length=1, fail_fast=True
-    )
+    messages: list[_Message] = Field(default=[], min_length=1, fail_fast=True)
     tools: list[Annotated[dict[str, Any], AfterValidator(_tool)]] = Field(default=[], fail_fast=True)
     reasoning_effort: Name = ""
     add_generation_prompt: bool = True
@@ -228,14 +228,13 @@ class ChatFields(ToolFields):
 
 
 class ChatBody(OpenAIBody, ChatFields):
+    messages: list[_Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
     @model_validator(mode="after")
-    def _check_complete(self) -> Self:
-        if not self.messages:
-            raise ValueError("messages: Field required")
+    def _check_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         return self

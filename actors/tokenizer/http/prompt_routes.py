@@ -45,7 +45,7 @@ class _MaybeChat(ChatFields, Namespaced):
 
 
 class _Prompt(_MaybeChat, Prompted):
-    pass
+    """The body of an operation on a prompt, which is text, token ids or a chat."""
 
 
 class _Pin(_Prompt):

@@ -37,12 +37,13 @@ class ServerProcess:
     """
 
     command: Sequence[str] = (sys.executable, "-P", "-m", "kvtier.actors.cli", "serve")
+    process: subprocess.Popen[bytes]
+    """The supervisor's process, once the server has been started."""
 
     def __init__(self, *, env: Mapping[str, str] | None = None, **settings: Any) -> None:
         self.settings = {"port": 0} | settings
         self.env = dict(env or {})
         self.url = ""
-        self._process: subprocess.Popen[bytes] | None = None
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (the log outlives the process)
 
     def __enter__(self) -> Self:
@@ -50,12 +51,6 @@ class ServerProcess:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
-
-    @property
-    def process(self) -> subprocess.Popen[bytes]:
-        """The supervisor's process."""
-        assert self._process, "the server was never started"
-        return self._process
 
     @property
     def log(self) -> str:
@@ -73,7 +68,7 @@ class ServerProcess:
         ]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("KVTIER_", "SGLANG_HICACHE_"))}
         self._output.truncate(0)
-        self._process = subprocess.Popen(
+        self.process = subprocess.Popen(
             [*self.command, *flags],
             env=inherited | self.env,
             stdin=subprocess.DEVNULL,

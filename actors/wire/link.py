@@ -196,8 +196,8 @@ class Link(Start):
         """This is called on the loop after `cluster` or `tenants` has changed."""
         self.on_forget: Callable[[str], None] = lambda _: None
         """This is called with the name of a tenant that is being cleared."""
-        self.on_signal: dict[str, Callable[[], object]] = {}
-        """What this actor does at a signal of each name, before what every actor does."""
+        self.on_stop: Callable[[], None] = lambda: None
+        """This is called just before `stopping` is set."""
 
     @cached_property
     def tenants(self) -> TenantTable | None:
@@ -224,38 +224,36 @@ class Link(Start):
         """Answer the supervisor from the running loop, so that the answers prove that the loop runs."""
         loop = asyncio.get_running_loop()
 
-        def serve(read: bool) -> None:
+        def receive() -> None:
             try:
-                if read:
-                    self._read()
+                self._read()
             except ConnectionError:
                 loop.remove_reader(self._line)  # the fork server is about to kill this process
-            for message in unpack(self._stream):
-                self._serve_message(message)
+            self._serve_messages()
 
-        loop.add_reader(self._line, serve, True)
+        loop.add_reader(self._line, receive)
         self._line.setblocking(True)  # uvloop has just undone this, and `send` would cut a long message short
-        loop.call_soon(serve, False)  # what came along with `Start`
+        loop.call_soon(self._serve_messages)  # what came along with `Start`
 
-    def _serve_message(self, message: object) -> None:
-        if isinstance(message, Signal) and message.name in self.on_signal:
-            self.on_signal[message.name]()
-        match message:
-            case ClusterState():
-                self.cluster = message
-                self.on_cluster()
-            case Signal("tenants_changed"):
-                vars(self).pop("tenants", None)
-                self.on_cluster()
-            case Signal("forget_tenant", tenant):
-                self.on_forget(tenant)
-            case Signal("ping"):
-                self.send(message)
-            case Signal("stop"):
-                self.stopping.set()
-            case Signal("freeze_gc"):
-                gc.collect()
-                gc.freeze()
+    def _serve_messages(self) -> None:
+        for message in unpack(self._stream):
+            match message:
+                case ClusterState():
+                    self.cluster = message
+                    self.on_cluster()
+                case Signal("tenants_changed"):
+                    vars(self).pop("tenants", None)
+                    self.on_cluster()
+                case Signal("forget_tenant", tenant):
+                    self.on_forget(tenant)
+                case Signal("ping"):
+                    self.send(message)
+                case Signal("stop"):
+                    self.on_stop()
+                    self.stopping.set()
+                case Signal("freeze_gc"):
+                    gc.collect()
+                    gc.freeze()
 
     def _read(self) -> None:
         if not (data := self._line.recv(READ_BYTES)):

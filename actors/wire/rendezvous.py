@@ -79,7 +79,7 @@ def _share_stop(link: Link, store: Store) -> None:
             store.set("stop", "")
 
     threading.Thread(target=wait, name="kvtier-stop", daemon=True).start()
-    link.on_signal["stop"] = announce
+    link.on_stop = announce
 
 
 def _watch_machines(link: Link) -> None:

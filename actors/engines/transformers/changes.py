@@ -21,8 +21,10 @@ import json
 import math
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
@@ -121,15 +123,35 @@ def _edits(model: Any, found: ModuleSettings) -> str:
     with suppress(Exception), torch.device("meta"):  # A class that needs more arguments may raise anything.
         built = _attributes(type(model)(copy.deepcopy(model.config)))[0]
     edits = {}
-    for name, settings in found.items():
-        expected = built.get(name, {})
+    for name, module in model.named_modules(remove_duplicate=False):
+        expected, settings = built.get(name, {}), found[name]
         if expected.get("class") == settings["class"]:
-            settings = {key: settings.get(key) for key in expected if settings.get(key) != expected[key]}
+            # A submodule that has been replaced by a function counts as a setting, with another value.
+            expected = expected | {key: "module" for key in vars(module) if f"{name}.{key}" in built}
+            changed = [key for key in expected if settings.get(key) != expected[key]]
+            settings = {key: settings.get(key) for key in changed}
+            for key in vars(module).keys() & changed - found[name].keys():
+                if not isinstance(expected[key], list):  # A model may fill a list as it runs.
+                    settings[key] = _described(vars(module)[key], f"{name}.{key}")
         elif built and getattr(model, "hf_quantizer", None):  # It replaces modules, as the config says.
             continue
         if settings:
             edits[name] = settings
     return f"+{xxh3_128_hexdigest(json.dumps(edits, sort_keys=True, default=str).encode())}" if edits else ""
+
+
+def _described(value: Any, name: str) -> object:
+    """Describe what has been put in the place of the setting `name`, or raise Uncacheable."""
+    if isinstance(value, _SIMPLE_TYPES):
+        return value
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return [str(value.dtype), value.tolist()]
+    if inspect.isfunction(value) or inspect.isbuiltin(value):
+        return _full_name(value)
+    if isinstance(value, partial):
+        parts = dict(enumerate([value.func, *value.args])) | value.keywords
+        return {str(key): _described(part, name) for key, part in parts.items()}
+    raise foreign_code.Uncacheable(f"model.{name} has been replaced by a {type(value).__name__}")
 
 
 def _last_new_layer(found: ModuleSettings) -> float:

@@ -3,12 +3,14 @@
 import copy
 import functools
 import json
+import operator
 import site
 import sys
 import types
 import warnings
 from itertools import chain
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -72,6 +74,19 @@ def swap_an_activation(model, patch):
     model.model.layers[0].mlp.act_fn = nn.Tanh().eval()
 
 
+def use_a_function_as_activation(model, patch, function=torch.tanh):
+    del model.model.layers[0].mlp.act_fn
+    model.model.layers[0].mlp.act_fn = function
+
+
+def use_a_partial_as_activation(model, patch):
+    use_a_function_as_activation(model, patch, functools.partial(torch.mul, other=2))
+
+
+def use_an_object_as_activation(model, patch):
+    use_a_function_as_activation(model, patch, operator.methodcaller("tanh"))
+
+
 def change_the_dtype(model, patch):
     model.half()
 
@@ -128,10 +143,11 @@ def train_one_layer(model, patch):
 
 
 NAMED = [merge_an_adapter, edit_one_embedding, swap_two_embeddings, edit_rope, edit_a_scale]
-NAMED += [edit_the_config, swap_an_activation, change_the_dtype]
+NAMED += [edit_the_config, swap_an_activation, use_a_function_as_activation, change_the_dtype]
+NAMED += [use_a_partial_as_activation]
 UNCACHED = [hook_one_token, hook_all_modules, replace_a_forward, wrap_a_forward, patch_a_class]
 UNCACHED += [patch_a_function, patch_in_a_librarys_function, set_an_adapter, train_one_layer]
-UNCACHED += [patch_torch_from_an_installed_package]
+UNCACHED += [patch_torch_from_an_installed_package, use_an_object_as_activation]
 
 
 @pytest.mark.parametrize("is_early", [False, True], ids=["after", "before"])
@@ -158,6 +174,15 @@ def test_a_changed_model_shares_nothing_with_the_clean_one(clean, cached, change
                     check(cache, TOKENS, memory=memory)
     with cached(clean) as cache:
         check(cache, TOKENS, storage=16)
+
+
+@pytest.mark.parametrize("number", [np.float32, torch.tensor])
+def test_settings_that_are_not_python_numbers_are_told_apart_by_value(clean, cached, number):
+    for scale, storage in (0.5, 0), (1.5, 0), (0.5, 32):
+        model = copy.deepcopy(clean)
+        model.model.rotary_emb.attention_scaling = number(scale)
+        with cached(model) as cache:
+            check(cache, TOKENS, storage=storage)
 
 
 def test_the_probe_sees_a_change_that_nothing_else_shows(clean, cached, monkeypatch):

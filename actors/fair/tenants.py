@@ -50,10 +50,10 @@ class TenantRegistry:
 
         From then on the running loop removes expired entries, also from stores that nobody uses.
         """
-        if not table or table.limits is self.limits:
+        if not table or table.enforced is self.limits:
             return False
-        self.configure(table.limits)
-        if not self._sweep_timer and any(limits.ttl_s for limits in table.limits.values()):
+        self.configure(table.enforced)
+        if not self._sweep_timer and any(limits.ttl_s for limits in self.limits.values()):
             self._sweep()
         return True
 

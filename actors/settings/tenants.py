@@ -5,8 +5,12 @@ from __future__ import annotations
 import hashlib
 import re
 import tempfile
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -31,6 +35,13 @@ class TenantTable:
     limits: dict[str, TenantLimits]
     by_key: dict[str, str]
     """Each tenant's name, by the `key_digest` of each of its API keys."""
+    departed: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """For each tenant with a time limit that has left the file: that limit, and when it left."""
+
+    @cached_property
+    def enforced(self) -> dict[str, TenantLimits]:
+        """The limits that apply. What a departed tenant has left behind must still expire."""
+        return {name: TenantLimits(ttl_s=ttl_s) for name, (ttl_s, _) in self.departed.items()} | self.limits
 
     @classmethod
     def left_in(cls, run_folder: Path) -> TenantTable:
@@ -60,6 +71,8 @@ def share_tenants(settings: Settings, backend: str, run_folder: Path) -> TenantT
         file = _File.model_validate(read_file(Path(settings.tenants_config), _MAX_FILE_MIB))
         tenants = _checked(file.tenants, settings)
         check_capacities(tenants.limits, backend)
+        if (run_folder / _LEFT_AS).exists():
+            tenants.departed.update(_departed(TenantTable.left_in(run_folder), tenants))
         with tempfile.NamedTemporaryFile(dir=run_folder, delete=False) as draft:
             draft.write(TypeAdapter(TenantTable).dump_json(tenants))
         Path(draft.name).replace(run_folder / _LEFT_AS)
@@ -75,6 +88,15 @@ def share_tenants(settings: Settings, backend: str, run_folder: Path) -> TenantT
     except (ValueError, OSError) as error:
         raise ValueError(f"--tenants-config {settings.tenants_config}: {error}") from None
     return tenants
+
+
+def _departed(before: TenantTable, table: TenantTable) -> Iterable[tuple[str, tuple[float, float]]]:
+    """Return the entries of `table.departed`. Each stays until all that its tenant had has expired."""
+    now_s = time.monotonic()
+    known = before.departed | {name: (it.ttl_s, now_s) for name, it in before.limits.items() if it.ttl_s}
+    absent = ((name, entry) for name, entry in known.items() if name not in table.limits)
+    due = ((name, (ttl_s, left_s)) for name, (ttl_s, left_s) in absent if now_s <= left_s + ttl_s)
+    return islice(due, MAX_TENANTS - len(table.limits))
 
 
 def _checked(entries: dict[str, _Entry], settings: Settings) -> TenantTable:

@@ -85,6 +85,29 @@ def test_sessions_responses_and_images_end_with_their_tenant_alone(cluster, end)
         call(cluster, "admin", "/tenants/reload")
 
 
+def test_a_time_limit_outlasts_its_tenants_place_in_the_file(cluster):
+    def reload():
+        assert call(cluster, "admin", "/tenants/reload").is_success
+
+    def pooled_tokens():
+        row = admin(cluster, "/cache/stats")["tenants"].get("alice", {})
+        return row.get("device_tokens", 0) + row.get("host_tokens", 0)
+
+    set_ttl(cluster.folder, 8)
+    reload()
+    try:
+        alices, made_s = leave_traces(cluster, "alice", "departed"), time.monotonic()
+        (cluster.folder / "tenants.yaml").write_text("tenants:\n  bob: {api_keys: [bob]}\n")
+        reload()
+        reload()
+        time.sleep(max(0, made_s + 12 - time.monotonic()))  # the store's sweep may come a little late
+        eventually(lambda: not pooled_tokens())
+    finally:
+        set_ttl(cluster.folder, None)
+        reload()
+    assert alices() == [False] * 3
+
+
 def test_a_sessions_images_reach_a_scheduler_that_has_restarted(cluster):
     if cluster.settings["dp_size"] == 1:
         pytest.skip("sessions outlive a scheduler only where a router keeps them")

@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ from numpy.typing import NDArray
 from kvtier.runtime.errors import CacheError
 
 logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T", c_int, c_uint64, c_void_p, "_IpcHandle")
 
 _OUT_OF_MEMORY = 2
 _REGISTER_PORTABLE_AND_MAPPED = 0x1 | 0x2
@@ -126,13 +128,11 @@ def pin(device: torch.device, data: torch.Tensor, page_bytes: int) -> Iterator[i
 
 def allocate_shared(device: torch.device, size_bytes: int) -> tuple[torch.Tensor, bytes]:
     """Allocate device bytes, which are freed with their last view. Return them and their IPC handle."""
-    address, handle = c_uint64(), _IpcHandle()
     with _current(device):
         # A handle exposes whole blocks, so leave no room in them for another allocation.
-        _call("cuMemAlloc_v2", byref(address), c_size_t(size_bytes + -size_bytes % _IPC_BLOCK_BYTES))
+        address = _get(c_uint64, "cuMemAlloc_v2", c_size_t(size_bytes + -size_bytes % _IPC_BLOCK_BYTES))
         data = _as_tensor(device, address, size_bytes, "cuMemFree_v2", [])
-        _call("cuIpcGetMemHandle", byref(handle), address)
-    return data, bytes(handle)
+        return data, bytes(_get(_IpcHandle, "cuIpcGetMemHandle", address))
 
 
 @contextmanager
@@ -164,10 +164,9 @@ def open_shared(
     device: torch.device, handle: bytes, size_bytes: int, loans: Sequence[int] = ()
 ) -> torch.Tensor:
     """Map another process's device bytes until their last view goes. Copies of `loans` stay open as long."""
-    address = c_uint64()
     with _current(device):
         by_value = _IpcHandle.from_buffer_copy(handle)
-        _call("cuIpcOpenMemHandle_v2", byref(address), by_value, c_uint(_IPC_LAZY_PEER_ACCESS))
+        address = _get(c_uint64, "cuIpcOpenMemHandle_v2", by_value, c_uint(_IPC_LAZY_PEER_ACCESS))
         return _as_tensor(device, address, size_bytes, "cuIpcCloseMemHandle", [os.dup(fd) for fd in loans])
 
 
@@ -235,9 +234,7 @@ def _current(device: torch.device) -> Iterator[None]:
 def _context(index: int) -> c_void_p:
     """Return the device's primary context, which is the one that torch uses."""
     torch.cuda.init()
-    context = c_void_p()
-    _call("cuDevicePrimaryCtxRetain", byref(context), _card(index))
-    return context
+    return _get(c_void_p, "cuDevicePrimaryCtxRetain", _card(index))
 
 
 @functools.cache
@@ -247,28 +244,28 @@ def _can_batch(device: torch.device) -> bool:
 
 
 def _attribute(index: int, which: int) -> int:
-    value = c_int()
-    _call("cuDeviceGetAttribute", byref(value), c_int(which), _card(index))
-    return value.value
+    return _get(c_int, "cuDeviceGetAttribute", c_int(which), _card(index)).value
 
 
 def _card(index: int) -> c_int:
-    card = c_int()
     _call("cuInit", c_uint(0))
-    _call("cuDeviceGet", byref(card), c_int(index))
-    return card
+    return _get(c_int, "cuDeviceGet", c_int(index))
 
 
 @functools.cache
 def _version() -> int:
-    version = c_int()
-    _call("cuDriverGetVersion", byref(version))
-    return version.value
+    return _get(c_int, "cuDriverGetVersion").value
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
+
+
+def _get(kind: type[_T], name: str, *arguments: object) -> _T:
+    """Call a function of the driver that returns a value of this kind through its first argument."""
+    _call(name, byref(result := kind()), *arguments)
+    return result
 
 
 def _call(name: str, *arguments: object) -> None:

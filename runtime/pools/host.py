@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 logger = logging.getLogger(__name__)
 
@@ -36,11 +37,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def available_bytes() -> int:
     """Return the memory that this process can still fault in without swapping or passing a cgroup's limit."""
-    if not _LINUX:
-        import psutil
-
-        return psutil.virtual_memory().available
-    available = _counters(_PROC / "meminfo")["MemAvailable:"] * 1024
+    available = psutil.virtual_memory().available
     for group in _cgroups("memory"):
         for limit_file, used_file, prefix in (
             ("memory.max", "memory.current", ""),
@@ -57,14 +54,10 @@ def available_bytes() -> int:
 
 def usable_cores(rounded: Callable[[float], int] = math.ceil) -> int:
     """Return how many cores this process may keep busy, given its affinity and its cgroups' quotas."""
-    if not _LINUX:
-        return os.cpu_count() or 1
-    cores = len(os.sched_getaffinity(0))
+    cores = len(os.sched_getaffinity(0)) if _LINUX else os.cpu_count() or 1
     for group in _cgroups("cpu"):
-        match _numbers(group / "cpu.max") or [
-            *_numbers(group / "cpu.cfs_quota_us"),
-            *_numbers(group / "cpu.cfs_period_us"),
-        ]:
+        in_version_1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        match _numbers(group / "cpu.max") or in_version_1:
             case [quota, period]:
                 cores = min(cores, rounded(quota / period))
     return cores
@@ -97,17 +90,9 @@ def keep_freed_memory() -> None:
 
 def create_shared(size_bytes: int) -> int:
     """Return a descriptor of anonymous zeroed memory. It lives until its last descriptor and mapping go."""
-    if _LINUX:
-        fd = os.memfd_create("kvtier-pool")
-    else:
-        fd, path = tempfile.mkstemp(prefix="kvtier-pool-")
-        os.unlink(path)
-    try:
-        os.ftruncate(fd, size_bytes)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
+    with open(os.memfd_create("kvtier-pool"), "wb") if _LINUX else tempfile.TemporaryFile() as file:
+        file.truncate(size_bytes)
+        return os.dup(file.fileno())
 
 
 def map_resident(size_bytes: int, fd: int | None = None, numa_node: int | None = None) -> memoryview:

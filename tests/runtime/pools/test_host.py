@@ -4,6 +4,7 @@ import platform
 import resource
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -22,6 +23,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
     monkeypatch.setattr(memory, "_SYS", tmp_path / "sys")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1_024_000))
 
     def write(folder, files):
         for name, text in files.items():
@@ -29,7 +31,6 @@ def machine(tmp_path, monkeypatch):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{text}\n")
 
-    write("proc", {"meminfo": "MemTotal: 4000 kB\nMemAvailable: 1000 kB"})
     return write
 
 

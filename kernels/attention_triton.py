@@ -166,12 +166,10 @@ def _write_kv(
     head, dim, mask = (items // DIM).to(tl.int64), items % DIM, items < HEADS * DIM
     page, offset = tl.load(pages + token).to(tl.int64), tl.load(offsets + token).to(tl.int64)
     target = page * page_stride + offset * token_stride + head * head_stride + dim
-    _store(
-        k_pool + target, tl.load(k + token * k_token_stride + head * k_head_stride + dim, mask), mask, LIMIT
-    )
-    _store(
-        v_pool + target, tl.load(v + token * v_token_stride + head * v_head_stride + dim, mask), mask, LIMIT
-    )
+    key = tl.load(k + token * k_token_stride + head * k_head_stride + dim, mask)
+    _store(k_pool + target, key, mask, LIMIT)
+    value = tl.load(v + token * v_token_stride + head * v_head_stride + dim, mask)
+    _store(v_pool + target, value, mask, LIMIT)
 
 
 @triton.jit(do_not_specialize=["tiles", "longest"])

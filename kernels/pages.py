@@ -1,10 +1,10 @@
 """Gather pages from an engine's tensors into packed pages, and scatter them back.
 
-Each function moves one part of KV, such as K, for some layers:
+`move` copies one part of KV, such as K, for some layers:
     views   for each layer, [pages, heads, page_size, dim] with any strides
     packed  [layers, slots, heads, page_size, dim], whose last two dimensions are contiguous
 Page `pages[i]` pairs with slot `slots[i]`. Bits move as integers, so NaN payloads and fp8 survive.
-These are the reference for `pages_triton.PageKernel`. Between two CPU pools, a `Streamer` is faster.
+It is the reference for `pages_triton.PageKernel`. Between two CPU pools, a `Streamer` is faster.
 """
 
 from __future__ import annotations
@@ -30,19 +30,13 @@ def as_integers(tensor: Tensor) -> Tensor:
     return tensor.view(INTEGERS[tensor.element_size()])
 
 
-def gather(views: Sequence[Tensor], pages: Tensor, packed: Tensor, slots: Tensor) -> None:
-    for view, layer in zip(views, packed, strict=True):
-        _move(view, pages, layer, slots)
-
-
-def scatter(views: Sequence[Tensor], pages: Tensor, packed: Tensor, slots: Tensor) -> None:
-    for view, layer in zip(views, packed, strict=True):
-        _move(layer, slots, view, pages)
-
-
-def _move(source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Tensor) -> None:
-    moved = as_integers(source).index_select(0, source_pages).to(target.device)
-    as_integers(target).index_copy_(0, target_pages, moved)
+def move(views: Sequence[Tensor], pages: Tensor, packed: Tensor, slots: Tensor, *, scatter: bool) -> None:
+    """Gather the views' pages into the slots of `packed`, or with `scatter`, copy them the other way."""
+    for view, layer in zip(map(as_integers, views), as_integers(packed), strict=True):
+        if scatter:
+            view.index_copy_(0, pages, layer.index_select(0, slots).to(view.device))
+        else:
+            layer.index_copy_(0, slots, view.index_select(0, pages).to(layer.device))
 
 
 class Streamer:

@@ -88,7 +88,7 @@ class PageKernel:
         pages, slots = torch.tensor([2, 0]), torch.tensor([1, 2])
         same = PageKernel(views, packed, scatter=scatter, word_bytes=self._packed.element_size())
         same(pages.to(like.device), slots.to(like.device), range(len(views)))
-        (reference.scatter if scatter else reference.gather)(list(expected[0]), pages, expected[1], slots)
+        reference.move(list(expected[0]), pages, expected[1], slots, scatter=scatter)
         on_card = torch.stack(views).cpu()  # waits for the kernel
         if not (torch.equal(on_card, expected[0]) and torch.equal(packed, expected[1])):
             raise RuntimeError(f"the page kernel, compiled by Triton {triton.__version__}, moves wrong bits")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvtier.kernels.pages import Streamer, as_integers, gather, scatter
+from kvtier.kernels.pages import Streamer, as_integers, move
 from kvtier.runtime.pools.pool import Pool, split_parts
 
 Ids = NDArray[np.int64]
@@ -164,7 +164,7 @@ class TorchMover(Mover):
             try:
                 for part, packed in enumerate(self.host_parts):
                     views = [layer[part] for layer in self.device.layers[span]]
-                    (scatter if self.to_device else gather)(views, pages, packed[span], slots)
+                    move(views, pages, packed[span], slots, scatter=self.to_device)
             finally:
                 if device.type != "cpu":
                     torch.accelerator.synchronize(device)

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 import torch
 
-from kvtier.kernels.pages import gather, scatter
+from kvtier.kernels.pages import move
 from kvtier.runtime.copy.cpu import Ids, Mover, OnLayer, announce, find_runs
 from kvtier.runtime.pools import cuda as driver
 from kvtier.runtime.pools.pool import Pool, split_parts
@@ -120,7 +120,7 @@ class StagedMover(StreamMover):
         slots = torch.arange(len(rows), device=rows.device)
         for part, packed in enumerate(split_parts(self.host.spec, self.host.page_size, rows)):
             views = [self.device.layers[layer][part] for layer in layers]
-            (scatter if self.to_device else gather)(views, pages, packed, slots)
+            move(views, pages, packed, slots, scatter=self.to_device)
 
 
 class KernelMover(StreamMover):

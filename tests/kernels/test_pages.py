@@ -24,7 +24,7 @@ def check_against_twin(spec, page_size, layout, device, pages=(5, 2), slots=(7, 
     """Both directions, on the last part, comparing every bit of both pools."""
     layers, pages, slots = layers or range(spec.layers), torch.tensor(pages), torch.tensor(slots)
     span = slice(layers.start, layers.stop)
-    for scatter, move in [(False, reference.gather), (True, reference.scatter)]:
+    for scatter in False, True:
         results = []
         for use_kernel in (False, True):
             engine = engine_layers(spec, page_size, 9, layout, device)
@@ -37,7 +37,7 @@ def check_against_twin(spec, page_size, layout, device, pages=(5, 2), slots=(7, 
                     pages.to(device), slots.to(device), layers
                 )
             else:
-                move(views[span], pages.to(device), packed[span], slots)
+                reference.move(views[span], pages.to(device), packed[span], slots, scatter=scatter)
             results.append(snapshot(engine + host.layers))
         assert torch.equal(*results)
         assert not torch.equal(results[0], before)

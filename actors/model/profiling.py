@@ -26,7 +26,7 @@ class Profiler:
         self._paths: list[str] = []  # each rank's trace, from a start until its stop
         self._asked: Profiling | None = None  # set until the trace has been written or has failed
         self._recorder: profiler.profile | None = None
-        self._steps, self._error, self.is_writing = 0, "", False
+        self._steps, self._error, self.is_writing = 0, "", False  # writing a trace makes its step late
 
     def start(self, asked: Profiling) -> list[str]:
         """Create each rank's trace file, and return their paths."""

@@ -47,7 +47,7 @@ class Runner:
     ) -> None:
         facts.check_sizes(tp_size, pp_size)
         self._device = device = placement.device
-        self._pages = self._context_length = 0
+        self._pages = self._context_length = 0  # so that `_check` refuses any step before `bind`
         self.around_step: Callable[[], AbstractContextManager[None]] = nullcontext
         self.before_layer: Callable[[], None] = lambda: None
         try:
@@ -56,18 +56,13 @@ class Runner:
             advice = f"fix that, or pass --device cpu: {' '.join(str(error).split())}{mode_advice(device)}"
             raise ModelError(f"torch {torch.__version__} cannot use {device}; {advice}") from None
         self._ranks = ranks = Ranks(rank, tp_size, pp_size, device)
-        self._profiler = Profiler(ranks, device.type == "cuda")
+        self.profiler = Profiler(ranks, device.type == "cuda")
         self._setup = ModelSetup(facts, placement, ranks, options, progress, {}, lambda: self.before_layer())
         progress("loading weights")
         self.model = _implementation(self._setup)
         self._load(folder, options.load_format == "dummy")
         if device.type == "cuda":
             torch.cuda.empty_cache()  # the pool is fitted to the memory that is free now
-
-    @property
-    def is_writing_trace(self) -> bool:
-        """Whether a step is late because the profiler is writing its trace."""
-        return self._profiler.is_writing
 
     @torch.inference_mode()
     def bind(self, layers: Pools, context_length: int, checkpoints: CheckpointAccess | None = None) -> None:
@@ -129,7 +124,7 @@ class Runner:
     def profile(self, asked: Profiling | None) -> list[str]:
         """Begin a trace on every rank, or with None end them. Return their paths, or raise ModelError."""
         self._ranks.send_call("_follow_profile", asked and vars(asked))
-        return self._profiler.start(asked) if asked else self._profiler.stop()
+        return self.profiler.start(asked) if asked else self.profiler.stop()
 
     def stop(self) -> None:
         """Close the model, and end `follow` on the other ranks."""
@@ -154,18 +149,16 @@ class Runner:
 
     def _forward(self, step: Step, finish: Callable[[Iterator[Tensor]], _T]) -> tuple[_T, list[int]]:
         """Return what `finish` makes of the step's rows, and the chunks whose KV is not finite."""
-        self._profiler.before_step()
+        self.profiler.before_step()
         with self.around_step():
             result = finish(self.model.run(step))
             failures = self._finite.failures(step)
         failed = self._ranks.barrier(failures)
-        self._profiler.after_step()
+        self.profiler.after_step()
         return result, failed
 
     def _check(self, step: Step, chunks: list[Chunk]) -> None:
         """Check the step's indices. On a GPU a bad one would read another's page or end the process."""
-        if not self._pages:
-            raise RuntimeError("step was called before bind")
         scoring = [chunk for chunk in chunks if chunk.targets or chunk.logprob_ids]
         scored = [token for chunk in scoring for token in (*chunk.targets, *chunk.logprob_ids)]
         for name, values, end in (

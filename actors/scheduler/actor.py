@@ -142,7 +142,7 @@ async def run(link: Link) -> None:
             on_model_thread(runner.step, chunks),
             settings.watchdog_timeout,
             hung,
-            lambda: runner.is_writing_trace,
+            lambda: runner.profiler.is_writing,
         )
 
     batcher = Batcher(

@@ -178,10 +178,8 @@ def _by_token(index: int, layer: Any) -> list[list[CacheField]]:
     """Return a layer's fields that have a token axis, grouped where they have the same heads."""
     if type(layer).__module__ != cache_utils.__name__:
         raise ValueError(f"its cache has a kind of layer of its own, {type(layer).__name__}")
-    if (
-        not isinstance(layer, cache_utils.DynamicLayer) or not layer.is_initialized
-    ):  # as where it shares another's KV
-        return []
+    if not isinstance(layer, cache_utils.DynamicLayer) or not layer.is_initialized:
+        return []  # as where it shares another's KV
     assert layer.keys is not None and layer.values is not None
     keys, values = CacheField(index, "keys"), CacheField(index, "values")
     groups = [[keys, values]] if layer.keys.shape[1] == layer.values.shape[1] else [[keys], [values]]

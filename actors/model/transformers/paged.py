@@ -155,10 +155,8 @@ class _Context:
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, given: dict[str, Any]
     ) -> Tensor:
         """Attend with `[rows, heads, tokens, dim]`, and return `[rows, tokens, heads, dim]`."""
-        if id(k) in self._stored and self._stored[id(k)][1] is v:
-            calls = self._stored[id(k)][2]
-        else:
-            calls = self._of_gathered(k, v)
+        stored = self._stored.get(id(k))
+        calls = stored[2] if stored and stored[1] is v else self._of_gathered(k, v)
         if self._is_first:
             self._paged.windows[module] = self._checked_window(mask, given, calls)
         scale, cap, sinks = map(given.get, _USED_ARGUMENTS)

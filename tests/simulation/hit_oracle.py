@@ -23,7 +23,7 @@ class HitOracle(MemoryOracle):
     """Every request is owed all that the tiers hold for it, unless its `Story` has a reason why not."""
 
     def __init__(self, **options):
-        self.stories = {}
+        self.stories, self._failed = {}, set()
         self._storage_epoch, self._pages_awaited_s = 1, 0.0
         super().__init__(**options)
 
@@ -54,6 +54,8 @@ class HitOracle(MemoryOracle):
 
     def decide(self, event):
         tiers, transfers = self.state.tiers, self.state.transfers
+        if any(lease.job and lease.job.kind.source == "storage" for lease in self.state.leases):
+            self._pages_awaited_s = self.now_s  # a read that a lease waits for is never stuck
         if isinstance(event, Tick):
             self.check_waits()
         self._were_pending = list(self.state.admission.pending)
@@ -91,12 +93,23 @@ class HitOracle(MemoryOracle):
                 if now_s >= transfer.job.began_s + _OTHER_CLIENTS_SAVE_S:
                     story.may_miss_storage = story.may_miss_host = True
 
+    def fail(self, job, rank, fault=Fault.FAILED):
+        if fault is Fault.FAILED and not self.transfers[job.id].ended[rank]:
+            self._failed.add(job)  # its report may name another rank's fault
+        super().fail(job, rank, fault)
+
+    def note_ask(self, request, story):
+        """A plain lease that finds the host's pages too few to load does not reconsider if they go."""
+        device, memory = (run_end(request.hashes[: story.limit], 0, held) for held in self.held_hashes())
+        if device < memory and not request.lease.resume:
+            story.may_miss_storage |= self.least_hit(request, story, story.stored) == device
+
     def report(self, job):
         transfer = self.transfers[job.id]
         for request, story in self.queued():
             if job.kind is Kind.PREFETCH:
                 story.read.update(story.names.intersection(split(job.hashes)[: min(transfer.good)]))
-            if request.lease.job is job and transfer.fault is Fault.FAILED:
+            if request.lease.job is job and job in self._failed:
                 story.may_miss_storage = True
                 story.may_miss_host |= job.kind is Kind.LOAD
         super().report(job)
@@ -178,14 +191,13 @@ class HitOracle(MemoryOracle):
     def check_waits(self):
         """No lease waits for a stuck copy, nor for the pages of jobs that are all stuck."""
         jobs = [transfer.job for transfer in self.transfers.values()]
-        is_reading = any(lease.job and lease.job.kind.source == "storage" for lease in self.state.leases)
         for lease in self.state.leases:
             if not lease.pending:
                 continue
             assert self.now_s <= lease.deadline_s, "a lease outlived its deadline"
             if lease.job and lease.job.kind in (Kind.LOAD, Kind.WRITE):
                 assert self.now_s <= self.stuck_s(lease.job), "a lease waits for a stuck copy"
-            if lease.job or is_reading or lease.purpose is Purpose.LOOK:
+            if lease.job or lease.purpose is Purpose.LOOK:
                 self._pages_awaited_s = self.now_s
             else:
                 since_s = max([self._pages_awaited_s, *map(self.stuck_s, jobs)])

@@ -136,6 +136,7 @@ class Simulator(BlobOracle):
                 story.limit = min(story.limit, most)
             if story.asked_s is None:
                 story.asked_s = story.opened_s if lease.job else self.now_s
+            self.note_ask(request, story)
         return super().admit(request, tokens, more)
 
     def invent_request(self):

@@ -25,7 +25,7 @@ def test_more_seeds(kind):
     "kind, seed, focus",
     [
         pytest.param(SharingHybridSimulator, 352, None, id="queued pages take each other's host pages"),
-        pytest.param(Simulator, 371, "audit", id="a short load stops the reads of a lease"),
+        pytest.param(Simulator, 940, "audit", id="a shared read goes on where the prompts differ"),
         pytest.param(Simulator, 666, "audit", id="a read without a good page counts for storage"),
     ],
 )

@@ -360,7 +360,8 @@ class Admission:
         waiters = list(self._transfers.waiters.get(job, ()))
         for lease in waiters:
             if job.kind is Kind.PREFETCH and job.good:
-                lease.fetch.read_to = max(lease.fetch.read_to, end)
+                self.match(lease)  # the read may be another lease's, and go on where their prompts differ
+                lease.fetch.read_to = max(lease.fetch.read_to, min(end, lease.seen.end))
             if ended:
                 self._transfers.wait(lease, None)
                 if job.kind.source == "storage":

@@ -95,7 +95,7 @@ class StorageTuning(BaseModel):
         min_length=1,
         max_length=4096,
         pattern=r"^[^\x00]*$",
-        description="Seal the records with the key in this file: 64 hex digits.",
+        description="Encrypt the records with the key in this file: 64 hex digits.",
     )
 
     @classmethod
@@ -230,7 +230,7 @@ class CacheConfig(StorageConfig):
         default=0.85, gt=0, le=1, description="The share of a GPU's memory for the weights and the pool."
     )
     hicache_ratio: float = Field(
-        default=2.0, ge=0, description="The host pool, as a multiple of the device pool. 0: no host tier."
+        default=2.0, ge=0, description="The host pool, as a multiple of the device pool. 0: no host pool."
     )
     hicache_size: Size = Field(
         default=0, description="The host pool of each rank, in place of the ratio. A bare number is GB."

@@ -64,6 +64,7 @@ def _remove(client: Any, bucket: str, prefix: str, pattern: Pattern[str]) -> Non
     for kind in ("Versions", "DeleteMarkers"):
         pages: Iterable[Any] = chain(client.get_paginator("list_object_versions").paginate(**listing), [None])
         # The next page starts from this one's last version, so it is asked for before that is removed.
+        page: dict[str, Any]
         for page, _ in pairwise(pages):
             listed = [each for each in page.get(kind, []) if pattern.match(each["Key"])]
             if not (versions := [{"Key": each["Key"], "VersionId": each["VersionId"]} for each in listed]):

@@ -13,8 +13,8 @@ from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 from kvtier.runtime.config import TenantLimits, TenantName
+from kvtier.runtime.keys import TOKEN_BYTES, Span
 from kvtier.runtime.keys import Namespace as Namespace
-from kvtier.runtime.keys import Span
 
 MAX_BLOB_BYTES = 250 << 20
 _QUIET = ConfigDict(hide_input_in_errors=True)
@@ -137,6 +137,11 @@ class Lookup(OnPrompt):
     limit: int | None = None
     timeout_s: float = 2.0
     """If the store has not answered by then, it counts as down."""
+
+    @classmethod
+    def timeout_for(cls, prompt: Prompt) -> float:
+        """Return a timeout that suits the prompt's length: 2 s, plus 1 s for each 65,536 tokens."""
+        return cls.timeout_s + len(prompt.tokens) / TOKEN_BYTES / 65536
 
 
 @dataclass(kw_only=True)

@@ -20,7 +20,7 @@ from kvtier.runtime.api.pending import Pending, WaitSet
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.messages import Open
 from kvtier.runtime.errors import CacheError, Misuse
-from kvtier.runtime.keys import TOKEN_BYTES, Span
+from kvtier.runtime.keys import Span
 from kvtier.runtime.operations import LeaseOptions
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _GRACE_S = 30.0  # beyond an operation's own deadline, after which the controller itself must be stuck
-_PROBED_TOKENS_PER_S = 65536
 
 
 class PromptFields(TypedDict, total=False):
@@ -241,7 +240,7 @@ class Client(ABC):
         It moves nothing, and counts as no use. The store has 2 s + 1 s for each 65,536 tokens to answer.
         """
         prompt, limit = make_prompt(tokens, **fields), checks.check_limit(limit)
-        timeout_s = ops.Lookup.timeout_s + len(prompt.tokens) / TOKEN_BYTES / _PROBED_TOKENS_PER_S
+        timeout_s = ops.Lookup.timeout_for(prompt)
         return dict(self._call(ops.Lookup, prompt=prompt, limit=limit, timeout_s=timeout_s))
 
     def prefetch(self, tokens: Ints, **fields: Unpack[PromptFields]) -> Pending[dict[str, Any]]:

@@ -99,7 +99,10 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
         del tokens[limit:]
         spans = [each.span for each in pictures]
         prompt = ops.Prompt(tokens.tobytes(), service.names.namespace(body), spans)
-        return call(service, kind(prompt=prompt, **body.model_dump(include={"ttl_s"})), sketch, rows)
+        fields = body.model_dump(include={"ttl_s"})
+        if kind is ops.Lookup:
+            fields["timeout_s"] = ops.Lookup.timeout_for(prompt)
+        return call(service, kind(prompt=prompt, **fields), sketch, rows)
 
     return Route("POST", f"/cache/{kind.__name__.lower()}", handle, takes_prompts=True)
 

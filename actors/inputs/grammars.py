@@ -74,6 +74,11 @@ class Guide:
         threads = grammars.slow_masks if cached else grammars.compiling
         self._mask: Future[bytes] = threads.submit(self._tenant, self._guarded, self._begin, generate, cached)
         self._mask.add_done_callback(wake)
+        self._compilation = None if cached else self._mask
+
+    @property
+    def is_compiling(self) -> bool:
+        return self._compilation is not None and not self._compilation.done()
 
     @property
     def is_ready(self) -> bool:

@@ -200,6 +200,11 @@ class Batcher:
 
     # From the loop
 
+    def mask_ready(self, request: Request) -> None:
+        """Put a request back in line, as it may have been held until its grammar was compiled."""
+        if request in self._waiting:
+            self._waiting.line_up(request)
+
     def try_again(self) -> None:
         """Let the requests that were refused ask again."""
         self._least_refused = None
@@ -214,7 +219,8 @@ class Batcher:
             # One that is asking may be waiting for storage, so it takes no other's place in the batch.
             if bisect_right(self._running, (True, waiting.place(request)), key=_order) >= self._max_running:
                 return
-            if self._paused and request not in self._retracted:
+            is_compiling = request.guide and request.guide.is_compiling  # It would only keep others out.
+            if is_compiling or (self._paused and request not in self._retracted):
                 waiting.hold(request)
             elif waiting.is_behind_its_tenant(request):
                 waiting.wait_for_share(request)

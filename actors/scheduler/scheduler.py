@@ -223,6 +223,8 @@ class Scheduler:
             request = self._requests.get((peer, generate.id))
             if request and guide.finish and guide.finish.type == "error":
                 self.batcher.end(request, guide.finish)
+            elif request:
+                self.batcher.mask_ready(request)
             self._wake()
 
         guide = Guide(self._grammars, generate, lambda _: self._loop.call_soon_threadsafe(go_on))

@@ -56,6 +56,7 @@ class Guide:
 
     def __init__(self, traffic):
         self._traffic, self._ready_s = traffic, traffic.later(12)
+        self.is_compiling = True
 
     @property
     def is_ready(self):
@@ -156,6 +157,7 @@ class Traffic:
         if batcher.is_blocked:
             batcher.try_again()
         self._exchange()
+        self._compile_grammars()
         batcher.admit(self.now_s)
         self._exchange()
         self._encode_images()
@@ -168,6 +170,14 @@ class Traffic:
         assert len({chunk.adapter for _, chunk in batch} - {""}) <= self.most_adapters, "too many adapters"
         batcher.stepped(batch, [self._forward(request, chunk) for request, chunk in batch])
         self._collect()
+
+    def _compile_grammars(self):
+        for request in filter(None, (client.request for client in self.clients)):
+            if (guide := request.guide) and guide.is_compiling:
+                assert not request.reserved, "a request took a place before its grammar was compiled"
+                if guide.is_ready:
+                    guide.is_compiling = False
+                    self.batcher.mask_ready(request)
 
     def _encode_images(self):
         for request in self.batcher.take_needing_embeds():

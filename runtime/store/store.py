@@ -18,7 +18,7 @@ from kvtier.backends.options import describe
 from kvtier.backends.registry import open_backend
 from kvtier.backends.spares import Spares
 from kvtier.runtime.config import StorageTuning
-from kvtier.runtime.faults import Fault
+from kvtier.runtime.faults import HUNG_S, Fault
 from kvtier.runtime.store import records
 from kvtier.runtime.store.format import Format, Scratch
 from kvtier.runtime.store.inventory import clear_model
@@ -157,7 +157,7 @@ class RecordStore:
         """Remove a model's records of all tenants or, without a model, all of one tenant's records."""
         if not model:  # Other tenants' writes go on meanwhile.
             return self.backend.clear(records.tenant_prefix(tenant, self.format.tag))
-        if not self._clearing.acquire(blocking=False):
+        if not self._clearing.acquire(timeout=HUNG_S):
             raise BackendError("an earlier clear has not ended")
         try:
             clear_model(self.backend, self.format.prefix(model))

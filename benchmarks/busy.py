@@ -42,20 +42,20 @@ def run(rounds: int = 7) -> list[Row]:
 
         timed(ours, prefix + fresh_tokens(FRESH))
         for _ in range(rounds):
-            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
                 try:
                     time.sleep(0.5)
                     measure("busy")
                 finally:
-                    rival.kill()
+                    spinner.kill()
             ask("afterwards", "device")
             measure("quiet")
-            with subprocess.Popen([sys.executable, "-Sc", _BEGIN], stdout=subprocess.PIPE) as rival:
+            with subprocess.Popen([sys.executable, "-Sc", _BEGIN], stdout=subprocess.PIPE) as spinner:
                 try:
-                    rival.stdout.read(1)
+                    spinner.stdout.read(1)
                     ask("onset", "device")
                 finally:
-                    rival.kill()
+                    spinner.kill()
             time.sleep(0.5)
 
     def row(what: str, above: str, below: str, most: float | None = None) -> Row:

@@ -75,6 +75,8 @@ class Sync(Operation):
 
 @dataclass(kw_only=True)
 class Stats(Operation):
+    """Gives the cache's stats."""
+
     timeout_s: float = 0.5
     """If the store has not answered by then, its earlier figures are given."""
     tenant: str | None = None
@@ -83,6 +85,8 @@ class Stats(Operation):
 
 @dataclass(kw_only=True)
 class Drain(Operation):
+    """Waits for the queued writes, and gives the tokens that were lost since the last drain."""
+
     timeout_s: float = 30.0
     tallies: bool = True
     """If not, it gives 0, and the counts of lost and skipped tokens are left for the next drain."""
@@ -92,21 +96,27 @@ class Drain(Operation):
 
 @dataclass(kw_only=True)
 class Flush(Operation):
-    pass
+    """Empties both pools."""
 
 
 @dataclass(kw_only=True)
 class SetModelId(Operation):
+    """Says that the sender's weights have changed, so that its earlier pages hit no more."""
+
     model_id: str = Field(min_length=1)
 
 
 @dataclass(kw_only=True)
 class ClearStorage(Operation):
+    """Removes the model's records from storage."""
+
     timeout_s: float = 30.0
 
 
 @dataclass(kw_only=True)
 class SetStorage(Operation):
+    """Attaches, replaces or detaches the store, or changes the policies."""
+
     settings: dict[str, Any] = Field(repr=False)
     """Some of `StorageConfig`'s fields. The others stay, and so do a backend's options, past a detach."""
     option_changes: dict[str, Any] = Field(default_factory=dict, repr=False)
@@ -116,11 +126,15 @@ class SetStorage(Operation):
 
 @dataclass(kw_only=True)
 class SetTenants(Operation):
+    """Replaces all tenants' limits."""
+
     tenants: dict[TenantName, TenantLimits]
 
 
 @dataclass(kw_only=True)
 class ClearTenant(Operation):
+    """Removes a tenant's pages from every tier."""
+
     tenant: TenantName
     timeout_s: float = 600.0
 
@@ -134,6 +148,8 @@ class OnPrompt(Operation):
 
 @dataclass(kw_only=True)
 class Lookup(OnPrompt):
+    """Gives what a request with this prompt would reuse, and moves nothing."""
+
     limit: int | None = None
     timeout_s: float = 2.0
     """If the store has not answered by then, it counts as down."""
@@ -146,18 +162,22 @@ class Lookup(OnPrompt):
 
 @dataclass(kw_only=True)
 class Prefetch(OnPrompt):
+    """Brings the prompt's pages into memory, and gives what a `Lookup` does."""
+
     timeout_s: float = 100.0
 
 
 @dataclass(kw_only=True)
 class Pin(OnPrompt):
+    """Keeps the prompt's pages in memory for `ttl_s`, and gives their number of tokens."""
+
     ttl_s: float
     timeout_s: float = 100.0
 
 
 @dataclass(kw_only=True)
 class Unpin(OnPrompt):
-    pass
+    """Ends the prompt's pin, and gives the number of tokens that it kept."""
 
 
 @dataclass(kw_only=True)

@@ -8,7 +8,7 @@ from typing import TypeVar
 from kvtier.actors.conversations.sessions import Sessions
 from kvtier.actors.fair.store import TenantStore
 from kvtier.actors.fair.tenants import TenantRegistry
-from kvtier.actors.model.batch import Picture
+from kvtier.actors.model.batch import PromptImage
 from kvtier.actors.wire.messages import Generate, MissingImage, OutlineImage, RememberTurn
 from kvtier.actors.wire.transport import MAX_FRAME_BYTES
 
@@ -27,18 +27,20 @@ class ImageFiles:
 
     def filled_in(self, message: M) -> M:
         """Return the message with all its files, which then outlast an eviction. Raises `MissingImage`."""
-        if not message.pictures:
+        if not message.images:
             return message
         kept = self._sessions.image_files(message.namespace.private, message.session)
-        pictures = [replace(p, data=kept.get(p.content) or self._file(message, p)) for p in message.pictures]
-        if sum(len(picture.data) for picture in pictures) > _PROMPT_BYTES:
+        images = [replace(p, data=kept.get(p.content) or self._file(message, p)) for p in message.images]
+        if sum(len(each.data) for each in images) > _PROMPT_BYTES:
             raise ValueError(f"the images together exceed the limit of {_PROMPT_BYTES} bytes")
-        return replace(message, pictures=pictures)
+        return replace(message, images=images)
 
     def with_file(self, call: OutlineImage) -> OutlineImage:
         return replace(call, data=self._file(call, call))
 
-    def _file(self, message: Generate | RememberTurn | OutlineImage, image: Picture | OutlineImage) -> bytes:
+    def _file(
+        self, message: Generate | RememberTurn | OutlineImage, image: PromptImage | OutlineImage
+    ) -> bytes:
         """Return the image's file, and keep it if it is new."""
         key = message.namespace.private, image.content
         if known := self._store.get(*key):

@@ -66,7 +66,7 @@ class Sessions:
         """Return the files of a session's images by their digests, or none if it is not open."""
         session = self._store.get(namespace, name)
         turns = session.turns.values() if session else ()
-        return {picture.content: picture.data for turn in turns for picture in turn.pictures}
+        return {image.content: image.data for turn in turns for image in turn.images}
 
     def _open(self, call: OpenSession) -> str:
         self._save(_Session(next(self._numbers), call))
@@ -111,16 +111,16 @@ def _history(session: _Session, number: int, call: RecallTurn) -> SessionHistory
         return SessionHistory(number, b"", [])
     length = last.prompt_tokens if call.drops_output else last.kept + len(last.tokens) // TOKEN_BYTES
     end = length = len(range(length)[: call.offset or None])
-    pieces, pictures, at = [], [], number
+    pieces, images, at = [], [], number
     while turn := session.turns.get(at):
         if end > turn.kept:
             pieces.append(turn.tokens[: (end - turn.kept) * TOKEN_BYTES])
-            pictures += [replace(each, data=b"") for each in reversed(turn.pictures) if each.start < end]
+            images += [replace(each, data=b"") for each in reversed(turn.images) if each.start < end]
             end = turn.kept
         at = turn.parent
-    if pictures and pictures[0].end > length:
+    if images and images[0].end > length:
         raise ValueError(f"the offset {call.offset} lies within an image")
-    return SessionHistory(number, b"".join(reversed(pieces)), pictures[::-1], last.inherited)
+    return SessionHistory(number, b"".join(reversed(pieces)), images[::-1], last.inherited)
 
 
 def _drop_descendants(session: _Session, ancestor: int) -> None:
@@ -135,7 +135,7 @@ def _drop_descendants(session: _Session, ancestor: int) -> None:
 
 def _size_bytes(turn: RememberTurn) -> int:
     names = turn.session, turn.namespace.salt, turn.inherited.lora_path, turn.inherited.extra_key
-    return _TURN_BYTES + sum(map(len, (*names, turn.tokens, *(picture.data for picture in turn.pictures))))
+    return _TURN_BYTES + sum(map(len, (*names, turn.tokens, *(image.data for image in turn.images))))
 
 
 def _all_full() -> ValueError:

@@ -19,7 +19,7 @@ import torch
 from kvtier.actors.fair.store import TenantStore
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.fair.turns import FairThreads, Turns
-from kvtier.actors.model.batch import ImageEmbeds, Outline, Picture
+from kvtier.actors.model.batch import ImageEmbeds, Outline, PromptImage
 from kvtier.actors.model.transformers.vision import Features, Vision
 from kvtier.actors.wire.messages import Generate, OutlineImage
 from kvtier.runtime.api.client import Client
@@ -84,18 +84,18 @@ class EncoderCache:
     async def embeds(self, generate: Generate, computed: int) -> ImageEmbeds:
         """Return the embeddings of a request's images that end after its first `computed` tokens."""
         features = {
-            index: await self._features_of(generate, picture)
-            for index, picture in enumerate(generate.pictures)
-            if picture.end > computed
+            index: await self._features_of(generate, image)
+            for index, image in enumerate(generate.images)
+            if image.end > computed
         }
         embeds: ImageEmbeds = await self._on_model_thread(
-            self._vision.embeds, generate.tokens, generate.pictures, features
+            self._vision.embeds, generate.tokens, generate.images, features
         )
         return embeds
 
-    async def _features_of(self, generate: Generate, picture: Picture) -> Features:
+    async def _features_of(self, generate: Generate, image: PromptImage) -> Features:
         namespace, arrived_s = generate.namespace, generate.arrived_s
-        key = namespace, picture.content
+        key = namespace, image.content
         features = self._features.get(*key)
         if not (features or self._pixels.get(*key)) and (stored := await self._read(key, arrived_s)):
             return stored[1]
@@ -104,13 +104,13 @@ class EncoderCache:
                 self._stats["memory_hits"] += 1
                 return features
             if not (pixels := self._pixels.get(*key)):
-                preprocess = self._preprocess, key, picture.data, arrived_s
+                preprocess = self._preprocess, key, image.data, arrived_s
                 _, pixels = await self._preprocessing.run(namespace.tenant, *preprocess)
-            encoded = await self._encode(namespace, pixels, picture.outline.tokens)
+            encoded = await self._encode(namespace, pixels, image.outline.tokens)
             self._pixels.remove(*key)
             self._features.put(*key, encoded, encoded.rows.nbytes, arrived_s)
-            if generate.options.store and encoded.rows.nbytes < MAX_BLOB_BYTES - _size_of(picture.outline):
-                self._write(key, picture.outline, encoded, arrived_s)
+            if generate.options.store and encoded.rows.nbytes < MAX_BLOB_BYTES - _size_of(image.outline):
+                self._write(key, image.outline, encoded, arrived_s)
             return encoded
 
     async def _encode(self, namespace: Namespace, pixels: dict[str, Any], tokens: int) -> Features:

@@ -61,7 +61,7 @@ class Outline:
 
 
 @dataclass(frozen=True)
-class Picture:
+class PromptImage:
     """An image in a prompt, from its first image token to after its last."""
 
     start: int

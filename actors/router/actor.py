@@ -102,7 +102,7 @@ class _Actor:
     def _send(self, request: _Routed) -> None:
         generate, tokens = request.generate, len(request.generate.tokens) // TOKEN_BYTES
         matches = self._matches(
-            Prompt(generate.tokens, generate.namespace, [each.span for each in generate.pictures])
+            Prompt(generate.tokens, generate.namespace, [each.span for each in generate.images])
         )
         if not matches or request.is_bound or request.tries == _MOST_TRIES:
             finish = Finish("error", "the server is restarting one of its processes", 503)

@@ -165,7 +165,7 @@ class Batcher:
             if request.generate.reports_admission and request.reuse is None:
                 self._updated[request] = None
             request.start(reuse, grant, self._page_size)
-            if request.generate.pictures:
+            if request.generate.images:
                 request.image_embeds = None  # that of an earlier lease may lack what this one's hit does
                 self._needing_embeds.append(request)
             request.order = (not request.output_tokens, self._waiting.place(request))
@@ -273,7 +273,7 @@ class Batcher:
     def _chunk(self, request: Request, budget: int, adapters: set[str]) -> Chunk | None:
         """Return None while it waits for images, a mask, its adapter's turn, a slot or state pages."""
         generate, checkpoints = request.generate, request.checkpoints
-        if (generate.pictures and not request.image_embeds) or (request.guide and not request.guide.is_ready):
+        if (generate.images and not request.image_embeds) or (request.guide and not request.guide.is_ready):
             return None
         if checkpoints and checkpoints.slot is None:
             if not self._free_slots:

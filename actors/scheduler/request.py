@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from typing import TYPE_CHECKING
 
-from kvtier.actors.model.batch import Chunk, ImageEmbeds, Outcome, Penalties, Picture, Scored
+from kvtier.actors.model.batch import Chunk, ImageEmbeds, Outcome, Penalties, PromptImage, Scored
 from kvtier.actors.model.logits_processor import LogitsProcessor
 from kvtier.actors.scheduler.checkpoints import CheckpointGrant, RequestCheckpoints
 from kvtier.actors.wire.messages import ChatChange, Finish, Generate, Output, Reuse
@@ -107,11 +107,11 @@ class Request:
 
     def cut_point(self, position: int) -> int:
         """Return the position, or if that lies within an image that may not be cut, the image's start."""
-        picture = self._picture_after(position)
-        return min(position, picture.start) if picture and picture.outline.is_whole else position
+        image = self._image_after(position)
+        return min(position, image.start) if image and image.outline.is_whole else position
 
-    def _picture_after(self, position: int) -> Picture | None:
-        return next((picture for picture in self.generate.pictures if picture.end > position), None)
+    def _image_after(self, position: int) -> PromptImage | None:
+        return next((image for image in self.generate.images if image.end > position), None)
 
     def want_checkpoint(self, position: int, page_size: int) -> None:
         """Plan a checkpoint at this page boundary, or at the last one before it that cuts no image."""
@@ -141,12 +141,12 @@ class Request:
             tokens <= min(self.limit, self.prompt_tokens)
             and mine.namespace == theirs.namespace
             and theirs.tokens.startswith(memoryview(mine.tokens)[: tokens * TOKEN_BYTES])
-            and (not (mine.pictures or theirs.pictures) or self.spans(tokens) == other.spans(tokens))
+            and (not (mine.images or theirs.images) or self.spans(tokens) == other.spans(tokens))
         )
 
     def spans(self, tokens: int) -> list[Span]:
         """Return the spans of the images that begin within the first `tokens`."""
-        return [each.span for each in self.generate.pictures if each.start < tokens]
+        return [each.span for each in self.generate.images if each.start < tokens]
 
     def shared_tokens(self, other: Request, page_size: int) -> int:
         """Return the most tokens that it `shares` with the other, in whole pages."""
@@ -186,10 +186,10 @@ class Request:
         end = min(len(self.tokens), start + budget)
         if self.checkpoints:
             end = self.checkpoints.next_stop(start, end)
-        if picture := self._picture_after(start):
-            if start < picture.start:
-                return min(end, picture.start)
-            return picture.end if picture.outline.is_whole else min(end, picture.end)
+        if image := self._image_after(start):
+            if start < image.start:
+                return min(end, image.start)
+            return image.end if image.outline.is_whole else min(end, image.end)
         return end
 
     def advance(self, chunk: Chunk, outcome: Outcome) -> None:

@@ -9,14 +9,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
-from kvtier.actors.model.batch import Picture
+from kvtier.actors.model.batch import PromptImage
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.chat.grammar import reply_grammar
 from kvtier.actors.tokenizer.chat.reply import Reply, ReplyPart
 from kvtier.actors.tokenizer.chat.request import CacheMarkers, Chat
 from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams, answer_grammar
-from kvtier.actors.tokenizer.pictures import expanded, pictured, require_images
+from kvtier.actors.tokenizer.prompt_images import expanded, place_images, require_images
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.lark import Lark
@@ -27,7 +27,7 @@ class RenderedChat(NamedTuple):
 
     text: str
     tokens: array[int]
-    pictures: list[Picture]
+    images: list[PromptImage]
 
 
 class PartEvent(NamedTuple):
@@ -49,7 +49,7 @@ async def render(
     text = await service.off_loop(chars, partial(_render_text, service, chat))
     # The template has written the special tokens.
     return RenderedChat(
-        text, *await pictured(service, text, owner, images, add_special_tokens=False, most=max_tokens)
+        text, *await place_images(service, text, owner, images, add_special_tokens=False, most=max_tokens)
     )
 
 
@@ -72,7 +72,7 @@ async def generate(
     service.require_task(embeds=False)
     batch, formats, tools = Batch(service, samples), service.text.formats, chat.callable_tools
     _check_choice(chat)
-    text, tokens, pictures = rendered = await render(service, chat, ask.fields, chars)
+    text, tokens, prompt_images = rendered = await render(service, chat, ask.fields, chars)
     if tools and not formats.finds_calls:
         raise Refusal("tools: the format of this model's calls is not known; name it with --tool-call-parser")
 
@@ -87,7 +87,7 @@ async def generate(
         ask,
         sampling=ask.sampling.model_copy(update=defaults),
         continues_prompt=chat.continued is not None,
-        pictures=pictures,
+        images=prompt_images,
         grammar=grammar,
         sketch=sketch,
         row_names=chat.row_names,
@@ -147,13 +147,13 @@ async def _breakpoint_tokens(
     """Return the position in tokens and the time to live of each `cache_control` breakpoint."""
     if not breakpoints or not breakpoints.marked:
         return []
-    text, tokens, pictures = rendered
+    text, tokens, prompt_images = rendered
     marked, retained = await service.off_loop(chars, partial(_render_text, service, breakpoints.marked)), []
     for length, ttl_s in _breakpoint_offsets(marked, breakpoints):
         if length >= len(text):
             retained.append((len(tokens), ttl_s))
             continue
-        head = expanded(service, text[:length], [picture.outline for picture in pictures])
+        head = expanded(service, text[:length], [image.outline for image in prompt_images])
         # An empty head is refused. The head's last token is left out, as it may differ from the prompt's.
         with suppress(Refusal):
             retained.append((len(await service.tokens(head, owner, add_special_tokens=False)) - 1, ttl_s))

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from kvtier.actors.model.batch import Penalties, Picture, Sampling
+from kvtier.actors.model.batch import Penalties, PromptImage, Sampling
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import RequestFields, SamplingFields
 from kvtier.actors.tokenizer.chat.reply import Reply
@@ -58,7 +58,7 @@ class GenerationParams:
     logprob_ids: Sequence[int] = ()
     logprob_texts: bool = False
     embeds: bool = False
-    pictures: Sequence[Picture] = ()
+    images: Sequence[PromptImage] = ()
     grammar: str | None = None
     """If set, it replaces the schema or regex of `sampling`."""
     sketch: bytes = b""
@@ -223,7 +223,7 @@ class Batch:
             ask = replace(ask, grammar=grammar)
         # Drop the rest of the route's body, which holds the prompt as objects of many times its size.
         ask = replace(ask, fields=ask.fields.only(RequestFields), sampling=ask.sampling.only(SamplingFields))
-        kept = replace(ask, pictures=(), grammar=None, sketch=b"")
+        kept = replace(ask, images=(), grammar=None, sketch=b"")
         for sample in range(samples):
             reply = new_reply() if new_reply else None
             request = _request(service, ask, prompt, max_new_tokens, sample, reply)
@@ -246,7 +246,7 @@ class Batch:
         if request.logprobs:
             positions = request.max_new_tokens + prompt_tokens - (request.logprob_start or prompt_tokens)
             self._logprobs += positions * (1 + request.top_logprobs + len(request.logprob_ids))
-        self._image_bytes += sum(len(each.data) for each in request.pictures) + len(request.grammar.encode())
+        self._image_bytes += sum(len(each.data) for each in request.images) + len(request.grammar.encode())
         if self._image_bytes > limits.BATCH_IMAGE_BYTES:
             raise Refusal(f"all images and grammars exceed the limit of {limits.BATCH_IMAGE_BYTES} bytes")
         if self._tokens > limits.BATCH_TOKENS:
@@ -350,7 +350,7 @@ def _fit(service: Service, prompt: array[int], ask: GenerationParams) -> tuple[a
     needed = 1 if ask.max_new_tokens is None else wanted
     if length + needed <= limit:
         return prompt, min(wanted, limit - length), False
-    if not service.settings.allow_auto_truncate or ask.pictures or ask.on_finish:
+    if not service.settings.allow_auto_truncate or ask.images or ask.on_finish:
         raise TooLong(length, needed, limit, limiter)
     kept = min(length, max(limit - wanted, (limit + 1) // 2))
     return prompt[:kept], min(wanted, limit - kept), True
@@ -393,7 +393,7 @@ def _request(
         logprob_start=logprob_start if logprob_start < len(prompt) else None,
         top_logprobs=min(ask.top_logprobs, service.model.vocab_size),
         logprob_ids=list(ask.logprob_ids),
-        pictures=list(ask.pictures),
+        images=list(ask.images),
         session=ask.session,
         embeds=ask.embeds,
         penalties=_penalties(service, sampling),

@@ -9,7 +9,7 @@ from typing import Self
 
 from pydantic import Field, TypeAdapter
 
-from kvtier.actors.model.batch import Picture
+from kvtier.actors.model.batch import PromptImage
 from kvtier.actors.tokenizer.bodies import Body, Name, RequestFields, Rid
 from kvtier.actors.tokenizer.generation import Generation
 from kvtier.actors.tokenizer.refusal import Refusal
@@ -33,7 +33,7 @@ class SessionTurn:
     def __init__(self, service: Service, recall: RecallTurn, history: SessionHistory) -> None:
         self._service, self._recall, self.history = service, recall, history
         self._new = array("i")
-        self._pictures: list[Picture] = []
+        self._images: list[PromptImage] = []
 
     @classmethod
     async def after(cls, service: Service, owner: RequestFields, given: SessionParams) -> Self:
@@ -50,15 +50,15 @@ class SessionTurn:
         owner.inherit(history.inherited)
         return cls(service, recall, history)
 
-    def joined(self, new: array[int], pictures: list[Picture]) -> tuple[array[int], list[Picture]]:
+    def joined(self, new: array[int], images: list[PromptImage]) -> tuple[array[int], list[PromptImage]]:
         """Return the whole prompt, with its history, and all its images."""
         history, self.history = self.history, SessionHistory(self.history.parent, b"", [])
         past = array("i", history.tokens)
         self._new = new
-        self._pictures = [
-            replace(each, start=each.start + len(past), end=each.end + len(past)) for each in pictures
+        self._images = [
+            replace(each, start=each.start + len(past), end=each.end + len(past)) for each in images
         ]
-        return past + new, history.pictures + self._pictures
+        return past + new, history.images + self._images
 
     async def remember(self, generation: Generation) -> None:
         """Add the turn with the tokens that the client gets, which may be fewer than the model made."""
@@ -70,7 +70,7 @@ class SessionTurn:
             kept=generation.prompt_tokens - len(self._new),
             tokens=(self._new + array("i", generation.tokens)).tobytes(),
             prompt_tokens=generation.prompt_tokens,
-            pictures=self._pictures,
+            images=self._images,
             arrived_s=generation.ask.arrived_s,
             inherited=generation.ask.fields.to_inherit(),
         )

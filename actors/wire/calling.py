@@ -31,7 +31,7 @@ class Caller(Dealer):
 
     def generate(self, *requests: Generate) -> None:
         self.send(*map(_without_files, requests))
-        self._with_files |= {request.id: request for request in requests if request.pictures}
+        self._with_files |= {request.id: request for request in requests if request.images}
 
     def abort(self, *aborts: Abort) -> None:
         for abort in aborts:
@@ -77,6 +77,6 @@ class Caller(Dealer):
 def _without_files(message: Any) -> Any:
     if isinstance(message, messages.OutlineImage):
         return replace(message, data=b"")
-    if isinstance(message, Generate | messages.RememberTurn) and message.pictures:
-        return replace(message, pictures=[replace(each, data=b"") for each in message.pictures])
+    if isinstance(message, Generate | messages.RememberTurn) and message.images:
+        return replace(message, images=[replace(each, data=b"") for each in message.images])
     return message

@@ -10,7 +10,7 @@ import msgpack
 from pydantic import PlainValidator
 from pydantic.dataclasses import dataclass as operation
 
-from kvtier.actors.model.batch import Penalties, Picture, Profiling, Sampling, Scored
+from kvtier.actors.model.batch import Penalties, Profiling, PromptImage, Sampling, Scored
 from kvtier.actors.wire.transport import Codec
 from kvtier.runtime import operations
 from kvtier.runtime.keys import HASH_BYTES
@@ -41,7 +41,7 @@ class Generate:
     """Score the prompt's tokens from this position, which is at least 1."""
     top_logprobs: int = 0
     logprob_ids: list[int] = field(default_factory=list)
-    pictures: list[Picture] = field(default_factory=list)
+    images: list[PromptImage] = field(default_factory=list)
     """The prompt's images, in order."""
     session: str = ""
     """The session that it continues, which has the files of the earlier turns' images."""
@@ -283,7 +283,7 @@ class SessionHistory:
 
     parent: int
     tokens: bytes
-    pictures: list[Picture]
+    images: list[PromptImage]
     inherited: Inherited = Inherited()
 
 
@@ -296,7 +296,7 @@ class RememberTurn(SessionCall):
     kept: int
     tokens: bytes
     prompt_tokens: int
-    pictures: list[Picture]
+    images: list[PromptImage]
     arrived_s: float
     inherited: Inherited = Inherited()
 

@@ -48,6 +48,8 @@ class Commit:
 
 @dataclass
 class Close:
+    """Ends a lease, and releases all that it holds."""
+
     lease: int
 
 

@@ -14,7 +14,7 @@ from itertools import accumulate
 import torch
 
 from kvtier.actors.fair.tenants import TenantRegistry
-from kvtier.actors.model.batch import Outcome, Outline, Picture, Sampling
+from kvtier.actors.model.batch import Outcome, Outline, PromptImage, Sampling
 from kvtier.actors.scheduler.batching import Batcher
 from kvtier.actors.scheduler.leases import Leases
 from kvtier.actors.scheduler.request import Request
@@ -122,14 +122,14 @@ class Traffic:
                 digest(b"%d" % draw.randrange(2)),
             )
             outline = Outline(content, "", end - start, {}, is_whole=draw.random() < 0.5)
-            pictures.append(Picture(start, end, b"", content, outline))
+            pictures.append(PromptImage(start, end, b"", content, outline))
         tenant = f"new{self.seen['sent']}" if client.tenant is None else client.tenant
         generate = Generate(
             *(0, "", array("i", tokens).tobytes(), self._output_tokens(client)),
             *(Sampling(), self.now_s),
             namespace=Namespace(adapter=client.adapter, tenant=tenant),
             options=LeaseOptions(checkpoints=(draw.randrange(len(tokens)),)),
-            pictures=pictures,
+            images=pictures,
         )
         request = Request(b"", generate, Guide(self) if client.has_grammar else None)
         if "tenants" in self.features:
@@ -204,7 +204,7 @@ class Traffic:
         if request not in self._hashes:
             generate = request.generate
             inputs = [*request.tokens[: request.prompt_tokens], *[7] * generate.max_new_tokens]
-            for picture in generate.pictures:
+            for picture in generate.images:
                 inputs[picture.start] = inputs[picture.start], picture.span
             hashes = accumulate(inputs, lambda *pair: hash(pair) % 2**31, initial=generate.namespace)
             self._hashes[request] = list(hashes)[1:]
@@ -214,7 +214,7 @@ class Traffic:
         truth, kv, start, end = self._true_kv(request), self._kv, chunk.start, chunk.start + len(chunk.tokens)
         assert list(chunk.tokens) == request.tokens[start:end].tolist() != []
         assert not request.guide or request.guide.is_ready, "a chunk ran before its mask was ready"
-        for picture in request.generate.pictures:
+        for picture in request.generate.images:
             assert chunk.image_embeds, "a chunk ran before its images were encoded"
             assert not (start < picture.start < end or start < picture.end < end)
             assert not (picture.outline.is_whole and picture.start < start < picture.end)

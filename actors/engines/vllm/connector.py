@@ -24,7 +24,7 @@ from kvtier.actors.engines.vllm import media, metrics, weights
 from kvtier.actors.engines.vllm.config import read_config
 from kvtier.actors.engines.vllm.groups import Groups, Tables
 from kvtier.actors.engines.vllm.scheduler import Requests, log
-from kvtier.actors.engines.vllm.worker import Rank
+from kvtier.actors.engines.vllm.worker import WorkerCache
 from kvtier.backends.sizes import format_size
 from kvtier.runtime.controller import DRAIN_S
 
@@ -86,7 +86,9 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     # These run in a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._rank = Rank(self._vllm_config, self._kv_cache_config, kv_caches, self._model_id, self._config)
+        self._rank = WorkerCache(
+            self._vllm_config, self._kv_cache_config, kv_caches, self._model_id, self._config
+        )
         self._resources.callback(self._rank.close)
 
     def get_handshake_metadata(self) -> _Handshake | None:

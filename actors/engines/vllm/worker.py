@@ -1,4 +1,4 @@
-"""`Rank`, which makes one of vLLM's workers a rank of the cache."""
+"""`WorkerCache`, which makes one of vLLM's workers a rank of the cache."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from kvtier.runtime.ranks.build import build_rank
 from kvtier.runtime.spec import KVSpec, Part, dtype_name
 
 
-class Rank:
+class WorkerCache:
     """One worker's share of the cache, over vLLM's own KV tensors. All workers must make theirs together."""
 
     def __init__(

@@ -20,7 +20,7 @@ from torch import Tensor
 from transformers.image_utils import load_image
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from kvtier.actors.model.batch import Outline, Picture
+from kvtier.actors.model.batch import Outline, PromptImage
 from kvtier.actors.model.config import model_errors
 from kvtier.actors.model.transformers.model import TransformersModel
 from kvtier.runtime.keys import digest
@@ -126,24 +126,24 @@ class Vision:
 
     @torch.inference_mode()
     def embeds(
-        self, tokens: bytes, pictures: Sequence[Picture], features: dict[int, Features]
-    ) -> PromptImages:
-        """Place a prompt's images. `features` has those that are not cached, by their index in `pictures`."""
-        if len(pictures) > 1 and not self._takes_several:
+        self, tokens: bytes, images: Sequence[PromptImage], features: dict[int, Features]
+    ) -> PlacedImages:
+        """Place a prompt's images. `features` has those that are not cached, by their index in `images`."""
+        if len(images) > 1 and not self._takes_several:
             raise ValueError("a prompt may have only one, as this model's processor treats several otherwise")
         module = self._model.module
         ids = torch.tensor(np.frombuffer(tokens, np.int32), dtype=torch.long)[None]
         types = torch.zeros_like(ids)
-        for picture in pictures:
-            types[:, picture.start : picture.end] = ids[:, picture.start : picture.end] == self._token_id
+        for image in images:
+            types[:, image.start : image.end] = ids[:, image.start : image.end] == self._token_id
         given = dict.fromkeys(self._types, types) | {"attention_mask": torch.ones_like(ids)}
-        for name in pictures[0].outline.shapes:
-            given[name] = torch.cat([torch.tensor(picture.outline.shapes[name]) for picture in pictures])
+        for name in images[0].outline.shapes:
+            given[name] = torch.cat([torch.tensor(image.outline.shapes[name]) for image in images])
         try:
             positions = module._prepare_position_ids_for_generation(ids, given)
         except (RuntimeError, LookupError, StopIteration) as error:  # as if no token parts two images
             raise ValueError(f"the prompt does not mark it as the model expects ({error!s:.100})") from error
-        return PromptImages(pictures, features, types, self._types, positions, module.device)
+        return PlacedImages(images, features, types, self._types, positions, module.device)
 
     def _try_processor(self) -> bool:
         """Return whether the processor expands two images in a prompt as it does each alone.
@@ -183,10 +183,10 @@ class Vision:
 
 
 @dataclass(frozen=True)
-class PromptImages:
+class PlacedImages:
     """The `ImageEmbeds` of one prompt."""
 
-    pictures: Sequence[Picture]
+    images: Sequence[PromptImage]
     features: dict[int, Features]
     types: Tensor
     """`[1, prompt]`: 1 for an image token, and 0 for text."""
@@ -196,15 +196,15 @@ class PromptImages:
     device: torch.device
 
     def covers(self, position: int) -> bool:
-        return any(picture.start <= position < picture.end for picture in self.pictures)
+        return any(image.start <= position < image.end for image in self.images)
 
     def shift(self, position: int) -> int:
         place = min(position, self.types.shape[1] - 1)
         return int(self.positions.flatten(0, -2)[-1, place]) - place
 
     def inputs(self, start: int, end: int) -> dict[str, Any]:
-        index = next(at for at, picture in enumerate(self.pictures) if picture.start <= start < picture.end)
-        first, last = (int(self.types[0, self.pictures[index].start : at].sum()) for at in (start, end))
+        index = next(at for at, image in enumerate(self.images) if image.start <= start < image.end)
+        first, last = (int(self.types[0, self.images[index].start : at].sum()) for at in (start, end))
         inputs: dict[str, Any] = {name: self.types[:, :end].to(self.device) for name in self.type_names}
         inputs |= {"position_ids": self.positions[..., start:end].to(self.device), "is_first_iteration": True}
         if first < last:  # or it holds only the text between an image's tiles

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from kvtier.actors.model.batch import Picture
+from kvtier.actors.model.batch import PromptImage
 from kvtier.actors.tokenizer.bodies import Images, Prompted, RequestFields, SamplingFields, parse, read_object
 from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
@@ -20,7 +20,7 @@ from kvtier.actors.tokenizer.http.generate_route import batch_of
 from kvtier.actors.tokenizer.http.openai_bodies import Prompts
 from kvtier.actors.tokenizer.http.openai_routes import usage
 from kvtier.actors.tokenizer.http.replies import Json, encoded
-from kvtier.actors.tokenizer.pictures import pictured
+from kvtier.actors.tokenizer.prompt_images import place_images
 from kvtier.actors.tokenizer.refusal import Refusal, openai_words
 from kvtier.actors.tokenizer.service import Service
 
@@ -45,9 +45,9 @@ class _EmbeddingsBody(_EmbeddingFields):
     user: str = ""
 
 
-def _ask(fields: _EmbeddingFields, pictures: Sequence[Picture] = ()) -> GenerationParams:
+def _ask(fields: _EmbeddingFields, images: Sequence[PromptImage] = ()) -> GenerationParams:
     rid, greedy = fields.rid or uuid.uuid4().hex, SamplingFields(temperature=0)
-    return GenerationParams(fields, greedy, rid, 0, 0, embeds=True, pictures=pictures)
+    return GenerationParams(fields, greedy, rid, 0, 0, embeds=True, images=images)
 
 
 def _vector(generation: Generation, dimensions: int | None) -> array[float]:
@@ -76,8 +76,8 @@ async def encode(service: Service, incoming: Incoming) -> Answer:
     dimensions = []
 
     async def add(service: Service, batch: Batch, item: _EncodeItem) -> None:
-        prompt, pictures = await pictured(service, item.prompt, item, item.image_data)
-        batch.add(prompt, _ask(item, pictures))
+        prompt, images = await place_images(service, item.prompt, item, item.image_data)
+        batch.add(prompt, _ask(item, images))
         dimensions.append(item.dimensions)
 
     def replies(vectors: _Vectors) -> Iterator[Json]:

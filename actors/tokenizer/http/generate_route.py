@@ -17,7 +17,7 @@ from kvtier.actors.tokenizer.bodies import Model, Prompted, RequestFields, Sampl
 from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
-from kvtier.actors.tokenizer.pictures import pictured
+from kvtier.actors.tokenizer.prompt_images import place_images
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.sessions import SessionParams, SessionTurn
@@ -97,11 +97,11 @@ def _item_fields(fields: Json, kind: type[Model], index: int, size: int) -> Json
 
 async def _add(service: Service, batch: Batch, item: _GenerateItem) -> None:
     turn = await SessionTurn.after(service, item, item.session_params) if item.session_params else None
-    prompt, pictures = await pictured(
+    prompt, images = await place_images(
         service, item.prompt, item, item.image_data, add_special_tokens=not (turn and turn.history.tokens)
     )
     if turn:
-        prompt, pictures = turn.joined(prompt, pictures)
+        prompt, images = turn.joined(prompt, images)
     if item.logprob_start_len > len(prompt):
         raise Refusal(f"logprob_start_len is beyond the prompt's {len(prompt)} tokens")
     scores = item.return_logprob
@@ -119,7 +119,7 @@ async def _add(service: Service, batch: Batch, item: _GenerateItem) -> None:
         top_logprobs=item.top_logprobs_num if scores else 0,
         logprob_ids=item.token_ids_logprob if scores else (),
         logprob_texts=item.return_text_in_logprobs,
-        pictures=pictures,
+        images=images,
         session=item.session_params.id if item.session_params else "",
         on_finish=turn.remember if turn else None,
     )

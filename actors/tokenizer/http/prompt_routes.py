@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field
 from starlette.datastructures import QueryParams
 
-from kvtier.actors.model.batch import Picture
+from kvtier.actors.model.batch import PromptImage
 from kvtier.actors.tokenizer import chatting, limits
 from kvtier.actors.tokenizer.bodies import Body, Name, Namespaced, Prompted, TokenIds, parse, validate
 from kvtier.actors.tokenizer.generation import reuse_fields
@@ -86,10 +86,10 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
 
     async def handle(service: Service, incoming: Incoming) -> Answer:
         body, size = incoming.read(model), len(incoming.body)
-        pictures: list[Picture] = []
+        images: list[PromptImage] = []
         sketch = rows = b""
         if body.is_chat(service, "text", "input_ids"):
-            _, tokens, pictures = await chatting.render(service, chat := body.chat(), body, size)
+            _, tokens, images = await chatting.render(service, chat := body.chat(), body, size)
             sketch, rows = await service.off_loop(size, chat.sketch), chat.row_names
         else:
             tokens = await service.tokens(body.prompt, body)
@@ -97,7 +97,7 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
         if len(tokens) > limit and not service.settings.allow_auto_truncate:
             raise TooLong(len(tokens), 0, limit, limiter)
         del tokens[limit:]
-        spans = [each.span for each in pictures]
+        spans = [each.span for each in images]
         prompt = ops.Prompt(tokens.tobytes(), service.names.namespace(body), spans)
         fields = body.model_dump(include={"ttl_s"})
         if kind is ops.Lookup:

@@ -156,7 +156,6 @@ class WriteAdmission:
         """
         if policy.clock >= self._priced_until:
             self._priced_until, self._age = policy.clock + _PRICE_REQUESTS, self._retention_requests()
-            # Dearer than the better pages earn at that age, but never so that they would not pay at all.
             old, young = policy.hazard.price(self._age), policy.hazard.price(self._age // 4)
             self._price = min(_PRICE_MARGIN * old, max(old, young)) * self._confidence(policy.clock) ** 2
             self._keeps = {}

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from kvtier.actors.conversations import calls, image_files
 from kvtier.actors.fair.tenants import TenantRegistry
-from kvtier.actors.model.batch import Outline, Picture, Sampling
+from kvtier.actors.model.batch import Outline, PromptImage, Sampling
 from kvtier.actors.wire import messages
 from kvtier.actors.wire.answering import Answerer
 from kvtier.actors.wire.calling import Caller
@@ -19,7 +19,7 @@ from kvtier.actors.wire.messages import Abort, Finish, Generate, OutlineImage, O
 from kvtier.runtime.keys import Namespace
 
 ALICE = Namespace(tenant="alice")
-PICTURE = Picture(0, 1, b"f" * 1000, b"digest", Outline(b"", "", 1, {}, False))
+PICTURE = PromptImage(0, 1, b"f" * 1000, b"digest", Outline(b"", "", 1, {}, False))
 
 
 class Ends:
@@ -37,7 +37,7 @@ class Ends:
 
     def _count(self, message):
         self.crossings += sum(
-            bool(getattr(each, "data", b"")) for each in getattr(message, "pictures", [message])
+            bool(getattr(each, "data", b"")) for each in getattr(message, "images", [message])
         )
 
     def _receive(self, peer, message):
@@ -61,14 +61,14 @@ class Ends:
         fields = {"content": PICTURE.content, "data": PICTURE.data, "arrived_s": time.monotonic()}
         assert await self.call(OutlineImage, namespace, **fields) == len(PICTURE.data)
 
-    def send(self, pictures=(PICTURE,), **fields):
-        fields |= {"namespace": ALICE, "pictures": list(pictures)}
+    def send(self, images=(PICTURE,), **fields):
+        fields |= {"namespace": ALICE, "images": list(images)}
         self.caller.generate(Generate(0, "", b"", 1, Sampling(), time.monotonic(), **fields))
 
     async def generate(self, *given, **fields):
         self.send(*given, **fields)
         status = (await asyncio.wait_for(self.outputs.get(), 20)).finish.status
-        assert status != 200 or self.accepted.pop().pictures == [PICTURE]
+        assert status != 200 or self.accepted.pop().images == [PICTURE]
         return status
 
 
@@ -134,9 +134,9 @@ def test_a_session_keeps_its_files_and_never_sends_them_back(run, monkeypatch, i
         await ends.call(messages.OpenSession, session="s", idle_s=99, arrived_s=time.monotonic())
         await ends.outline()
         turn = {"parent": (await recall("")).parent, "kept": 0, "tokens": bytes(8), "prompt_tokens": 2}
-        turn |= {"session": "s", "rid": "one", "pictures": [PICTURE], "arrived_s": time.monotonic()}
+        turn |= {"session": "s", "rid": "one", "images": [PICTURE], "arrived_s": time.monotonic()}
         await ends.call(messages.RememberTurn, **turn)
-        earlier = (await recall("one")).pictures
+        earlier = (await recall("one")).images
         assert earlier == [replace(PICTURE, data=b"")]
         assert (await ends.generate(earlier, session="s"), ends.crossings) == (200, 1 + is_evicted)
         ends.tenants.forget("alice")

@@ -23,7 +23,7 @@ class Kept:
 
     def turn(self, name, size_bytes, tenant=""):
         history = self.call(RecallTurn, name, tenant, rid="", offset=0, replaces=False, drops_output=False)
-        fields = {"parent": history.parent, "kept": 0, "prompt_tokens": 1, "pictures": [], "rid": "r"}
+        fields = {"parent": history.parent, "kept": 0, "prompt_tokens": 1, "images": [], "rid": "r"}
         self.call(RememberTurn, name, tenant, tokens=bytes(size_bytes), arrived_s=self.clock(), **fields)
 
 

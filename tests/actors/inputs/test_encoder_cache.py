@@ -10,7 +10,7 @@ import torch
 
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.inputs.images import EncoderCache
-from kvtier.actors.model.batch import Outline, Picture, Sampling
+from kvtier.actors.model.batch import Outline, PromptImage, Sampling
 from kvtier.actors.model.transformers.vision import Features
 from kvtier.actors.wire.messages import Generate, OutlineImage
 from kvtier.runtime.keys import Namespace
@@ -52,9 +52,9 @@ class Rig:
     async def send(self, tenant, content=b"image"):
         namespace, now_s = Namespace(tenant=tenant), time.monotonic()
         call = OutlineImage(namespace=namespace, content=content, data=b"file", arrived_s=now_s)
-        pictures = [Picture(0, 1, b"file", content, await self.images.outline(call))]
+        pictures = [PromptImage(0, 1, b"file", content, await self.images.outline(call))]
         await self.images.embeds(
-            Generate(0, "", b"", 1, Sampling(), now_s, namespace=namespace, pictures=pictures), 0
+            Generate(0, "", b"", 1, Sampling(), now_s, namespace=namespace, images=pictures), 0
         )
 
     @property

@@ -6,7 +6,7 @@ from array import array
 import pytest
 
 from kvtier.actors.fair.queue import Queue
-from kvtier.actors.model.batch import Outcome, Outline, Picture, Sampling
+from kvtier.actors.model.batch import Outcome, Outline, PromptImage, Sampling
 from kvtier.actors.scheduler.batching import Batcher
 from kvtier.actors.scheduler.checkpoints import RequestCheckpoints
 from kvtier.actors.scheduler.leases import Leases
@@ -317,8 +317,8 @@ def test_a_ninth_adapter_runs_beside_eight_that_never_rest(cache):
 def test_a_request_whose_images_take_long_is_not_retracted_by_later_ones_for_ever(cache):
     """Each time that it gets its pages, small requests outgrow theirs before its image is encoded."""
     loop, encoded_at = Loop(cache, lpm=False, max_running=8), None
-    picture = Picture(1, 3, b"", b"", Outline(bytes(32), "", 2, {}, False))
-    slow = loop.add("slow", prompt(80, seed=1), 0.0, pictures=[picture])
+    picture = PromptImage(1, 3, b"", b"", Outline(bytes(32), "", 2, {}, False))
+    slow = loop.add("slow", prompt(80, seed=1), 0.0, images=[picture])
     for step in range(1, 300):
         while loop.batcher.counts()["queued"] < 2:
             loop.add("small", [1], step, new_tokens=60)

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from kvtier.actors.settings.tenants import TenantTable, key_digest
-from kvtier.actors.tokenizer import bodies, limits, pictures
+from kvtier.actors.tokenizer import bodies, limits, prompt_images
 from kvtier.actors.tokenizer.text.lark import Lark
 from kvtier.actors.wire.messages import Abort, Generate, OutlineImage
 from kvtier.runtime.operations import Lookup, Pin
@@ -112,7 +112,7 @@ def test_slow_tokenizing_holds_up_no_other_tenant(folder, monkeypatch):
 
 @pytest.mark.parametrize("tenant", ["alice", "bob"])
 def test_bodies_that_wait_for_their_images_hold_up_no_text(folder, monkeypatch, tenant):
-    monkeypatch.setattr(pictures, "read_image", lambda *_: (b"file", b"digest"))
+    monkeypatch.setattr(prompt_images, "read_image", lambda *_: (b"file", b"digest"))
     with serving(folder) as (server, alice_sends):
         server.cluster = replace(server.cluster, facts=server.cluster.facts | {"image_marker": "@"})
         server.results[OutlineImage] = None

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Sequence
 from itertools import chain
 
-from kvtier.actors.model.batch import Outline, Picture
+from kvtier.actors.model.batch import Outline, PromptImage
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.image_sources import read_image
@@ -24,14 +24,14 @@ def require_images(service: Service) -> str:
     return str(marker)
 
 
-async def pictured(
+async def place_images(
     service: Service,
     prompt: str | list[int],
     owner: Namespaced,
     sources: Sequence[str],
     add_special_tokens: bool = True,
     most: int = 0,
-) -> tuple[array[int], list[Picture]]:
+) -> tuple[array[int], list[PromptImage]]:
     """Return a prompt's ids, as `Service.tokens` does, and the place of each image among them."""
     if not sources:
         return await service.tokens(prompt, owner, add_special_tokens, most), []
@@ -54,15 +54,15 @@ async def pictured(
     places = [place for place, token in enumerate(ids) if token == service.model.image_token_id]
     if len(places) != sum(outline.tokens for *_, outline in images):
         raise Refusal("the prompt has the model's image token outside its images")
-    pictures, first = [], 0
+    prompt_images, first = [], 0
     for data, content, outline in images:
-        pictures.append(
-            Picture(places[first], places[first + outline.tokens - 1] + 1, data, content, outline)
+        prompt_images.append(
+            PromptImage(places[first], places[first + outline.tokens - 1] + 1, data, content, outline)
         )
         first += outline.tokens
-    if pictures[-1].end == len(ids):
+    if prompt_images[-1].end == len(ids):
         raise Refusal("the prompt ends with an image; add the text that follows it")
-    return ids, pictures
+    return ids, prompt_images
 
 
 def expanded(service: Service, text: str, outlines: Sequence[Outline]) -> str:

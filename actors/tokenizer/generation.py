@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
+import weakref
 from array import array
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
@@ -206,7 +207,8 @@ class Batch:
         self._service = service
         self._unsent: list[Generate] = []
         self._tokens = self._logprobs = self._image_bytes = 0
-        self._grammar: tuple[SamplingFields, str] | None = None  # the last prompt's, which the next may share
+        # The last prompt's, which the next may share. The fields are a whole body, which must not be kept.
+        self._grammar: tuple[weakref.ref[SamplingFields], str] | None = None
 
     def add(
         self,
@@ -235,9 +237,9 @@ class Batch:
 
     def _grammar_of(self, sampling: SamplingFields) -> str:
         """Write a grammar once for all prompts that share it, since other requests wait meanwhile."""
-        if not self._grammar or self._grammar[0] is not sampling:
+        if not self._grammar or self._grammar[0]() is not sampling:
             answer = answer_grammar(lark := Lark(), sampling)
-            self._grammar = sampling, answer and lark.whole(answer)
+            self._grammar = weakref.ref(sampling), answer and lark.whole(answer)
         return self._grammar[1]
 
     def _check_limits(self, request: Generate, prompt_tokens: int) -> None:

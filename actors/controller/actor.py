@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from kvtier.actors.controller.caches import Caches
 from kvtier.actors.controller.holdings import HoldingsReporter
 from kvtier.actors.controller.protocol import Hello
 from kvtier.actors.controller.server import ControllerServer
@@ -36,9 +37,10 @@ async def serve(
     def make_controller(hello: Hello, host_of: Pool | None) -> Controller:
         if hello.spec is None or hello.model_id is None:
             raise Misuse("a controller's first client must give a spec and a model_id")
-        is_first = server.controller is None
+        is_first = not caches.controllers
         # `events` has its sockets already, and a trace has one writer.
         changes: dict[str, object] = {"kv_events_config": {}} | ({} if is_first else {"record_trace": None})
+        changes["page_size"] = hello.page_size or config.page_size
         rank = build_rank(
             hello.spec,
             config.model_copy(update=changes),
@@ -58,19 +60,20 @@ async def serve(
         on_made(controller)
         return controller
 
-    server = ControllerServer(endpoint, make_controller)
+    caches = Caches(make_controller)
+    server = ControllerServer(endpoint, caches)
     try:
         listening()
-        waits = [asyncio.create_task(event.wait()) for event in (stopping, server.broken)]
+        waits = [asyncio.create_task(event.wait()) for event in (stopping, caches.broken)]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
         if not stopping.is_set():
-            failures = (each.failure for each in server.controllers)
+            failures = (each.failure for each in caches.controllers)
             raise CacheError(next(failure.result() for failure in failures if failure.done()))
     finally:
         await server.close()
-    for controller in reversed(server.controllers):  # the first owns the host memory
+    for controller in reversed(caches.controllers):  # the first owns the host memory
         await asyncio.to_thread(controller.close)
 
 

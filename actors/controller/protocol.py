@@ -45,6 +45,8 @@ class Hello:
     spec: KVSpec | None
     model_id: str | None
     has_tensors: bool
+    page_size: int | None = None
+    """None leaves it to the controller."""
 
 
 @dataclass

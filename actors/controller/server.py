@@ -7,52 +7,33 @@ import contextlib
 import logging
 import secrets
 import socket
-import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kvtier.actors.controller import protocol
+from kvtier.actors.controller.caches import Caches
 from kvtier.actors.controller.protocol import Hello, Rejection, Welcome
-from kvtier.actors.controller.sharing import HostShares
 from kvtier.actors.wire.transport import BadMessage, Router, printable
 from kvtier.runtime.controller import Controller
 from kvtier.runtime.core.messages import Done, Ended, Reply
 from kvtier.runtime.errors import CacheError, Misuse
-from kvtier.runtime.operations import ClearTenant, Operation, SetModelId, SetTenants
-from kvtier.runtime.pools.pool import Pool
+from kvtier.runtime.operations import ClearTenant, SetModelId, SetTenants
 
 log = logging.getLogger(__name__)
 
 _GREETING_S = 10.0
-_MAX_SPECS = 64
-_REBALANCE_EVERY_S = 1.0
 _INTERCEPTED = frozenset((ClearTenant, SetTenants, SetModelId, BadMessage))
 """The messages that the server looks at, and does not merely pass on."""
 
 
 class ControllerServer:
-    """Serves clients over sockets, on the running loop, with one `Controller` for each KV spec.
+    """Serves clients over sockets, on the running loop. `caches` has the controller for each."""
 
-    `make_controller` is called off the loop with the first greeting of each spec. For a later spec it is also
-    given the host pool whose memory that controller is to share.
-    """
-
-    def __init__(self, endpoint: str, make_controller: Callable[[Hello, Pool | None], Controller]) -> None:
-        self.controllers: list[Controller] = []
-        self._by_model: dict[str, Controller] = {}
-        self._first_model_clients: set[bytes] = set()  # the tokens of those that use the first model's id
-        self._is_first_model_replaced = False
-        self._shares: HostShares | None = None
-        self._limits: SetTenants | None = None  # for specs that come later
-        self.broken = asyncio.Event()
-        """Set when a controller has failed."""
-        self._make_controller = make_controller
-        self._making = threading.Lock()
+    def __init__(self, endpoint: str, caches: Caches) -> None:
+        self._caches = caches
         self._loop = asyncio.get_running_loop()
         self._incarnation = secrets.randbits(63)
         self._numbers: dict[bytes, tuple[Controller, int]] = {}  # by token, each client's in its controller
@@ -65,11 +46,6 @@ class ControllerServer:
         self._router = Router(endpoint, protocol.SERVER_CODEC, self._incarnation, self._receive)
         self._path.chmod(0o600)
         self._loop.add_reader(self._listener, self._accept)
-
-    @property
-    def controller(self) -> Controller | None:
-        """The first spec's controller, or None until a client has come."""
-        return self.controllers[0] if self.controllers else None
 
     def _listen(self) -> socket.socket:
         with socket.socket(socket.AF_UNIX) as probe:
@@ -108,7 +84,7 @@ class ControllerServer:
             except (OSError, BadMessage) as error:
                 log.debug("a client has gone: %s", error)
             finally:
-                self._first_model_clients.discard(token)
+                self._caches.left(token)
                 if client := self._numbers.pop(token, None):
                     client[0].leave(client[1])
 
@@ -126,81 +102,16 @@ class ControllerServer:
         """Join a client to its controller. Returns the answer, with the descriptors of its pool."""
         if not isinstance(hello, Hello):
             raise Misuse("expected a Hello")
-        if hello.model_id is None and self.controller:
-            hello = replace(hello, model_id=self._first_model_id())
-        controller = self._controller_for(hello)
-        model_id = hello.model_id or controller.model_id
+        controller, model_id = self._caches.choose(hello)
         number = controller.join(partial(self._deliver, token), model_id, hello.has_tensors)
         self._numbers[token] = controller, number
-        self._note_model(token, model_id)
-        self._rebalance()
+        self._caches.joined(token, controller, model_id)
         shard, config = controller.shard, controller.config
         capacity_tokens = controller.options.lease_pages * config.page_size
         pool = shard.host if hello.has_tensors else shard.device if capacity_tokens else None
         handle, fds = pool.export() if pool else ({}, [])
         facts = controller.spec, config.page_size, capacity_tokens, shard.device.pages if shard.device else 0
         return Welcome(self._incarnation, token, *facts, config.hicache_io_backend, handle), fds
-
-    def _first_model_id(self) -> str:
-        """Return the model id for a client that gives none. Refuse if it could also mean newer weights."""
-        if self._is_first_model_replaced and not self._first_model_clients:
-            raise Misuse("the controller's first model has been replaced by set_model_id, so give a model_id")
-        return self.controllers[0].model_id
-
-    def _note_model(self, token: bytes, model_id: str) -> None:
-        if model_id == self.controllers[0].model_id:
-            self._first_model_clients.add(token)
-        elif token in self._first_model_clients:
-            self._first_model_clients.remove(token)
-            self._is_first_model_replaced = True
-
-    def _controller_for(self, hello: Hello) -> Controller:
-        """Find or make the controller for a greeting, or raise `Misuse` if it fits none."""
-        first, known = self.controller, self._by_model.get(hello.model_id or "")
-        if first and hello.has_tensors != (first.shard.device is None):
-            does = "has a pool already, so give no" if hello.has_tensors else "has no device tier, so give"
-            raise Misuse(f"this controller {does} tensors")
-        if known and hello.spec not in (None, known.spec):
-            raise Misuse(f"the spec differs from the controller's: {hello.spec} is not {known.spec}")
-        if first and not known and hello.spec is None:
-            if len(self.controllers) > 1:
-                raise Misuse(f"this controller has several specs, so give that of {hello.model_id!r:.200}")
-            return first
-        if not (controller := known or self._with_spec(hello)):
-            with self._making:
-                controller = self._with_spec(hello) or self._add_controller(hello)
-        return self._by_model.setdefault(hello.model_id or controller.model_id, controller)
-
-    def _with_spec(self, hello: Hello) -> Controller | None:
-        return next((each for each in self.controllers if hello.spec in (None, each.spec)), None)
-
-    def _add_controller(self, hello: Hello) -> Controller:
-        if first := self.controller:
-            if first.shard.device and first.shard.device.device.type != "cpu":
-                raise Misuse(
-                    "the spec differs from the controller's, whose pool fills the card; give tensors"
-                )
-            if len(self.controllers) >= _MAX_SPECS:
-                raise Misuse(f"a controller serves at most {_MAX_SPECS} specs")
-        host_of = first.shard.host if first and first.options.host_tier else None
-        controller = self._make_controller(hello, host_of)
-        controller.failure.add_done_callback(lambda _: self._call_soon(self.broken.set))
-        self.controllers.append(controller)
-        if self._limits:
-            controller.ask(self._limits)
-        if first and host_of and not self._shares:
-            self._shares = HostShares(first)
-            self._call_soon(lambda: self._start(self._keep_rebalancing()))
-        return controller
-
-    def _rebalance(self) -> None:
-        if self._shares:
-            self._shares.step(dict.fromkeys(controller for controller, _ in list(self._numbers.values())))
-
-    async def _keep_rebalancing(self) -> None:
-        while True:
-            await asyncio.sleep(_REBALANCE_EVERY_S)
-            await asyncio.to_thread(self._rebalance)
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -224,21 +135,15 @@ class ControllerServer:
             if isinstance(command, BadMessage):
                 raise command
             if isinstance(command, SetModelId):
-                self._note_model(token, command.model_id)
+                self._caches.renamed(token, command.model_id)
             else:  # all specs have the same tenants
                 controller.send(number, batch[start:at])
-                answers, start = [each.ask(command) for each in self.controllers], at + 1
-                self._start(self._answer(token, command, answers))
+                self._start(self._answer(token, self._caches.ask_all(command)))
+                start = at + 1
         controller.send(number, batch[start:])
 
-    async def _answer(self, token: bytes, call: Operation, answers: list[Future[Done]]) -> None:
-        """Give a client the first of these answers that has an error, or else the first."""
-        done = max(
-            await asyncio.gather(*map(asyncio.wrap_future, answers)), key=lambda each: bool(each.error)
-        )
-        if isinstance(call, SetTenants) and not done.error:
-            self._limits = call
-        self._deliver(token, done)
+    async def _answer(self, token: bytes, answer: Awaitable[Done]) -> None:
+        self._deliver(token, await answer)
 
     def _deliver(self, token: bytes, reply: Reply) -> None:
         self._outbox.append((token, reply))
@@ -273,6 +178,7 @@ class ControllerServer:
         """Disconnect all clients. Whoever made the controllers closes them."""
         self._loop.remove_reader(self._listener)
         self._listener.close()
+        self._caches.stop()
         for task in self._clients:
             task.cancel()
         await asyncio.gather(*self._clients, return_exceptions=True)

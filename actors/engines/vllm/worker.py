@@ -13,6 +13,7 @@ from anyio.from_thread import start_blocking_portal
 from vllm.distributed import parallel_state
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from kvtier.actors.controller.caches import Caches
 from kvtier.actors.controller.server import ControllerServer
 from kvtier.actors.engines.finite import count_finite, finite_check, kv_dtype
 from kvtier.actors.engines.vllm import naming
@@ -85,6 +86,6 @@ class WorkerCache:
         """Serve the cache on a thread, and return its endpoint. The scheduler removes the socket's folder."""
         endpoint = f"ipc://{self._resources.enter_context(tempfile.TemporaryDirectory(prefix='kvtier-'))}/c"
         loop = self._resources.enter_context(start_blocking_portal())
-        server = loop.call(ControllerServer, endpoint, lambda *_: self._controller)
+        server = loop.call(ControllerServer, endpoint, loop.call(Caches, lambda *_: self._controller))
         self._resources.callback(loop.call, server.close)
         return endpoint

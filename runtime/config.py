@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -214,6 +215,19 @@ class EventsConfig(BaseModel):
         return endpoint
 
 
+def check_endpoint(endpoint: object) -> str:
+    """Return the endpoint of a controller, or raise ValueError if no socket can have that address."""
+    is_ipc = isinstance(endpoint, str) and endpoint.startswith("ipc://") and "\0" not in endpoint
+    if not is_ipc or not 6 < len(os.fsencode(str(endpoint))) <= 106:
+        raise ValueError(
+            f"an endpoint is ipc://PATH, with a path of at most 100 bytes, not {endpoint!r:.200}"
+        )
+    return str(endpoint)
+
+
+Endpoint = Annotated[str, BeforeValidator(check_endpoint)]
+
+
 class CacheConfig(StorageConfig):
     """The sizes and policies of a cache."""
 
@@ -234,6 +248,10 @@ class CacheConfig(StorageConfig):
     )
     hicache_size: Size = Field(
         default=0, description="The host pool of each rank, in place of the ratio. A bare number is GB."
+    )
+    controller: Endpoint | None = Field(
+        default=None,
+        description="Use the `kvtier controller` at this `ipc://PATH` as the host tier and the store.",
     )
     hicache_io_backend: Literal["auto", "direct", "kernel"] = Field(
         default="auto", description="How pages move between device and host."

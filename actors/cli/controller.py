@@ -23,7 +23,9 @@ def main(argv: list[str]) -> int:
     description = "Run a cache for kvtier.actors.connect. Its clients give their models' specs."
     parser = argparse.ArgumentParser("kvtier controller", description=description)
     parser.add_argument("--endpoint", help="ipc://PATH to listen at. By default a new private folder.")
-    config, arguments = read_settings(Settings, argv, parser, set(CacheConfig.model_fields))
+    config, arguments = read_settings(
+        Settings, argv, parser, CacheConfig.model_fields.keys() - {"controller"}
+    )
     start_logging("info", "controller")
     allow_more_open_files()
     try:

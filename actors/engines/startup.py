@@ -12,20 +12,20 @@ from pydantic import ValidationError
 from kvtier.backends.base import BackendError
 from kvtier.backends.sizes import format_size
 
-SUPPORTED = {"vllm": "0.35", "sglang": "1.0.1"}
-"""The release of each engine that its plug-in knows. The extras in setup.cfg have the same bounds."""
+SUPPORTED = {"vllm": ("0.35", "0.36"), "sglang": ("1.0.1",)}
+"""The releases of each engine that its plug-in knows, in order. The extras in setup.cfg allow the same."""
 
 
 def require_supported(engine: str, version: str) -> None:
-    """Raise ValueError unless `version` is the supported release, or a fix or a build of it.
+    """Raise ValueError unless `version` is a supported release, or a fix or a build of one.
 
     The plug-ins watch the code that changes an engine's weights. Another release may have a further way to
     do that, and its KV would then be stored under the old weights' identity.
     """
-    if not re.match(rf"{re.escape(SUPPORTED[engine])}(?!\d)", version):
+    if not any(re.match(rf"{re.escape(release)}(?!\d)", version) for release in SUPPORTED[engine]):
         raise ValueError(
             f"kvtier: {engine} {version} is not supported, since it may change weights in ways that kvtier "
-            f"does not notice; install '{engine}=={SUPPORTED[engine]}.*'"
+            f"does not notice; install '{engine}=={SUPPORTED[engine][-1]}.*'"
         )
 
 

@@ -9,7 +9,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec
 
 from kvtier.actors.engines.startup import naming_kvtier
-from kvtier.actors.engines.vllm.groups import is_hybrid
+from kvtier.actors.engines.vllm.groups import distinct_specs, is_hybrid
 from kvtier.actors.settings.reader import read_plug_in_settings
 from kvtier.runtime import CacheConfig
 from kvtier.runtime.api.checks import check_label
@@ -55,7 +55,7 @@ def _objection(vllm_config: Any) -> str | None:
 def _objection_to_layers(vllm_config: Any, kv_config: Any) -> str | None:
     groups = kv_config.kv_cache_groups
     if not is_hybrid(kv_config):
-        spec, *others = groups[0].distinct_specs
+        spec, *others = distinct_specs(kv_config)
         if others or type(spec) not in (AttentionSpec, MLAAttentionSpec) or spec.tokens_per_state != 1:
             return "only models whose layers all keep the same KV, one entry for each token, are supported"
         is_plain = spec.kv_quant_mode in (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR)
@@ -64,7 +64,7 @@ def _objection_to_layers(vllm_config: Any, kv_config: Any) -> str | None:
         is_known = group.manager_cls in (FullAttentionManager, SlidingWindowManager, MambaManager)
         if not (is_known and group.prefix_cacheable and group.enable_kv_transfer):
             return f"layers that vLLM keeps by this {group.manager_cls.__name__} are not supported"
-    if not any(isinstance(spec, AttentionSpec) for group in groups for spec in group.distinct_specs):
+    if not any(isinstance(spec, AttentionSpec) for spec in distinct_specs(kv_config)):
         return "a model with no attention is not supported, as a change of its weights would go unnoticed"
     if vllm_config.speculative_config or vllm_config.parallel_config.pipeline_parallel_size > 1:
         return "drafts and pipeline stages are not supported together with windows or recurrent state"

@@ -10,9 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
+import vllm
 from torch import Tensor
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 
@@ -21,11 +23,21 @@ from kvtier.runtime.spec import KVSpec, Part, StateSpec
 Tables = Sequence[Sequence[int]]
 """A request's blocks in each group."""
 
+IS_0_35 = vllm.__version__.startswith("0.35.")
 _WORD = 4  # Copies move words of so many bytes, so a load never tears a number that another request reads.
 
 
 def is_hybrid(kv_config: Any) -> bool:
     return [group.manager_cls for group in kv_config.kv_cache_groups] != [FullAttentionManager]
+
+
+def distinct_specs(kv_config: Any) -> list[Any]:
+    """Return the kinds of KV that the model's layers keep, over all pipeline stages."""
+    if IS_0_35:
+        specs = (group.distinct_specs for group in kv_config.kv_cache_groups)
+    else:
+        specs = (group.kv_cache_specs.values() for group in kv_config.global_kv_cache_groups)
+    return list(dict.fromkeys(chain(*specs)))
 
 
 class Groups:

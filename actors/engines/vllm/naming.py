@@ -14,7 +14,7 @@ from vllm.transformers_utils.config import iter_rope_parameters
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from kvtier.actors.engines.identity import FAMILY, Identity, digests, identify, own_id, require_unchanged
-from kvtier.actors.engines.vllm.groups import is_hybrid
+from kvtier.actors.engines.vllm.groups import IS_0_35, distinct_specs, is_hybrid
 from kvtier.runtime.keys import digest
 
 _FORMATS_OF_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt")
@@ -76,7 +76,7 @@ def name_pages(vllm_config: Any, kv_config: Any, layers: list[LayerKV], model_id
             facts["windows or recurrent state"] = _hybrid_facts(vllm_config, kv_config, layers)
         else:
             facts |= _block_facts(vllm_config, kv_config, layers)
-            kv_dtype = kv_config.kv_cache_groups[0].distinct_specs[0].dtype
+            kv_dtype = distinct_specs(kv_config)[0].dtype
         if draft:
             drafter = _by_content(vllm_config, draft.draft_model_config, loads[1], kv_dtype, {})
             facts["draft model"] = [draft.method, drafter.model_id]
@@ -132,7 +132,8 @@ def _model_facts(vllm_config: Any) -> dict[str, Any]:
     code, media = model_loader.get_model_cls(model), model.multimodal_config
     is_known = model.hf_config.model_type in FAMILY and code.__module__.startswith("vllm.")
     by_length = [model.max_model_len > 32768] if model.hf_config.model_type.startswith("llama4") else []
-    for rope in iter_rope_parameters(model.hf_text_config):
+    ropes = list(iter_rope_parameters(model.hf_text_config))
+    for rope in ropes:
         if rope.get("rope_type") == "longrope":
             by_length.append(model.max_model_len > rope["original_max_position_embeddings"])
         elif rope.get("rope_type") == "dynamic":
@@ -140,10 +141,18 @@ def _model_facts(vllm_config: Any) -> dict[str, Any]:
     return {
         "architecture": None if is_known else code.__name__,
         "--max-model-len": by_length or None,
+        "RoPE as since vLLM 0.36": (not IS_0_35 and any(map(_changed_in_0_36, ropes))) or None,
         "--disable-sliding-window": model.disable_sliding_window or None,
         "non-causal attention": vllm_config.attention_config.use_non_causal or None,
         "media settings": media and [getattr(media, name) for name in _MEDIA_SETTINGS],
     }
+
+
+def _changed_in_0_36(rope: dict[str, Any]) -> bool:
+    """Whether vLLM 0.35 rotates K by other angles than later releases do, so that its pages must miss."""
+    if rope.get("rope_type") == "proportional":
+        return bool(rope.get("factor", 1) != 1)
+    return rope.get("rope_type") == "dynamic" and "max_trained_positions" in rope
 
 
 def _hybrid_facts(vllm_config: Any, kv_config: Any, layers: list[LayerKV]) -> list[Any]:
@@ -155,7 +164,7 @@ def _hybrid_facts(vllm_config: Any, kv_config: Any, layers: list[LayerKV]) -> li
 
 def _block_facts(vllm_config: Any, kv_config: Any, layers: list[LayerKV]) -> dict[str, Any]:
     """Return where K and V lie in a block, unless that is as in the server's pages."""
-    spec = kv_config.kv_cache_groups[0].distinct_specs[0]
+    spec = distinct_specs(kv_config)[0]
     heads = spec.num_kv_heads * vllm_config.parallel_config.tensor_parallel_size // kv_config.kv_tp_replicas
     layouts: list[Any] = [layer.layout for layer in layers]
     if None in layouts:

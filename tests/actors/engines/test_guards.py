@@ -68,11 +68,12 @@ def test_the_checksum_sees_which_weights_are_tied_but_not_the_threads(monkeypatc
 def test_only_the_releases_in_the_extras_are_accepted():
     setup = configparser.ConfigParser()
     setup.read(Path(__file__).parents[3] / "setup.cfg")
-    for engine, release in SUPPORTED.items():
-        assert setup["options.extras_require"][engine] == f"{engine}=={release}.*"
-    for engine, version in ("vllm", "0.35.1+cu129"), ("sglang", "1.0.1.post1"):
+    assert SUPPORTED == {"vllm": ("0.35", "0.36"), "sglang": ("1.0.1",)}
+    extras = [setup["options.extras_require"][engine] for engine in SUPPORTED]
+    assert extras == ["vllm>=0.35,<0.37", "sglang==1.0.1.*"]
+    for engine, version in ("vllm", "0.35.1+cu129"), ("vllm", "0.36.0"), ("sglang", "1.0.1.post1"):
         require_supported(engine, version)
-    for engine, version in ("vllm", "0.36.0"), ("vllm", "0.34.0"), ("sglang", "1.0.10"):
+    for engine, version in ("vllm", "0.37.0"), ("vllm", "0.34.0"), ("sglang", "1.0.10"):
         with pytest.raises(ValueError, match=f"{engine} {version} is not supported"):
             require_supported(engine, version)
 

@@ -125,7 +125,7 @@ def configure(model, store, *, layout="LBNHC", extra=(), transfer=(), layer=None
     kinds = layer if isinstance(layer, list) else [layer or FullAttentionManager.layer_config] * LAYERS
     layers = [{f"layers.{index}.attn": kind(spec) for index, kind in enumerate(kinds)}] * tp
     groups = kv_cache_planning.get_global_kv_cache_groups(config, layers)
-    kv_config = kv_cache_planning.get_kv_cache_configs(config, layers, [1 << 30] * tp, groups)[0]
+    _, (kv_config, *_) = kv_cache_planning.plan_kv_cache(config, layers, [1 << 30] * tp, groups)
     kv_config.kv_cache_layout = layout
     return config, kv_config
 
@@ -134,7 +134,7 @@ def make_scheduler(config, kv_config):
     kv_cache_utils.init_none_hash(sha256)
     return config.scheduler_config.get_scheduler_cls()(
         vllm_config=config,
-        kv_cache_config=kv_cache_utils.generate_scheduler_kv_cache_config([kv_config]),
+        kv_cache_config=dataclasses.replace(kv_config, kv_cache_tensors=[]),
         structured_output_manager=StructuredOutputManager(config),
         block_size=BLOCK,
         collect_stats=True,
@@ -176,7 +176,7 @@ class Worker(contextlib.ExitStack):
         self.tensors = allocate_kv_cache(kv_config, torch.device("cpu"), layout, [kernel_block])
         ensure_kv_transfer_initialized(config, kv_config)
         self.callback(ensure_kv_transfer_shutdown)
-        self.hooks = ActiveKVConnector(config, self.tensors)
+        self.hooks = ActiveKVConnector(config, kv_config, self.tensors, None)
         self._kernel_block, self._offsets = kernel_block, torch.arange(HEADS)[:, None] * 8 + torch.arange(8)
 
     @property

@@ -69,6 +69,22 @@ def test_what_shapes_kv_makes_another_identity(model):
     assert named(model, **longrope, max_model_len=190) == names[-1]
 
 
+@pytest.mark.parametrize(
+    ("rope", "has_changed"),
+    [
+        ({"rope_type": "proportional"}, False),
+        ({"rope_type": "proportional", "factor": 2.0}, True),
+        ({"rope_type": "dynamic", "factor": 2.0}, False),
+        ({"rope_type": "dynamic", "factor": 2.0, "max_trained_positions": 1 << 20}, True),
+    ],
+)
+def test_pages_of_vllm_0_35_hit_unless_its_rope_was_another(model, monkeypatch, rope, has_changed):
+    overrides = {"rope_parameters": {"rope_theta": 1e4} | rope}
+    now = named(model, hf_overrides=overrides)
+    monkeypatch.setattr(naming, "IS_0_35", True)
+    assert (named(model, hf_overrides=overrides) != now) == has_changed
+
+
 @pytest.mark.parametrize("model_id", [None, "given"])
 def test_dummy_weights_share_nothing(model, model_id):
     assert len({named(model, model_id, load_format=each) for each in ("auto", "dummy", "dummy")}) == 3
@@ -90,6 +106,7 @@ def test_unknown_weights_ask_for_an_id(model, tmp_path):
 def test_an_identity_with_an_id_is_as_it_was_released(model, monkeypatch):
     """Changing this value orphans every such store."""
     config, kv_config = configure(model, model / "unused")
+    monkeypatch.setattr(vllm, "__version__", "0.35.0")
     monkeypatch.setattr(config.model_config.hf_config, "to_dict", lambda: {"_name_or_path": "a", "field": 1})
     identity = naming.name_pages(config, kv_config, [naming.LayerKV("0", "HASH", naming._PLAIN)], "given")
     assert identity == ("vllm/8c49ce8a935f3fbb8dc1f6c609583a9de569ac9a93d15ada2b4456cb101a69bd", "model_id")

@@ -17,6 +17,7 @@ from kvtier.runtime.keys import TOKEN_BYTES, Span
 from kvtier.runtime.keys import Namespace as Namespace
 
 MAX_BLOB_BYTES = 250 << 20
+MAX_PIN_NAMES = 256
 _QUIET = ConfigDict(hide_input_in_errors=True)
 
 
@@ -57,6 +58,13 @@ class LeaseOptions:
 
     By default that is now, or for a `resumed` lease before any clear.
     """
+    retains: tuple[tuple[str, float], ...] = ()
+    """Pairs of a name and seconds. At its close, all its pages are pinned under that name for so long.
+
+    Such a pin replaces the one of that name, model, tenant and salt, and lasts at least as long as that.
+    """
+    releases: tuple[str, ...] = ()
+    """Names whose pins end when it is opened. Leases that are still open then make none under them."""
 
 
 @dataclass(kw_only=True, config=_QUIET)

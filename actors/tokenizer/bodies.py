@@ -17,6 +17,7 @@ from pydantic_core import from_json
 
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.wire.hints import KVHints
 from kvtier.actors.wire.messages import Inherited
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -118,6 +119,9 @@ class RequestFields(Namespaced):
     stream: bool = False
     priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     store: bool = True
+    kv_hints: KVHints | None = None
+    session_id: Name = ""
+    """The name of the pins that `kv_hints` make or end without giving one."""
 
     def inherit(self, earlier: Inherited) -> None:
         """Take each field that it leaves out from the request that it continues.

@@ -23,6 +23,7 @@ from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.detokenizer import Detokenizer
 from kvtier.actors.tokenizer.text.lark import Lark
+from kvtier.actors.wire.hints import with_hints
 from kvtier.actors.wire.messages import Abort, ChatChange, Generate, Output, Reuse, Scores
 from kvtier.runtime.operations import LeaseOptions
 
@@ -373,6 +374,14 @@ def _request(
     # Nothing predicts the first token, so it has no log-prob.
     logprob_start = len(prompt) if ask.logprob_start is None else max(1, ask.logprob_start)
     retained = [(min(tokens, len(prompt) - 1), ttl_s) for tokens, ttl_s in ask.retained]
+    options = LeaseOptions(
+        fields.priority,
+        fields.store,
+        checkpoints=tuple(tokens for tokens, _ in retained),
+        pins=tuple(retained),
+        arrived_s=ask.arrived_s,
+        always_store=ask.max_new_tokens == 0 and not ask.embeds,  # It only warms the cache.
+    )
     return Generate(
         id=next(service.scheduler.ids),
         rid=ask.rid,
@@ -383,14 +392,7 @@ def _request(
         stop_token_ids=[*sampling.stop_token_ids, *(() if sampling.ignore_eos else end_ids)],
         stream=fields.stream or bool(sampling.stop or (reply and reply.is_single)),
         namespace=service.names.namespace(fields),
-        options=LeaseOptions(
-            fields.priority,
-            fields.store,
-            checkpoints=tuple(tokens for tokens, _ in retained),
-            pins=tuple(retained),
-            arrived_s=ask.arrived_s,
-            always_store=ask.max_new_tokens == 0 and not ask.embeds,  # It only warms the cache.
-        ),
+        options=with_hints(options, fields.kv_hints, fields.session_id or ask.session),
         logprobs=ask.logprobs,
         logprob_start=logprob_start if logprob_start < len(prompt) else None,
         top_logprobs=min(ask.top_logprobs, service.model.vocab_size),

@@ -162,7 +162,7 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
     priority, arrived_s = check_integer("priority", options.priority), options.arrived_s
     if (
         options.checkpoints is PLAIN.checkpoints
-        and options.pins is PLAIN.pins
+        and options.pins is options.retains is options.releases is PLAIN.pins
         and type(options.store) is type(options.resumed) is type(options.always_store) is bool
         and priority is options.priority
         and (arrived_s is None or type(arrived_s) is float)
@@ -172,9 +172,14 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
     checkpoints = [_position("a checkpoint", position, prompt) for position in asked]
     pins = [_items("a pin", pin, 2, least=2) for pin in _items("pins", options.pins, MAX_POSITIONS)]
     fields = vars(options) | {"priority": priority, "checkpoints": checkpoints, "pins": pins}
+    for name in ("retains", "releases"):
+        fields[name] = _items(name, fields[name], ops.MAX_PIN_NAMES)
     checked: LeaseOptions = validated(_validate_options, fields)
-    for position, ttl_s in checked.pins:
+    for position, _ in checked.pins:
         _position("a pin", position, prompt)
+    for name in (*checked.releases, *dict(checked.retains)):
+        check_label("a pin's name", name, required=True)
+    for _, ttl_s in (*checked.pins, *checked.retains):
         if not 0 < ttl_s < math.inf:
             raise Misuse(f"a pin's time to live must be a positive number of seconds, not {ttl_s}")
     return checked

@@ -94,6 +94,9 @@ class CoreState:
         if self.tiers.shared:
             self.tenants.opened(lease.owner.tenant)
             self.removal.opened(lease)
+        if asked.releases:
+            self._breakpoints.release(lease, self.leases)
+            self.move_on()
         self.leases[lease] = None
         if options.checkpoint_pages:
             self.admission.resuming.begin(lease)
@@ -201,6 +204,8 @@ class CoreState:
                     self.saving.write_through(self.checkpoints.run(resume, page))
         if lease.options.pins and lease.insert:
             self._breakpoints.pin(lease, last)
+        if lease.options.retains and lease.insert:
+            self._breakpoints.retain(lease, last)
 
     def move_on(self) -> None:
         """Retry the leases and the writes that lacked pages, since some may have become free."""

@@ -3,6 +3,7 @@
 from simulation.memory_oracle import MemoryOracle
 
 from kvtier.runtime.core.index.leases import Purpose
+from kvtier.runtime.core.index.tree import path
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.machine import Tick
 from kvtier.runtime.faults import Fault
@@ -142,8 +143,10 @@ class HitOracle(MemoryOracle):
     def free_host_pages(self, request):
         """Those that no other lease, job or pin holds, nor may have held while it was being admitted."""
         tiers, lease = self.state.tiers, request.lease
-        holds = () if self.options.device_pages else (lease.held, lease.resume and lease.resume.held)
-        own = sum(held[0].end - held[1] for held in holds if held)
+        own = lease.held[0].end - lease.held[1] if lease.held and not self.options.device_pages else 0
+        if lease.resume and lease.resume.held and not self.options.device_pages:
+            # A later route could have had the pages of this checkpoint only if nobody else holds them.
+            own += sum(len(node.host) for node in path(*lease.resume.held) if node.host_pins == 1)
         others = sum(other.limit for other in self._were_pending if other is not lease)
         return min(self.options.host_pages, len(tiers.host.free) + tiers.host_cached + own) - others
 

@@ -164,6 +164,8 @@ class Simulator(BlobOracle):
             "store": random.random() < 0.9,
             "always_store": random.random() < 0.15,
             "pins": [(random.randint(0, len(tokens)), random.choice([0.5, 100]))] * (random.random() < 0.1),
+            "retains": [(random.choice("ab"), random.choice([0.5, 100]))] * (random.random() < 0.05),
+            "releases": [random.choice("ab")] * (random.random() < 0.1),
         }
 
     def step_request(self):

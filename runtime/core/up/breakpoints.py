@@ -1,8 +1,10 @@
-"""The pins that a lease leaves behind at its close, as for Anthropic's `cache_control` breakpoints."""
+"""The pins that a lease leaves at its close: at `cache_control` breakpoints, or by name for `kv_hints`."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 from kvtier.runtime.core.down.saving import Saving
 from kvtier.runtime.core.index import Lease, Node, path
@@ -44,19 +46,49 @@ class Breakpoints:
                 if any(pin.pages > old.pages and pin.until_s >= old.until_s for pin in new.values()):
                     pins.remove(name)
         for name, pin in new.items():
-            with suppress(Misuse):
-                pins.add(name, pin.tail, pin.until_s, pin.prompt_tokens, pin.pages)
-                self._saving.force_store(path(pin.tail))
+            self._add(name, pin)
+
+    def retain(self, lease: Lease, last: Node) -> None:
+        """Pin the lease's pages up to `last`, or up to a hybrid's last checkpoint, under each name."""
+        tails = self._checkpoints(lease, last) if lease.resume else {last.end: last}
+        if page := max(tails, default=0):
+            for name, ttl_s in lease.options.retains:
+                earlier = self._pins.entries.get(scoped := _scoped(lease, name))
+                until_s = max(self._context.now_s + ttl_s, earlier.until_s if earlier else 0)
+                self._add(scoped, PinEntry(tails[page], until_s, page, lease.prompt_tokens))
+
+    def release(self, lease: Lease, others: Iterable[Lease]) -> None:
+        """End the pins that a new lease releases, and those that the `others` would make at their close.
+
+        The samples of one request all release a name and then retain it, so those spare each other.
+        """
+        names = {_scoped(lease, name) for name in lease.options.releases}
+        for scoped in names:
+            self._pins.remove(scoped)
+        for other in others:
+            if (options := other.options).retains and options != lease.options:
+                kept = tuple(each for each in options.retains if _scoped(other, each[0]) not in names)
+                other.options = replace(options, retains=kept)
+
+    def _add(self, name: Hashable, pin: PinEntry) -> None:
+        with suppress(Misuse):  # the budget has no room
+            self._pins.add(name, pin.tail, pin.until_s, pin.prompt_tokens, pin.pages)
+            self._saving.force_store(path(pin.tail))
 
     def _checkpoints(self, lease: Lease, last: Node) -> dict[int, Node]:
         """The last node of each whole checkpoint along the prompt that a pin could hold, by its boundary."""
         tails = {}
-        for page, node in self._routes.heads(lease.resume, last, lease.limit) if lease.resume else ():
+        ceiling = max(lease.limit, lease.committed_tokens // self._options.page_size)
+        for page, node in self._routes.heads(lease.resume, last, ceiling) if lease.resume else ():
             while node.children:
                 (node,) = node.children.values()
             if node.end == node.checkpoint and (node.device or (self._pins.on_host and node.host)):
                 tails[page] = node
         return tails
+
+
+def _scoped(lease: Lease, name: str) -> Hashable:
+    return lease.owner.model, lease.owner.namespace.private, name
 
 
 def _on_path(last: Node) -> list[Node]:

@@ -147,3 +147,16 @@ def test_a_change_keeps_every_option_that_it_does_not_give(cluster):
     cluster.call("DELETE", BACKEND)
     assert from_storage_after(hicache_storage_backend="file") == 96
     assert from_storage_after({"extra_backend_tag": None}) == 0
+
+
+def test_hints_pin_a_prompt_and_its_reply_until_they_are_released(cluster):
+    def pinned_after(kind, ids):
+        actions = [{"action_type": name, "action_version": "1.0"} for name in ("kv.unknown", kind)]
+        hints = {"protocol_version": "0.1", "message_id": "m", "actions": actions}
+        cluster.generate(ids, 20, {"ignore_eos": True}, kv_hints=hints, session_id="s", cache_salt="hinted")
+        return [pin["pinned_tokens"] for pin in cluster.call("GET", "/cache/pins?cache_salt=hinted")["pins"]]
+
+    assert pinned_after("cpu.retain", prompt(50, 70)) == [64]
+    assert pinned_after("cpu.release", [5]) == []
+    refused = cluster.post("/generate", {"input_ids": [5], "kv_hints": {"actions": []}})
+    assert refused.status_code == 400 and "kv_hints.protocol_version" in refused.text

@@ -71,3 +71,32 @@ def test_a_callers_own_pin_stays_and_one_beyond_the_budget_is_left_out():
     turn(rig, CHAT[:12], (11, 300))
     turn(rig, prompt(2, 12), (11, 300))
     assert pins(rig) == [(8, 10), (11, 300)]
+
+
+def retaining(rig, tokens, *retains, **options):
+    return sum(rig.serve(tokens, retains=retains, checkpoints=[len(tokens)], **options))
+
+
+def test_a_named_pin_outlasts_a_flood_moves_on_and_is_never_shortened(rig):
+    retaining(rig, CHAT[:10], ("chat", 300))
+    for name in range(2, 70):
+        turn(rig, prompt(name, 20))
+    rig.sleep_until(100)
+    assert retaining(rig, CHAT[:20], ("chat", 50)) == 10
+    assert pins(rig) == [(20, 200)]
+    turn(rig, prompt(2, 3), releases=["another"])
+    turn(rig, prompt(2, 3), releases=["chat"], salt="someone else")
+    assert pins(rig) == [(20, 200)]
+    turn(rig, prompt(2, 3), releases=["chat"])
+    assert pins(rig) == []
+    rig.assert_idle()
+
+
+@pytest.mark.parametrize("is_sample", [False, True])
+def test_a_release_cancels_the_retain_of_a_running_request_but_not_of_its_own_samples(is_sample):
+    rig, options = RIGS["host"](), {"retains": [("chat", 300)], "releases": ["chat"]}
+    rig.commit(running := rig.admit(rig.open(CHAT[:10], **options)))
+    later = rig.open(CHAT[:10], **options if is_sample else {"releases": ["chat"]})
+    rig.close(later)
+    rig.close(running)
+    assert pins(rig) == [(10, 300)] * is_sample

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from kvtier.runtime.config import CacheConfig, Size
+from kvtier.runtime.config import CacheConfig, JsonObject, Size
 
 
 def _words(value: object) -> object:
@@ -79,6 +79,10 @@ class Settings(CacheConfig, use_attribute_docstrings=True):
     """Take and return token ids, not text."""
     tokenizer: str | None = None
     """`module:factory`, which makes a tokenizer from the model's folder."""
+    chat_template: str | None = Field(default=None, min_length=1)
+    """A Jinja file to use in place of the model's chat templates."""
+    default_chat_template_kwargs: JsonObject = Field(default={})
+    """Variables for the chat template. A request's own override them."""
     random_seed: int | None = None
     """Makes the draws of requests without a seed repeat from start to start."""
     disable_cuda_graph: bool = False

@@ -59,12 +59,10 @@ UNSUPPORTED = {
         elastic_ep_* expert_* moe_* deepep_* enable_prefill_cp cp_*""",
     "start it on each machine with torchrun": "nnodes node_rank dist_init_addr nccl_init_addr",
     "prefill and decode instances share a store instead": "disaggregation_* encoder_* language_*",
-    "it uses the tokenizer and the template in the model's folder, or --tokenizer": """
-        tokenizer_path tokenizer_mode tokenizer_backend chat_template hf_chat_template_name
-        completion_template""",
+    "it uses what the model's folder has, or --tokenizer and --chat-template": """
+        tokenizer_path tokenizer_mode tokenizer_backend hf_chat_template_name completion_template""",
     "it reads the model's config.json as it is": "json_model_override_args",
-    "give these in each request": """
-        preferred_sampling_params default_chat_template_kwargs stream_response_default_include_usage""",
+    "give these in each request": "preferred_sampling_params stream_response_default_include_usage",
     "it runs no tools itself": "tool_server",
     "adapters stay in the model's memory until they are unloaded": "*lora*",
     "it takes text, and images as their processor reads them": "*multimodal mm_* *_mm_* *media_* dllm_*",

@@ -10,7 +10,7 @@ from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.tokenizer.chat.formats import Formats
-from kvtier.actors.tokenizer.text.chat_template import ChatTemplate
+from kvtier.actors.tokenizer.text.chat_template import ChatTemplate, read_template
 from kvtier.actors.tokenizer.text.piece_cache import PieceCache
 from kvtier.actors.tokenizer.text.spelling import Speller, vocabulary_of
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer, Tokenizer, load_tokenizer
@@ -25,8 +25,14 @@ class TextTools:
         tokenizer = load_tokenizer(settings.tokenizer, link.model_folder, settings.trust_remote_code)
         own = tokenizer if isinstance(tokenizer, ModelTokenizer) else None
         self.tokenizer = tokenizer
-        self.chat_template = ChatTemplate(tokenizer.chat_templates, tokenizer.special_tokens)
-        self.formats = _formats(tokenizer, settings)
+        self.chat_template = ChatTemplate(
+            {"default": read_template(file)}
+            if (file := settings.chat_template)
+            else tokenizer.chat_templates,
+            tokenizer.special_tokens,
+            settings.default_chat_template_kwargs,
+        )
+        self.formats = _formats(tokenizer, self.chat_template, settings)
         self.pieces = PieceCache(own.encode, tenants) if own and own.splits_between_words else None
         self.end_ids = {*model.eos_token_ids, *(own.end_ids if own else ())}
         """The tokenizer's are added because a fine-tune's config often names only those of its base."""
@@ -69,10 +75,10 @@ class TextTools:
         await asyncio.shield(written)
 
 
-def _formats(tokenizer: Tokenizer, settings: Settings) -> Formats:
+def _formats(tokenizer: Tokenizer, template: ChatTemplate, settings: Settings) -> Formats:
     from transformers.utils.chat_parsing import ResponseParser
 
-    own, source = getattr(tokenizer, "response_template", None), "".join(tokenizer.chat_templates.values())
+    own, source = getattr(tokenizer, "response_template", None), "".join(template.sources.values())
     try:
         if own is not None:
             ResponseParser(own, prefix="")

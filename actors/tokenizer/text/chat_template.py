@@ -5,15 +5,40 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, TemplateError
+from jinja2 import Environment, TemplateError, TemplateSyntaxError
 
 from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.wire.link import StartError
 
+_FILE_BYTES = 1 << 20
 _PROBE = "kvtier"
 _IRREGULAR_ROLES = ("user", "user", "system", "assistant", "user")
 """An order of roles that strict templates refuse, or from which they drop messages."""
+
+
+def read_template(name: str) -> str:
+    """Return the source in the file that `--chat-template` names, or raise a `StartError`."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            if len(data := file.read(_FILE_BYTES + 1)) > _FILE_BYTES:
+                raise ValueError(f"it exceeds the limit of {_FILE_BYTES} bytes")
+        # Line ends are read as SGLang reads them, so that one file gives both servers the same prompt.
+        source = data.decode("utf-8-sig").replace("\r\n", "\n").strip("\n").replace("\\n", "\n")
+        if name.endswith(".json") or not ("{{" in source or "{%" in source):
+            raise ValueError("it is not a Jinja template")
+        render_jinja_template([], chat_template=source)  # This only compiles it.
+    except OSError as error:
+        raise StartError(f"--chat-template {name}: {error.strerror}; give the path of a Jinja file") from None
+    except TemplateSyntaxError as error:
+        raise StartError(f"--chat-template {name}: line {error.lineno}: {error.message}") from None
+    except ValueError as error:
+        raise StartError(f"--chat-template {name}: {error}") from None
+    return source
 
 
 @functools.cache
@@ -48,10 +73,16 @@ def _alternating(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 class ChatTemplate:
     """A model's chat templates. They are probed once, to learn which shapes of messages they accept."""
 
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        special_tokens: Mapping[str, str],
+        default_options: Mapping[str, Any] | None = None,
+    ) -> None:
         from transformers import PreTrainedTokenizerBase
 
-        self._sources = sources
+        self.sources = sources
+        self._default_options = default_options or {}
         self._special_tokens = special_tokens
         self._apply: Any = PreTrainedTokenizerBase().apply_chat_template  # rendering needs no vocabulary
         self._needs_parts = False
@@ -80,13 +111,14 @@ class ChatTemplate:
             with suppress(Refusal):
                 return self.render(messages, tools, options)
             options = {name: value for name, value in options.items() if name != "reasoning_effort"}
-        source = self._sources.get("tool_use" if tools and "tool_use" in self._sources else "default")
+        source = self.sources.get("tool_use" if tools and "tool_use" in self.sources else "default")
         if source is None:
-            raise Refusal("this model has no chat template; use /v1/completions")
+            raise Refusal("this model has no chat template; use /v1/completions, or --chat-template")
         if self._needs_parts:
             messages = [_with_parts(message) for message in messages]
         # These come last, so that no request can bring a template of its own.
         fixed = {**self._special_tokens, "chat_template": source, "tools": tools or None, "tokenize": False}
+        options = {**self._default_options, **options}
         adds_prompt = not options.get("continue_final_message")
         try:
             if tools and not _uses_tools(source):

@@ -23,10 +23,8 @@ class Conversations:
                 return self._sessions.answer(self.image_files.filled_in(call))
             case messages.SessionCall():
                 return self._sessions.answer(call)
-            case messages.KeepResponse():
-                self._responses.keep(call)
-            case messages.RecallResponse():
-                return self._responses.recall(call.namespace, call.name)
+            case messages.ResponseCall():
+                return self._responses.answer(call)
             case messages.CompareChat():
                 return self.chats.compare(call.namespace, call.sketch)
         return None

@@ -11,7 +11,7 @@ SILENCE_S = 75
 """How long an idle connection stays open. Clients and proxies close sooner, so none reuses a closing one."""
 PIPELINED_BYTES = 1 << 20
 STREAM_BEAT_S = 5
-"""The interval of keep-alive comments. A stream is never silent for twice as long."""
+"""The interval of keep-alives. A stream is never silent for twice as long."""
 
 OPEN_BODIES_BYTES = 256 << 20
 """The bodies of all requests with prompts that one worker has open."""
@@ -32,6 +32,7 @@ STOP_STRINGS = 64
 STOP_CHARS = 256
 NAME_CHARS = 1024
 GRAMMAR_CHARS = 1 << 20
+ITEM_REFERENCES = 16384
 BREAKPOINTS = 16
 COUNTED_TOKENS = 1 << 21
 """The most tokens of a text that is only tokenized."""

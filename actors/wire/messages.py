@@ -309,7 +309,27 @@ class CompareChat(ConversationCall):
 
 
 @operation(kw_only=True)
-class RecallResponse(ConversationCall):
+class ResponseCall(ConversationCall):
+    """A call about stored responses."""
+
+
+@operation(kw_only=True)
+class ReadResponse(ResponseCall):
+    """Gives a stored response's `head` and then its `output`, or None. If it `deletes`, the list is empty."""
+
+    name: str
+    deletes: bool
+
+
+@operation(kw_only=True)
+class RecallItems(ResponseCall):
+    """Gives the item at each place, which is a response's name and an index in its `output`, or else b""."""
+
+    places: list[tuple[str, int]]
+
+
+@operation(kw_only=True)
+class RecallResponse(ResponseCall):
     """Gives the `items` of each stored response up to this one, or None."""
 
     name: str
@@ -321,6 +341,10 @@ class KeepResponse(RecallResponse):
 
     previous: str
     items: bytes = field(repr=False)
+    """What a response that follows it needs."""
+    head: bytes = field(repr=False)
+    output: list[bytes] = field(repr=False)
+    """The response as its client got it, in JSON: each item of its output, and in `head` all the rest."""
     arrived_s: float
 
 
@@ -343,6 +367,7 @@ class Result:
 CODEC = Codec(
     *(Generate, Abort, Output, Result, AbortRequests, Activity, UpdateWeights, LoadAdapter, UnloadAdapter),
     *(OpenSession, CloseSession, RecallTurn, RememberTurn, CompareChat, RecallResponse, KeepResponse),
+    *(ReadResponse, RecallItems),
     *(OutlineImage, NextTokens, Loads, Holdings, StartProfile, StopProfile, *operations.ALL),
     plain=_plain,
 )

@@ -77,6 +77,12 @@ def test_pins_and_conversations_reach_across_replicas(cluster):
     cluster.post("/open_session", {"session_id": "s"})
     cluster.generate(prompt(40, "session"), rid="one", session_params={"id": "s"})
     assert tiers(cluster.generate([5], session_params={"id": "s", "rid": "one"})) == (32, 0, 0)
+    response = cluster.post("/v1/responses", {"input": "Hi", "max_output_tokens": 1}).json()
+    assert cluster.get(path := f"/v1/responses/{response['id']}").json() == response
+    assert cluster.post(
+        "/v1/responses", {"input": [{"id": response["output"][0]["id"]}], "max_output_tokens": 1}
+    ).is_success
+    assert [cluster.request("DELETE", path).status_code for _ in range(2)] == [200, 404]
 
 
 @pytest.mark.parametrize("role", ["scheduler", pytest.param("controller", marks=pytest.mark.slow)])

@@ -97,14 +97,21 @@ def test_nothing_of_anothers_can_be_seen_or_continued(cluster):
     call(cluster, "alice-key", "/open_session", {"session_id": "s"})
     response = call(cluster, "alice-key", "/v1/responses", {"input": "Hi", "max_output_tokens": 1}).json()
     later = {"input": "More", "previous_response_id": response["id"], "max_output_tokens": 1}
+    referring = {
+        "input": [{"type": "item_reference", "id": response["output"][0]["id"]}],
+        "max_output_tokens": 1,
+    }
     for key, is_own in [("bob-key", False), ("alice-key", True)]:
         assert [
             bool(call(cluster, key, "/cache/lookup", body).json()["cached_tokens"]),
             bool(call(cluster, key, "/cache/pins", method="GET").json()["pins"]),
             bool(call(cluster, key, "/cache/unpin", body).json()["unpinned_tokens"]),
             call(cluster, key, "/v1/responses", later).is_success,
+            call(cluster, key, "/v1/responses", referring).is_success,
+            call(cluster, key, f"/v1/responses/{response['id']}", method="GET").is_success,
+            call(cluster, key, f"/v1/responses/{response['id']}", method="DELETE").is_success,
             call(cluster, key, "/close_session", {"session_id": "s"}).is_success,
-        ] == [is_own] * 5
+        ] == [is_own] * 8
     assert cluster.post("/generate", body).status_code == 401
     assert call(cluster, "bob-key", "/generate", body | {"tenant": "alice"}).status_code == 400
     assert call(cluster, "bob-key", "/tenants/alice/cache", method="DELETE").status_code == 401

@@ -17,10 +17,12 @@ from pathlib import Path
 import httpx
 import uvloop
 
+from kvtier.actors.conversations.calls import Conversations
+from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.settings.server import Settings
 from kvtier.actors.tokenizer import actor
 from kvtier.actors.wire.link import ClusterState
-from kvtier.actors.wire.messages import CODEC, Finish, Generate, Output, Result, Reuse
+from kvtier.actors.wire.messages import CODEC, ConversationCall, Finish, Generate, Output, Result, Reuse
 from kvtier.actors.wire.transport import Router
 from kvtier.runtime.operations import Drain, Lookup, Operation, Prefetch, Stats
 from support.fake_tokenizer import FakeTokenizer
@@ -144,6 +146,31 @@ class Scripted:
         finish = Finish("stop" if tokens and tokens[-1] in request.stop_token_ids else "length")
         early = [Output(request.id, [token], Reuse()) for token in tokens[:-1] if request.stream]
         return [*early, Output(request.id, tokens[len(early) :], Reuse(), finish=finish)]
+
+
+class Remembering(Scripted):
+    """It keeps sessions and responses as a real scheduler does."""
+
+    conversations = Conversations(TenantRegistry())
+
+    def _receive(self, peer, messages):
+        for message in messages:
+            if isinstance(message, ConversationCall):
+                self._router.send(peer, self._result(message))
+            else:
+                super()._receive(peer, [message])
+
+    def _result(self, call):
+        try:
+            return Result(call.id, self.conversations.answer(call))
+        except ValueError as error:
+            return Result(call.id, error=str(error), status=400)
+
+    def ask(self, path, body):
+        """The reply, and the request that the scheduler got."""
+        reply = self.http.post(path, json=body)
+        assert reply.status_code == 200, reply.text
+        return reply.json(), self.heard(Generate)
 
 
 @contextlib.contextmanager

@@ -32,12 +32,22 @@ class _Effort(Body):
 
 class _Output(_Effort):
     format: AnswerSchema = None
+    task_budget: dict[str, Any] | None = None
+    """This is ignored, like `budget_tokens`."""
 
 
 class _InputMessage(Body):
+    neutral: ClassVar[dict[str, Any]] = {"clear_at": "never"}
+
     role: Literal["user", "assistant", "system"]
-    content: Blocks
+    content: Blocks = Field(default_factory=list)
     output_config: _Effort = Field(default_factory=_Effort)
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if self.role != "system" and "content" not in self.model_fields_set:
+            raise ValueError("content: Field required")
+        return self
 
 
 def _tool_choice(given: object) -> ToolChoice:
@@ -54,15 +64,15 @@ def _tool_choice(given: object) -> ToolChoice:
 
 def _enables_thinking(given: object) -> bool:
     match given:
-        case {"type": "enabled" | "adaptive" | "disabled" as kind}:
+        case {"type": "enabled" | "adaptive" | "between_tools" | "disabled" as kind}:
             return bool(kind != "disabled")
-    raise ValueError("the type must be 'enabled', 'adaptive' or 'disabled'")
+    raise ValueError("the type must be 'enabled', 'adaptive', 'between_tools' or 'disabled'")
 
 
 class CountBody(RequestFields, SamplingFields):
     """The body of `/v1/messages/count_tokens`, which needs no `max_tokens`."""
 
-    neutral: ClassVar[dict[str, Any]] = {"mcp_servers": []}
+    neutral: ClassVar[dict[str, Any]] = {"mcp_servers": [], "resumption": {"type": "disabled"}}
 
     model: Name = ""
     messages: list[_InputMessage] = Field(min_length=1, fail_fast=True)
@@ -79,6 +89,13 @@ class CountBody(RequestFields, SamplingFields):
     # These change no reply.
     metadata: dict[str, Any] | None = None
     service_tier: str = ""
+    speed: str = ""
+    inference_geo: str = ""
+    server_timeout_minutes: int = 0
+    diagnostics: dict[str, Any] | None = None
+    billing_policy: dict[str, Any] | None = None
+    fallbacks: Any = None
+    fallback_credit_token: Any = None
     context_management: dict[str, Any] | None = None
 
     @model_validator(mode="after")
@@ -146,6 +163,8 @@ class _ChatBuilder:
                 raise self._refusal(f"tools of the type {kind!r:.40} are not supported")
             case {"name": str(name), "input_schema": dict(schema)}:
                 description = f"{tool.get('description') or ''}{self._marker(tool)}"
+                if examples := tool.get("input_examples"):
+                    description += f"\nExamples of inputs: {json.dumps(examples, ensure_ascii=False)}"
                 return request.function_tool(name, description, schema, tool.get("strict"))
         raise self._refusal("a tool must have a name and an input_schema")
 
@@ -193,6 +212,11 @@ class _ChatBuilder:
                 source = f"data:image;base64,{data}"
             case {"type": "image", "source": {"type": "url", "url": str(source)}}:
                 pass
+            case {
+                "type": "image" | "document" as kind,
+                "source": {"type": "base64" | "url" | "file" as source},
+            }:
+                raise self._refusal(f"{kind} blocks with a {source} source are not supported")
             case {"type": "text" | "image" | "thinking" | "tool_use" | "tool_result" as kind}:
                 raise self._refusal(f"a {kind} block lacks a field, or is in another role's message")
             case {"type": str(kind)}:

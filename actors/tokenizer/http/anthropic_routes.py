@@ -30,6 +30,7 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_UNFINISHED = {"length": "max_tokens", "abort": "pause_turn"}
 _SIGNATURE = "unsigned"  # clients drop thinking whose signature is empty
 
 
@@ -115,7 +116,7 @@ def _stop_fields(generation: Generation) -> Json:
     if isinstance(finish.get("matched"), str):
         return {"stop_reason": "stop_sequence", "stop_sequence": finish["matched"]}
     reason = "tool_use" if chatting.reply_of(generation).has_calls else "end_turn"
-    return {"stop_reason": reason if finish.get("type") == "stop" else "max_tokens", "stop_sequence": None}
+    return {"stop_reason": _UNFINISHED.get(finish["type"], reason), "stop_sequence": None}
 
 
 def _usage(generation: Generation) -> Json:
@@ -130,7 +131,7 @@ def _usage(generation: Generation) -> Json:
     } | reuse
 
 
-_DIALECT = Dialect(_error, _error, b"")
+_DIALECT = Dialect(_error, lambda refusal: [_error(refusal)], b"", lambda: {"type": "ping"})
 ROUTES = [
     Route("POST", "/v1/messages", messages, takes_prompts=True, dialect=_DIALECT),
     Route("POST", "/v1/messages/count_tokens", count_tokens, takes_prompts=True, dialect=_DIALECT),

@@ -8,14 +8,16 @@ from logging import getLogger
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+from xxhash import xxh3_64_hexdigest
 
 from kvtier.actors.tokenizer import bodies, limits
 from kvtier.actors.tokenizer.bodies import Body, Count, Name, SamplingFields, TokenIds, TopLogprobs
 from kvtier.actors.tokenizer.chat.request import Chat, Message, ToolChoice, effort_options, message, past_call
+from kvtier.actors.tokenizer.http.custom_tools import custom_tool
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.messages import Inherited
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 class StreamOptions(Body):
@@ -69,6 +71,8 @@ def answer_schema(form: object) -> dict[str, Any] | None:
             return schema
         case {"type": "json_schema", "schema": dict(schema)}:
             return schema
+        case {"type": "json_schema", "json_schema": dict(inner)} if inner.get("schema") is None:
+            return {"type": "object"}
         case {"type": "json_object"}:
             return {"type": "object"}
     raise ValueError("the type must be 'text', 'json_object', or 'json_schema' with a schema")
@@ -85,7 +89,6 @@ class OpenAIBody(OpenAIFields):
         "suffix": "",
         "parallel_tool_calls": True,
         "modalities": ["text"],
-        "verbosity": "medium",
         "add_generation_prompt": True,
         "continue_final_message": False,
         # sglang-router adds these to every body.
@@ -125,13 +128,28 @@ def _message(given: dict[str, Any]) -> Message:
     more = {name: value for name, value in given.items() if value is not None}
     if (role := more.pop("role", None)) not in _ROLES:
         raise ValueError(f"the role must be one of {', '.join(_ROLES)}")
-    content = read_content(more.pop("content", "" if role == "assistant" else None), _part)
+    if "audio" in more:
+        raise ValueError("audio is not supported")
+    absent = more.pop("refusal", "") if role in ("assistant", "function") else None
+    content = read_content(more.pop("content", absent), _part)
+    if role == "function":
+        role, more["tool_call_id"] = "tool", _legacy_id(more)
     reasoning = more.pop("reasoning", ""), more.pop("reasoning_content", "")
     if not all(isinstance(each, str) for each in reasoning):
         raise ValueError("reasoning_content must be a string")
     if not isinstance(calls := more.pop("tool_calls", []), list):
         raise ValueError("tool_calls must be a list")
+    if legacy := more.pop("function_call", None):
+        calls = [*calls, {"id": _legacy_id(legacy), "function": legacy}]
     return message(role, content, reasoning[1] or reasoning[0], **more, tool_calls=[*map(_past_call, calls)])
+
+
+def _legacy_id(named: object) -> str:
+    """Make up the id that the older `function_call` and its result lack. Mistral wants nine characters."""
+    match named:
+        case {"name": str(name)}:
+            return xxh3_64_hexdigest(name.encode())[:9]
+    raise ValueError("a function_call and a function's message must have a name")
 
 
 def read_content(content: object, convert: Callable[[object], dict[str, str]]) -> str | list[dict[str, str]]:
@@ -154,11 +172,17 @@ def _part(part: object) -> dict[str, str]:
 
 
 def _past_call(call: Any) -> dict[str, Any]:
+    match call:
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            return past_call(call.get("id", ""), name, {"input": text})
     function = _function(call)
     return past_call(call.get("id", ""), function["name"], function.get("arguments") or {})
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    match tool:
+        case {"type": "custom", "custom": {"name": str(name)} as custom}:
+            return custom_tool(name, custom)
     if not isinstance(_function(tool).get("parameters") or {}, dict):
         raise ValueError("a function's parameters must be a JSON schema")
     return tool
@@ -166,6 +190,8 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 def _function(tool: object) -> dict[str, Any]:
     match tool:
+        case {"type": "custom"}:
+            raise ValueError("a custom tool must have a name, and a call to it also an input")
         case {"type": str(kind)} if kind != "function":
             raise ValueError(f"tools of the type {kind!r:.40} are not supported")
         case {"function": {"name": str()} as function}:
@@ -185,10 +211,19 @@ def _tool_choice(given: Any) -> ToolChoice:
     return ToolChoice("required", [_chosen_name(given)], is_single=True)
 
 
-def _chosen_name(given: object) -> str:
+def full_name(namespace: object, name: str) -> str:
+    """Prefix a tool's name with its namespace, since templates know no namespaces."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+def _chosen_name(given: Any) -> str:
     match given:
-        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
             return name
+        case {"type": "function" | "custom", "name": str(name)}:
+            return full_name(given.get("namespace"), name)
+        case {"type": str(kind)} if kind not in ("function", "custom", "allowed_tools"):
+            raise ValueError(f"tools of the type {kind!r:.40} are not supported")
     raise ValueError("it must be 'auto', 'none', 'required', a function with a name, or allowed_tools")
 
 
@@ -232,6 +267,23 @@ class ChatBody(OpenAIBody, ChatFields):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    functions: list[dict[str, Any]] = Field(default=[], fail_fast=True)
+    function_call: Literal["auto", "none"] | dict[str, Any] = "auto"
+    """With `functions`, the older form of `tools` and `tool_choice`. The reply then has that form too."""
+    # These are hints that change no reply.
+    prediction: dict[str, Any] | None = None
+    verbosity: str = ""
+
+    @model_validator(mode="after")
+    def _apply_functions(self) -> Self:
+        if self.functions:
+            if self.tools:
+                raise ValueError("give at most one of tools and functions")
+            self.tools = [_tool({"type": "function", "function": each}) for each in self.functions]
+            self.parallel_tool_calls = False
+        if (choice := self.function_call) != "auto":
+            self.tool_choice = _tool_choice(choice if choice == "none" else {"function": choice})
+        return self
 
     @model_validator(mode="after")
     def _check_logprobs(self) -> Self:

@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from kvtier.actors.model.batch import Scored
 from kvtier.actors.tokenizer import chatting
 from kvtier.actors.tokenizer.bodies import parse
+from kvtier.actors.tokenizer.chat.reply import ReplyPart
 from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
 from kvtier.actors.tokenizer.http.access import is_confined
+from kvtier.actors.tokenizer.http.custom_tools import CustomInput, CustomTool
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.openai_bodies import ChatBody, CompletionBody, OpenAIBody, StreamOptions
 from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
@@ -99,7 +102,20 @@ class _TextChoice(_Choice):
 class _ChatChoice(_Choice):
     """A choice of `/v1/chat/completions`."""
 
-    _calls = 0
+    def __init__(self, generation: Generation, service: Service, customs: set[str], is_legacy: bool) -> None:
+        """`customs` names the custom tools. With `is_legacy`, the request had `functions` for `tools`."""
+        super().__init__(generation, service)
+        self._customs, self._calls_field = customs, "function_call" if is_legacy else "tool_calls"
+        self._calls, self._input = 0, CustomInput()
+
+    def _call(self, part: ReplyPart, is_new: bool, more: str) -> Json:
+        """Return what a call has gained."""
+        if is_new:
+            self._calls, self._input = self._calls + 1, CustomInput()
+        kind, fields = "function", {"arguments": more}
+        if part.name in self._customs:
+            kind, fields = "custom", {"input": self._input.read(part.text)}
+        return {"id": part.id, "type": kind, kind: {"name": part.name} | fields} if is_new else {kind: fields}
 
     def _content(self, text: str, scored: Sequence[Scored]) -> Json:
         generation, reply = self._generation, chatting.reply_of(self._generation)
@@ -110,17 +126,15 @@ class _ChatChoice(_Choice):
             if part.kind != "call":
                 name = "content" if part.kind == "text" else "reasoning_content"
                 message[name] = message.get(name, "") + more
-                continue
-            self._calls += is_new
-            call: Json = {"function": {"arguments": more}}
-            if is_new:
-                call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": more}}
-            call |= {"index": self._calls - 1} if is_stream else {}
-            message.setdefault("tool_calls", []).append(call)
-        if "tool_calls" in message:
+            elif self._calls_field == "function_call":
+                message["function_call"] = self._call(part, is_new, more)["function"]
+            else:
+                call = self._call(part, is_new, more) | ({"index": self._calls - 1} if is_stream else {})
+                message.setdefault("tool_calls", []).append(call)
+        if self._calls_field in message:
             message["content"] = message["content"] or None
         if self._calls and finish_reason and finish_reason["type"] == "stop":
-            choice["finish_reason"] = "tool_calls"
+            choice["finish_reason"] = self._calls_field
         if generation.ask.logprobs:
             choice["logprobs"] = {"content": map(self._logprobs, self._places(scored), scored)}
         return choice
@@ -162,13 +176,17 @@ async def chat_completions(service: Service, incoming: Incoming) -> Answer:
     with openai_words("messages"):
         batch = await chatting.generate(service, body.chat(), ask, len(incoming.body), body.n)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return _Completion(service, body, batch, _ChatChoice, kind).answer()
+    customs = {tool["function"]["name"] for tool in body.tools if isinstance(tool, CustomTool)}
+    choice = partial(_ChatChoice, customs=customs, is_legacy=bool(body.functions))
+    return _Completion(service, body, batch, choice, kind).answer()
 
 
 class _Completion:
     """The reply to one request, whole or in chunks. It keeps no reference to the body and its prompt."""
 
-    def __init__(self, service: Service, body: OpenAIBody, batch: Batch, choice: type[_Choice], kind: str):
+    def __init__(
+        self, service: Service, body: OpenAIBody, batch: Batch, choice: Callable[..., _Choice], kind: str
+    ) -> None:
         self._service, self._batch, self._samples = service, batch, body.n
         self._stream = body.stream_options if body.stream else None
         self._choices = [choice(generation, service) for generation in batch.generations]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
@@ -18,16 +18,27 @@ from kvtier.actors.wire.answering import unforeseen
 
 Json = dict[str, Any]
 Events = AsyncGenerator[bytes | Json, None]
-Reply = Json | bytes | Events | Response
-"""Bytes, as a reply or as an event, are JSON from `encoded`. A `Json` event is named by its `type`."""
 
 
 class Dialect(NamedTuple):
-    """How one API writes an error before a stream, an error within one, and a stream's end."""
+    """How one API writes an error before a stream, an error within one, a stream's end and a keep-alive."""
 
     error: Callable[[Refusal], Json] = Refusal.body
-    error_event: Callable[[Refusal], bytes | Json] = lambda refusal: _json(refusal.body())
+    error_events: Callable[[Refusal], Iterable[bytes | Json]] = lambda refusal: [_json(refusal.body())]
     stream_end: bytes = b"data: [DONE]\n\n"
+    keep_alive: Callable[[], Json] | None = None
+    """Makes the event that a silent stream sends. An API without such an event gets a comment."""
+
+
+class StatefulStream(NamedTuple):
+    """A stream with a dialect of its own, since its errors and keep-alives depend on what it has sent."""
+
+    events: Events
+    dialect: Dialect
+
+
+Reply = Json | bytes | Events | StatefulStream | Response
+"""Bytes, as a reply or as an event, are JSON from `encoded`. A `Json` event is named by its `type`."""
 
 
 _INLINE_LOGPROBS = 2048
@@ -52,6 +63,8 @@ async def encoded(service: Service, make: Callable[[], object], logprobs: int) -
 
 
 async def send_reply(reply: Reply, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
+    if isinstance(reply, StatefulStream):
+        reply, dialect = reply
     if isinstance(reply, dict | bytes):
         reply = Response(_json(reply) if isinstance(reply, dict) else reply, media_type="application/json")
     if isinstance(reply, Response):
@@ -77,24 +90,24 @@ class _Stream:
         self._is_silent = True
 
     async def run(self, events: Events, dialect: Dialect) -> None:
-        keep_alive = asyncio.create_task(self._keep_alive())
+        keep_alive = asyncio.create_task(self._keep_alive(dialect.keep_alive))
         try:
             async for event in events:
                 await self._emit(_framed(event))
         except BaseException as error:
             if not self._has_begun:
                 raise
-            await self._emit(_framed(dialect.error_event(_as_refusal(error))))
+            await self._emit(b"".join(map(_framed, dialect.error_events(_as_refusal(error)))))
         finally:
             keep_alive.cancel()
         await self._send({"type": "http.response.body", "body": dialect.stream_end})
 
-    async def _keep_alive(self) -> None:
-        """Send a comment while the stream is silent, as it is in the queue, since proxies cut silent ones."""
+    async def _keep_alive(self, event: Callable[[], Json] | None) -> None:
+        """Send something while the stream is silent, as it is in the queue, since clients cut silent ones."""
         while True:
             await asyncio.sleep(limits.STREAM_BEAT_S)
-            if self._is_silent:
-                await self._emit(b": keep-alive\n\n")
+            if self._is_silent and not self._sending.locked():
+                await self._emit(_framed(event()) if event else b": keep-alive\n\n")
             self._is_silent = True
 
     async def _emit(self, data: bytes) -> None:

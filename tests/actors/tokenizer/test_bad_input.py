@@ -84,7 +84,7 @@ BAD_CHAT = [
         "'input_audio' is not supported",
     ),
     ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "a function with a name"),
-    (CHAT | {"tools": [{"type": "custom"}]}, "tools.0: tools of the type 'custom'"),
+    (CHAT | {"tools": [{"type": "custom"}]}, "tools.0: a custom tool must have a name"),
     (CHAT | {"tools": [{"function": {"name": "f", "parameters": [1]}}]}, "must be a JSON schema"),
     (CHAT | {"tool_choice": "required"}, "there are no tools"),
     (CHAT | {"tool_choice": TOOL}, "no tool named 'f'"),
@@ -112,8 +112,13 @@ BAD_MESSAGES = [
 ]
 BAD_RESPONSES = [
     ({}, "input: Field required"),
-    ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0: items of the type 'item_reference'"),
-    ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "a content part must have"),
+    (
+        {"input": [{"type": "item_reference"}]},
+        "input.0: an item of the type 'item_reference' must have an id",
+    ),
+    ({"input": [{"id": "a"}] * 16385}, "at most 16384 items may be references"),
+    ({"input": "a", "tools": [{"type": "custom", "name": "f", "format": 1}]}, "tools.0: a format must be"),
+    ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file' is not supported"),
     ({"input": [{"type": "function_call"}]}, "must have a call_id"),
     ({"input": "a", "tools": [{"type": "web_search"}]}, "tools.0: tools of the type 'web_search'"),
     ({"input": "a", "tools": [{"type": "namespace"}]}, "tools.0: a namespace must have"),

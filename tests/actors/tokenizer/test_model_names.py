@@ -4,12 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from kvtier.actors.conversations.calls import Conversations
-from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.wire.link import Adapters, NamedAdapter
-from kvtier.actors.wire.messages import ConversationCall, Generate, Result
 from kvtier.runtime.keys import Namespace
-from support.scripted import Scripted
+from support.scripted import Remembering
 
 CHAT = {"messages": [{"role": "user", "content": "hi"}]}
 GENERATING = {
@@ -25,25 +22,6 @@ OTHERS = {
     "/detokenize": {"tokens": [1]},
 }
 LOADED = Adapters({name: NamedAdapter("", name.upper()) for name in ("sql", "v:2")})
-
-
-class Remembering(Scripted):
-    """It keeps sessions and responses as a real scheduler does."""
-
-    conversations = Conversations(TenantRegistry())
-
-    def _receive(self, peer, messages):
-        for message in messages:
-            if isinstance(message, ConversationCall):
-                self._router.send(peer, Result(message.id, self.conversations.answer(message)))
-            else:
-                super()._receive(peer, [message])
-
-    def ask(self, path, body):
-        """The reply, and the request that the scheduler got."""
-        reply = self.http.post(path, json=body)
-        assert reply.status_code == 200, reply.text
-        return reply.json(), self.heard(Generate)
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,6 @@ from kvtier.runtime.core.control.tasks import Describe, Tell
 from kvtier.runtime.core.down.write_admission import LoadPolicy, PolicyLoaded, SavePolicy
 from kvtier.runtime.core.jobs import BLOBS, Cancel, Order, Report
 from kvtier.runtime.core.machine import (
-    AllowHost,
     Asked,
     Core,
     Event,
@@ -33,6 +32,7 @@ from kvtier.runtime.core.machine import (
 )
 from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.core.messages import Admit, Command, Done, Ended, Open, Refused, Reply, Transferring
+from kvtier.runtime.core.sharing import Callbacks, HostShares
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import Namespace
@@ -59,7 +59,7 @@ class Controller:
     on the client's own thread, since a change of thread would cost more than most calls do.
     """
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: Rank, lock: threading.RLock | None = None) -> None:
         """Take over a rank from `build_rank`. If this fails, its pools are closed."""
         self.spec, self.config, model, self.options, self.shard, group = rank
         self.model_id = model.id
@@ -87,7 +87,7 @@ class Controller:
         self._listeners: dict[bool, Callable[[list[TierChange]], None]] = {}
         self._inbox: deque[Event] = deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
-        self.lock = threading.RLock()
+        self.lock = lock or threading.RLock()
         """It is held while the core runs."""
         self._working = self._stopped = False
         self._progress: dict[int, Report] = {}
@@ -160,12 +160,12 @@ class Controller:
             self._listeners[is_trusted] = listener
             self._take(Snapshot())
 
-    def allow_host(self, allowed: bytes) -> list[int]:
-        """Keep to these host pages, as in `AllowHost`. Return the others that it no longer uses."""
-        assert self._core is not None
+    def share_host(self, shares: HostShares) -> None:
+        """Join the controllers that have their host pools in the same memory, and the same `lock`."""
+        assert self._core is not None and self.shard.host is not None
+        callbacks = Callbacks(self.shard.host.move, lambda: self.post(Tick()))
         with self.lock:
-            self._take(AllowHost(allowed))
-            return self._core.state.tiers.host.aside.tolist()
+            shares.join(self._core.state, self.shard.host.page_bytes, callbacks)
 
     @property
     def model_name(self) -> str:

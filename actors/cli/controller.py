@@ -38,9 +38,11 @@ def main(argv: list[str]) -> int:
 
 async def _run(endpoint: str | None, config: Settings) -> None:
     from kvtier.actors.controller.actor import serve
+    from kvtier.runtime.pools.sizing import machine_bytes
 
     stopping = asyncio.Event()
     on_stop_signals(stopping.set)
+    config = config.model_copy(update={"hicache_size": machine_bytes(config)})
     with ExitStack() as stack:
         if not endpoint:  # only now, when no signal can leave the folder behind
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvtier-"))

@@ -18,7 +18,6 @@ from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.controller import Controller
 from kvtier.runtime.errors import CacheError, Misuse
 from kvtier.runtime.observe.events import Publisher, publishing
-from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.ranks.build import build_rank
 
 
@@ -31,16 +30,21 @@ async def serve(
     needs_store: bool = True,
     model_name: str = "",
     on_made: Callable[[Controller], None] = lambda _: None,
+    is_private: bool = False,
 ) -> None:
-    """Run until `stopping`, then drain. The pools are made when the first client says what they hold."""
+    """Run until `stopping`, then drain. The pools are made when the first client says what they hold.
 
-    def make_controller(hello: Hello, host_of: Pool | None) -> Controller:
+    A controller that `is_private` serves one rank of a server, and so only one spec.
+    """
+
+    def make_controller(hello: Hello, first: Controller | None) -> Controller:
         if hello.spec is None or hello.model_id is None:
             raise Misuse("a controller's first client must give a spec and a model_id")
-        is_first = not caches.controllers
+        if first and is_private:
+            raise Misuse("this controller is a server's own, and takes no other spec and no tensors")
         # `events` has its sockets already, and a trace has one writer.
-        changes: dict[str, object] = {"kv_events_config": {}} | ({} if is_first else {"record_trace": None})
-        changes["page_size"] = hello.page_size or config.page_size
+        changes: dict[str, object] = {"kv_events_config": {}} | ({"record_trace": None} if first else {})
+        changes["page_size"] = hello.page_size
         rank = build_rank(
             hello.spec,
             config.model_copy(update=changes),
@@ -50,17 +54,16 @@ async def serve(
             shared=True,
             needs_store=needs_store,
             model_name=model_name,
-            host_of=host_of,
+            lends_host=not is_private,
+            host_of=first.shard.host if first and first.options.host_tier else None,
         )
-        controller = Controller(rank)
-        if host_of and rank.shard.host:  # it has no page of that memory until `HostShares` gives it some
-            controller.allow_host(bytes(rank.shard.host.pages))
-        if events and is_first:
+        controller = Controller(rank, first.lock if first else None)
+        if events and not first:
             events.follow(controller.listen)
         on_made(controller)
         return controller
 
-    caches = Caches(make_controller)
+    caches = Caches(make_controller, config.page_size)
     server = ControllerServer(endpoint, caches)
     try:
         listening()
@@ -97,5 +100,13 @@ async def run(link: Link) -> None:
     sent = link.run_folder / f"events-sent{link.dp_rank}"
     with publishing(config.events if link.rank == 0 else None, sent, link.dp_rank) as events:
         await serve(
-            link.controller_endpoint, config, link.stopping, link.ready, events, first_start, name, on_made
+            link.controller_endpoint,
+            config,
+            link.stopping,
+            link.ready,
+            events,
+            first_start,
+            name,
+            on_made,
+            is_private=True,
         )

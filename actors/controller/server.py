@@ -178,7 +178,6 @@ class ControllerServer:
         """Disconnect all clients. Whoever made the controllers closes them."""
         self._loop.remove_reader(self._listener)
         self._listener.close()
-        self._caches.stop()
         for task in self._clients:
             task.cancel()
         await asyncio.gather(*self._clients, return_exceptions=True)

@@ -17,15 +17,13 @@ page_ids: Callable[..., Pages] = partial(array, "i")
 class Allocator:
     """A pool's free pages. It is a stack, so pages come back in contiguous runs, which copy faster."""
 
-    __slots__ = ("allowed", "aside", "capacity", "free")
+    __slots__ = ("aside", "capacity", "free")
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.free = page_ids(range(capacity))
-        self.allowed = b""
-        """If other caches share the pool's memory, a byte for each page: 1 if this one may take it."""
         self.aside = page_ids()
-        """The unused pages that it may not take."""
+        """If other caches share the pool's memory, the pages that this one does not own."""
 
     def take(self, count: int) -> Pages:
         """Take `count` pages, or all that are free if those are fewer."""
@@ -35,14 +33,4 @@ class Allocator:
         return pages
 
     def give(self, pages: Pages) -> None:
-        if allowed := self.allowed:
-            self.aside.extend(page for page in pages if not allowed[page])
-            pages = page_ids(page for page in pages if allowed[page])
         self.free += pages
-
-    def allow(self, allowed: bytes) -> None:
-        """Set `allowed`, and sort the unused pages by it."""
-        if allowed != self.allowed:
-            unused = page_ids(sorted(self.free + self.aside))
-            self.allowed, self.free, self.aside = allowed, page_ids(), page_ids()
-            self.give(unused)

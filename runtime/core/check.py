@@ -89,8 +89,6 @@ def _check_pages(state: CoreState, nodes: list[Node]) -> None:
             host += job.host[job.good :]
     _require(sorted(device) == list(range(tiers.device.capacity)), "each device page is in one place")
     _require(sorted(host) == list(range(tiers.host.capacity)), "each host page is in one place")
-    allowed = tiers.host.allowed
-    _require(not allowed or all(allowed[page] for page in tiers.host.free), "free pages are allowed")
     cached = sum(len(node.device or ()) for node in nodes if not node.pins)
     _require(tiers.device_cached == cached, "cached device pages are counted")
     cached = sum(len(node.host or ()) for node in nodes if not node.host_pins)

@@ -60,15 +60,6 @@ class Tick:
     """The time has reached `Core.wake_s`."""
 
 
-class AllowHost(NamedTuple):
-    """Sets `Allocator.allowed` for the host pool.
-
-    Pages that are held stay in use, so the sender repeats it until all the forbidden ones are set aside.
-    """
-
-    allowed: bytes
-
-
 class Snapshot:
     """Asks the core to publish all that each tier holds, and from then on each change."""
 
@@ -88,7 +79,7 @@ class Record(NamedTuple):
     opened_s: float
 
 
-Event = Asked | Report | Joined | Left | Tick | Snapshot | PolicyLoaded | AllowHost
+Event = Asked | Report | Joined | Left | Tick | Snapshot | PolicyLoaded
 Instruction = Tell | Order | Cancel | Describe | Publish | Record | SavePolicy | LoadPolicy
 
 
@@ -152,9 +143,6 @@ class Core:
             self._leave(self.clients[event.client])
         elif isinstance(event, Snapshot):
             tiers.snapshot()
-        elif isinstance(event, AllowHost):
-            self.state.allow_host(event.allowed)
-            self._follow_up()
         elif isinstance(event, PolicyLoaded):
             self.state.write_admission.load_policy(event.learned)
         while now_s >= context.wake_s:

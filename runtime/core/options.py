@@ -34,6 +34,8 @@ class CoreOptions:
     """Whether tokens take pages. If not, the model's cache consists of checkpoints alone."""
 
     # These can change while the core runs.
+    sharers: int = 1
+    """The number of cores that share the host pool's memory."""
     storage: bool = False
     local: bool = False
     """Whether storage has several levels, with a `local` one in front."""
@@ -62,7 +64,7 @@ class CoreOptions:
 
         At most two pieces are in flight, which bounds what a slow or hung store can pin.
         """
-        return max(1, self.host_pages // (8 if self.host_tier else 4))
+        return max(1, self.host_pages // (8 * self.sharers if self.host_tier else 4))
 
     def tune(self, config: StorageConfig) -> None:
         """Take over the policies that can change while the core runs."""

@@ -191,6 +191,8 @@ class CoreState:
             node.storable |= storable
             node.hits += not lease.options.resumed
         tiers.policy.closed(nodes, lease, tiers.tree, runs)
+        if tiers.neighbours:
+            tiers.neighbours.used()
         if tiers.unsaved.filters_writes:
             self.write_admission.closed(path(last), runs)
         if resume:
@@ -233,12 +235,6 @@ class CoreState:
                     lease.reuse_at_most(0)
         self.tiers.flush()
         self._interrupt(Kind.PROBE, Kind.SEARCH, Kind.PREFETCH)
-
-    def allow_host(self, allowed: bytes) -> None:
-        """Restrict the host pool to the pages that `Allocator.allowed` names."""
-        self.options.host_pages = max(1, len(allowed) - allowed.count(0))
-        self.tiers.allow_host(allowed)
-        self.move_on()
 
     def set_storage(self, attached: bool) -> None:
         """Start afresh with another store, an emptied one or none. Backups in flight still have to end."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -148,11 +149,22 @@ class Pool:
         return self.pages * self.page_bytes
 
     @property
+    def is_lent(self) -> bool:
+        """Whether other processes can map it."""
+        return self._handle is not None
+
+    @property
     def buffer(self) -> memoryview:
         """The writable bytes. Record (page, head) starts at page * page_bytes + head * record_bytes."""
         if self.data is None or self.device.type != "cpu":
             raise ValueError("only an open CPU pool that kvtier allocated has a buffer")
         return self.data.view(-1).numpy().data
+
+    def move(self, sources: Iterable[int], targets: Iterable[int]) -> None:
+        """Copy pages to others within a CPU pool."""
+        pages = np.frombuffer(self.buffer, np.uint8).reshape(self.pages, self.page_bytes)
+        for source, target in zip(sources, targets, strict=True):
+            pages[target] = pages[source]
 
     def export(self) -> tuple[dict[str, Any], list[int]]:
         """Return the handle and descriptors for `attach`, for any number of borrowers. The pool owns them."""

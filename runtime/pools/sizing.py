@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 _CPU_BYTES = 4 << 30  # the most that both pools take by default on a CPU, over all local ranks
 _CPU_TOKENS = 1 << 18  # the largest default pool on a CPU; more would only slow a tiny model's start
 _STAGING_BYTES = 128 << 20
+_MACHINE_BYTES = 64 << 30  # the most by default, since each engine maps and pins all of it
 
 
 class Sizes(NamedTuple):
@@ -26,6 +27,17 @@ class Sizes(NamedTuple):
 def is_staging(config: CacheConfig) -> bool:
     """Whether there is no host tier, so that the host pool is only a buffer to and from storage."""
     return not config.hicache_ratio and not config.hicache_size
+
+
+def machine_bytes(config: CacheConfig) -> int:
+    """Return the host memory of a machine's controller, or 0 if the first model's tokens decide it."""
+    available = memory.available_bytes()
+    if config.hicache_size > available and not config.disable_radix_cache:
+        size, left = format_size(config.hicache_size), format_size(available)
+        raise ValueError(f"hicache_size is {size}, but {left} of memory is available")
+    if config.hicache_size or config.max_total_tokens or config.hicache_ratio != CacheConfig().hicache_ratio:
+        return config.hicache_size
+    return min(available // 4, _MACHINE_BYTES)
 
 
 def fit(

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from kvtier.backends.base import BackendError
+from kvtier.backends.sizes import format_size
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.errors import CacheError
@@ -28,6 +29,8 @@ from kvtier.runtime.spec import KVSpec
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_MOST_LENT_PAGES = 1 << 22  # a tiny model uses only a part of a machine's memory, to keep its lists short
 
 
 class Rank(NamedTuple):
@@ -53,12 +56,14 @@ def build_rank(
     group: dist.ProcessGroup | None = None,
     shared: bool = False,
     needs_store: bool = True,
+    lends_host: bool = False,
     host_of: Pool | None = None,
 ) -> Rank:
     """Make this rank's pools and open its store. The arguments up to `group` are those of `Cache`.
 
-    Other processes can map `shared` pools. Unless it `needs_store`, the cache starts without a store that
-    cannot be opened, and keeps trying. With `host_of`, its host pool lies in that pool's memory.
+    Other processes can map a `shared` device pool, and the host pool if it `lends_host`. Unless it
+    `needs_store`, the cache starts without a store that cannot be opened, and keeps trying. With `host_of`,
+    its host pool lies in that pool's memory.
     """
     size, peers = config.page_size, Group(group) if group is not None and group.size() > 1 else None
     model = ModelIdentity(model_id, spec.parts if spec.is_plain else (), size, spec.bigram)
@@ -75,7 +80,9 @@ def build_rank(
         own = config.model_copy(update={"hicache_size": page_bytes}) if host_of else config
         sizes = sizing.fit(own, page_bytes, device, pages, device_tier, local_ranks, least)
         if host_of:
-            sizes = sizes._replace(host_pages=host_of.size_bytes // page_bytes)
+            if not (host_pages := host_of.size_bytes // page_bytes):
+                raise ValueError(f"the host memory is less than one page of {format_size(page_bytes)}")
+            sizes = sizes._replace(host_pages=host_pages)
         return adopted, device, sizes
 
     def allocate() -> Shard:
@@ -87,7 +94,7 @@ def build_rank(
         if host_of:
             host = host_of.viewed_as(spec, size)
         elif sizes.host_pages:
-            lend, numa = shared and pool is None, not config.disable_hicache_numa_detect
+            lend, numa = lends_host or (shared and pool is None), not config.disable_hicache_numa_detect
             host = Pool.allocate(spec, size, sizes.host_pages, shared=lend, near=device, bind_numa=numa)
             undo.callback(host.close)
         threads = max(1, min(8, usable_cores() // local_ranks))
@@ -117,7 +124,8 @@ def build_rank(
         has_store = sizes.host_pages > 0 and config.hicache_storage_backend != "none"
         options = CoreOptions(
             size,
-            *sizes,
+            sizes.device_pages,
+            min(sizes.host_pages, _MOST_LENT_PAGES) if lends_host else sizes.host_pages,
             staging=sizing.is_staging(config),
             reuse=not config.disable_radix_cache,
             eviction_policy=config.radix_eviction_policy,

@@ -48,7 +48,8 @@ class Auditor(StorageOracle):
     def _is_roomy(self, request):
         """Whether the host can take all its pages at once."""
         needed = len(request.hashes) + max(self.options.checkpoint_pages, default=0)
-        return not self.state.pins.entries and self.options.host_pages >= 2 * needed
+        owned = self.options.host_pages - len(self.state.tiers.host.aside)
+        return not self.state.pins.entries and owned >= 2 * needed
 
     def _serve(self, request):
         """Unlike the check at the grant, this one sees the pages that the request itself may evict."""

@@ -8,12 +8,35 @@ from simulation.simulator import Simulator
 from kvtier.runtime import operations as ops
 from kvtier.runtime.core.control.tasks import Tell
 from kvtier.runtime.core.jobs import Kind, Report
-from kvtier.runtime.core.machine import AllowHost, Joined
+from kvtier.runtime.core.machine import Joined, Tick
 from kvtier.runtime.core.messages import Refused
+from kvtier.runtime.core.sharing import HostShares
 from kvtier.runtime.faults import Fault
-from support.core_rig import CLIENT, split
+from support.core_rig import CLIENT, Rig, prompt, split
+from support.neighbours import check_apart, join, neighbour
 
 TENANTS = ("alice", "bob", "carol")
+
+
+class _NeighboursTurn(Tick):
+    """Before this tick, the cache that shares the host memory serves a request."""
+
+
+class _WithNeighbour(Rig):
+    """It comes after the oracles, so that they see what the neighbour takes as a part of an event."""
+
+    neighbour = None
+
+    def decide(self, event):
+        if isinstance(event, _NeighboursTurn):
+            self.neighbour.now_s = self.now_s
+            name = self.random.randrange(4)
+            self.neighbour.serve(prompt(name, 1 + name * self.options.host_pages // 3))
+        instructions = super().decide(event)
+        if self.neighbour and self.checks_core:
+            self.neighbour.check()
+            check_apart(self.shares)
+        return instructions
 
 
 class _Sharing:
@@ -64,9 +87,13 @@ class _Sharing:
         self.steps += 1
 
     def share_host(self):
-        if self.options.host_tier:
-            capacity, share = self.state.tiers.host.capacity, self.random.choice([0, 0.5, 1])
-            self.handle(AllowHost(bytes(self.random.random() < share for _ in range(capacity))))
+        if self.options.host_tier and not self.neighbour:
+            self.shares = HostShares(size := 3 * self.options.host_pages)
+            join(self.shares, self, 3)
+            page_bytes, policy = min(size, self.random.choice([2, 3, 7])), self.options.eviction_policy
+            self.neighbour = neighbour(self.shares, size, page_bytes, eviction_policy=policy)
+        if self.neighbour:
+            self.handle(_NeighboursTurn())
 
     def visit(self):
         """Another engine comes, changes its weights and leaves."""
@@ -177,9 +204,9 @@ class _Sharing:
         super().watch()
 
 
-class SharingSimulator(_Sharing, Simulator):
+class SharingSimulator(_Sharing, Simulator, _WithNeighbour):
     pass
 
 
-class SharingHybridSimulator(_Sharing, HybridSimulator):
+class SharingHybridSimulator(_Sharing, HybridSimulator, _WithNeighbour):
     pass

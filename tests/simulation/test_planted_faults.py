@@ -19,6 +19,7 @@ from kvtier.runtime.core.index.leases import Lease
 from kvtier.runtime.core.machine import Core
 from kvtier.runtime.core.memory.backlog import Backlog
 from kvtier.runtime.core.memory.transfers import Transfers
+from kvtier.runtime.core.sharing import Share
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.core.tenancy.removal import Removal
 from kvtier.runtime.core.up.admission import Admission
@@ -140,7 +141,7 @@ FAULTS = {
     "pages expire at half their time": Planted(
         Removal.expire, "ttl_s * TTL_SHARE", "ttl_s / 2", "for no reason|caches nothing", WITH_TENANTS),
     "a clear leaves the tenant's pages in memory": Planted(
-        Removal.retire, "is_gone(head.owner)", "False", "outlived|untrue", WITH_TENANTS),
+        Removal.retire, "is_gone(head.owner)", "False", "outlived|untrue", WITH_TENANTS, "clear_tenant"),
     "a clear stops every tenant's requests from caching": Planted(
         Removal.retire, " if is_gone(lease.owner)", "", "caches nothing|too short", WITH_TENANTS),
     "a clear takes another's hit in storage": Planted(
@@ -158,6 +159,12 @@ FAULTS = {
         "retract"),
     "a tenant's only request is held to its share": Planted(
         Demotion.make_fair_room, "is_alone or ", "", "no share|nothing is held", WITH_TENANTS),
+    "pages that make way for a neighbour are not copied": Planted(
+        Share.vacate, "self._callbacks.move(sources, targets)", "pass", "wrong|source changed", WITH_TENANTS,
+        "share_host"),
+    "a neighbour takes pages that a job is using": Planted(
+        Share.movable, "pages[~np.isin(pages, np.frombuffer(busy, np.int32))]", "pages", "sources stay",
+        WITH_TENANTS, "share_host"),
     "the emptiest tenant gives way": Planted(
         FairLeaves._take_changes, "-pages /", "pages /", "wrong tenant", WITH_TENANTS),
     "a tenant's weight is ignored": Planted(

@@ -504,7 +504,7 @@ class Rig:
     def check(self):
         tiers = self.state.tiers
         for pools, allocator in ((self.device, tiers.device), (self.host, tiers.host)):
-            poison = dict.fromkeys(allocator.free, POISON)
+            poison = dict.fromkeys(allocator.free + allocator.aside, POISON)
             for pool in pools:
                 pool.update(poison)
         for request in self.requests:

@@ -14,7 +14,7 @@ from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.faults import HUNG_S
 from kvtier.runtime.operations import ClearTenant, SetStorage
-from kvtier.runtime.store.changes import KEY_FILE, changed_options
+from kvtier.runtime.store.changes import StoreHistory
 
 _BACKEND, _OPTIONS = "hicache_storage_backend", "hicache_storage_backend_extra_config"
 _CORES_OWN = {name for name in StorageTuning.model_fields if name.startswith("prefetch_")}
@@ -39,10 +39,9 @@ class Attachment:
         self._step: Kind | None = None
         self._job = 0
         self._swapped_at = 0  # jobs before this one may still be with an earlier store
-        self._last_options = {config.hicache_storage_backend: config.hicache_storage_backend_extra_config}
+        self._history = StoreHistory(config)
         self._has_lossy_pages = _is_lossy(config)
         """Whether memory may hold pages that came through a codec, or were computed after such pages."""
-        self._key_file = config.hicache_storage_backend_extra_config.get(KEY_FILE)
         self._retry_s = 0.0
         if missing:
             self._context.wake_at(self._retry_s)
@@ -104,7 +103,7 @@ class Attachment:
         if isinstance(task.operation, SetStorage):
             self._begin_change(task.operation)
         elif self.config.hicache_storage_backend == "none" and self._tenant_of(task):
-            if self._last_options.keys() == {"none"}:  # there has never been a store
+            if not self._history.has_had_store:
                 return self._end().finish()
             self._end().fail("only memory was cleared, as the store is detached; attach it, and clear again")
         elif self.config.hicache_storage_backend == "none":
@@ -117,15 +116,9 @@ class Attachment:
                 self._state.set_storage(False)
 
     def _begin_change(self, change: SetStorage) -> None:
-        old = {name: getattr(self.config, name) for name in StorageConfig.model_fields}
-        backend = str(change.settings.get(_BACKEND, old[_BACKEND]))
-        # A key follows to another backend, or a change of store would write in the clear.
-        sealed = {KEY_FILE: self._key_file} if self._key_file else {}
-        options = changed_options(self._last_options.get(backend, {}) | sealed, change.option_changes)
         try:
-            self._new = new = StorageConfig.model_validate(old | {_OPTIONS: options} | change.settings)
-            if _OPTIONS in change.settings:  # which replaces every other option
-                self._new = new.model_copy(update={_OPTIONS: sealed | getattr(new, _OPTIONS)})
+            self._new = self._history.changed(change.settings, change.option_changes)
+            backend = self._new.hicache_storage_backend
             check_capacities(self._state.tenants.limits, backend)
         except ValueError as error:
             return self._end().fail(error, "misuse")
@@ -199,11 +192,9 @@ class Attachment:
 
     def _apply(self) -> None:
         self.config = config = self._new
-        self._last_options[config.hicache_storage_backend] = config.hicache_storage_backend_extra_config
+        self._history.apply(config)
         self._state.options.tune(config)
         self._has_lossy_pages |= _is_lossy(config)
-        if config.hicache_storage_backend != "none":
-            self._key_file = config.hicache_storage_backend_extra_config.get(KEY_FILE)
 
     def _ends_lossiness(self) -> bool:
         """Whether the new store is exact while memory may hold lossy pages, which must not reach it."""

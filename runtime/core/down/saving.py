@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from itertools import chain
 
 from kvtier.runtime.core.allocator import Pages
@@ -102,11 +103,15 @@ class Saving:
 
     def take_host(self, count: int) -> Pages:
         """Take up to `count` host pages. If none can be had, start the writes that may free some."""
-        unsaved = self._tiers.unsaved  # these keep their host pages, unless the store has stalled
-        host = self._tiers.take_host(count, unsaved if unsaved and not self._store_stalls() else ())
+        host = self._tiers.take_host(count, self.spared())
         if not host:
             self.save()
         return host
+
+    def spared(self) -> Container[Node]:
+        """Return the nodes that keep their host pages: those that await a store, unless it has stalled."""
+        unsaved = self._tiers.unsaved
+        return unsaved if unsaved and not self._store_stalls() else ()
 
     def count_unsaved(self, lease: Lease, pages: int) -> None:
         """Count as lost these pages of an engine's, for which the host had no room."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvtier.runtime.core.eviction.hazard import BIN_OF_AGE, Hazard
-from kvtier.runtime.core.eviction.policy import Evictor, Leaves, Runs
+from kvtier.runtime.core.eviction.policy import Evictor, Leaves, Runs, Value
 from kvtier.runtime.core.eviction.shadow_lru import ShadowLRU
 from kvtier.runtime.core.index import Lease, Node, Tree
 from kvtier.runtime.core.index.history import HORIZON, PrefixHistory
@@ -23,6 +23,7 @@ _USES, _GAP, _FRESH, _REPLY = 7, 9, 9, 12
 _FIT_REQUESTS = 128
 _RANKED_PER_REQUEST = 4
 _PASSED_WEIGHT = 1 / 64
+_USUAL_PROMISE = 0.05  # worth times age. What is not yet learned has about three times as much.
 
 
 @dataclass(slots=True)
@@ -94,6 +95,19 @@ class Adaptive(Evictor):
             if node.checkpoint:
                 worth *= node.note.weight
         return worth / (age + 1) ** self._shadow.bias, node.used_at
+
+    def value(self, node: Node, unused_s: float, age_s: float) -> Value:
+        """Return `promise / unused_s`, which is in proportion to the hits that it promises for each second.
+
+        The promise is at most 1, which gives LRU's order. So a model that has learned that its pages are
+        seldom hit yields sooner, but one that was once busy cannot keep out a new one.
+        """
+        worth, bias, promise = self.rank(node)[0], self._shadow.bias, 1.0
+        if worth <= 0:
+            return worth, -unused_s
+        if self.hazard.is_fitted:
+            promise = worth * (self.clock - node.used_at + 1) ** (1 + bias) / _USUAL_PROMISE
+        return min(1.0, promise) ** (1 / (1 + bias)) / max(unused_s, 1e-6), -unused_s
 
     def inserted(self, node: Node, lease: Lease) -> None:
         node.used_at = self.clock

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from heapq import heapify, heappop, heappush
 from itertools import chain
 from math import inf
@@ -12,6 +13,7 @@ from kvtier.runtime.core.index import Lease, Node, Tree
 Rank = Callable[[Node], tuple[float, int]]
 Runs = dict[int, list[Node]]
 """The nodes of some checkpoints, by their page boundaries."""
+Value = tuple[float, float]
 Entry = tuple[tuple[float, int], int, Node]
 
 
@@ -77,6 +79,12 @@ class Evictor:
             node.used_at = clock
             if priority > node.priority:
                 node.priority = priority
+
+    def value(self, node: Node, unused_s: float, age_s: float) -> Value:
+        """Return a rank that can be compared with those of another core, whose clock differs."""
+        timed = copy(node)
+        timed.used_at, timed.made_at = -round(unused_s * 1e6), -round(age_s * 1e6)
+        return self.rank(timed)
 
     def evicted(self, node: Node) -> None:
         """`node` is about to leave the tree."""

@@ -60,7 +60,7 @@ class Pins:
             return 0
         growth = tail.end - (self.entries[name].tail.end if name in self.entries else 0)
         budget = int((options.host_pages if self.on_host else options.device_pages) * options.pin_fraction)
-        lacking = self.pages + growth - budget
+        lacking = self.pages + growth - budget + (tiers.neighbours.pinned_pages if tiers.neighbours else 0)
         if lacking > 0 and not self._take_share(tail.owner.tenant, growth, lacking):
             asked, left = tail.end * options.page_size, max(0, tail.end - lacking) * options.page_size
             room = "its share" if tiers.shared else f"the {left} left"  # which would tell of others' pins

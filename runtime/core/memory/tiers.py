@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 from kvtier.runtime.core.allocator import Allocator, Pages, page_ids
 from kvtier.runtime.core.eviction.fair import FairLeaves
@@ -30,6 +30,20 @@ class TierChange:
     namespace: bytes = b""
 
 
+class Neighbours(Protocol):
+    """The other cores that share the host pool's memory."""
+
+    def lend(self, pages: int, victim: Node | None) -> bool:
+        """Add free host pages, if the others value some less than this core values `victim`."""
+
+    def used(self) -> None:
+        """Hear that a request has ended."""
+
+    @property
+    def pinned_pages(self) -> int:
+        """The memory that their pins hold, in this core's pages."""
+
+
 class Tiers:
     """The tree, the two pools' allocators, and the candidates for eviction from each pool.
 
@@ -44,6 +58,7 @@ class Tiers:
         self.tree = Tree(options.page_size, self._split)
         self.device = Allocator(options.device_pages)
         self.host = Allocator(options.host_pages)
+        self.neighbours: Neighbours | None = None
         self.device_cached = 0  # pages in the tree and not pinned
         self.host_cached = 0
         self.device_leaves, self.host_leaves = Leaves(policy.rank), Leaves(policy.rank)
@@ -344,17 +359,27 @@ class Tiers:
     def take_host(self, count: int, spared: Container[Node] = ()) -> Pages:
         """Take up to `count` host pages: free ones, then copies of device pages, then the policy's choice."""
         while (lacking := count - len(self.host.free)) > 0:
-            # The newest copy is of the page that is furthest from leaving the device.
-            copies = (node for node in reversed(self.duplicates) if node not in spared)
-            node = next(copies, None) or self.host_leaves.first()
+            node = self.host_victim(spared)
+            if self.neighbours and self.neighbours.lend(lacking, node):
+                continue
             if node is None or node in spared:
                 break
-            if node.end - node.start > lacking:
-                self.tree.cut(node, node.end - lacking)
-            self.evicted_pages["host"] += node.end - node.start
-            self.host.give(self._unset_host(node))
-            self.settle(node)
+            self.evict_host(node, lacking)
         return self.host.take(count)
+
+    def host_victim(self, spared: Container[Node]) -> Node | None:
+        """Return the next node to leave the host. If that is `spared`, none can."""
+        # The newest copy is of the page that is furthest from leaving the device.
+        copies = (node for node in reversed(self.duplicates) if node not in spared)
+        return next(copies, None) or self.host_leaves.first()
+
+    def evict_host(self, node: Node, count: int) -> None:
+        """Free the last `count` host pages of a `host_victim`, or all that it has."""
+        if node.end - node.start > count:
+            self.tree.cut(node, node.end - count)
+        self.evicted_pages["host"] += node.end - node.start
+        self.host.give(self._unset_host(node))
+        self.settle(node)
 
     def flush(self) -> None:
         """Empty the tree. Pages that are held are freed when their holders end."""
@@ -382,21 +407,6 @@ class Tiers:
         for node in reversed(nodes):
             self.settle(node)
         return root
-
-    def allow_host(self, allowed: bytes) -> None:
-        """Evict the host pages that are not allowed, unless they are held or on their way to storage."""
-        self.host.allow(allowed)
-        if len(self.host.aside) == allowed.count(0):
-            return
-        for node in reversed(list(self.tree.nodes())):
-            if node.host and not node.host_pins and node not in self.unsaved:
-                kept = next((at for at, page in enumerate(node.host) if not allowed[page]), None)
-                if kept:
-                    self.tree.cut(node, node.start + kept)
-                if kept is not None:
-                    self.evicted_pages["host"] += node.end - node.start
-                    self.host.give(self._unset_host(node))
-                    self.settle(node)
 
     def snapshot(self) -> None:
         """Start the list of changes afresh, with all that each tier holds."""

@@ -39,8 +39,6 @@ def test_clients_must_agree_with_the_controller(controller):
             connect(endpoint, KVSpec.mha(2, 2, 4, "float16"))
         with pytest.raises(ValueError, match="spec differs"):
             connect(endpoint, KVSpec.mha(2, 2, 4, "float16"), model_id="a")
-        with pytest.raises(ValueError, match="give no tensors"):
-            connect(endpoint, tensors=first.layers)
         with connect(endpoint) as second:
             assert serve(second, A) == (32, 0, 0)
     path = endpoint.removeprefix("ipc://")

@@ -49,27 +49,34 @@ def test_models_share_one_host_budget_and_replicas_one_copy(controller):
             assert all(run(cache, prompt(33, 19), name) == (0, 32, 0) for name, cache in engines.items())
             assert all(run(cache, A, name) == (0, 0, 32) for name, cache in engines.items())
             sizes = [assert_idle(each)["host"]["capacity"] * each.spec.token_bytes for each in (a, wide)]
-            assert all(0.45 * HOST_BYTES < size <= 0.5 * HOST_BYTES for size in sizes)
+            assert 0.95 * HOST_BYTES < sum(sizes) <= HOST_BYTES
 
 
-def test_memory_that_a_client_holds_changes_hands_only_when_it_lets_go(controller):
+def test_an_idle_model_yields_all_but_what_a_client_holds(controller):
     endpoint, _ = controller(hicache_size=f"{HOST_BYTES}B", hicache_storage_backend="none")
     prompts = [prompt(33, seed) for seed in range(8)]
-    with engine(endpoint, SPEC, "a") as a:
+    with engine(endpoint, SPEC, "a") as a, engine(endpoint, WIDE, "wide") as wide:
         for tokens in prompts:
             run(a, tokens, "a")
         with a.open(prompts[-1]) as lease:
             lease.admit()
             lease.wait()
-            wide = engine(endpoint, WIDE, "wide")
-            before = wide.stats()["host"]["capacity"]
-            for tokens in prompts:
-                run(wide, tokens, "wide")
+            served = [run(wide, tokens, "wide")[1] for tokens in prompts[:5] * 2]
+            assert served == [0] * 5 + [32] * 5
             assert lease.load_into(range(8)).wait() == 32
             forward(a, prompts[-1], 32, range(16), "a")
-        with wide:
-            assert before > 0
-            eventually(lambda: wide.stats()["host"]["capacity"] > before)
+        assert assert_idle(wide)["host"]["capacity"] * WIDE.token_bytes > 0.8 * HOST_BYTES
+
+
+def test_an_engine_with_tensors_attaches_after_a_client_without(controller):
+    endpoint, _ = controller()
+    with connect(endpoint, SPEC, model_id="a") as first:
+        serve(first, A, "a")
+        first.drain()
+        with engine(endpoint, SPEC, "a") as second, engine(endpoint, WIDE, "a, with wider KV") as third:
+            assert [run(second, A, "a") for _ in range(2)] == [(0, 0, 32), (0, 32, 0)]
+            assert [run(third, A, "wide") for _ in range(2)] == [(0, 0, 0), (0, 32, 0)]
+        assert serve(first, A, "a") == (32, 0, 0)
 
 
 def test_a_model_id_is_its_clients_own(controller):

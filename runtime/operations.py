@@ -65,6 +65,12 @@ class LeaseOptions:
     """
     releases: tuple[str, ...] = ()
     """Names whose pins end when it is opened. Leases that are still open then make none under them."""
+    warming: bool = False
+    """It computes pages for a request that is yet to come. It is no request itself, and no use of its hit."""
+    seen_tokens: int | None = None
+    """It is a next turn, and only its first so many tokens can be cached. A hit that has them is no miss."""
+    rewritten: bool = False
+    """It is a next turn whose history has other tokens than it had, which is then the reason for a miss."""
 
 
 @dataclass(kw_only=True, config=_QUIET)

@@ -6,6 +6,7 @@ from kvtier.actors.conversations.chats import Chats
 from kvtier.actors.conversations.image_files import ImageFiles
 from kvtier.actors.conversations.responses import Responses
 from kvtier.actors.conversations.sessions import Sessions
+from kvtier.actors.conversations.turns import ChatTurns
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.wire import messages
 
@@ -16,6 +17,7 @@ class Conversations:
     def __init__(self, tenants: TenantRegistry) -> None:
         self._sessions, self._responses, self.chats = Sessions(tenants), Responses(tenants), Chats(tenants)
         self.image_files = ImageFiles(tenants, self._sessions)
+        self.turns = ChatTurns(tenants)
 
     def answer(self, call: messages.ConversationCall) -> object:
         match call:
@@ -25,6 +27,8 @@ class Conversations:
                 return self._sessions.answer(call)
             case messages.ResponseCall():
                 return self._responses.answer(call)
+            case messages.FindTurn():
+                return self.turns.look_up(call.namespace, call.sketch, call.tokens)
             case messages.CompareChat():
                 return self.chats.compare(call.namespace, call.sketch)
         return None

@@ -97,6 +97,10 @@ class EncoderCache:
         namespace, arrived_s = generate.namespace, generate.arrived_s
         key = namespace, image.content
         features = self._features.get(*key)
+        if generate.options.warming:  # The encoder would hold up a request for longer than a short step.
+            if not features:
+                raise ValueError("it is not in memory")
+            return features
         if not (features or self._pixels.get(*key)) and (stored := await self._read(key, arrived_s)):
             return stored[1]
         async with nullcontext() if features else self._encoding.turn(namespace.tenant):

@@ -19,7 +19,7 @@ from kvtier.actors.scheduler.request_stats import RequestStats
 from kvtier.actors.wire import messages
 from kvtier.actors.wire.answering import Answerer
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import Abort, Finish, Generate, NextTokens, Output, Reuse
+from kvtier.actors.wire.messages import Abort, Finish, Generate, NextTokens, Output, Replied, Reuse, Warm
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
 from kvtier.runtime.operations import Prompt
 
@@ -73,13 +73,21 @@ class _Actor:
                 self._send(request)
         self._drop_orphans()
 
-    def _receive(self, peer: bytes, message: messages.Holdings | Generate | Abort) -> None:
+    def _receive(self, peer: bytes, message: messages.Holdings | Generate | Abort | Replied | Warm) -> None:
+        conversations = self._calls.conversations
         match message:
             case messages.Holdings():
                 self._replicas[message.dp_rank].learn(message)
             case Generate():
-                generate = self._calls.conversations.image_files.filled_in(message)
-                self._send(_Routed(peer, generate, self._calls.conversations.chats.note(generate)))
+                generate = conversations.turns.note(
+                    conversations.image_files.filled_in(message), self._page_size
+                )
+                self._send(_Routed(peer, generate, conversations.chats.note(generate)))
+            case Replied():
+                conversations.turns.replied(message)
+            case Warm() if conversations.turns.expect(message.warming):
+                if caller := self._replicas[message.dp_rank or 0].caller:
+                    caller.send(message)
             case Abort() if (peer, message.id) in self._open:
                 self._abort(self._open[peer, message.id], message.stopped)
 

@@ -152,6 +152,7 @@ async def run(link: Link) -> None:
         lpm=settings.schedule_policy == "lpm",
         reuse=not settings.disable_radix_cache,
         max_adapters=settings.max_loras_per_batch,
+        warming_tokens=64 if placement.device.type == "cpu" else 1024,
     )
     journal, tenants, images = Journal(link), TenantRegistry(), None
     if update := journal.changes.weights:
@@ -172,6 +173,8 @@ async def run(link: Link) -> None:
         context_length=context_length,
         pool_tokens=cache.capacity_tokens,
         page_size=cache.page_size,
+        reuses=not settings.disable_radix_cache,
+        has_checkpoints=bool(cache.spec.states),
         device=str(placement.device),
         dtype=str(placement.dtype).removeprefix("torch."),
         kv_cache_dtype=placement.kv_dtype,

@@ -55,9 +55,12 @@ class Batcher:
         lpm: bool,
         reuse: bool,
         max_adapters: int = 1,
+        warming_tokens: int = 64,
     ) -> None:
         self._page_size, self._chunk_tokens, self._max_running = page_size, chunk_tokens, max_running
         self._reuse, self._max_adapters = reuse, max_adapters
+        self._warming_tokens = min(warming_tokens, chunk_tokens)
+        self._warming: Request | None = None  # It runs alone, in short steps, and is counted nowhere.
         self._free_slots = list(range(max_running))  # for a hybrid model's state; the lowest go first
         self._needing_embeds: list[Request] = []
         self._waiting = Waiting(lpm)
@@ -97,8 +100,10 @@ class Batcher:
         return any(request.tenant != tenant for request in self.stepping)
 
     def counts(self) -> dict[str, int]:
-        queued = len(self._waiting) + len(self._asking)
-        return {"running": len(self._running), "queued": queued, "retractions": self._retractions}
+        counts = {"running": len(self._running), "queued": len(self._waiting) + len(self._asking)}
+        if self._warming:
+            counts["running" if self._warming.reserved else "queued"] -= 1
+        return counts | {"retractions": self._retractions}
 
     @property
     def is_blocked(self) -> bool:
@@ -113,6 +118,8 @@ class Batcher:
     # From the tokenizers
 
     def arrived(self, request: Request) -> None:
+        if request.generate.options.warming:
+            self._warming = request
         self._decisions.append(Decision("open", request))
         self._waiting.line_up(request)
 
@@ -253,6 +260,8 @@ class Batcher:
         """Adapters take turns: those that the last step had no room for come first in this one."""
         running, skipped_before, self._skipped_adapters = self._running, self._skipped_adapters, {}
         batch, budget, adapters = [], self._chunk_tokens, set(islice(skipped_before, self._max_adapters))
+        if self._warming:  # Its steps end at page boundaries, so that it loses nothing by giving way.
+            budget = self._warming_tokens - self._warming.computed % self._warming_tokens
         # With states, slots bound the batch. Those that have one go on even if others have passed them.
         for request in running if running and running[0].checkpoints else running[: self._max_running]:
             if request.reserved < len(request.tokens):
@@ -363,8 +372,9 @@ class Batcher:
 
     def _commit(self, request: Request) -> None:
         self._decisions.append(Decision("commit", request, request.computed))
-        if request.checkpoints and request.checkpoints.kept:
-            self._decisions.append(Decision("checkpoint", request, request.checkpoints.give_up_kept()))
+        if (checkpoints := request.checkpoints) and checkpoints.kept:
+            if request is not self._warming or request.finish or checkpoints.kept in checkpoints.stops:
+                self._decisions.append(Decision("checkpoint", request, checkpoints.give_up_kept()))
 
     def _release(self, request: Request) -> None:
         """Commit what the request has computed, close its lease, and remove it from every table."""
@@ -384,6 +394,8 @@ class Batcher:
         self._refused_growth.pop(request, None)
         self._growing.discard(request)
         self._retracted.discard(request)
+        if request is self._warming:
+            self._warming = None
         self.try_again()
 
     def _retract(self, request: Request) -> None:
@@ -392,4 +404,4 @@ class Batcher:
         request.start_over()
         self.arrived(request)
         self._retracted.add(request)
-        self._retractions += 1
+        self._retractions += request is not self._warming

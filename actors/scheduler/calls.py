@@ -16,7 +16,7 @@ from kvtier.actors.scheduler.scheduler import Scheduler
 from kvtier.actors.wire import messages
 from kvtier.actors.wire.link import Failed, Link, WeightsUpdated
 from kvtier.runtime.api.client import Client
-from kvtier.runtime.operations import ClearTenant, Drain, Flush, Operation, SetModelId, Stats
+from kvtier.runtime.operations import ClearStorage, ClearTenant, Drain, Flush, Operation, SetModelId, Stats
 
 if TYPE_CHECKING:
     from kvtier.actors.inputs.images import EncoderCache
@@ -68,7 +68,10 @@ class SchedulerCalls:
                 return await cache.submit(call) | {"encoder": images.stats()}
             case ClearTenant():
                 scheduler.tenants.forget(call.tenant)
+            case ClearStorage():
+                await scheduler.stop_warming()
             case Flush():
+                await scheduler.stop_warming()
                 # A sick store must not prevent a flush, and what it loses is for the next drain to report.
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_FLUSH_DRAIN_S):

@@ -42,10 +42,12 @@ class RequestCheckpoints:
         """Whether a chunk that ends there should wait for pages."""
         return self.is_renewing and end in self.stops
 
-    def state(self, end: int, decodes: bool) -> ChunkState:
-        """Return a chunk's state. Each page boundary that decoding passes overwrites the one before."""
+    def state(self, end: int, may_end: bool) -> ChunkState:
+        """Return a chunk's state. If the request `may_end` at any step, each page boundary that it passes is
+        kept, and overwrites the one before.
+        """
         assert self.slot is not None
-        keeps = end in self.stops or (decodes and not end % self.page_size)
+        keeps = end in self.stops or (may_end and not end % self.page_size)
         return ChunkState(self.slot, self.resume_from, self.pages if keeps else ())
 
     def stepped(self, state: ChunkState, end: int) -> None:

@@ -173,7 +173,7 @@ class Request:
             generate.logprob_ids,
             targets,
             generate.namespace.adapter,
-            checkpoints.state(end, decodes) if checkpoints else None,
+            checkpoints.state(end, decodes or generate.options.warming) if checkpoints else None,
             self.image_embeds,
             self._logits_processor,
         )

@@ -19,9 +19,20 @@ from kvtier.actors.scheduler.leases import Leases
 from kvtier.actors.scheduler.request import Request
 from kvtier.actors.scheduler.request_stats import RequestStats
 from kvtier.actors.scheduler.tenant_order import TenantOrder
+from kvtier.actors.scheduler.warming import Warmer
 from kvtier.actors.wire.answering import Answerer, unforeseen
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import Abort, Finish, Generate, NextTokens, Output, Result, Reuse
+from kvtier.actors.wire.messages import (
+    Abort,
+    Finish,
+    Generate,
+    NextTokens,
+    Output,
+    Replied,
+    Result,
+    Reuse,
+    Warm,
+)
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.operations import Operation, SetTenants
 
@@ -30,6 +41,7 @@ if TYPE_CHECKING:
     from kvtier.actors.inputs.images import EncoderCache
 
 _RETRY_S = 0.1
+_WARMING_END_S = 1.0
 
 
 class Scheduler:
@@ -53,6 +65,7 @@ class Scheduler:
         self._link, self._cache, self._leases, self._step = link, cache, Leases(cache, batcher), step
         self._adapters, self._images, self._value_of = adapters, images, answer
         self._order = TenantOrder(tenants) if link.tenants else None
+        self._warmer = Warmer(batcher, tenants, self._order, adapters, cache.page_size, self._wake)
         self._requests: dict[tuple[bytes, int], Request] = {}
         self._encoding: dict[Request, asyncio.Task[None]] = {}
         self._most_requests = link.settings.max_running_requests + link.settings.max_queued_requests
@@ -94,6 +107,8 @@ class Scheduler:
             if stopping.done():
                 for request in self._requests.values():
                     batcher.end(request, Finish("error", "the server is shutting down", 503))
+                self._warmer.drop_all()
+            self._warmer.advance()
             for request in batcher.take_needing_embeds():
                 self._stop_encoding(request)
                 if not request.finish:
@@ -143,6 +158,7 @@ class Scheduler:
     async def paused(self, timeout_s: float) -> AsyncIterator[None]:
         """Enter once the requests that have begun have ended. The others wait, and then take new leases."""
         self.batcher.pause()
+        self._warmer.drop_all()
         self._quiet.clear()
         self._wake()
         try:
@@ -155,6 +171,14 @@ class Scheduler:
             self.batcher.resume()
             self._leases.carry_out()
             self._wake()
+
+    async def stop_warming(self) -> None:
+        """Drop the warmings of all requests so far, and briefly wait for the pages of the one that runs."""
+        self._warmer.drop_all()
+        self._wake()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._warmer.has_none.wait(), _WARMING_END_S)
+        self._leases.carry_out()
 
     async def _listen(self) -> None:
         while True:
@@ -184,12 +208,19 @@ class Scheduler:
         self.batcher.try_again()
         self._wake()
 
-    def _receive(self, peer: bytes, message: Generate | Abort) -> None:
+    def _receive(self, peer: bytes, message: Generate | Abort | Replied | Warm) -> None:
         self._wake()
-        if isinstance(message, Generate):
-            self._accept(peer, self.conversations.image_files.filled_in(message))
-        elif request := self._requests.get((peer, message.id)):
-            self.batcher.end(request, Finish("stop" if message.stopped else "abort"))
+        turns = self.conversations.turns
+        match message:
+            case Generate():
+                generate = self.conversations.image_files.filled_in(message)
+                self._accept(peer, turns.note(generate, self._cache.page_size))
+            case Abort() if request := self._requests.get((peer, message.id)):
+                self.batcher.end(request, Finish("stop" if message.stopped else "abort"))
+            case Replied():
+                turns.replied(message)
+            case Warm() if self._link.settings.dp_size > 1 or turns.expect(message.warming):
+                self._warmer.add(message.warming)  # Under `--dp-size`, the router has judged it.
 
     def _accept(self, peer: bytes, generate: Generate) -> None:
         if (adapter := generate.namespace.adapter) and adapter not in self._adapters:
@@ -201,6 +232,7 @@ class Scheduler:
             request = Request(peer, generate, guide)
             request.change = self.conversations.chats.note(generate)
             self._requests[peer, generate.id] = request
+            self._warmer.drop(generate)
             if self._order:
                 self._order.arrived(request)
             return self.batcher.arrived(request)
@@ -253,6 +285,9 @@ class Scheduler:
                 short = next_tokens[request.peer]
                 short.ids.append(request.generate.id)
                 short.tokens.append(token)
+                continue
+            if request.generate.options.warming:
+                self._stop_encoding(request)
                 continue
             output = request.output()
             if output.inputs or len(output.scored) > 1:  # several of these could exceed a frame

@@ -35,7 +35,7 @@ class TenantOrder:
             self._next = {name: turn for name, turn in self._next.items() if turn > self._now}
             self._prune_at = _SMALL_TABLE + 2 * len(self._next)
         request.turn_length = 1 / self._weight(tenant)
-        request.turn = max(self._now, self._next.get(tenant, 0.0))
+        request.turn = self.next_turn(tenant)
         self._next[tenant] = request.turn + _cost(request)
         self._open[tenant][request] = None
         self._unserved.add(request)
@@ -63,6 +63,13 @@ class TenantOrder:
             self._total_weight = self._total_weight - weight if self._open else 0.0  # drops rounding errors
         if request.turn is not None and request.reuse is None and tenant in self._next:  # it never ran
             self._next[tenant] -= _cost(request)
+
+    def next_turn(self, tenant: str) -> float:
+        return max(self._now, self._next.get(tenant, 0.0))
+
+    def charge(self, tenant: str, tokens: int) -> None:
+        """Put off the tenant's next request, for tokens that were computed outside any of its requests."""
+        self._next[tenant] = self.next_turn(tenant) + tokens / _TOKENS_PER_TURN / self._weight(tenant)
 
     def displaced_by(self, tenant: str) -> Request | None:
         """Return the latest waiting request of the tenant with most for its weight, if this one has less."""

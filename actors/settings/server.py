@@ -103,6 +103,8 @@ class Settings(CacheConfig, use_attribute_docstrings=True):
     """The most tokens of prompt and output. By default the model's."""
     allow_auto_truncate: bool = False
     """Cut a prompt that is too long; do not refuse it."""
+    disable_next_turn_warming: bool = False
+    """Do not compute the start of a chat's next turn while its user reads."""
     max_running_requests: int = Field(default=128, ge=1)
     """Requests that run at once."""
     max_queued_requests: int = Field(default=1024, ge=0)

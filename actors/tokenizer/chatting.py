@@ -10,8 +10,8 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from kvtier.actors.model.batch import PromptImage
-from kvtier.actors.tokenizer import limits
-from kvtier.actors.tokenizer.bodies import Namespaced
+from kvtier.actors.tokenizer import limits, next_turn
+from kvtier.actors.tokenizer.bodies import Namespaced, RequestFields
 from kvtier.actors.tokenizer.chat.grammar import reply_grammar
 from kvtier.actors.tokenizer.chat.reply import Reply, ReplyPart
 from kvtier.actors.tokenizer.chat.request import CacheMarkers, Chat
@@ -49,7 +49,7 @@ async def render(
     text = await service.off_loop(chars, partial(_render_text, service, chat))
     # The template has written the special tokens.
     return RenderedChat(
-        text, *await place_images(service, text, owner, images, add_special_tokens=False, most=max_tokens)
+        text, *await place_images(service, text, owner, images, False, max_tokens, chat.read_images)
     )
 
 
@@ -93,6 +93,9 @@ async def generate(
         row_names=chat.row_names,
         retained=await _breakpoint_tokens(service, chat.breakpoints, ask.fields, chars, rendered),
     )
+    if service.link.cluster.facts.get("reuses"):
+        again = partial(render, service, owner=ask.fields.only(RequestFields), chars=chars)
+        ask = await next_turn.prepare(service, again, chat, ask, tokens, chars, samples)
     # A waiting request keeps these, so the descriptions are left out.
     schemas = [{"function": {k: tool["function"].get(k) for k in ("name", "parameters")}} for tool in tools]
     prefix = formats.parser_prefix(text, chat.continued)

@@ -39,6 +39,7 @@ _CHANGES = {
     "added": "{} is not in the cached chat",
     "removed": "what the cached chat has before {} is missing",
 }
+_REWRITTEN = "the chat template changed the earlier turns, or the last reply is tokenized otherwise"
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,10 @@ class GenerationParams:
     session: str = ""
     on_finish: Callable[[Generation], Awaitable[None]] | None = None
     """A callback that is awaited before the client hears of the finish."""
+    on_reply: Callable[[Generation], None] | None = None
+    """A callback for the end of a chat's reply, which must not delay it."""
+    checkpoints: Sequence[int] = ()
+    """Where a hybrid model should take checkpoints, beside those of `retained`."""
 
     @property
     def logprobs_per_token(self) -> int:
@@ -98,7 +103,7 @@ class Generation:
         self.reasoning_tokens = self._fed_chars = 0
         self.change: ChatChange | None = None
         self.dp_rank: int | None = None
-        self.id = request.id
+        self.id, self.namespace = request.id, request.namespace
         self.index = index
         self.truncated = truncated
         self.prompt_tokens = len(prompt)
@@ -282,6 +287,8 @@ class Batch:
                 if generation.finish_reason:
                     del running[generation.id]
                     scheduler.abort(Abort(generation.id, stopped=True))  # A stop string ends it only here.
+                    if generation.ask.on_reply:
+                        generation.ask.on_reply(generation)
                     if generation.ask.on_finish:
                         await generation.ask.on_finish(generation)
 
@@ -310,7 +317,9 @@ def reuse_fields(
     }
     if reuse.local is not None:
         fields["local_cached_tokens"] = reuse.local
-    if change and row_names and reuse.miss_reason:
+    if reuse.miss_reason == "rewritten":
+        fields["miss_detail"] = _REWRITTEN
+    elif change and row_names and reuse.miss_reason:
         fields["miss_detail"] = _CHANGES[change.kind].format(from_json(row_names)[change.row])
     return fields
 
@@ -377,7 +386,7 @@ def _request(
     options = LeaseOptions(
         fields.priority,
         fields.store,
-        checkpoints=tuple(tokens for tokens, _ in retained),
+        checkpoints=(*(tokens for tokens, _ in retained), *(min(at, len(prompt)) for at in ask.checkpoints)),
         pins=tuple(retained),
         arrived_s=ask.arrived_s,
         always_store=ask.max_new_tokens == 0 and not ask.embeds,  # It only warms the cache.

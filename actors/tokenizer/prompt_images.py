@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 
 from kvtier.actors.model.batch import Outline, PromptImage
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import Namespaced
+from kvtier.actors.tokenizer.chat.request import ReadImages
 from kvtier.actors.tokenizer.image_sources import read_image
 from kvtier.actors.tokenizer.origin import ARRIVED_S, END_PARSING_TURN
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
@@ -31,8 +33,12 @@ async def place_images(
     sources: Sequence[str],
     add_special_tokens: bool = True,
     most: int = 0,
+    read: ReadImages | None = None,
 ) -> tuple[array[int], list[PromptImage]]:
-    """Return a prompt's ids, as `Service.tokens` does, and the place of each image among them."""
+    """Return a prompt's ids, as `Service.tokens` does, and the place of each image among them.
+
+    `read` has the images that were read before, and gets the others.
+    """
     if not sources:
         return await service.tokens(prompt, owner, add_special_tokens, most), []
     marker, tokenizer = require_images(service), service.text.tokenizer
@@ -42,7 +48,7 @@ async def place_images(
         markers = prompt.count(marker_id := tokenizer.encode(marker, False)[-1])
     if markers != len(sources):
         raise Refusal(f"the prompt has {marker} {markers} times, but there are {len(sources)} images")
-    images = await _outlined(service, owner, sources, most)
+    images = await _outlined(service, owner, sources, most, {} if read is None else read)
     outlines = [outline for *_, outline in images]
     if isinstance(prompt, str):
         prompt = expanded(service, prompt, outlines)
@@ -72,7 +78,7 @@ def expanded(service: Service, text: str, outlines: Sequence[Outline]) -> str:
 
 
 async def _outlined(
-    service: Service, owner: Namespaced, sources: Sequence[str], most: int
+    service: Service, owner: Namespaced, sources: Sequence[str], most: int, read: ReadImages
 ) -> list[tuple[bytes, bytes, Outline]]:
     """Read each image, and return its file, the file's digest and its outline."""
     if len(sources) > limits.IMAGES:
@@ -81,17 +87,19 @@ async def _outlined(
     END_PARSING_TURN.get()()  # Images may take minutes, and text must not wait for them.
     for index, source in enumerate(sources):
         try:
-            data, content = await service.image_threads.run(
-                namespace.tenant, read_image, source, service.settings
-            )
+            reading = partial(service.image_threads.run, namespace.tenant, read_image)
+            data, content = read[source][:2] if source in read else await reading(source, service.settings)
             if (size_bytes := size_bytes + len(data)) > limits.BATCH_IMAGE_BYTES:
                 raise Refusal(f"the images together exceed the limit of {limits.BATCH_IMAGE_BYTES} bytes")
-            call = OutlineImage(namespace=namespace, content=content, data=data, arrived_s=ARRIVED_S.get())
-            outline = Outline(**await service.scheduler.call(call))
+            if source not in read:
+                call = OutlineImage(
+                    namespace=namespace, content=content, data=data, arrived_s=ARRIVED_S.get()
+                )
+                read[source] = data, content, Outline(**await service.scheduler.call(call))
         except Refusal as refusal:
             raise Refusal(f"image {index}: {refusal}", refusal.status) from None
-        images.append((data, content, outline))
-        _check_length(service, tokens := tokens + outline.tokens, most)
+        images.append(read[source])
+        _check_length(service, tokens := tokens + read[source][2].tokens, most)
     return images
 
 

@@ -16,7 +16,7 @@ from kvtier.actors.tokenizer.origin import TENANT, held
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.wire.calling import Caller
 from kvtier.actors.wire.link import Link
-from kvtier.actors.wire.messages import Abort, AbortRequests, Generate, NextTokens, Output
+from kvtier.actors.wire.messages import Abort, AbortRequests, Generate, NextTokens, Output, Replied, Warm
 from kvtier.actors.wire.transport import BadMessage
 from kvtier.runtime.operations import Operation
 
@@ -93,6 +93,11 @@ class SchedulerClient:
             self._open_requests.release(abort.id)
         if due := [abort for abort in aborts if self._inboxes.pop(abort.id, None)]:
             self.require_ready().abort(*due)
+
+    def tell(self, message: Replied | Warm) -> None:
+        """Send a message that gets no answer, and that may be lost."""
+        if self._caller:
+            self._caller.send(message)
 
     async def call(self, operation: Operation) -> Any:
         """Return the operation's value, or raise its error as a `Refusal`."""

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.fair.turns import FairThreads
+from kvtier.actors.tokenizer.background import Background
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.chat.defaults import sampling_defaults
 from kvtier.actors.tokenizer.names import NameResolver
@@ -43,6 +44,7 @@ class Service:
         self.sampling_defaults = sampling_defaults(link.model_folder, self.settings)
         self.scheduler = SchedulerClient(link, tenants)
         self.names = NameResolver(link, self.scheduler)
+        self.background = Background(tenants)
         self.image_threads = FairThreads(tenants, _IMAGE_THREADS, spare=_IMAGE_THREADS)
         # Each thread competes with the loop for the GIL. With two, one huge reply does not hold up the rest.
         self._reply_threads = FairThreads(tenants, 2, spare=2)

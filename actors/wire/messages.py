@@ -9,12 +9,15 @@ from typing import Annotated, Any, Literal, overload
 import msgpack
 from pydantic import PlainValidator
 from pydantic.dataclasses import dataclass as operation
+from xxhash import xxh3_64_digest
 
 from kvtier.actors.model.batch import Penalties, Profiling, PromptImage, Sampling, Scored
 from kvtier.actors.wire.transport import Codec
 from kvtier.runtime import operations
-from kvtier.runtime.keys import HASH_BYTES
+from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES
 from kvtier.runtime.operations import LeaseOptions, Namespace, Operation
+
+SKETCH_ROW_BYTES = 24
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,52 @@ class Generate:
     """Send an `Output` without tokens when it is first admitted, so that the router learns its `reuse`."""
     reuse: Reuse | None = None
     """What it found on a replica that has since died. What it finds now may be its own pages."""
+    follows: bytes = b""
+    """The `Replied.name` of the turn that it follows, if that is known."""
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """Stands for the whole pages at the start of some packed tokens."""
+
+    tokens: int
+    digest: bytes
+
+    @classmethod
+    def of(cls, packed: bytes, page_size: int) -> Prefix:
+        tokens = len(packed) // TOKEN_BYTES // page_size * page_size
+        return cls(tokens, xxh3_64_digest(memoryview(packed)[: tokens * TOKEN_BYTES]))
+
+    def begins(self, packed: bytes) -> bool:
+        return xxh3_64_digest(memoryview(packed)[: self.tokens * TOKEN_BYTES]) == self.digest
+
+
+@dataclass(frozen=True)
+class Replied:
+    """Says that a chat's reply has ended. It gets no answer."""
+
+    namespace: Namespace
+    asked: bytes
+    """The digest of the request's sketch."""
+    reply_row: bytes
+    """The row that the reply will have in the next turn's sketch."""
+    computed: Prefix
+    """The tokens that have KV: the prompt, and the output but for its last token."""
+    arrived_s: float
+
+    @property
+    def name(self) -> bytes:
+        return self.asked + self.reply_row
+
+
+@dataclass(frozen=True)
+class Warm:
+    """Follows a `Replied` if the next turn will begin with other tokens. It gets no answer."""
+
+    warming: Generate
+    """A request for those tokens."""
+    dp_rank: int | None = None
+    """The replica that made the reply."""
 
 
 @dataclass(frozen=True)
@@ -309,6 +358,14 @@ class CompareChat(ConversationCall):
 
 
 @operation(kw_only=True)
+class FindTurn(ConversationCall):
+    """Gives the `seen_tokens` and `rewritten` of a chat with these tokens, if it is a next turn."""
+
+    sketch: bytes
+    tokens: bytes = field(repr=False)
+
+
+@operation(kw_only=True)
 class ResponseCall(ConversationCall):
     """A call about stored responses."""
 
@@ -367,7 +424,7 @@ class Result:
 CODEC = Codec(
     *(Generate, Abort, Output, Result, AbortRequests, Activity, UpdateWeights, LoadAdapter, UnloadAdapter),
     *(OpenSession, CloseSession, RecallTurn, RememberTurn, CompareChat, RecallResponse, KeepResponse),
-    *(ReadResponse, RecallItems),
+    *(ReadResponse, RecallItems, Replied, Warm, FindTurn),
     *(OutlineImage, NextTokens, Loads, Holdings, StartProfile, StopProfile, *operations.ALL),
     plain=_plain,
 )

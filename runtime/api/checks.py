@@ -164,6 +164,8 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
         options.checkpoints is PLAIN.checkpoints
         and options.pins is options.retains is options.releases is PLAIN.pins
         and type(options.store) is type(options.resumed) is type(options.always_store) is bool
+        and type(options.warming) is type(options.rewritten) is bool
+        and (options.seen_tokens is None or type(options.seen_tokens) is int)
         and priority is options.priority
         and (arrived_s is None or type(arrived_s) is float)
     ):

@@ -250,7 +250,7 @@ class Core:
             case messages.Close(number) if number in client.leases:
                 state.close(lease := client.leases.pop(number))
                 self._asks.pop(lease, None)
-                if lease.admitted and not lease.options.resumed:
+                if lease.admitted and not (lease.options.resumed or lease.options.warming):
                     self._count(lease)
             case messages.LoadInto(request, number):
                 job = load_into(state, _lease(client, number), command.start // size, page_ids(command.pages))

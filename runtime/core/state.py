@@ -131,7 +131,7 @@ class CoreState:
             raise Misuse(f"{tokens} tokens exceed the {len(lease.pages) * options.page_size} reserved")
         lease.extend(tokens, more)
         if tokens > lease.committed_tokens:
-            if tokens <= lease.prompt_tokens:
+            if tokens <= lease.prompt_tokens and not lease.options.warming:
                 self.prefetch.policy.prefilled(tokens - lease.committed_tokens, now_s - lease.committed_s)
             lease.committed_tokens, lease.committed_s = tokens, now_s
         tail, limit = lease.tail, tokens // options.page_size
@@ -152,7 +152,8 @@ class CoreState:
         del self.leases[lease]
         last = lease.last
         if lease.admitted and last and last.alive and lease.purpose is self._request:
-            self._record_use(lease, last)
+            if not lease.options.warming:  # Its pages wait for their first use, as prefetched ones do.
+                self._record_use(lease, last)
         elif lease.admitted and last and last.alive and lease.purpose is Purpose.WARM:
             if self.options.storage:  # the touch finds out whether the store still has what it once got
                 self.touches.used(path(last), last.end)

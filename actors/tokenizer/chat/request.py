@@ -5,13 +5,17 @@ from __future__ import annotations
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from pydantic_core import from_json, to_json
 from xxhash import xxh3_64_digest
 
+from kvtier.actors.model.batch import Outline
+
 Message = dict[str, Any]
+ReadImages = dict[str, tuple[bytes, bytes, Outline]]
+"""By an image's source: its file, the file's digest and its outline."""
 
 _END_CHARS = 48
 """How many characters of a message's start and of its end are hashed, to recognize it after an edit."""
@@ -44,6 +48,8 @@ class Chat:
     """Tools that may be called but are described only in a message, so that the prompt keeps its prefix."""
     is_lenient: bool = False
     """Whether the messages may be reshaped to fit the template; see `ChatTemplate.render`."""
+    read_images: ReadImages = field(default_factory=dict)
+    """Rendering fills this in, so that no image is fetched again when the chat or a copy is rendered."""
 
     @property
     def callable_tools(self) -> list[dict[str, Any]]:
@@ -67,6 +73,18 @@ class Chat:
             else each
             for each in self.messages
         ]
+
+    def without_files(self) -> Chat:
+        """Return a small copy of a rendered chat. It gives the same tokens, but its images have no data."""
+        names = {source: str(at) for at, source in enumerate(self.images)}
+        messages = [
+            each | {"content": [p | {"image": names[p["image"]]} if "image" in p else p for p in parts]}
+            if (parts := _parts(each))
+            else each
+            for each in self.messages
+        ]
+        read = {names[source]: (b"", *image[1:]) for source, image in self.read_images.items()}
+        return replace(self, messages=messages, read_images=read, breakpoints=None)
 
     def sketch(self) -> bytes:
         """Return the fingerprint from which the scheduler works out a `miss_detail`.

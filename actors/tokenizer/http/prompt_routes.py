@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -20,8 +21,9 @@ from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.origin import TENANT
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
-from kvtier.actors.wire.messages import ChatChange, CompareChat, Reuse
+from kvtier.actors.wire.messages import ChatChange, CompareChat, FindTurn, Reuse
 from kvtier.runtime import operations as ops
+from kvtier.runtime.core.index import Miss
 from kvtier.runtime.keys import TOKEN_BYTES
 
 
@@ -80,6 +82,9 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
             return {counts: value}
         prompt, reuse, change = operation.prompt, Reuse(**value), None
         if sketch and reuse.miss_reason:
+            find = FindTurn(namespace=prompt.namespace, sketch=sketch, tokens=prompt.tokens)
+            if turn := await service.scheduler.call(find):
+                reuse = replace(reuse, miss_reason=Miss(reuse.miss_reason).of_turn(reuse.tokens, *turn))
             change = await service.scheduler.call(CompareChat(namespace=prompt.namespace, sketch=sketch))
         length = len(prompt.tokens) // TOKEN_BYTES
         return reuse_fields(length, reuse, ChatChange(**change) if change else None, rows)

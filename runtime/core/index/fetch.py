@@ -13,6 +13,7 @@ class Miss(StrEnum):
     """Why a request reused no more than it did. docs/monitoring.md explains each to users."""
 
     NEVER_SEEN = auto()
+    REWRITTEN = auto()
     NOT_STORED = auto()
     EVICTED = auto()
     NO_CHECKPOINT = auto()
@@ -21,6 +22,13 @@ class Miss(StrEnum):
     CORRUPT = auto()
     STORE_DOWN = auto()
     DISABLED = auto()
+
+    def of_turn(self, cached_tokens: int, seen_tokens: int | None, rewritten: bool) -> Miss | None:
+        """Return what this reason means for a next turn. The last two arguments are `LeaseOptions`'."""
+        is_absent = self in (Miss.NEVER_SEEN, Miss.NOT_STORED)
+        if seen_tokens is not None and cached_tokens >= seen_tokens:
+            return None if is_absent else self
+        return Miss.REWRITTEN if rewritten and (is_absent or self is Miss.NO_CHECKPOINT) else self
 
 
 class FetchState(Enum):

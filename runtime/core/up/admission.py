@@ -272,7 +272,8 @@ class Admission:
         if not options.reuse:
             lease.miss_reason = Miss.DISABLED
         elif cached < lease.limit:
-            lease.miss_reason = lease.fetch.reason or self._why_absent(lease)
+            reason, asked = lease.fetch.reason or self._why_absent(lease), lease.options
+            lease.miss_reason = reason.of_turn(lease.committed_tokens, asked.seen_tokens, asked.rewritten)
 
     def _why_absent(self, lease: Lease) -> Miss:
         """Why no tier has the page after the lease's hit."""

@@ -23,6 +23,7 @@ NAMES = (
     "http_worker",
     "streams",
     "controller",
+    "against_lmcache",
     "transfers",
     "file_store",
     "store_sizes",

@@ -54,8 +54,9 @@ PEERS = {
         "aibrix-kvcache==0.8.0 lmcache==0.5.7.post1 mooncake-transfer-engine-non-cuda==0.3.13.post1 "
         "nixl==1.5.2 nixl-cu12==1.5.2",
         "aiofile aiofiles aiohttp blake3 botocore cachetools cityhash cryptography libvalkey==4.2.1 "
-        "more-itertools msgspec netifaces numba nvtx obstore==0.12.1 opentelemetry-sdk py-cpuinfo "
-        "redis==6.0.0 requests validators valkey==6.2.0 zstandard",
+        "fastapi==0.136.* grpcio more-itertools msgspec netifaces numba nvtx obstore==0.12.1 "
+        "opentelemetry-exporter-otlp opentelemetry-exporter-prometheus opentelemetry-sdk py-cpuinfo "
+        "redis==6.0.0 requests sortedcontainers validators valkey==6.2.0 zstandard",
     ),
     "vllm": Peer(
         "vllm==0.36.0 compressed-tensors==0.20.1 xgrammar==0.2.9",

@@ -7,11 +7,8 @@ loopback, wherever the system allows that.
 """
 
 import ctypes.util
-import fcntl
 import os
 import shutil
-import socket
-import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -19,12 +16,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT / "benchmarks"), str(ROOT / "tests")]
 
+from own_network import isolated  # noqa: E402
 from peers import NO_TELEMETRY, python_of  # noqa: E402
 
 from support.store_servers import PROGRAMS, Missing, program  # noqa: E402
-
-UNSHARE = ["unshare", "--net"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
-SIOCSIFFLAGS, IFF_UP_LOOPBACK_RUNNING = 0x8914, 0x49
 
 
 def install():
@@ -51,18 +46,8 @@ def install():
     return python_of("stores") or sys.executable
 
 
-def isolated(command):
-    if shutil.which("unshare") and subprocess.run([*UNSHARE, "true"], capture_output=True).returncode == 0:
-        return [*UNSHARE, sys.executable, __file__, "--raise-loopback", *command]
-    print("No network namespace is allowed here, so Mooncake listens on every interface.", file=sys.stderr)
-    return command
-
-
 if __name__ == "__main__":
-    if sys.argv[1] == "--raise-loopback":
-        with socket.socket() as handle:
-            fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP_LOOPBACK_RUNNING))
-        command = sys.argv[2:]
-    else:
-        command = isolated([str(install()), *sys.argv[1:]])
-    os.execvpe(command[0], command, os.environ | NO_TELEMETRY)
+    command = [str(install()), *sys.argv[1:]]
+    if not (whole := isolated(command)):
+        print("No network namespace is allowed, so Mooncake listens on every interface.", file=sys.stderr)
+    os.execvpe((whole or command)[0], whole or command, os.environ | NO_TELEMETRY)

@@ -27,11 +27,12 @@ from kvtier.runtime.core.machine import (
     Left,
     Publish,
     Record,
+    Silent,
     Snapshot,
     Tick,
 )
 from kvtier.runtime.core.memory.tiers import TierChange
-from kvtier.runtime.core.messages import Admit, Command, Done, Ended, Open, Refused, Reply, Transferring
+from kvtier.runtime.core.messages import Admit, Command, Done, Ended, Open, Refused, Reply, Seat, Transferring
 from kvtier.runtime.core.sharing import Callbacks, HostShares
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.faults import Fault
@@ -105,13 +106,17 @@ class Controller:
     # For clients
 
     def join(
-        self, deliver: Callable[[Reply], None], model_id: str | None = None, copies: bool = False
+        self,
+        deliver: Callable[[Reply], None],
+        model_id: str | None = None,
+        copies: bool = False,
+        seat: Seat | None = None,
     ) -> int:
         """Add a client, and return its number. `deliver` is called on any thread, and must not block."""
         client = next(self._numbers)
         with self.lock:
             self._clients[client] = deliver
-            self._take(Joined(client, copies, model_id))
+            self._take(Joined(client, copies, model_id, seat))
         if self.failure.done():
             raise CacheError(self.failure.result())
         return client
@@ -144,6 +149,14 @@ class Controller:
             self.send(client, [operation])
             answer.add_done_callback(lambda _: self.leave(client))
         return answer
+
+    def group_of(self, client: int) -> int:
+        """Return the number that all members of a client's group have in common."""
+        return self._core.clients[client].group.number if self._core else client
+
+    def note_silence(self, client: int) -> None:
+        """End the group of a client that may be frozen, if it holds anything."""
+        self._take(Silent(client))
 
     def leave(self, client: int) -> None:
         """Free all that a client held. Its process must touch no page any more."""

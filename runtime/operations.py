@@ -110,7 +110,9 @@ class Drain(Operation):
 
 @dataclass(kw_only=True)
 class Flush(Operation):
-    """Empties both pools."""
+    """Empties both pools. If other engines share them, it removes only the sender's own pages."""
+
+    of_all_engines: bool = False
 
 
 @dataclass(kw_only=True)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -77,6 +78,8 @@ class KVSpec:
     """Each layer's heads and parts, if layers differ. The other fields then describe one layer and head."""
     paged: bool = True
     """Whether any layer has paged KV. If none has, pages hold only checkpoints."""
+    ranks: tuple[KVSpec, ...] = field(default=(), repr=False)
+    """If a page has the pages of a hybrid's ranks side by side, and those are alike, each rank's spec."""
 
     def __post_init__(self) -> None:
         parts = tuple(Part(name, dim, dtype_name(dtype)) for name, dim, dtype in self.parts)
@@ -155,6 +158,26 @@ class KVSpec:
         parts = tuple(part for heads, each in shapes for part in each for _ in range(heads))
         return replace(specs[0], layers=1, heads=1, parts=parts, states=tuple(states), shapes=shapes)
 
+    @classmethod
+    def join(cls, shards: Sequence[KVSpec]) -> KVSpec:
+        """Return the spec of a page that holds every rank's share. For plain shards that is the model's."""
+        if not shards or not all(isinstance(shard, KVSpec) for shard in shards):
+            raise ValueError("the shards must be a KVSpec for each rank")
+        first = shards[0]
+        if not all(shard.is_plain for shard in shards):
+            return first if len(shards) == 1 else _side_by_side(shards)
+        layers = max(shard.first_layer + shard.layers for shard in shards) - first.first_layer
+        heads = max(shard.first_head + shard.heads for shard in shards)
+        whole = replace(first, layers=layers, heads=heads, first_head=0, replica=0)
+        written = [cell for shard in shards if not shard.replica for cell in shard._cells()]
+        if sorted(written) != whole._cells() or len({(shard.parts, shard.bigram) for shard in shards}) > 1:
+            raise ValueError("the shards must be alike, and those of replica 0 must hold each head once")
+        return whole
+
+    def _cells(self) -> list[tuple[int, int]]:
+        layers = range(self.first_layer, self.first_layer + self.layers)
+        return [(layer, self.first_head + head) for layer in layers for head in range(self.heads)]
+
     def shard(self, rank: int, tp_size: int = 1, pp_size: int = 1) -> KVSpec:
         """Return the shard of `rank`, which is `pp_rank * tp_size + tp_rank`.
 
@@ -204,6 +227,19 @@ class KVSpec:
         """Return how many pages the checkpoint after `position` tokens takes."""
         size_bytes = sum(state.padded_bytes(position) for state in self.states)
         return -(-size_bytes // (self.token_bytes * page_size))
+
+
+def _side_by_side(shards: Sequence[KVSpec]) -> KVSpec:
+    """Join a hybrid's shards. Its checkpoints take as many pages as the largest of theirs."""
+    if len({replace(shard, first_layer=0, first_head=0, replica=0) for shard in shards}) == 1:
+        first, count = shards[0], len(shards)
+        return replace(first, heads=first.heads * count, states=first.states * count, ranks=tuple(shards))
+    # Pipeline stages differ. A page is then raw bytes, and a multiple of one stage's page.
+    most = max(shards, key=lambda each: sum(s.padded_bytes(s.window) for s in each.states) / each.token_bytes)
+    count = -(-sum(shard.token_bytes for shard in shards) // most.token_bytes)
+    parts = (Part(sha256(repr(list(shards)).encode()).hexdigest(), most.token_bytes, "uint8"),)
+    paged, shapes = any(shard.paged for shard in shards), ((count, parts),)
+    return KVSpec(1, count, parts, bigram=most.bigram, states=most.states * count, shapes=shapes, paged=paged)
 
 
 def _aligned(size_bytes: int) -> int:

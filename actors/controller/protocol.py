@@ -1,8 +1,12 @@
 """The handshake between a client and a controller.
 
 Beside the ZeroMQ socket at `ipc://PATH` is the control socket, a plain Unix socket at `PATH.fd`. It carries
-one greeting each way, with the pool's descriptor, and then stays open and silent. When it closes, each side
-knows that the other has gone.
+one greeting each way, with the pool's descriptor. Then the client sends a byte now and then, and the
+controller sends each back. So each side knows that the other has gone when the socket closes, and that it
+may be frozen when the socket is silent. Neither needs the other's process id or clock.
+
+A greeting's frame begins with the protocol's version. A `Rejection` is always sent as in version 1, so that
+every release can read why it was refused.
 """
 
 from __future__ import annotations
@@ -11,14 +15,21 @@ import os
 import socket
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
+import msgpack
+
 from kvtier.actors.wire.transport import BadMessage, Codec
 from kvtier.runtime import operations
-from kvtier.runtime.core.messages import LeaseCommand, Reply
+from kvtier.runtime.core.messages import LeaseCommand, Reply, Seat
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.spec import KVSpec
+
+VERSION = 2
+"""Raise it in each release that changes a message."""
+HEARTBEAT_S = 0.5
 
 _MESSAGES = (*get_args(LeaseCommand), *operations.ALL, *get_args(Reply))
 CODEC = Codec(*_MESSAGES)
@@ -47,6 +58,10 @@ class Hello:
     has_tensors: bool
     page_size: int | None = None
     """None leaves it to the controller."""
+    model_name: str = ""
+    """What the store calls the model, in place of its id."""
+    seat: Seat | None = None
+    """Its place in an engine, if the engine has its own tensors."""
 
 
 @dataclass
@@ -63,6 +78,7 @@ class Welcome:
     io_backend: str
     pool: dict[str, Any] = field(default_factory=dict)
     """The handle of the device pool, or of the host pool for a client with tensors. It may be empty."""
+    epoch: int = 0
 
 
 @dataclass
@@ -71,9 +87,18 @@ class Rejection:
 
     reason: str
     misuse: bool
+    version: int = 1
+    """The controller's version of the protocol."""
 
 
-_GREETINGS = Codec(Hello, Welcome, Rejection)
+_GREETINGS, _REJECTIONS = Codec(Hello, Welcome, version=VERSION), Codec(Rejection, version=1)
+
+
+def mismatch(client: object, controller: object) -> str:
+    return (
+        f"the client speaks version {client!r:.20} of kvtier's protocol, and the controller version "
+        f"{controller!r:.20}; run the same release of kvtier in both"
+    )
 
 
 _controls: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -101,12 +126,13 @@ def control_path(endpoint: str) -> str:
 
 
 def send_greeting(control: socket.socket, greeting: object, fds: Sequence[int] = ()) -> None:
-    frame = _GREETINGS.encode(0, [greeting])
+    frame = (_REJECTIONS if isinstance(greeting, Rejection) else _GREETINGS).encode(0, [greeting])
     socket.send_fds(control, [len(frame).to_bytes(4)], list(fds))
     control.sendall(frame)
 
 
 def receive_greeting(control: socket.socket) -> tuple[Any, list[int]]:
+    """Return a greeting and its descriptors. Raise `Misuse` for a `Hello` of another version."""
     header, fds, _, _ = socket.recv_fds(control, 4, 4)
     size, frame = int.from_bytes(header), b""
     if size > _MAX_GREETING_BYTES:
@@ -115,7 +141,15 @@ def receive_greeting(control: socket.socket) -> tuple[Any, list[int]]:
         frame += more
     if len(header) < 4 or len(frame) < size:
         raise ConnectionResetError("the other side hung up")
-    match _GREETINGS.decode(0, frame):
+    codec, fields = _GREETINGS, None
+    with suppress(ValueError, msgpack.UnpackException):  # which `decode` explains
+        fields = msgpack.unpackb(frame)
+    match fields:
+        case [_, _, [["Rejection", _]]]:
+            codec = _REJECTIONS
+        case [version, *_] if version != VERSION:
+            raise Misuse(mismatch(version, VERSION))
+    match codec.decode(0, frame):
         case [greeting]:
             return greeting, fds
     raise BadMessage("a greeting is one message")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import socket
 from collections import defaultdict, deque
@@ -78,9 +79,8 @@ class ControllerServer:
         protocol.close_after_fork(control)
         with control:
             try:
-                await asyncio.to_thread(self._greet, control, token)
-                control.setblocking(False)
-                await self._loop.sock_recv(control, 1)
+                if hello := await asyncio.to_thread(self._greet, control, token):
+                    await self._keep_watch(control, token, hello.seat.patience_s if hello.seat else math.inf)
             except (OSError, BadMessage) as error:
                 log.debug("a client has gone: %s", error)
             finally:
@@ -88,30 +88,61 @@ class ControllerServer:
                 if client := self._numbers.pop(token, None):
                     client[0].leave(client[1])
 
-    def _greet(self, control: socket.socket, token: bytes) -> None:
+    async def _keep_watch(self, control: socket.socket, token: bytes, patience_s: float) -> None:
+        """Answer a client's heartbeats until it hangs up, and tell its controller while it is silent.
+
+        Silence is counted in waits, so that the time for which this process was frozen does not count.
+        """
+        control.setblocking(False)
+        readable, silent_s = asyncio.Event(), 0.0
+        self._loop.add_reader(control, readable.set)
+        try:
+            while True:
+                try:
+                    await asyncio.wait_for(readable.wait(), 2 * protocol.HEARTBEAT_S)
+                except TimeoutError:
+                    if (silent_s := silent_s + 2 * protocol.HEARTBEAT_S) >= patience_s:
+                        controller, number = self._numbers[token]
+                        controller.note_silence(number)
+                    continue
+                readable.clear()
+                with contextlib.suppress(BlockingIOError):
+                    if not control.recv(4096):
+                        return
+                    silent_s = 0.0
+                    control.send(b".")
+        finally:
+            self._loop.remove_reader(control)
+
+    def _greet(self, control: socket.socket, token: bytes) -> Hello | None:
+        """Answer a client's greeting, and return that if the client was accepted."""
         control.settimeout(_GREETING_S)
         try:
-            answer, fds = self._welcome(protocol.receive_greeting(control)[0], token)
+            hello: Hello = protocol.receive_greeting(control)[0]
+            answer, fds = self._welcome(hello, token)
         except Exception as error:  # such as a driver's; the client shows it to the user
             log.debug("refused a client", exc_info=True)
-            refusal = Rejection(printable(str(error) or repr(error)), isinstance(error, ValueError))
-            return protocol.send_greeting(control, refusal)
+            reason, is_misuse = printable(str(error) or repr(error)), isinstance(error, ValueError)
+            protocol.send_greeting(control, Rejection(reason, is_misuse, protocol.VERSION))
+            return None
         protocol.send_greeting(control, answer, fds)
+        return hello
 
     def _welcome(self, hello: object, token: bytes) -> tuple[Welcome, list[int]]:
         """Join a client to its controller. Returns the answer, with the descriptors of its pool."""
         if not isinstance(hello, Hello):
             raise Misuse("expected a Hello")
         controller, model_id = self._caches.choose(hello)
-        number = controller.join(partial(self._deliver, token), model_id, hello.has_tensors)
+        number = controller.join(partial(self._deliver, token), model_id, hello.has_tensors, hello.seat)
         self._numbers[token] = controller, number
         self._caches.joined(token, controller, model_id)
         shard, config = controller.shard, controller.config
         capacity_tokens = controller.options.lease_pages * config.page_size
         pool = shard.host if hello.has_tensors else shard.device if capacity_tokens else None
-        handle, fds = pool.export() if pool else ({}, [])
+        handle, fds = pool.export() if pool and not (hello.seat and hello.seat.rank is None) else ({}, [])
         facts = controller.spec, config.page_size, capacity_tokens, shard.device.pages if shard.device else 0
-        return Welcome(self._incarnation, token, *facts, config.hicache_io_backend, handle), fds
+        epoch = self._incarnation ^ controller.group_of(number)
+        return Welcome(self._incarnation, token, *facts, config.hicache_io_backend, handle, epoch), fds
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed

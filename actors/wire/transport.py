@@ -36,15 +36,15 @@ class BadMessage(ValueError):
 class Codec:
     """Packs and validates a fixed set of dataclasses."""
 
-    def __init__(self, *types: type, plain: Callable[[Any], object] = vars) -> None:
+    def __init__(self, *types: type, plain: Callable[[Any], object] = vars, version: int = VERSION) -> None:
         """`plain` turns an object within a message into what msgpack can pack."""
-        self._plain = plain
+        self._plain, self._version = plain, version
         self._validators = {kind.__name__: TypeAdapter[Any](kind).validator.validate_python for kind in types}
 
     def encode(self, incarnation: int, messages: Iterable[object]) -> bytes:
         body = [(type(message).__name__, vars(message)) for message in messages]
         try:
-            frame: bytes = msgpack.packb((VERSION, incarnation, body), default=self._plain)
+            frame: bytes = msgpack.packb((self._version, incarnation, body), default=self._plain)
         except (TypeError, ValueError, OverflowError) as error:
             raise BadMessage(f"a message cannot be sent: {error}") from None
         if len(frame) > MAX_FRAME_BYTES:
@@ -55,8 +55,8 @@ class Codec:
         """Return a frame's messages. An `incarnation` of None accepts any."""
         try:
             version, addressee, body = msgpack.unpackb(frame)
-            if version != VERSION:
-                raise BadMessage(f"the peer speaks message version {version!r:.20}, not {VERSION}")
+            if version != self._version:
+                raise BadMessage(f"the peer speaks message version {version!r:.20}, not {self._version}")
             if incarnation is not None and addressee != incarnation:
                 raise BadMessage("a message was meant for an earlier process")
             return [self._validators[name](fields) for name, fields in body]

@@ -197,23 +197,28 @@ class Lease(Pending[None]):
             raise Misuse(f"tokens {start} to {end} are not whole pages of the {self.cached_tokens} cached")
         return self._source.run(self._transfer, messages.LoadInto, after, start, ids)
 
-    def save_from(self, pages: Ints, tokens: Ints | None = None, *, after: Any = None) -> Transfer:
+    def save_from(
+        self, pages: Ints, tokens: Ints | None = None, *, start: int = 0, after: Any = None
+    ) -> Transfer:
         """Copy the whole pages of `tokens` (the prompt's, by default) that the cache lacks.
 
-        `pages` is the engine's table from position 0, and must stay untouched until the transfer is ready.
+        `pages` is the engine's table from position `start`, a page boundary, before which nothing is saved.
+        Those pages must stay untouched until the transfer is ready.
         """
         self._check_call(device_tier=False, after=after)
         self._granted()
-        data, start = (b"", len(self._tokens) // TOKEN_BYTES) if tokens is None else self._pack_recent(tokens)
-        return self._source.run(self._save, pack(pages, "pages"), data, start, after)
+        if check_integer("start", start) < 0 or start % self._source.page_size:
+            raise Misuse(f"start must be a page boundary, not {start}")
+        data, at = (b"", len(self._tokens) // TOKEN_BYTES) if tokens is None else self._pack_recent(tokens)
+        return self._source.run(self._save, pack(pages, "pages"), int(start), data, at, after)
 
-    def _save(self, ids: bytes, data: bytes, start: int, after: Any) -> Transfer:
-        count, more = self._extension(data, start, len(ids) // 4)
+    def _save(self, ids: bytes, start: int, data: bytes, at: int, after: Any) -> Transfer:
+        count, more = self._extension(data, at, start // self._source.page_size + len(ids) // 4)
         if not (self._saved_table and ids.startswith(self._saved_table)):
             self._saved_table, self._saved_pages = b"", set()
         self._saved_pages |= self._check_pages(ids[len(self._saved_table) :], self._saved_pages)
         self._saved_table = ids
-        transfer = self._transfer(messages.SaveFrom, after, count, more, ids)
+        transfer = self._transfer(messages.SaveFrom, after, count, more, ids, start)
         self._extend(count, more)
         return transfer
 

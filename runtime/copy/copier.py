@@ -30,7 +30,7 @@ class Copier:
             raise ValueError(f"unknown I/O backend {io_backend!r}; use one of {', '.join(IO_BACKENDS)}")
         if threads < 1:
             raise ValueError(f"copies need at least one thread, not {threads}")
-        if device.closed or host.data is None or host.device.type != "cpu":
+        if device.closed or host.records is None or host.device.type != "cpu":
             raise ValueError("copies need an open device pool, and an open CPU pool that kvtier allocated")
         if (device.spec, device.page_size) != (host.spec, host.page_size):
             raise ValueError(
@@ -117,4 +117,4 @@ def _choose_mover(device: Pool, host: Pool, to_device: bool, io_backend: str, th
             if io_backend == "kernel":
                 raise ValueError(f"the `kernel` I/O backend cannot run ({error}); use `direct`") from error
             logger.warning("using `direct` I/O, as `kernel` cannot run: %s", error)
-    return (StagedMover if adopted else DirectMover)(device, host, to_device)
+    return (StagedMover if adopted or host.data is None else DirectMover)(device, host, to_device)

@@ -36,11 +36,11 @@ class Mover:
     """Moves pages in one direction, for one caller at a time."""
 
     def __init__(self, device: Pool, host: Pool, to_device: bool) -> None:
-        assert host.data is not None
+        assert host.records is not None
         self.device = device
         self.host = host
         self.to_device = to_device
-        self.host_parts = split_parts(host.spec, host.page_size, host.data)
+        self.host_parts = split_parts(host.spec, host.page_size, host.records)
 
     def move(self, device_pages: Ids, host_pages: Ids, steps: list[range], on_layer: OnLayer | None) -> None:
         """Copy and announce each range of layers in turn. Leave nothing running, even after an error."""

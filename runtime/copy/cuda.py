@@ -56,8 +56,8 @@ class StreamMover(Mover):
         return torch.from_numpy(ids).pin_memory().to(self.device.device, non_blocking=True)
 
     def _copy(self, device_addresses: Ids, host_offsets: Ids, sizes: Ids) -> None:
-        assert self.host.data is not None
-        host_addresses = self.host.data.data_ptr() + host_offsets
+        assert self.host.records is not None
+        host_addresses = self.host.records.data_ptr() + host_offsets
         if self.to_device:
             driver.copy_async(self.stream, device_addresses, host_addresses, sizes)
         else:
@@ -107,14 +107,16 @@ class StagedMover(StreamMover):
 
     def _copy_rows(self, rows: torch.Tensor, host_pages: Ids, layers: range) -> None:
         host, spec = self.host, self.host.spec
-        if len(layers) == spec.layers:
+        if len(layers) == spec.layers and host.data is not None:
             self._copy_pages(rows, np.arange(len(rows)), host_pages)
             return
         layer_bytes = host.record_bytes // spec.layers
-        records = (host_pages[:, None] * spec.heads + np.arange(spec.heads)).ravel()
+        assert host.records is not None
+        page_stride, head_stride, _ = host.records.stride()
+        records = (host_pages[:, None] * page_stride + np.arange(spec.heads) * head_stride).ravel()
         sizes = np.full(len(records), len(layers) * layer_bytes)
         addresses = rows.data_ptr() + np.arange(len(records)) * sizes
-        self._copy(addresses, records * host.record_bytes + layers.start * layer_bytes, sizes)
+        self._copy(addresses, records + layers.start * layer_bytes, sizes)
 
     def _rearrange(self, rows: torch.Tensor, pages: torch.Tensor, layers: range) -> None:
         slots = torch.arange(len(rows), device=rows.device)

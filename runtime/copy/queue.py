@@ -28,6 +28,7 @@ class CopyQueues:
         self._failures = {False: 0, True: 0}
         self.count_accepted: Callable[[array[int]], int] = len
         """Given the host pages that a write has filled, says how many of the first may be kept."""
+        self._is_stopped = False
 
     def submit(
         self,
@@ -41,6 +42,8 @@ class CopyQueues:
         lane = self._lanes[to_device]
 
         def work() -> None:
+            if self._is_stopped:
+                return
             began_s, good = time.perf_counter(), len(host)
             try:
                 if to_device:
@@ -49,6 +52,8 @@ class CopyQueues:
                     self.copier.to_host(device, host)
                     good = self.count_accepted(host)
             except Exception as error:
+                if self._is_stopped:
+                    return
                 log.exception("a %s of %d pages failed", lane.name, len(host))
                 self._failures[to_device] += 1
                 then(0, 0.0)
@@ -59,6 +64,11 @@ class CopyQueues:
                 then(good, time.perf_counter() - began_s)
 
         lane.submit(work)
+
+    def stop(self) -> None:
+        """Drop the queued copies unreported, and wait for the running ones. No page is touched afterwards."""
+        self._is_stopped = True
+        self.copier.close()
 
     def close(self, timeout_s: float) -> None:
         if all([lane.close(timeout_s / 2) for lane in self._lanes.values()]):  # noqa: C419

@@ -82,7 +82,7 @@ class Job(Order):
     external: bool = False
     """Whether its device pages are an engine's own, rather than the device pool's."""
     client: int = 0
-    """The client that carries it out, or 0 for the ranks."""
+    """The number of the group of clients that carries it out, or 0 for the ranks."""
     good: int = 0
     """How many of its leading pages are done."""
     cancelled: bool = False

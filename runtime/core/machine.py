@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from kvtier.runtime import operations as ops
 from kvtier.runtime.config import StorageConfig
 from kvtier.runtime.core import messages
-from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.context import NEVER
 from kvtier.runtime.core.control.attachment import Attachment
 from kvtier.runtime.core.control.blobs import Blobs
+from kvtier.runtime.core.control.copies import Copies
 from kvtier.runtime.core.control.drains import Drains
-from kvtier.runtime.core.control.engine_pages import load_into, save_from
+from kvtier.runtime.core.control.groups import Client, Group, Groups
 from kvtier.runtime.core.control.prompts import PromptOperations
 from kvtier.runtime.core.control.stats import Statistics
 from kvtier.runtime.core.control.tasks import Describe, Task, Tell
 from kvtier.runtime.core.down.write_admission import LoadPolicy, PolicyLoaded, SavePolicy
 from kvtier.runtime.core.index import Lease, Owner, Resume
-from kvtier.runtime.core.jobs import BLOBS, Cancel, Job, Kind, Order, Report
+from kvtier.runtime.core.jobs import BLOBS, Cancel, Order, Report
 from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.core.state import CoreState
@@ -48,6 +48,14 @@ class Joined(NamedTuple):
     copies: bool = False
     """Whether it holds the engine's tensors, and so carries out its own loads and saves."""
     model_id: str | None = None
+    seat: messages.Seat | None = None
+    """Its place in an engine that shares the cache. Without one, its flushes and drains concern all pages."""
+
+
+class Silent(NamedTuple):
+    """A client has given no sign of life for its seat's `patience_s`. It may be frozen, and wake later."""
+
+    client: int
 
 
 class Left(NamedTuple):
@@ -79,20 +87,8 @@ class Record(NamedTuple):
     opened_s: float
 
 
-Event = Asked | Report | Joined | Left | Tick | Snapshot | PolicyLoaded
+Event = Asked | Report | Joined | Silent | Left | Tick | Snapshot | PolicyLoaded
 Instruction = Tell | Order | Cancel | Describe | Publish | Record | SavePolicy | LoadPolicy
-
-
-@dataclass(eq=False)
-class _Client:
-    """What the core knows of one connected client."""
-
-    number: int
-    copies: bool
-    model: str
-    """The name of its model."""
-    leases: dict[int, Lease] = field(default_factory=dict)
-    jobs: set[int] = field(default_factory=set)
 
 
 class Core:
@@ -108,18 +104,17 @@ class Core:
         """`storage` is the store that the ranks have opened or, with `missing`, have failed to open."""
         self.state = CoreState(options)
         self.attachment = Attachment(self.state, storage, missing)
-        self._stats = Statistics(self.state, self.attachment)
+        self._groups, self._copies = Groups(self.state.context), Copies(self.state)
+        self._stats = Statistics(self.state, self.attachment, self._groups, self._copies)
         self._prompts, self._drains = PromptOperations(self.state), Drains(self.state)
         self._blobs = Blobs(self.state)
         self.operations = self.attachment, self._blobs, self._stats, self._drains, self._prompts
         """The parts that carry out operations. Each has `tasks`, which are under way, and `expire`."""
-        self.clients: dict[int, _Client] = {}
+        self.clients = self._groups.clients
         self._context = self.state.context
         self._model, self._context.model = model, model.name
         self._is_mixed = False  # whether the tree may have pages of several models
         self._asks: dict[Lease, tuple[int, messages.Admit]] = {}  # the last that is unanswered, and whose
-        # By job: who asked, the request's id, and for a checkpoint the tokens that it stands for.
-        self._transfers: dict[int, tuple[int, int, int]] = {}
 
     @property
     def wake_s(self) -> float:
@@ -136,11 +131,12 @@ class Core:
         elif isinstance(event, Report):
             self._take(event)
         elif isinstance(event, Joined):
-            self.clients[event.client] = client = _Client(event.client, event.copies, context.model)
-            if event.model_id is not None:
-                self._set_model_id(client, event.model_id, is_joining=True)
+            self._join(event)
         elif isinstance(event, Left):
             self._leave(self.clients[event.client])
+        elif isinstance(event, Silent):
+            if self._is_holding(group := self.clients[event.client].group):
+                self._end(group, "one of the engine's processes was silent for too long")
         elif isinstance(event, Snapshot):
             tiers.snapshot()
         elif isinstance(event, PolicyLoaded):
@@ -149,6 +145,8 @@ class Core:
             context.wake_s = NEVER
             for part in self.operations:
                 part.expire()
+            for group in self._copies.expire():
+                self._end(group, "one of the engine's copies did not end")
             self.state.expire()
             self._follow_up()
         if tiers.changes:
@@ -196,27 +194,55 @@ class Core:
             self.state.report(report)
             if job.kind in BLOBS:
                 self._blobs.report(job, report)
-            elif report.ended and (asker := self._transfers.pop(job.id, None)):
-                client, request, position = asker
-                tokens = position * (job.good == job.count) if position else job.good * self._model.page_size
-                self._tell(client, messages.Done(request, tokens))
+            elif report.ended:
+                self._copies.ended(job)
         elif report.ended and report.id == self._stats.refresh_job:
             self._stats.answer_all()
         elif report.ended:
             self.attachment.report(report)
         self._follow_up()
 
-    def _leave(self, client: _Client) -> None:
-        for job in sorted(client.jobs):
-            self._take(Report(job, 0))
-        for number in list(client.leases):
-            self._run_command(client, messages.Close(number))
-        del self.clients[client.number]
+    # Clients
+
+    def _join(self, event: Joined) -> None:
+        if event.seat and (replaced := self._groups.replaced_by(event.seat)):
+            self._end(replaced, "one of the engine's processes has attached anew")
+        client = self._groups.join(event.client, event.copies, self._context.model, event.seat)
+        if event.model_id is not None:
+            self._set_model_id(client, event.model_id, is_joining=True)
+
+    def _leave(self, client: Client) -> None:
+        self._end(client.group, "one of the engine's processes has left")
+        for job in self._copies.owed_by(client):
+            self._run_command(client, messages.Copied(job, 0))
+        self._groups.leave(client)
+
+    def _end(self, group: Group, reason: str) -> None:
+        """Free all that a group holds. Its members stay known until they leave, as they may still copy."""
+        if group.end:
+            return
+        self._groups.end(group, reason)
+        was_busy, reports = self._copies.is_busy(group), self._copies.abandon(group)
+        for member in group.members:
+            if member.seat:
+                self._tell(member.number, messages.Ended(reason))
+            for number in list(member.leases):
+                self._close(member, number)
+        if was_busy:
+            self.state.admission.look_again()
+        for report in reports:
+            self._take(report)
+        self._follow_up()
+
+    def _is_holding(self, group: Group) -> bool:
+        return self._copies.is_busy(group) or any(member.leases for member in group.members)
 
     # Commands
 
-    def _run_command(self, client: _Client, command: messages.Command) -> None:
+    def _run_command(self, client: Client, command: messages.Command) -> None:
         """Carry out one command. If it is a mistake, answer with the error."""
+        if client.group.end and not isinstance(command, messages.Copied):
+            return self._tell(client.number, messages.Ended(client.group.end))
         try:
             self._apply(client, command)
         except Misuse as error:
@@ -231,15 +257,15 @@ class Core:
                     log.warning("ignored a %s: %s", type(command).__name__, error)
         self._follow_up()
 
-    def _apply(self, client: _Client, command: messages.Command) -> None:
+    def _apply(self, client: Client, command: messages.Command) -> None:
         state, size = self.state, self.state.options.page_size
         match command:
             case messages.Open(number):
                 if len(client.leases) >= MAX_LEASES or number in client.leases:
                     raise Misuse(f"a client can have {MAX_LEASES} leases open, each with its own number")
                 key, owner = self._owned(client.model, command.prompt)
-                lease = client.leases[number] = state.open(key, command.limit, command.options, None, owner)
-                lease.client = client.number
+                lease = state.open(key, command.limit, command.options, None, owner, client.group.engine)
+                client.leases[number], lease.client = lease, client.group.number
                 matched = lease.resume.in_memory if lease.resume else lease.memory_at_open
                 self._tell(client.number, messages.Opened(number, matched * size))
             case messages.Admit(number):
@@ -248,35 +274,27 @@ class Core:
             case messages.Commit(number):
                 state.commit(_lease(client, number), command.tokens, command.more)
             case messages.Close(number) if number in client.leases:
-                state.close(lease := client.leases.pop(number))
-                self._asks.pop(lease, None)
-                if lease.admitted and not (lease.options.resumed or lease.options.warming):
-                    self._count(lease)
-            case messages.LoadInto(request, number):
-                job = load_into(state, _lease(client, number), command.start // size, page_ids(command.pages))
-                self._await(client, request, job)
-            case messages.SaveFrom(request, number):
-                lease = _lease(client, number)
-                job = save_from(state, lease, command.tokens, command.more, page_ids(command.pages))
-                self._await(client, request, job)
-            case messages.Copied(job_id, good) if job_id in client.jobs:
-                client.jobs.remove(job_id)
-                copied = self._stats.copied[state.transfers.jobs[job_id].kind]
-                copied[0] += good
-                copied[1] += command.seconds
-                self._take(Report(job_id, good))
+                self._close(client, number)
+            case messages.Copied():
+                if report := self._copies.heard(client, command):
+                    self._take(report)
+            case _ if isinstance(command, messages.Transferring):
+                self._copies.begin(client, _lease(client, command.lease), command)
             case ops.Operation():
-                self._operate(Task(self._context, client.number, command, client.model))
+                self._operate(Task(self._context, client.number, command, client.model, client.group.engine))
             case messages.Renew(number):
                 state.checkpoints.renew(_lease(client, number))
             case messages.CommitCheckpoint(number):
                 state.checkpoints.commit(_lease(client, number), command.tokens)
-            case messages.LoadCheckpoint(request, number):
-                job = state.checkpoints.load(lease := _lease(client, number), page_ids(command.pages))
-                self._await(client, request, job, lease.cached * size)
-            case messages.SaveCheckpoint(request, number):
-                job = state.checkpoints.save(_lease(client, number), command.tokens, page_ids(command.pages))
-                self._await(client, request, job, command.tokens)
+            case messages.Gather(request):
+                self._groups.gather(client, request)
+
+    def _close(self, client: Client, number: int) -> None:
+        self.state.close(lease := client.leases.pop(number))
+        self._asks.pop(lease, None)
+        is_repeated = client.seat and client.seat.brings_pages and client.seat.rank  # rank 0 counts it
+        if lease.admitted and not (lease.options.resumed or lease.options.warming or is_repeated):
+            self._count(lease)
 
     def _count(self, lease: Lease) -> None:
         """Add a finished request to the stats and the trace."""
@@ -285,21 +303,6 @@ class Core:
             data, at = bytes(lease.key.data), lease.prompt_tokens * TOKEN_BYTES
             later = data[at : lease.committed_tokens * TOKEN_BYTES]
             self._context.instructions.append(Record(lease.key.namespace, data[:at], later, lease.opened_s))
-
-    def _await(self, client: _Client, request: int, job: Job | None, position: int = 0) -> None:
-        """Answer `request` when the job ends. `position` is the boundary of a checkpoint, in tokens."""
-        if job is None:
-            return self._tell(client.number, messages.Done(request, 0))
-        self._transfers[job.id] = (client.number, request, position)
-        if client.copies:  # so the job goes to the client, not to the ranks
-            client.jobs.add(job.id)
-            job.client = client.number
-            instructions = self._context.instructions
-            at = next(at for at in reversed(range(len(instructions))) if instructions[at] is job)
-            copy = messages.Copy(
-                request, job.id, job.kind is Kind.LOAD, job.device.tobytes(), job.host.tobytes()
-            )
-            instructions[at] = Tell(client.number, copy)
 
     def _operate(self, task: Task) -> None:
         operation, prompts = task.operation, self._prompts
@@ -310,7 +313,7 @@ class Core:
             case ops.Stats():
                 self._stats.begin(task, operation)
             case ops.Drain():
-                self._drains.begin(task, operation)
+                self._drains.begin(task, operation, self.clients[task.client].group.number)
             case ops.Lookup():
                 prompts.look_up(task, *self._owned(task.model, operation.prompt), operation.limit)
             case ops.Prefetch() | ops.Pin():
@@ -325,7 +328,7 @@ class Core:
                 self.attachment.set_tenants(operation.tenants)
                 task.finish()
             case ops.Flush():
-                self.state.flush()
+                self._flush(self.clients[task.client], operation.of_all_engines)
                 task.finish()
             case ops.SetModelId():
                 self._set_model_id(self.clients[task.client], operation.model_id)
@@ -337,6 +340,16 @@ class Core:
             case _:
                 raise Misuse(f"a cache has no operation {type(operation).__name__}")
 
+    def _flush(self, client: Client, of_all_engines: bool) -> None:
+        """Remove an engine's own pages. A client that is no engine, or a lone `connect`, removes all."""
+        others = [group for group in self._groups.attached() if group is not client.group]
+        engine, seat = client.group.engine, client.seat
+        if engine and seat and (others or seat.attaches_again) and not of_all_engines:
+            is_alone = all(each.model != client.model for group in others for each in group.members)
+            self.state.flush_own(engine, client.model, is_alone)
+        else:
+            self.state.flush()
+
     def _owned(self, name: str, prompt: ops.Prompt) -> tuple[Key, Owner]:
         """Return a prompt's key and owner, under the model of this `name`."""
         if not prompt.tokens or len(prompt.tokens) % TOKEN_BYTES:
@@ -345,8 +358,8 @@ class Core:
         key = Key(prompt.tokens, namespace.mark(name), model.page_size, prompt.spans, model.bigram)
         return key, Owner(name, self.state.tenants.get(namespace.tenant), namespace)
 
-    def _set_model_id(self, client: _Client, model_id: str, is_joining: bool = False) -> None:
-        """Change one client's model. Other clients keep theirs.
+    def _set_model_id(self, client: Client, model_id: str, is_joining: bool = False) -> None:
+        """Change the model of a client, and unless it is only joining, of its group. Others keep theirs.
 
         The old model's pages are removed once no client can ask for them. They stay if the client is only
         joining, since the engine that left them may come back.
@@ -354,15 +367,17 @@ class Core:
         state, old, new = self.state, client.model, replace(self._model, id=model_id).name
         if new == old:
             return
-        client.model = new
-        others = {each.model for each in self.clients.values() if each is not client}
+        changed = [client] if is_joining else client.group.members
+        for each in changed:
+            each.model = new
+        others = {each.model for each in self.clients.values() if each not in changed}
         self._is_mixed |= bool(others) or (is_joining and not state.options.device_pages)
         if not self._is_mixed:
             self._context.model = new
             state.flush(stale=True)
             return self._follow_up()
         if is_joining or old in others:
-            state.removal.outdate(client.leases.values())
+            state.removal.outdate([lease for each in changed for lease in each.leases.values()])
         else:
             state.removal.retire(lambda owner: owner.model == old)
         if old == self._context.model and not (is_joining and old in others):
@@ -372,7 +387,7 @@ class Core:
         self._follow_up()
 
 
-def _lease(client: _Client, number: int) -> Lease:
+def _lease(client: Client, number: int) -> Lease:
     if number not in client.leases:
         raise Misuse("the lease is closed, or could not be opened")
     return client.leases[number]

@@ -11,6 +11,35 @@ from typing import Any, Literal
 from kvtier.runtime.operations import LeaseOptions, Operation, Prompt
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A client's place in an engine that has its own device pages. It is given when the client joins."""
+
+    engine: str
+    """The engine's name in the stats."""
+    model_name: str = ""
+    group: str = ""
+    """The token that all of the engine's clients give. It is empty if there is only one."""
+    writers: tuple[bool, ...] = (True,)
+    """For each rank, whether it saves. Of the ranks that hold the same heads, only one does."""
+    rank: int | None = 0
+    """None for a client that has no tensors, and only opens leases."""
+    pages: int = 0
+    """The number of pages in its tensors."""
+    brings_pages: bool = False
+    """Each rank asks for its own loads and saves, with its own pages."""
+    patience_s: float = 120.0
+    """If the client is silent for so long while its engine holds pages, the group ends."""
+    attaches_again: bool = False
+
+
+@dataclass
+class Gather:
+    """Is answered once the group is whole, with the fewest pages that any rank has."""
+
+    id: int
+
+
 @dataclass
 class Open:
     """Opens a lease on a prompt. It is answered by `Opened`."""
@@ -72,6 +101,8 @@ class SaveFrom:
     tokens: int
     more: bytes
     pages: bytes
+    start: int = 0
+    """The position at which `pages` begins."""
 
 
 @dataclass
@@ -166,7 +197,7 @@ class Refused:
 
 @dataclass
 class Copy:
-    """A job that the client carries out, because it has the tensors. `id` is that of its request."""
+    """A job that the client carries out, because it has the tensors. `id` is that of its request, or 0."""
 
     id: int
     job: int
@@ -187,12 +218,12 @@ class Done:
 
 @dataclass
 class Ended:
-    """The cache has failed, and will answer nothing more."""
+    """The cache has failed, or the client's group has ended. Nothing more will be answered."""
 
     reason: str
 
 
 Transferring = LoadInto | SaveFrom | LoadCheckpoint | SaveCheckpoint
-LeaseCommand = Open | Admit | Commit | Close | Renew | CommitCheckpoint | Transferring | Copied
+LeaseCommand = Gather | Open | Admit | Commit | Close | Renew | CommitCheckpoint | Transferring | Copied
 Command = LeaseCommand | Operation
 Reply = Opened | Resumed | Granted | Refused | Copy | Done | Ended

@@ -11,7 +11,7 @@ from kvtier.runtime.core.down.touches import Touches
 from kvtier.runtime.core.down.write_admission import WriteAdmission
 from kvtier.runtime.core.eviction.adaptive import Adaptive
 from kvtier.runtime.core.eviction.policy import RANKS, Evictor
-from kvtier.runtime.core.index import Fetch, FetchState, Lease, Node, Owner, Purpose, path
+from kvtier.runtime.core.index import Engine, Fetch, FetchState, Lease, Node, Owner, Purpose, path
 from kvtier.runtime.core.jobs import BLOBS, TRANSFERS, Job, Kind, Report
 from kvtier.runtime.core.memory.pins import Pins
 from kvtier.runtime.core.memory.tiers import Tiers
@@ -68,6 +68,7 @@ class CoreState:
         asked: LeaseOptions = _PLAIN,
         purpose: Purpose | None = None,
         owner: Owner | None = None,
+        engine: Engine | None = None,
     ) -> Lease:
         """Match a prompt, and start its prefetch. This pins nothing.
 
@@ -90,6 +91,7 @@ class CoreState:
             self.context.now_s,
             Fetch(FetchState.UNASKED if options.host_pages else FetchState.STOPPED, self.context.now_s),
             options.reuse,
+            engine=engine,
         )
         if self.tiers.shared:
             self.tenants.opened(lease.owner.tenant)
@@ -151,6 +153,8 @@ class CoreState:
         lease.closed, lease.pending = True, False
         del self.leases[lease]
         last = lease.last
+        if lease.engine and last:
+            self.claim(lease)
         if lease.admitted and last and last.alive and lease.purpose is self._request:
             if not lease.options.warming:  # Its pages wait for their first use, as prefetched ones do.
                 self._record_use(lease, last)
@@ -167,6 +171,13 @@ class CoreState:
             tiers.device.give(lease.resume.spare)
         self.admission.release(lease)
         self.move_on()
+
+    def claim(self, lease: Lease) -> None:
+        """Make the pages and checkpoints that a lease has found or saved its engine's."""
+        tails = [lease.last or lease.seen, *(lease.resume.used.values() if lease.resume else ())]
+        for tail in tails:
+            if tail.alive:
+                self.tiers.used_by(lease.engine, path(tail))
 
     def _record_use(self, lease: Lease, last: Node) -> None:
         """Tell the eviction policy and storage of a request that ends, and send its pages on their way down.
@@ -195,7 +206,10 @@ class CoreState:
         if tiers.neighbours:
             tiers.neighbours.used()
         if tiers.unsaved.filters_writes:
+            skipped = self.write_admission.skipped_pages
             self.write_admission.closed(path(last), runs)
+            if lease.engine:
+                lease.engine.skipped_pages += self.write_admission.skipped_pages - skipped
         if resume:
             self.checkpoints.used(lease, resume, runs)
         if options.host_pages:
@@ -237,6 +251,27 @@ class CoreState:
         self.tiers.flush()
         self._interrupt(Kind.PROBE, Kind.SEARCH, Kind.PREFETCH)
 
+    def flush_own(self, engine: Engine, model: str, is_alone: bool) -> None:
+        """Remove the pages that only this engine has used or, if it `is_alone` with its model, all of that.
+
+        As after a flush, its open leases cache nothing more.
+        """
+        for lease in self.leases:
+            if lease.engine is not engine:
+                self.claim(lease)
+            elif lease.admitted:
+                lease.insert = False
+        self.removal.flush(
+            lambda node: (
+                node.owner.model == model and (is_alone or (node.engine is engine and not node.is_shared))
+            )
+        )
+        if is_alone:
+            self.pins.awaited = {
+                name: pin for name, pin in self.pins.awaited.items() if pin.owner.model != model
+            }
+        self.move_on()
+
     def set_storage(self, attached: bool) -> None:
         """Start afresh with another store, an emptied one or none. Backups in flight still have to end."""
         options, tiers = self.options, self.tiers
@@ -245,7 +280,7 @@ class CoreState:
         self.write_admission.forget_store()
         if not options.host_tier:
             tiers.host.give(tiers.take_host(options.host_pages))
-        self.prefetch.policy.forget_store()
+        self.prefetch.forget_store()
         for lease in self.leases:
             lease.fetch.forget_store()
             if lease.resume:

@@ -41,7 +41,9 @@ class Pool:
         self.layers: list[tuple[Tensor, ...]] = []
         """For each local layer, a view of each part: [pages, heads, page_size, dim]."""
         self.data: Tensor | None = None
-        """All bytes as [pages, page_bytes]; None if the pool is adopted."""
+        """All bytes as [pages, page_bytes]; None if the pool is adopted, or a share of another."""
+        self.records: Tensor | None = None
+        """The same as [pages, heads, record_bytes]. A share has these too, with gaps between them."""
         self.closed = self.pinned = False
         self.pinned_chunk_pages = pages
         """The pages in each separately pinned chunk. No copy by the driver may span two chunks."""
@@ -134,6 +136,22 @@ class Pool:
             pool._handle, pool._fds = {"file_bytes": self.size_bytes}, self._fds
         return pool
 
+    def share_of(self, shard: KVSpec, earlier: Sequence[KVSpec]) -> Pool:
+        """View one rank's bytes of each page, as `KVSpec.join` lays them out after the `earlier` ranks'."""
+        if shard == self.spec:
+            return self
+        assert self.data is not None and self.records is not None
+        pool = Pool(shard, self.page_size, self.pages, self.device)
+        pool.pinned, pool.pinned_chunk_pages = self.pinned, self.pinned_chunk_pages
+        if self.spec.is_plain:
+            at = (shard.first_layer - self.spec.first_layer) * self.record_bytes // self.spec.layers
+            heads = self.records.narrow(1, shard.first_head - self.spec.first_head, shard.heads)
+            pool._view_records(heads.narrow(2, at, pool.record_bytes))
+        else:
+            at = sum(each.token_bytes for each in earlier) * self.page_size
+            pool._view_records(self.data.narrow(1, at, pool.page_bytes).unflatten(1, (shard.heads, -1)))
+        return pool
+
     @property
     def model_layers(self) -> list[tuple[Tensor, ...]]:
         """The views of each of the model's layers. If those differ in shape, `layers` packs them as one."""
@@ -180,6 +198,7 @@ class Pool:
         """
         self.closed, self.pinned = True, False
         self.layers, self.data, self._handle, self._fds = [], None, None, []
+        self.records = None
         self._release()
 
     def _allocate_on_cpu(self, shared: bool, gpu: torch.device | None, bind_numa: bool) -> None:
@@ -232,12 +251,15 @@ class Pool:
 
     def _lay_out(self, data: Tensor) -> None:
         self.data = data.view(self.pages, self.page_bytes)
-        parts = split_parts(self.spec, self.page_size, self.data)
+        self._view_records(self.data.view(self.pages, self.spec.heads, -1))
+
+    def _view_records(self, records: Tensor) -> None:
+        self.records, parts = records, split_parts(self.spec, self.page_size, records)
         self.layers = [tuple(part[layer] for part in parts) for layer in range(self.spec.layers)]
 
 
 def split_parts(spec: KVSpec, page_size: int, data: Tensor) -> list[Tensor]:
-    """View each part of `data`, which is [pages, page_bytes], as [layers, pages, heads, page_size, dim]."""
+    """View each part of `data`, which has a page in each row, as [layers, pages, heads, page_size, dim]."""
     sizes = [page_size * part.token_bytes for part in spec.parts]
     blocks = data.view(len(data), spec.heads, -1, sum(sizes)).split(sizes, dim=-1)
     return [

@@ -114,9 +114,8 @@ def build_rank(
             undo.callback(peers.close)
             specs = peers.gather_specs(spec, repr((model, device_tier, spec.paged)))
         if not spec.is_plain:
-            model = replace(
-                model, shards=digest(*(json.dumps(astuple(each)).encode() for each in specs)).hex()
-            )
+            texts = (json.dumps(astuple(each)[:-1]) for each in spec.ranks or specs)  # but for `ranks`
+            model = replace(model, shards=digest(*(text.encode() for text in texts)).hex())
         checkpoint_pages = _checkpoint_pages(specs, size)
         adopted, device, sizes = _on_all_ranks(peers, plan)
         if peers:

@@ -10,6 +10,7 @@ from kvtier.runtime.core.jobs import Kind, Order
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES
 from kvtier.runtime.pools.pool import Pool
+from kvtier.runtime.spec import KVSpec
 from kvtier.runtime.store.format import Format
 from kvtier.runtime.store.task import StoreTask
 
@@ -31,7 +32,10 @@ def task_of(
 
     def keys(pages: range) -> list[str]:
         names = (hashes[page * HASH_BYTES : (page + 1) * HASH_BYTES] for page in pages)
-        return form.keys(prefix, names, *layers, range(spec.first_head, spec.first_head + spec.heads))
+        if spec.ranks:  # the keys that those ranks would give their own records
+            ranks = [(at, 1, _heads(each)) for at, each in enumerate(spec.ranks)]
+            return [key for name in names for each in ranks for key in form.keys(prefix, [name], *each)]
+        return form.keys(prefix, names, *layers, _heads(spec))
 
     def payloads(pages: range) -> list[memoryview]:
         return [
@@ -50,3 +54,7 @@ def task_of(
         tenant=order.tenant,
         born_unix_s=time.time() - order.tenant.age_s if order.tenant else 0.0,
     )
+
+
+def _heads(spec: KVSpec) -> range:
+    return range(spec.first_head, spec.first_head + spec.heads)

@@ -114,7 +114,7 @@ FAULTS = {
 
     # Storage
     "a drain ends while pages are queued": Planted(
-        Saving.drained, "(sent, self._tiers.unsaved.values())", "(sent,)", "not stored"),
+        Saving.drained, "chain(sent, self._tiers.unsaved.items())", "sent", "not stored"),
     "a drain does not wait for blobs": Planted(
         Drains.begin, "(Kind.WRITE, Kind.PUT_BLOB)", "(Kind.WRITE,)", "before a blob", focus="move_blob"),
     "lost pages are not counted": Planted(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kvtier.runtime.core.allocator import Pages
-from kvtier.runtime.core.index import Lease, Purpose, path
+from kvtier.runtime.core.index import Lease, Node, Purpose, path
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.errors import Misuse
@@ -22,30 +22,56 @@ def load_into(state: CoreState, lease: Lease, start: int, pages: Pages) -> Job |
     return state.transfers.load_out(tree.node_ending_at(lease.held[0], end), start, pages)
 
 
-def save_from(state: CoreState, lease: Lease, tokens: int, more: bytes, pages: Pages) -> Job | None:
-    """Copy what the host lacks of the first `tokens`, as far as it fits. `pages` starts at page 0."""
-    options, tiers, transfers = state.options, state.tiers, state.transfers
-    limit, committed = tokens // options.page_size, lease.committed_tokens // options.page_size
-    if lease.purpose is not Purpose.HOLD or not lease.admitted or (limit > len(pages) and options.paged):
-        raise Misuse(f"{tokens} tokens do not lie in {len(pages)} pages of an admitted lease")
+def accept_save(state: CoreState, lease: Lease, tokens: int, more: bytes, start: int, pages: Pages) -> int:
+    """Check a save of the first `tokens`, and give the lease those. Returns the pages that it had saved."""
+    size, committed = state.options.page_size, lease.committed_tokens
+    lacks_pages = start < 0 or (tokens // size > start + len(pages) and state.options.paged)
+    if lease.purpose is not Purpose.HOLD or not lease.admitted or lacks_pages:
+        raise Misuse(f"{tokens} tokens do not lie in {start + len(pages)} pages of an admitted lease")
     lease.extend(tokens, more)
-    lease.committed_tokens = max(tokens, lease.committed_tokens)
-    if not (lease.insert and options.paged):
+    lease.committed_tokens = max(tokens, committed)
+    return committed // size
+
+
+def save_from(
+    state: CoreState, lease: Lease, span: range, committed: int, pages: Pages, has_room: bool
+) -> Job | None:
+    """Copy what the host lacks of a `span` of the lease's pages, as far as it fits.
+
+    `pages` begins with the span. Earlier pages that the host lacks become holes, as storage may have them.
+    """
+    tiers, transfers, start, limit = state.tiers, state.transfers, span.start, span.stop
+    if not state.options.paged or (start and not span):
         return None
     # The pages that it holds need no second look, unless some write has failed since its last save.
     held = lease.held[0] if lease.held else tiers.tree.root
     known = held if lease.failed_writes == transfers.failed_writes else tiers.tree.root
     first, lease.failed_writes = known.end, transfers.failed_writes
+    _cancel_stuck_saves(state, lease, limit, known)
     reach = tiers.reach_on_host(lease.key, limit, known)
+    if has_gap := reach.end < start:
+        reach = tiers.reach_on_host(lease.key, limit, tiers.bridge(lease, reach, start))
     tiers.hold_more(lease, reach)
-    host = state.saving.take_host(max(0, limit - reach.end))
-    last, job = transfers.fill_host(Kind.WRITE, lease, lease.key, reach, host, pages[reach.end : limit])
+    host = state.saving.take_host(max(0, limit - reach.end) * has_room)
+    last, job = transfers.fill_host(Kind.WRITE, lease, lease.key, reach, host, pages[reach.end - start :])
     tiers.hold_more(lease, last)
-    if last.end < held.end:
+    if has_gap or last.end < held.end:
         lease.failed_writes = -1  # there is still a gap
     nodes = path(last, first)
+    tiers.used_by(lease.engine, nodes)
     for node in nodes:
         node.storable |= lease.storable
     state.saving.write_through(nodes)
     state.saving.count_unsaved(lease, limit - max(last.end, committed))
     return job
+
+
+def _cancel_stuck_saves(state: CoreState, lease: Lease, limit: int, known: Node) -> None:
+    """Take over the pages that another engine began to save, and may never finish."""
+    transfers = state.transfers
+    if lease.engine and transfers.pages_in_flight[Kind.WRITE]:
+        nodes = path(state.tiers.tree.find(lease.key, limit, known)[0], known.end)
+        for job in dict.fromkeys(node.job for node in nodes):
+            if job and job.client not in (0, lease.client) and state.context.now_s >= transfers.stuck_s(job):
+                transfers.cancel(job)
+                state.context.wake_at(state.context.now_s)  # for the leases that waited for it

@@ -22,7 +22,7 @@ class PromptOperations:
         self.tasks: dict[Lease, Task] = {}
 
     def look_up(self, task: Task, key: Key, owner: Owner, limit: int | None) -> None:
-        lease = self._state.open(key, limit, purpose=Purpose.LOOK, owner=owner)
+        lease = self._state.open(key, limit, purpose=Purpose.LOOK, owner=owner, engine=task.engine)
         self.tasks[lease] = task
         self._state.admission.ask(lease, task.operation.timeout_s)
 
@@ -30,7 +30,8 @@ class PromptOperations:
         """Start a prefetch or a pin. These serve longer prompts too, so they take every whole page."""
         if isinstance(pin := task.operation, Pin) and not 0 < pin.ttl_s < math.inf:
             raise Misuse(f"a pin's time to live must be a positive number of seconds, not {pin.ttl_s}")
-        lease = self._state.open(key, len(key.data) // TOKEN_BYTES, purpose=Purpose.WARM, owner=owner)
+        tokens = len(key.data) // TOKEN_BYTES
+        lease = self._state.open(key, tokens, purpose=Purpose.WARM, owner=owner, engine=task.engine)
         self.tasks[lease] = task
         self._context.wake_at(task.deadline_s)
         self._state.admit(lease)

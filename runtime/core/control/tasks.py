@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from kvtier.runtime.core.context import EventContext
-from kvtier.runtime.core.index.owners import TenantChange
+from kvtier.runtime.core.index.owners import Engine, TenantChange
 from kvtier.runtime.core.messages import Done, Reply
 from kvtier.runtime.operations import Operation, Stats
 
@@ -41,6 +41,7 @@ class Task:
     operation: Operation
     model: str = ""
     """The name of the client's model."""
+    engine: Engine | None = None
 
     def __post_init__(self) -> None:
         self.began_s = self.context.now_s

@@ -8,7 +8,7 @@ from itertools import chain
 
 from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.down.write_admission import WriteAdmission
-from kvtier.runtime.core.index import Lease, Node, path
+from kvtier.runtime.core.index import Engine, Lease, Node, path
 from kvtier.runtime.core.index.tree import MUST_STORE
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.memory.transfers import STALL_S, Transfers
@@ -118,7 +118,7 @@ class Saving:
         options, asked = self._options, lease.options
         is_owed = asked.always_store or options.write_policy != "write_through_selective"
         if options.storage and asked.store and is_owed:
-            self._tiers.unsaved.lost_pages += max(0, pages)
+            self._tiers.unsaved.count_lost(max(0, pages), lease.engine)
 
     def _store_stalls(self) -> bool:
         oldest = next(iter(self._transfers.backups), None)
@@ -137,7 +137,16 @@ class Saving:
         sent = (job.ticket for job in self._transfers.backups)
         return min(filter(None, chain(sent, self._tiers.unsaved.values())), default=math.inf)
 
-    def drained(self, ticket: int) -> bool:
-        """Whether all that was on its way down when the backlog gave this ticket has arrived or failed."""
-        sent = (job.ticket or 0 for job in self._transfers.backups)
-        return all(later > ticket for group in (sent, self._tiers.unsaved.values()) for later in group)
+    def drained(self, ticket: int, engine: Engine | None = None) -> bool:
+        """Whether all that was on its way down when the backlog gave this ticket has arrived or failed.
+
+        With an `engine`, only the pages that it may have used count.
+        """
+        transfers = self._transfers
+        sent = (
+            (node, job.ticket or 0)
+            for job in transfers.backups
+            for node in path(transfers.tails[job], job.start)
+        )
+        waiting = chain(sent, self._tiers.unsaved.items())
+        return all(later > ticket or not node.concerns(engine) for node, later in waiting)

@@ -2,10 +2,10 @@
 
 from kvtier.runtime.core.index.fetch import Fetch, FetchState, Miss
 from kvtier.runtime.core.index.leases import Lease, Purpose, Resume
-from kvtier.runtime.core.index.owners import Owner, Tenant
+from kvtier.runtime.core.index.owners import Engine, Owner, Tenant
 from kvtier.runtime.core.index.tree import Node, Tree, locate, path
 
 __all__ = [
-    "Fetch", "FetchState", "Lease", "Miss", "Node", "Owner", "Purpose", "Resume", "Tenant", "Tree", "locate",
-    "path",
+    "Engine", "Fetch", "FetchState", "Lease", "Miss", "Node", "Owner", "Purpose", "Resume", "Tenant",
+    "Tree", "locate", "path",
 ]  # fmt: skip

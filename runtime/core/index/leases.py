@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.core.index.fetch import Fetch, Miss
-from kvtier.runtime.core.index.owners import Owner
+from kvtier.runtime.core.index.owners import Engine, Owner
 from kvtier.runtime.core.index.tree import MAY_STORE, MUST_STORE, Node
 from kvtier.runtime.core.jobs import Job
 from kvtier.runtime.errors import Misuse
@@ -101,6 +101,8 @@ class Lease:
     insert: bool = True
     """Whether it may add pages to the tree. A flush, a clear or a change of model ends that."""
     client: int = 0
+    """The number of its client's group."""
+    engine: Engine | None = None
     resume: Resume | None = None
 
     pending: bool = False

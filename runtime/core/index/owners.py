@@ -1,4 +1,4 @@
-"""The owner of a page: a model and a tenant."""
+"""The owner of a page, which is a model and a tenant, and the engine that used it last."""
 
 from __future__ import annotations
 
@@ -41,6 +41,24 @@ class Tenant:
     def tenancy(self, age_s: float) -> Tenancy | None:
         """Return what a store must know of it, for pages that were computed `age_s` ago."""
         return Tenancy(self.name, self.ttl_s * TTL_SHARE, self.capacity_bytes, age_s) if self.name else None
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Engine:
+    """One attachment of an engine that has its own device pages, and shares the host pool with others."""
+
+    name: str
+    model_name: str
+    ranks: int
+    is_attached: bool = True
+    host_pages: int = 0
+    """The host pages that it was the last engine to use."""
+    lost_pages: int = 0
+    """Those of its pages that have missed storage since its last drain."""
+    skipped_pages: int = 0
+    """Those that write admission has kept from storage since then."""
+    tokens: Counter[str] = field(default_factory=Counter)
+    """Its requests' "prompt" tokens, their hits by tier, and the tokens that it has "saved" and "loaded"."""
 
 
 class TenantChange(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvtier.runtime.core.allocator import Pages, page_ids
-from kvtier.runtime.core.index.owners import NO_OWNER
+from kvtier.runtime.core.index.owners import NO_OWNER, Engine
 from kvtier.runtime.core.jobs import Job
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
 
@@ -26,8 +26,8 @@ class Node:
 
     __slots__ = (
         "alive", "born_s", "checkpoint", "children", "data", "device", "device_children", "edge", "end",
-        "hashes", "hits", "host", "host_pins", "job", "lost", "made_at", "namespace", "note", "owner",
-        "parent", "pins", "priority", "start", "storable", "stored", "used_at",
+        "engine", "hashes", "hits", "host", "host_pins", "is_shared", "job", "lost", "made_at", "namespace",
+        "note", "owner", "parent", "pins", "priority", "start", "storable", "stored", "used_at",
     )  # fmt: skip
 
     def __init__(self, parent: Node | None, edge: bytes, data: bytes, start: int, end: int, namespace: bytes):
@@ -38,6 +38,8 @@ class Node:
         self.start = start
         self.end = end
         self.namespace, self.owner = namespace, NO_OWNER
+        self.engine: Engine | None = None  # the last to use it
+        self.is_shared = False  # whether engines have used it side by side
         self.born_s = 0.0  # no later than its KV was computed
         self.alive = True  # False once it is removed or flushed
         self.hashes = b""  # computed when first needed
@@ -55,6 +57,10 @@ class Node:
 
         self.made_at = self.used_at = self.hits = self.priority = 0
         self.note: Any = None  # the policy's own
+
+    def concerns(self, engine: Engine | None) -> bool:
+        """Whether this engine may have used it. Without an engine, every node is meant."""
+        return engine is None or engine is self.engine or self.is_shared
 
 
 def path(tail: Node, start: int = 0) -> list[Node]:
@@ -165,6 +171,7 @@ class Tree:
         upper.made_at, upper.used_at, upper.checkpoint = node.made_at, node.used_at, node.checkpoint
         upper.hits, upper.priority, upper.note = node.hits, node.priority, node.note
         upper.owner, upper.born_s = node.owner, node.born_s
+        upper.engine, upper.is_shared = node.engine, node.is_shared
         self._on_split(upper, node)
         return upper
 

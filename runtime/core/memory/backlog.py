@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-from kvtier.runtime.core.index import Node
+from kvtier.runtime.core.index import Engine, Node
 from kvtier.runtime.core.index.tree import MUST_STORE
 from kvtier.runtime.core.options import CoreOptions
 
@@ -72,11 +72,17 @@ class Backlog(OrderedDict[Node, int]):
         self.remove(node)
         if node.lost != self._tally:
             node.lost = self._tally
-            self.lost_pages += node.end - node.start
+            self.count_lost(node.end - node.start, node.engine)
 
-    def tally(self) -> int:
-        """Return the number of pages that were lost since the last call."""
-        lost, self.lost_pages = self.lost_pages, 0
+    def count_lost(self, pages: int, engine: Engine | None) -> None:
+        self.lost_pages += pages
+        if engine:
+            engine.lost_pages += pages
+
+    def tally(self, engine: Engine | None) -> int:
+        """Return the number of an engine's pages, or of all, that were lost since the last such call."""
+        counts = engine or self
+        lost, counts.lost_pages = counts.lost_pages, 0
         self._tally += 1
         return lost
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from kvtier.runtime.core.allocator import Allocator, Pages, page_ids
 from kvtier.runtime.core.eviction.fair import FairLeaves
 from kvtier.runtime.core.eviction.policy import Evictor, Leaves, orphans_first
-from kvtier.runtime.core.index import Lease, Node, Tenant, Tree, path
+from kvtier.runtime.core.index import Engine, Lease, Node, Tenant, Tree, path
 from kvtier.runtime.core.index.owners import DEVICE, HOST
 from kvtier.runtime.core.memory.backlog import Backlog
 from kvtier.runtime.core.options import CoreOptions
@@ -87,14 +87,27 @@ class Tiers:
     def _count(self, node: Node, tier: int, pages: int) -> None:
         tenant = node.owner.tenant
         tenant.pages[tier] += pages
+        if node.engine:  # so there is no device tier
+            node.engine.host_pages += pages
         if self.shared:
             self.shared[tier].changed[tenant] = self.changed_tenants[tenant] = None
 
     def _grow(self, lease: Lease, key: Key, limit: int, parent: Node) -> Node:
         node = self.tree.grow(key, limit, parent)
         node.owner, node.born_s = lease.owner, max(lease.born_s, parent.born_s)
+        node.engine = lease.engine
         self.policy.inserted(node, lease)
         return node
+
+    def used_by(self, engine: Engine | None, nodes: Iterable[Node]) -> None:
+        """Make these nodes an engine's. A node is shared if its last user is still attached."""
+        for node in nodes if engine else ():
+            if engine and (last := node.engine) is not engine:
+                pages, node.engine = len(node.host or ()), engine
+                engine.host_pages += pages
+                if last:
+                    last.host_pages -= pages
+                    node.is_shared |= last.is_attached
 
     def _split(self, upper: Node, lower: Node) -> None:
         """Enter the upper half of a split node wherever the lower half is listed."""
@@ -196,6 +209,14 @@ class Tiers:
             self.settle(parent)
             nodes.append(last)
         return nodes
+
+    def bridge(self, lease: Lease, node: Node, page: int) -> Node:
+        """Return the lease's node that ends at `page`, after `node`. The caller pins the holes on the way."""
+        last = self.tree.match(lease.key, page, node)
+        while last.end < page:
+            parent, last = last, self._grow(lease, lease.key, page, last)
+            self.settle(parent)
+        return last
 
     def reach_on_host(self, key: Key, limit: int, node: Node) -> Node:
         """Follow `key` on from `node` for as long as the host has its pages, or a job is bringing them."""
@@ -378,6 +399,10 @@ class Tiers:
         if node.end - node.start > count:
             self.tree.cut(node, node.end - count)
         self.evicted_pages["host"] += node.end - node.start
+        self.drop_host(node)
+
+    def drop_host(self, node: Node) -> None:
+        """Free a node's host pages, which nothing may hold."""
         self.host.give(self._unset_host(node))
         self.settle(node)
 

@@ -95,6 +95,19 @@ class Removal:
                 self._transfers.cancel(job)
         self._admission.look_again()
 
+    def flush(self, is_gone: Callable[[Node], bool]) -> None:
+        """Remove these nodes, with their pins. One that is held stays if a node that stays lies above it."""
+        tiers = self._tiers
+        for node in [node for node in tiers.unsaved if is_gone(node)]:
+            tiers.unsaved.lose(node)
+        self._remove(is_gone)
+        for name in [name for name, pin in self._pins.entries.items() if is_gone(pin.tail)]:
+            self._pins.remove(name)
+        for node in reversed(list(tiers.tree.nodes())):
+            if node.host and not node.host_pins and is_gone(node):
+                tiers.drop_host(node)
+        self._admission.look_again()
+
     def outdate(self, leases: Iterable[Lease], looks_again: bool = True) -> None:
         """Have these leases cache nothing more. Those that are not yet admitted also reuse nothing."""
         for lease in leases:

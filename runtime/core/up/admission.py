@@ -12,10 +12,11 @@ from kvtier.runtime.core.up.checkpoints import Checkpoints
 from kvtier.runtime.core.up.deadlines import LONGEST_WAIT_S
 from kvtier.runtime.core.up.prefetch import Prefetcher
 from kvtier.runtime.core.up.resuming import Resuming
-from kvtier.runtime.faults import HUNG_S, Fault
+from kvtier.runtime.faults import Fault
 
 LONGEST_PENDING_S = 1.5 * LONGEST_WAIT_S
 _OTHER_CLIENT_S = 0.1
+"""How long after it began a request waits for another engine's save, whatever its size."""
 _RUN, _LOOK = Purpose.RUN, Purpose.LOOK
 _QUESTIONS = (Kind.PROBE, Kind.SEARCH)
 
@@ -94,7 +95,7 @@ class Admission:
                 transfers.cancel(writing)  # so that its pages can be computed and saved anew
                 return self.advance(lease)
             is_anothers = writing.client and writing.client != lease.client
-            until_s = transfers.stuck_s(writing, _OTHER_CLIENT_S if is_anothers else HUNG_S)
+            until_s = writing.began_s + _OTHER_CLIENT_S if is_anothers else transfers.stuck_s(writing)
             if now_s < until_s:
                 self._context.wake_at(until_s)
             else:  # that client may be frozen
@@ -356,9 +357,11 @@ class Admission:
     def report(self, job: Job, ended: bool, fault: Fault) -> None:
         """Move on the leases that a job's progress or end concerns."""
         end, now_s = job.start + job.good, self._context.now_s
-        if ended and job.kind is Kind.PREFETCH and job.good == job.count and not job.cancelled:
-            self._prefetch.policy.read(job.count * self._options.page_size, now_s - job.began_s, now_s)
         waiters = list(self._transfers.waiters.get(job, ()))
+        if ended and job.kind is Kind.PREFETCH and job.good == job.count and not job.cancelled:
+            tokens = job.count * self._options.page_size
+            for engine in dict.fromkeys([lease.engine for lease in waiters] or [None]):
+                self._prefetch.policy_for(engine).read(tokens, now_s - job.began_s, now_s)
         for lease in waiters:
             if job.kind is Kind.PREFETCH and job.good:
                 self.match(lease)  # the read may be another lease's, and go on where their prompts differ

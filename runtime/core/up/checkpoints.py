@@ -132,7 +132,7 @@ class Checkpoints:
         tiers.unpin(nodes[-1])
         self._taken(lease, resume, page, nodes)
 
-    def save(self, lease: Lease, tokens: int, pages: Pages) -> Job | None:
+    def save(self, lease: Lease, tokens: int, pages: Pages, has_room: bool) -> Job | None:
         """Copy the state after `tokens` from an engine's pages, if the host lacks it and has room."""
         resume, tiers = _admitted(lease, Purpose.HOLD), self._tiers
         page = self._boundary(lease, tokens)
@@ -143,7 +143,7 @@ class Checkpoints:
         base, end = anchor.end, route.checkpoint.stop
         reach = tiers.reach_on_host(route, end, anchor)
         tiers.pin_host(reach, base)
-        host = self._saving.take_host(end - reach.end)
+        host = self._saving.take_host((end - reach.end) * has_room)
         if len(host) < end - reach.end:  # a part of a checkpoint is of no use
             tiers.host.give(host)
             del host[:]
@@ -186,6 +186,7 @@ class Checkpoints:
         """Send a new checkpoint on its way down, and give it to the pins that waited for it."""
         tail, pins = nodes[-1], self._pins
         resume.used[page] = tail
+        self._tiers.used_by(lease.engine, nodes)
         if self._options.host_pages:
             self._saving.write_through(nodes)
         for name, pin in list(pins.awaited.items()):

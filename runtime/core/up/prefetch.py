@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from weakref import WeakKeyDictionary
+
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.down.saving import Saving
-from kvtier.runtime.core.index import Lease, Miss, Node, Purpose, path
+from kvtier.runtime.core.index import Engine, Lease, Miss, Node, Purpose, path
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.core.up.deadlines import LONGEST_WAIT_S, PrefetchPolicy
@@ -21,6 +23,17 @@ class Prefetcher:
         self._transfers, self._saving = transfers, saving
         self._tiers, self._options, self._context = transfers.tiers, transfers.options, transfers.context
         self.policy = PrefetchPolicy(self._options)
+        self._policies = WeakKeyDictionary[Engine, PrefetchPolicy]()
+
+    def policy_for(self, engine: Engine | None) -> PrefetchPolicy:
+        """Each engine has its own patience, so that one that gave up makes no other skip its reads."""
+        if engine and engine not in self._policies:
+            self._policies[engine] = PrefetchPolicy(self._options)
+        return self._policies[engine] if engine else self.policy
+
+    def forget_store(self) -> None:
+        self.policy.forget_store()
+        self._policies.clear()  # engines time no prefills, so theirs know only of the store
 
     def fetch(self, lease: Lease, reach: Node, hole: Node | None, can_load: bool) -> bool:
         """Ask storage for what follows `reach`. Returns whether the lease should wait, for its job or for
@@ -80,9 +93,10 @@ class Prefetcher:
             tokens = (
                 (lease.fetch.stored_to if lease.fetch.stored_to > reach else lease.limit) - first
             ) * size
-            deadline_s = self.policy.deadline_s(lease.fetch.began_s, tokens, (reach - first) * size)
+            policy = self.policy_for(lease.engine)
+            deadline_s = policy.deadline_s(lease.fetch.began_s, tokens, (reach - first) * size)
             if lease.fetch.began_s < deadline_s <= now_s:
-                self.policy.gave_up(now_s)
+                policy.gave_up(now_s)
         if now_s < min(deadline_s, lease.deadline_s):
             self._context.wake_at(deadline_s)
             return True

@@ -8,7 +8,7 @@ from kvtier.runtime import Misuse
 from kvtier.runtime import operations as ops
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
-from kvtier.runtime.core.control.engine_pages import load_into, save_from
+from kvtier.runtime.core.control.engine_pages import accept_save, load_into
 from kvtier.runtime.core.index.leases import Purpose
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.memory.transfers import STALL_S
@@ -261,7 +261,7 @@ def test_misuse_raises_and_harms_nothing(caplog):
         ("exceed the 6 reserved", state.commit, running, 7, pack([1, 2, 3])),
         ("not been given", state.commit, running, 6, pack([1])),
         ("not among", load_into, state, running, 0, page_ids([1])),
-        ("do not lie", save_from, state, running, 4, b"", page_ids(range(4))),
+        ("do not lie", accept_save, state, running, 4, b"", 0, page_ids(range(4))),
     ]:
         with pytest.raises(Misuse, match=message):
             method(*arguments)

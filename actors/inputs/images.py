@@ -20,7 +20,7 @@ from kvtier.actors.fair.store import TenantStore
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.fair.turns import FairThreads, Turns
 from kvtier.actors.model.batch import ImageEmbeds, Outline, PromptImage
-from kvtier.actors.model.transformers.vision import Features, Vision
+from kvtier.actors.model.transformers.vision import ON_WHITE, Features, Vision, may_be_transparent
 from kvtier.actors.wire.messages import Generate, OutlineImage
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.errors import CacheError
@@ -73,7 +73,7 @@ class EncoderCache:
         key = call.namespace, call.content
         if outline := self._outlines.get(*key):
             return outline
-        if stored := await self._read(key, call.arrived_s):
+        if stored := await self._read(key, call.data, call.arrived_s):
             return stored[0]
 
         def make() -> Outline:
@@ -101,7 +101,9 @@ class EncoderCache:
             if not features:
                 raise ValueError("it is not in memory")
             return features
-        if not (features or self._pixels.get(*key)) and (stored := await self._read(key, arrived_s)):
+        if not (features or self._pixels.get(*key)) and (
+            stored := await self._read(key, image.data, arrived_s)
+        ):
             return stored[1]
         async with nullcontext() if features else self._encoding.turn(namespace.tenant):
             if features := features or self._features.get(*key):
@@ -114,7 +116,7 @@ class EncoderCache:
             self._pixels.remove(*key)
             self._features.put(*key, encoded, encoded.rows.nbytes, arrived_s)
             if generate.options.store and encoded.rows.nbytes < MAX_BLOB_BYTES - _size_of(image.outline):
-                self._write(key, image.outline, encoded, arrived_s)
+                self._write(key, image, encoded, arrived_s)
             return encoded
 
     async def _encode(self, namespace: Namespace, pixels: dict[str, Any], tokens: int) -> Features:
@@ -138,10 +140,10 @@ class EncoderCache:
         )
         return outline, pixels
 
-    async def _read(self, key: _Key, arrived_s: float) -> tuple[Outline, Features] | None:
+    async def _read(self, key: _Key, data: bytes, arrived_s: float) -> tuple[Outline, Features] | None:
         blob = None
         with suppress(CacheError, TimeoutError):
-            blob = await self._cache.submit(GetBlob(namespace=key[0], name=self._name(key)))
+            blob = await self._cache.submit(GetBlob(namespace=key[0], name=self._name(key, data)))
         if blob is None:
             return None
         fields, is_stacked, packed = msgpack.unpackb(blob)
@@ -156,19 +158,19 @@ class EncoderCache:
         self._features.put(*key, features, features.rows.nbytes, arrived_s, age_s)
         return outline, features
 
-    def _write(self, key: _Key, outline: Outline, features: Features, arrived_s: float) -> None:
+    def _write(self, key: _Key, image: PromptImage, features: Features, arrived_s: float) -> None:
         """Send a blob to storage. Nobody waits for the answer, but the cache's drains and clears do."""
         tensors = {"rows": features.rows}
         if self._tenants.limits_of(key[0].tenant).ttl_s:
             tensors["unix_s"] = torch.tensor(time.time(), dtype=torch.float64)
-        data = msgpack.packb([astuple(outline), features.is_stacked, safetensors.torch.save(tensors)])
+        data = msgpack.packb([astuple(image.outline), features.is_stacked, safetensors.torch.save(tensors)])
         with suppress(CacheError):
             self._cache.submit(
-                PutBlob(namespace=key[0], name=self._name(key), data=data, arrived_s=arrived_s)
+                PutBlob(namespace=key[0], name=self._name(key, image.data), data=data, arrived_s=arrived_s)
             )
 
-    def _name(self, key: _Key) -> bytes:
-        return digest(b"image", self._vision.identity, key[1])
+    def _name(self, key: _Key, data: bytes) -> bytes:
+        return digest(b"image", self._vision.identity, key[1], *[ON_WHITE] * may_be_transparent(data))
 
 
 def _size_of(outline: Outline) -> int:

@@ -83,6 +83,8 @@ class Settings(CacheConfig, use_attribute_docstrings=True):
     """A Jinja file to use in place of the model's chat templates."""
     default_chat_template_kwargs: JsonObject = Field(default={})
     """Variables for the chat template. A request's own override them."""
+    allow_control_tokens: bool = False
+    """In a chat, text that spells a control token becomes that token. Only for clients that you trust."""
     random_seed: int | None = None
     """Makes the draws of requests without a seed repeat from start to start."""
     disable_cuda_graph: bool = False
@@ -102,7 +104,7 @@ class Settings(CacheConfig, use_attribute_docstrings=True):
     context_length: int | None = Field(default=None, ge=2)
     """The most tokens of prompt and output. By default the model's."""
     allow_auto_truncate: bool = False
-    """Cut a prompt that is too long; do not refuse it."""
+    """Cut a prompt that is too long; do not refuse it. A chat loses its oldest turns."""
     disable_next_turn_warming: bool = False
     """Do not compute the start of a chat's next turn while its user reads."""
     max_running_requests: int = Field(default=128, ge=1)

@@ -15,9 +15,10 @@ from kvtier.actors.tokenizer.bodies import Namespaced, RequestFields
 from kvtier.actors.tokenizer.chat.grammar import reply_grammar
 from kvtier.actors.tokenizer.chat.reply import Reply, ReplyPart
 from kvtier.actors.tokenizer.chat.request import CacheMarkers, Chat
+from kvtier.actors.tokenizer.chat.truncation import Cuts
 from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams, answer_grammar
 from kvtier.actors.tokenizer.prompt_images import expanded, place_images, require_images
-from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.tokenizer.text.lark import Lark
 
@@ -43,14 +44,53 @@ async def render(
     service: Service, chat: Chat, owner: Namespaced, chars: int, max_tokens: int = 0
 ) -> RenderedChat:
     """Render and tokenize a chat. `chars` is its rough size, and `max_tokens` is as for `Service.tokens`."""
-    service.require_text()
-    if images := chat.images:
-        require_images(service)
-    text = await service.off_loop(chars, partial(_render_text, service, chat))
+    text, images = await _fitted(service, chat, chars)
     # The template has written the special tokens.
     return RenderedChat(
         text, *await place_images(service, text, owner, images, False, max_tokens, chat.read_images)
     )
+
+
+async def render_to_fit(
+    service: Service, chat: Chat, owner: Namespaced, chars: int, new_tokens: int | None = None
+) -> tuple[Chat, RenderedChat]:
+    """Render a chat, without its oldest turns if it is too long and may be truncated. Return both.
+
+    For the reply, at most an eighth of the context is kept free, however many `new_tokens` are wanted.
+    """
+    if not _may_truncate(service, chat):
+        return chat, await render(service, chat, owner, chars)
+    limit = service.token_limit()[0]
+    room = limit - max(1, limit // 8)
+
+    async def within(part: Chat, tokens: int) -> RenderedChat | None:
+        with suppress(TooLong):
+            if len((rendered := await render(service, part, owner, chars)).tokens) <= tokens:
+                return rendered
+        return None
+
+    if whole := await within(chat, room if new_tokens is None else max(room, limit - new_tokens)):
+        return chat, whole
+    cuts = await service.off_loop(chars, partial(Cuts, chat))
+    # Cuts lie half of the history's room apart. How much text that is, the chat's unchanging start tells.
+    (bare, _), (head, head_bytes) = cuts.head(0), cuts.head(limit // 2)
+    fixed, sampled = [len(await tokenize(service, each, owner, chars)) for each in (bare, head)]
+    places = cuts.spaced(max(1, (room - fixed) * head_bytes // (2 * max(1, sampled - fixed))))
+    low, high, best = 0, len(places), None
+    while low < high:
+        part = cuts.after(places[middle := (low + high) // 2])
+        if rendered := await within(part, room):
+            high, best = middle, (part, rendered)
+        else:
+            low = middle + 1
+    if best:
+        return best
+    least = cuts.after(places[-1]) if places else chat
+    return least, await render(service, least, owner, chars)
+
+
+def _may_truncate(service: Service, chat: Chat) -> bool:
+    return chat.truncates or service.settings.allow_auto_truncate
 
 
 async def tokenize(service: Service, chat: Chat, owner: Namespaced, chars: int) -> array[int]:
@@ -72,7 +112,16 @@ async def generate(
     service.require_task(embeds=False)
     batch, formats, tools = Batch(service, samples), service.text.formats, chat.callable_tools
     _check_choice(chat)
-    text, tokens, prompt_images = rendered = await render(service, chat, ask.fields, chars)
+    sent, wanted = chat, ask.default_new_tokens if ask.max_new_tokens is None else ask.max_new_tokens
+    chat, rendered = await render_to_fit(service, sent, ask.fields, chars, wanted)
+    text, tokens, prompt_images = rendered
+    is_truncated = chat is not sent
+    if _may_truncate(service, chat):  # The reply gives way now, so that the batch never cuts the question.
+        limit, limiter = service.token_limit()
+        if len(tokens) + min(1, wanted) > limit:
+            raise TooLong(len(tokens), min(1, wanted), limit, limiter)
+        if len(tokens) + (ask.max_new_tokens or 0) > limit:
+            ask, is_truncated = replace(ask, max_new_tokens=limit - len(tokens)), True
     if tools and not formats.finds_calls:
         raise Refusal("tools: the format of this model's calls is not known; name it with --tool-call-parser")
 
@@ -100,6 +149,8 @@ async def generate(
     schemas = [{"function": {k: tool["function"].get(k) for k in ("name", "parameters")}} for tool in tools]
     prefix = formats.parser_prefix(text, chat.continued)
     batch.add(tokens, ask, samples, partial(Reply, formats, schemas, chat.choice.is_single, prefix))
+    for generation in batch.generations:
+        generation.truncated = is_truncated
     return batch
 
 
@@ -130,18 +181,16 @@ def _check_choice(chat: Chat) -> None:
         raise Refusal("tool_choice: a call is required, but there are no tools")
 
 
-def _render_text(service: Service, chat: Chat) -> str:
-    """Apply the chat template.
+async def _fitted(service: Service, chat: Chat, chars: int) -> tuple[str, list[str]]:
+    """Return the text of a chat's prompt, and the sources of its images."""
+    fitter = service.text.fitter
+    service.scheduler.require_ready()
 
-    Tools that may not be called stay in the prompt if it takes them, which keeps the cached prefix.
-    """
-    messages = chat.without_sources()
-    try:
-        return service.text.chat_template.render(messages, chat.tools, chat.options, chat.is_lenient)
-    except Refusal:
-        if chat.callable_tools or not chat.tools:
-            raise
-    return service.text.chat_template.render(messages, [], chat.options, chat.is_lenient)
+    def work() -> tuple[str, list[str]]:
+        seen = chat if service.link.cluster.facts.get("image_marker") else chat.without_tool_images()
+        return fitter.render(seen, require_images(service) if seen.images else "")
+
+    return await service.off_loop(chars, work)
 
 
 async def _breakpoint_tokens(
@@ -151,7 +200,7 @@ async def _breakpoint_tokens(
     if not breakpoints or not breakpoints.marked:
         return []
     text, tokens, prompt_images = rendered
-    marked, retained = await service.off_loop(chars, partial(_render_text, service, breakpoints.marked)), []
+    (marked, _), retained = await _fitted(service, breakpoints.marked, chars), []
     for length, ttl_s in _breakpoint_offsets(marked, breakpoints):
         if length >= len(text):
             retained.append((len(tokens), ttl_s))

@@ -34,6 +34,8 @@ NAME_CHARS = 1024
 GRAMMAR_CHARS = 1 << 20
 ITEM_REFERENCES = 16384
 BREAKPOINTS = 16
+SPELLED_TOKENS = 1 << 16
+"""The control tokens that one chat's text may spell, since each is tokenized apart."""
 COUNTED_TOKENS = 1 << 21
 """The most tokens of a text that is only tokenized."""
 PIN_TTL_S = 86_400

@@ -46,6 +46,12 @@ class TooLong(Refusal):
         `part` is the request's field, such as `messages` or `prompt`.
         """
         prompt_tokens, new_tokens, limit, limiter = self._facts
+        if prompt_tokens <= limit // 2 or prompt_tokens < limit <= new_tokens:  # Compacting would not help.
+            return Refusal(
+                f"max_tokens is too large: {new_tokens}. After {prompt_tokens} tokens of the {part}, "
+                f"{limiter} of {limit} tokens leaves room for {limit - prompt_tokens}.",
+                code="invalid_value",
+            )
         asked = (
             f"your {part} resulted in at least {prompt_tokens} tokens"  # Tokenizing stopped early.
             if prompt_tokens > limit

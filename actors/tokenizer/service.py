@@ -17,6 +17,7 @@ from kvtier.actors.tokenizer.names import NameResolver
 from kvtier.actors.tokenizer.origin import ARRIVED_S, TENANT
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.scheduler_client import SchedulerClient
+from kvtier.actors.tokenizer.text.control_tokens import encode_marked
 from kvtier.actors.tokenizer.text_tools import TextTools
 from kvtier.actors.wire.link import Link, facts_of
 from kvtier.runtime.keys import Namespace
@@ -106,6 +107,7 @@ class Service:
         if pieces := self.text.pieces:
             namespace = Namespace(owner.cache_salt, owner.extra_key, tenant=TENANT.get())
             encode = partial(pieces.encode, namespace, ARRIVED_S.get())
+        encode = partial(encode_marked, encode)
         enough = (most or self.token_limit()[0]) + _UNSETTLED_TOKENS
         head = text[: enough * _USUAL_CHARS_PER_TOKEN]
         while True:

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.tokenizer.chat.fitting import Fitter
 from kvtier.actors.tokenizer.chat.formats import Formats
+from kvtier.actors.tokenizer.chat.request import message
+from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.text.chat_template import ChatTemplate, read_template
+from kvtier.actors.tokenizer.text.control_tokens import ControlTokens, control_tokens_among
 from kvtier.actors.tokenizer.text.piece_cache import PieceCache
 from kvtier.actors.tokenizer.text.spelling import Speller, vocabulary_of
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer, Tokenizer, load_tokenizer
 from kvtier.actors.wire.link import Link, StartError
+
+_BRACKETED = re.compile(r"<[^<>\s]+>|\[[^][\s]+]")
 
 
 class TextTools:
@@ -38,6 +46,22 @@ class TextTools:
         """The tokenizer's are added because a fine-tune's config often names only those of its base."""
         self._special_name = cache(self._name_if_special)
         self._vocabulary_written: asyncio.Task[None] | None = None
+        guarded = ControlTokens(()) if settings.allow_control_tokens else self._control_tokens(model)
+        self.fitter = Fitter(self.chat_template, guarded)
+
+    def _control_tokens(self, model: ModelFacts) -> ControlTokens:
+        template, tokenizer, of_replies = self.chat_template, self.tokenizer, self.formats.markers(True)
+        turn = ""
+        with suppress(Refusal):
+            turn = template.render([message("user", "a")], [], {"add_generation_prompt": False})
+        written = "".join([*template.sources.values(), turn, of_replies])
+        if isinstance(tokenizer, ModelTokenizer):
+            images = (name for name, token in tokenizer.added_ids.items() if token == model.image_token_id)
+            names = control_tokens_among(tokenizer.added_ids, {*tokenizer.special_names, *images}, written)
+        else:  # It lists no vocabulary, so it is asked about what looks like a token.
+            names = {name for name in _BRACKETED.findall(written) if len(tokenizer.encode(name, False)) == 1}
+            names |= {name for name in tokenizer.special_tokens.values() if name}
+        return ControlTokens(names, {name for name in names if name in of_replies and name not in turn})
 
     @cached_property
     def speller(self) -> Speller:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from inspect import signature
 from pathlib import Path
@@ -32,6 +33,27 @@ _MOST_NUMBERS = 16  # an input of integers that is this small describes the imag
 _PROBE_SIZES = ((84, 56), (56, 140))
 # The files that may name the processor's class, in the order in which AutoProcessor reads them.
 _NAMING_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json", "config.json")
+ON_WHITE = b"on white"
+"""This enters what names a transparent image, of which stores may hold a version on black."""
+
+
+def may_be_transparent(data: bytes) -> bool:
+    """Whether an image's file can have transparent pixels. This reads only its header."""
+    from PIL import Image
+
+    with suppress(OSError):
+        return bool(Image.open(io.BytesIO(data)).has_transparency_data)
+    return False
+
+
+def _on_white(image: Any) -> Any:
+    """Return the PIL image on a white ground, or None if no pixel of it is transparent."""
+    from PIL import Image, ImageOps
+
+    if not image.has_transparency_data or image.convert("RGBA").getchannel("A").getextrema()[0] == 255:
+        return None
+    upright = ImageOps.exif_transpose(image).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright)
 
 
 @dataclass(frozen=True)
@@ -82,9 +104,11 @@ class Vision:
         from PIL import Image
 
         try:
+            image = Image.open(io.BytesIO(data))
+            flat = _on_white(image)
             made = self._processor(
                 text=[self.marker],
-                images=[[load_image(Image.open(io.BytesIO(data)))]],
+                images=[[load_image(flat or image)]],
                 add_special_tokens=False,
                 return_text_replacement_offsets=True,
                 return_tensors="pt",
@@ -105,7 +129,7 @@ class Vision:
             for name, value in inputs.items()
             if isinstance(value, Tensor) and value.numel() <= _MOST_NUMBERS and not value.is_floating_point()
         }
-        identity = digest(content, self.identity)
+        identity = digest(content, self.identity, *[ON_WHITE] * bool(flat))
         return Outline(identity, text, int(is_image.sum()), shapes, self._is_bidirectional), inputs
 
     @torch.inference_mode()

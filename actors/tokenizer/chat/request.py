@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,6 +18,9 @@ Message = dict[str, Any]
 ReadImages = dict[str, tuple[bytes, bytes, Outline]]
 """By an image's source: its file, the file's digest and its outline."""
 
+_BILLING = "x-anthropic-billing-header:"
+"""Claude Code opens its system prompt with this line, which is no instruction and keeps changing."""
+_BILLING_LINE = re.compile(rf"^{_BILLING}(?:(?: *[\w-]+=[^;\s]*;?)+ *|.*)[\r\n]*", re.MULTILINE)
 _END_CHARS = 48
 """How many characters of a message's start and of its end are hashed, to recognize it after an edit."""
 
@@ -47,9 +51,28 @@ class Chat:
     deferred: list[dict[str, Any]] = field(default_factory=list)
     """Tools that may be called but are described only in a message, so that the prompt keeps its prefix."""
     is_lenient: bool = False
-    """Whether the messages may be reshaped to fit the template; see `ChatTemplate.render`."""
+    """Whether the dialect is that of coding agents, which cannot adapt to the template.
+
+    An effort that it refuses is then dropped, and if it needs any messages of the user or the system joined,
+    all are.
+    """
+    truncates: bool = False
+    """Whether the client lets the oldest turns be dropped, if the chat is too long."""
     read_images: ReadImages = field(default_factory=dict)
     """Rendering fills this in, so that no image is fetched again when the chat or a copy is rendered."""
+
+    def __post_init__(self) -> None:
+        """Drop billing lines, and each message that has nothing else, unless the chat has nothing else."""
+        billed = {
+            at: each | {"content": without_billing(each["content"])}
+            for at, each in enumerate(self.messages)
+            if each["role"] == "system" and _BILLING in each["content"]
+        }
+        if billed:
+            every = range(len(self.messages))
+            kept = [at for at in every if at not in billed or billed[at]["content"]] or every[:1]
+            self.messages = [billed.get(at, self.messages[at]) for at in kept]
+            self.places = [self.places[at] for at in kept]
 
     @property
     def callable_tools(self) -> list[dict[str, Any]]:
@@ -63,16 +86,17 @@ class Chat:
 
     @property
     def images(self) -> list[str]:
-        return [part["image"] for each in self.messages for part in _parts(each) if part["type"] == "image"]
+        return images_of(self.messages)
 
-    def without_sources(self) -> list[Message]:
-        """Return the messages without their images' URLs and data, which a template might print."""
-        return [
-            each | {"content": [part if "text" in part else {"type": "image"} for part in parts]}
-            if (parts := _parts(each))
+    def without_tool_images(self) -> Chat:
+        """Return the chat with a note for each image in a tool's result, which no user can take back."""
+        messages = [
+            each | {"content": "\n".join(part.get("text", left_out("image")) for part in _parts(each))}
+            if each["role"] == "tool" and _parts(each)
             else each
             for each in self.messages
         ]
+        return replace(self, messages=messages)
 
     def without_files(self) -> Chat:
         """Return a small copy of a rendered chat. It gives the same tokens, but its images have no data."""
@@ -83,7 +107,9 @@ class Chat:
             else each
             for each in self.messages
         ]
-        read = {names[source]: (b"", *image[1:]) for source, image in self.read_images.items()}
+        read = {
+            names[source]: (b"", *image[1:]) for source, image in self.read_images.items() if source in names
+        }
         return replace(self, messages=messages, read_images=read, breakpoints=None)
 
     def sketch(self) -> bytes:
@@ -135,18 +161,40 @@ def message(role: str, content: str | list[dict[str, str]], reasoning: str = "",
         content = "\n".join(part["text"] for part in content)
     made = {"role": "system" if role == "developer" else role, "content": content}
     if reasoning:
-        made["reasoning_content"] = reasoning
-    if reasoning and not (content and more.get("tool_calls")):  # gpt-oss's template refuses all three
-        made["thinking"] = reasoning
+        made["reasoning_content"] = made["thinking"] = reasoning
     return made | {name: value for name, value in more.items() if value not in (None, [])}
 
 
-def past_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+def without_billing(text: str) -> str:
+    kept = _BILLING_LINE.sub("", text) if _BILLING in text else text
+    return kept if text.endswith(kept[-1:]) else kept.rstrip("\r\n")
+
+
+def left_out(kind: str) -> str:
+    """Return the note that takes the place of what a tool has returned and the model cannot read."""
+    return f"[The tool's {kind:.40} was left out, because this model cannot read it.]"
+
+
+def images_of(messages: list[Message]) -> list[str]:
+    return [part["image"] for each in messages for part in _parts(each) if part["type"] == "image"]
+
+
+def unsourced(messages: list[Message]) -> list[Message]:
+    """Return the messages without their images' URLs and data, which a template might print."""
+    return [
+        each | {"content": [part if "text" in part else {"type": "image"} for part in parts]}
+        if (parts := _parts(each))
+        else each
+        for each in messages
+    ]
+
+
+def past_call(call_id: object, name: str, arguments: Any) -> dict[str, Any]:
     """Make a tool call of an earlier turn. Its arguments become an object, unless they are bad JSON."""
     if isinstance(arguments, str):
         with suppress(ValueError):
             arguments = from_json(arguments or "{}")
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": str(call_id or ""), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def function_tool(name: str, description: str | None, parameters: Any, strict: bool | None) -> dict[str, Any]:

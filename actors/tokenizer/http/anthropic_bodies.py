@@ -16,8 +16,8 @@ from kvtier.actors.tokenizer.http.openai_bodies import AnswerSchema
 from kvtier.actors.tokenizer.refusal import Refusal
 
 _TTLS_S = {"5m": 300.0, "1h": 3600.0}
-# Claude Code opens its system prompt with this block, which differs between requests and is no instruction.
-_BILLING = "x-anthropic-billing-header:"
+_LABELS = ("title", "source", "context")
+"""The fields that say what a document or a search result is."""
 
 Blocks = Annotated[
     list[dict[str, Any]],
@@ -119,6 +119,10 @@ class MessagesBody(CountBody):
     max_tokens: Count
 
 
+def _is_billing(text: object) -> bool:
+    return isinstance(text, str) and bool(text) and not request.without_billing(text)
+
+
 class _ChatBuilder:
     """Converts a body to a `Chat`.
 
@@ -141,7 +145,7 @@ class _ChatBuilder:
         shown = [tool for tool, is_deferred in zip(tools, defers, strict=True) if not is_deferred]
         if tools and not shown:
             raise Refusal("tools: at least one must be without defer_loading")
-        if system := [block for block in body.system if not str(block.get("text")).startswith(_BILLING)]:
+        if system := [block for block in body.system if not _is_billing(block.get("text"))]:
             self._add_turn("system", "system", system)
         for at, turn in enumerate(body.messages):
             self._add_turn(f"messages[{at}]", turn.role, turn.content)
@@ -183,27 +187,39 @@ class _ChatBuilder:
                     self._call_names[call] = name
                     calls.append(request.past_call(call, name, block["input"]))
                 case {"type": "tool_result", "tool_use_id": str(call)}, "user":
-                    result, tool = self._result(block.get("content") or ""), self._call_names.get(call)
+                    result = [{"type": "text", "text": "The call failed."}] * bool(block.get("is_error"))
+                    result += self._content(block.get("content") or "", is_result=True)
+                    tool = self._call_names.get(call)
                     self._messages.append(message("tool", result, tool_call_id=call, name=tool))
                 case _:
-                    parts += self._parts(block)
+                    # Claude Code puts a file that a tool has read beside the tool's result.
+                    parts += self._parts(block, is_result=len(self._messages) > known)
             self._markers += self._marker(block)
         if parts or (len(self._messages) == known and (role != "system" or not known)):
             self._messages.append(message(role, parts, "\n".join(thoughts), tool_calls=calls))
         self._places += [place] * (len(self._messages) - known)
 
-    def _result(self, content: object) -> list[dict[str, str]]:
+    def _content(self, content: object, is_result: bool) -> list[dict[str, str]]:
         parts = []
         for block in content if isinstance(content, list) else [{"type": "text", "text": content}]:
-            parts += self._parts(block)
+            parts += self._parts(block, is_result)
             self._markers += self._marker(block)
         return parts
 
-    def _parts(self, block: object) -> list[dict[str, str]]:
+    def _parts(self, block: Any, is_result: bool) -> list[dict[str, str]]:
+        """Convert one block. In a tool's result, a block that cannot be read becomes a note."""
         markers, self._markers = self._markers, ""
         match block:
-            case {"type": "text", "text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
+            case {"type": "text", "text": str(text)}:
                 return [{"type": "text", "text": markers + text}]
+            case (
+                {"source": {"type": "text", "data": str() as content}}
+                | {"source": {"type": "content", "content": str() | list() as content}}
+                | {"type": "search_result", "content": list() as content}
+            ):
+                given = (name for name in _LABELS if isinstance(block.get(name), str) and block[name])
+                self._markers = markers + "".join(f"{name.title()}: {block[name]}\n" for name in given)
+                return self._content(content or "", is_result)
             case {"type": "tool_reference", "tool_name": str(name)}:
                 if name not in self._tools:
                     raise self._refusal(f"a tool_reference names {name!r:.100}, which is not in tools")
@@ -216,9 +232,13 @@ class _ChatBuilder:
                 "type": "image" | "document" as kind,
                 "source": {"type": "base64" | "url" | "file" as source},
             }:
+                if is_result:
+                    return [{"type": "text", "text": markers + request.left_out(kind)}]
                 raise self._refusal(f"{kind} blocks with a {source} source are not supported")
             case {"type": "text" | "image" | "thinking" | "tool_use" | "tool_result" as kind}:
                 raise self._refusal(f"a {kind} block lacks a field, or is in another role's message")
+            case {"type": str(kind)} if is_result:
+                return [{"type": "text", "text": markers + request.left_out(kind)}]
             case {"type": str(kind)}:
                 raise self._refusal(f"blocks of the type {kind!r:.40} are not supported")
             case _:

@@ -12,7 +12,15 @@ from xxhash import xxh3_64_hexdigest
 
 from kvtier.actors.tokenizer import bodies, limits
 from kvtier.actors.tokenizer.bodies import Body, Count, Name, SamplingFields, TokenIds, TopLogprobs
-from kvtier.actors.tokenizer.chat.request import Chat, Message, ToolChoice, effort_options, message, past_call
+from kvtier.actors.tokenizer.chat.request import (
+    Chat,
+    Message,
+    ToolChoice,
+    effort_options,
+    left_out,
+    message,
+    past_call,
+)
 from kvtier.actors.tokenizer.http.custom_tools import custom_tool
 from kvtier.actors.tokenizer.service import Service
 from kvtier.actors.wire.messages import Inherited
@@ -131,7 +139,9 @@ def _message(given: dict[str, Any]) -> Message:
     if "audio" in more:
         raise ValueError("audio is not supported")
     absent = more.pop("refusal", "") if role in ("assistant", "function") else None
-    content = read_content(more.pop("content", absent), _part)
+    content = (read_result if role == "tool" else read_content)(more.pop("content", absent), _part)
+    if "tool_call_id" in more:
+        more["tool_call_id"] = str(more["tool_call_id"])
     if role == "function":
         role, more["tool_call_id"] = "tool", _legacy_id(more)
     reasoning = more.pop("reasoning", ""), more.pop("reasoning_content", "")
@@ -156,6 +166,18 @@ def read_content(content: object, convert: Callable[[object], dict[str, str]]) -
     if not isinstance(content, str | list):
         raise ValueError("the content must be a string or a list of parts")
     return content if isinstance(content, str) else [*map(convert, content)]
+
+
+def read_result(content: object, convert: Callable[[object], dict[str, str]]) -> str | list[dict[str, str]]:
+    """Read a tool's result. A file in it becomes a note, since a refusal would end the agent's session."""
+
+    def noted(part: object) -> dict[str, str]:
+        match part:
+            case {"type": "file" | "input_file" | "input_audio" as kind}:
+                return {"type": "text", "text": left_out(kind.removeprefix("input_"))}
+        return convert(part)
+
+    return read_content(content, noted)
 
 
 def _part(part: object) -> dict[str, str]:

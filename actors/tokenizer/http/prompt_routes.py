@@ -94,12 +94,12 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
         images: list[PromptImage] = []
         sketch = rows = b""
         if body.is_chat(service, "text", "input_ids"):
-            _, tokens, images = await chatting.render(service, chat := body.chat(), body, size)
+            chat, (_, tokens, images) = await chatting.render_to_fit(service, body.chat(), body, size)
             sketch, rows = await service.off_loop(size, chat.sketch), chat.row_names
         else:
             tokens = await service.tokens(body.prompt, body)
         limit, limiter = service.token_limit()
-        if len(tokens) > limit and not service.settings.allow_auto_truncate:
+        if len(tokens) > limit and (body.messages or not service.settings.allow_auto_truncate):
             raise TooLong(len(tokens), 0, limit, limiter)
         del tokens[limit:]
         spans = [each.span for each in images]

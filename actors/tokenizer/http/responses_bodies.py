@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -37,11 +37,11 @@ class ResponsesBody(OpenAIFields, ToolFields):
     neutral = SamplingFields.neutral | {
         "background": False,
         "context_management": [],
-        "truncation": "disabled",
     }
 
     input: _Items = Field(default=[], fail_fast=True)
     instructions: str = ""
+    truncation: Literal["auto", "disabled"] = "disabled"
     previous_response_id: Name = ""
     tools: list[Annotated[Any, AfterValidator(callees)]] = Field(default=[], fail_fast=True)
     max_output_tokens: Count | None = None
@@ -108,7 +108,14 @@ class ResponsesBody(OpenAIFields, ToolFields):
         deferred = [callee.tool for name, callee in self.every_tool(earlier).items() if name not in shown]
         options = request.effort_options(effort) | self.chat_template_kwargs
         return Chat(
-            [*map(_joined, runs)], places, tools, self.choice, options, deferred=deferred, is_lenient=True
+            [*map(_joined, runs)],
+            places,
+            tools,
+            self.choice,
+            options,
+            deferred=deferred,
+            is_lenient=True,
+            truncates=self.truncation == "auto",
         )
 
 

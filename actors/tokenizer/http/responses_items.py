@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kvtier.actors.tokenizer.chat.request import Message, function_tool, message, past_call
 from kvtier.actors.tokenizer.http.custom_tools import custom_tool
-from kvtier.actors.tokenizer.http.openai_bodies import full_name, read_content
+from kvtier.actors.tokenizer.http.openai_bodies import full_name, read_content, read_result
 
 _ROLES = ("system", "developer", "user", "assistant")
 _NEEDS = {
@@ -50,7 +50,7 @@ def as_message(item: dict[str, Any]) -> Message:
         case "tool_search_call", {"call_id": str(), "arguments": arguments}:
             return _call(item, "tool_search", arguments)
         case "function_call_output" | "custom_tool_call_output", {"call_id": str(call), "output": output}:
-            return message("tool", read_content(output, _part), tool_call_id=call)
+            return message("tool", read_result(output, _part), tool_call_id=call)
         case "tool_search_output", {"call_id": str(call), "tools": list(tools)}:
             return message("tool", _described(tools), tool_call_id=call, tools=tools)
         case "additional_tools", {"tools": list(tools)}:

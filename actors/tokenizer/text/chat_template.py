@@ -15,8 +15,6 @@ from kvtier.actors.wire.link import StartError
 
 _FILE_BYTES = 1 << 20
 _PROBE = "kvtier"
-_IRREGULAR_ROLES = ("user", "user", "system", "assistant", "user")
-"""An order of roles that strict templates refuse, or from which they drop messages."""
 
 
 def read_template(name: str) -> str:
@@ -52,26 +50,8 @@ def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
-def _joined(run: list[dict[str, Any]]) -> dict[str, Any]:
-    if all(isinstance(each["content"], str) for each in run):
-        return run[0] | {"content": "\n\n".join(each["content"] for each in run)}
-    return run[0] | {"content": [part for each in run for part in _with_parts(each)["content"]]}
-
-
-def _alternating(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Merge messages, so that a system message stands only at the start and no user speaks twice in a row."""
-    runs: list[list[dict[str, Any]]] = []
-    for each in messages:
-        last, role = runs[-1][0]["role"] if runs else "", each["role"]
-        if role == last == "user" or (role == "system" and last not in ("", "assistant")):
-            runs[-1].append(each)
-        else:
-            runs.append([each | {"role": "user"} if role == "system" and runs else each])
-    return [*map(_joined, runs)]
-
-
 class ChatTemplate:
-    """A model's chat templates. They are probed once, to learn which shapes of messages they accept."""
+    """A model's chat templates. A client's chat reaches them only through a `Fitter`."""
 
     def __init__(
         self,
@@ -88,29 +68,11 @@ class ChatTemplate:
         self._needs_parts = False
         with suppress(Refusal):  # A vision model's template may skip content that is a string.
             self._needs_parts = _PROBE not in self.render([{"role": "user", "content": _PROBE}], [], {})
-        self._needs_alternation = True
-        with suppress(Refusal):
-            irregular = [{"role": role, "content": _PROBE} for role in _IRREGULAR_ROLES]
-            self._needs_alternation = self.render(irregular, [], {}).count(_PROBE) < len(irregular)
 
     def render(
-        self,
-        messages: list[dict[str, Any]],
-        tools: list[dict[str, Any]],
-        options: Mapping[str, Any],
-        is_lenient: bool = False,
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], options: Mapping[str, Any]
     ) -> str:
-        """Return the prompt's text, or raise a `Refusal`.
-
-        Coding agents know nothing of the template. So with `is_lenient`, messages are merged if the template
-        needs that, and a `reasoning_effort` that it refuses is dropped.
-        """
-        if is_lenient and self._needs_alternation:
-            messages = _alternating(messages)
-        if is_lenient and "reasoning_effort" in options:
-            with suppress(Refusal):
-                return self.render(messages, tools, options)
-            options = {name: value for name, value in options.items() if name != "reasoning_effort"}
+        """Return the text that the template makes of exactly these messages, or raise a `Refusal`."""
         source = self.sources.get("tool_use" if tools and "tool_use" in self.sources else "default")
         if source is None:
             raise Refusal("this model has no chat template; use /v1/completions, or --chat-template")

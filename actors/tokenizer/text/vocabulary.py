@@ -58,6 +58,8 @@ class ModelTokenizer:
         self.chat_templates = {"default": templates} if isinstance(templates, str) else templates
         self.end_ids: list[int] = [] if loaded.eos_token_id is None else [loaded.eos_token_id]
         self.added_ids: dict[str, int] = loaded.get_added_vocab()
+        special = (token.content for token in loaded.added_tokens_decoder.values() if token.special)
+        self.special_names: set[str] = {*special, *loaded.all_special_tokens}
         self.response_template: dict[str, Any] | None = loaded.response_template
         self._loaded = loaded
         # The Rust backend is faster and thread-safe. A model's remote code may add to it, or have none.

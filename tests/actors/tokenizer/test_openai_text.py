@@ -89,8 +89,8 @@ def test_too_long_a_chat_is_refused_in_openais_words(folder, limits, limiter, st
         for ask, words in [
             (partial(chat, messages=ASK * 100), "your messages resulted in at least"),
             (
-                partial(chat, messages=ASK, max_tokens=60),
-                "86 tokens (26 in the messages, 60 in the completion)",
+                partial(chat, messages=ASK * 2, max_tokens=60),
+                "101 tokens (41 in the messages, 60 in the completion)",
             ),
             (partial(client.completions.create, model="m", prompt=[1] * 65), "your prompt resulted in"),
         ]:

@@ -1,0 +1,196 @@
+"""Fits any history to a chat template, so that the prompt has all that the client sent.
+
+Which repairs a template needs is found by trial. With all of them, a history is so plain that any template
+takes it. Each is then left out, unless some trial history needs it to be rendered whole. So a history that
+the template takes as it is keeps its tokens.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+from pydantic_core import to_json
+
+from kvtier.actors.tokenizer.chat import repairs as r
+from kvtier.actors.tokenizer.chat.repairs import History, Repair
+from kvtier.actors.tokenizer.chat.request import Chat, function_tool, images_of, message, past_call, unsourced
+from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.text.chat_template import ChatTemplate
+from kvtier.actors.tokenizer.text.control_tokens import ControlTokens, unmarked
+
+_IMAGES = {role: partial(r.images_to_user, role) for role in ("tool", "system", "assistant")}
+_EMPTIES = [partial(r.fill_empty, role) for role in ("system", "user", "assistant", "tool")]
+_ORDER: list[Repair] = [
+    *(r.order_results, r.identify_results, r.strays_as_user, r.orphans_as_user, r.name_results),
+    *(r.answer_calls, r.results_first, *_IMAGES.values(), r.join_assistants, r.single_calls),
+    *(
+        r.calls_as_text,
+        r.results_as_user,
+        r.text_before_calls,
+        r.text_before_old_calls,
+        r.reasoning_into_text,
+    ),
+    *(r.wrap_cut_arguments, r.wrap_odd_arguments, r.arguments_as_text, r.short_ids),
+    *(r.join_first_systems, r.fold_late_systems, r.system_as_user, r.user_first, r.some_user),
+    *(r.join_users, r.take_turns, r.system_into_last_user, *_EMPTIES, r.empty_reasoning, r.transcript),
+]
+"""The order in which repairs are applied. Some leave shapes that later ones mend."""
+_DRASTIC: list[Repair] = [
+    *(r.transcript, r.system_as_user, r.results_as_user, r.calls_as_text, r.arguments_as_text),
+    *(r.calls_as_text, r.results_as_user, r.system_into_last_user),
+]
+"""These change ordinary chats too, so only the usual trials can justify them.
+
+Calls are tried twice: with their arguments as text, and then as objects.
+"""
+_MILD: list[Repair] = [
+    *(r.text_before_calls, r.text_before_old_calls, r.reasoning_into_text, r.empty_reasoning, r.single_calls),
+    *(r.short_ids, r.name_results, r.answer_calls, r.results_first, r.strays_as_user, r.orphans_as_user),
+    *(r.identify_results, r.wrap_cut_arguments, r.wrap_odd_arguments, *_EMPTIES, r.take_turns),
+    *(r.user_first, r.some_user, r.join_assistants, r.join_users, r.fold_late_systems, r.join_first_systems),
+]
+"""Of two that would mend the same trial, the later one stays."""
+_FOR_AGENTS = frozenset[Repair]({r.join_first_systems, r.fold_late_systems, r.join_users})
+
+# A trial is a word for each message: System, User, Assistant or Tool, in lower case if it has no text.
+# A digit is a call, or the call that a result answers. `_trial` explains the other signs.
+_USUAL = ["U", "S U", "S U A U", "S U a1 T1", "U a1 T1 A U a2 T2"]
+_UNUSUAL = [
+    *("S", "S S U", "S U U", "S A U", "A", "S U A A U", "U A", "S U S", "S U A S U", "S U A U S A U"),
+    *("s U", "u A U", "U a U", "U a1 t1", "U A~ U", "U a~ U", "U A1~ T1", "U A1 T1", "U A1 T1 A U"),
+    *("U a12 T1 T2", "U a1 a2 T1 T2", "U A a1 T1 A U", "U a1 T1 a2 T2", "U a1 T1 U", "S U a1 T1 S"),
+    *("U a1 U", "U a12 T1 U", "U a1 U T1", "U T1", "U A T1", "U a1 T1 T2", "U a1 T", "U a1 T2"),
+    *("U a1! T1", "U a1# T1"),
+]
+_IMAGE_TRIALS = {"tool": "U a1 T1*", "system": "S* U", "assistant": "U A* U"}
+_ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
+_WORD = re.compile(rb"kvtier\d+x")
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOLS = [function_tool("look", "Looks.", _SCHEMA | {"required": ["key"]}, False)]
+
+
+def _trial(shape: str) -> History:
+    """Make a trial history, in which each text that must be rendered is a word of its own."""
+    words, history = (f"kvtier{number}x" for number in range(99)), []
+    for letter, *signs in shape.split():
+        content = [{"type": "text", "text": next(words)}] * letter.isupper()
+        content += [{"type": "image", "image": ""}] * ("*" in signs)
+        ids = [f"call_{sign}" for sign in signs if sign.isdigit()]
+        more: dict[str, Any] = {"tool_call_id": ids[0]} if ids and letter in "Tt" else {"tool_calls": []}
+        for name in ids if letter in "Aa" else ():
+            word = next(words)  # With `!` the arguments are cut off, and with `#` they are a list.
+            arguments = f'{{"key": "{word}' if "!" in signs else [word] if "#" in signs else {"key": word}
+            more["tool_calls"].append(past_call(name, "look", arguments))
+        # `~` adds reasoning. A template is free to drop that, as models are trained without the older.
+        history.append(message(_ROLES[letter.lower()], content, "Hm." * ("~" in signs), **more))
+    return history
+
+
+def _repaired(history: History, repairs: Collection[Repair]) -> History:
+    for repair in _ORDER:
+        if repair in repairs:
+            history = [*repair(history)]
+    return history
+
+
+class _Habits:
+    """What one template needs, either with tools or without."""
+
+    def __init__(self, template: ChatTemplate, tools: list[dict[str, Any]]) -> None:
+        self._template, self._tools = template, tools
+        self._texts: dict[bytes, str] = {}
+        needed = frozenset(_DRASTIC + _MILD)
+        usual, unusual = (
+            [trial for trial in map(_trial, shapes) if not self._is_whole(trial, ())]
+            for shapes in (_USUAL, _UNUSUAL)
+        )
+        # The mild ones are tried twice, since one may have been needed only to mend what another left.
+        for candidates, trials in (_DRASTIC, usual), (_MILD * 2, usual + unusual):
+            for repair in candidates:
+                fewer = needed - {repair}
+                if fewer == needed or not any(
+                    not self._is_whole(each, fewer) and self._is_whole(each, needed) for each in trials
+                ):
+                    needed = fewer
+        # Results need no order if the prompt changes with the ids of both calls and results.
+        linked = {self._text(_trial(shape), needed) for shape in ("U a12 T1 T2", "U a12 T2 T1")}
+        linked.add(self._text(_trial("U a21 T1 T2"), needed))
+        self.needed = needed if len(linked) == 3 else needed | {r.order_results}
+        self.for_images = cache(self._for_images)
+
+    def _for_images(self, marker: str) -> frozenset[Repair]:
+        texts = {role: self._text(_trial(shape), self.needed) for role, shape in _IMAGE_TRIALS.items()}
+        return frozenset(_IMAGES[role] for role, text in texts.items() if text.count(marker) != 1)
+
+    def _is_whole(self, trial: History, repairs: Collection[Repair]) -> bool:
+        text = self._text(trial, repairs)
+        return bool(text) and all(word.decode() in text for word in _WORD.findall(to_json(trial)))
+
+    def _text(self, trial: History, repairs: Collection[Repair]) -> str:
+        """Return the prompt, or "" if the template refuses it."""
+        if (key := to_json(history := _repaired(trial, repairs))) not in self._texts:
+            self._texts[key] = ""
+            with suppress(Refusal):
+                self._texts[key] = self._template.render(unsourced(history), self._tools, {})
+        return self._texts[key]
+
+
+class Fitter:
+    """Turns any chat into a prompt of one template. Any thread may call it."""
+
+    def __init__(self, template: ChatTemplate, control_tokens: ControlTokens) -> None:
+        self._template, self._control_tokens = template, control_tokens
+        self._habits = cache(lambda has_tools: _Habits(template, _TOOLS if has_tools else []))
+        self._for_agents = _FOR_AGENTS
+        with suppress(Refusal):
+            text = template.render(irregular := _trial("U U S A U"), [], {})
+            if all(each["content"] in text for each in irregular):
+                self._for_agents = frozenset()
+
+    def render(self, chat: Chat, image_marker: str = "") -> tuple[str, list[str]]:
+        """Return the prompt's text, and the sources of its images in their order. Raises a `Refusal`."""
+        refusals = []
+        for history, tools, options in self._attempts(chat, image_marker):
+            given = self._control_tokens.marked(unsourced(history), tools, options)
+            try:
+                return self._control_tokens.settled(self._template.render(*given)), images_of(history)
+            except Refusal as refusal:
+                refusals.append(unmarked(str(refusal)))
+        raise Refusal(refusals[0])
+
+    def _attempts(
+        self, chat: Chat, image_marker: str
+    ) -> Iterator[tuple[History, list[dict[str, Any]], Mapping[str, Any]]]:
+        """Yield what the template is given, and then what is worth trying if it refuses that."""
+        toolsets, optionsets = [chat.tools], [chat.options]
+        if (described := [*map(_described, chat.tools)]) != chat.tools:
+            toolsets.append(described)
+        if chat.tools and not chat.callable_tools:  # They stay if they can, which keeps the cached prefix.
+            toolsets.append([])
+        if chat.is_lenient and "reasoning_effort" in chat.options:
+            optionsets.append({k: value for k, value in chat.options.items() if k != "reasoning_effort"})
+        for is_last_resort in False, True:
+            for tools in toolsets:
+                habits = self._habits(bool(tools))
+                repairs = habits.needed | (self._for_agents if chat.is_lenient else frozenset())
+                repairs |= habits.for_images(image_marker) if image_marker else frozenset()
+                history = _repaired(chat.messages, repairs)
+                if is_last_resort:  # The chat has a shape that no trial has.
+                    plainer = _repaired(chat.messages, {*repairs, *_MILD})
+                    if plainer == history:
+                        continue
+                    history = plainer
+                yield from ((history, tools, options) for options in optionsets)
+
+
+def _described(tool: dict[str, Any]) -> dict[str, Any]:
+    """Return the tool with the fields that OpenAI lets a client leave out."""
+    function = tool["function"]
+    schema = {"type": "object", "properties": {}} | (function.get("parameters") or {})
+    return tool | {
+        "function": function | {"description": function.get("description") or "", "parameters": schema}
+    }

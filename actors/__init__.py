@@ -5,15 +5,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvtier.actors.controller.attacher import Attacher
     from kvtier.actors.controller.client import connect
 
-__all__ = ["connect"]
+__all__ = ["Attacher", "connect"]
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that the tokenizer and the supervisor never load torch."""
-    if name != "connect":
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from kvtier.actors.controller.client import connect
+    from kvtier.actors.controller import attacher, client
 
-    return connect
+    return client.connect if name == "connect" else attacher.Attacher

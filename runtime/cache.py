@@ -45,6 +45,8 @@ class Cache(Client):
         check_label("model_id", model_id, required=True)
         if not (isinstance(spec, KVSpec) and isinstance(config, CacheConfig | None)):
             raise Misuse("a cache takes a KVSpec and a CacheConfig")
+        if config and config.controller:
+            raise Misuse("a Cache has its own pools; use a controller by kvtier.actors.connect or Attacher")
         if tensors is None and not device_tier:
             raise Misuse("a cache without a device tier needs the engine's tensors")
         rank = build_rank(

@@ -84,7 +84,7 @@ class Attacher:
         self._changed = threading.Condition()
         self._cache: RemoteCache | None = None  # from its greeting until it is closed
         self._client: RemoteCache | None = None  # the same, once its group is whole
-        self._closing = threading.Event()
+        self._closing, self._has_tried = threading.Event(), threading.Event()
         self.error = "the controller has not answered yet"
         """Why there is no `client`."""
         self._thread = threading.Thread(target=self._run, name="kvtier:attacher", daemon=True)
@@ -101,6 +101,10 @@ class Attacher:
         with self._changed:
             self._changed.wait_for(lambda: self.client or self._closing.is_set(), timeout_s)
         return self.client
+
+    def wait_for_first_try(self, timeout_s: float) -> None:
+        """Wait until it has attached, or has failed to. Where no controller listens, that is at once."""
+        self._has_tried.wait(timeout_s)
 
     def set_model_id(self, model_id: str) -> None:
         """Say that the weights have changed, for this attachment and all later ones. This does not block."""
@@ -145,6 +149,7 @@ class Attacher:
                 if str(error) != self.error and not self._closing.is_set():
                     log.warning("kvtier: going on without the controller at %s: %s", self._endpoint, error)
                 self.error = str(error)
+                self._has_tried.set()
                 self._closing.wait(_RETRY_S if isinstance(error, CacheError) else _REFUSED_RETRY_S)
 
     def _attach(self) -> None:
@@ -163,6 +168,7 @@ class Attacher:
                     cache.submit(SetModelId(model_id=self._model_id))
                 self._client, self.error = cache, ""
                 self._changed.notify_all()
+            self._has_tried.set()
             log.info("kvtier: attached to the controller at %s", self._endpoint)
             self._on_change(cache)
             raise CacheError(cache.wait_for_end())

@@ -33,9 +33,11 @@ def check(cache, ids, memory=0, storage=0, cache_salt="", **options):
     torch.testing.assert_close(output.logits, expected.logits, atol=2e-3, rtol=1e-3)
     assert cache.cached_tokens == {"memory": memory, "storage": storage}
     if cache._version:  # a model that has never been cacheable has no pool
-        assert cache._cache.drain() == 0
-        stats = cache._cache.stats()
-        assert stats["open_leases"] == stats["device"]["held"] == 0
+        client = cache._cache.attacher.client if cache._config.controller else cache._cache
+        if client:
+            assert client.drain() == 0
+            stats = client.stats()
+            assert stats["open_leases"] == stats["device"]["held"] == stats["host"]["held"] == 0
     return output.sequences[0].tolist()
 
 

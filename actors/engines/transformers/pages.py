@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from kvtier.actors.model.transformers.layout import Prefix
-from kvtier.runtime import Cache, CacheError, Lease
+from kvtier.runtime import Cache, CacheError, KVSpec, Lease
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +35,72 @@ class BatchRow:
     """The checkpoints that were taken, by position."""
 
 
-def load(cache: Cache, rows: list[BatchRow], held_back: int) -> None:
+class Pages(Protocol):
+    """Where a `PrefixCache` keeps its pages."""
+
+    spec: KVSpec
+    page_size: int
+    capacity_tokens: int
+
+    @property
+    def is_usable(self) -> bool: ...
+
+    def read(self, lease: Lease, row: BatchRow) -> None:
+        """Admit the lease, and copy its hit into the row."""
+
+    def write(
+        self, lease: Lease, tokens: list[int], paged: Sequence[Tensor], kept: dict[int, list[Tensor]]
+    ) -> None:
+        """Admit the lease, and save what it lacks of the KV of `tokens`, and the checkpoints `kept`."""
+
+
+class OwnCache(Cache):
+    """A cache in this process, whose device pool lies in host memory."""
+
+    is_usable = True
+
+    def read(self, lease: Lease, row: BatchRow) -> None:
+        lease.admit(min(len(row.prompt), self.capacity_tokens))
+        lease.wait()
+        if cached := lease.cached_tokens:
+            pages = torch.tensor(lease.pages[: cached // self.page_size], dtype=torch.long)
+            paged = [part[pages].transpose(0, 1).flatten(1, 2) for part in chain(*self.layers)]
+            states = self.read_state(lease.checkpoint_pages, cached) if self.spec.states else []
+            row.hit = Prefix(cached, paged, states)
+
+    def write(
+        self, lease: Lease, tokens: list[int], paged: Sequence[Tensor], kept: dict[int, list[Tensor]]
+    ) -> None:
+        lease.admit(end := len(tokens))
+        lease.wait()
+        pages = torch.tensor(lease.pages[lease.cached_tokens // self.page_size :], dtype=torch.long)
+        scatter(self.layers, pages, paged, lease.cached_tokens, end)
+        lease.commit(tokens)
+        for position, states in kept.items():
+            if not lease.state_pages:
+                lease.reserve(end)
+                lease.wait()
+            self.write_state(lease.state_pages, position, states)
+            lease.commit_checkpoint(position)
+
+
+@torch.inference_mode()
+def scatter(
+    layers: Sequence[Sequence[Tensor]], pages: Tensor, paged: Sequence[Tensor], start: int, end: int
+) -> None:
+    """Write the KV of the tokens from `start` to `end` into these pages of a pool."""
+    for target, part in zip(chain(*layers), paged, strict=True):
+        target[pages] = part[:, start:end].cpu().unflatten(1, (-1, target.shape[2])).transpose(0, 1)
+
+
+def load(cache: Pages, rows: list[BatchRow], held_back: int) -> None:
     """Fill in each row's hit. All rows are prefetched at once, but only one at a time need fit the pool.
 
     A hit leaves out the prompt's last `held_back` tokens, whose logits are needed.
     """
-    with ExitStack() as stack:
+    if not cache.is_usable:
+        return
+    with _tolerant("read"), ExitStack() as stack:
         leases = [
             stack.enter_context(row.open(row.prompt, limit=len(row.prompt) - held_back)) for row in rows
         ]
@@ -48,21 +109,15 @@ def load(cache: Cache, rows: list[BatchRow], held_back: int) -> None:
                 _load_row(cache, lease, row)
 
 
-def _load_row(cache: Cache, lease: Lease, row: BatchRow) -> None:
-    room = cache.capacity_tokens
-    lease.admit(min(len(row.prompt), room))
-    lease.wait()
-    if cached := lease.cached_tokens:
-        pages = torch.tensor(lease.pages[: cached // cache.page_size], dtype=torch.long)
-        paged = [part[pages].transpose(0, 1).flatten(1, 2) for part in chain(*cache.layers)]
-        states = cache.read_state(lease.checkpoint_pages, cached) if cache.spec.states else []
-        row.hit, row.storage_tokens = Prefix(cached, paged, states), lease.cached_tokens_by_tier["storage"]
+def _load_row(cache: Pages, lease: Lease, row: BatchRow) -> None:
+    cache.read(lease, row)
+    row.storage_tokens, room = lease.cached_tokens_by_tier["storage"], cache.capacity_tokens
     row.miss_reason, row.positions = lease.miss_reason, lease.checkpoint_positions
-    if cache.spec.states and cached < room < len(row.prompt):  # Cache as much of a long prompt as fits.
+    if cache.spec.states and row.hit.tokens < room < len(row.prompt):  # Cache as much of it as fits.
         row.positions = [*(at for at in row.positions if at < room), room]
 
 
-def save(cache: Cache, row: BatchRow, tokens: list[int], paged: Sequence[Tensor]) -> None:
+def save(cache: Pages, row: BatchRow, tokens: list[int], paged: Sequence[Tensor]) -> None:
     """Save the row's new pages and checkpoints as far as they are finite. `paged` is the KV of `tokens`."""
     size, cached = cache.page_size, row.hit.tokens
     end = min(len(tokens), cache.capacity_tokens)
@@ -72,23 +127,10 @@ def save(cache: Cache, row: BatchRow, tokens: list[int], paged: Sequence[Tensor]
     finite = (at for at, states in row.states.items() if all(state.isfinite().all() for state in states))
     positions = sorted(at for at in finite if at <= end)
     end = max(positions, default=0) if cache.spec.states else end // size * size
-    if end <= cached:
+    if end <= cached or not cache.is_usable:
         return
     with _tolerant("written"), row.open(row.prompt[:end], limit=cached, resumed=True) as lease:
-        lease.admit(end)
-        lease.wait()
-        start = lease.cached_tokens
-        pages = torch.tensor(lease.pages[start // size :], dtype=torch.long)
-        with torch.inference_mode():
-            for target, part in zip(chain(*cache.layers), paged, strict=True):
-                target[pages] = part[:, start:end].cpu().unflatten(1, (-1, size)).transpose(0, 1)
-        lease.commit(tokens[:end])
-        for position in positions:
-            if not lease.state_pages:
-                lease.reserve(end)
-                lease.wait()
-            cache.write_state(lease.state_pages, position, row.states[position])
-            lease.commit_checkpoint(position)
+        cache.write(lease, tokens[:end], paged, {position: row.states[position] for position in positions})
 
 
 @contextmanager

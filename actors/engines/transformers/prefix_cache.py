@@ -14,12 +14,13 @@ from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from kvtier.actors.engines.transformers import changes, pages
+from kvtier.actors.engines.transformers.attached import AttachedCache
 from kvtier.actors.engines.transformers.foreign_code import Uncacheable
 from kvtier.actors.engines.transformers.model import check
-from kvtier.actors.engines.transformers.pages import BatchRow
+from kvtier.actors.engines.transformers.pages import BatchRow, OwnCache
 from kvtier.actors.model.transformers import trial
 from kvtier.actors.settings.reader import read_plug_in_settings
-from kvtier.runtime import Cache, CacheConfig, KVSpec
+from kvtier.runtime import CacheConfig, KVSpec
 from kvtier.runtime.pools import sizing
 
 _CONTEXTS_IN_MEMORY, _CHECKPOINTS_IN_MEMORY = 4, 16
@@ -36,9 +37,10 @@ _MEDIA_MARKS = ("token_type_ids", "mm_token_type_ids")
 class PrefixCache:
     """Keeps a model's KV in memory and in a store, from call to call and from process to process.
 
-    `settings` are `CacheConfig`'s, but for `device`, and win over `KVTIER_*` variables. A kind of model that
-    cannot be cached raises ValueError. Any attribute that this class lacks is the model's, so that it can
-    stand in for the model in a pipeline.
+    `settings` are `CacheConfig`'s, but for `device`, and win over `KVTIER_*` variables. With `controller`,
+    the memory and the store are that `kvtier controller`'s. A kind of model that cannot be cached raises
+    ValueError. Any attribute that this class lacks is the model's, so that it can stand in for the model in
+    a pipeline.
     """
 
     def __init__(self, model: Any, **settings: Any) -> None:
@@ -129,13 +131,18 @@ class PrefixCache:
                 self._version = None
                 self._resources.close()
                 name = str(model.config.name_or_path or type(model).__name__).encode(errors="replace")
-                config = _with_pool_size(self._config, spec, model)
-                self._cache = Cache(spec, config, model_id=version.model_id, model_name=name.decode()[-1000:])
-                self._resources.push(self._cache)
+                self._cache = self._make_cache(spec, version.model_id, name.decode()[-1000:])
+                self._resources.callback(self._cache.close)
             elif version.model_id != last.model_id:
                 self._cache.set_model_id(version.model_id)
             self._version, self._layout = version, version.findings.layout
             return version
+
+    def _make_cache(self, spec: KVSpec, model_id: str, name: str) -> OwnCache | AttachedCache:
+        if endpoint := self._config.controller:
+            return AttachedCache(endpoint, spec, self._config.page_size, model_id, name)
+        config = _with_pool_size(self._config, spec, self._model)
+        return OwnCache(spec, config, model_id=model_id, model_name=name)
 
     def _load(self, ids: Tensor, mask: Tensor, salt: str, warms: bool) -> list[BatchRow]:
         pads, opener = (mask == 0).sum(-1).tolist(), partial(self._cache.open, salt=salt, always_store=warms)

@@ -30,7 +30,7 @@ def _named_once(entries: list[str]) -> list[str]:
 Words = Annotated[list[str], BeforeValidator(_words)]
 WeightDtype = Literal["auto", "float32", "bfloat16", "bf16", "float16"]
 KVDtype = Literal[WeightDtype, "fp8_e4m3"]
-CallFormatName = Literal["auto", "hermes", "qwen3_coder", "llama3", "mistral", "gemma4", "gpt-oss"]
+CallFormatName = Literal["auto", "hermes", "qwen3_coder", "llama3", "mistral", "gemma4", "gpt-oss", "lfm2"]
 
 
 class Settings(CacheConfig, use_attribute_docstrings=True):

@@ -91,10 +91,14 @@ NEUTRAL = {
 }
 """Unsupported settings, by the value at which they ask for nothing and are accepted."""
 
+_DERIVED_CALLS = "deepseekv3 deepseekv31 deepseekv32 glm glm45 glm47 kimi_k2 minimax-m2"
+"""SGLang's names for formats of tool calls that kvtier derives from the chat template."""
+
 SPELLINGS = {
     "dtype": {"half": "float16", "float": "float32"},
     "model_impl": {"sglang": "native"},
-    "tool_call_parser": {"qwen": "hermes", "qwen25": "hermes"},
+    "tool_call_parser": {"qwen": "hermes", "qwen25": "hermes"}
+    | dict.fromkeys(_DERIVED_CALLS.split(), "auto"),
     "reasoning_parser": {"deepseek-r1": "qwen3", "qwen3-thinking": "qwen3"},
     "load_format": {"safetensors": "auto"},
     "log_level": {"warn": "warning", "critical": "error"},

@@ -148,7 +148,8 @@ async def generate(
     # A waiting request keeps these, so the descriptions are left out.
     schemas = [{"function": {k: tool["function"].get(k) for k in ("name", "parameters")}} for tool in tools]
     prefix = formats.parser_prefix(text, chat.continued)
-    batch.add(tokens, ask, samples, partial(Reply, formats, schemas, chat.choice.is_single, prefix))
+    reply = partial(Reply, formats, schemas, chat.choice.is_single, prefix, ask.sampling.stop, bool(grammar))
+    batch.add(tokens, ask, samples, reply)
     for generation in batch.generations:
         generation.truncated = is_truncated
     return batch

@@ -123,7 +123,7 @@ class Generation:
             decode = partial(service.text.tokenizer.decode, skip_special_tokens=skip)
             if reply and skip:
                 decode = partial(service.text.decode_keeping, reply.markers)
-            self._detokenizer = Detokenizer(decode, ask.sampling.stop, self.before)
+            self._detokenizer = Detokenizer(decode, () if reply else ask.sampling.stop, self.before)
 
     @property
     def text(self) -> str:
@@ -177,7 +177,11 @@ class Generation:
             self._detokenizer.finish()
             if reply := self.reply:
                 closer = self._closer(reply, reason.get("matched"))
-                reply.feed(self.text[self._fed_chars :] + closer, is_last=True)
+                reply.feed(self.text[self._fed_chars :] + closer, True, has_ended=reason["type"] == "stop")
+                if reply.stops.matched is not None:
+                    self.finish_reason = {"type": "stop", "matched": reply.stops.matched}
+                elif reply.has_unfinished_call and reason["type"] == "stop":  # No client may run such a call.
+                    self.finish_reason = {"type": "length"}
 
     @property
     def reuse_fields(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from functools import cache, cached_property
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.tokenizer.chat.derivation import formats_of
 from kvtier.actors.tokenizer.chat.fitting import Fitter
 from kvtier.actors.tokenizer.chat.formats import Formats
 from kvtier.actors.tokenizer.chat.request import message
@@ -71,7 +72,7 @@ class TextTools:
     def chat_end_ids(self) -> set[int]:
         """`end_ids`, and the token by which the model hands over to a tool, which not every config lists."""
         calls = self.formats.calls
-        token = self.token_of(calls.end) if calls and calls.end else None
+        token = self.token_of(calls.stop) if calls and calls.stop else None
         return self.end_ids | ({token} if token is not None and token < self._vocab_size else set())
 
     def token_of(self, marker: str) -> int | None:
@@ -108,4 +109,4 @@ def _formats(tokenizer: Tokenizer, template: ChatTemplate, settings: Settings) -
             ResponseParser(own, prefix="")
     except ValueError as error:
         raise StartError(f"the model's response_template cannot be used: {error}") from None
-    return Formats(source, own, settings.tool_call_parser, settings.reasoning_parser)
+    return formats_of(template.render, source, own, settings.tool_call_parser, settings.reasoning_parser)

@@ -23,6 +23,7 @@ from kvtier.actors.tokenizer.chat.request import (
 )
 from kvtier.actors.tokenizer.http.custom_tools import custom_tool
 from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.tokenizer.text.lark import LENIENT
 from kvtier.actors.wire.messages import Inherited
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -75,10 +76,12 @@ def answer_schema(form: object) -> dict[str, Any] | None:
     match form:
         case {"type": "text"}:
             return None
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-        case {"type": "json_schema", "schema": dict(schema)}:
-            return schema
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as inner}:
+            return schema | LENIENT if inner.get("strict") is False else schema
+        case {"type": "json_schema", "schema": dict(schema)} as flat:
+            return schema | LENIENT if flat.get("strict") is False else schema
+        case {"type": "json_object", "schema": schema} as flat if schema:  # llama.cpp's form
+            return {"type": "object"} | (answer_schema({**flat, "type": "json_schema"}) or {})
         case {"type": "json_schema", "json_schema": dict(inner)} if inner.get("schema") is None:
             return {"type": "object"}
         case {"type": "json_object"}:

@@ -7,42 +7,19 @@ import pytest
 
 from kvtier.actors.tokenizer.chat.formats import Formats
 from kvtier.actors.tokenizer.chat.reply import Reply
-from support.call_formats import ARGUMENTS, FORMATS, TOOLS
+from support.call_formats import ARGUMENTS, NAMES, TOOLS, sample
+from support.reading import parsed, read
 
 HERMES = Formats("<tool_call>", None, "auto", "auto")
-
-
-def read(formats, text, tools=TOOLS, prompt="", is_single=False):
-    """Its parts, which must be the same for any cuts, and add up from the news."""
-    generator, results = random.Random(0), []
-    for sizes in ([1], [len(text) or 1], *[[1, 2, 3, 7, 20]] * 6):
-        reply, rest, told = Reply(formats, tools, is_single, formats.parser_prefix(prompt, None)), text, {}
-        while True:
-            size = generator.choice(sizes)
-            piece, rest = rest[:size], rest[size:]
-            reply.feed(piece, is_last=not piece)
-            for growth in reply.deltas():
-                told[growth.at] = told.get(growth.at, "") + growth.text
-            if not piece:
-                break
-        assert list(told.values()) == [part.text for part in reply.parts]
-        results.append([(part.name or part.kind, part.text) for part in reply.parts])
-    assert all(each == results[0] for each in results), text
-    return results[0]
-
-
-def parsed(parts):
-    return [(name, text if name in ("text", "reasoning") else json.loads(text)) for name, text in parts]
 
 
 def call(name, arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_call_is_found_and_one_that_is_only_weighed_up_is_not(name):
-    signs, thinking, text = FORMATS[name]
-    formats = Formats(signs, None, "auto", "auto")
+    formats, thinking, _, text = sample(name)
     assert parsed(read(formats, text)) == [("weather", ARGUMENTS)]
     assert parsed(read(formats, thinking % f"Say\n{text}" + text)) == [
         ("reasoning", f"Say\n{text}"),
@@ -50,23 +27,23 @@ def test_a_call_is_found_and_one_that_is_only_weighed_up_is_not(name):
     ]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
 def test_arguments_come_before_their_call_has_ended(name):
-    signs, _, text = FORMATS[name]
-    reply = Reply(Formats(signs, None, "auto", "auto"), TOOLS, False, "")
+    formats, _, _, text = sample(name)
+    reply = Reply(formats, TOOLS, False, "")
     reply.feed(text[: text.index("京")])
     assert [(part.name, part.text) for part in reply.parts] == [("weather", '{"city": "Os\\"lo\\n東')]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_damaged_reply_reads_the_same_however_it_is_cut(name):
-    signs, thinking, text = FORMATS[name]
-    generator, formats = random.Random(name), Formats(signs, None, "auto", "auto")
+    formats, thinking, _, text = sample(name)
+    generator = random.Random(name)
     for _ in range(40):
         whole = thinking % "hm" + generator.choice(["", "So:\n"]) + text + "\n" + text
         start = generator.randrange(len(whole))
         damaged = whole[:start] + whole[start + generator.choice([0, 1, 5, 30, 999]) :]
-        assert read(formats, damaged, is_single=generator.random() < 0.3)
+        assert read(formats, damaged, is_single=generator.random() < 0.3, has_ended=generator.random() < 0.5)
 
 
 @pytest.mark.parametrize(

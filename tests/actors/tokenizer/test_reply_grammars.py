@@ -12,7 +12,7 @@ from tokenizers import AddedToken
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.inputs.grammars import Grammars, Guide
 from kvtier.actors.model.batch import Sampling
-from kvtier.actors.tokenizer.chat.formats import Formats
+from kvtier.actors.tokenizer.chat.call_format import KEY
 from kvtier.actors.tokenizer.chat.grammar import reply_grammar
 from kvtier.actors.tokenizer.chat.reply import Reply
 from kvtier.actors.tokenizer.chat.request import Chat, ToolChoice, function_tool, message
@@ -20,10 +20,10 @@ from kvtier.actors.tokenizer.text.lark import Lark
 from kvtier.actors.wire.messages import Generate
 from kvtier.actors.wire.vocabulary import Vocabulary
 from support import folders
-from support.call_formats import FORMATS, SCHEMA
+from support.call_formats import NAMES, SCHEMA, sample
 
 END = 2
-MARKERS = r"</?think>|</?tool_call>|<\|[\w\"]+\|?>|<\w+\|>|\[/?[A-Z_]+\]"
+MARKERS = r"</?think>|</?tool_call>|<\|[\w\"]+\|?>|<\w+\|>|\[/?[A-Z_]+\]|\|ML\|"
 NESTED = {
     "type": "object",
     "$defs": {"unit": {"enum": ["C", "F"], "type": "string"}, "at": {"type": "integer", "minimum": 5}},
@@ -48,11 +48,9 @@ class Model:
     """Its markers are tokens of their own, or are spelled out."""
 
     def __init__(self, folder, name, has_tokens):
-        self.formats, self.tokenizer = (
-            Formats(FORMATS[name][0], None, "auto", "auto"),
-            folders.byte_level(folder),
-        )
-        markers = sorted(set(re.findall(MARKERS, "".join(FORMATS[name])))) if has_tokens else []
+        self.formats, self.thinking, self.say, self.call = sample(name)
+        self.tokenizer, self.markup = folders.byte_level(folder), self.formats.markers(True)
+        markers = sorted(set(re.findall(MARKERS, self.markup + self.thinking))) if has_tokens else []
         self.tokenizer.add_special_tokens([AddedToken(each, special=True) for each in markers])
         self.ids = {each: self.tokenizer.token_to_id(each) for each in markers}
         Vocabulary([END], self.tokenizer.to_str(), [], []).leave_in(folder)
@@ -102,24 +100,29 @@ def model(request, tmp_path, name):
     return Model(tmp_path, name, request.param)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_required_call_is_valid(model, name):
     generator = np.random.default_rng(0)
-    hints = ["\n</parameter>", *re.findall(MARKERS, "".join(FORMATS[name]))]
+    ends = [getattr(model.formats.calls.arguments, "end", "").replace(KEY, key) for key in ("city", "note")]
+    hints = [*filter(None, ends), model.formats.reasoning.closer, *re.findall(MARKERS, model.markup)]
     for _ in range(10):
         text = model.babble(model.guide(ToolChoice("required", is_single=True)), generator, hints)
-        reply = Reply(model.formats, TOOLS, True, "")
-        reply.feed(text, is_last=True)
+        reply = Reply(model.formats, TOOLS, True, "", is_constrained=True)
+        reply.feed(text, is_last=True, has_ended=True)
         [call] = (part for part in reply.parts if part.kind != "reasoning")
-        assert call.kind == "call", text
+        assert call.is_whole, text
         jsonschema.validate(json.loads(call.text), SCHEMAS[call.name])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
 def test_strict_tools_leave_reasoning_and_text_free(model, name):
-    _, thinking, call = FORMATS[name]
-    call = call.replace('[<|"|>a<|"|>,<|"|>b<|"|>]', '["a", "b"]')
-    say = "<|channel|>final<|message|>" * (name == "gpt-oss")
+    thinking, say, call = model.thinking, model.say, model.call
+    for own in (
+        '[<|"|>a<|"|>,<|"|>b<|"|>]',
+        "<|ns|><item>a<|ns|></item><|ns|><item>b<|ns|></item>",
+        "['a', 'b']",
+    ):
+        call = call.replace(own, '["a", "b"]').replace("True", "true")  # Under a grammar, these are JSON.
     for text in (call, thinking % "Hm." + call, f"{say}No need.", thinking % "Hm." + f"{say}No need."):
         assert model.allows(model.guide(ToolChoice()), text), text
     assert not model.allows(model.guide(ToolChoice()), call.replace("3", "3.5"))
@@ -127,8 +130,8 @@ def test_strict_tools_leave_reasoning_and_text_free(model, name):
     assert not model.allows(model.guide(ToolChoice("required", ["nested"])), call)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_schema_holds_only_after_the_reasoning(model, name):
-    say = FORMATS[name][1] % "Hm." + "<|channel|>final<|message|>" * (name == "gpt-oss")
+    say = model.thinking % "Hm." + model.say
     assert model.allows(model.guide(ToolChoice("none"), CODED), say + '{"code": "AB"}')
     assert not model.allows(model.guide(ToolChoice("none"), CODED), say + '{"code": "AD"}')

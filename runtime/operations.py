@@ -58,6 +58,8 @@ class LeaseOptions:
 
     By default that is now, or for a `resumed` lease before any clear.
     """
+    partial_page: bool = False
+    """Also reuse tokens after the hit's last whole page, for which the engine may have to copy a page."""
     retains: tuple[tuple[str, float], ...] = ()
     """Pairs of a name and seconds. At its close, all its pages are pinned under that name for so long.
 
@@ -167,6 +169,7 @@ class Lookup(OnPrompt):
     """Gives what a request with this prompt would reuse, and moves nothing."""
 
     limit: int | None = None
+    partial_page: bool = False
     timeout_s: float = 2.0
     """If the store has not answered by then, it counts as down."""
 

@@ -114,6 +114,8 @@ class Chunk:
     """The prompt's images. A chunk lies wholly within one image, or outside all."""
     logits_processor: Callable[[Any], None] | None = None
     """Changes the logits in place before the token is sampled."""
+    copy_from: int | None = None
+    """A page to copy first into the one that `start` lies in, since it has the tokens before `start`."""
 
     @property
     def wanted_rows(self) -> int:

@@ -6,13 +6,11 @@ zero, and zero times infinity is NaN. Once cached, those pages would spoil every
 
 from __future__ import annotations
 
-from itertools import chain
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvtier.actors.model.interface import CheckpointAccess, Pools
+from kvtier.actors.model.interface import CheckpointAccess
 from kvtier.actors.model.step import Step, ranges
 
 _NUMBERS_AT_ONCE = 1 << 23  # which bounds the copy that is made of the pages
@@ -22,9 +20,10 @@ class FiniteCheck:
     """Reads each page once, in the step that fills it, so most decode steps have nothing to check."""
 
     def __init__(
-        self, pools: Pools, checkpoints: CheckpointAccess | None, page_size: int, device: torch.device
+        self, views: list[Tensor], checkpoints: CheckpointAccess | None, page_size: int, device: torch.device
     ) -> None:
-        self._views = _fewest_views(list(chain(*pools)))
+        """`views` are the pool's `page_views`."""
+        self._views = views
         self._checkpoints, self._page_size, self._device = checkpoints, page_size, device
 
     def failures(self, step: Step) -> Tensor | None:
@@ -55,15 +54,3 @@ class FiniteCheck:
 def _zeroed(copy: Tensor) -> Tensor:
     """Multiply by zero, in place. 8-bit values are widened first, since torch has no arithmetic on them."""
     return (copy if copy.itemsize > 1 else copy.to(torch.bfloat16)).mul_(0)
-
-
-def _fewest_views(parts: list[Tensor]) -> list[Tensor]:
-    """Return one view `[pages, numbers]` of all parts if they have one dtype and fill their pages."""
-    if not parts:
-        return []
-    first = min(parts, key=Tensor.data_ptr)
-    numbers = sum(part[0].numel() for part in parts)
-    layouts = {(part.untyped_storage().data_ptr(), part.dtype, part.stride(0)) for part in parts}
-    if len(layouts) > 1 or first.stride(0) != numbers:
-        return parts
-    return [first.as_strided((len(first), numbers), (numbers, 1))]

@@ -20,6 +20,7 @@ from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.finite import FiniteCheck
 from kvtier.actors.model.interface import CheckpointAccess, ModelImpl, ModelOptions, ModelSetup, Pools
 from kvtier.actors.model.llama.model import NativeModel
+from kvtier.actors.model.page_views import page_views
 from kvtier.actors.model.placement import Placement
 from kvtier.actors.model.profiling import Profiler
 from kvtier.actors.model.ranks import Ranks
@@ -71,7 +72,8 @@ class Runner:
             raise ModelError(f"the pool is on {found}, but the model is on {self._device}")
         self._use_device()
         self._pages, self._context_length = len(layers[0][0]) if layers else 1, context_length
-        self._finite = FiniteCheck(layers, checkpoints, self._setup.options.page_size, self._device)
+        self._views = page_views(layers)
+        self._finite = FiniteCheck(self._views, checkpoints, self._setup.options.page_size, self._device)
         self._setup.progress("warming up")
         self.model.bind(layers, checkpoints, context_length)
         self._ranks.barrier()
@@ -151,6 +153,9 @@ class Runner:
         """Return what `finish` makes of the step's rows, and the chunks whose KV is not finite."""
         self.profiler.before_step()
         with self.around_step():
+            for source, target in step.copies:
+                for view in self._views:
+                    view[target] = view[source]
             result = finish(self.model.run(step))
             failures = self._finite.failures(step)
         failed = self._ranks.barrier(failures)

@@ -31,6 +31,8 @@ class Step:
     """Where each chunk's page table begins in `pages`."""
     tokens: Ints
     pages: Ints
+    copies: Sequence[tuple[int, int]] = ()
+    """The pages to copy before the pass, each as a source and a target."""
     adapters: Sequence[str] = ()
     """Each chunk's adapter, or nothing if no chunk has one. The same holds for the next two fields."""
     states: Sequence[ChunkState] = ()
@@ -55,10 +57,11 @@ class Step:
             )
         page_starts = bounds_of(needed)[:-1]
         step = cls(counts, starts, wanted, page_starts, np.array(tokens, np.int64), np.array(pages, np.int64))
-        if not [chunk for chunk in chunks if chunk.adapter or chunk.state or chunk.image_embeds]:
+        if not [c for c in chunks if c.adapter or c.state or c.image_embeds or c.copy_from is not None]:
             return step
         return replace(
             step,
+            copies=[(c.copy_from, c.pages[c.start // page_size]) for c in chunks if c.copy_from is not None],
             adapters=[chunk.adapter for chunk in chunks] if any(chunk.adapter for chunk in chunks) else (),
             states=[chunk.state for chunk in chunks if chunk.state],
             image_embeds=embeds if any(embeds := [chunk.image_embeds for chunk in chunks]) else (),
@@ -67,12 +70,14 @@ class Step:
     def pack(self) -> tuple[Any, ...]:
         """Return the arguments of `unpack`, which msgpack can encode."""
         columns = (self.counts, self.starts, self.wanted, self.page_starts, self.tokens, self.pages)
-        return self.adapters, self.states, *(column.tobytes() for column in columns)
+        return self.copies, self.adapters, self.states, *(column.tobytes() for column in columns)
 
     @classmethod
-    def unpack(cls, adapters: list[str], states: list[Any], *columns: bytes) -> Self:
+    def unpack(cls, copies: list[Any], adapters: list[str], states: list[Any], *columns: bytes) -> Self:
         arrays: list[Any] = [np.frombuffer(column, np.int64) for column in columns]
-        return replace(cls(*arrays), adapters=adapters, states=[ChunkState(*state) for state in states])
+        return replace(
+            cls(*arrays), copies=copies, adapters=adapters, states=[ChunkState(*s) for s in states]
+        )
 
     @property
     def only_decodes(self) -> bool:

@@ -317,7 +317,7 @@ class Batcher:
             request.advance(chunk, outcome)
             if request.finish:
                 self._release(request)
-            elif not decoded:
+            elif not decoded or chunk.copy_from is not None:  # The commit releases the copied page.
                 self._commit(request)
                 self._advanced(request)
             if not ended and (request.finish or (outcome.token is not None and request.generate.stream)):

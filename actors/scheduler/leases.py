@@ -48,7 +48,7 @@ class Leases:
                 prompt = Prompt(
                     request.tokens.tobytes(), request.generate.namespace, request.spans(request.prompt_tokens)
                 )
-                options = request.generate.options
+                options = replace(request.generate.options, partial_page=True)
                 # Neither a retracted request's own pages nor a health probe count in the totals of hits.
                 if request.reuse is not None or not request.generate.rid:
                     options = replace(options, resumed=True)
@@ -96,4 +96,6 @@ class Leases:
         if not spec.paged:  # its tokens take no pages, so nothing reads this table
             pages = page_ids(bytes(-(-self._asked[lease] // self._cache.page_size) * pages.itemsize))
         reuse = Reuse(**lease.cached_tokens_by_tier, miss_reason=lease.miss_reason, local=lease.local_tokens)
+        if not request.reserved:
+            request.copy_from = lease.partial_source
         self._batcher.granted(request, pages, reuse, grant)

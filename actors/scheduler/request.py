@@ -61,6 +61,7 @@ class Request:
         if not self._may_hit:
             self.limit = 0
         self.has_hit = False  # whether this lease began from cached pages
+        self.copy_from: int | None = None  # the page that has its hit's last tokens, until a step copies it
         self.checkpoints: RequestCheckpoints | None = None
         self.wanted_checkpoints: set[int] = set()  # where the cache or its followers want one
         self.decode_chunk: Chunk | None = None
@@ -176,6 +177,7 @@ class Request:
             checkpoints.state(end, decodes or generate.options.warming) if checkpoints else None,
             self.image_embeds,
             self._logits_processor,
+            self.copy_from,
         )
 
     def _end(self, budget: int) -> int:
@@ -195,7 +197,7 @@ class Request:
     def advance(self, chunk: Chunk, outcome: Outcome) -> None:
         """Take in a step that has ended."""
         generate = self.generate
-        self.computed += len(chunk.tokens)
+        self.computed, self.copy_from = self.computed + len(chunk.tokens), None
         self._inputs += outcome.inputs
         self._embedding = outcome.embedding
         if self.checkpoints and chunk.state:

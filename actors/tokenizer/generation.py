@@ -194,7 +194,7 @@ class Generation:
 
     @property
     def newly_cached_tokens(self) -> int:
-        """How many more tokens the same prompt would reuse now than this request did."""
+        """The tokens in the prompt's whole pages that this request has computed, and so cached."""
         if self._service.settings.disable_radix_cache:
             return 0
         page_size = self._service.link.cluster.facts["page_size"]

@@ -160,12 +160,13 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
     if not isinstance(options, LeaseOptions):
         raise Misuse(f"expected LeaseOptions, not {type(options).__name__}")
     priority, arrived_s = check_integer("priority", options.priority), options.arrived_s
+    seen_tokens = None if options.seen_tokens is None else check_integer("seen_tokens", options.seen_tokens)
     if (
         options.checkpoints is PLAIN.checkpoints
         and options.pins is options.retains is options.releases is PLAIN.pins
         and type(options.store) is type(options.resumed) is type(options.always_store) is bool
-        and type(options.warming) is type(options.rewritten) is bool
-        and (options.seen_tokens is None or type(options.seen_tokens) is int)
+        and type(options.warming) is type(options.rewritten) is type(options.partial_page) is bool
+        and seen_tokens is options.seen_tokens
         and priority is options.priority
         and (arrived_s is None or type(arrived_s) is float)
     ):

@@ -139,6 +139,7 @@ class Client(ABC):
         checkpoints: Iterable[int] = (),
         pins: Iterable[tuple[int, float]] = (),
         arrived_s: float | None = None,
+        **more: Any,
     ) -> Lease:
         """Begin a request, and start to fetch its prefix from storage. This takes no device page.
 
@@ -149,10 +150,10 @@ class Client(ABC):
         prompt = make_prompt(tokens, salt, adapter, tenant, spans)
         is_plain = type(priority) is int and not priority and store is True and arrived_s is None
         has_positions = checkpoints is not PLAIN.checkpoints or pins is not PLAIN.pins
-        if is_plain and resumed is always_store is False and not has_positions:
+        if is_plain and resumed is always_store is False and not (has_positions or more):
             return self._open(prompt, PLAIN, limit)
         store, resumed, always_store = (validated(bool, flag) for flag in (store, resumed, always_store))
-        options = LeaseOptions(priority, store, resumed, checkpoints, always_store, pins, arrived_s)  # type: ignore[arg-type]
+        options = LeaseOptions(priority, store, resumed, checkpoints, always_store, pins, arrived_s, **more)  # type: ignore[arg-type]
         return self._open(prompt, checks.check_options(options, prompt), limit)
 
     def open_prompt(

@@ -78,6 +78,14 @@ class Lease(Pending[None]):
         return {"device": grant.device, "host": grant.host, "storage": grant.storage}
 
     @property
+    def partial_source(self) -> int | None:
+        """With `partial_page`, a page to copy into the one in which the hit ends, before the first step.
+
+        It is None if there is nothing to copy. Commit no more than `cached_tokens` before the copy is made.
+        """
+        return self._granted().partial_source
+
+    @property
     def local_tokens(self) -> int | None:
         """How many of storage's tokens its `local` store supplied, or None if it has no such store."""
         return self._granted().local

@@ -104,6 +104,7 @@ def _check_pins(state: CoreState, roots: list[Node], nodes: list[Node]) -> None:
     )
     pins = Counter(roots + [node.parent for node in nodes if node.pins])
     pins.update(lease.tail for lease in state.leases if lease.tail)
+    pins.update(lease.partial_source for lease in state.leases if lease.partial_source)
     held = [lease.held for lease in state.leases if lease.held]
     for lease in state.leases:
         if lease.resume and lease.resume.held:

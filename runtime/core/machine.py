@@ -177,7 +177,10 @@ class Core:
         if lease.refused:
             return messages.Refused(admit.lease, admit.ask, over_share=lease.over_share)
         gained, lease.told_pages = lease.pages[lease.told_pages :], len(lease.pages)
-        return messages.Granted(admit.lease, admit.ask, gained.tobytes(), **self.state.reuse(lease))
+        granted = messages.Granted(admit.lease, admit.ask, gained.tobytes(), **self.state.reuse(lease))
+        if lease.partial_source and lease.partial_source.device:
+            granted.partial_source = lease.partial_source.device[-1]
+        return granted
 
     def _resumed(self, lease: Lease, resume: Resume, number: int) -> messages.Resumed:
         options = self.state.options
@@ -315,7 +318,7 @@ class Core:
             case ops.Drain():
                 self._drains.begin(task, operation, self.clients[task.client].group.number)
             case ops.Lookup():
-                prompts.look_up(task, *self._owned(task.model, operation.prompt), operation.limit)
+                prompts.look_up(task, *self._owned(task.model, operation.prompt), operation)
             case ops.Prefetch() | ops.Pin():
                 prompts.warm(task, *self._owned(task.model, operation.prompt))
             case ops.Unpin():

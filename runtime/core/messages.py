@@ -169,6 +169,8 @@ class Granted:
     storage: int
     miss_reason: str | None
     local: int | None = None
+    partial_source: int | None = None
+    """The page to copy into the one in which the hit ends."""
 
 
 @dataclass

@@ -93,6 +93,8 @@ class CoreState:
             options.reuse,
             engine=engine,
         )
+        if asked.partial_page and options.reuse and options.device_pages and not options.checkpoint_pages:
+            lease.limit_tokens = max(0, min(limit_tokens, tokens))
         if self.tiers.shared:
             self.tenants.opened(lease.owner.tenant)
             self.removal.opened(lease)
@@ -123,6 +125,8 @@ class CoreState:
                 pages, beyond = max(pages, lease.wanted), max(beyond, lease.beyond)
             elif not lease.admitted:
                 lease.reuse_at_most(capacity - beyond if more else tokens // size)
+            if lease.limit_tokens and (more or not lease.pending):  # `more` counts from a whole page
+                lease.limit_tokens = min(lease.limit_tokens, tokens)
             lease.wanted, lease.beyond = pages, beyond
         self.admission.ask(lease)
 
@@ -136,6 +140,8 @@ class CoreState:
             if tokens <= lease.prompt_tokens and not lease.options.warming:
                 self.prefetch.policy.prefilled(tokens - lease.committed_tokens, now_s - lease.committed_s)
             lease.committed_tokens, lease.committed_s = tokens, now_s
+        if lease.partial_source and tokens > lease.cached * options.page_size + lease.partial_tokens:
+            self.admission.partial_pages.release(lease)
         tail, limit = lease.tail, tokens // options.page_size
         assert tail is not None
         if lease.resume:
@@ -163,7 +169,8 @@ class CoreState:
                 self.touches.used(path(last), last.end)
             self.saving.force_store(path(last))
         if tail and lease.pages:
-            tiers.device.give(lease.pages[tail.end :])
+            left = lease.options.partial_page and self.admission.partial_pages.leave(lease, tail)
+            tiers.device.give(lease.pages[tail.end + left :])
         if lease.duplicates:
             tiers.device.give(lease.duplicates)
         if lease.resume:
@@ -342,7 +349,7 @@ class CoreState:
         if not self.options.host_tier:  # what lies in a mere buffer counts for storage
             host, storage = 0, host + storage
         reuse = {
-            "device": device * size,
+            "device": device * size + lease.partial_tokens,
             "host": host * size,
             "storage": storage * size,
             "miss_reason": lease.miss_reason and lease.miss_reason.value,

@@ -60,7 +60,7 @@ def test_an_adapter_hits_by_its_content_and_not_its_name(tmp_path, adapters):
             assert (completion["model"], completion["choices"][0]["text"]) == ("a", reply["text"])
         assert (
             cluster.call("POST", "/cache/lookup", {"input_ids": TOKENS, "lora_path": "a"})["cached_tokens"]
-            == 32
+            == 39
         )
 
         for refusal, cause in [
@@ -83,7 +83,7 @@ def test_an_adapter_hits_by_its_content_and_not_its_name(tmp_path, adapters):
         assert load(cluster, "a", second).json()["loaded_adapters"] == {"a": str(second)}
         check(cluster, of_second, "a", (0, 0, 0))
         assert load(cluster, "b", first).status_code == 200
-        check(cluster, of_first, "b", (32, 0, 0))
+        check(cluster, of_first, "b", (39, 0, 0))
 
 
 @pytest.mark.slow
@@ -98,7 +98,7 @@ def test_adapters_outlive_a_scheduler_and_hit_after_a_restart(tmp_path, adapters
         cluster.drain()
         os.kill(pid := cluster.pids("scheduler")[0], signal.SIGKILL)
         cluster.wait_replaced("scheduler", pid)
-        check(cluster, of_second, "b", (32, 0, 0))
+        check(cluster, of_second, "b", (39, 0, 0))
         assert cluster.post("/generate", {"input_ids": TOKENS, "lora_path": "a"}).status_code == 400
         for name in "a", "typo":
             assert cluster.post("/v1/completions", {"model": name, "prompt": TOKENS}).status_code == 404

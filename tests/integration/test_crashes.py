@@ -40,11 +40,11 @@ def long_stream(cluster, seed):
 @pytest.mark.parametrize(
     ("role", "number", "reused"),
     [
-        ("scheduler", signal.SIGKILL, (96, 0, 0)),
+        ("scheduler", signal.SIGKILL, (99, 0, 0)),
         ("controller", signal.SIGKILL, (0, 0, 96)),
-        pytest.param("scheduler", signal.SIGSTOP, (96, 0, 0), marks=pytest.mark.slow),
+        pytest.param("scheduler", signal.SIGSTOP, (99, 0, 0), marks=pytest.mark.slow),
         pytest.param("controller", signal.SIGSTOP, (0, 0, 96), marks=pytest.mark.slow),
-        pytest.param("scheduler", signal.SIGTERM, (96, 0, 0), marks=pytest.mark.slow),
+        pytest.param("scheduler", signal.SIGTERM, (99, 0, 0), marks=pytest.mark.slow),
     ],
 )
 def test_a_rank_dies_mid_stream_and_the_cache_survives(cluster, role, number, reused):
@@ -86,7 +86,7 @@ def test_a_dead_tokenizer_is_replaced_and_its_requests_end(cluster):
     assert cluster.pids("scheduler") == schedulers
     assert cluster.assert_idle()["device"]["cached"] < 3500, "the orphaned request ran to its end"
     warm = cluster.generate(prompt(100, "tokenizer"))
-    assert tiers(warm) == (96, 0, 0)
+    assert tiers(warm) == (99, 0, 0)
     assert_same_output(warm, cold)
 
 
@@ -103,7 +103,7 @@ def test_a_restart_after_new_weights_serves_as_before(tmp_path, role):
         cluster.wait_replaced(role, pid)
         warm = cluster.generate(prompt(100))
         assert_same_output(warm, cold)
-        assert tiers(warm) == (96, 0, 0)
+        assert tiers(warm) == (99, 0, 0)
         cluster.assert_idle()
 
 
@@ -155,7 +155,7 @@ def test_a_forward_pass_that_hangs_on_the_last_rank_costs_a_restart(tmp_path, ra
         cluster.wait_replaced("scheduler", pids[-1])
         assert "a forward pass has not returned in 5 s" in cluster.log
         warm = cluster.generate(prompt(100))
-        assert tiers(warm) == (96, 0, 0)
+        assert tiers(warm) == (99, 0, 0)
         assert_same_output(warm, cold)
         cluster.assert_idle()
 

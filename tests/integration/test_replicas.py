@@ -50,7 +50,7 @@ def test_new_prompts_spread_and_each_returns_to_its_replica(cluster, salt):
     assert 2 <= sum(map(replica, cold)) <= 4
     for tokens, before in reversed(list(zip(prompts, cold, strict=True))):
         again = cluster.generate(tokens, cache_salt=salt)
-        assert (replica(again), tiers(again)) == (replica(before), (192, 0, 0))
+        assert (replica(again), tiers(again)) == (replica(before), (199, 0, 0))
         assert_same_output(again, before)
     assert cluster.stats()["device"]["capacity"] == 4096
     assert 'kvtier_hit_tokens_total{tier="device"}' in cluster.get("/metrics").text
@@ -76,7 +76,7 @@ def test_pins_and_conversations_reach_across_replicas(cluster):
     assert cluster.post("/cache/unpin", body).json() == {"unpinned_tokens": 96}
     cluster.post("/open_session", {"session_id": "s"})
     cluster.generate(prompt(40, "session"), rid="one", session_params={"id": "s"})
-    assert tiers(cluster.generate([5], session_params={"id": "s", "rid": "one"})) == (32, 0, 0)
+    assert tiers(cluster.generate([5], session_params={"id": "s", "rid": "one"})) == (43, 0, 0)
     response = cluster.post("/v1/responses", {"input": "Hi", "max_output_tokens": 1}).json()
     assert cluster.get(path := f"/v1/responses/{response['id']}").json() == response
     assert cluster.post(

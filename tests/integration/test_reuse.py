@@ -32,7 +32,7 @@ def through_every_tier(cluster, **after_restart):
     cases = both_ways(cluster.model)
     for logprobs, tokens, expected in cases:
         check(cluster, tokens, expected, (0, 0, 0), logprobs)
-        check(cluster, tokens, expected, (96, 0, 0), logprobs)
+        check(cluster, tokens, expected, (99, 0, 0), logprobs)
         cluster.generate(prompt(127, seed=10 + logprobs), 1)
         check(cluster, tokens, expected, (0, 96, 0), logprobs)
     cluster.restart(**after_restart)
@@ -81,7 +81,7 @@ def test_checkpoints_and_latent_pages_outlive_a_restart(tmp_path, kind, tp_size)
     with Cluster(tmp_path, chunked_prefill_size=40, tp_size=tp_size) as cluster:
         for logprobs, tokens, expected in cases:
             check(cluster, tokens, expected, (0, 0, 0), logprobs)
-            check(cluster, tokens, expected, (96, 0, 0), logprobs)
+            check(cluster, tokens, expected, (99 if kind == "deepseek_v3" else 96, 0, 0), logprobs)
         cluster.restart()
         for logprobs, tokens, expected in cases:
             check(cluster, tokens, expected, (0, 0, 96), logprobs)

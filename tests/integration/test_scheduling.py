@@ -96,11 +96,11 @@ def test_the_totals_balance_around_page_boundaries(cluster, uncached, new_tokens
 def test_a_request_that_fills_the_pool_runs_twice_and_its_output_is_reused(cluster, uncached):
     tokens = prompt(192, seed=3)
     expected = uncached.generate(tokens, POOL - 192)
-    for cached in 0, 176:
+    for cached in 0, 191:
         reply = cluster.generate(tokens, POOL - 192)
         assert_same_output(reply, expected)
         assert sum(tiers(reply)) == cached
-    assert sum(tiers(cluster.generate(tokens + reply["output_ids"][:-1], 1))) == 240
+    assert sum(tiers(cluster.generate(tokens + reply["output_ids"][:-1], 1))) == POOL - 2
 
 
 @pytest.mark.parametrize("new_tokens", [0, 2])
@@ -113,7 +113,7 @@ def test_input_logprobs_do_not_depend_on_chunks_or_hits(cluster, uncached, new_t
         ours, theirs = (each["meta_info"]["input_token_logprobs"] for each in (reply, expected))
         assert [entry[1] for entry in ours] == tokens[start:]
         assert [entry[0] for entry in ours[1:]] == pytest.approx([entry[0] for entry in theirs[1:]], abs=1e-3)
-    assert tiers(reply) == (32, 0, 0)
+    assert tiers(reply) == (39, 0, 0)
 
 
 def test_aborts_that_race_with_steps_cache_no_unwritten_page(cluster, uncached):

@@ -57,7 +57,7 @@ def test_the_key_is_the_tenant_and_a_clear_takes_only_its_own(cluster):
     tokens = prompt(100)
     cold = generate(cluster, "alice-key", tokens)
     assert tiers(generate(cluster, "bob-key", tokens)) == (0, 0, 0)
-    assert tiers(generate(cluster, "0123", tokens)) == (96, 0, 0)
+    assert tiers(generate(cluster, "0123", tokens)) == (99, 0, 0)
     cluster.drain()
     cluster.flush()
     assert call(cluster, ADMIN, "/cache/lookup", {"input_ids": tokens}).json()["cached_tokens"] == 0
@@ -65,7 +65,7 @@ def test_the_key_is_the_tenant_and_a_clear_takes_only_its_own(cluster):
     assert tiers(hit) == (0, 0, 96)
     assert_same_output(hit, cold)
     assert use(cluster)["alice"]["hit_tokens"]["storage"] == 96
-    assert 'kvtier_tenant_hit_tokens_total{tenant="bob",tier="device"} 96' in scrape(cluster)
+    assert 'kvtier_tenant_hit_tokens_total{tenant="bob",tier="device"} 99' in scrape(cluster)
 
     call(cluster, "alice-key", "/open_session", {"session_id": "s"})
     assert call(cluster, ADMIN, "/tenants/alice/cache", method="DELETE").json() == {"success": True}

@@ -89,7 +89,8 @@ class Auditor(StorageOracle):
     def _audit_lookup(self, arguments):
         prompt = self.prompt(*(arguments[name] for name in ("tokens", "salt", "spans")))
         self.local_pages = self.random.choice([0, 2, 2, 1000, 1000])
-        foretold = self.result(self.submit(ops.Lookup, prompt=prompt, limit=arguments["limit"]))
+        asked = {name: arguments[name] for name in ("limit", "partial_page")}
+        foretold = self.result(self.submit(ops.Lookup, prompt=prompt, **asked))
         request = self.arrive(arguments)
         story, lease, evicted = self.stories[request], request.lease, self._watch_evictions(request)
         self._serve(request)

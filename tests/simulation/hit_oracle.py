@@ -7,6 +7,7 @@ from kvtier.runtime.core.index.tree import path
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.machine import Tick
 from kvtier.runtime.faults import Fault
+from kvtier.runtime.keys import TOKEN_BYTES
 from support.core_rig import CORRUPT, split
 
 _STUCK_S, _STUCK_TOKENS_PER_S = 5.0, 20_000
@@ -128,6 +129,22 @@ class HitOracle(MemoryOracle):
             assert not shares[0] or self.options.device_pages, "a share for an absent device tier is untrue"
             self.check_shares(request, story)
             assert lease.cached >= self.owed(request, story), "a hit is too short"
+            assert lease.partial_tokens >= self.owed_of_a_page(request, story), "a partial page is too short"
+
+    def owed_of_a_page(self, request, story):
+        """The tokens after a hit on the device that another whole page there begins with, if it has room."""
+        lease, start = request.lease, request.lease.cached * self.size
+        is_asked = story.arguments["partial_page"] and self.options.device_pages and not lease.resume
+        assert is_asked or not lease.partial_tokens, "a partial page was not asked for"
+        if not (is_asked and lease.insert and lease.tiers()[0] == lease.cached > 0) or request.about[1]:
+            return 0
+        most = min(story.arguments["limit"], lease.prompt_tokens, start + self.size - 1)
+        assert start + lease.partial_tokens <= max(start, most), "a partial page exceeds the limit"
+        length = len(self.tag(request, start)[1]) + self.size * TOKEN_BYTES
+        pages = [tag for name in self.held_hashes()[0] if len(tag := self.truth[name]) == 2]
+        pages = [tokens for mark, tokens in pages if mark == request.about[0] and len(tokens) == length]
+        ends = range(start + 1, min(most, story.first_ask) + 1 if self.state.admission._room() > 0 else 0)
+        return sum(any(each.startswith(self.tag(request, end)[1]) for each in pages) for end in ends)
 
     def owed(self, request, story):
         """The least hit that it may get now."""

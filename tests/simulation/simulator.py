@@ -129,6 +129,10 @@ class Simulator(BlobOracle):
 
     def admit(self, request, tokens=None, more=0):
         story, lease = self.stories[request], request.lease
+        if not request.granted and (more or not lease.pending):
+            story.first_ask = min(
+                story.first_ask, lease.prompt_tokens if tokens is None and not more else tokens or 0
+            )
         if not (request.granted or lease.pending):
             if self.options.device_pages:
                 asked = lease.prompt_tokens if tokens is None else tokens
@@ -165,6 +169,7 @@ class Simulator(BlobOracle):
             "always_store": random.random() < 0.15,
             "pins": [(random.randint(0, len(tokens)), random.choice([0.5, 100]))] * (random.random() < 0.1),
             "retains": [(random.choice("ab"), random.choice([0.5, 100]))] * (random.random() < 0.05),
+            "partial_page": random.random() < 0.5,
             "releases": [random.choice("ab")] * (random.random() < 0.1),
         }
 
@@ -215,7 +220,7 @@ class Simulator(BlobOracle):
         is_first = not request.granted
         super().on_grant(request)
         if is_first:
-            self.stories[request].position = request.computed * self.size
+            self.stories[request].position = request.computed * self.size + request.lease.partial_tokens
             self.hits = [total + share for total, share in zip(self.hits, request.lease.tiers(), strict=True)]
 
     def abort(self):

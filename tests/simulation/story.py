@@ -1,5 +1,6 @@
 """What the simulator knows of a request from its own records, without asking the core."""
 
+import math
 from dataclasses import dataclass, field
 
 
@@ -42,6 +43,8 @@ class Story:
     """When its patience for storage began to run."""
 
     # Its progress
+    first_ask: float = math.inf
+    """The fewest tokens that it has asked for before its admission. Asking for `more` counts as 0."""
     position: int = 0
     committed: int = 0
     """In pages."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 from simulation.kinds import HYBRID, KINDS, PLAIN, WITH_TENANTS
 from simulation.learning import learned
-from simulation.simulator import simulate
+from simulation.simulator import Simulator, simulate
 
 from kvtier.runtime.core.control.attachment import Attachment
 from kvtier.runtime.core.control.drains import Drains
@@ -24,6 +24,7 @@ from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.core.tenancy.removal import Removal
 from kvtier.runtime.core.up.admission import Admission
 from kvtier.runtime.core.up.checkpoints import Checkpoints
+from kvtier.runtime.core.up.partial_pages import PartialPages
 from kvtier.runtime.core.up.prefetch import Prefetcher
 from kvtier.runtime.core.up.resuming import Resuming, Routes
 from support.mutants import plant
@@ -45,6 +46,13 @@ FAULTS = {
     "a failed transfer is believed": Planted(
         Transfers.report, "min(good, job.count)", "job.count if ended and kind.target else good",
         "wrong page|wrong checkpoint|source changed|untrue|not stored"),
+    "a partial page is taken from another prefix": Planted(
+        PartialPages.find, "kept.after is tail and ", "", "wrong page", PLAIN, "arrive"),
+    "the page to copy is not pinned": Planted(
+        PartialPages.grant, "self._tiers.pin(lease.partial_source)", "pass", "leaked|wrong page",
+        (Simulator,)),
+    "no whole page serves as a partial one": Planted(
+        PartialPages.grant, "found and may_pin", "False", "partial page is too short", PLAIN),
     "a cancelled read frees its pages at once": Planted(
         Transfers.cancel, "self._leave_nodes(job)",
         "self._leave_nodes(job); self.tiers.host.give(job.host[job.good :])", "host page is in one place"),

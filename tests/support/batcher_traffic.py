@@ -112,7 +112,7 @@ class Traffic:
 
     def _send(self, client):
         draw, self.seen["sent"] = self.draw, self.seen["sent"] + 1
-        own = draw.randint(70, 120) if client.is_large else draw.randrange(10)
+        own = draw.randint(70, 150) if client.is_large else draw.randrange(10)
         tokens = prompt(draw.randint(1, 30), draw.randrange(3)) + prompt(own, f"own {self.seen['sent']}")
         pictures = []
         if client.has_image and len(tokens) > 3:
@@ -218,6 +218,8 @@ class Traffic:
             assert chunk.image_embeds, "a chunk ran before its images were encoded"
             assert not (start < picture.start < end or start < picture.end < end)
             assert not (picture.outline.is_whole and picture.start < start < picture.end)
+        if chunk.copy_from is not None:
+            kv[chunk.pages[start // PAGE]] = kv[chunk.copy_from]
         assert kv[list(chunk.pages)].ravel()[:start].tolist() == truth[:start], "a wrong page was served"
         for position in range(start, end):
             kv[chunk.pages[position // PAGE], position % PAGE] = truth[position]

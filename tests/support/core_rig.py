@@ -65,6 +65,8 @@ class Request:
     computed: int = 0
     """Leading pages whose KV it has, and may read at any time."""
     granted: bool = False
+    about: tuple = ()
+    """Its namespace's mark and its spans."""
 
 
 @dataclass(eq=False)
@@ -168,6 +170,7 @@ class Rig:
         request = Request(
             next(self.numbers), client, everything, len(tokens), *self.identify(everything, salt, spans)
         )
+        request.about = self.key(tokens, salt).namespace, spans
         limit = len(tokens) if limit is None else limit
         self.send(
             messages.Open(
@@ -185,12 +188,16 @@ class Rig:
         return request
 
     def forward(self, request, tokens):
-        """Write KV for the first `tokens`. A page that is not yet whole is no use to anyone."""
+        """Write KV for the first `tokens`. A partial page has the tag of the tokens so far."""
         whole = tokens // self.size
         for page in range(request.computed, -(-tokens // self.size)):
             for pool in self.device:
-                pool[request.pages[page]] = request.tags[page] if page < whole else POISON
+                pool[request.pages[page]] = request.tags[page] if page < whole else self.tag(request, tokens)
         request.computed = max(request.computed, whole)
+
+    def tag(self, request, positions):
+        (mark, spans), end = request.about, positions + self.bigram
+        return (mark, pack(request.tokens[:end]), *(span for span in spans if span[0] < end))
 
     def commit(self, request, tokens=None):
         """Compute the first `tokens` and publish them. Without a device tier, returns the job that saves."""
@@ -496,21 +503,35 @@ class Rig:
             assert list(lease.pages[: len(request.pages)]) == request.pages, "a lease's pages changed"
             assert len(lease.pages) >= max(lease.wanted, lease.cached + lease.beyond)
             request.computed = max(request.computed, lease.cached)
+            fresh = max(len(request.pages), lease.cached + bool(lease.partial_tokens))
             for pool in self.device:
-                pool.update(dict.fromkeys(lease.pages[max(len(request.pages), lease.cached) :], POISON))
+                if lease.partial_tokens and not request.granted:
+                    self._take_partial_page(request, pool)
+                pool.update(dict.fromkeys(lease.pages[fresh:], POISON))
             request.pages = list(lease.pages)
         request.granted = True
+
+    def _take_partial_page(self, request, pool):
+        lease = request.lease
+        own, positions = lease.pages[lease.cached], lease.cached * self.size + lease.partial_tokens
+        mark, tokens, *spans = pool[lease.partial_source.device[-1] if lease.partial_source else own]
+        end = positions + self.bigram
+        found = (mark, tokens[: end * TOKEN_BYTES], *(span for span in spans if span[0] < end))
+        assert found == self.tag(request, positions), "a request has a wrong page"
+        pool[own] = found
 
     def check(self):
         tiers = self.state.tiers
         for pools, allocator in ((self.device, tiers.device), (self.host, tiers.host)):
-            poison = dict.fromkeys(allocator.free + allocator.aside, POISON)
+            poison = dict.fromkeys(allocator.free[len(allocator.kept) :] + allocator.aside, POISON)
             for pool in pools:
                 pool.update(poison)
         for request in self.requests:
             for pool in self.device:
                 found = [pool[page] for page in request.pages[: request.computed]]
                 assert found == request.tags[: request.computed], "a request has a wrong page"
+                if (source := request.lease.partial_source) and request.granted:
+                    assert pool[source.device[-1]] != POISON, "a request has a wrong page to copy"
         if self.checks_core:
             check(self.state)
 

@@ -127,8 +127,9 @@ def check_serving(served, model):
         assert tiers(cold) == (0, 0, 0)
         assert any({len(chunk.tokens) > 1 for chunk in step} == {True, False} for step in served.steps)
         turn = [*first, *cold.tokens, 9, 9]
-        assert tiers(check([turn])[0]) == (48, 0, 0)  # which decoding has reached
-        assert tiers(check([first], logprobs=logprobs)[0]) == (40, 0, 0)
+        is_hybrid = served.model.spec.states  # which resumes only at the end of a page
+        assert tiers(check([turn])[0]) == (48 if is_hybrid else 49, 0, 0)  # which decoding has reached
+        assert tiers(check([first], logprobs=logprobs)[0]) == (40 if is_hybrid else 42, 0, 0)
 
     served.start(tokens=96, states=4)
     assert tiers(check([turn])[0]) == (0, 0, 48)

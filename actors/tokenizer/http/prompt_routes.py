@@ -106,7 +106,7 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
         prompt = ops.Prompt(tokens.tobytes(), service.names.namespace(body), spans)
         fields = body.model_dump(include={"ttl_s"})
         if kind is ops.Lookup:
-            fields["timeout_s"] = ops.Lookup.timeout_for(prompt)
+            fields |= {"timeout_s": ops.Lookup.timeout_for(prompt), "partial_page": True}
         return call(service, kind(prompt=prompt, **fields), sketch, rows)
 
     return Route("POST", f"/cache/{kind.__name__.lower()}", handle, takes_prompts=True)

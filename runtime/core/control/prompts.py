@@ -11,7 +11,7 @@ from kvtier.runtime.core.index import Lease, Node, Owner, Purpose, path
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain, digest
-from kvtier.runtime.operations import Lookup, Pin
+from kvtier.runtime.operations import LeaseOptions, Lookup, Pin
 
 
 class PromptOperations:
@@ -21,8 +21,9 @@ class PromptOperations:
         self._state, self._context = state, state.context
         self.tasks: dict[Lease, Task] = {}
 
-    def look_up(self, task: Task, key: Key, owner: Owner, limit: int | None) -> None:
-        lease = self._state.open(key, limit, purpose=Purpose.LOOK, owner=owner, engine=task.engine)
+    def look_up(self, task: Task, key: Key, owner: Owner, lookup: Lookup) -> None:
+        options = LeaseOptions(partial_page=lookup.partial_page)
+        lease = self._state.open(key, lookup.limit, options, Purpose.LOOK, owner, task.engine)
         self.tasks[lease] = task
         self._state.admission.ask(lease, task.operation.timeout_s)
 

@@ -33,6 +33,8 @@ class Demotion:
     def make_room(self, count: int) -> None:
         """Evict until `count` device pages are free or being demoted, or the host must catch up first."""
         tiers, transfers = self._tiers, self._transfers
+        if tiers.device.kept:  # a 64th of the pool goes on holding partial pages, even when it is full
+            count += min(len(tiers.device.kept), self._options.device_pages // 64)
         while (lacking := count - len(tiers.device.free)) > 0:
             if transfers.leaving_pages:
                 lacking -= transfers.leaving_pages - sum(len(job.leaving) for job in transfers.stalled())

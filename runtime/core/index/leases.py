@@ -104,6 +104,8 @@ class Lease:
     """The number of its client's group."""
     engine: Engine | None = None
     resume: Resume | None = None
+    limit_tokens: int = 0
+    """The most tokens that it may reuse, if it takes a partial page. Otherwise 0."""
 
     pending: bool = False
     admitted: bool = False
@@ -132,6 +134,8 @@ class Lease:
     """How many of those pages its client knows of. It is None before the first grant."""
     duplicates: Pages = field(default_factory=page_ids)
     """Pages that it committed though the tree had them already. It still owns these."""
+    partial_source: Node | None = None
+    """The node whose last page the engine is to copy. It is pinned until the engine commits more."""
 
     # What it found
     device_at_open: int = 0
@@ -139,6 +143,8 @@ class Lease:
     host_to: int = 0
     """The furthest that it has found pages on the host alone since it was opened."""
     cached: int = 0
+    partial_tokens: int = 0
+    """The tokens that it reuses after its `cached` pages."""
     admitted_at: int = 0
     """The eviction policy's clock when it was admitted."""
     miss_reason: Miss | None = None

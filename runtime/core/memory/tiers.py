@@ -414,6 +414,7 @@ class Tiers:
         for node in self.tree.replace_root():
             self.settle(node)
         self._evictions.clear()
+        self.device.kept.clear()
         self.policy.flushed()
         if self.changes is not None:
             self.changes.append(TierChange("cleared"))
@@ -431,6 +432,9 @@ class Tiers:
             node.alive = False
         for node in reversed(nodes):
             self.settle(node)
+        for at in reversed(range(len(self.device.kept))):
+            if not self.device.kept[at].after.alive:
+                self.device.free.append(self.device.take_kept(at))
         return root
 
     def snapshot(self) -> None:

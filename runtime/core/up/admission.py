@@ -10,6 +10,7 @@ from kvtier.runtime.core.memory.tiers import device_pages
 from kvtier.runtime.core.memory.transfers import STALL_S, Transfers
 from kvtier.runtime.core.up.checkpoints import Checkpoints
 from kvtier.runtime.core.up.deadlines import LONGEST_WAIT_S
+from kvtier.runtime.core.up.partial_pages import PartialPages
 from kvtier.runtime.core.up.prefetch import Prefetcher
 from kvtier.runtime.core.up.resuming import Resuming
 from kvtier.runtime.faults import Fault
@@ -34,6 +35,7 @@ class Admission:
         self.resuming, self._checkpoints = Resuming(transfers, prefetch), checkpoints
         self._transfers, self._demotion, self._prefetch = transfers, demotion, prefetch
         self._tiers, self._options, self._context = transfers.tiers, transfers.options, transfers.context
+        self.partial_pages = PartialPages(self._tiers)
         self.promised = 0
         self.pending: dict[Lease, None] = {}
         self.short: dict[Lease, None] = {}  # pending leases that the end of any job may give pages
@@ -242,6 +244,8 @@ class Admission:
         if lease.resume and cached < lease.limit:
             return self._fall_back(lease, cached)
         self._settle_hit(lease, cached)
+        if lease.limit_tokens and lease.seen.end == cached:
+            self.partial_pages.find(lease, lease.seen)
         self._answer(lease)
 
     def _grant(self, lease: Lease) -> None:
@@ -253,6 +257,8 @@ class Admission:
             self._settle_hit(lease, lease.tail.end)
             lease.pages = device_pages(path(lease.tail))
             lease.owner.tenant.running[lease] = None
+            if lease.limit_tokens:
+                self._set_promise(lease, lease.promised - self.partial_pages.grant(lease, self._room() > 0))
         lease.pages += self._tiers.device.take(lease.promised)
         if lease.resume:
             self._checkpoints.granted(lease, lease.resume)
@@ -298,6 +304,8 @@ class Admission:
         self.short.pop(lease, None)
         self.pending.pop(lease, None)
         lease.owner.tenant.running.pop(lease, None)
+        if lease.partial_source:
+            self.partial_pages.release(lease)
         self._tiers.pin_for(lease, None)
         self._tiers.hold_for(lease, None)
 

@@ -5,6 +5,7 @@ import torch
 
 from kvtier.actors.model.batch import Chunk, Penalties, Sampling
 from kvtier.actors.model.finite import FiniteCheck
+from kvtier.actors.model.page_views import page_views
 from kvtier.actors.model.sampling import embeddings, outcomes
 from kvtier.actors.model.step import Step
 from support.architectures import saved
@@ -122,7 +123,7 @@ def test_stored_nan_is_a_miss_and_is_written_anew(folder, tmp_path, monkeypatch,
         assert (first.tokens, tiers(first), first.reuse.miss_reason) == (expected, (0, 0, 0), "corrupt")
         assert len(served.steps) == 9, "no step ran on the spoiled pages"
         (second,) = served.run([SOUND], 9)
-        assert (second.tokens, tiers(second)) == (expected, (len(SHARED), 0, 0))
+        assert (second.tokens, tiers(second)) == (expected, (len(SOUND) - 1, 0, 0))
         (restarted,) = served.start().run([SOUND], 9)
         assert (restarted.tokens, tiers(restarted)) == (expected, (0, 0, len(SHARED)))
 
@@ -180,7 +181,7 @@ def test_one_number_anywhere_in_a_filled_page_is_seen(bad, dtypes):
             whole = torch.full((5, 2, 2, 4, 8), 6e4, dtype=dtypes[0])
             parts = [whole[:, :, 0], whole[:, :, 1].to(dtypes[1])]
             parts[part][page, 1, 3, 7] = bad
-            check = FiniteCheck([parts], None, 4, torch.device("cpu"))
+            check = FiniteCheck(page_views([parts]), None, 4, torch.device("cpu"))
             assert check.failures(Step.of(chunks, 4)).nonzero()[:, 0].tolist() == expected
     assert check.failures(Step.of(chunks[2:], 4)) is None
 
@@ -188,7 +189,7 @@ def test_one_number_anywhere_in_a_filled_page_is_seen(bad, dtypes):
 def test_pages_of_8_bits_are_checked_too():
     pool = torch.tensor([448, torch.nan]).to(torch.float8_e4m3fn).view(2, 1, 1, 1)
     step = Step.of([Chunk([0], 0, [0]), Chunk([0], 0, [1])], 1)
-    assert FiniteCheck([[pool]], None, 1, torch.device("cpu")).failures(step).tolist() == [False, True]
+    assert FiniteCheck([pool], None, 1, torch.device("cpu")).failures(step).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("options", [{}, {"logprobs": True, "top_logprobs": 2}, {"targets": [1]}], ids=str)

@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from itertools import chain
 
 import pytest
 
@@ -238,6 +239,8 @@ def test_random_traffic_ends_with_right_pages_and_nothing_held(cache, seed):
         if requests and draw.random() < 0.05:
             batcher.end(draw.choice(requests), Finish("abort"))
         for request, chunk in batch:
+            for part in chain(*cache.layers) if chunk.copy_from is not None else ():
+                part[chunk.pages[chunk.start // cache.page_size]] = part[chunk.copy_from]
             forward(cache, request.tokens[: chunk.start + len(chunk.tokens)], chunk.start, chunk.pages)
         batcher.stepped(batch, [Outcome(7 if chunk.sample else None) for _, chunk in batch])
         if len(requests) == 60 and all(request.finish for request in requests):

@@ -70,7 +70,7 @@ def test_cache_control_outlasts_a_flood_and_moves_with_the_chat(cluster, http):
 
     first = "a" * 100
     assert send(first) == (0, 112, 6)
-    assert send(first) == (112, 0, 6)
+    assert send(first) == (117, 0, 1)
     for salt in range(8):
         cluster.generate([5] * 1000, 1, cache_salt=str(salt), store=False)
     assert send(first, "b" * 50) == (96, 64, 9)

@@ -33,15 +33,15 @@ def test_a_lookup_foretells_the_reply_and_says_where_reuse_stops(cluster):
     cluster.generate(prompt(70, 10))
     fork = prompt(50, 10) + prompt(50, 11)
     foretold = cluster.post("/cache/lookup", {"input_ids": fork}).json()
-    assert (foretold["miss_reason"], foretold["miss_position"]) == ("never_seen", 48)
+    assert (foretold["miss_reason"], foretold["miss_position"]) == ("never_seen", 50)
     assert reuse(cluster.generate(fork)["meta_info"]) == reuse(foretold)
     again = cluster.post("/cache/lookup", {"input_ids": fork}).json()
-    assert (again["cached_tokens"], again["miss_reason"], again["miss_position"]) == (96, None, None)
+    assert (again["cached_tokens"], again["miss_reason"], again["miss_position"]) == (99, None, None)
 
 
 @pytest.mark.parametrize(
     ("length", "reused"),
-    [(16, 0), (63, 48), (64, 48), (65, 64)],
+    [(16, 0), (63, 62), (64, 63), (65, 64)],
 )
 def test_a_lookup_leaves_the_last_token_to_compute_as_a_request_does(cluster, length, reused):
     ids = prompt(length, 100 + length)

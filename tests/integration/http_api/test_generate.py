@@ -140,7 +140,7 @@ def test_logprobs_are_right_in_a_mixed_chunked_and_cached_batch(cluster, http):
         "token_ids_logprob": chosen,
     }
     replies = cluster.call("POST", "/generate", body)
-    assert [tiers(replies[index]) for index in (0, 2)] == [(0, 0, 0), (192, 0, 0)]
+    assert [tiers(replies[index]) for index in (0, 2)] == [(0, 0, 0), (199, 0, 0)]
     assert "output_token_logprobs" not in replies[1]["meta_info"]
 
     for ids, start, reply in zip(prompts, starts, replies, strict=True):

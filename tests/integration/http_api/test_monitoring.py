@@ -35,7 +35,7 @@ def hit_each_tier(cluster, salt):
     cluster.drain()
     cluster.flush()
     replies += [cluster.generate(SECRET, cache_salt=salt) for _ in range(2)]
-    assert list(map(tiers, replies)) == [(0, 0, 0), (112, 0, 0), (0, 112, 0), (0, 0, 112), (112, 0, 0)]
+    assert list(map(tiers, replies)) == [(0, 0, 0), (113, 0, 0), (0, 112, 0), (0, 0, 112), (113, 0, 0)]
     cluster.assert_idle()
 
 
@@ -45,7 +45,7 @@ def test_metrics_and_the_trace_count_what_the_replies_say(cluster):
     cluster.get("/health_generate")
     stats, after = cluster.assert_idle(), scrape(cluster)
     grown = {key: value - before[key] for key, value in after.items()}
-    assert [grown["hit_tokens_total", tier] for tier in ("device", "host", "storage")] == [224, 112, 112]
+    assert [grown["hit_tokens_total", tier] for tier in ("device", "host", "storage")] == [226, 112, 112]
     assert grown["requests_total", "length"] == grown["time_to_first_token_seconds_count",] == 6
     assert (grown["prompt_tokens_total",], grown["output_tokens_total",]) == (5 * 114 + 2044, 24)
     assert (grown["misses_total", "never_seen"], grown["miss_tokens_total", "never_seen"]) == (2, 112 + 2032)

@@ -40,7 +40,7 @@ def test_chat_equals_generate_and_counts_its_tenants_cached_tokens(cluster, clie
         assert {len(entry.top_logprobs) for entry in entries} == {3}
 
     assert (last.choices, {chunk.usage for chunk in chunks}) == ([], {None})
-    for usage, cached_tokens in ((whole.usage, 0), (last.usage, (prompt_tokens - 1) // 16 * 16)):
+    for usage, cached_tokens in ((whole.usage, 0), (last.usage, prompt_tokens - 1)):
         assert (usage.prompt_tokens, usage.total_tokens) == (prompt_tokens, prompt_tokens + 20)
         assert usage.prompt_tokens_details.cached_tokens == cached_tokens
 

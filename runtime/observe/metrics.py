@@ -52,6 +52,7 @@ _TABLE = {
     # Only the plug-ins have these.
     "failed_loads_total": ("requests.failed_loads", "Loads that failed, and were computed."),
     "local_read_bytes_total": ("storage.local_read_bytes", "Bytes read from the local store."),
+    "controller_attached": ("controller.attached", "1 while the engine is attached to its controller."),
     "storage_paused": ("storage.paused", "1 after a detach, and while the weights are not known."),
 }
 _Found = list[tuple[tuple[str, ...], Any]]

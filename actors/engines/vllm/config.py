@@ -10,6 +10,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionS
 
 from kvtier.actors.engines.startup import naming_kvtier
 from kvtier.actors.engines.vllm.groups import distinct_specs, is_hybrid
+from kvtier.actors.engines.vllm.links import log
 from kvtier.actors.settings.reader import read_plug_in_settings
 from kvtier.runtime import CacheConfig
 from kvtier.runtime.api.checks import check_label
@@ -28,7 +29,10 @@ def read_config(vllm_config: Any, kv_config: Any) -> tuple[str | None, CacheConf
         raise ValueError(f"{min(theirs)} is vLLM's to choose; leave it out of kv_connector_extra_config")
     if (model_id := settings.pop("model_id", None)) is not None:
         check_label("model_id", model_id, required=True)
-    return model_id, read_plug_in_settings(settings, ignored=(*_VLLMS_SETTINGS, "max_total_tokens"))
+    config = read_plug_in_settings(settings, ignored=(*_VLLMS_SETTINGS, "max_total_tokens"))
+    if config.controller and (unused := ", ".join(sorted(config.model_fields_set - {"controller"}))):
+        log.warning_once("kvtier: the controller has its own settings, so these have no effect: %s", unused)
+    return model_id, config
 
 
 def _objection(vllm_config: Any) -> str | None:

@@ -1,31 +1,27 @@
 """A KV connector for vLLM, over kvtier's host and storage tiers. See docs/vllm.md.
 
-Each worker is a rank of one `Cache`, and vLLM's scheduler is that cache's client. So no transfer passes
-through vLLM's steps. The workers only repeat which loads have ended, as vLLM hears that from them alone,
-and tell when their weights have changed.
+Each worker is a rank of one cache, which is the engine's own or the machine's, and vLLM's scheduler is that
+cache's client. So no transfer passes through vLLM's steps. The workers only repeat which loads have ended,
+as vLLM hears that from them alone, and tell when their weights have changed.
 """
 
 from __future__ import annotations
 
 import os
-import shutil
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvtier.actors.controller.client import connect
 from kvtier.actors.engines.hooks import wrap
-from kvtier.actors.engines.startup import describe_store
 from kvtier.actors.engines.vllm import media, metrics, weights
 from kvtier.actors.engines.vllm.config import read_config
 from kvtier.actors.engines.vllm.groups import Groups, Tables
-from kvtier.actors.engines.vllm.scheduler import Requests, log
+from kvtier.actors.engines.vllm.links import ControllerLink, Membership, WorkersLink, log
+from kvtier.actors.engines.vllm.scheduler import Requests
 from kvtier.actors.engines.vllm.worker import WorkerCache
-from kvtier.backends.sizes import format_size
 from kvtier.runtime.controller import DRAIN_S
 
 _SOURCES = {"host": CacheHitSource.HOST, "storage": CacheHitSource.DISK}
@@ -42,7 +38,7 @@ os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(int(DRAIN_S)))
 class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
     """What rank 0 tells the scheduler at the start."""
 
-    endpoint: str
+    address: Membership | str
     unshared: str
 
 
@@ -55,6 +51,8 @@ class _StepNews(base.KVConnectorMetadata):  # type: ignore[misc]
     """How often the scheduler has heard of new weights."""
     rpcs_and_resets: int | None
     """How often other code could have written to the weights. None in a step that may come during a sleep."""
+    lost_epoch: int | None
+    """The attachment to the machine's controller that has just ended, whose copies the workers must stop."""
 
 
 class _NewWeights(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
@@ -95,8 +93,13 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         if self._weights is None:  # vLLM asks after the warm-up, and again after each sleep.
             self._weights = weights.WeightWatch(self._vllm_config, self._kv_cache_config)
             if self._rank.is_first:
-                self._handshake = _Handshake(self._rank.listen(), self._rank.identity.unshared)
+                self._handshake = _Handshake(self._rank.address(), self._rank.identity.unshared)
         return self._handshake
+
+    def handle_preemptions(self, kv_connector_metadata: _StepNews) -> None:
+        """vLLM calls this before the step writes to any block."""
+        if kv_connector_metadata.lost_epoch is not None:
+            self._rank.end_attachment(kv_connector_metadata.lost_epoch)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         if not (self._weights and self.has_connector_metadata()):
@@ -126,22 +129,16 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], _Handshake]) -> None:
         if self._is_connected:
             return
-        endpoint, unshared = metadata[0, 0].endpoint, metadata[0, 0].unshared
-        cache = self._resources.enter_context(connect(endpoint))
-        stats, backend = cache.stats(), self._config.hicache_storage_backend
-        # Nothing else will connect, and vLLM may end its processes by SIGKILL.
-        shutil.rmtree(Path(endpoint.removeprefix("ipc://")).parent, ignore_errors=True)
-        if (storage := stats["storage"])["backend"] != backend:
-            raise ValueError("kvtier: the workers' KVTIER_* variables differ; use kv_connector_extra_config")
+        address, unshared = metadata[0, 0].address, metadata[0, 0].unshared
+        link = WorkersLink(address, self._config) if isinstance(address, str) else ControllerLink(address)
+        self._resources.callback(link.close)
         adapter = "" if self._model_id is None else _ADAPTER_WITH_AN_ID
         groups = Groups(self._vllm_config, self._kv_cache_config)
-        self._requests = Requests(cache, self._kv_cache_manager, groups, adapter)
-        self._stats = self._resources.enter_context(closing(metrics.StatsPoller(cache, self._requests)))
+        self._requests = Requests(link, self._kv_cache_manager, groups, adapter)
+        self._stats = self._resources.enter_context(closing(metrics.StatsPoller(link, self._requests)))
         self._kv_cache_manager.reset_prefix_cache, self._is_connected = self._reset_with_vllm, True
-        size = format_size((tokens := stats["host"]["capacity"]) * cache.spec.token_bytes)
-        tiers = f"host tier of {tokens:,} tokens ({size} for each rank); {describe_store(backend, storage)}"
         sharing = f"not shared with kvtier serve ({unshared})" if unshared else "shared with kvtier serve"
-        log.info("kvtier: %s; pages of %d tokens, %s", tiers, cache.page_size, sharing)
+        log.info("kvtier: %s; pages of %d tokens, %s", link.describe(), link.page_size, sharing)
 
     def on_new_request(self, request: Any) -> None:
         self._requests.arrive(request)
@@ -165,7 +162,7 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         ended_loads = self._requests.step(scheduler_output)
         self._stats.step(is_busy := scheduler_output.total_num_scheduled_tokens > 0)
         rpcs_and_resets = weights.rpc_count + self._resets if is_busy or ended_loads else None
-        return _StepNews(ended_loads, self._updates, rpcs_and_resets)
+        return _StepNews(ended_loads, self._updates, rpcs_and_resets, self._requests.take_lost_epoch())
 
     def update_connector_output(self, connector_output: Any) -> None:
         if connector_output.kv_connector_worker_meta:

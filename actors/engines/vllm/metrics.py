@@ -10,9 +10,9 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
 from kvtier.actors.engines.metrics import Figures, changes, is_growth, publish
+from kvtier.actors.engines.vllm.links import Link
 from kvtier.actors.engines.vllm.scheduler import Requests
 from kvtier.runtime import CacheError
-from kvtier.runtime.api.client import Client
 from kvtier.runtime.api.steps import allow_calls
 
 _BUSY_EVERY_S, _IDLE_EVERY_S = 1.0, 0.05
@@ -23,14 +23,15 @@ _LOGGED = {
     "kvtier_stored_bytes": "transfer_bytes_total/backup",
     "kvtier_storage_errors": "storage_errors_total",
     "kvtier_storage_healthy": "storage_healthy",
+    "kvtier_controller_attached": "controller_attached",
 }
 
 
 class StatsPoller:
     """Asks the cache for its stats on a thread, so that no step waits for them."""
 
-    def __init__(self, cache: Client, requests: Requests) -> None:
-        self._cache, self._requests, self._reported = cache, requests, Figures()
+    def __init__(self, link: Link, requests: Requests) -> None:
+        self._link, self._requests, self._reported = link, requests, Figures()
         self._thread = ThreadPoolExecutor(1, "kvtier:stats", allow_calls)
         self._answer: Future[dict[str, Any]] | None = None
         self._asked_s = self._linger_until_s = 0.0
@@ -48,7 +49,7 @@ class StatsPoller:
         if self._answer is None and (is_busy or self._is_outdated):
             if (now_s := time.monotonic()) >= self._asked_s + (_BUSY_EVERY_S if is_busy else _IDLE_EVERY_S):
                 self._asked_s, self._is_outdated = now_s, False
-                self._answer = self._thread.submit(self._cache.stats)
+                self._answer = self._thread.submit(self._link.stats)
 
     def take(self) -> ConnectorStats | None:
         """Return what has changed, if an answer has come."""
@@ -59,10 +60,9 @@ class StatsPoller:
         requests = {"hit_tokens": self._requests.hit_tokens, "failed_loads": self._requests.failed_loads}
         with suppress(CacheError, TimeoutError, ValueError):
             stats = answer.result()
-            del stats["device"], stats["evicted_tokens"]["device"]  # The device pool is vLLM's.
-            requests["local_hit_tokens"] = stats["requests"]["local_hit_tokens"]
-            self._is_outdated |= stats["pending_jobs"] > 0 and time.monotonic() < self._linger_until_s
-        return ConnectorStats(changes(stats | {"requests": requests, "tenants": {}}, self._reported))
+            requests |= stats.get("requests", {})
+            self._is_outdated |= bool(stats.get("pending_jobs")) and time.monotonic() < self._linger_until_s
+        return ConnectorStats(changes(stats | {"requests": requests}, self._reported))
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
@@ -82,7 +82,7 @@ class ConnectorStats(KVConnectorStats):  # type: ignore[misc]
         return ConnectorStats(self.data | other.data | totals)
 
     def reduce(self) -> dict[str, int | float]:
-        return {name: int(self.data.get(key, 0)) for name, key in _LOGGED.items()}
+        return {name: int(self.data[key]) for name, key in _LOGGED.items() if key in self.data}
 
 
 class PrometheusSeries(KVConnectorPromMetrics):  # type: ignore[misc]

@@ -61,21 +61,26 @@ def examine(name: str, attention: Any, spec: Any, pool: torch.Tensor) -> LayerKV
     return unknown._replace(layout=_PLAIN if is_plain else digest(written[0].numpy().tobytes()).hex())
 
 
-def name_pages(vllm_config: Any, kv_config: Any, layers: list[LayerKV], model_id: str | None) -> Identity:
-    """Name the pages of all stages' `layers`. Without an id, weights that are unknown raise ValueError."""
+def name_pages(
+    vllm_config: Any, kv_config: Any, layers: list[LayerKV], model_id: str | None, replicas: int = 1
+) -> Identity:
+    """Name the pages of all stages' `layers`, of whose heads each `replicas` ranks keep one copy.
+
+    Without an id, weights that are unknown raise ValueError.
+    """
     model, loads = vllm_config.model_config, [vllm_config.load_config]
     if draft := vllm_config.num_hash_lookahead_tokens and vllm_config.speculative_config:
         loads.append(model_loader.utils.get_draft_load_config(vllm_config))
     if any(load.load_format == "dummy" for load in loads):  # Trainers also put real weights in their place.
         return Identity(f"vllm/{secrets.token_hex(32)}", "dummy weights, which no other start has")
     if model_id is not None:
-        return Identity(_by_id(vllm_config, kv_config, layers, model_id, draft), "model_id")
+        return Identity(_by_id(vllm_config, kv_config, layers, model_id, draft, replicas), "model_id")
     try:
         facts, kv_dtype = _model_facts(vllm_config), model.dtype
         if is_hybrid(kv_config):
             facts["windows or recurrent state"] = _hybrid_facts(vllm_config, kv_config, layers)
         else:
-            facts |= _block_facts(vllm_config, kv_config, layers)
+            facts |= _block_facts(vllm_config, kv_config, layers, replicas)
             kv_dtype = distinct_specs(kv_config)[0].dtype
         if draft:
             drafter = _by_content(vllm_config, draft.draft_model_config, loads[1], kv_dtype, {})
@@ -85,7 +90,9 @@ def name_pages(vllm_config: Any, kv_config: Any, layers: list[LayerKV], model_id
         raise ValueError(f"kvtier: {error}; kv_connector_extra_config needs a model_id") from None
 
 
-def _by_id(vllm_config: Any, kv_config: Any, layers: list[LayerKV], model_id: str, draft: Any) -> str:
+def _by_id(
+    vllm_config: Any, kv_config: Any, layers: list[LayerKV], model_id: str, draft: Any, replicas: int
+) -> str:
     """Stores are keyed by this, so a change to what enters it turns every stored page into a miss."""
 
     def fields(model: Any) -> dict[str, Any]:
@@ -102,6 +109,8 @@ def _by_id(vllm_config: Any, kv_config: Any, layers: list[LayerKV], model_id: st
         facts.append([draft.method, draft.model, fields(draft.draft_model_config)])
     if is_hybrid(kv_config):
         facts.append(_hybrid_facts(vllm_config, kv_config, layers))
+    if replicas > kv_config.kv_tp_replicas:  # The records' heads are then numbered otherwise.
+        facts.append(replicas)
     return own_id("vllm", facts)
 
 
@@ -162,10 +171,10 @@ def _hybrid_facts(vllm_config: Any, kv_config: Any, layers: list[LayerKV]) -> li
     return [code, [vllm_config.cache_config.cache_dtype, groups]]
 
 
-def _block_facts(vllm_config: Any, kv_config: Any, layers: list[LayerKV]) -> dict[str, Any]:
+def _block_facts(vllm_config: Any, kv_config: Any, layers: list[LayerKV], replicas: int) -> dict[str, Any]:
     """Return where K and V lie in a block, unless that is as in the server's pages."""
     spec = distinct_specs(kv_config)[0]
-    heads = spec.num_kv_heads * vllm_config.parallel_config.tensor_parallel_size // kv_config.kv_tp_replicas
+    heads = spec.num_kv_heads * vllm_config.parallel_config.tensor_parallel_size // replicas
     layouts: list[Any] = [layer.layout for layer in layers]
     if None in layouts:
         backends = [layer.backend for layer in layers]

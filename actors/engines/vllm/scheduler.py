@@ -8,26 +8,24 @@ import time
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from typing import Any
-
-from vllm.logger import init_logger
 
 from kvtier.actors.engines.vllm import media
 from kvtier.actors.engines.vllm.checkpoints import CheckpointBlocks
 from kvtier.actors.engines.vllm.groups import Groups, Tables
+from kvtier.actors.engines.vllm.links import Link, log
+from kvtier.actors.wire.hints import KVHints, with_hints
 from kvtier.runtime import CacheError, Lease, Transfer
-from kvtier.runtime.api.client import Client
-
-log = init_logger("vllm.kvtier")
+from kvtier.runtime.api.checks import make_prompt
+from kvtier.runtime.operations import Flush, LeaseOptions
 
 _ANSWER_S = 0.01  # One step waits this long, in all, for answers that are likely to be quick.
 _MAX_UNANSWERED = 256  # Beyond this a request is computed, or each step would walk the whole queue.
 _MAX_EARLY_LEASES = 1024  # So many requests are prefetched as they arrive, and the others in their turn.
 _DECODED_TOKENS_PER_SAVE = 256
 _STEPS_PER_ROUND = 32  # Decoding requests are looked at only so often, and their saves go in one message.
-_SAVE_S = 30.0  # A save that takes longer is stuck.
 
 
 @dataclass(eq=False)
@@ -52,15 +50,27 @@ def _computed_tokens(request: Any) -> int:
     return int(request.num_computed_tokens - request.num_in_flight_tokens)
 
 
+def _lease_options(request: Any) -> LeaseOptions:
+    is_stored = not request.lora_request and all(map(media.is_named_by_content, request.mm_features))
+    options = LeaseOptions(store=is_stored, resumed=request.num_preemptions > 0)
+    if request.kv_hints:
+        with suppress(ValueError):  # Hints are advice, so a request with too many is cached without them.
+            options = with_hints(options, KVHints.model_validate(request.kv_hints), request.session_id)
+    # A request's releases act as it arrives. Later they would end pins that newer requests have made.
+    return replace(options, releases=()) if options.resumed else options
+
+
 class Requests:
     """The cache's client in vLLM's scheduler, on its thread alone. A fault of the cache makes a miss."""
 
-    def __init__(self, cache: Client, blocks: Any, groups: Groups, adapter: str) -> None:
+    def __init__(self, link: Link, blocks: Any, groups: Groups, adapter: str) -> None:
         """`blocks` is vLLM's KV cache manager, and `adapter` is the name for requests without a LoRA."""
-        self._cache, self._blocks, self._groups, self._adapter = cache, blocks, groups, adapter
+        self._link, self._blocks, self._groups, self._adapter = link, blocks, groups, adapter
+        self._cache, self._spec = link.client, link.spec
+        self._lost_epoch: int | None = None
         self.hit_tokens, self.failed_loads = Counter(host=0, storage=0), 0
         self._block_size, self._checkpoints = groups.page_size, CheckpointBlocks(groups, blocks)
-        if cache.spec.states:
+        if self._spec.states:
             blocks.block_pool.reset_prefix_cache = self._empty_vllms_cache
         self._runs: dict[str, _RequestRun] = {}
         self._prefilling: set[str] = set()
@@ -86,6 +96,7 @@ class Requests:
         return not (request.lora_request and request.lora_request.load_inplace)
 
     def arrive(self, request: Any) -> None:
+        self._follow_link()
         if len(self._runs) < _MAX_EARLY_LEASES:
             self._run_of(request)
 
@@ -105,7 +116,7 @@ class Requests:
                         self._unanswered.append(lease)
                     return 0 if is_first and len(self._unanswered) > _MAX_UNANSWERED else None
                 cached = max(vllms_tokens, lease.cached_tokens // self._block_size * self._block_size)
-                if self._cache.spec.states:
+                if self._spec.states:
                     self._checkpoints.plan(request, lease.checkpoint_positions, cached)
                 return cached - vllms_tokens
         return 0
@@ -128,12 +139,12 @@ class Requests:
         self._saves = {save: blocks for save, blocks in self._saves.items() if not save.ready}
         if self._finished or self._prefilling or not self._steps % _STEPS_PER_ROUND:
             self._begin_saves()
-        if self._cache.spec.states:
+        if self._spec.states:
             self._checkpoints.scheduled(output)
         if self._saves and (written := self._written_blocks(output)):
             self._finish_saves(written)
         if self._planned_loads:
-            with self._cache.batch():
+            with self._batch():
                 while self._planned_loads:
                     self._begin_load(*self._planned_loads.pop(0))
         for new in output.scheduled_new_reqs:
@@ -141,7 +152,14 @@ class Requests:
                 run.saved_to = new.num_computed_tokens
                 self._prefilling.add(new.req_id)
         ended = [run for run, (transfers, _) in self._loads.items() if all(each.ready for each in transfers)]
-        return {run.request.request_id: self._end_load(run, *self._loads.pop(run)) for run in ended}
+        outcomes = {run.request.request_id: self._end_load(run, *self._loads.pop(run)) for run in ended}
+        self._follow_link()  # Last, since a transfer that seemed to have ended may only have lost its link.
+        return outcomes
+
+    def take_lost_epoch(self) -> int | None:
+        """Return the attachment that has ended since the last call. The workers may still run its copies."""
+        epoch, self._lost_epoch = self._lost_epoch, None
+        return epoch
 
     def finish(self, request: Any, tables: Tables) -> None:
         """End a request. Its blocks are freed at once, but a step that is given one first waits for the save.
@@ -156,32 +174,42 @@ class Requests:
     def reset(self) -> None:
         """Share nothing with any earlier page from now on, since the weights may have changed."""
         self._finish_saves(None)
+        self._close_all()
+        self._adapter = self._epoch = secrets.token_hex(16)
+        if self._cache:
+            with suppress(CacheError):
+                self._cache.submit(Flush())  # This only makes room, so nothing waits for it.
+
+    def _follow_link(self) -> None:
+        """Take up the link's current client. Requests that are running go on uncached if theirs has ended."""
+        if (cache := self._link.client) is not self._cache:
+            if self._cache:
+                self._lost_epoch = self._cache.epoch
+            self._close_all()
+            self._cache, self._saves = cache, {}
+
+    def _close_all(self) -> None:
         for run in (*self._runs.values(), *(run for run, _, _ in self._finished)):
             self._close(run)
         self._runs, self._prefilling, self._finished = {}, set(), []
-        self._adapter = self._epoch = secrets.token_hex(16)
-        with suppress(CacheError):
-            self._cache.flush()
+
+    def _batch(self) -> AbstractContextManager[None]:
+        return self._cache.batch() if self._cache else nullcontext()
 
     def _run_of(self, request: Any) -> _RequestRun | None:
         """Return the request's run, and open a lease if it is new. None means that it is not cached."""
         if (run := self._runs.get(request.request_id)) and run.preemptions == request.num_preemptions:
             return run
         self._drop(request.request_id)
-        if self.is_cacheable(request):
+        if self._cache and self.is_cacheable(request):
             tokens, adapter = array("i", request.all_token_ids[:]), self._adapter
             if lora := request.lora_request:  # Its path does not say what lay there before.
                 adapter = json.dumps([self._epoch, lora.lora_name, lora.lora_path, lora.lora_int_id])
             with self._tolerant(request):
-                lease = self._cache.open(
-                    tokens,
-                    salt=request.cache_salt or "",
-                    adapter=adapter,
-                    spans=[media.span(item, self._epoch) for item in request.mm_features],
-                    limit=0 if request.skip_reading_external_kv else len(tokens) - 1,
-                    store=not lora and all(map(media.is_named_by_content, request.mm_features)),
-                    resumed=request.num_preemptions > 0,
-                )
+                spans = [media.span(item, self._epoch) for item in request.mm_features]
+                prompt = make_prompt(tokens, request.cache_salt or "", adapter, spans=spans)
+                limit = 0 if request.skip_reading_external_kv else len(tokens) - 1
+                lease = self._cache.open_prompt(prompt, _lease_options(request), limit)
                 self._runs[request.request_id] = _RequestRun(request, lease, request.num_preemptions, tokens)
         return self._runs.get(request.request_id)
 
@@ -226,7 +254,7 @@ class Requests:
 
     def _begin_saves(self) -> None:
         """Save what finished requests and prefills have computed, and in each round what decodes have."""
-        with self._cache.batch():
+        with self._batch():
             for run, done, tables in self._finished:
                 self._save(run, done, tables, has_ended=True)
                 self._close(run)
@@ -244,14 +272,14 @@ class Requests:
 
         Until one of a request's own steps has ended, even its prefix may be another's unfinished work.
         """
-        done: int = min(_computed_tokens(run.request), run.request.num_tokens - self._cache.spec.bigram)
+        done: int = min(_computed_tokens(run.request), run.request.num_tokens - self._spec.bigram)
         has_more = run.saved_to is not None and done > run.saved_to
         return done if has_more and done >= self._block_size and run.lease.ready else 0
 
     def _save(self, run: _RequestRun, done: int, tables: Tables, has_ended: bool = False) -> None:
         request, blocks, run.saved_to = run.request, self._groups.token_blocks(tables, 0, done), done
         run.save_at = done + (1 if done < request.num_prompt_tokens else _DECODED_TOKENS_PER_SAVE)
-        end = done // self._block_size * self._block_size + self._cache.spec.bigram
+        end = done // self._block_size * self._block_size + self._spec.bigram
         run.tokens.extend(request.all_token_ids[len(run.tokens) : end])
         with self._tolerant(request):
             self._saves[run.lease.save_from(self._pages(blocks), run.tokens[:end])] = blocks
@@ -276,15 +304,15 @@ class Requests:
                 for save, sources in self._saves.items():
                     if blocks is None or not blocks.isdisjoint(sources):
                         with suppress(ValueError):
-                            save.wait(_SAVE_S)
+                            save.wait(self._link.stuck_save_s)
             except TimeoutError:
-                log.warning("kvtier: a save is stuck, so the host tier is emptied to keep its pages out")
-                self._cache.flush()
+                log.warning("kvtier: a save is stuck, so it is given up with all that are under way")
+                self._link.give_up_saves()
                 self._saves.clear()
 
     def _pages(self, blocks: list[int]) -> list[int]:
         """Return the cache's pages for these blocks, which a kernel may have split into several each."""
-        ratio = self._block_size // self._cache.page_size
+        ratio = self._block_size // self._link.page_size
         return blocks if ratio == 1 else [block * ratio + part for block in blocks for part in range(ratio)]
 
     @contextmanager

@@ -8,9 +8,12 @@ those, the workers compare a checksum of their weights.
 from __future__ import annotations
 
 import gc
+import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kvtier.actors.engines.checksum import checksum, is_readable
@@ -26,6 +29,29 @@ def count_rpc(call: Any, /, **_: Any) -> Any:
     return call()
 
 
+def find_workers(vllm_config: Any) -> list[Any]:
+    """Return this process's worker, since a connector is given neither it nor its model."""
+    is_frozen = gc.get_freeze_count() > 0  # A GPU's worker freezes the heap, which hides it from the search.
+    gc.unfreeze()
+    workers = [each for each in gc.get_objects() if issubclass(type(each), WorkerBase)]
+    if is_frozen:
+        gc.freeze()
+    if not (own := [each for each in workers if getattr(each, "vllm_config", None) is vllm_config]):
+        raise ValueError("kvtier: vLLM's worker was not found, so a change of its weights would go unnoticed")
+    return own
+
+
+def head_replicas(vllm_config: Any, layer_names: Iterable[str]) -> int:
+    """Return on how many ranks in a row all these attention layers have the same KV head.
+
+    vLLM's KV config tells that only for MLA. With more ranks than heads, the layers' projections know it.
+    """
+    modules = (each for worker in find_workers(vllm_config) for each in worker.get_model().modules())
+    projections = (each for each in modules if type(each) is QKVParallelLinear)
+    by_parent = {each.prefix.rpartition(".")[0]: each.num_kv_head_replicas for each in projections}
+    return math.gcd(*(by_parent.get(name.rpartition(".")[0], 1) for name in layer_names))
+
+
 class WeightWatch:
     """Watches one worker's weights. Make it after the warm-up, which may repack them."""
 
@@ -34,9 +60,7 @@ class WeightWatch:
         """It is set here, and cleared by whoever has passed the news on."""
         self._checksum: int | None = None
         self._checked_at = 0
-        # A connector is given neither the worker nor its model.
-        workers = (each for each in gc.get_objects() if issubclass(type(each), WorkerBase))
-        self._workers = [each for each in workers if getattr(each, "vllm_config", None) is vllm_config]
+        self._workers = find_workers(vllm_config)
         for name in (name for group in kv_config.kv_cache_groups for name in group.layer_names):
             layer = vllm_config.compilation_config.static_forward_context[name]
             process = getattr(layer, "process_weights_after_loading", None)

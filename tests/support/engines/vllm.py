@@ -1,7 +1,9 @@
 """vLLM's server, on the worker in site/vllm_cpu.py."""
 
+import json
+
 from support.cluster import eventually
-from support.engines.driver import Engine
+from support.engines.driver import ROOT, Engine
 
 
 class VLLM(Engine):
@@ -70,3 +72,26 @@ class VLLM(Engine):
         eventually(
             lambda: not (any(map(self.metric, gauges)) or self.metric("kvtier_pool_tokens", state="held"))
         )
+
+    def from_kvtier(self, ids, new=2):
+        """As `tiers`, with vLLM's own cache emptied first."""
+        self.forget()
+        self.assert_idle()
+        return self.tiers(ids, new)
+
+
+class AttachedVLLM(VLLM):
+    """One whose only setting is that of a `MachineController`."""
+
+    def configure(self, example, controller):
+        example = json.loads((ROOT / "examples" / "vllm_controller.json").read_text())
+        example["kv_connector_extra_config"]["controller"] = controller.endpoint
+        return example
+
+    def wait_until_attached(self, times):
+        eventually(lambda: self.log.count("kvtier: attached to the controller") >= times)
+
+    def assert_idle(self):
+        eventually(lambda: not self.metric("vllm:kv_cache_usage_perc"))
+        if self.metric("kvtier_controller_attached"):
+            self._settings["controller"].assert_idle()

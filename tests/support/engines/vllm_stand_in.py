@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import tempfile
+import threading
 import time
 import zlib
 from collections import deque
@@ -18,6 +19,7 @@ from itertools import accumulate, count
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from support.peers import need
@@ -44,6 +46,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import WorkerBase
+
+from kvtier.runtime.copy.copier import Copier
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "vllm_connector.json"
 BLOCK, LAYERS, HEADS = 16, 2, 2
@@ -80,7 +84,7 @@ def seed_of(request):
 def configure(model, store, *, layout="LBNHC", extra=(), transfer=(), layer=None, **arguments):
     """vLLM's config and the KV cache's. `arguments` are vLLM's, and `transfer=None` leaves kvtier out."""
     given = json.loads(EXAMPLE.read_text()) | dict(transfer or ())
-    given["kv_connector_extra_config"] |= {
+    own_cache = {
         "hicache_size": "256KiB",
         "hicache_storage_backend_extra_config": {
             "path": str(store),
@@ -88,8 +92,8 @@ def configure(model, store, *, layout="LBNHC", extra=(), transfer=(), layer=None
             "prefetch_threshold": 0,
         },
         "hicache_storage_prefetch_policy": "wait_complete",
-        **dict(extra),
     }
+    given["kv_connector_extra_config"] = ({} if "controller" in extra else own_cache) | dict(extra)
     arguments = {
         "skip_tokenizer_init": True,
         "dtype": "float32",
@@ -146,6 +150,25 @@ def make_request(name, tokens, length, **fields):
     return Request(name, tokens, SamplingParams(max_tokens=length), None, block_hasher=hasher, **fields)
 
 
+@contextlib.contextmanager
+def held(direction):
+    """Copies in this direction wait until the event is set. Its `is_awaited` says whether one has come."""
+    thaw, copy = threading.Event(), getattr(Copier, direction)
+    thaw.is_awaited = False
+
+    def later(*arguments):
+        thaw.is_awaited = True
+        thaw.wait()
+        return copy(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Copier, direction, later)
+        try:
+            yield thaw
+        finally:
+            thaw.set()
+
+
 class ModelHolder(WorkerBase):
     """Its model's one weight enters every hash."""
 
@@ -196,6 +219,7 @@ class Worker(contextlib.ExitStack):
         self._layer.process_weights_after_loading()
 
     def execute(self, step):
+        self.hooks.handle_preemptions(step)
         if not step.total_num_scheduled_tokens:
             return self.hooks.no_forward(step)
         self.hooks.pre_forward(step)
@@ -250,11 +274,15 @@ class Engine(contextlib.ExitStack):
         self.callback(self.scheduler.shutdown)
         self.worker.greet(self.scheduler)
         self.connector = self.scheduler.connector
-        self.cache = self.connector._requests._cache
+        self.link = self.connector._requests._link
         self._aggregator = KVOutputAggregator.from_connector(self.connector, 1)
         self._steps, self._depth, self._names = deque(), config.max_concurrent_batches, count()
         self.sources = {}
         """The tokens that vLLM's metrics credit to each tier."""
+
+    @property
+    def cache(self):
+        return self.link.client
 
     def add(self, tokens, length=2, **fields):
         self.scheduler.add_request(request := make_request(str(next(self._names)), tokens, length, **fields))
@@ -274,17 +302,17 @@ class Engine(contextlib.ExitStack):
             time.sleep(0.001)
 
     def run(self, until=None):
-        """By default until it is idle, and then nothing may be held."""
+        """By default until it is idle, and then nothing but pins may hold a page."""
         deadline = time.monotonic() + 60
         while not until() if until else self.scheduler.has_requests() or self._steps:
             assert time.monotonic() < deadline
             self.step()
         if not until:
             assert self.scheduler.kv_cache_manager.usage == 0
-            if not self.cache._connection.unusable:
+            if self.cache and not self.cache._connection.unusable:
                 self.cache.drain()
                 stats = self.cache.stats()
-                assert stats["open_leases"] == stats["host"]["held"] == 0
+                assert stats["open_leases"] == 0 and stats["host"]["held"] == stats["pinned_tokens"]
 
     def check(self, request):
         assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED

@@ -20,13 +20,6 @@ MODELS = {
 }
 
 
-def from_kvtier(engine, ids, new=2):
-    """vLLM's own cache is emptied first."""
-    engine.forget()
-    engine.assert_idle()
-    return engine.tiers(ids, new)
-
-
 @pytest.mark.parametrize("kind", MODELS)
 def test_turns_and_shared_starts_hit_the_host_and_after_a_restart_storage(tmp_path, kind):
     model = saved(tmp_path / "model", kind, num_hidden_layers=4, **MODELS[kind])
@@ -35,12 +28,12 @@ def test_turns_and_shared_starts_hit_the_host_and_after_a_restart_storage(tmp_pa
         turn = prompt(60)
         assert engine.tiers(turn, 8) == COLD
         turn += reference(model, turn, 8)[0] + prompt(150, 1)
-        assert from_kvtier(engine, turn) == (0, 64, 0)  # a boundary that decoding reached
-        assert from_kvtier(engine, turn + prompt(3, 2)) == (0, 192, 0)
+        assert engine.from_kvtier(turn) == (0, 64, 0)  # a boundary that decoding reached
+        assert engine.from_kvtier(turn + prompt(3, 2)) == (0, 192, 0)
 
         shared = [turn[:170] + prompt(70, seed) for seed in (3, 4)]
-        assert from_kvtier(engine, shared[0]) == (0, 64, 0)
-        assert from_kvtier(engine, shared[1]) == (0, 160, 0)
+        assert engine.from_kvtier(shared[0]) == (0, 64, 0)
+        assert engine.from_kvtier(shared[1]) == (0, 160, 0)
         engine.generate(turn[:161], 1, prompt_logprobs=0)  # which vLLM computes, and so keeps
         assert engine.tiers(turn + prompt(3, 5)) == (160, 32, 0)
 
@@ -56,7 +49,7 @@ def test_turns_and_shared_starts_hit_the_host_and_after_a_restart_storage(tmp_pa
 
     with VLLM(model, tmp_path, *FLAGS) as engine:
         assert engine.tiers(turn + prompt(3, 6)) == (0, 0, 192)
-        assert from_kvtier(engine, turn[:170] + prompt(9, 7)) == (0, 0, 160)
+        assert engine.from_kvtier(turn[:170] + prompt(9, 7)) == (0, 0, 160)
         engine.assert_idle()
 
 
@@ -70,5 +63,5 @@ def test_windows_alone_on_two_ranks_in_a_pool_that_preempts(tmp_path):
             assert choice["token_ids"] == reference(model, ids, 12)[0]
         assert engine.metric("vllm:num_preemptions_total")
         for ids in prompts:
-            assert from_kvtier(engine, ids + reference(model, ids, 12)[0]) == (0, 96, 0)
+            assert engine.from_kvtier(ids + reference(model, ids, 12)[0]) == (0, 96, 0)
         engine.assert_idle()

@@ -90,6 +90,15 @@ def test_dummy_weights_share_nothing(model, model_id):
     assert len({named(model, model_id, load_format=each) for each in ("auto", "dummy", "dummy")}) == 3
 
 
+@pytest.mark.parametrize("model_id", [None, "given"])
+def test_heads_that_are_kept_once_have_other_records_than_one_for_each_rank(model, model_id):
+    config, kv_config = configure(model, model / "unused", tensor_parallel_size=2)
+    config.parallel_config.tensor_parallel_size = 4  # each of whose ranks has one of the two heads
+    layers = [naming.LayerKV(f"layers.{index}.attn", "HASH", naming._PLAIN) for index in range(2)]
+    each, once = (naming.name_pages(config, kv_config, layers, model_id, replicas) for replicas in (1, 2))
+    assert each != once and (once == named(model)) == (model_id is None)
+
+
 def test_unknown_weights_ask_for_an_id(model, tmp_path):
     with pytest.raises(ValueError, match=r"--load-format sharded_state .* needs a model_id"):
         named(model, load_format="sharded_state")

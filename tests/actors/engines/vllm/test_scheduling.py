@@ -3,6 +3,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import random
 import threading
 from unittest.mock import Mock
@@ -26,13 +27,12 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.request import RequestStatus
 
+from kvtier.actors.engines.vllm import links, worker
 from kvtier.actors.engines.vllm import scheduler as vllm_scheduler
-from kvtier.actors.engines.vllm import worker
 from kvtier.runtime import Transfer
-from kvtier.runtime.copy.copier import Copier
 from kvtier.runtime.store.store import RecordStore
 from support.cluster import eventually, prompt
-from support.engines.vllm_stand_in import Engine, configure, expected_output
+from support.engines.vllm_stand_in import Engine, Worker, configure, expected_output, held
 from support.events import check_copies
 from support.models import tiny_model
 
@@ -48,18 +48,6 @@ def start(model, tmp_path):
     return lambda blocks=32, **options: Engine(
         model, tmp_path, num_gpu_blocks_override=blocks, **{"async_scheduling": True} | options
     )
-
-
-@contextlib.contextmanager
-def held(direction):
-    """Copies in this direction wait until the event is set."""
-    thaw, copy = threading.Event(), getattr(Copier, direction)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Copier, direction, lambda *arguments: thaw.wait() and copy(*arguments))
-        try:
-            yield thaw
-        finally:
-            thaw.set()
 
 
 @pytest.mark.parametrize(
@@ -123,7 +111,7 @@ def test_a_step_waits_for_the_saves_that_read_its_blocks(start, monkeypatch):
 
 
 def test_a_stuck_save_is_never_used(start, monkeypatch):
-    monkeypatch.setattr(vllm_scheduler, "_SAVE_S", 0.05)
+    monkeypatch.setattr(links.WorkersLink, "stuck_save_s", 0.05)
     with start(blocks=13) as engine:
         with held("to_host"):
             for request in (engine.add(prompt(100), 1), engine.add(prompt(190, seed=1), 1)):
@@ -237,6 +225,18 @@ def test_weights_that_other_code_has_written_are_noticed(start, route):
     with start() as engine:
         assert engine.generate(prompt(100)) == {"disk": 96}
         assert engine.generate(prompt(100, seed=1)) == {}
+
+
+def test_weights_are_watched_though_the_worker_has_frozen_the_heap(start, monkeypatch, request):
+    """vLLM's GPU workers do that, and its CPU worker does not."""
+    request.addfinalizer(gc.unfreeze)
+    monkeypatch.setattr(Worker, "greet", lambda *given, greet=Worker.greet: gc.freeze() or greet(*given))
+    with start() as engine:
+        assert gc.get_freeze_count()
+        engine.generate(prompt(100))
+        engine.worker.weights = 1
+        engine.generate(prompt(10), 1)
+        assert engine.generate(prompt(100)) == {}
 
 
 def test_a_save_ends_before_the_first_block_that_is_not_finite(start):

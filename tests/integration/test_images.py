@@ -56,7 +56,8 @@ def test_images_are_reused_from_every_cache(tmp_path, kind):
         cold = check(cluster, seer, text, [FIRST, SECOND])
         whole = (cold["meta_info"]["prompt_tokens"] - 1) // 8 * 8
         assert (tiers(cold), work(cluster)) == ((0, 0, 0), (2, 2))
-        assert tiers(check(cluster, seer, text, [FIRST, SECOND])) == (whole, 0, 0)
+        on_device = whole if kind in ("gemma3", "qwen3_5") else cold["meta_info"]["prompt_tokens"] - 1
+        assert tiers(check(cluster, seer, text, [FIRST, SECOND])) == (on_device, 0, 0)
 
         # The same tokens with another image, and the same images after another prefix.
         assert sum(tiers(check(cluster, seer, text, [picture(3), SECOND]))) <= 24
@@ -97,7 +98,7 @@ def test_smolvlm_answers_a_chat_as_in_transformers(tmp_path):
     content = [{"type": "image_url", "image_url": {"url": data_url(file.getvalue())}}, question]
     body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 2}
     with Cluster(tmp_path, model_path=folder, tokenizer=None, dtype="float32") as cluster:
-        for cached in 0, (length - 1) // 16 * 16:
+        for cached in 0, length - 1:
             reply = cluster.call("POST", "/v1/chat/completions", body)
             assert reply["choices"][0]["message"]["content"] == seer.processor.decode(tokens, True)
             assert reply["usage"]["prompt_tokens"] == length

@@ -196,7 +196,7 @@ def test_the_stock_router_spreads_requests_and_outlives_a_replica(tmp_path):
             lines.close()
         assert idle.stats()["device"]["cached"] == 48, "a new prompt goes to the less loaded replica"
         busy.assert_idle()
-        assert tiers(ask(text)) == (48, 0, 0), "a repeat goes to the same replica"
+        assert tiers(ask(text)) == (49, 0, 0), "a repeat goes to the same replica"
 
         chat = {
             "model": str(first.model),

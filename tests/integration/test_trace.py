@@ -22,7 +22,7 @@ def test_replay_agrees_with_the_server(tmp_path, capsys, pool_tokens):
             chat = chats[turn * turn // 3 % 6]
             chat += prompt(11, seed=turn + 1)
             reply = cluster.generate(chat, 23, {"ignore_eos": True})
-            hit_tokens += reply["meta_info"]["cached_tokens"]
+            hit_tokens += reply["meta_info"]["cached_tokens"] // 16 * 16  # A trace has only whole pages.
             prompt_tokens += len(chat)
             chat += reply["output_ids"]
         cluster.assert_idle()

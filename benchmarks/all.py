@@ -38,6 +38,7 @@ NAMES = (
     "models",
     "grammars",
     "vllm_plug_in",
+    "vllm_against_lmcache",
 )
 
 

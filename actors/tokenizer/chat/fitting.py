@@ -36,7 +36,15 @@ _ORDER: list[Repair] = [
     ),
     *(r.wrap_cut_arguments, r.wrap_odd_arguments, r.arguments_as_text, r.short_ids),
     *(r.join_first_systems, r.fold_late_systems, r.system_as_user, r.user_first, r.some_user),
-    *(r.join_users, r.take_turns, r.system_into_last_user, *_EMPTIES, r.empty_reasoning, r.transcript),
+    *(
+        r.join_users,
+        r.reply_to_results,
+        r.take_turns,
+        r.system_into_last_user,
+        *_EMPTIES,
+        r.empty_reasoning,
+        r.transcript,
+    ),
 ]
 """The order in which repairs are applied. Some leave shapes that later ones mend."""
 _DRASTIC: list[Repair] = [
@@ -51,7 +59,8 @@ _MILD: list[Repair] = [
     *(r.text_before_calls, r.text_before_old_calls, r.reasoning_into_text, r.empty_reasoning, r.single_calls),
     *(r.short_ids, r.name_results, r.answer_calls, r.results_first, r.strays_as_user, r.orphans_as_user),
     *(r.identify_results, r.wrap_cut_arguments, r.wrap_odd_arguments, *_EMPTIES, r.take_turns),
-    *(r.user_first, r.some_user, r.join_assistants, r.join_users, r.fold_late_systems, r.join_first_systems),
+    *(r.reply_to_results, r.user_first, r.some_user, r.join_assistants, r.join_users),
+    *(r.fold_late_systems, r.join_first_systems),
 ]
 """Of two that would mend the same trial, the later one stays."""
 _FOR_AGENTS = frozenset[Repair]({r.join_first_systems, r.fold_late_systems, r.join_users})

@@ -261,6 +261,14 @@ def join_users(history: History) -> Iterator[Message]:
         yield from [_joined(same)] if role == "user" else same
 
 
+def reply_to_results(history: History) -> Iterator[Message]:
+    """Add a filler of the assistant's between a result and a user's message."""
+    for at, each in enumerate(history):
+        if at and (history[at - 1]["role"], each["role"]) == ("tool", "user"):
+            yield message("assistant", FILLER)
+        yield each
+
+
 def take_turns(history: History) -> Iterator[Message]:
     """Add fillers, so that the user and the assistant alternate if calls and results are not counted."""
     due = "user"

@@ -107,6 +107,9 @@ class _Trials:
         self._takes_json_text = self._writes_one_call = False
         self._prompt = self._after_question([], [_SIMPLE], add_generation_prompt=True)
         self._plain = self._reply(_TEXT)
+        header = self._plain.partition(_TEXT)[0]
+        if "assistant" in header and "assistant" not in self._prompt.lower():  # It has no generation prompt.
+            self._prompt = header
         self._turn_end = "".join(tags_of(self._plain.partition(_TEXT)[2])[-1:])
 
     def reasoning_format(self, hinted: ReasoningFormat | None) -> ReasoningFormat | None:

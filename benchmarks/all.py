@@ -19,6 +19,7 @@ NAMES = (
     "busy",
     "against_llama_cpp",
     "conversations",
+    "next_turn",
     "traffic",
     "http_worker",
     "streams",

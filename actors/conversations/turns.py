@@ -50,8 +50,6 @@ class ChatTurns:
     def note(self, generate: Generate, page_size: int) -> Generate:
         """Remember a chat's request, and return it with what is known of the turn that it follows."""
         namespace, sketch, tokens = generate.namespace, generate.sketch, generate.tokens
-        if not sketch:
-            return generate
         last, is_exact = self._earlier(namespace, sketch)
         prompt = Prefix.of(tokens[: -REWRITTEN_TOKENS * TOKEN_BYTES], page_size)
         turn = _Turn(page_size, last is None, prompt, Prefix.of(tokens, page_size))
@@ -65,10 +63,10 @@ class ChatTurns:
         options = replace(generate.options, seen_tokens=seen_tokens, rewritten=rewritten)
         return replace(generate, options=options, follows=last.name)
 
-    def look_up(self, namespace: Namespace, sketch: bytes, tokens: bytes) -> tuple[int | None, bool] | None:
-        """Return the `seen_tokens` and `rewritten` that `note` would give a request, if it is a next turn."""
+    def look_up(self, namespace: Namespace, sketch: bytes, tokens: bytes) -> tuple[int | None, bool]:
+        """Return the `seen_tokens` and `rewritten` that `note` would give such a request."""
         last, is_exact = self._earlier(namespace, sketch)
-        return _compare(last, is_exact, tokens) if last else None
+        return _compare(last, is_exact, tokens) if last else (None, False)
 
     def replied(self, message: Replied) -> None:
         if asked := self._turns.get(message.namespace, message.asked):

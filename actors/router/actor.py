@@ -79,7 +79,7 @@ class _Actor:
             case messages.Holdings():
                 self._replicas[message.dp_rank].learn(message)
             case Generate():
-                generate = conversations.turns.note(
+                generate = conversations.with_last_turn(
                     conversations.image_files.filled_in(message), self._page_size
                 )
                 self._send(_Routed(peer, generate, conversations.chats.note(generate)))
@@ -172,6 +172,7 @@ class _Actor:
             self._open.pop((request.peer, generate.id), None)
             made, later = len(request.output), request.output[:-1].tobytes()
             self._stats.finished(generate, output.reuse, made, output.finish, time.monotonic(), later)
+            self._calls.conversations.continuations.ended(generate, later, self._page_size)
         self._post(request.peer, replace(output, id=generate.id, change=request.change, dp_rank=dp_rank))
         if output.inputs or len(output.scored) > 1:  # several of these could exceed a frame
             self._flush()

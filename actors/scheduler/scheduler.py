@@ -62,6 +62,7 @@ class Scheduler:
         """`adapters` has the digests that a new request may use, and `answer` gives the value of a call."""
         self.batcher, self.stats, self.tenants = batcher, stats, tenants
         self.conversations = Conversations(tenants)
+        self._has_router = link.settings.dp_size > 1  # which then follows the conversations' turns
         self._link, self._cache, self._leases, self._step = link, cache, Leases(cache, batcher), step
         self._adapters, self._images, self._value_of = adapters, images, answer
         self._order = TenantOrder(tenants) if link.tenants else None
@@ -214,13 +215,13 @@ class Scheduler:
         match message:
             case Generate():
                 generate = self.conversations.image_files.filled_in(message)
-                self._accept(peer, turns.note(generate, self._cache.page_size))
+                self._accept(peer, self.conversations.with_last_turn(generate, self._cache.page_size))
             case Abort() if request := self._requests.get((peer, message.id)):
                 self.batcher.end(request, Finish("stop" if message.stopped else "abort"))
             case Replied():
                 turns.replied(message)
-            case Warm() if self._link.settings.dp_size > 1 or turns.expect(message.warming):
-                self._warmer.add(message.warming)  # Under `--dp-size`, the router has judged it.
+            case Warm() if self._has_router or turns.expect(message.warming):
+                self._warmer.add(message.warming)
 
     def _accept(self, peer: bytes, generate: Generate) -> None:
         if (adapter := generate.namespace.adapter) and adapter not in self._adapters:
@@ -304,6 +305,8 @@ class Scheduler:
                 later = request.tokens[request.prompt_tokens : request.computed].tobytes()
                 tokens, now_s = request.output_tokens, time.monotonic()
                 self.stats.finished(request.generate, output.reuse, tokens, output.finish, now_s, later)
+                if not self._has_router:
+                    self.conversations.continuations.ended(request.generate, later, self._cache.page_size)
         for peer, short in next_tokens.items():
             outputs[peer].append(short)
         if not all([self._socket.send(peer, *batch) for peer, batch in outputs.items()]):  # noqa: C419

@@ -359,9 +359,10 @@ class CompareChat(ConversationCall):
 
 @operation(kw_only=True)
 class FindTurn(ConversationCall):
-    """Gives the `seen_tokens` and `rewritten` of a chat with these tokens, if it is a next turn."""
+    """Gives the `seen_tokens` and `rewritten` of a request with these tokens. A chat has a `sketch`."""
 
     sketch: bytes
+    page_size: int
     tokens: bytes = field(repr=False)
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.cluster import Cluster, eventually
+from support.cluster import Cluster, eventually, prompt
 from support.models import tiny_model
 
 PAGE, SHORT_STEP = 16, 64
@@ -177,7 +177,7 @@ def test_all_but_the_new_message_hits_after_a_tool_loop(server, kind):
     eventually(lambda: len(server.steps()) > before)
     server.assert_idle()
     reuse = agent.speak()
-    assert is_warm(reuse) and reuse["cached_tokens_details"]["device"] == reuse["cached_tokens"] > 600
+    assert reuse["cached_tokens_details"]["device"] == reuse["prompt_tokens"] - NEW_TOKENS > 600
     assert reuse["miss_reason"] is None and "miss_detail" not in reuse
     assert max(tokens for _, tokens in server.steps()) == SHORT_STEP
     if kind is Agent:
@@ -370,3 +370,43 @@ def test_replicas_ranks_and_adapters_are_warmed_and_a_change_of_the_model_ends_t
             server.settle()
             assert len(server.steps()) < len(steps) + 8, "the warming went on"
         assert "Traceback" not in server.log, server.log
+
+
+def test_a_prompt_that_repeats_another_and_its_output_is_no_miss(server):
+    sampling = {"max_new_tokens": 20, "ignore_eos": True}
+    first = server.post("/generate", {"input_ids": prompt(70), "sampling_params": sampling}).json()
+    for tokens, reason in (first["output_ids"], None), (first["output_ids"][:12], "never_seen"):
+        later = {"input_ids": prompt(70) + tokens + prompt(40, 1)}
+        assert server.post("/cache/lookup", later).json()["miss_reason"] == reason
+        assert server.post("/generate", later).json()["meta_info"]["miss_reason"] == reason
+
+
+@pytest.mark.slow
+def test_an_image_after_the_change_is_warmed_without_being_read_or_encoded_again(tmp_path):
+    from support.vision import picture, tiny_seeing_model
+
+    template = tmp_path / "seeing.jinja"
+    template.write_text(
+        "{% for message in messages %}{{ message.role }}:"
+        "{{ message.reasoning_content if message.reasoning_content and messages[-1].role == 'tool' }}"
+        "{% for part in message.content %}{{ '<boi>' if part.type == 'image' else part.text }}{% endfor %}"
+        "<|end|>{% endfor %}assistant:"
+    )
+    tiny_seeing_model(tmp_path / "model", "gemma3")
+    (file := tmp_path / "shot.png").write_bytes(picture(1))
+    settings = {"tokenizer": None, "chat_template": template, "allowed_local_media_path": tmp_path}
+    with Server(tmp_path, **settings) as server:
+        agent = Agent(server, tools=[], max_tokens=4)
+        shot = [{"type": "image_url", "image_url": {"url": str(file)}}, {"type": "text", "text": RESULT}]
+        agent.history = [
+            {"role": "user", "content": "What does the screen show?"},
+            {"role": "assistant", "content": "I will look.", "reasoning_content": "Take a screenshot."},
+            {"role": "tool", "content": shot},
+        ]
+        agent.ask()
+        eventually(server.steps)
+        encoder = server.assert_idle()["encoder"]
+        assert (encoder["preprocessed"], encoder["encoded"], encoder["memory_hits"]) == (1, 1, 0)
+        reuse = agent.speak()
+        assert reuse["miss_reason"] is None and reuse["cached_tokens"] > reuse["prompt_tokens"] - 80
+        agent.assert_exact()

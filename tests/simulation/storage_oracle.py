@@ -63,7 +63,7 @@ class StorageOracle(HitOracle):
         """Its pages in memory are due again, even those that were lost before. Returns those of its hit."""
         story, lease, options = self.stories[request], request.lease, self.options
         hit, names = self.route(request.tags, request.hashes, lease.cached), []
-        if request.granted and self.stores_pages(request):
+        if request.granted and self.stores_pages(request) and not story.arguments.get("warming"):
             names = hit + request.hashes[lease.cached : story.committed * options.paged]
             if not options.device_pages:  # it holds only those that the host had room for
                 beyond = set(request.hashes[lease.held[0].end if lease.held else 0 :])

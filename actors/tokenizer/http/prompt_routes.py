@@ -81,10 +81,12 @@ def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "
         if counts:
             return {counts: value}
         prompt, reuse, change = operation.prompt, Reuse(**value), None
-        if sketch and reuse.miss_reason:
-            find = FindTurn(namespace=prompt.namespace, sketch=sketch, tokens=prompt.tokens)
+        if reuse.miss_reason:
+            size = service.settings.page_size
+            find = FindTurn(namespace=prompt.namespace, sketch=sketch, page_size=size, tokens=prompt.tokens)
             if turn := await service.scheduler.call(find):
                 reuse = replace(reuse, miss_reason=Miss(reuse.miss_reason).of_turn(reuse.tokens, *turn))
+        if sketch and reuse.miss_reason:
             change = await service.scheduler.call(CompareChat(namespace=prompt.namespace, sketch=sketch))
         length = len(prompt.tokens) // TOKEN_BYTES
         return reuse_fields(length, reuse, ChatChange(**change) if change else None, rows)

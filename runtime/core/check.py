@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from kvtier.runtime.core.context import NEVER
-from kvtier.runtime.core.index import Node, Purpose, path
+from kvtier.runtime.core.index import Engine, Node, Purpose, path
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.keys import HASH_BYTES
@@ -27,6 +27,7 @@ def check(state: CoreState) -> None:
     _check_jobs(state, nodes)
     _check_leases(state)
     _check_tenants(state, nodes)
+    _check_engines(nodes)
 
 
 def _roots(state: CoreState) -> list[Node]:
@@ -231,3 +232,11 @@ def _check_tenants(state: CoreState, nodes: list[Node]) -> None:
     _require(counts == counted, "each tenant's pages are counted")
     for leaves in state.tiers.shared:
         _require(bool(leaves.first()) == bool(leaves.members), "some tenant gives way")
+
+
+def _check_engines(nodes: list[Node]) -> None:
+    pages = Counter[Engine]()
+    for node in nodes:
+        if node.engine:
+            pages[node.engine] += len(node.host or ())
+    _require(all(engine.host_pages == count for engine, count in pages.items()), "engines' pages are counted")

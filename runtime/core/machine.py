@@ -365,7 +365,8 @@ class Core:
         """Change the model of a client, and unless it is only joining, of its group. Others keep theirs.
 
         The old model's pages are removed once no client can ask for them. They stay if the client is only
-        joining, since the engine that left them may come back.
+        joining, since the engine that left them may come back. For the same reason, an engine that attaches
+        again by itself removes only those that it has used.
         """
         state, old, new = self.state, client.model, replace(self._model, id=model_id).name
         if new == old:
@@ -374,13 +375,16 @@ class Core:
         for each in changed:
             each.model = new
         others = {each.model for each in self.clients.values() if each not in changed}
-        self._is_mixed |= bool(others) or (is_joining and not state.options.device_pages)
+        engine = client.group.engine if client.seat and client.seat.attaches_again else None
+        self._is_mixed |= bool(others or engine) or (is_joining and not state.options.device_pages)
         if not self._is_mixed:
             self._context.model = new
             state.flush(stale=True)
             return self._follow_up()
-        if is_joining or old in others:
+        if is_joining or old in others or engine:
             state.removal.outdate([lease for each in changed for lease in each.leases.values()])
+            if engine and not (is_joining or old in others):
+                state.flush_own(engine, old, is_alone=False)
         else:
             state.removal.retire(lambda owner: owner.model == old)
         if old == self._context.model and not (is_joining and old in others):

@@ -268,15 +268,10 @@ class CoreState:
                 self.claim(lease)
             elif lease.admitted:
                 lease.insert = False
-        self.removal.flush(
-            lambda node: (
-                node.owner.model == model and (is_alone or (node.engine is engine and not node.is_shared))
-            )
-        )
+        self.removal.flush(lambda node: node.owner.model == model and (is_alone or node.is_only_for(engine)))
         if is_alone:
-            self.pins.awaited = {
-                name: pin for name, pin in self.pins.awaited.items() if pin.owner.model != model
-            }
+            awaited = self.pins.awaited.items()
+            self.pins.awaited = {name: pin for name, pin in awaited if pin.owner.model != model}
         self.move_on()
 
     def set_storage(self, attached: bool) -> None:

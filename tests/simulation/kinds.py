@@ -1,5 +1,6 @@
-"""The four simulators, and the groups of them that a feature concerns."""
+"""The four simulators of one engine's cache, the sets of them that a feature concerns, and that of groups."""
 
+from simulation.groups import GroupSimulator
 from simulation.hybrid import HybridSimulator
 from simulation.sharing import SharingHybridSimulator, SharingSimulator
 from simulation.simulator import Simulator
@@ -7,4 +8,5 @@ from simulation.simulator import Simulator
 KINDS = Simulator, HybridSimulator, SharingSimulator, SharingHybridSimulator
 PLAIN = Simulator, SharingSimulator
 HYBRID = HybridSimulator, SharingHybridSimulator
+GROUPS = (GroupSimulator,)
 WITH_TENANTS = SharingSimulator, SharingHybridSimulator

@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import pytest
-from simulation.kinds import HYBRID, KINDS, PLAIN, WITH_TENANTS
+from simulation.kinds import GROUPS, HYBRID, KINDS, PLAIN, WITH_TENANTS
 from simulation.learning import learned
 from simulation.simulator import Simulator, simulate
 
 from kvtier.runtime.core.control.attachment import Attachment
+from kvtier.runtime.core.control.copies import Copies
 from kvtier.runtime.core.control.drains import Drains
+from kvtier.runtime.core.control.groups import Groups
 from kvtier.runtime.core.control.prompts import PromptOperations
 from kvtier.runtime.core.down.demotion import Demotion
 from kvtier.runtime.core.down.saving import Saving
@@ -16,6 +18,7 @@ from kvtier.runtime.core.down.touches import Touches
 from kvtier.runtime.core.down.write_admission import WriteAdmission
 from kvtier.runtime.core.eviction.fair import FairLeaves
 from kvtier.runtime.core.index.leases import Lease
+from kvtier.runtime.core.index.tree import Node
 from kvtier.runtime.core.machine import Core
 from kvtier.runtime.core.memory.backlog import Backlog
 from kvtier.runtime.core.memory.transfers import Transfers
@@ -177,6 +180,50 @@ FAULTS = {
         FairLeaves._take_changes, "-pages /", "pages /", "wrong tenant", WITH_TENANTS),
     "a tenant's weight is ignored": Planted(
         FairLeaves._take_changes, " / tenant.weight", "", "wrong tenant", WITH_TENANTS),
+
+    # Engines in groups
+    "the first rank to report stands for all": Planted(
+        Copies.heard, "if copying.owing:", "if False:", "wrong page|no longer its own", GROUPS, "arrive"),
+    "one rank's failed copy is overlooked": Planted(
+        Copies.heard, "min(copying.good, copied.good)", "copied.good", "wrong page", GROUPS, "arrive"),
+    "every rank with a head writes it": Planted(
+        Copies._start, " if is_load or rank.writes", "", "not written once", GROUPS, "arrive"),
+    "a group is whole with one rank missing": Planted(
+        Groups.gather, "len(seats) == len(seats[0].writers)", "len(seats) >= len(seats[0].writers) - 1",
+        "not written once|wrong page|not every rank", GROUPS, "arrive"),
+    "ranks that bring their pages save the wrong ones": Planted(
+        Copies._start, "ask.pages[at : at + job.count]", "ask.pages[: job.count]", "wrong page", GROUPS,
+        "arrive"),
+    "a frozen rank's save frees its pages at once": Planted(
+        Copies.abandon, " and copying.job.kind is Kind.LOAD", "", "no longer its own", GROUPS, "freeze"),
+    "an ended group's save is believed": Planted(
+        Copies.abandon, "self._state.transfers.cancel(copying.job)", "pass", "wrong page", GROUPS, "kill"),
+    "a frozen engine keeps its leases": Planted(
+        Core._end, "self._close(member, number)", "pass", "frozen engine holds", GROUPS, "freeze"),
+    "a stalled engine goes on taking host pages": Planted(
+        Copies._is_backed_up, "len(group.members) == 1", "True", "whole pool", GROUPS, "arrive"),
+    "a request waits for a frozen engine's save": Planted(
+        Admission.advance, "writing.client and writing.client != lease.client", "False", "waits for another",
+        GROUPS, "arrive"),
+    "a flush takes the pages that two engines use": Planted(
+        Node.is_only_for, "each.is_attached", "False", "lost its pages|caches nothing", GROUPS, "flush"),
+    "a flush takes every model's pages": Planted(
+        CoreState.flush_own, "node.owner.model == model and ", "", "lost its pages|caches nothing",
+        GROUPS, "flush"),
+    "a flush stops other engines from caching": Planted(
+        CoreState.flush_own, "lease.engine is not engine", "False", "caches nothing|lost its pages", GROUPS,
+        "flush"),
+    "a flush leaves all that lies below a shared prefix": Planted(
+        Removal.flush, "tiers.drop_host(node)", "pass", "own pages", GROUPS, "flush"),
+    "a drain waits for every engine": Planted(
+        Node.concerns, "engine is None or", "True or", "concerns another", GROUPS, "start_drain"),
+    "an engine hears of others' losses": Planted(
+        Backlog.tally, "engine or self", "self", "concerns another|hidden", GROUPS, "start_drain"),
+    "an engine hears of no loss": Planted(
+        Backlog.count_lost, "engine.lost_pages += pages", "pass", "hidden", GROUPS, "start_drain"),
+    "engines share their patience": Planted(
+        Prefetcher.policy_for, "self._policies[engine] if engine else self.policy", "self.policy",
+        "impatient", GROUPS, "pass_time"),
 }
 # fmt: on
 

@@ -1,7 +1,7 @@
 """A short run of each simulator."""
 
 import pytest
-from simulation.kinds import KINDS
+from simulation.kinds import GROUPS, KINDS
 from simulation.sharing import SharingHybridSimulator
 from simulation.simulator import Simulator, simulate
 
@@ -14,11 +14,18 @@ def test_no_hit_is_wrong_no_lease_is_stuck_and_nothing_leaks(kind):
     assert all(sum(tier) > 100 for tier in zip(*hits, strict=True))
 
 
+def test_engines_that_join_leave_and_freeze_in_groups_harm_no_other():
+    _, host, storage = map(
+        sum, zip(*(simulate(seed, STEPS, *GROUPS).hits for seed in range(40)), strict=True)
+    )
+    assert host > 1000 and storage > 20
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS + GROUPS)
 def test_more_seeds(kind):
     for seed in range(40, 240):
-        simulate(seed, STEPS, kind, focus="audit" if seed % 2 else None)
+        simulate(seed, STEPS, kind, focus="audit" if seed % 2 and kind in KINDS else None)
 
 
 @pytest.mark.parametrize(

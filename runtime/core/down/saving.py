@@ -140,7 +140,7 @@ class Saving:
     def drained(self, ticket: int, engine: Engine | None = None) -> bool:
         """Whether all that was on its way down when the backlog gave this ticket has arrived or failed.
 
-        With an `engine`, only the pages that it may have used count.
+        With an `engine`, only the pages that it has used count.
         """
         transfers = self._transfers
         sent = (

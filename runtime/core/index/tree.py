@@ -25,9 +25,34 @@ class Node:
     """
 
     __slots__ = (
-        "alive", "born_s", "checkpoint", "children", "data", "device", "device_children", "edge", "end",
-        "engine", "hashes", "hits", "host", "host_pins", "is_shared", "job", "lost", "made_at", "namespace",
-        "note", "owner", "parent", "pins", "priority", "start", "storable", "stored", "used_at",
+        "alive",
+        "born_s",
+        "checkpoint",
+        "children",
+        "data",
+        "device",
+        "device_children",
+        "earlier_engines",
+        "edge",
+        "end",
+        "engine",
+        "hashes",
+        "hits",
+        "host",
+        "host_pins",
+        "job",
+        "lost",
+        "made_at",
+        "namespace",
+        "note",
+        "owner",
+        "parent",
+        "pins",
+        "priority",
+        "start",
+        "storable",
+        "stored",
+        "used_at",
     )  # fmt: skip
 
     def __init__(self, parent: Node | None, edge: bytes, data: bytes, start: int, end: int, namespace: bytes):
@@ -39,7 +64,7 @@ class Node:
         self.end = end
         self.namespace, self.owner = namespace, NO_OWNER
         self.engine: Engine | None = None  # the last to use it
-        self.is_shared = False  # whether engines have used it side by side
+        self.earlier_engines: tuple[Engine, ...] = ()  # its other users that were still attached then
         self.born_s = 0.0  # no later than its KV was computed
         self.alive = True  # False once it is removed or flushed
         self.hashes = b""  # computed when first needed
@@ -59,8 +84,13 @@ class Node:
         self.note: Any = None  # the policy's own
 
     def concerns(self, engine: Engine | None) -> bool:
-        """Whether this engine may have used it. Without an engine, every node is meant."""
-        return engine is None or engine is self.engine or self.is_shared
+        """Whether this engine has used it. Without an engine, every node is meant."""
+        return engine is None or engine is self.engine or engine in self.earlier_engines
+
+    def is_only_for(self, engine: Engine) -> bool:
+        """Whether this engine has used it, and no other that is still attached."""
+        users = (self.engine, *self.earlier_engines)
+        return engine in users and not any(each and each is not engine and each.is_attached for each in users)
 
 
 def path(tail: Node, start: int = 0) -> list[Node]:
@@ -171,7 +201,7 @@ class Tree:
         upper.made_at, upper.used_at, upper.checkpoint = node.made_at, node.used_at, node.checkpoint
         upper.hits, upper.priority, upper.note = node.hits, node.priority, node.note
         upper.owner, upper.born_s = node.owner, node.born_s
-        upper.engine, upper.is_shared = node.engine, node.is_shared
+        upper.engine, upper.earlier_engines = node.engine, node.earlier_engines
         self._on_split(upper, node)
         return upper
 

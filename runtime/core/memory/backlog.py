@@ -72,11 +72,11 @@ class Backlog(OrderedDict[Node, int]):
         self.remove(node)
         if node.lost != self._tally:
             node.lost = self._tally
-            self.count_lost(node.end - node.start, node.engine)
+            self.count_lost(node.end - node.start, node.engine, *node.earlier_engines)
 
-    def count_lost(self, pages: int, engine: Engine | None) -> None:
+    def count_lost(self, pages: int, *engines: Engine | None) -> None:
         self.lost_pages += pages
-        if engine:
+        for engine in filter(None, engines):
             engine.lost_pages += pages
 
     def tally(self, engine: Engine | None) -> int:

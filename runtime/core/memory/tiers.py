@@ -100,14 +100,20 @@ class Tiers:
         return node
 
     def used_by(self, engine: Engine | None, nodes: Iterable[Node]) -> None:
-        """Make these nodes an engine's. A node is shared if its last user is still attached."""
-        for node in nodes if engine else ():
-            if engine and (last := node.engine) is not engine:
+        """Note that an engine is the last to have used these nodes."""
+        if engine is None:
+            return
+        for node in nodes:
+            if (last := node.engine) is not engine:
                 pages, node.engine = len(node.host or ()), engine
                 engine.host_pages += pages
                 if last:
                     last.host_pages -= pages
-                    node.is_shared |= last.is_attached
+                    users = (last, *node.earlier_engines)
+                    node.earlier_engines = tuple(
+                        each for each in users if each.is_attached and each is not engine
+                    )
+                    node.lost = 0  # so that its new user hears of a loss too
 
     def _split(self, upper: Node, lower: Node) -> None:
         """Enter the upper half of a split node wherever the lower half is listed."""

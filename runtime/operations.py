@@ -126,8 +126,10 @@ class SetModelId(Operation):
 
 @dataclass(kw_only=True)
 class ClearStorage(Operation):
-    """Removes the model's records from storage."""
+    """Removes a model's records from storage."""
 
+    model_id: str | None = None
+    """By default the sender's."""
     timeout_s: float = 30.0
 
 

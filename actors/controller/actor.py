@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 import torch.distributed as dist
 
@@ -31,9 +32,14 @@ async def serve(
     model_name: str = "",
     on_made: Callable[[Controller], None] = lambda _: None,
     is_private: bool = False,
+    engines_need_store: bool = True,
+    socket_group: int | None = None,
+    beside: Callable[[Caches], AbstractAsyncContextManager[None]] | None = None,
 ) -> None:
     """Run until `stopping`, then drain. The pools are made when the first client says what they hold.
 
+    Unless `engines_need_store`, one that attaches in the background is not refused while the store is down.
+    The users of `socket_group` may attach too. What `beside` makes lasts for as long as clients are served.
     A controller that `is_private` serves one rank of a server, and so only one spec.
     """
 
@@ -47,12 +53,13 @@ async def serve(
         changes["page_size"] = hello.page_size
         rank = build_rank(
             hello.spec,
-            config.model_copy(update=changes),
+            config.model_copy(update=caches.storage | changes),
             model_id=hello.model_id,
             device_tier=not hello.has_tensors,
             group=dist.group.WORLD if dist.is_initialized() else None,
             shared=True,
-            needs_store=needs_store,
+            needs_store=needs_store
+            and (engines_need_store or not (hello.seat and hello.seat.attaches_again)),
             model_name=model_name,
             lends_host=not is_private,
             host_of=first.shard.host if first and first.options.host_tier else None,
@@ -64,11 +71,12 @@ async def serve(
         return controller
 
     caches = Caches(make_controller, config.page_size)
-    server = ControllerServer(endpoint, caches)
+    server = ControllerServer(endpoint, caches, socket_group)
     try:
-        listening()
-        waits = [asyncio.create_task(event.wait()) for event in (stopping, caches.broken)]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        async with beside(caches) if beside else nullcontext():
+            listening()
+            waits = [asyncio.create_task(event.wait()) for event in (stopping, caches.broken)]
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
         if not stopping.is_set():

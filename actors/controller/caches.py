@@ -35,12 +35,12 @@ class Caches:
         """Set when a controller has failed."""
         self.making = threading.Lock()
         """It is held while a controller is made."""
-        self.model_ids: dict[Controller, dict[str, None]] = {}
-        """The models that each controller has served."""
+        self.storage: dict[str, Any] = {}
+        """The settings of the store for later controllers, once an administrator has changed them."""
         self._make_controller, self._page_size = make_controller, page_size
         self._loop = asyncio.get_running_loop()
         self._by_model: dict[str, Controller] = {}
-        self._clients: dict[bytes, Controller] = {}  # by token
+        self._clients: dict[bytes, tuple[Controller, str]] = {}  # by token, with each one's model id
         self._first_model_clients: set[bytes] = set()  # the tokens of those that use the first model's id
         self._is_first_model_replaced = False
         self._shares: HostShares | None = None
@@ -54,14 +54,19 @@ class Caches:
         controller = self._controller_for(hello)
         return controller, hello.model_id or controller.model_id
 
-    def joined(self, token: bytes, controller: Controller, model_id: str) -> None:
+    def joined(self, token: bytes, controller: Controller, model_id: str, model_name: str) -> None:
         """Note that a client has joined the controller that was chosen for it."""
-        self._clients[token] = controller
+        self._clients[token], names = (controller, model_id), controller.shard.model_names
+        names[model_id] = model_name or names.get(model_id, "")
         self.renamed(token, model_id)
 
     def renamed(self, token: bytes, model_id: str) -> None:
         """Note the model id that a client has from now on."""
-        self.model_ids[self._clients[token]][model_id] = None
+        controller, earlier = self._clients[token]
+        self._clients[token], names = (controller, model_id), controller.shard.model_names
+        names.setdefault(model_id, names.get(earlier, ""))
+        if (controller, earlier) not in list(self._clients.values()):
+            names.pop(earlier, None)
         if model_id == self.controllers[0].model_id:
             self._first_model_clients.add(token)
         elif token in self._first_model_clients:
@@ -141,7 +146,6 @@ class Caches:
         with self._adding:
             if self._limits:
                 controller.ask(self._limits)
-            self.model_ids[controller] = {}
             self.controllers.append(controller)
         return controller
 

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -29,9 +30,9 @@ from kvtier.runtime.api.pending import Pending
 from kvtier.runtime.api.steps import allow_calls
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.copy.queue import CopyQueues
-from kvtier.runtime.core.messages import Command, Ended, Gather, Seat
+from kvtier.runtime.core.messages import Command, Ended, Gather, Open, Seat
 from kvtier.runtime.errors import CacheError, Misuse
-from kvtier.runtime.operations import Sync
+from kvtier.runtime.operations import GetBlob, LeaseOptions, Sync
 from kvtier.runtime.pools import host as memory
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.spec import KVSpec
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 
 _ALLOCATION_S = 1800.0  # the first client waits while the pools are made, on all ranks
 _CLOSE_S = 10.0
+_SKEW_S = 0.01
 
 
 def connect(
@@ -138,7 +140,8 @@ class RemoteCache(Client):
         spec, size = welcome.spec, welcome.page_size
         engine_pages = own.pool.pages if own else welcome.engine_pages
         connection = Connection(spec, size, welcome.capacity_tokens, engine_pages, threading.RLock())
-        connection.transmit = self._transmit
+        self._ahead_s = protocol.clock_start_unix_s() - welcome.clock_start_unix_s  # the controller's clock
+        connection.transmit = self._transmit_shifted if abs(self._ahead_s) > _SKEW_S else self._transmit
         self.epoch = welcome.epoch
         """Names one attachment of an engine. All of the engine's processes have the same."""
         self._incarnation, self._patience_s = welcome.incarnation, patience_s
@@ -215,6 +218,18 @@ class RemoteCache(Client):
             return
         if not self._outgoing.closed:
             self._outgoing.send(frame)
+
+    def _transmit_shifted(self, batch: list[Command]) -> None:
+        """Send commands with their times by the controller's clock."""
+
+        def shifted(timed: Any) -> Any:
+            if isinstance(timed, Open):
+                return replace(timed, options=shifted(timed.options))
+            if isinstance(timed, LeaseOptions | GetBlob) and timed.arrived_s is not None:
+                return replace(timed, arrived_s=timed.arrived_s + self._ahead_s)
+            return timed
+
+        self._transmit(list(map(shifted, batch)))
 
     def _fail(self, error: Exception) -> None:
         """End this client after its own copies have failed. The controller's other clients go on."""

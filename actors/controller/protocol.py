@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -79,6 +80,7 @@ class Welcome:
     pool: dict[str, Any] = field(default_factory=dict)
     """The handle of the device pool, or of the host pool for a client with tensors. It may be empty."""
     epoch: int = 0
+    clock_start_unix_s: float = 0.0
 
 
 @dataclass
@@ -92,6 +94,11 @@ class Rejection:
 
 
 _GREETINGS, _REJECTIONS = Codec(Hello, Welcome, version=VERSION), Codec(Rejection, version=1)
+
+
+def clock_start_unix_s() -> float:
+    """Return the Unix time at which `time.monotonic` was 0. That differs between time namespaces."""
+    return max(time.time() - time.monotonic() for _ in range(3))  # a pause between the two lowers it
 
 
 def mismatch(client: object, controller: object) -> str:

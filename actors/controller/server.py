@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import logging
 import math
+import os
 import secrets
 import socket
 from collections import defaultdict, deque
@@ -31,9 +33,12 @@ _INTERCEPTED = frozenset((ClearTenant, SetTenants, SetModelId, BadMessage))
 
 
 class ControllerServer:
-    """Serves clients over sockets, on the running loop. `caches` has the controller for each."""
+    """Serves clients over sockets, on the running loop. `caches` has the controller for each.
 
-    def __init__(self, endpoint: str, caches: Caches) -> None:
+    The sockets' permissions let only this user and root attach, and the users of `group`.
+    """
+
+    def __init__(self, endpoint: str, caches: Caches, group: int | None = None) -> None:
         self._caches = caches
         self._loop = asyncio.get_running_loop()
         self._incarnation = secrets.randbits(63)
@@ -46,11 +51,20 @@ class ControllerServer:
         self._listener = self._listen()
         self._router = Router(endpoint, protocol.SERVER_CODEC, self._incarnation, self._receive)
         self._path.chmod(0o600)
+        try:
+            for path in (self._path, self._control_path):
+                open_to_group(path, group, 0o660)
+        except CacheError:
+            self._stop_listening()
+            raise
         self._loop.add_reader(self._listener, self._accept)
 
     def _listen(self) -> socket.socket:
         with socket.socket(socket.AF_UNIX) as probe:
-            if not probe.connect_ex(str(self._control_path)):
+            probe.setblocking(False)  # a frozen controller's queue of connections may be full
+            if (code := probe.connect_ex(str(self._control_path))) == errno.EACCES:
+                raise CacheError(f"cannot listen at ipc://{self._path}: it belongs to another user")
+            if code in (0, errno.EAGAIN):
                 raise CacheError(f"a controller is already listening at ipc://{self._path}")
         for path in (self._control_path, self._path):
             if path.exists() and not path.is_socket():
@@ -135,14 +149,15 @@ class ControllerServer:
         controller, model_id = self._caches.choose(hello)
         number = controller.join(partial(self._deliver, token), model_id, hello.has_tensors, hello.seat)
         self._numbers[token] = controller, number
-        self._caches.joined(token, controller, model_id)
+        self._caches.joined(token, controller, model_id, hello.model_name)
         shard, config = controller.shard, controller.config
         capacity_tokens = controller.options.lease_pages * config.page_size
         pool = shard.host if hello.has_tensors else shard.device if capacity_tokens else None
         handle, fds = pool.export() if pool and not (hello.seat and hello.seat.rank is None) else ({}, [])
         facts = controller.spec, config.page_size, capacity_tokens, shard.device.pages if shard.device else 0
         epoch = self._incarnation ^ controller.group_of(number)
-        return Welcome(self._incarnation, token, *facts, config.hicache_io_backend, handle, epoch), fds
+        rest = config.hicache_io_backend, handle, epoch, protocol.clock_start_unix_s()
+        return Welcome(self._incarnation, token, *facts, *rest), fds
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -208,13 +223,26 @@ class ControllerServer:
     async def close(self) -> None:
         """Disconnect all clients. Whoever made the controllers closes them."""
         self._loop.remove_reader(self._listener)
-        self._listener.close()
         for task in self._clients:
             task.cancel()
         await asyncio.gather(*self._clients, return_exceptions=True)
+        self._stop_listening()
+
+    def _stop_listening(self) -> None:
+        self._listener.close()
         self._router.close()
         self._control_path.unlink(missing_ok=True)
         self._path.unlink(missing_ok=True)
+
+
+def open_to_group(path: Path | str, group: int | None, mode: int) -> None:
+    """Give a socket or a folder to a group, if there is one, with this mode."""
+    if group is not None:
+        try:
+            os.chown(path, -1, group)
+        except OSError as error:
+            raise CacheError(f"cannot give {path} to the group {group}: {error.strerror}") from None
+        os.chmod(path, mode)
 
 
 def _ended(error: Exception) -> Ended:

@@ -10,9 +10,9 @@ from typing import Any
 from kvtier.actors.conversations.calls import Conversations
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.router.replica import Replica
-from kvtier.actors.router.reports import merged
 from kvtier.actors.wire import messages
 from kvtier.actors.wire.messages import Result
+from kvtier.actors.wire.reports import merged
 from kvtier.runtime import operations as ops
 
 _PIN_DRAIN_S = 5.0

@@ -6,10 +6,13 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.fair.turns import FairThreads
+from kvtier.actors.settings.server import Settings
+from kvtier.actors.settings.tenants import TenantTable
+from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.background import Background
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.chat.defaults import sampling_defaults
@@ -21,6 +24,7 @@ from kvtier.actors.tokenizer.text.control_tokens import encode_marked
 from kvtier.actors.tokenizer.text_tools import TextTools
 from kvtier.actors.wire.link import Link, facts_of
 from kvtier.runtime.keys import Namespace
+from kvtier.runtime.operations import Operation
 
 T = TypeVar("T")
 
@@ -29,6 +33,32 @@ _INLINE_CHARS = 1024
 _USUAL_CHARS_PER_TOKEN = 8
 _UNSETTLED_TOKENS = 256
 """Cutting a text changes only its last tokens, and far fewer than this."""
+
+
+class Callee(Protocol):
+    """What answers a route's calls."""
+
+    def require_ready(self) -> object:
+        """Raise a `Refusal` while no call can be answered."""
+
+    async def call(self, operation: Operation) -> Any:
+        """Return the operation's value, or raise its error as a `Refusal`."""
+
+
+class Administered(Protocol):
+    """What the routes that concern only the cache work with. `kvtier controller` serves those too."""
+
+    settings: Settings
+    tenants: TenantRegistry
+
+    @property
+    def scheduler(self) -> Callee: ...
+    @property
+    def tenant_table(self) -> TenantTable | None: ...
+    @property
+    def title(self) -> str: ...
+    @property
+    def prompt_body_bytes(self) -> int: ...
 
 
 class Service:
@@ -50,6 +80,18 @@ class Service:
         # Each thread competes with the loop for the GIL. With two, one huge reply does not hold up the rest.
         self._reply_threads = FairThreads(tenants, 2, spare=2)
         self._text_threads = FairThreads(tenants, _TEXT_THREADS, spare=_TEXT_THREADS)
+
+    @property
+    def tenant_table(self) -> TenantTable | None:
+        return self.link.tenants
+
+    @property
+    def title(self) -> str:
+        return self.names.model
+
+    @property
+    def prompt_body_bytes(self) -> int:
+        return limits.PROMPT_BODY_BYTES if self.model.image_token_id is None else limits.IMAGE_BODY_BYTES
 
     def require_text(self) -> TextTools:
         if not self._text:

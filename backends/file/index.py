@@ -28,6 +28,7 @@ INDEX_NAME = "index.sqlite"
 _CHECKED_INDEX_BYTES = 32 << 20  # Checking a larger one would delay the start. Its damage shows in use.
 _PAGES = "SELECT id, records, (SELECT group_concat(stamp) FROM puts) FROM pages"
 _EXPIRED = "due_s <= ?1 AND born_s <= ?1 - ttl_s"
+_IN_TIME = "NOT EXISTS (SELECT 1 FROM tenants WHERE tenants.id = tenant AND born_s <= ? - ttl_s)"
 _EMPTY_LOG = "PRAGMA wal_checkpoint(TRUNCATE);"
 _SET_CAPACITY = "BEGIN IMMEDIATE; DELETE FROM store; INSERT INTO store VALUES ({:d});"
 _FILLED_SLOTS = f"""
@@ -99,11 +100,13 @@ class Index:
         except (FileNotFoundError, NotADirectoryError):
             return False
 
-    def find(self, pages: Iterable[str]) -> Records:
+    def find(self, pages: Iterable[str], skips_expired: bool = False) -> Records:
         """Return the slots of the stored keys of the pages with these names."""
         found: Records = {}
+        in_time, now_s = (_IN_TIME, [time.time()]) if skips_expired and self._is_upgraded() else ("1", [])
         for marks, some in id_lists(list(map(page_id, pages))):
-            found.update(_written(self._read(f"{_PAGES} WHERE id IN ({marks})", some)))
+            rows = self._read(f"{_PAGES} WHERE id IN ({marks}) AND {in_time}", [*some, *now_s])
+            found.update(_written(rows))
         return found
 
     def scan(self) -> Iterator[tuple[str, Slot]]:

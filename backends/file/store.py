@@ -91,12 +91,12 @@ class FileStore(SlotStore):
         self._expiry.request()
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        found = self._run(Index.find, set(map(page_of, keys)))
+        found = self._run(Index.find, set(map(page_of, keys)), self._lacks_ttl(keys))
         return [key in found for key in keys]
 
     def get_each(self, keys: Sequence[str], targets: Sequence[Buffers]) -> Iterator[bool]:
         pages = set(map(page_of, keys))
-        files, found = self._run(lambda index: (index.files, index.find(pages)))
+        files, found = self._run(lambda index: (index.files, index.find(pages, self._lacks_ttl(keys))))
         self._uses.add(pages)
         wanted = [
             (slot if (slot := found.get(key)) and slot[0] == length_of(buffers) else None, buffers)
@@ -155,6 +155,10 @@ class FileStore(SlotStore):
     def _slot_files(self, folder: Path) -> SlotFiles:
         return SlotFiles(folder)
 
+    def _lacks_ttl(self, keys: Sequence[str]) -> bool:
+        """Whether these are a tenant's, whose limit only the index knows, as after a controller's restart."""
+        return bool(keys and (tenant := tenant_of(keys[0])) and tenant not in self._ttls_s)
+
     def _expire(self) -> None:
         """Erase expired pages. The TTLs are in the index, so this covers other processes' tenants too."""
         self._expiry.request()  # for the next round
@@ -176,7 +180,7 @@ class FileStore(SlotStore):
             transaction.record_uses(self._uses.take())
             # Slots under this put's number are left from an earlier one.
             transaction.release_abandoned(lambda other: other != writer and is_writing(index.folder, other))
-            reservation = transaction.reserve(chain, writer, self._ttls_s.get(chain.tenant))
+            reservation = transaction.reserve(chain, writer, self._ttls_s)
             space = transaction.space
             if transaction.evicted_values:
                 self.evicted_values += transaction.evicted_values

@@ -21,14 +21,18 @@ class TenantAccounts:
         self.added_bytes: dict[str, int] = defaultdict(int)
         """What each tenant has gained or lost since the transaction began. `save` writes it."""
 
-    def open(self, prefix: str, ttl_s: float | None) -> tuple[int, int]:
-        """Return a tenant's id and its stored bytes, and add its row if it has none."""
+    def open(self, prefix: str, ttls_s: Mapping[str, float | None]) -> tuple[int, int]:
+        """Return a tenant's id and its stored bytes, and add its row if it has none.
+
+        A process that has not been told of any tenant, and so has no `ttls_s`, leaves the limit as it is.
+        """
+        ttl_s = ttls_s.get(prefix)
         self.added_bytes[prefix] += 0  # So that `save` drops the row again if the tenant stores nothing.
         query = "SELECT id, bytes, ttl_s FROM tenants WHERE prefix = ?"
         if (row := self._db.execute(query, [prefix]).fetchone()) is None:
             self._db.execute("INSERT INTO tenants VALUES (NULL, ?, 0, ?, NULL)", [prefix, ttl_s])
-            return self.open(prefix, ttl_s)
-        if row[2] != ttl_s:
+            return self.open(prefix, ttls_s)
+        if ttls_s and row[2] != ttl_s:
             self.set_ttls({prefix: ttl_s})
         return row[0], row[1] + self.added_bytes[prefix]
 

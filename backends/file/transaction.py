@@ -7,7 +7,7 @@ import math
 import sqlite3
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -98,8 +98,8 @@ class Transaction:
                     if not self.forget(key, slot):
                         self.space.release(*slot[:2])
 
-    def reserve(self, chain: Chain, writer: int, ttl_s: float | None) -> Reservation:
-        """Find slots for the keys that need one, evicting as needed. `ttl_s` is the chain's tenant's."""
+    def reserve(self, chain: Chain, writer: int, ttls_s: Mapping[str, float | None]) -> Reservation:
+        """Find slots for the keys that need one, evicting as needed. `ttls_s` is by tenant."""
         reservation, pages = Reservation(chain.tenant), chain.pages
         self._writers[reservation.stamp] = writer
         ids = {name: page_id(name) for page in pages for name in (page.name, page.parent) if name is not None}
@@ -117,7 +117,7 @@ class Transaction:
         costs = [sum(map(slot_cost, lengths.values())) for lengths in needs]
         if max(costs, default=0) > self.space.budget_bytes:
             return reservation
-        tenant, owned_bytes = self.tenants.open(chain.tenant, ttl_s) if chain.tenant else (None, 0)
+        tenant, owned_bytes = self.tenants.open(chain.tenant, ttls_s) if chain.tenant else (None, 0)
         if tenant and chain.tenant_capacity_bytes:
             fitting = self._fit_tenant(tenant, chain.tenant_capacity_bytes - owned_bytes, costs)
             reservation.settled.update(key for later in pages[fitting:] for key in later.values)

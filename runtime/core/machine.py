@@ -325,6 +325,9 @@ class Core:
                 prompts.unpin(task, self._owned(task.model, operation.prompt)[0])
             case ops.ListPins():
                 task.finish(prompts.list_pins(operation.salt, operation.tenant))
+            case ops.ClearStorage(model_id=str(model_id)):
+                task.model = replace(self._model, id=model_id).name
+                self.attachment.request(task)
             case ops.ClearStorage() | ops.SetStorage() | ops.ClearTenant():
                 self.attachment.request(task)
             case ops.SetTenants():

@@ -49,6 +49,15 @@ _TABLE = {
     "running_requests": ("running", "Requests in the batch."),
     "queued_requests": ("queued", "Requests that wait."),
     "retractions_total": ("retractions", "Requests put back for lack of pages."),
+    # Only `kvtier controller` has these.
+    "memory_capacity_bytes": ("memory.capacity_bytes", "The host memory of all models."),
+    "memory_bytes": ("memory.{state}_bytes", "Host memory that has pages."),
+    "engines": ("by_engine.{engine}.{model}.attached", "Engines that are attached."),
+    "engine_host_bytes": ("by_engine.{engine}.{model}.host_bytes", "Host memory that an engine has used."),
+    "engine_prompt_tokens_total": ("by_engine.{engine}.{model}.prompt_tokens", "An engine's prompt tokens."),
+    "engine_hit_tokens_total": ("by_engine.{engine}.{model}.hit_tokens.{tier}", "An engine's reused tokens."),
+    "engine_saved_tokens_total": ("by_engine.{engine}.{model}.saved_tokens", "Tokens that an engine saved."),
+    "engine_open_leases": ("by_engine.{engine}.{model}.open_leases", "An engine's open leases."),
     # Only the plug-ins have these.
     "failed_loads_total": ("requests.failed_loads", "Loads that failed, and were computed."),
     "local_read_bytes_total": ("storage.local_read_bytes", "Bytes read from the local store."),

@@ -57,6 +57,8 @@ class Shard:
         self.report: Callable[[Report], None] = lambda report: None
         self.on_error: OnError = log_error
         self.storage: Stack | None = None
+        self.model_names: dict[str, str] = {}
+        """By id, the models that a controller's clients have brought, each with its own name, if any."""
         self._standby: Stack | None = None
         self._place, self._threads, self._model_name = (rank, ranks), threads, model_name
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
@@ -77,7 +79,8 @@ class Shard:
             report = partial(self._stored, storage)
             self._tasks[order.id] = task = task_of(order, self.host, self._place[0], storage.format, report)
             if kind in (Kind.BACKUP, Kind.PREFETCH):
-                task.model_name = self._model_name or json.loads(order.model)[0]
+                model_id = json.loads(order.model)[0]
+                task.model_name = self.model_names.get(model_id) or self._model_name or model_id
             getattr(storage, _STORE_CALLS[kind])(task)
         elif kind is Kind.OPEN and order.settings:
             self._attempt = order.id

@@ -21,7 +21,7 @@ from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.http.store_options import read_options
 from kvtier.actors.tokenizer.origin import TENANT
 from kvtier.actors.tokenizer.refusal import Refusal
-from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.tokenizer.service import Administered, Service
 from kvtier.actors.wire.link import Signal
 from kvtier.actors.wire.messages import AbortRequests, LoadAdapter, Loads, UnloadAdapter, UpdateWeights
 from kvtier.runtime import operations as ops
@@ -79,7 +79,7 @@ class _Attach(Body):
     hicache_write_policy: str | None = None
 
 
-async def logged_call(service: Service, incoming: Incoming, what: str, operation: ops.Operation) -> Any:
+async def logged_call(service: Administered, incoming: Incoming, what: str, operation: ops.Operation) -> Any:
     """Make a call that can drop pages or abort requests. It is logged first, since its client may hang up."""
     scope = incoming.scope
     caller = f"{scope['method']} {scope['path']} from {(scope['client'] or '?')[0]}"
@@ -99,7 +99,7 @@ def without_secrets(value: Any) -> Any:
     return _URL_SECRETS.sub("", value) if isinstance(value, str) and "://" in value else value
 
 
-async def health(service: Service, _: Incoming) -> Json:
+async def health(service: Administered, _: Incoming) -> Json:
     service.scheduler.require_ready()
     return {"status": "ok"}
 
@@ -147,7 +147,7 @@ async def model_info(service: Service, incoming: Incoming) -> Json:
     }
 
 
-async def stats(service: Service, incoming: Incoming) -> Json:
+async def stats(service: Administered, incoming: Incoming) -> Json:
     if is_confined(service.settings, incoming.headers):
         own = await service.scheduler.call(ops.Stats(tenant=TENANT.get()))
         return {"page_size": own["page_size"], "tenants": own.get("tenants", {})}
@@ -172,19 +172,19 @@ async def abort(service: Service, incoming: Incoming) -> Json:
     return {"aborted": await logged_call(service, incoming, "aborting all requests", AbortRequests(rid=None))}
 
 
-async def flush(service: Service, incoming: Incoming) -> Json:
+async def flush(service: Administered, incoming: Incoming) -> Json:
     incoming.read(_Flush, ignored_parameter="timeout")
     await logged_call(service, incoming, "emptying the device and the host", ops.Flush())
     return {"success": True}
 
 
-async def clear_storage(service: Service, incoming: Incoming) -> Json:
+async def clear_storage(service: Administered, incoming: Incoming) -> Json:
     incoming.read(Body)
     await logged_call(service, incoming, "removing this model's records, of every salt", ops.ClearStorage())
     return {"success": True}
 
 
-async def drain(service: Service, incoming: Incoming) -> Json:
+async def drain(service: Administered, incoming: Incoming) -> Json:
     incoming.read(Body)
     missed = await service.scheduler.call(ops.Drain(itemized=True))
     return {"success": not missed["lost_tokens"], **missed}
@@ -224,12 +224,12 @@ async def freeze_gc(service: Service, incoming: Incoming) -> Json:
     return {"success": True}
 
 
-async def show_storage(service: Service, incoming: Incoming) -> Json:
+async def show_storage(service: Administered, incoming: Incoming) -> Json:
     incoming.read(Body)
     return await _storage(service)
 
 
-async def _storage(service: Service) -> Json:
+async def _storage(service: Administered) -> Json:
     storage = without_secrets(await service.scheduler.call(ops.Stats(tenant="")))["storage"]
     return {
         _BACKEND: storage["backend"],
@@ -239,7 +239,7 @@ async def _storage(service: Service) -> Json:
     }
 
 
-async def change_storage(service: Service, incoming: Incoming) -> Json:
+async def change_storage(service: Administered, incoming: Incoming) -> Json:
     """Send on only the settings that the request gives. The cache keeps the rest, secrets included."""
     given = incoming.read(_Attach).model_dump(exclude_none=True)
     text = given.pop("hicache_storage_backend_extra_config_json")
@@ -258,30 +258,33 @@ async def change_storage(service: Service, incoming: Incoming) -> Json:
     return {"success": True} | await _storage(service)
 
 
-async def detach_storage(service: Service, incoming: Incoming) -> Json:
+async def detach_storage(service: Administered, incoming: Incoming) -> Json:
     incoming.read(Body)
     await logged_call(service, incoming, "detaching the store", ops.SetStorage(settings={_BACKEND: "none"}))
     return {"success": True} | await _storage(service)
 
 
-ROUTES = [
+CACHE_ROUTES: list[Route[Administered]] = [
     Route("GET", "/health", health, "open"),
+    Route("GET", "/cache/stats", stats),
+    Route("POST", "/cache/drain", drain, "admin"),
+    Route("GET POST", "/flush_cache", flush, "admin"),
+    Route("POST", f"{_STORAGE}/clear", clear_storage, "admin"),
+    Route("GET", _STORAGE, show_storage, "admin_key"),
+    Route("PUT", _STORAGE, change_storage, "admin_key"),
+    Route("DELETE", _STORAGE, detach_storage, "admin_key"),
+]
+ROUTES: list[Route[Service]] = [
+    *CACHE_ROUTES,
     Route("GET", "/health_generate", health_generate, "open"),
     Route("GET", "/server_info", server_info),
     Route("GET", "/get_server_info", server_info),
     Route("GET", "/model_info", model_info),
     Route("GET", "/get_model_info", model_info),
-    Route("GET", "/cache/stats", stats),
     Route("GET", "/get_load", loads),
     Route("POST", "/abort_request", abort),
-    Route("POST", "/cache/drain", drain, "admin"),
-    Route("GET POST", "/flush_cache", flush, "admin"),
-    Route("POST", f"{_STORAGE}/clear", clear_storage, "admin"),
     Route("POST", "/update_weights_from_disk", update_weights, "admin"),
     Route("POST", "/load_lora_adapter", load_adapter, "admin"),
     Route("POST", "/unload_lora_adapter", unload_adapter, "admin"),
     Route("POST", "/freeze_gc", freeze_gc, "admin"),
-    Route("GET", _STORAGE, show_storage, "admin_key"),
-    Route("PUT", _STORAGE, change_storage, "admin_key"),
-    Route("DELETE", _STORAGE, detach_storage, "admin_key"),
 ]

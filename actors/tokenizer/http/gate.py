@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
@@ -20,8 +21,9 @@ from kvtier.actors.tokenizer.http.access import Level, denial, tenant_of
 from kvtier.actors.tokenizer.http.replies import Dialect, Reply, error_response, send_reply
 from kvtier.actors.tokenizer.origin import ARRIVED_S, END_PARSING_TURN, TENANT, held
 from kvtier.actors.tokenizer.refusal import Refusal
-from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.tokenizer.service import Administered
 
+S = TypeVar("S", bound=Administered, contravariant=True)
 Answer = Reply | Awaitable[Reply]
 """A route that takes prompts returns an awaitable, so that its body is freed before the long wait."""
 
@@ -44,10 +46,10 @@ class Incoming:
 
 
 @dataclass(frozen=True)
-class Route:
+class Route(Generic[S]):
     methods: str
     path: str
-    handle: Callable[[Service, Incoming], Awaitable[Answer]]
+    handle: Callable[[S, Incoming], Awaitable[Answer]]
     level: Level = "user"
     takes_prompts: bool = False
     """Such a route may have a large body, and is refused under overload."""
@@ -63,18 +65,18 @@ class BodyBudget:
 
 
 @dataclass
-class Gate:
+class Gate(Generic[S]):
     """The ASGI app of one route. A client that hangs up cancels the route's handler."""
 
-    route: Route
-    service: Service
+    route: Route[S]
+    service: S
     budget: BodyBudget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         incoming = Incoming(scope, Headers(scope=scope), bytearray(), time.monotonic())
         ARRIVED_S.set(incoming.arrived_s)
         try:
-            TENANT.set(tenant := tenant_of(self.service.link.tenants, incoming.headers))
+            TENANT.set(tenant := tenant_of(self.service.tenant_table, incoming.headers))
             if refusal := denial(self.service.settings, incoming.headers, self.route.level, tenant):
                 raise refusal
             async with held(self.budget.open_bytes, "too many requests are open") as hold:
@@ -88,9 +90,7 @@ class Gate:
     async def _read_body(self, incoming: Incoming, receive: Receive, hold: Callable[[int], None]) -> bool:
         """Return False if the client hung up."""
         body, takes_prompts = incoming.body, self.route.takes_prompts
-        limit = limits.PROMPT_BODY_BYTES if takes_prompts else limits.BODY_BYTES
-        if takes_prompts and self.service.model.image_token_id is not None:
-            limit = limits.IMAGE_BODY_BYTES
+        limit = self.service.prompt_body_bytes if takes_prompts else limits.BODY_BYTES
         declared, is_whole = int(incoming.headers.get("content-length", 0)), False
         try:
             async with asyncio.timeout(limits.BODY_TIMEOUT_S):

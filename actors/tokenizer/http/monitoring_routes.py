@@ -19,7 +19,7 @@ from kvtier.actors.tokenizer.http.access import denial, refuse_if_confined
 from kvtier.actors.tokenizer.http.control_routes import without_secrets
 from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json
-from kvtier.actors.tokenizer.service import Service
+from kvtier.actors.tokenizer.service import Administered
 from kvtier.actors.wire.messages import Activity
 from kvtier.runtime.observe.metrics import families
 
@@ -41,28 +41,28 @@ class _Report(Collector):
     def collect(self) -> Iterator[Metric]:
         cache, ledger = self._report["cache"], self._report["requests"]
         yield from families(cache | self._report | {"requests": cache["requests"] | ledger})
-        for key, (name, text) in _LATENCIES.items():
+        for key, (name, text) in _LATENCIES.items() if ledger else ():  # a controller has none
             bounds, counts = [*map(str, ledger[key]["bounds_s"]), "+Inf"], ledger[key]["counts"]
             buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
             yield HistogramMetricFamily(f"kvtier_{name}_seconds", text, buckets, ledger[key]["sum_s"])
 
 
-async def metrics(service: Service, incoming: Incoming) -> Response:
+async def metrics(service: Administered, incoming: Incoming) -> Response:
     refuse_if_confined(service.settings, incoming.headers)
     report = _Report(await service.scheduler.call(Activity()))
     # With tens of thousands of series the text takes a second to write, and must not hold up requests.
     return Response(await asyncio.to_thread(generate_latest, report), media_type=_METRICS_TYPE)
 
 
-async def activity(service: Service, incoming: Incoming) -> Json:
+async def activity(service: Administered, incoming: Incoming) -> Json:
     refuse_if_confined(service.settings, incoming.headers)
     report: Json = without_secrets(await service.scheduler.call(Activity()))
-    if denial(service.settings, incoming.headers, "admin"):
+    if report["requests"] and denial(service.settings, incoming.headers, "admin"):
         report["requests"]["recent"] = None  # they show the lengths and hits of other users' prompts
-    return report | {"model": service.names.model}
+    return report | {"model": service.title}
 
 
-async def page(_: Service, __: Incoming) -> Response:
+async def page(_: Administered, __: Incoming) -> Response:
     """Serve the dashboard, with a content security policy that allows only its own script."""
     html = files("kvtier.actors.tokenizer.http").joinpath("dashboard.html").read_text("utf-8")
     (script,) = re.findall(r"<script>(.*)</script>", html, re.DOTALL)

@@ -1,20 +1,16 @@
 """Metrics, the trace and the live page, on the real cluster."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.browser import page_in_chromium
 from support.cluster import prompt, tiers
 
 DOCS = Path(__file__).parents[3] / "docs"
-CHROMIUM_FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
-    --disable-component-update --disable-sync --no-proxy-server --virtual-time-budget=1500 --dump-dom"""
 SECRET = "Confidential: " + "the merger is on Monday. " * 4
 
 
@@ -75,21 +71,6 @@ def test_grafana_and_the_docs_name_the_metrics_that_exist(cluster):
     absent = re.compile(r"kvtier_(tenant_|storage_local_|failed_loads|local_read_bytes|storage_paused)")
     assert {name for name in listed if not absent.match(name)} == served
     assert names((DOCS / "monitoring.md").read_text()) <= listed
-
-
-def page_in_chromium(url, profile):
-    """The page's DOM after its script has run."""
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not browser:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
-            "needs Chromium or Chrome on the PATH"
-        )
-    flags = CHROMIUM_FLAGS.split()
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)  # as root it will not start otherwise
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", f"--user-data-dir={profile}"]
-    return subprocess.run(
-        [browser, *flags, url], capture_output=True, text=True, timeout=120, check=True
-    ).stdout
 
 
 @pytest.mark.slow

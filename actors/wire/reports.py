@@ -1,4 +1,4 @@
-"""Merges the stats of several replicas into those of one server."""
+"""Merges the stats of several replicas or caches into one."""
 
 from __future__ import annotations
 

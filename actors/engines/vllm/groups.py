@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import vllm
@@ -20,6 +20,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 
 from kvtier.runtime.spec import KVSpec, Part, StateSpec
 
+T = TypeVar("T")
 Tables = Sequence[Sequence[int]]
 """A request's blocks in each group."""
 
@@ -59,7 +60,7 @@ class Groups:
             if at != self._paged:
                 self._kept[at] = 1 if at in self.recurrent_groups else -(-reach // group.block_size)
 
-    def token_blocks(self, tables: Tables, start: int, end: int) -> list[int]:
+    def token_blocks(self, tables: Sequence[Sequence[T]], start: int, end: int) -> list[T]:
         """Return the whole blocks of these tokens."""
         table = () if self._paged is None else tables[self._paged]
         return list(table[start // self.page_size : end // self.page_size])

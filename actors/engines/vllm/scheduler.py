@@ -256,14 +256,14 @@ class Requests:
         """Save what finished requests and prefills have computed, and in each round what decodes have."""
         with self._batch():
             for run, done, tables in self._finished:
-                self._save(run, done, tables, has_ended=True)
+                self._save(run, self._groups.token_blocks(tables, 0, done), 0, done, has_ended=True)
                 self._close(run)
             self._finished.clear()
             for request_id in list(self._prefilling if self._steps % _STEPS_PER_ROUND else self._runs):
                 request = (run := self._runs[request_id]).request
                 if request.num_computed_tokens >= run.save_at:
                     if (done := self._unsaved_end(run)) and done >= run.save_at:
-                        self._save(run, done, self._blocks.get_block_ids(request_id))
+                        self._save_running(run, done)
                     if _computed_tokens(request) >= request.num_prompt_tokens:
                         self._prefilling.discard(request_id)
 
@@ -276,13 +276,24 @@ class Requests:
         has_more = run.saved_to is not None and done > run.saved_to
         return done if has_more and done >= self._block_size and run.lease.ready else 0
 
-    def _save(self, run: _RequestRun, done: int, tables: Tables, has_ended: bool = False) -> None:
-        request, blocks, run.saved_to = run.request, self._groups.token_blocks(tables, 0, done), done
+    def _save_running(self, run: _RequestRun, done: int) -> None:
+        """A decode saves only its new blocks, so a long prompt costs it nothing. Its end fills any gap."""
+        has_saved_prompt = run.save_at > run.request.num_prompt_tokens
+        start = (run.saved_to or 0) // self._block_size * self._block_size if has_saved_prompt else 0
+        tables = self._blocks.get_blocks(run.request.request_id).blocks
+        self._save(
+            run, [each.block_id for each in self._groups.token_blocks(tables, start, done)], start, done
+        )
+
+    def _save(
+        self, run: _RequestRun, blocks: list[int], start: int, done: int, has_ended: bool = False
+    ) -> None:
+        request, run.saved_to = run.request, done
         run.save_at = done + (1 if done < request.num_prompt_tokens else _DECODED_TOKENS_PER_SAVE)
         end = done // self._block_size * self._block_size + self._spec.bigram
         run.tokens.extend(request.all_token_ids[len(run.tokens) : end])
         with self._tolerant(request):
-            self._saves[run.lease.save_from(self._pages(blocks), run.tokens[:end])] = blocks
+            self._saves[run.lease.save_from(self._pages(blocks), run.tokens[:end], start=start)] = blocks
             for position, state in self._checkpoints.take(request.request_id, done, has_ended):
                 self._saves[run.lease.save_checkpoint(state, position)] = state
 

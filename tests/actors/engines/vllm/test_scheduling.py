@@ -69,6 +69,18 @@ def test_an_answer_is_saved_as_far_as_it_has_kv(start, length, reused):
         assert engine.generate(prompt(20) + expected_output(prompt(20), length) + [5]) == {"host": reused}
 
 
+@pytest.mark.parametrize("kernel_block", [16, 4])
+def test_a_long_answer_is_saved_while_it_grows(start, monkeypatch, kernel_block):
+    monkeypatch.setattr(vllm_scheduler, "_DECODED_TOKENS_PER_SAVE", 20)
+    whole = prompt(20) + expected_output(prompt(20), 150)
+    with start(kernel_block=kernel_block) as engine:
+        request = engine.add(prompt(20), 150)
+        engine.run(until=lambda: request.num_output_tokens == 140)
+        eventually(lambda: engine.cache.lookup(whole)["host"] >= 128)
+        engine.run()
+        assert engine.generate(whole) == {"host": 160}
+
+
 def test_a_prefix_that_another_request_is_still_computing_is_not_saved(start):
     with start() as engine:
         first, second = engine.add(prompt(33), 8), engine.add(prompt(36), 8)

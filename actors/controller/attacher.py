@@ -10,12 +10,12 @@ from typing import Self
 
 import torch
 
-from kvtier.actors.controller import protocol
 from kvtier.actors.controller.client import Own, RemoteCache, greet
 from kvtier.actors.controller.protocol import Hello
-from kvtier.runtime.api.checks import check_label
+from kvtier.runtime.api.checks import check_label, validated
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.api.steps import allow_calls
+from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.core.messages import Seat
 from kvtier.runtime.errors import CacheError, Misuse
 from kvtier.runtime.operations import SetModelId
@@ -59,12 +59,10 @@ class Attacher:
         is_good: Callable[[memoryview], bool] | None = None,
         on_change: Callable[[Client | None], None] | None = None,
     ) -> None:
-        protocol.control_path(endpoint)
+        validated(CacheConfig, controller=endpoint, page_size=page_size)
         self._spec, self._page_size, self._endpoint = KVSpec.join(shards), page_size, endpoint
         if (rank is None) != (tensors is None) or not 0 <= (rank or 0) < len(shards):
             raise Misuse(f"give tensors and one of {len(shards)} ranks, or neither")
-        if (not group and (len(shards) > 1 or rank is None)) or (brings_pages and rank is None):
-            raise Misuse("several processes need a group, and with brings_pages each needs tensors")
         self._own = None
         if rank is not None and tensors is not None:
             self._own = Own(Pool.adopt(shards[rank], page_size, tensors), shards[:rank], is_good)

@@ -23,7 +23,7 @@ import zmq
 from kvtier.actors.controller import protocol
 from kvtier.actors.controller.protocol import CODEC, HEARTBEAT_S, Hello, Rejection, Welcome
 from kvtier.actors.wire.transport import BadMessage, open_socket
-from kvtier.runtime.api.checks import check_label, check_seconds
+from kvtier.runtime.api.checks import check_label, check_seconds, validated
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.api.connection import Connection
 from kvtier.runtime.api.pending import Pending
@@ -65,7 +65,7 @@ def connect(
     if not isinstance(spec, KVSpec | None):
         raise Misuse(f"spec must be a KVSpec, not {type(spec).__name__}")
     if page_size is not None:
-        CacheConfig(page_size=page_size)
+        validated(CacheConfig, page_size=page_size)
     seat = None if tensors is None else Seat(f"{os.path.basename(sys.argv[0])[:200]}:{os.getpid()}")
     hello = Hello(spec, model_id, tensors is not None, page_size, seat=seat)
     greeting = greet(endpoint, hello, check_seconds("timeout_s", timeout_s))
@@ -112,12 +112,18 @@ def greet(endpoint: str, hello: Hello, timeout_s: float, stopping: threading.Eve
             time.sleep(0.02)
         try:
             control.settimeout(_ALLOCATION_S)
+            listener = os.stat(path)
             with suppress(BrokenPipeError):  # it may have refused at once, and said why
                 protocol.send_greeting(control, hello)
             while stopping and not zmq.zmq_poll([(control.fileno(), zmq.POLLIN)], 100):
                 if stopping.is_set():
                     raise CacheError("the engine is closing")
+                if not os.path.samestat(listener, os.stat(path)):
+                    raise OSError("another has taken its place")
             answer, fds = protocol.receive_greeting(control)
+        except ConnectionResetError:
+            causes = f"it is ending, or {protocol.mismatch(protocol.VERSION, 1)}"
+            raise CacheError(f"the controller at {endpoint} hung up: {causes}") from None
         except (OSError, BadMessage) as error:
             raise CacheError(f"the controller at {endpoint} did not answer: {error}") from None
         if isinstance(answer, Rejection):

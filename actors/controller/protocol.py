@@ -6,7 +6,7 @@ controller sends each back. So each side knows that the other has gone when the 
 may be frozen when the socket is silent. Neither needs the other's process id or clock.
 
 A greeting's frame begins with the protocol's version. A `Rejection` is always sent as in version 1, so that
-every release can read why it was refused.
+every release can read why it was refused. A controller of version 1 only hangs up on a later client.
 """
 
 from __future__ import annotations
@@ -64,6 +64,10 @@ class Hello:
     seat: Seat | None = None
     """Its place in an engine, if the engine has its own tensors."""
 
+    def __post_init__(self) -> None:
+        if self.seat and not self.has_tensors:
+            raise Misuse("only an engine with its own tensors has a seat")
+
 
 @dataclass
 class Welcome:
@@ -89,11 +93,12 @@ class Rejection:
 
     reason: str
     misuse: bool
-    version: int = 1
+    version: int = VERSION
     """The controller's version of the protocol."""
 
 
-_GREETINGS, _REJECTIONS = Codec(Hello, Welcome, version=VERSION), Codec(Rejection, version=1)
+_GREETINGS = Codec(Hello, Welcome, version=VERSION)
+_REJECTION = "Unwelcome"  # its name in version 1
 
 
 def clock_start_unix_s() -> float:
@@ -133,7 +138,10 @@ def control_path(endpoint: str) -> str:
 
 
 def send_greeting(control: socket.socket, greeting: object, fds: Sequence[int] = ()) -> None:
-    frame = (_REJECTIONS if isinstance(greeting, Rejection) else _GREETINGS).encode(0, [greeting])
+    if isinstance(greeting, Rejection):
+        frame = msgpack.packb((1, 0, [(_REJECTION, vars(greeting))]))
+    else:
+        frame = _GREETINGS.encode(0, [greeting])
     socket.send_fds(control, [len(frame).to_bytes(4)], list(fds))
     control.sendall(frame)
 
@@ -148,15 +156,15 @@ def receive_greeting(control: socket.socket) -> tuple[Any, list[int]]:
         frame += more
     if len(header) < 4 or len(frame) < size:
         raise ConnectionResetError("the other side hung up")
-    codec, fields = _GREETINGS, None
+    fields = None
     with suppress(ValueError, msgpack.UnpackException):  # which `decode` explains
         fields = msgpack.unpackb(frame)
     match fields:
-        case [_, _, [["Rejection", _]]]:
-            codec = _REJECTIONS
+        case [_, _, [[name, {"reason": str(reason), "misuse": misuse, **rest}]]] if name == _REJECTION:
+            return Rejection(reason, bool(misuse), rest.get("version", 1)), fds
         case [version, *_] if version != VERSION:
             raise Misuse(mismatch(version, VERSION))
-    match codec.decode(0, frame):
+    match _GREETINGS.decode(0, frame):
         case [greeting]:
             return greeting, fds
     raise BadMessage("a greeting is one message")

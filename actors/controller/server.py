@@ -113,7 +113,8 @@ class ControllerServer:
         try:
             while True:
                 try:
-                    await asyncio.wait_for(readable.wait(), 2 * protocol.HEARTBEAT_S)
+                    async with asyncio.timeout(2 * protocol.HEARTBEAT_S):
+                        await readable.wait()
                 except TimeoutError:
                     if (silent_s := silent_s + 2 * protocol.HEARTBEAT_S) >= patience_s:
                         controller, number = self._numbers[token]
@@ -137,7 +138,7 @@ class ControllerServer:
         except Exception as error:  # such as a driver's; the client shows it to the user
             log.debug("refused a client", exc_info=True)
             reason, is_misuse = printable(str(error) or repr(error)), isinstance(error, ValueError)
-            protocol.send_greeting(control, Rejection(reason, is_misuse, protocol.VERSION))
+            protocol.send_greeting(control, Rejection(reason, is_misuse))
             return None
         protocol.send_greeting(control, answer, fds)
         return hello

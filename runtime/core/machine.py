@@ -215,15 +215,17 @@ class Core:
             self._set_model_id(client, event.model_id, is_joining=True)
 
     def _leave(self, client: Client) -> None:
-        self._end(client.group, "one of the engine's processes has left")
+        self._end(client.group, "one of the engine's processes has left", logging.DEBUG)
         for job in self._copies.owed_by(client):
             self._run_command(client, messages.Copied(job, 0))
         self._groups.leave(client)
 
-    def _end(self, group: Group, reason: str) -> None:
+    def _end(self, group: Group, reason: str, log_level: int = logging.WARNING) -> None:
         """Free all that a group holds. Its members stay known until they leave, as they may still copy."""
         if group.end:
             return
+        if group.engine:
+            log.log(log_level, "detached the engine %r: %s", group.engine.name, reason)
         self._groups.end(group, reason)
         was_busy, reports = self._copies.is_busy(group), self._copies.abandon(group)
         for member in group.members:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from kvtier.runtime.errors import Misuse
 from kvtier.runtime.operations import LeaseOptions, Operation, Prompt
 
 
@@ -31,6 +32,17 @@ class Seat:
     patience_s: float = 120.0
     """If the client is silent for so long while its engine holds pages, the group ends."""
     attaches_again: bool = False
+    """Whether the engine outlives this attachment, as others are then taken to do."""
+
+    def __post_init__(self) -> None:
+        if not any(self.writers) or not 0 <= (self.rank or 0) < len(self.writers):
+            raise Misuse(f"rank {self.rank} is not one of {len(self.writers)}, of which some must write")
+        if not self.group and (len(self.writers) > 1 or self.rank is None):
+            raise Misuse("an engine's several processes need a group")
+        if self.brings_pages and self.rank is None:
+            raise Misuse("with brings_pages, each process needs tensors")
+        if max(len(self.engine), len(self.model_name), len(self.group)) > 4096 or not self.patience_s > 0:
+            raise Misuse("a seat's names have at most 4,096 characters, and its patience is positive")
 
 
 @dataclass

@@ -15,13 +15,17 @@ from kvtier.actors import connect
 from kvtier.actors.cli.controller import main
 from kvtier.actors.controller import protocol
 from kvtier.actors.controller.attacher import Attacher
+from kvtier.actors.controller.client import greet
 from kvtier.runtime import Cache, CacheError, KVSpec, Misuse
+from kvtier.runtime.core.messages import Seat
 from kvtier.runtime.pools import states
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.spec import StateSpec
+from support import states as hybrid
 from support.attached import PAGES, AttachedEngine, admitted, freeze_while_holding
 from support.cluster import eventually, prompt
 from support.engine import PAGE, SPEC, assert_idle, config, processes, serve
+from support.ranks import Ranks
 
 A, B = prompt(33), list(range(500, 533))
 HYBRID = KVSpec.hybrid([SPEC], [StateSpec("ssm", (2, 50), "float32")])
@@ -70,6 +74,18 @@ def test_a_hybrids_ranks_resume_from_their_own_states(controller, shards):
                 assert torch.equal(states.read(pool, state, 32)[0], tensors[0])
             assert engine.cache.drain() == 0
             engine.cache.flush()
+
+
+@pytest.mark.parametrize("layers", [[SPEC], [SPEC, KVSpec.mha(1, 4, 2, "float32")]], ids=["alike", "mixed"])
+def test_a_hybrid_finds_what_the_same_ranks_stored_without_a_controller(controller, tmp_path, layers):
+    spec = KVSpec.hybrid(layers, HYBRID.states)
+    with Ranks(tmp_path, spec, config(tmp_path), 2) as ranks:
+        hybrid.serve(ranks.cache, A, ranks.everywhere)
+    with AttachedEngine(controller()[0], spec, 2, model_id="m") as engine, admitted(engine.cache, A) as lease:
+        pages = list(range(engine.cache.spec.checkpoint_pages(32, PAGE)))
+        assert lease.cached_tokens_by_tier["storage"] == lease.load_checkpoint(pages).wait() == 32
+        for rank, pool in enumerate(engine.pools):
+            assert hybrid.same(states.read(pool, pages, 32), hybrid.states_at(pool.spec, A[:32], rank))
 
 
 def test_a_save_ends_where_any_rank_rejects_a_page(controller):
@@ -208,22 +224,38 @@ def test_a_client_of_another_version_can_read_why_it_is_refused(controller, vers
         control.connect(protocol.control_path(endpoint))
         control.sendall(frame(version, 0, [["Hello", {"spec": None, "model_id": "a", "has_tensors": False}]]))
         sent_as, _, [[kind, fields]] = msgpack.unpackb(control.makefile("rb").read()[4:])
-    assert (sent_as, kind, fields["misuse"]) == (1, "Rejection", True)
+    assert (sent_as, kind, fields["misuse"]) == (1, "Unwelcome", True)
     assert fields["reason"] == protocol.mismatch(version, protocol.VERSION)
 
 
-def test_a_controller_of_the_first_version_is_named_as_such(tmp_path_factory):
+@pytest.mark.parametrize("version", [1, protocol.VERSION + 1])
+def test_a_controller_of_another_version_is_named_as_such(tmp_path_factory, version):
     endpoint = f"ipc://{tmp_path_factory.mktemp('c')}/c"
 
     def refuse():
         with listener.accept()[0] as control:
             protocol.receive_greeting(control)
-            control.sendall(frame(1, 0, [["Rejection", {"reason": "version 2, not 1", "misuse": True}]]))
+            if version > 1:  # the first only hangs up
+                control.sendall(
+                    frame(1, 0, [["Unwelcome", {"reason": "", "misuse": True, "version": version}]])
+                )
 
     with socket.create_server(protocol.control_path(endpoint), family=socket.AF_UNIX) as listener:
         threading.Thread(target=refuse).start()
-        with pytest.raises(Misuse, match="and the controller version 1; run the same release"):
+        with pytest.raises(
+            (Misuse, CacheError), match=f"the controller version {version}; run the same release"
+        ):
             connect(endpoint, SPEC, model_id="a")
+
+
+def test_an_impossible_seat_is_refused_and_harms_no_other_engine(controller):
+    endpoint, _ = controller()
+    with AttachedEngine(endpoint) as engine:
+        engine.serve(A)
+        object.__setattr__(seat := Seat("odd"), "rank", 7)
+        with pytest.raises(Misuse, match="rank 7 is not one of 1"):
+            greet(endpoint, protocol.Hello(SPEC, "a", True, seat=seat), 0)
+        assert engine.serve(A) == (32, 0)
 
 
 @pytest.mark.parametrize(

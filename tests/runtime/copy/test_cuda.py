@@ -60,6 +60,16 @@ def test_direct_copies_through_a_small_staging_buffer(layout, by_layer, pools, m
         check_round_trip(copier, pool, host, [5, 2, 3, 4], [10, 0, 1, 2], [7, 3, 4, 0], on_layer)
 
 
+@pytest.mark.parametrize("layout, io_backend", MOVERS.values(), ids=MOVERS)
+def test_a_rank_copies_only_its_share_of_a_whole_models_page(layout, io_backend, pools):
+    whole = KVSpec.mha(4, 4, 8, "float16")
+    (pool, _), (_, host) = pools(shard := whole.shard(3, 2, 2), 3, layout), pools(whole, 3)
+    share, before = host.share_of(shard, ()), host.data.clone()
+    check_round_trip(Copier(pool, share, io_backend), pool, share, [5, 2, 3], [10, 0, 1], [7, 3, 4])
+    changed = (host.data != before).view(host.pages, whole.heads, whole.layers, -1).any(-1).any(0)
+    assert changed.nonzero().tolist() == [[2, 2], [2, 3], [3, 2], [3, 3]]
+
+
 def test_runs_are_merged_and_each_call_waits(cards, pools):
     pool, host = pools()
     check_round_trip(Copier(pool, host), pool, host, [1, 2, 3, 8], [4, 5, 6, 7], [0, 1, 2, 3])

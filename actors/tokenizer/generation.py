@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 import weakref
+import zlib
 from array import array
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
@@ -324,7 +325,9 @@ def reuse_fields(
     if reuse.miss_reason == "rewritten":
         fields["miss_detail"] = _REWRITTEN
     elif change and row_names and reuse.miss_reason:
-        fields["miss_detail"] = _CHANGES[change.kind].format(from_json(row_names)[change.row])
+        fields["miss_detail"] = _CHANGES[change.kind].format(
+            from_json(zlib.decompress(row_names))[change.row]
+        )
     return fields
 
 

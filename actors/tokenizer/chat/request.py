@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -122,11 +123,11 @@ class Chat:
 
     @property
     def row_names(self) -> bytes:
-        """The client's name for each row of the sketch, as JSON, which is compact while a request waits."""
+        """The client's name for each row of the sketch, as compressed JSON, since a request may wait long."""
         names = [f"tools[{at}] ({tool['function']['name']:.64})" for at, tool in enumerate(self.tools)]
         roles = (each["role"] for each in self.messages)
         names += (at if at == role else f"{at} ({role})" for at, role in zip(self.places, roles, strict=True))
-        return to_json(names)
+        return zlib.compress(to_json(names), 1)
 
     def _sketched(self) -> Iterator[bytes]:
         for tool in self.tools:

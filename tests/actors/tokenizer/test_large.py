@@ -24,6 +24,7 @@ CHAT = "/v1/chat/completions"
 @pytest.fixture(scope="module")
 def roomy(folder):
     with Scripted(folder, context_length=1 << 17, pool_tokens=1 << 17) as server:
+        server.cluster.facts["reuses"] = True  # so that a chat keeps what its next turn needs
         server.script = server.results[ops.Pin] = None
         yield server
 

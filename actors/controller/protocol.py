@@ -161,7 +161,8 @@ def receive_greeting(control: socket.socket) -> tuple[Any, list[int]]:
         fields = msgpack.unpackb(frame)
     match fields:
         case [_, _, [[name, {"reason": str(reason), "misuse": misuse, **rest}]]] if name == _REJECTION:
-            return Rejection(reason, bool(misuse), rest.get("version", 1)), fds
+            version = rest.get("version")
+            return Rejection(reason, bool(misuse), version if isinstance(version, int) else 1), fds
         case [version, *_] if version != VERSION:
             raise Misuse(mismatch(version, VERSION))
     match _GREETINGS.decode(0, frame):

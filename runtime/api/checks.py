@@ -215,6 +215,8 @@ def check_operation(operation: object, request: int) -> ops.Operation:
             checked.limit = check_limit(checked.limit)
         case ops.SetModelId():
             check_label("model_id", checked.model_id, required=True)
+        case ops.ClearStorage():
+            check_label("model_id", checked.model_id or "")
         case ops.Stats():
             check_label("tenant", checked.tenant or "")
         case ops.ListPins():

@@ -95,7 +95,7 @@ FAULTS = {
         "max(0, tree.find(lease.key, lease.limit, tree.root)[1] - 1), tree.root)",
         "too short|untrue", PLAIN),
     "the last page is never reused": Planted(
-        CoreState.open, "(limit_tokens, tokens)", "(limit_tokens, tokens) - options.page_size",
+        CoreState.open, "(limit_tokens, tokens)) //", "(limit_tokens, tokens) - options.page_size) //",
         "too short|no reason"),
     "a read stops a page early": Planted(
         Prefetcher.learn, "stored_to = end if", "stored_to = max(job.start, end - 1) if",
@@ -115,7 +115,7 @@ FAULTS = {
     "the host is credited with storage's hits": Planted(
         Lease.tiers, "below - storage, storage", "below, 0", "untrue|disagrees"),
     "a lookup counts the last page too": Planted(
-        PromptOperations.look_up, "open(key, limit,", "open(key, len(key.data),", "lookup disagrees"),
+        PromptOperations.look_up, "open(key, lookup.limit,", "open(key, len(key.data),", "lookup disagrees"),
     "a request calls every miss evicted": Planted(
         Admission._why_absent, "if self._tiers", "if lease.purpose is not _LOOK or self._tiers",
         "lookup disagrees"),

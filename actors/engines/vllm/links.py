@@ -13,11 +13,10 @@ from typing import Any
 from vllm.logger import init_logger
 
 from kvtier.actors.controller.attacher import Attacher
-from kvtier.actors.controller.client import connect
+from kvtier.actors.controller.client import RemoteCache, connect
 from kvtier.actors.engines.startup import describe_store
 from kvtier.backends.sizes import format_size
 from kvtier.runtime import CacheConfig, KVSpec
-from kvtier.runtime.api.client import Client
 
 log = init_logger("vllm.kvtier")
 
@@ -89,7 +88,7 @@ class ControllerLink:
         self._attacher.wait(_FIRST_ATTACHMENT_S)
 
     @property
-    def client(self) -> Client | None:
+    def client(self) -> RemoteCache | None:
         """It is None while the engine is not attached, and a new one after each time."""
         return self._attacher.client
 
@@ -105,7 +104,7 @@ class ControllerLink:
         if client := self.client:
             self._attacher.end(client.epoch)
 
-    def _log(self, client: Client | None) -> None:
+    def _log(self, client: RemoteCache | None) -> None:
         log.info("kvtier: %s the controller", "attached to" if client else "detached from")
 
 

@@ -62,7 +62,7 @@ class Controller:
 
     def __init__(self, rank: Rank, lock: threading.RLock | None = None) -> None:
         """Take over a rank from `build_rank`. If this fails, its pools are closed."""
-        self.spec, self.config, model, self.options, self.shard, group = rank
+        self.spec, self.config, model, self.options, self.shard, group = rank[:6]
         self.model_id = model.id
         """The id that it was made with. Each client has its own."""
         self.failure: Future[str] = Future()
@@ -78,7 +78,7 @@ class Controller:
 
                 publisher = undo.enter_context(closing(Publisher(config.events)))
             self._resources = undo.pop_all()
-        missing = self.options.storage and self.shard.storage is None
+        missing = self.options.storage and self.shard.storage is None and not self.options.machine
         self._core = Core(self.options, model, config, missing) if self.rank == 0 else None
         self._storage = self._core.attachment.config if self._core else None
         self.on_storage: Callable[[StorageConfig], None] = lambda _: None

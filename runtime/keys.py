@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import sha256
 
@@ -105,6 +105,24 @@ class Key:
             if marked > page:
                 return min(marked, limit)
         return limit
+
+
+@dataclass(frozen=True)
+class ExactKey:
+    """A `Key` with its owner, as one cache gives it to another. Spans and checkpoints are marks already."""
+
+    model: str
+    """The name of the model's identity."""
+    namespace: Namespace
+    tokens: bytes = field(default=b"", repr=False)
+    marks: tuple[tuple[int, bytes], ...] = ()
+    checkpoint: tuple[int, int] = (0, 0)
+
+    def key(self) -> Key:
+        key = Key(self.tokens, self.namespace.mark(self.model), 1)
+        key.marks |= sorted(self.marks)
+        key.checkpoint = range(*self.checkpoint)
+        return key
 
 
 def chain(

@@ -149,6 +149,8 @@ class SetTenants(Operation):
     """Replaces all tenants' limits."""
 
     tenants: dict[TenantName, TenantLimits]
+    keeps_others: bool = False
+    """Replace only those of the tenants that it names."""
 
 
 @dataclass(kw_only=True)

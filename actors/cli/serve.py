@@ -29,6 +29,7 @@ MODULES: dict[Role, str] = {
     "router": "kvtier.actors.router.actor",
     "scheduler": "kvtier.actors.scheduler.actor",
     "controller": "kvtier.actors.controller.actor",
+    "machine": "kvtier.actors.controller.shared_host",
 }
 _ECHO_S = 0.5  # signals this close count as one, since `timeout` and `make` can deliver one twice
 
@@ -53,6 +54,8 @@ def main(argv: list[str], modules: Mapping[Role, str] = MODULES) -> int:
 async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
     stop, hurry = _on_signals()
     machine = Machine.find(settings.tp_size * settings.pp_size, settings.dp_size)
+    if settings.controller and machine.nodes > 1:
+        raise StartError("--controller is for ranks on one machine, since they all map its memory")
     if (events := settings.events) and events.bind and events.replay_endpoint:
         one, other = (int(each.rpartition(":")[2]) for each in (events.endpoint, events.replay_endpoint))
         if 0 < abs(one - other) < settings.dp_size:
@@ -122,6 +125,8 @@ def _ready_text(settings: Settings, listener: socket.socket, facts: dict[str, An
         cap = f", at most {format_size(storage['capacity_bytes'])}" if storage.get("capacity_bytes") else ""
         place = storage.get("location") or storage["backend"]
         store = f"{place}{cap}; --hicache-storage-backend none turns it off"
+    if settings.controller and not settings.disable_radix_cache:
+        store = f"that of the controller at {settings.controller}"
     return (
         f"kvtier is ready at {url} ({facts['device']}, {facts['dtype']})\n"
         f"  store: {store}\n"

@@ -6,9 +6,11 @@ import asyncio
 import os
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
 
 import torch.distributed as dist
 
+from kvtier.actors.controller.attached import AttachedController
 from kvtier.actors.controller.caches import Caches
 from kvtier.actors.controller.holdings import HoldingsReporter
 from kvtier.actors.controller.protocol import Hello
@@ -19,7 +21,10 @@ from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.controller import Controller
 from kvtier.runtime.errors import CacheError, Misuse
 from kvtier.runtime.observe.events import Publisher, publishing
-from kvtier.runtime.ranks.build import build_rank
+from kvtier.runtime.ranks.build import Rank, build_rank
+from kvtier.runtime.spec import KVSpec
+
+_ATTACH_S = 10.0
 
 
 async def serve(
@@ -35,12 +40,14 @@ async def serve(
     engines_need_store: bool = True,
     socket_group: int | None = None,
     beside: Callable[[Caches], AbstractAsyncContextManager[None]] | None = None,
+    make: Callable[[Callable[..., Rank]], Controller] | None = None,
 ) -> None:
     """Run until `stopping`, then drain. The pools are made when the first client says what they hold.
 
     Unless `engines_need_store`, one that attaches in the background is not refused while the store is down.
     The users of `socket_group` may attach too. What `beside` makes lasts for as long as clients are served.
-    A controller that `is_private` serves one rank of a server, and so only one spec.
+    A controller that `is_private` serves one rank of a server, and so only one spec. If `make` is given,
+    it makes the one `Controller`, from a `build_rank` that has its arguments.
     """
 
     def make_controller(hello: Hello, first: Controller | None) -> Controller:
@@ -51,7 +58,8 @@ async def serve(
         # `events` has its sockets already, and a trace has one writer.
         changes: dict[str, object] = {"kv_events_config": {}} | ({"record_trace": None} if first else {})
         changes["page_size"] = hello.page_size
-        rank = build_rank(
+        build = partial(
+            build_rank,
             hello.spec,
             config.model_copy(update=caches.storage | changes),
             model_id=hello.model_id,
@@ -64,7 +72,7 @@ async def serve(
             lends_host=not is_private,
             host_of=first.shard.host if first and first.options.host_tier else None,
         )
-        controller = Controller(rank, first.lock if first else None)
+        controller = make(build) if make else Controller(build(), first.lock if first else None)
         if events and not first:
             events.follow(controller.listen)
         on_made(controller)
@@ -100,8 +108,14 @@ async def run(link: Link) -> None:
     name = config.served_model_name or config.model_path
     reporter = HoldingsReporter(link) if link.rank == 0 and config.dp_size > 1 else None
 
+    is_attached = bool(config.shares_host or config.controller) and not config.disable_radix_cache
+    if config.controller:  # the device pool need leave no room for a host pool
+        config = config.model_copy(update={"hicache_ratio": 0, "hicache_size": 0})
+    config = config.model_copy(update={"controller": link.machine_endpoint if is_attached else None})
+
     def on_made(controller: Controller) -> None:
-        controller.on_storage = lambda storage: link.send(StorageChanged(storage.model_dump_json()))
+        if not is_attached:
+            controller.on_storage = lambda storage: link.send(StorageChanged(storage.model_dump_json()))
         if reporter:
             reporter.follow(controller)
 
@@ -117,4 +131,29 @@ async def run(link: Link) -> None:
             name,
             on_made,
             is_private=True,
+            make=partial(_attach, link, name) if is_attached else None,
         )
+
+
+def _attach(link: Link, model_name: str, build: Callable[..., Rank]) -> Controller:
+    """Make a rank's controller, and wait a little if the machine's controller is about to take it.
+
+    At their launch, replicas wait for their own until it has its pool and its store.
+    """
+    settings = link.settings
+    rank = build(exclusive=settings.shares_host)
+    if settings.shares_host and not link.shared_host_file.exists():
+        page_bytes = KVSpec.join(rank.specs).token_bytes * settings.page_size
+        draft = link.shared_host_file.with_suffix(f".{os.getpid()}")
+        draft.write_text(str(rank.host_share_pages * page_bytes * settings.dp_size))
+        draft.replace(link.shared_host_file)
+    name = f"kvtier:{settings.port}" + f"/{link.dp_rank}" * (settings.dp_size > 1)
+    group = f"{link.run_folder.name}/{link.dp_rank}/{link.incarnation}"
+    controller = AttachedController(
+        rank, link.machine_endpoint, name=name, model_name=model_name, group=group
+    )
+    if settings.shares_host and not link.is_restart:
+        controller.attacher.wait(None)  # if that never comes, the supervisor ends the launch
+    else:
+        controller.attacher.wait_for_first_try(_ATTACH_S)
+    return controller

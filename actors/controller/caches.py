@@ -80,14 +80,15 @@ class Caches:
     def ask_all(self, operation: Operation) -> Coroutine[Any, Any, Done]:
         """Send an operation to every controller, now. Its answer is the first with an error, or the first."""
         with self._adding:
-            earlier, answers = self._limits, [each.ask(operation) for each in self.controllers]
+            limits, earlier, answers = None, self._limits, [each.ask(operation) for each in self.controllers]
             if isinstance(operation, SetTenants):
-                self._limits = operation
+                kept = earlier.tenants if earlier and operation.keeps_others else {}
+                self._limits = limits = SetTenants(tenants=kept | operation.tenants)
 
         async def gather() -> Done:
             dones = await asyncio.gather(*map(asyncio.wrap_future, answers))
             done = max(dones, key=lambda each: bool(each.error), default=Done(operation.id, None))
-            if done.error and self._limits is operation:
+            if done.error and limits and self._limits is limits:
                 self._limits = earlier
             return done
 

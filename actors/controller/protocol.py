@@ -24,6 +24,7 @@ import msgpack
 
 from kvtier.actors.wire.transport import BadMessage, Codec
 from kvtier.runtime import operations
+from kvtier.runtime.core import pieces
 from kvtier.runtime.core.messages import LeaseCommand, Reply, Seat
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.spec import KVSpec
@@ -32,7 +33,7 @@ VERSION = 2
 """Raise it in each release that changes a message."""
 HEARTBEAT_S = 0.5
 
-_MESSAGES = (*get_args(LeaseCommand), *operations.ALL, *get_args(Reply))
+_MESSAGES = (*get_args(LeaseCommand), *operations.ALL, *pieces.ALL, *get_args(Reply))
 CODEC = Codec(*_MESSAGES)
 _MAX_GREETING_BYTES = 1 << 20
 

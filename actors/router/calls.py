@@ -12,10 +12,10 @@ from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.router.replica import Replica
 from kvtier.actors.wire import messages
 from kvtier.actors.wire.messages import Result
-from kvtier.actors.wire.reports import merged
+from kvtier.actors.wire.reports import merged, merged_stats
 from kvtier.runtime import operations as ops
 
-_PIN_DRAIN_S = 5.0
+_DRAIN_S = 5.0
 _CHANGES = (
     *(messages.UpdateWeights, messages.LoadAdapter, messages.UnloadAdapter),
     *(ops.SetStorage, ops.ClearStorage, ops.ClearTenant, ops.Flush),
@@ -48,6 +48,8 @@ class RouterCalls:
             async with self._changing[type(call)]:
                 if down := [replica for replica in self._replicas if not replica.caller]:
                     return await down[0].call(call)
+                if isinstance(call, ops.Flush | ops.ClearStorage):  # the first would drop the others' writes
+                    await self._to_all(ops.Drain(timeout_s=_DRAIN_S, tallies=False), self._replicas)
                 return await self._to_all(call, self._replicas)
         ready = [replica for replica in self._replicas if replica.caller] or self._replicas[:1]
         if isinstance(call, ops.Lookup | ops.Prefetch):
@@ -58,7 +60,7 @@ class RouterCalls:
             )
         if isinstance(call, ops.Pin) and (holder := self._holder(call.prompt)):
             # The other replicas are to find its pages in storage.
-            await holder.call(ops.Drain(timeout_s=_PIN_DRAIN_S, tallies=False))
+            await holder.call(ops.Drain(timeout_s=_DRAIN_S, tallies=False))
         return await self._to_all(call, ready)
 
     async def _to_all(self, call: ops.Operation, replicas: Sequence[Replica]) -> Result:
@@ -90,5 +92,5 @@ def _joined(call: ops.Operation, values: dict[int, Any]) -> Any:
             each = [{"dp_rank": rank} | value for rank, value in values.items()]
             hidden = ("requests", "tenants", "cache")  # which only admins see in full
             replicas = [{name: value for name, value in one.items() if name not in hidden} for one in each]
-            return merged(list(values.values())) | {"replicas": replicas}
+            return merged_stats(list(values.values())) | {"replicas": replicas}
     return merged(list(values.values()))

@@ -146,5 +146,11 @@ class Settings(CacheConfig, use_attribute_docstrings=True):
         return bool(self.api_key or self.tenants_config)
 
     @property
+    def shares_host(self) -> bool:
+        """Whether the replicas share a host tier, in a machine's controller that the supervisor runs."""
+        has_host = bool(self.hicache_ratio or self.hicache_size) and not self.disable_radix_cache
+        return self.dp_size > 1 and has_host and not (self.controller or self.events or self.pp_size > 1)
+
+    @property
     def adapters(self) -> dict[str, str]:
         return _by_name(self.lora_paths)

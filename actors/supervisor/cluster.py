@@ -31,7 +31,13 @@ from kvtier.actors.wire.link import (
     WeightsUpdated,
 )
 
-STOP_DEADLINES_S: dict[Role, float] = {"tokenizer": 5, "router": 5, "scheduler": 5, "controller": 35}
+STOP_DEADLINES_S: dict[Role, float] = {
+    "tokenizer": 5,
+    "router": 5,
+    "scheduler": 5,
+    "controller": 35,
+    "machine": 35,
+}
 """How long each role gets to stop, in the order of stopping. A controller drains for up to 30 s."""
 BACKOFF_S = (0, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
 """The wait before each of the restarts in a row. One more crash ends the cluster."""
@@ -94,6 +100,8 @@ class Supervisor:
         self._actors.clear()
         if len(self._replicas) > 1:
             self._start("router", [0])
+        if self._settings.shares_host:
+            self._start("machine", [0])
         for replica in self._replicas:
             self._start_ranks(replica)
         if self._listener:
@@ -125,7 +133,7 @@ class Supervisor:
     async def keep_running(self) -> None:
         """Restart actors that crash. Raise `ClusterFailed` when a restart cannot help."""
         tasks = [asyncio.create_task(self._supervise_replica(replica)) for replica in self._replicas]
-        for actor in self._of("tokenizer") + self._of("router"):
+        for actor in self._of("tokenizer") + self._of("router") + self._of("machine"):
             tasks.append(asyncio.create_task(self._supervise_one(actor.role, actor.rank)))
         try:
             await asyncio.gather(*tasks)
@@ -195,7 +203,9 @@ class Supervisor:
         given = settings.model_dump(mode="json", exclude_unset=True)
         for rank in ranks:
             start = Start(
-                settings_json=json.dumps(given | self._storage if role == "controller" else given),
+                settings_json=json.dumps(
+                    given | self._storage if role in ("controller", "machine") else given
+                ),
                 role=role,
                 rank=rank,
                 local_rank=rank - machine.ranks.start,

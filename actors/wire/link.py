@@ -21,7 +21,7 @@ from kvtier.actors.settings.server import Settings
 from kvtier.actors.settings.tenants import TenantTable
 from kvtier.actors.wire.transport import Codec
 
-Role = Literal["tokenizer", "scheduler", "controller", "reader", "router"]
+Role = Literal["tokenizer", "scheduler", "controller", "reader", "router", "machine"]
 
 
 class StartError(Exception):
@@ -191,6 +191,9 @@ class Link(Start):
         self.scheduler_endpoint = f"ipc://{self.run_folder}/scheduler"
         """Where the tokenizers connect: to rank 0's scheduler, or with several replicas to the router."""
         self.controller_endpoint = f"ipc://{self.run_folder}/controller{self.rank}-{self.dp_rank}"
+        self.machine_endpoint = self.settings.controller or f"ipc://{self.run_folder}/machine"
+        self.shared_host_file = self.run_folder / "shared-host-bytes"
+        """Where the first replica notes the size of the host tier, if the replicas share one."""
         self.stopping = asyncio.Event()
         self.on_cluster: Callable[[], None] = lambda: None
         """This is called on the loop after `cluster` or `tenants` has changed."""

@@ -24,6 +24,7 @@ from pydantic_core import to_jsonable_python
 
 from kvtier.runtime import operations as ops
 from kvtier.runtime.config import MAX_TENANTS, StorageConfig
+from kvtier.runtime.core import pieces
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.keys import TOKEN_BYTES, Namespace, Span
 from kvtier.runtime.operations import LeaseOptions
@@ -204,7 +205,7 @@ def check_limit(limit: object) -> int | None:
 
 def check_operation(operation: object, request: int) -> ops.Operation:
     """Return a checked copy, with `request` as its id. Its fields may have been changed since it was made."""
-    if not isinstance(operation, ops.Operation) or type(operation) not in ops.ALL:
+    if not isinstance(operation, ops.Operation) or type(operation) not in (*ops.ALL, *pieces.ALL):
         raise Misuse(f"a cache has no operation {type(operation).__name__}")
     checked = validated(type(operation), **vars(operation) | {"id": request})
     check_seconds("timeout_s", checked.timeout_s)

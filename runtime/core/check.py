@@ -137,9 +137,10 @@ def _check_candidates(state: CoreState, nodes: list[Node]) -> None:
     leaves = {node for node in alive if node.device is not None and not (node.pins or node.device_children)}
     _require(leaves == set(tiers.device_leaves.members), "the device's leaves are exact")
     loose = [node for node in alive if node.host is not None and not node.host_pins]
-    leaves = {node for node in loose if node.device is None and not node.children}
+    duplicates = {node for node in loose if node.device is not None or node in tiers.kept_above}
+    leaves = {node for node in loose if node not in duplicates and not node.children}
     _require(leaves == set(tiers.host_leaves.members), "the host's leaves are exact")
-    duplicates = {node for node in loose if node.device is not None}
+    _require(tiers.kept_above.issubset(alive), "only living nodes are kept above")
     _require(duplicates == set(tiers.duplicates), "the duplicates are exact")
     for node in tiers.unsaved:
         has_copy = node.device is not None or node.host is not None or node.job

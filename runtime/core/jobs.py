@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from kvtier.runtime.core.allocator import Pages, page_ids
 from kvtier.runtime.faults import Fault
+from kvtier.runtime.keys import ExactKey
 from kvtier.runtime.retention import Retention
 from kvtier.runtime.tenancy import Tenancy
 
@@ -32,6 +33,7 @@ class Kind(Enum):
     DISCARD = "discard", "", "", False  # or it does not
     CLEAR = "clear", "", "", False
     SET_TTLS = "set_ttls", "", "", False  # each tenant's `ttl_s`, so that the store erases what expires
+    END_ATTACHMENT = "end_attachment", "", "", False  # no copy for the machine's controller may follow
     REFRESH = "refresh", "", "", False  # the figures that stats show
 
     def __init__(self, label: str, source: str, target: str, cancellable: bool) -> None:
@@ -93,6 +95,15 @@ class Job(Order):
     leaving: Pages = field(default_factory=page_ids)
     """Device pages that were evicted while it was still reading them. It frees them when it ends."""
 
+    # Only the machine's controller needs these. See `pieces`.
+    key: ExactKey | None = None
+    asks_store: bool = True
+    is_kept: bool = False
+    storable: int = 0
+    hits: int = 0
+    in_memory: int = 0
+    """How many of its good pages were in the machine's memory."""
+
 
 class Cancel(NamedTuple):
     """Tells the ranks that nobody needs the rest of a job. They still report its end."""
@@ -118,3 +129,5 @@ class Report(NamedTuple):
     """For a tenant's prefetch, the time since the oldest page that it has read was computed."""
     blob: bytes | None = None
     """What a `GET_BLOB` has found."""
+    in_memory: int = 0
+    """How many of the good pages the memory of the machine's controller supplied."""

@@ -13,17 +13,20 @@ from kvtier.runtime.core import messages
 from kvtier.runtime.core.context import NEVER
 from kvtier.runtime.core.control.attachment import Attachment
 from kvtier.runtime.core.control.blobs import Blobs
+from kvtier.runtime.core.control.caches_above import CachesAbove
 from kvtier.runtime.core.control.copies import Copies
 from kvtier.runtime.core.control.drains import Drains
 from kvtier.runtime.core.control.groups import Client, Group, Groups
 from kvtier.runtime.core.control.prompts import PromptOperations
 from kvtier.runtime.core.control.stats import Statistics
 from kvtier.runtime.core.control.tasks import Describe, Task, Tell
+from kvtier.runtime.core.down.machine_tier import TellMachine
 from kvtier.runtime.core.down.write_admission import LoadPolicy, PolicyLoaded, SavePolicy
 from kvtier.runtime.core.index import Lease, Owner, Resume
 from kvtier.runtime.core.jobs import BLOBS, Cancel, Order, Report
 from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.core.options import CoreOptions
+from kvtier.runtime.core.pieces import OnPiece
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.keys import TOKEN_BYTES, Key, ModelIdentity
@@ -68,6 +71,10 @@ class Tick:
     """The time has reached `Core.wake_s`."""
 
 
+class MachineAttached:
+    """A machine's controller has taken this cache. It may be a new one, without the pages sent so far."""
+
+
 class Snapshot:
     """Asks the core to publish all that each tier holds, and from then on each change."""
 
@@ -87,8 +94,8 @@ class Record(NamedTuple):
     opened_s: float
 
 
-Event = Asked | Report | Joined | Silent | Left | Tick | Snapshot | PolicyLoaded
-Instruction = Tell | Order | Cancel | Describe | Publish | Record | SavePolicy | LoadPolicy
+Event = Asked | Report | Joined | Silent | Left | Tick | MachineAttached | Snapshot | PolicyLoaded
+Instruction = Tell | Order | Cancel | Describe | Publish | Record | SavePolicy | LoadPolicy | TellMachine
 
 
 class Core:
@@ -108,7 +115,8 @@ class Core:
         self._stats = Statistics(self.state, self.attachment, self._groups, self._copies)
         self._prompts, self._drains = PromptOperations(self.state), Drains(self.state)
         self._blobs = Blobs(self.state)
-        self.operations = self.attachment, self._blobs, self._stats, self._drains, self._prompts
+        self._above = CachesAbove(self.state, self._copies, self._stats.count_request)
+        self.operations = self.attachment, self._blobs, self._stats, self._drains, self._prompts, self._above
         """The parts that carry out operations. Each has `tasks`, which are under way, and `expire`."""
         self.clients = self._groups.clients
         self._context = self.state.context
@@ -137,6 +145,9 @@ class Core:
         elif isinstance(event, Silent):
             if self._is_holding(group := self.clients[event.client].group):
                 self._end(group, "one of the engine's processes was silent for too long")
+        elif isinstance(event, MachineAttached):
+            self.state.set_storage(self.state.options.storage)
+            self._follow_up()
         elif isinstance(event, Snapshot):
             tiers.snapshot()
         elif isinstance(event, PolicyLoaded):
@@ -195,6 +206,8 @@ class Core:
         """Apply the report of a job."""
         if job := self.state.transfers.jobs.get(report.id):
             self.state.report(report)
+            if self._above.tasks:
+                self._above.report(job, report)
             if job.kind in BLOBS:
                 self._blobs.report(job, report)
             elif report.ended:
@@ -333,7 +346,9 @@ class Core:
             case ops.ClearStorage() | ops.SetStorage() | ops.ClearTenant():
                 self.attachment.request(task)
             case ops.SetTenants():
-                self.attachment.set_tenants(operation.tenants)
+                self.attachment.set_tenants(
+                    {**(self.state.tenants.limits if operation.keeps_others else {}), **operation.tenants}
+                )
                 task.finish()
             case ops.Flush():
                 self._flush(self.clients[task.client], operation.of_all_engines)
@@ -343,6 +358,8 @@ class Core:
                 task.finish()
             case ops.GetBlob():
                 self._blobs.begin(task, operation)
+            case OnPiece():
+                self._above.begin(task, operation, self.clients[task.client])
             case ops.Sync():
                 task.finish()
             case _:

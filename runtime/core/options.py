@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from kvtier.runtime.config import StorageConfig, StorageTuning
 from kvtier.runtime.errors import Misuse
 
+STAGING_READ_FRACTION = 0.5
+"""The `prefetch_fraction` above a machine's controller, where a load displaces as many pages as it brings."""
+
 
 @dataclass
 class CoreOptions:
@@ -32,6 +35,11 @@ class CoreOptions:
     """
     paged: bool = True
     """Whether tokens take pages. If not, the model's cache consists of checkpoints alone."""
+
+    machine: bool = False
+    """Whether the machine's controller takes the place of the host tier and the store."""
+    exclusive: bool = False
+    """Whether that may drop its copies of the device's pages, since they are sent again when evicted."""
 
     # These can change while the core runs.
     sharers: int = 1

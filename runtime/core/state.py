@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from kvtier.runtime.core.context import EventContext
+from kvtier.runtime.core.down import machine_tier
 from kvtier.runtime.core.down.demotion import Demotion
 from kvtier.runtime.core.down.saving import Saving
 from kvtier.runtime.core.down.touches import Touches
 from kvtier.runtime.core.down.write_admission import WriteAdmission
 from kvtier.runtime.core.eviction.adaptive import Adaptive
-from kvtier.runtime.core.eviction.policy import RANKS, Evictor
+from kvtier.runtime.core.eviction.policy import RANKS, Evictor, Runs
 from kvtier.runtime.core.index import Engine, Fetch, FetchState, Lease, Node, Owner, Purpose, path
+from kvtier.runtime.core.index.tree import MUST_STORE
 from kvtier.runtime.core.jobs import BLOBS, TRANSFERS, Job, Kind, Report
 from kvtier.runtime.core.memory.pins import Pins
 from kvtier.runtime.core.memory.tiers import Tiers
@@ -79,6 +81,8 @@ class CoreState:
         tokens = len(key.data) // TOKEN_BYTES
         limit_tokens = tokens - 1 if limit_tokens is None else limit_tokens
         limit = max(0, min(limit_tokens, tokens)) // options.page_size if options.reuse else 0
+        # A machine's controller warms a prefix by itself, in its own memory.
+        may_fetch = options.host_pages and not (options.machine and purpose is Purpose.WARM)
         lease = Lease(
             key,
             limit,
@@ -89,7 +93,7 @@ class CoreState:
             owner or self._anyone,
             self.context.now_s,
             self.context.now_s,
-            Fetch(FetchState.UNASKED if options.host_pages else FetchState.STOPPED, self.context.now_s),
+            Fetch(FetchState.UNASKED if may_fetch else FetchState.STOPPED, self.context.now_s),
             options.reuse,
             engine=engine,
         )
@@ -101,6 +105,8 @@ class CoreState:
         if asked.releases:
             self._breakpoints.release(lease, self.leases)
             self.move_on()
+            if options.machine:
+                self.context.instructions.append(machine_tier.opened(lease))
         self.leases[lease] = None
         if options.checkpoint_pages:
             self.admission.resuming.begin(lease)
@@ -168,6 +174,8 @@ class CoreState:
             if self.options.storage:  # the touch finds out whether the store still has what it once got
                 self.touches.used(path(last), last.end)
             self.saving.force_store(path(last))
+            if self.options.machine:
+                self.saving.send_again([node for node in path(last) if node.device is not None])
         if tail and lease.pages:
             left = lease.options.partial_page and self.admission.partial_pages.leave(lease, tail)
             tiers.device.give(lease.pages[tail.end + left :])
@@ -226,10 +234,23 @@ class CoreState:
             if resume and tiers.unsaved.filters_writes:  # checkpoints too have waited for their `keep`
                 for page in runs:
                     self.saving.write_through(self.checkpoints.run(resume, page))
+        if options.machine:
+            return self._tell_machine(lease, last, runs)
         if lease.options.pins and lease.insert:
             self._breakpoints.pin(lease, last)
         if lease.options.retains and lease.insert:
             self._breakpoints.retain(lease, last)
+
+    def _tell_machine(self, lease: Lease, last: Node, runs: Runs) -> None:
+        """Pass on a request's end. The machine's controller makes its pins, so it must get their pages."""
+        if lease.insert and (lease.options.pins or lease.options.retains):
+            now = self.checkpoints.runs(lease.resume) if lease.resume else {}  # they may have been split
+            nodes = [*path(last), *(node for run in now.values() for node in run)]
+            self.saving.send_again(new := [node for node in nodes if not node.storable & MUST_STORE])
+            self.saving.force_store(new)
+        self.context.instructions.append(
+            machine_tier.closed(lease, last.end, (*runs,), self.options.exclusive)
+        )
 
     def move_on(self) -> None:
         """Retry the leases and the writes that lacked pages, since some may have become free."""
@@ -309,7 +330,7 @@ class CoreState:
             self.removal.read(job, report.good, report.age_s)
         self.transfers.report(job, report.good, ended)
         over = ended or fault is not Fault.NONE  # nobody waits for I/O that will bring no more
-        if self.options.local:
+        if self.options.local or self.options.machine:
             self._follow_levels(job, report, job.good - before)
         if job.kind is Kind.TOUCH and over:
             self.touches.report(job, fault if ended else Fault.FAILED)
@@ -325,10 +346,13 @@ class CoreState:
             self.transfers.give_up(job, report.good)
         local = max(0, min(more, report.local - job.local))
         job.local += local
+        in_memory = max(0, min(more, report.in_memory - job.in_memory))
+        job.in_memory += in_memory
         for lease in self.transfers.waiters.get(job, ()):
             if job.kind is (Kind.PROBE if lease.purpose is Purpose.LOOK else Kind.PREFETCH):
                 lease.read += more
                 lease.read_locally += local
+                lease.read_from_memory += in_memory
 
     def expire(self) -> None:
         """Act on every deadline that has passed."""
@@ -341,7 +365,9 @@ class CoreState:
     def reuse(self, lease: Lease) -> dict[str, Any]:
         """Return a lease's hit in tokens by tier, and the reason why it is no longer."""
         (device, host, storage), size = lease.tiers(), self.options.page_size
-        if not self.options.host_tier:  # what lies in a mere buffer counts for storage
+        if self.options.machine:
+            device, host, storage = lease.tiers_with_machine()
+        elif not self.options.host_tier:  # what lies in a mere buffer counts for storage
             host, storage = 0, host + storage
         reuse = {
             "device": device * size + lease.partial_tokens,
@@ -350,7 +376,9 @@ class CoreState:
             "miss_reason": lease.miss_reason and lease.miss_reason.value,
         }
         if self.options.local:  # by their shares, since a checkpoint's pages stand for other tokens
-            reuse["local"] = storage * lease.read_locally // max(1, lease.read) * size
+            reuse["local"] = (
+                storage * lease.read_locally // max(1, lease.read - lease.read_from_memory) * size
+            )
         return reuse
 
     def stats(self) -> dict[str, Any]:

@@ -29,6 +29,10 @@ def is_staging(config: CacheConfig) -> bool:
     return not config.hicache_ratio and not config.hicache_size
 
 
+def staging_pages(page_bytes: int, device_pages: int) -> int:
+    return max(8, min(_STAGING_BYTES // page_bytes, device_pages))
+
+
 def machine_bytes(config: CacheConfig) -> int:
     """Return the host memory of a machine's controller, or 0 if the first model's tokens decide it."""
     available = memory.available_bytes()
@@ -51,7 +55,8 @@ def fit(
 ) -> Sizes:
     """Return this rank's pool sizes, or raise if they do not fit its share of the machine's memory.
 
-    A device pool on a CPU whose size is not given has at least `least_pages`.
+    A device pool on a CPU whose size is not given has at least `least_pages`. With a `controller`, the host
+    pages are only what this rank would ask of it.
     """
     available = memory.available_bytes() // local_ranks
     on_cpu = device.type == "cpu"
@@ -85,7 +90,7 @@ def fit(
             raise ValueError(
                 "a cache without a device tier needs a host tier; set hicache_ratio or hicache_size"
             )
-        host_pages = min(max(8, _STAGING_BYTES // page_bytes), max(8, pages))
+        host_pages = staging_pages(page_bytes, pages)
     elif config.hicache_size:
         if not (host_pages := config.hicache_size // page_bytes):
             raise ValueError(f"hicache_size is less than one page of {format_size(page_bytes)}")
@@ -97,7 +102,8 @@ def fit(
             size = format_size(host_pages * page_bytes)
             log.warning("the host pool is cut to %s, half of the memory", size)
 
-    needed = (host_pages + (pages if on_cpu and device_tier and adopted_pages is None else 0)) * page_bytes
+    own_pages = staging_pages(page_bytes, pages) if config.controller else host_pages
+    needed = (own_pages + (pages if on_cpu and device_tier and adopted_pages is None else 0)) * page_bytes
     if needed > available:
         raise MemoryError(
             f"the pools need {format_size(needed)} of memory, but {format_size(available)} is available; "

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from kvtier.backends.base import BackendError
 from kvtier.backends.sizes import format_size
 from kvtier.runtime.config import CacheConfig
-from kvtier.runtime.core.options import CoreOptions
+from kvtier.runtime.core.options import STAGING_READ_FRACTION, CoreOptions
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.keys import ModelIdentity, digest
 from kvtier.runtime.pools import devices, sizing
@@ -43,6 +43,10 @@ class Rank(NamedTuple):
     shard: Shard
     group: Group | None
     """None if the cache has only this rank."""
+    specs: Sequence[KVSpec] = ()
+    """Those of all ranks."""
+    host_share_pages: int = 0
+    """With a machine's controller, the size that the settings give for a host pool."""
 
 
 def build_rank(
@@ -58,12 +62,14 @@ def build_rank(
     needs_store: bool = True,
     lends_host: bool = False,
     host_of: Pool | None = None,
+    exclusive: bool = False,
 ) -> Rank:
     """Make this rank's pools and open its store. The arguments up to `group` are those of `Cache`.
 
     Other processes can map a `shared` device pool, and the host pool if it `lends_host`. Unless it
     `needs_store`, the cache starts without a store that cannot be opened, and keeps trying. With `host_of`,
-    its host pool lies in that pool's memory.
+    its host pool lies in that pool's memory. With `config.controller` it is only a staging buffer, and no
+    store is opened. `exclusive` is as in `CoreOptions`.
     """
     size, peers = config.page_size, Group(group) if group is not None and group.size() > 1 else None
     model = ModelIdentity(model_id, spec.parts if spec.is_plain else (), size, spec.bigram)
@@ -120,25 +126,35 @@ def build_rank(
         adopted, device, sizes = _on_all_ranks(peers, plan)
         if peers:
             sizes = sizing.Sizes(*peers.agree(list(sizes), ""))
+        share = sizes.host_pages
+        if config.controller:
+            staging = sizing.staging_pages(max(each.token_bytes for each in specs) * size, sizes.device_pages)
+            sizes = sizes._replace(host_pages=staging)
+            # To the core, the machine's controller is a store that is always attached, and has an index.
+            config = config.model_copy(update={"hicache_storage_backend": "file"})
         has_store = sizes.host_pages > 0 and config.hicache_storage_backend != "none"
         options = CoreOptions(
             size,
             sizes.device_pages,
             min(sizes.host_pages, _MOST_LENT_PAGES) if lends_host else sizes.host_pages,
-            staging=sizing.is_staging(config),
+            staging=sizing.is_staging(config) or bool(config.controller),
             reuse=not config.disable_radix_cache,
             eviction_policy=config.radix_eviction_policy,
             load_back_threshold=config.hicache_load_back_threshold,
-            prefetch_fraction=config.hicache_prefetch_fraction,
+            prefetch_fraction=STAGING_READ_FRACTION
+            if config.controller
+            else config.hicache_prefetch_fraction,
             pin_fraction=config.pin_fraction,
             tracing=bool(config.record_trace),
             checkpoint_pages=checkpoint_pages,
             paged=spec.paged,
             storage=has_store,
+            machine=bool(config.controller),
+            exclusive=exclusive,
         )
         shard = _on_all_ranks(peers, allocate)
         try:
-            _on_all_ranks(peers, open_store if has_store else lambda: None)
+            _on_all_ranks(peers, open_store if has_store and not config.controller else lambda: None)
             shard.swap()
         except CacheError as error:
             if needs_store:
@@ -147,7 +163,7 @@ def build_rank(
             shard.discard()
         undo.pop_all()
     options.tune(config)
-    return Rank(spec, config, model, options, shard, peers)
+    return Rank(spec, config, model, options, shard, peers, specs, share)
 
 
 def _checkpoint_pages(specs: list[KVSpec], size: int) -> tuple[int, ...]:

@@ -56,6 +56,7 @@ class Shard:
         self.device, self.host = device, host
         self.report: Callable[[Report], None] = lambda report: None
         self.on_error: OnError = log_error
+        self.end_attachment: Callable[[int], None] = lambda epoch: None
         self.storage: Stack | None = None
         self.model_names: dict[str, str] = {}
         """By id, the models that a controller's clients have brought, each with its own name, if any."""
@@ -94,6 +95,9 @@ class Shard:
             self._ttls_s = order.settings or {}
             if storage:
                 storage.set_tenant_ttls(self._ttls_s)
+            self.report(Report(order.id, 1))
+        elif kind is Kind.END_ATTACHMENT and order.settings:
+            self.end_attachment(order.settings["epoch"])
             self.report(Report(order.id, 1))
         elif kind in (Kind.SWAP, Kind.DISCARD):
             (self.swap if kind is Kind.SWAP else self.discard)()

@@ -97,8 +97,14 @@ def send_requests(cluster, known, pick, done):
     return counts
 
 
-def kill_an_actor(cluster, pick):
-    role = pick.choice(["tokenizer", "scheduler", "controller", *["router"] * bool(cluster.pids("router"))])
+def kill_an_actor(cluster, pick, kills):
+    """With replicas, every fourth victim is the machine's controller that they share, from the first on."""
+    shared = [role for role in ("router", "machine") if cluster.pids(role)]
+    role = (
+        "machine"
+        if "machine" in shared and not kills % 4
+        else pick.choice(["tokenizer", "scheduler", "controller", *shared])
+    )
     pid, number = pick.choice(cluster.pids(role)), pick.choice([signal.SIGKILL] * 3 + [signal.SIGSTOP])
     os.kill(pid, number)
     cluster.wait_replaced(role, pid)
@@ -150,7 +156,7 @@ def torment(cluster, seconds, pick, clients):
     while (elapsed := time.monotonic() - began) < seconds and not any(each.done() for each in clients):
         assert cluster.process.poll() is None, "the cluster ended"
         if next_kill <= elapsed < seconds * 2 / 3:
-            faults[kill_an_actor(cluster, pick)] += 1
+            faults[kill_an_actor(cluster, pick, kills)] += 1
             kills += 1  # rows of four, since a long row rightly ends the cluster
             next_kill = time.monotonic() - began + (pick.uniform(0, 3) if kills % 4 else STABLE_S + 1)
         elif seconds * 2 / 3 <= elapsed < seconds * 5 / 6:
@@ -181,6 +187,7 @@ def soak(folder, seconds, seed, **settings):
         print("replies and reused tokens:", dict(sorted(counts.items())))
         assert counts["device"] and counts["host"] and counts["storage"], "a tier was never used"
         assert counts["with log-probs"] and counts["without log-probs"], "a decode path was never taken"
+        eventually(lambda: cluster.stats().get("controller", {"attached": True})["attached"])
         cluster.assert_idle()
         for pid, (name, size, files) in footprint(cluster).items():
             _, old_size, old_files = settled.get(pid, (name, size, files))

@@ -67,11 +67,51 @@ def test_a_hot_prefix_spreads_when_its_replica_is_busy(cluster):
     assert all(sum(tiers(reply)) == 400 for reply in replies)
 
 
+def test_the_replicas_share_one_host_tier_as_large_as_theirs_together(cluster):
+    tokens = prompt(300, "shared")
+    cold = cluster.generate(tokens, store=False)
+    stats = cluster.assert_idle()
+    assert (stats["host"]["capacity"], stats["host"]["cached"]) == (2 * 2 * 2048, 288)
+    body = {
+        "input_ids": [tokens] * 6,
+        "sampling_params": {"max_new_tokens": 4, "temperature": 0},
+        "store": False,
+    }
+    replies = cluster.post("/generate", body).json()
+    assert (0, 288, 0) in [tiers(reply) for reply in replies if replica(reply) != replica(cold)]
+    assert all(reply["output_ids"] == cold["output_ids"] for reply in replies)
+    stats = cluster.assert_idle()
+    assert (stats["device"]["cached"], stats["host"]["cached"]) == (2 * 288, 288)
+
+
+def test_the_pools_add_up(cluster):
+    """The prompts fill 85% of all pools, and exceed the host's 8,192 tokens by a quarter."""
+    prompts = [prompt(401, f"sum{seed}") for seed in range(26)]
+    hits = [sum(tiers(cluster.generate(tokens, 1, store=False))) for tokens in prompts * 2]
+    assert hits[26:] == [400] * 26
+
+
+def test_the_shared_controller_is_restarted_while_the_replicas_serve(cluster):
+    tokens = prompt(300, "machine")
+    cold = cluster.generate(tokens)
+    cluster.drain()
+    ranks = cluster.pids("controller") + cluster.pids("scheduler")
+    os.kill(old := pid(cluster, "machine", 0), signal.SIGKILL)
+    assert_same_output(cluster.generate(tokens), cold)
+    cluster.wait_replaced("machine", old)
+    eventually(lambda: cluster.stats()["controller"]["attached"])
+    assert cluster.post("/flush_cache").is_success
+    assert tiers(cluster.generate(tokens)) == (0, 0, 288)
+    assert cluster.pids("controller") + cluster.pids("scheduler") == ranks
+    cluster.post("/cache/drain")  # which reports what was lost meanwhile
+
+
 def test_pins_and_conversations_reach_across_replicas(cluster):
     body = {"input_ids": prompt(100, "pinned")}
     cluster.generate(body["input_ids"])
     assert cluster.post("/cache/pin", body).json() == {"pinned_tokens": 96}
     assert [each["pinned_tokens"] for each in cluster.stats()["replicas"]] == [96, 96]
+    assert cluster.stats()["pinned_tokens"] == 96
     assert len(cluster.get("/cache/pins").json()["pins"]) == 1
     assert cluster.post("/cache/unpin", body).json() == {"unpinned_tokens": 96}
     cluster.post("/open_session", {"session_id": "s"})
@@ -86,7 +126,7 @@ def test_pins_and_conversations_reach_across_replicas(cluster):
 
 
 @pytest.mark.parametrize("role", ["scheduler", pytest.param("controller", marks=pytest.mark.slow)])
-def test_a_dead_replicas_requests_move_and_hit_in_the_store(cluster, role):
+def test_a_dead_replicas_requests_move_and_hit_in_the_shared_host(cluster, role):
     tokens = prompt(300, role)
     cold = cluster.generate(tokens, 20)
     cluster.drain()
@@ -97,7 +137,7 @@ def test_a_dead_replicas_requests_move_and_hit_in_the_store(cluster, role):
         eventually(lambda: cluster.get("/health").is_success)
         os.kill(victim, signal.SIGKILL)
         moved = waiting.result()
-    assert (replica(moved), tiers(moved)) == (1 - replica(cold), (0, 0, 288))
+    assert (replica(moved), tiers(moved)) == (1 - replica(cold), (0, 288, 0))
     assert_same_output(moved, cold)
     eventually(lambda: stopped not in cluster.pids("scheduler") and len(loads(cluster)) == 2)
 
@@ -108,7 +148,7 @@ def test_a_moved_request_does_not_count_its_own_pages_as_a_hit(cluster):
         return cluster.stats()["replicas"]
 
     def read_bytes(rank):
-        return replicas()[rank]["transfers"]["prefetch"]["bytes"]
+        return replicas()[rank]["transfers"]["load"]["bytes"]
 
     tokens = prompt(300, "moved")
     cluster.generate(tokens[:40], 1)
@@ -125,7 +165,7 @@ def test_a_moved_request_does_not_count_its_own_pages_as_a_hit(cluster):
         moved = running.result()
     eventually(lambda: victim not in cluster.pids("scheduler") and len(loads(cluster)) == 2)
     assert replica(moved) == 1 - first and read_bytes(1 - first) > before
-    assert (tiers(moved), moved["meta_info"]["miss_reason"]) == ((32, 0, 0), "never_seen")
+    assert (tiers(moved), moved["meta_info"]["miss_reason"]) == ((40, 0, 0), "never_seen")
 
 
 @pytest.mark.slow
@@ -140,7 +180,7 @@ def test_a_moved_request_reuses_its_own_pages_and_no_other_tenants(tmp_path, has
         return post(key, "/generate", sampling_params={"max_new_tokens": count} | LONG, **body)
 
     def read_bytes():
-        return [each["transfers"]["prefetch"]["bytes"] for each in cluster.stats()["replicas"]]
+        return [each["transfers"]["load"]["bytes"] for each in cluster.stats()["replicas"]]
 
     tokens = prompt(300)
     (tmp_path / "tenants.yaml").write_text("tenants: {alice: {api_keys: [a]}, bob: {api_keys: [b]}}")
@@ -150,8 +190,10 @@ def test_a_moved_request_reuses_its_own_pages_and_no_other_tenants(tmp_path, has
         generate("b", 1)
         cluster.drain()
         assert post("b", "/cache/pin") == {"pinned_tokens": 288}
-        assert [each["pinned_tokens"] for each in cluster.stats()["replicas"]] == [288, 288]
+        assert cluster.stats()["pinned_tokens"] == 288
+        generate("b", 8, input_ids=[tokens] * 32)
         token_bytes = sum(read_bytes()) / 288  # One replica computed Bob's pages, and the other read them.
+        assert token_bytes == 1024
         first = replica(generate("a", 1, input_ids=tokens[:161]))
         cluster.drain()
         before = read_bytes()[1 - first]
@@ -166,10 +208,10 @@ def test_a_moved_request_reuses_its_own_pages_and_no_other_tenants(tmp_path, has
                 os.kill(victim, signal.SIGSTOP)
             moved = running.result()
         assert replica(moved) == 1 - first
-        assert tiers(moved) == ((160, 0, 0) if has_prefilled else (0, 0, 160))
+        assert tiers(moved) == ((161, 0, 0) if has_prefilled else (0, 160, 0))
         eventually(lambda: "recovered" in cluster.log)
         assert f"replica {first}'s scheduler rank 0 failed: it froze" in cluster.log
-        # It read Alice's pages from the store. With Bob's, which lay on its device, it would have read none.
+        # It read Alice's pages from the host. With Bob's, which lay on its device, it would have read none.
         assert (read_bytes()[1 - first] - before) / token_bytes == (288 if has_prefilled else 160)
 
 
@@ -189,8 +231,11 @@ def test_a_new_controller_joins_the_others_on_the_newest_store(tmp_path):
         body = {"hicache_storage_backend_extra_config_json": options, "hicache_write_policy": "write_back"}
         admin = {"Authorization": "Bearer admin"}
         assert cluster.request("PUT", "/hicache/storage-backend", body, headers=admin).is_success
+        os.kill(machine := pid(cluster, "machine", 0), signal.SIGKILL)
+        cluster.wait_replaced("machine", machine)
         os.kill(old := pid(cluster, "controller", 1), signal.SIGKILL)
         eventually(lambda: old not in cluster.pids("controller") and len(loads(cluster)) == 2)
+        eventually(lambda: cluster.stats()["controller"]["attached"])
         stores = [each["storage"] for each in cluster.stats()["replicas"]]
         assert [(each["location"], each["write_policy"]) for each in stores] == [
             (str(tmp_path / "second"), "write_back")

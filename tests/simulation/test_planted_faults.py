@@ -201,7 +201,7 @@ FAULTS = {
     "a frozen engine keeps its leases": Planted(
         Core._end, "self._close(member, number)", "pass", "frozen engine holds", GROUPS, "freeze"),
     "a stalled engine goes on taking host pages": Planted(
-        Copies._is_backed_up, "len(group.members) == 1", "True", "whole pool", GROUPS, "arrive"),
+        Copies.is_backed_up, "len(group.members) == 1", "True", "whole pool", GROUPS, "arrive"),
     "a request waits for a frozen engine's save": Planted(
         Admission.advance, "writing.client and writing.client != lease.client", "False", "waits for another",
         GROUPS, "arrive"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,6 +46,8 @@ class _Copying:
     owing: list[Client] = field(default_factory=list)
     """The ranks that have not reported. There are none where the controller's own ranks copy."""
     seconds: float = 0.0
+    answer: Callable[[], object] | None = None
+    """For a piece, it gives the answer in place of a count of tokens."""
 
     @property
     def group(self) -> Group:
@@ -75,12 +78,13 @@ class Copies:
             raise Misuse("ranks that bring their own pages cannot use checkpoints")
         if isinstance(command, messages.LoadCheckpoint):
             return self._start([ask], state.checkpoints.load(lease, ask.pages), lease.cached * size)
-        job = state.checkpoints.save(lease, command.tokens, ask.pages, not self._is_backed_up(client.group))
+        job = state.checkpoints.save(lease, command.tokens, ask.pages, not self.is_backed_up(client.group))
         self._start([ask], job, command.tokens)
 
-    def send(self, client: Client, request: int, job: Job | None) -> None:
-        """Have a client's group carry out a job that belongs to no lease, and then answer `request`."""
+    def send(self, client: Client, request: int, job: Job, answer: Callable[[], object]) -> None:
+        """Have a client's group carry out a job that belongs to no lease, and then `answer` the request."""
         self._start([_Ask(client, request, page_ids())], job)
+        self._copying[job.id].answer = answer
 
     def _save(self, ask: _Ask, lease: Lease, command: messages.SaveFrom) -> None:
         state, client = self._state, ask.client
@@ -89,7 +93,7 @@ class Copies:
         asks = self._meet(ask, lease.key, start, limit) if client.seat and client.seat.brings_pages else [ask]
         job = None
         if asks and all(each.lease and each.lease.insert for each in asks):
-            has_room = not self._is_backed_up(client.group)
+            has_room = not self.is_backed_up(client.group)
             job = engine_pages.save_from(state, lease, range(start, limit), committed, ask.pages, has_room)
         self._start(asks, job)
 
@@ -111,7 +115,7 @@ class Copies:
         del self._meetings[name]
         return list(asks.values())
 
-    def _is_backed_up(self, group: Group) -> bool:
+    def is_backed_up(self, group: Group) -> bool:
         """Whether the group's saves have stalled and hold a quarter of the host pool, so it gets no more.
 
         One of its ranks may be frozen. The others go on, and would evict every other engine's pages.
@@ -152,9 +156,9 @@ class Copies:
         slack_s = STUCK_PATIENCES * seat.patience_s if seat and not copying.group.end else float("inf")
         return self._state.transfers.stuck_s(copying.job, slack_s)
 
-    def _answer(self, ask: _Ask, tokens: int) -> None:
+    def _answer(self, ask: _Ask, value: object) -> None:
         if not ask.client.group.end:
-            self._context.instructions.append(Tell(ask.client.number, messages.Done(ask.request, tokens)))
+            self._context.instructions.append(Tell(ask.client.number, messages.Done(ask.request, value)))
 
     def _of(self, group: Group) -> list[_Copying]:
         return [copying for copying in self._copying.values() if copying.group is group]
@@ -181,7 +185,7 @@ class Copies:
         if copying := self._copying.pop(job.id, None):
             tokens = copying.position * (job.good == job.count) if copying.position else job.good * self._size
             for ask in copying.asks:
-                self._answer(ask, tokens)
+                self._answer(ask, copying.answer() if copying.answer else tokens)
             if engine := copying.group.engine:
                 engine.tokens["loaded" if job.kind is Kind.LOAD else "saved"] += job.good * self._size
 

@@ -17,7 +17,8 @@ class Demotion:
     def __init__(self, transfers: Transfers, saving: Saving) -> None:
         self._transfers, self._saving = transfers, saving
         self._tiers, self._options = transfers.tiers, transfers.options
-        self._ahead_pages = self._options.device_pages // 32 if self._options.host_tier else 0
+        self.demotes = self._options.host_tier or self._options.exclusive
+        self._ahead_pages = self._options.device_pages // 32 if self.demotes else 0
 
     def load_step(self, promised: int) -> int:
         """Return the most pages that one load may move.
@@ -26,7 +27,7 @@ class Demotion:
         the load goes in steps, they can take the host pages of the step before, so a full host loses less.
         """
         tiers, options = self._tiers, self._options
-        if not options.host_tier or promised <= len(tiers.device.free) + len(tiers.host.free):
+        if not self.demotes or promised <= len(tiers.device.free) + len(tiers.host.free):
             return options.device_pages
         return max(self._ahead_pages // 2, -(-_LEAST_STEP_TOKENS // options.page_size))
 
@@ -92,7 +93,7 @@ class Demotion:
         options, unsaved = self._options, self._tiers.unsaved
         if not options.host_pages or node.host is not None or node.job:
             return False
-        if not options.host_tier:
+        if not self.demotes:
             return node in unsaved or (options.write_policy == "write_back" and unsaved.is_due(node))
         if options.write_policy != "write_through_selective":
             return True
@@ -104,7 +105,9 @@ class Demotion:
         count = min(count, node.end - node.start)
         host = None
         if self._needs_demotion(node) and (
-            tiers.unsaved.is_due(node) or not tiers.would_displace_better(node, count)
+            self._options.exclusive
+            or tiers.unsaved.is_due(node)
+            or not tiers.would_displace_better(node, count)
         ):
             host = self._saving.take_host(count)
             if not host and self._saving.host_frees_soon():
@@ -117,11 +120,15 @@ class Demotion:
         elif host is not None and tiers.unsaved.is_due(node):
             tiers.unsaved.add(node)  # so that it is counted as lost
         job = node.job
+        if is_sent := self._options.exclusive and node.alive and (job or node.host is not None):
+            self._saving.send_again([node])
         if job and job.kind is Kind.WRITE:
             job.leaving += tiers.evict_device(node)
             self._transfers.leaving_pages += count
         else:
             tiers.device.give(tiers.evict_device(node))
+        if is_sent:
+            self._saving.save()
         return True
 
 

@@ -7,9 +7,10 @@ from collections.abc import Container
 from itertools import chain
 
 from kvtier.runtime.core.allocator import Pages
+from kvtier.runtime.core.down.machine_tier import key_of
 from kvtier.runtime.core.down.write_admission import WriteAdmission
 from kvtier.runtime.core.index import Engine, Lease, Node, path
-from kvtier.runtime.core.index.tree import MUST_STORE
+from kvtier.runtime.core.index.tree import MAY_SEND, MAY_STORE, MUST_STORE
 from kvtier.runtime.core.jobs import Kind
 from kvtier.runtime.core.memory.transfers import STALL_S, Transfers
 from kvtier.runtime.keys import HASH_BYTES
@@ -51,6 +52,13 @@ class Saving:
             if self._options.storage:
                 self.write_through(nodes)
 
+    def send_again(self, nodes: list[Node]) -> None:
+        """Queue these nodes for the machine's controller, which may have dropped what it got earlier."""
+        for node in nodes if self._options.storage else ():
+            node.stored = 0
+            self._tiers.untouched.pop(node, None)
+            self._tiers.unsaved.add(node)
+
     def save(self) -> None:
         """Move queued nodes on, oldest first and a piece at a time, so that a small host pool is enough."""
         transfers, tiers, piece = self._transfers, self._tiers, self._options.piece_pages
@@ -83,6 +91,12 @@ class Saving:
         job.credit_s = self._write_admission.credit_s(node)
         if node.checkpoint:
             job.exact_from = node.start
+        if self._options.machine:
+            job.key, job.hits = key_of(node, tiers.tree.page_bytes), node.hits
+            job.storable = node.storable & ~MAY_SEND if node.storable & MAY_STORE else 0
+            job.is_kept = (
+                self._options.exclusive and node.device is not None and not node.storable & MUST_STORE
+            )
         node.stored = tiers.unsaved.epoch
         tiers.pin_host(node, node.start)
 

@@ -8,9 +8,11 @@ from kvtier.runtime.core.context import NEVER
 from kvtier.runtime.core.down.saving import Saving
 from kvtier.runtime.core.down.write_admission import WriteAdmission
 from kvtier.runtime.core.index import Node, path
+from kvtier.runtime.core.index.tree import MAY_STORE
 from kvtier.runtime.core.jobs import Job, Kind
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.faults import Fault
+from kvtier.runtime.keys import ExactKey
 
 _SHORTEST_REST_S, _LONGEST_REST_S = 1.0, 60.0
 _REST_PER_WORK = 50
@@ -41,7 +43,7 @@ class Touches:
         """Note that a request found the pages before `end` in memory."""
         unsaved = self._tiers.unsaved
         for node in nodes:
-            if node.start < end and node.stored == unsaved.epoch and node.storable:
+            if node.start < end and node.stored == unsaved.epoch and node.storable & MAY_STORE:
                 self._note(node, unsaved.ticket)
 
     def _note(self, node: Node, ticket: int) -> None:
@@ -94,6 +96,8 @@ class Touches:
             )  # the longest chains last, since they hold the shared heads
             job = self._transfers.begin(Kind.TOUCH, start, tail.end - start, tail.owner)
             job.hashes, job.credit_s, self.jobs[job] = hashes, self._write_admission.credit_s(tail), tail
+            if self._transfers.options.machine:
+                job.key = ExactKey(tail.owner.model, tail.owner.namespace)
         if not self.jobs:
             self.rounds += 1
             rest_s = _REST_PER_WORK * (self._context.now_s - self._began_s)

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from kvtier.runtime.core.eviction.hazard import BIN_OF_AGE, Hazard
 from kvtier.runtime.core.eviction.policy import Evictor, Leaves, Runs, Value
 from kvtier.runtime.core.eviction.shadow_lru import ShadowLRU
-from kvtier.runtime.core.index import Lease, Node, Tree
+from kvtier.runtime.core.index import Lease, Node, Tree, path
 from kvtier.runtime.core.index.history import HORIZON, PrefixHistory
 from kvtier.runtime.core.index.leases import REWRITTEN_TOKENS
+from kvtier.runtime.keys import Key
 
 # The kinds of segment: before a busy fork, otherwise seen before, new prompt, output, and passed by.
 _SHARED, _KNOWN, _NEW, _OUTPUT, _LEFT = range(5)
@@ -117,6 +118,17 @@ class Adaptive(Evictor):
     def evicted(self, node: Node) -> None:
         if not node.checkpoint:
             self._shadow.capacity_pages -= node.end - node.start
+
+    def recall(self, nodes: list[Node], key: Key, tree: Tree) -> None:
+        if not (unknown := [node for node in nodes if node.note is None and not node.checkpoint]):
+            return
+        last, known = self._history.find(key, unknown[-1].end)
+        runs = path(last, unknown[0].start)
+        for node in unknown:
+            for run in runs:
+                if run.start <= node.start < min(run.end, known):
+                    part = tree.cut(node, min(run.end, known))
+                    part.note, part.used_at = run.note, run.used_at
 
     def flushed(self) -> None:
         """What was learned stays, since the traffic does."""

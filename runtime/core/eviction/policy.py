@@ -9,6 +9,7 @@ from itertools import chain
 from math import inf
 
 from kvtier.runtime.core.index import Lease, Node, Tree
+from kvtier.runtime.keys import Key
 
 Rank = Callable[[Node], tuple[float, int]]
 Runs = dict[int, list[Node]]
@@ -85,6 +86,9 @@ class Evictor:
         timed = copy(node)
         timed.used_at, timed.made_at = -round(unused_s * 1e6), -round(age_s * 1e6)
         return self.rank(timed)
+
+    def recall(self, nodes: list[Node], key: Key, tree: Tree) -> None:
+        """Give nodes of a key what is known of their earlier use, as they come back from a device."""
 
     def evicted(self, node: Node) -> None:
         """`node` is about to leave the tree."""

@@ -58,6 +58,9 @@ class Fetch:
     reason: Miss | None = None
     """Why storage cannot supply more, if that is known."""
 
+    asks_store: bool = True
+    """Once its time for the store is over, it still asks the memory of the machine's controller."""
+
     probed_from: int = sys.maxsize
     stored_to: int = 0
     """Storage has the pages from `probed_from` up to here, and they are worth reading."""
@@ -108,4 +111,5 @@ class Fetch:
 
     def for_next_route(self) -> Fetch:
         """Return a fresh state for trying another checkpoint, under the same deadline."""
-        return Fetch(self.state if self.state is FetchState.STOPPED else FetchState.UNASKED, self.began_s)
+        state = self.state if self.state is FetchState.STOPPED else FetchState.UNASKED
+        return Fetch(state, self.began_s, asks_store=self.asks_store)

@@ -32,14 +32,7 @@ class PrefixHistory:
 
     def add(self, key: Key, pages: int, now: int) -> tuple[list[Node], int]:
         """Add the key's first `pages`. Returns their nodes, and how many of them were there already."""
-        size, tree = len(self._multipliers), self.tree
-        digests = np.einsum(
-            "pt,t", np.frombuffer(key.data, np.uint32, pages * size).reshape(pages, size), self._multipliers
-        )
-        for page, mark in key.marks.items():
-            if page < pages:
-                digests[page] ^= crc32(mark)
-        key = Key(digests.tobytes(), b"", 1)
+        tree, key = self.tree, self._digests(key, pages)
         self._forget(now)
         tail = tree.match(key, pages, tree.root)
         known = tail.end
@@ -48,6 +41,20 @@ class PrefixHistory:
             self._pages += pages - known
         self._tails.append((now, tail))
         return path(tail), known
+
+    def find(self, key: Key, pages: int) -> tuple[Node, int]:
+        """Return how many of the key's first `pages` are known, after the node that has the last of them."""
+        return self.tree.find(self._digests(key, pages), pages, self.tree.root)
+
+    def _digests(self, key: Key, pages: int) -> Key:
+        size = len(self._multipliers)
+        digests = np.einsum(
+            "pt,t", np.frombuffer(key.data, np.uint32, pages * size).reshape(pages, size), self._multipliers
+        )
+        for page, mark in key.marks.items():
+            if page < pages:
+                digests[page] ^= crc32(mark)
+        return Key(digests.tobytes(), b"", 1)
 
     def _forget(self, now: int) -> None:
         tails = self._tails

@@ -152,6 +152,8 @@ class Lease:
     read: int = 0
     read_locally: int = 0
     """Of the `read` pages that storage supplied while it waited, those from the local store."""
+    read_from_memory: int = 0
+    """And those from the memory of the machine's controller."""
 
     committed_tokens: int = 0
     committed_s: float = 0.0
@@ -202,3 +204,9 @@ class Lease:
                 0, min(self.cached, self.fetch.read_to) - max(self.fetch.read_from, self.memory_at_open)
             )
         return self.cached - below, below - storage, storage
+
+    def tiers_with_machine(self) -> tuple[int, int, int]:
+        """As `tiers`, but what it has read from the machine's memory counts for the host."""
+        device, host, storage = self.tiers()
+        from_store = storage * (self.read - self.read_from_memory) // max(1, self.read)
+        return device, host + storage - from_store, from_store

@@ -15,6 +15,7 @@ from kvtier.runtime.keys import HASH_BYTES, TOKEN_BYTES, Key, chain
 # The bits of `Node.storable`. A node with neither is private, and never reaches storage.
 MAY_STORE = 1  # a request that allows storage has used it
 MUST_STORE = 2  # it was also warmed on purpose, so no policy may skip its write
+MAY_SEND = 4  # every node has this where the machine's controller is the host tier, which takes private pages
 
 
 class Node:

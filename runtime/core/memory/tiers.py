@@ -11,6 +11,7 @@ from kvtier.runtime.core.eviction.fair import FairLeaves
 from kvtier.runtime.core.eviction.policy import Evictor, Leaves, orphans_first
 from kvtier.runtime.core.index import Engine, Lease, Node, Tenant, Tree, path
 from kvtier.runtime.core.index.owners import DEVICE, HOST
+from kvtier.runtime.core.index.tree import MAY_SEND
 from kvtier.runtime.core.memory.backlog import Backlog
 from kvtier.runtime.core.options import CoreOptions
 from kvtier.runtime.keys import Key
@@ -67,6 +68,8 @@ class Tiers:
         self.active_weight = 1.0  # the sum of the weights of the tenants that are not idle
         self.changed_tenants: dict[Tenant, None] = {}  # those whose figures have, since the last stats
         self.duplicates: dict[Node, None] = {}  # unpinned host copies of nodes on the device
+        self.kept_above: set[Node] = set()  # those that a cache above has on its device, and will save again
+        self._new_storable = MAY_SEND * options.machine
         self.unsaved = Backlog(options)
         # Stored nodes with a use that storage has not heard of, and the backlog's last ticket at that time.
         self.untouched: dict[Node, int] = {}
@@ -95,7 +98,7 @@ class Tiers:
     def _grow(self, lease: Lease, key: Key, limit: int, parent: Node) -> Node:
         node = self.tree.grow(key, limit, parent)
         node.owner, node.born_s = lease.owner, max(lease.born_s, parent.born_s)
-        node.engine = lease.engine
+        node.engine, node.storable = lease.engine, self._new_storable
         self.policy.inserted(node, lease)
         return node
 
@@ -119,6 +122,8 @@ class Tiers:
         """Enter the upper half of a split node wherever the lower half is listed."""
         if lower in self.duplicates:
             self.duplicates[upper] = None
+        if lower in self.kept_above:
+            self.kept_above.add(upper)
         if lower in self.unsaved:
             self.unsaved.add(upper, self.unsaved[lower])
         if lower in self.untouched:
@@ -173,12 +178,12 @@ class Tiers:
 
             if self.host.capacity:
                 loose = node.host is not None and not node.host_pins
-                if loose and on_device:
+                if loose and (is_copy := on_device or node in self.kept_above):
                     self.duplicates[node] = None
                 else:
                     self.duplicates.pop(node, None)
                 leaves = self.host_leaves
-                if loose and not on_device and not node.children:
+                if loose and not is_copy and not node.children:
                     if node not in leaves.members:
                         leaves.add(node)
                 elif node in leaves.members:
@@ -200,6 +205,7 @@ class Tiers:
                 self._evictions[hash((node.namespace, node.start, node.edge))] = None
                 if len(self._evictions) > 2 * _REMEMBERED_EVICTIONS:
                     self._evictions = dict.fromkeys(list(self._evictions)[_REMEMBERED_EVICTIONS:])
+            self.kept_above.discard(node)
             self.tree.remove(node)
             node = node.parent
 
@@ -215,6 +221,13 @@ class Tiers:
             self.settle(parent)
             nodes.append(last)
         return nodes
+
+    def note_kept(self, nodes: list[Node], is_kept: bool) -> None:
+        """Note whether a cache above has these nodes on its device. If so, their host copies go first."""
+        for node in nodes:
+            if is_kept != (node in self.kept_above):
+                (self.kept_above.add if is_kept else self.kept_above.remove)(node)
+                self.settle(node)
 
     def bridge(self, lease: Lease, node: Node, page: int) -> Node:
         """Return the lease's node that ends at `page`, after `node`. The caller pins the holes on the way."""
@@ -417,6 +430,7 @@ class Tiers:
         for node in list(self.unsaved):
             self.unsaved.lose(node)
         self.untouched.clear()
+        self.kept_above.clear()
         for node in self.tree.replace_root():
             self.settle(node)
         self._evictions.clear()
@@ -434,6 +448,7 @@ class Tiers:
             self.policy.evicted(node)
             self.unsaved.remove(node)
             self.untouched.pop(node, None)
+            self.kept_above.discard(node)
         for node in (root, *nodes):
             node.alive = False
         for node in reversed(nodes):

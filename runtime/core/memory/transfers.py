@@ -16,7 +16,7 @@ from kvtier.runtime.keys import Key
 
 STALL_S = 1.0
 """A job has *stalled* once it has run for this long. Nobody then waits for the room that it holds."""
-_FAST_PREFILL_TOKENS_PER_S = 20_000
+FAST_PREFILL_TOKENS_PER_S = 20_000
 
 
 class Transfers:
@@ -141,7 +141,7 @@ class Transfers:
 
         That is `began_s + slack_s + tokens / 20,000`, since a fast prefill computes 20,000 tokens a second.
         """
-        return job.began_s + slack_s + job.count * self.options.page_size / _FAST_PREFILL_TOKENS_PER_S
+        return job.began_s + slack_s + job.count * self.options.page_size / FAST_PREFILL_TOKENS_PER_S
 
     def any_may_end(self) -> bool:
         """Whether some job is not stuck, so that it is worth waiting for the pages that jobs hold.
@@ -242,7 +242,12 @@ class Transfers:
             self._lose(job, good)
         job.good = good
         self.backups.pop(job, None)
+        nodes = path(self.tails[job], job.start)
         self.tiers.unpin_host(self.tails.pop(job), job.start)
+        if self.options.machine:  # or a hit could hold the whole buffer, and leave demotions no way down
+            for node in reversed(nodes):
+                if node.host and not node.host_pins and node not in self.tiers.unsaved:
+                    self.tiers.drop_host(node)
 
     def _lose(self, backup: Job, good: int) -> None:
         """Count a backup's pages after the `good` ones as lost."""

@@ -321,7 +321,7 @@ class Admission:
     def _promise(self, lease: Lease, count: int) -> bool:
         """Set `count` pages aside for the lease. If they cannot be had, refuse it and return False."""
         fits = count <= 0 or count <= self._room() + lease.promised
-        if fits and count > lease.promised and self._tiers.shared and not self._options.host_tier:
+        if fits and count > lease.promised and self._tiers.shared and not self._demotion.demotes:
             lease.over_share = not self._demotion.make_fair_room(lease, count - lease.promised, self.promised)
         if lease.over_share or not fits:
             self._answer(lease, refused=True)

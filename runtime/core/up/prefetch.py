@@ -5,15 +5,21 @@ from __future__ import annotations
 from weakref import WeakKeyDictionary
 
 from kvtier.runtime.core.allocator import page_ids
+from kvtier.runtime.core.down.machine_tier import exact_key
 from kvtier.runtime.core.down.saving import Saving
 from kvtier.runtime.core.index import Engine, Lease, Miss, Node, Purpose, path
 from kvtier.runtime.core.jobs import Job, Kind
-from kvtier.runtime.core.memory.transfers import Transfers
+from kvtier.runtime.core.memory.transfers import FAST_PREFILL_TOKENS_PER_S, Transfers
 from kvtier.runtime.core.up.deadlines import LONGEST_WAIT_S, PrefetchPolicy
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES, chain
 
 _MISS_REASONS = {Fault.CORRUPT: Miss.CORRUPT, Fault.FAILED: Miss.STORE_DOWN}
+_MEMORY_S = 2.0  # how long a request waits for the memory of a machine's controller, which may be frozen
+
+
+def _too_late(lease: Lease) -> Miss:
+    return Miss.STORE_DOWN if lease.purpose is Purpose.LOOK else Miss.TIMED_OUT
 
 
 class Prefetcher:
@@ -55,7 +61,7 @@ class Prefetcher:
                 lease.fetch.reason = Miss.BELOW_THRESHOLD
             return False
         if lease.pending and not self.may_wait(lease, reach.end):
-            return False
+            return self.fetch(lease, reach, hole, can_load)  # it may still ask the machine's memory
         if job is None and not probed:
             job = self.probe(lease, reach)
         elif job is None and (lease.pending or lease.fetch.read_from is None):
@@ -79,15 +85,18 @@ class Prefetcher:
         return True
 
     def worth_reading(self, pages: int) -> bool:
-        return pages * self._options.page_size >= self._options.prefetch_threshold
+        """The machine's controller may have them in memory, so it is asked for any number."""
+        return self._options.machine or pages * self._options.page_size >= self._options.prefetch_threshold
 
     def may_wait(self, lease: Lease, reach: int) -> bool:
         """Whether the lease's deadline for storage is still ahead. If it is not, its fetch is stopped."""
         size, now_s = self._options.page_size, self._context.now_s
         if lease.purpose is Purpose.WARM:
             deadline_s = lease.fetch.began_s + LONGEST_WAIT_S
+        elif not lease.fetch.asks_store:
+            deadline_s = lease.fetch.began_s + _MEMORY_S + (lease.limit * size) / FAST_PREFILL_TOKENS_PER_S
         elif lease.purpose is Purpose.LOOK:
-            deadline_s = lease.deadline_s
+            deadline_s = lease.deadline_s - self._options.machine * (lease.deadline_s - lease.opened_s) / 4
         else:
             first = min(reach, lease.memory_at_open)
             tokens = (
@@ -100,8 +109,27 @@ class Prefetcher:
         if now_s < min(deadline_s, lease.deadline_s):
             self._context.wake_at(deadline_s)
             return True
-        lease.fetch.stop(Miss.STORE_DOWN if lease.purpose is Purpose.LOOK else Miss.TIMED_OUT)
+        if self._options.machine and lease.fetch.asks_store:
+            self._give_up_store(lease)
+        else:
+            lease.fetch.stop(_too_late(lease))
         return False
+
+    def _give_up_store(self, lease: Lease) -> None:
+        """Begin again with only the machine's memory, since prefetch policies do not concern the host."""
+        self._transfers.wait(lease, None)
+        lease.fetch.forget_store()
+        lease.fetch.asks_store, lease.fetch.began_s = False, self._context.now_s
+        if lease.resume:
+            lease.resume.stored = None
+
+    def name_pages(self, lease: Lease, job: Job) -> None:
+        """Give a job what the machine's controller needs, if there is one."""
+        if self._options.machine:
+            job.key = exact_key(lease.owner, lease.key, (job.start + job.count) * self._tiers.tree.page_bytes)
+            job.asks_store = lease.fetch.asks_store
+            # Until its device pages are promised, a lease may yet be refused.
+            job.is_kept = self._options.exclusive and lease.promised > 0
 
     def probe(self, lease: Lease, reach: Node) -> Job:
         """Ask how many pages storage has after `reach`. This comes first, so that a miss evicts nothing."""
@@ -109,6 +137,7 @@ class Prefetcher:
         job = self._transfers.begin(Kind.PROBE, reach.end, lease.limit - reach.end, lease.owner)
         data = lease.key.data[reach.end * size : lease.limit * size]
         job.hashes = chain(tree.last_hash(reach), data, size, lease.key.marks, reach.end)
+        self.name_pages(lease, job)
         return job
 
     def _read(self, lease: Lease, reach: Node) -> Job | None:
@@ -124,6 +153,7 @@ class Prefetcher:
             return None
         at = (start - lease.fetch.probed_from) * HASH_BYTES
         job.hashes = lease.fetch.hashes[at : at + job.count * HASH_BYTES]
+        self.name_pages(lease, job)
         if lease.key.checkpoint:
             job.exact_from = lease.key.checkpoint.start
         if options.local:
@@ -136,7 +166,12 @@ class Prefetcher:
         end = job.start + job.good
         if job.kind is Kind.PROBE:
             stored_to = end if lease.resume or self.worth_reading(job.good) else job.start
+            is_few = (job.good - job.in_memory) * self._options.page_size < self._options.prefetch_threshold
+            if self._options.machine and is_few and not lease.resume:
+                stored_to = job.start + job.in_memory
             reason = _MISS_REASONS.get(fault, Miss.BELOW_THRESHOLD if stored_to < end else None)
+            if fault is Fault.FAILED and not job.asks_store:
+                reason = _too_late(lease)
             lease.fetch.probed(job.start, stored_to, bytes(job.hashes), reason)
         elif lease.resume and job.kind is Kind.SEARCH:
             lease.resume.stored, lease.resume.searched_from = end if job.good else 0, job.start

@@ -201,11 +201,12 @@ class Resuming:
                 lease.fetch.reason = Miss.BELOW_THRESHOLD
             return None
         if lease.pending and not prefetch.may_wait(lease, first):
-            return None
+            return self._ask_storage(lease, resume, reach)  # it may still ask the machine's memory
         if lease.job or probes:
             return lease.job or prefetch.probe(lease, reach)
         job = self._transfers.begin(Kind.SEARCH, first, last - first, lease.owner)
         job.hashes = b"".join([self.routes.first_hash(resume, page + 1) for page in range(first, last)])
+        prefetch.name_pages(lease, job)
         return job
 
     def _set_route(self, lease: Lease, resume: Resume) -> None:
@@ -236,4 +237,4 @@ class Resuming:
         lease.key, lease.seen, lease.host_to = resume.key, self._tiers.tree.root, 0
         lease.fetch = lease.fetch.for_next_route()
         if lease.purpose is Purpose.LOOK:  # only the probes of its last route say where its hit would lie
-            lease.read = lease.read_locally = 0
+            lease.read = lease.read_locally = lease.read_from_memory = 0

@@ -1,0 +1,99 @@
+"""The operations with which a server's own cache uses the machine's controller, in place of a store.
+
+Such a cache has a tree of its own, and moves a prefix in pieces. The machine may lack the pages before a
+piece, since they are on the server's device. Each operation stands alone, and is answered with a `Moved`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from kvtier.runtime.faults import Fault
+from kvtier.runtime.keys import ExactKey
+from kvtier.runtime.operations import LeaseOptions, Operation
+
+
+class Moved(NamedTuple):
+    """How many leading pages of a piece are good, and why no more are."""
+
+    good: int
+    fault: int = Fault.NONE
+    in_memory: int = 0
+    """How many of the good pages were in the machine's memory."""
+    local: int = 0
+    """How many were in its local store."""
+    age_s: float = 0.0
+    """For a tenant's pages, the time since they were computed."""
+
+
+@dataclass(kw_only=True)
+class OnPiece(Operation):
+    """An operation on `count` pages of a key, from page `start`."""
+
+    key: ExactKey
+    start: int = Field(default=0, ge=0)
+    count: int = Field(default=0, ge=0)
+    timeout_s: float = 60.0
+
+
+@dataclass(kw_only=True)
+class Probe(OnPiece):
+    """Counts the leading pages that memory has, and after those the store."""
+
+    hashes: bytes = Field(repr=False)
+    asks_store: bool = True
+
+
+@dataclass(kw_only=True)
+class Search(Probe):
+    """Counts the pages up to the last boundary with a checkpoint. `hashes` are those of the checkpoints."""
+
+
+@dataclass(kw_only=True)
+class Touch(Probe):
+    """Tells the store that the pages are in use, and counts those that it has. The key needs no tokens."""
+
+
+@dataclass(kw_only=True)
+class Read(OnPiece):
+    """Brings pages from the store into memory, as far as the next page that is there already."""
+
+
+@dataclass(kw_only=True)
+class Load(OnPiece):
+    """Copies the leading pages that memory has into the sender's `pages`."""
+
+    pages: bytes
+    is_kept: bool = False
+    """The sender keeps them on its device, and saves them when it evicts them. So the host may drop them."""
+
+
+@dataclass(kw_only=True)
+class Save(Load):
+    """Copies the first run that memory lacks from the sender's `pages`. It is good up to that run's end."""
+
+    storable: int = 0
+    """As in `Node`."""
+    hits: int = 0
+    age_s: float = 0.0
+
+
+@dataclass(kw_only=True)
+class Used(OnPiece):
+    """Says that a request has ended with `count` pages, for the eviction policy, the pins and the stats."""
+
+    options: LeaseOptions
+    prompt_tokens: int = 0
+    committed_tokens: int = 0
+    tiers: tuple[int, int, int] = (0, 0, 0)
+    """The pages of its hit that came from the device, the host and storage."""
+    miss_reason: str | None = None
+    checkpoints: tuple[int, ...] = ()
+    """The boundaries of the checkpoints that it resumed from or took."""
+    is_kept: bool = False
+
+
+ALL = Probe, Search, Touch, Read, Load, Save, Used

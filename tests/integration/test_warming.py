@@ -364,11 +364,13 @@ def test_replicas_ranks_and_adapters_are_warmed_and_a_change_of_the_model_ends_t
                 with server.holding(1) as has_begun:
                     Agent(server, **fields).loop()
                     eventually(has_begun)
-                    steps, changing = server.steps(), pool.submit(server.admin, "POST", path, body)
-                    time.sleep(1)
+                    steps, models = server.steps(), server.get("/v1/models").text
+                    changing = pool.submit(server.admin, "POST", path, body)
+                    eventually(lambda models=models: server.get("/v1/models").text != models)
+                    time.sleep(0.3)  # The other replica may have been the quicker one.
                 changing.result()
             server.settle()
-            assert len(server.steps()) < len(steps) + 8, "the warming went on"
+            assert server.steps() == steps, "the warming went on"
         assert "Traceback" not in server.log, server.log
 
 

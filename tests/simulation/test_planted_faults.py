@@ -55,7 +55,7 @@ FAULTS = {
         PartialPages.grant, "self._tiers.pin(lease.partial_source)", "pass", "leaked|wrong page",
         (Simulator,)),
     "no whole page serves as a partial one": Planted(
-        PartialPages.grant, "found and may_pin", "False", "partial page is too short", PLAIN),
+        PartialPages.find, "_MOST_COMPARED if may_pin else 0", "0", "partial page is too short", PLAIN),
     "a cancelled read frees its pages at once": Planted(
         Transfers.cancel, "self._leave_nodes(job)",
         "self._leave_nodes(job); self.tiers.host.give(job.host[job.good :])", "host page is in one place"),

@@ -245,7 +245,8 @@ class Admission:
             return self._fall_back(lease, cached)
         self._settle_hit(lease, cached)
         if lease.limit_tokens and lease.seen.end == cached:
-            self.partial_pages.find(lease, lease.seen)
+            has_room = lease.prompt_tokens <= (self._options.device_pages - 1) * self._options.page_size
+            self.partial_pages.find(lease, lease.seen, has_room)
         self._answer(lease)
 
     def _grant(self, lease: Lease) -> None:

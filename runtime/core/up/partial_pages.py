@@ -35,8 +35,11 @@ class PartialPages:
     def __init__(self, tiers: Tiers) -> None:
         self._tiers, self._page_bytes = tiers, tiers.tree.page_bytes
 
-    def find(self, lease: Lease, tail: Node) -> Node | int | None:
-        """Set the lease's `partial_tokens`. Return the node or the index of a kept page that has them."""
+    def find(self, lease: Lease, tail: Node, may_pin: bool) -> Node | int | None:
+        """Set the lease's `partial_tokens`. Return the node or the index of a kept page that has them.
+
+        `may_pin` says that the pool has room for a page to copy, beside the lease's own.
+        """
         size, page, device = self._page_bytes, tail.end, self._tiers.device
         if not (page and lease.insert and lease.tiers()[0] == page):
             return None
@@ -48,7 +51,7 @@ class PartialPages:
             for at, kept in enumerate(device.kept)
             if kept.after is tail and kept.mark_bytes == len(mark)
         ]
-        for child in islice(reversed(tail.children.values()), _MOST_COMPARED):
+        for child in islice(reversed(tail.children.values()), _MOST_COMPARED if may_pin else 0):
             if child.device is not None and len(child.edge) == len(mark) + size:
                 candidates.append((child, child.edge))
         best, matched = None, len(mark)
@@ -64,16 +67,14 @@ class PartialPages:
         Return how many of its promised pages that has used.
         """
         assert lease.tail is not None
-        found = self.find(lease, lease.tail) if lease.promised else None
+        found = self.find(lease, lease.tail, may_pin) if lease.promised else None
         if isinstance(found, int):
             lease.pages.append(self._tiers.device.take_kept(found))
             lease.committed_tokens += lease.partial_tokens
             return 1
-        if found and may_pin:
+        if found:
             lease.partial_source = self._tiers.tree.cut(found, found.start + 1)
             self._tiers.pin(lease.partial_source)
-        else:
-            lease.partial_tokens = 0
         return 0
 
     def release(self, lease: Lease) -> None:

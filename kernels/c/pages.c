@@ -12,8 +12,8 @@ typedef struct {
 } Block;
 
 #define LINE 64
-#define LONG_RUN 2048  // the bytes of a run after which the hardware prefetcher has taken over
-#define AHEAD 32768    // the most bytes to prefetch, which fit the L1 cache
+#define LONG_RUN 1024  // the bytes of a run after which the hardware prefetcher has taken over
+#define AHEAD 16384    // the bytes by which prefetching leads, which fit the L1 cache
 
 INLINE void stream(char *to, const char *from, int64_t size) {
     if (((uintptr_t)to | size) % LINE) {  // a part of a line is slower to stream than to store
@@ -27,27 +27,35 @@ INLINE void stream(char *to, const char *from, int64_t size) {
         X86(stream_ps)((float *)(to + at), X86(loadu_ps)((const float *)(from + at)));
 }
 
-// Returns how many bytes of a block to prefetch while the one before it is copied. They end at its first gap.
-INLINE int64_t ahead(const Block *b) {
-    if (b->run >= LONG_RUN) return LONG_RUN;
-    int64_t size = b->run * (b->from.inner == b->run ? b->inner : 1);
-    return least(AHEAD, size * (b->from.outer == size ? b->outer : 1));
+// The next run to prefetch. The hardware cannot foresee it, since a page's runs lie far apart.
+typedef struct {
+    const Block *block, *first, *end;
+    const int64_t *page, *pages_end;
+    int64_t i, j;
+} Cursor;
+
+// Prefetches a run and moves on. Returns the run's length, or AHEAD after the last.
+INLINE int64_t prefetch(Cursor *c) {
+    if (c->page == c->pages_end) return AHEAD;
+    const Block *b = c->block;
+    const char *run = b->from.data + *c->page * b->from.page + c->i * b->from.outer + c->j * b->from.inner;
+    for (int64_t at = 0; at < least(b->run, LONG_RUN); at += LINE) __builtin_prefetch(run + at);
+    if (++c->j == b->inner && (c->j = 0, ++c->i == b->outer) && (c->i = 0, ++c->block == c->end))
+        c->block = c->first, c->page++;
+    return b->run;
 }
 
 void copy_pages(const Block *blocks, int64_t block_count, const int64_t *sources, const int64_t *targets,
                 int64_t pages) {
+    Cursor coming = {blocks, blocks, blocks + block_count, sources, sources + pages, 0, 0};
+    for (int64_t lead = 0; block_count && lead < AHEAD;) lead += prefetch(&coming);
     for (int64_t p = 0; p < pages; p++) {
         for (const Block *b = blocks; b < blocks + block_count; b++) {
-            int is_last = b + 1 == blocks + block_count;
-            const Block *next = is_last ? blocks : b + 1;
-            const char *coming = next->from.data + sources[least(p + is_last, pages - 1)] * next->from.page;
-            const char *end = coming + ahead(next);
             const char *from = b->from.data + sources[p] * b->from.page;
             char *to = b->to.data + targets[p] * b->to.page;
             for (int64_t i = 0; i < b->outer; i++, from += b->from.outer, to += b->to.outer)
                 for (int64_t j = 0; j < b->inner; j++) {
-                    for (int64_t at = 0; at < b->run && coming < end; at += LINE, coming += LINE)
-                        __builtin_prefetch(coming);
+                    prefetch(&coming);
                     stream(to + j * b->to.inner, from + j * b->from.inner, b->run);
                 }
         }

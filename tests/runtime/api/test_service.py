@@ -22,6 +22,7 @@ from support.attached import AttachedEngine, admitted
 from support.browser import page_in_chromium
 from support.cluster import eventually, prompt
 from support.engine import PAGE, SPEC, processes, serve
+from support.reference_pages import FOLDER
 from support.service import attach_as, run_controller
 
 A, WIDE = prompt(33), KVSpec.mha(3, 1, 7, "float32")
@@ -100,6 +101,8 @@ def test_it_shows_each_engines_use_and_hits(start):
         assert series["kvtier_engine_hit_tokens_total", "second", "org/a", "host"] == 32
         assert series["kvtier_engine_host_bytes", odd, "org/wide"] == 32 * WIDE.token_bytes
         assert series["kvtier_hit_tokens_total", "host"] == 32
+        listed = re.findall(r"`(kvtier_(?:memory_|engine)\w*)`", (FOLDER / "metrics.md").read_text())
+        assert listed and set(listed) <= {name for name, *_ in series}
     eventually(lambda: not http.get("/cache/stats").json()["engines"])
 
 

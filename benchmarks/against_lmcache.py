@@ -13,8 +13,9 @@ import multiprocessing
 import random
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
@@ -146,10 +147,37 @@ def _memcpy_s() -> float:
     return min(times.values())
 
 
+@contextmanager
+def _echo() -> Iterator[Callable[[Times], None]]:
+    """Yield a function that times a prompt's bytes to a Python process and back, after a lookup's pause."""
+    import zmq
+
+    command = [sys.executable, "-P", str(Path(__file__).with_name("controller.py"))]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen([*command, f"ipc://{folder}/echo"]) as process,
+        zmq.Context() as context,
+        context.socket(zmq.DEALER) as socket,
+    ):
+
+        def echo(times: Times) -> None:
+            time.sleep(_POLL_S)
+            with _timed(times, "echo"):
+                socket.send(bytes(4 * _TOKENS))
+                socket.recv()
+
+        try:
+            socket.connect(f"ipc://{folder}/echo")
+            yield echo
+        finally:
+            process.terminate()
+
+
 def _against_lmcache(python: Path) -> list[Row]:
     with (
         kvtier_controller(_SIZE_GB, f"--page-size={_BLOCK}") as endpoint,
         lmcache_server(python, _SIZE_GB) as port,
+        _echo() as echo,
         subprocess.Popen(
             [python, "-P", __file__, "client", str(port)],
             stdin=subprocess.PIPE,
@@ -164,6 +192,7 @@ def _against_lmcache(python: Path) -> list[Row]:
             print(name, file=client.stdin, flush=True)
             line = next(line for line in client.stdout if line.startswith("times"))
             rounds.append((json.loads(line.removeprefix("times")), engine.round(name)))
+            echo(rounds[-1][1])
         engine.cache.close()
     rows = []
     for what, target in _TARGETS.items():
@@ -171,6 +200,8 @@ def _against_lmcache(python: Path) -> list[Row]:
         pairs = [pair for pair in pairs if what != "lookup" or pair[0] < _POLL_S] or pairs
         title = f"{what} of 2,048 tokens: LMCache's server / kvtier controller"
         rows.append(Row(title, *ratio(*zip(*pairs, strict=True)), at_least=target))
+    lookups, echoes = ([ours[what] for _, ours in rounds[1:]] for what in ("lookup", "echo"))
+    rows.append(Row("kvtier's lookup / a bare ZeroMQ echo", *ratio(lookups, echoes)))
     plain = [_memcpy_s()]
     for what in "store", "retrieve":
         rows.append(Row(f"kvtier's {what} / a plain copy", *ratio([ours[what] for _, ours in rounds], plain)))

@@ -26,7 +26,7 @@ _START_S = 300
 def kvtier_controller(size_gb: float, *flags: str) -> Iterator[str]:
     """Yield the endpoint of a controller without a store."""
     command = [sys.executable, "-P", "-m", "kvtier.actors.cli", "controller", f"--hicache-size={size_gb}GiB"]
-    command += ["--hicache-storage-backend=none", *flags]
+    command += ["--hicache-storage-backend=none", "--port=0", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None

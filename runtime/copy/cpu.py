@@ -95,6 +95,8 @@ class MemcpyMover(Mover):
         sources, targets = (host_pages, device_pages) if self.to_device else (device_pages, host_pages)
         step_bytes = len(sources) * self.host.page_bytes // len(steps)
         threads = max(1, min(self._threads, step_bytes // _THREAD_BYTES))
+        if threads > 1:
+            steps = _doubling(steps)
         streamer = self._streamer
         pieces = [] if streamer else self._cut(sources, targets, threads)
         size = len(sources) if threads == 1 else -(-len(sources) // (_SHARES * threads))
@@ -140,6 +142,12 @@ class MemcpyMover(Mover):
 
     def close(self) -> None:
         self._helpers.shutdown()
+
+
+def _doubling(steps: list[range]) -> list[range]:
+    """Join steps so that each is as long as all before it, since threads lose time whenever they meet."""
+    ends = [min(len(steps), 1 << power) for power in range((len(steps) - 1).bit_length() + 1)]
+    return [range(steps[at].start, steps[end - 1].stop) for at, end in itertools.pairwise([0, *ends])]
 
 
 def _copy(work: _Work) -> None:

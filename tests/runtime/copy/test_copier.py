@@ -81,6 +81,20 @@ def test_each_layer_is_there_when_it_is_announced(layout, backend, device):
         assert there == [layout is None or other <= layer for other in range(3)]
 
 
+def test_threads_copy_the_first_layers_alone_and_later_ones_together(monkeypatch):
+    monkeypatch.setattr(movers, "_THREAD_BYTES", 1)
+    spec = KVSpec.mha(7, 2, 8, "float32")
+    pool, host = Pool.adopt(spec, 4, Pool.allocate(spec, 4, 8).layers), Pool.allocate(spec, 4, 8)
+    host.data.fill_(1)
+    arrived = {}
+
+    def on_layer(layer, event):
+        arrived[layer] = sum(all(part[[7, 3]].all() for part in parts) for parts in pool.layers)
+
+    Copier(pool, host, threads=2).to_device([1, 4], [7, 3], on_layer)
+    assert list(arrived.items()) == list(enumerate([1, 2, 4, 4, 7, 7, 7]))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_no_pages_still_announce_every_layer(device):
     calls = []

@@ -85,11 +85,9 @@ def _noting_the_key(route: Route[ControllerService]) -> Route[ControllerService]
     return replace(route, handle=handle)
 
 
-ROUTES = [
-    _noting_the_key(route)
-    for route in (
-        *control_routes.CACHE_ROUTES,
-        *monitoring_routes.ROUTES,
-        Route("DELETE", "/tenants/{name:path}/cache", _clear_tenant, "admin"),
-    )
+_ROUTES: list[Route[ControllerService]] = [
+    *control_routes.CACHE_ROUTES,
+    *monitoring_routes.ROUTES,
+    Route("DELETE", "/tenants/{name:path}/cache", _clear_tenant, "admin"),
 ]
+ROUTES = list(map(_noting_the_key, _ROUTES))

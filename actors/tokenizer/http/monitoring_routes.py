@@ -74,7 +74,7 @@ async def page(_: Administered, __: Incoming) -> Response:
     return HTMLResponse(html, headers={"Content-Security-Policy": policy})
 
 
-ROUTES = [
+ROUTES: list[Route[Administered]] = [
     Route("GET", "/metrics", metrics, "open"),
     Route("GET", "/", page, "open"),
     Route("GET", "/dashboard.json", activity),

@@ -69,7 +69,7 @@ class _Pins(Body):
     cache_salt: Name = ""
 
 
-def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "") -> Route:
+def _cache_route(kind: type[ops.OnPrompt], model: type[_Prompt], counts: str = "") -> Route[Service]:
     """Make the route of an operation on a prompt.
 
     With `counts`, the operation returns a number of tokens, and the reply's field has that name. Otherwise

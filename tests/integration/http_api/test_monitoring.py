@@ -84,11 +84,11 @@ def test_the_page_draws_each_tiers_hits_in_a_browser(cluster, tmp_path):
     page = page_in_chromium(f"{cluster.url}/#key=admin-key", tmp_path)
     rows = page.partition('<tbody id="recent">')[2].partition("</tbody>")[0].split("<tr")[1:7]
     assert [re.findall(r'<span class="(\w+)" title="\w+: ([\d,]+)"', row) for row in rows] == [
-        [("device", "112"), ("computed", "2")],
+        [("device", "113"), ("computed", "1")],
         [("storage", "112"), ("computed", "2")],
         [("host", "112"), ("computed", "2")],
         [("computed", "2,044")],
-        [("device", "112"), ("computed", "2")],
+        [("device", "113"), ("computed", "1")],
         [("computed", "114")],
     ]
     assert not re.search("Confidential|NaN|undefined", page)

@@ -3,6 +3,7 @@
 sh             run the commands
 console        run each command after a `$ `, and compare its output, in which `...` matches any text
 sh server      stop the last server, and start this one in the background
+sh controller  start this command in the background, and leave it running to the end
 LANGUAGE FILE  append the block to that file
 """
 
@@ -54,7 +55,7 @@ class Reader:
             text = re.sub(rf"\b{self._documented_port}\b", str(self.port), text)
         blocks = re.findall(r"^```(.*?)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
         assert any(kind == "console" for kind, _ in blocks), "the page checks no output"
-        with contextlib.ExitStack() as server:
+        with contextlib.ExitStack() as controller, contextlib.ExitStack() as server:
             for kind, body in blocks:
                 match kind.split():
                     case ["sh"]:
@@ -65,6 +66,9 @@ class Reader:
                     case ["sh", "server"]:
                         server.close()
                         server.enter_context(self.serve(body.strip()))
+                    case ["sh", "controller"]:
+                        process = controller.enter_context(self._start(body.strip(), stdout=subprocess.PIPE))
+                        assert b"is ready" in process.stdout.readline()
                     case [_, name]:
                         assert f"`{name}`" in text, f"the page does not tell its reader to save {name}"
                         with (self.folder / name).open("a") as file:
@@ -85,20 +89,26 @@ class Reader:
 
     @contextlib.contextmanager
     def serve(self, command):
-        """Start a server and wait until it is healthy. At the end, press Ctrl-C."""
-        process = subprocess.Popen(
-            ["bash", "-c", f"exec {command}"], cwd=self.folder, env=self.env, start_new_session=True
-        )
-        try:
+        """Start a server and wait until it is healthy."""
+        with self._start(command) as process:
             while not self._is_healthy():
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     raise AssertionError(f"`{command}` ended with status {process.wait(0.2)}")
             yield
-            assert press_ctrl_c(process) == 0
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+
+    @contextlib.contextmanager
+    def _start(self, command, **options):
+        """Run a command in the background. At the end, press Ctrl-C."""
+        shell = ["bash", "-c", f"exec {command}"]
+        with subprocess.Popen(
+            shell, cwd=self.folder, env=self.env, start_new_session=True, **options
+        ) as process:
+            try:
+                yield process
+                assert press_ctrl_c(process) == 0
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
     def _is_healthy(self):
         with contextlib.suppress(httpx.TransportError):

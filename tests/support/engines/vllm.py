@@ -93,5 +93,4 @@ class AttachedVLLM(VLLM):
 
     def assert_idle(self):
         eventually(lambda: not self.metric("vllm:kv_cache_usage_perc"))
-        if self.metric("kvtier_controller_attached"):
-            self._settings["controller"].assert_idle()
+        self._settings["controller"].assert_idle()

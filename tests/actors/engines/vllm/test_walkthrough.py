@@ -1,6 +1,8 @@
 """docs/walkthroughs/vllm.md works as written, on the real model that it names."""
 
+import os
 import shlex
+from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -39,5 +41,7 @@ class DocumentedVLLM(VLLM):
 def test_a_vllm_deployment(tmp_path):
     snapshot_download(DOCUMENTED_MODEL, allow_patterns=["*.safetensors", "*.txt", "*config.json", "tok*"])
     reader = Reader(tmp_path, port=8000)
+    # The `kvtier` command is in the project's own environment, from which vLLM's borrows pytest.
+    reader.env["PATH"] += f"{os.pathsep}{Path(pytest.__file__).parents[4] / 'bin'}"
     reader.serve = lambda command: DocumentedVLLM(command, reader)
     reader.follow(FOLDER / "vllm.md")

@@ -38,6 +38,7 @@ NAMES = (
     "model_checks",
     "models",
     "grammars",
+    "call_formats",
     "vllm_plug_in",
     "vllm_against_lmcache",
 )

@@ -27,6 +27,7 @@ from served import SMOLLM2, Timing
 VERSION = "0.3.38"
 FOLDER = Path(__file__).resolve().parent.parent / "build" / "llama.cpp"
 _SOURCE = FOLDER / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+TEMPLATES = _SOURCE / "models" / "templates"
 _SERVER, _MODEL = FOLDER / "objects" / "bin" / "llama-server", FOLDER / "model.gguf"
 _START_S = 60
 

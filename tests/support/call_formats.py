@@ -103,6 +103,7 @@ def _each(argument):
     return "{% for k, v in f.arguments.items() %}" + argument + "{% endfor %}"
 
 
+_REPR = "{% if v is string %}'{{ v }}'{% else %}{{ v }}{% endif %}"
 TEMPLATES = {
     "list": template("{{ f | tojson }}", "<tool_calls>[", ", ", "]</tool_calls>"),
     "name_as_key": template("{{ {f.name: f.arguments} | tojson }}", "<|do|>[", ", ", "]<|done|>"),
@@ -137,7 +138,7 @@ TEMPLATES = {
         + "</use>"
     ),
     "python": template(
-        "{{ f.name }}(" + _each("{{ k }}={{ v | tojson }}{{ '' if loop.last else ', ' }}") + ")",
+        "{{ f.name }}(" + _each(f"{{{{ k }}}}={_REPR}{{{{ '' if loop.last else ', ' }}}}") + ")",
         "<|do|>[",
         ", ",
         "]<|done|>",

@@ -10,6 +10,7 @@ from kvtier.actors.tokenizer.chat.call_format import ID, INDEX, KEY, NAME, BareK
 from kvtier.actors.tokenizer.chat.schemas import Place, choices_of, has_only, properties_of
 from kvtier.actors.tokenizer.text.lark import BLANK, Lark
 
+_SINGLE_QUOTED = r"""/'([^'\\]|\\['"\\nrt])*'/"""
 _PLAIN_VALUE = re.compile(r"[^<\n]+")
 """A string that cannot be taken for markup."""
 
@@ -39,9 +40,9 @@ def calls_grammar(lark: Lark, form: CallFormat, tools: list[Tool], is_single: bo
     """
     lead = (form.start or form.head).lstrip()
     opener = _whole_tokens(lark, lead, len(form.opener)) if form.mixes_with_text else ""
-    heads = [head.lstrip() for head in dict.fromkeys((form.head, form.other_head)) if head]
-    if not form.start:
-        heads = [head.removeprefix(opener) for head in heads]
+    heads = [head for head in dict.fromkeys((form.head, form.other_head)) if head]
+    if opener and not form.start:
+        heads = [head.lstrip().removeprefix(opener) for head in heads]
     one = " | ".join(f"({_choice(lark, form, heads, tool)}) {_arguments(lark, form, tool)}" for tool in tools)
     calls = one = lark.rule(f"({one}) {_spaced(lark, form, form.tail)}")
     if form.separator is not None and not is_single:
@@ -122,12 +123,13 @@ def _tagged(lark: Lark, form: CallFormat, tags: Tags, tool: Tool, properties: li
 
 
 def _with_bare_keys(lark: Lark, style: BareKeys, tool: Tool, properties: list[_Property]) -> str:
-    """All values are JSON, but for plain strings between markers and for Python's constants."""
+    """All values are JSON, but for plain strings in the format's own quotes and for Python's constants."""
     if style.is_sorted:
         properties = sorted(properties, key=lambda each: each.name.lower())
     first = later = _plain(style.brackets[1])  # the rest of the object, before any member and after one
     for each in reversed(properties):
-        if style.has_raw_strings and (strings := _enum_strings(tool, each)) is not None:
+        strings = _enum_strings(tool, each)
+        if style.has_raw_strings and strings is not None:
             quote = lark.markup(style.quote)
             listed = " | ".join(f"{_plain(string)} {quote}" for string in strings)
             value = f"{quote} ({listed or lark.until(style.quote)})" + ' | "null"' * ("null" in each.types)
@@ -135,6 +137,9 @@ def _with_bare_keys(lark: Lark, style: BareKeys, tool: Tool, properties: list[_P
             value = _value(lark, tool, each.schema)
             if style.brackets == "()" and each.types == {"boolean"} and has_only(each.schema, "type"):
                 value += ' | "True" | "False"'
+            if style.quote == "'" and strings is not None:
+                quoted = [_plain(f"'{string}'") for string in strings if not {"'", "\\"} & {*string}]
+                value = " | ".join([value, *(quoted if strings else [_SINGLE_QUOTED])])
         member = f"{_plain(each.name + style.assign)} ({value}) {later}"
         first = lark.rule(member if each.is_required else f"{member} | {first}")
         later = lark.rule(f"{_plain(style.comma)} {member}" + f" | {later}" * (not each.is_required))

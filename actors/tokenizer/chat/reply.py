@@ -132,9 +132,9 @@ class Reply:
                 elif kind == "region_chunk" and self._call:
                     self._call[0].text += event["text"]
             elif field == "tool_calls":
-                self._unparsed = self._unparsed + event["text"] if kind == "region_chunk" else ""
                 if kind == "region_close":
                     self._add_parsed_calls(event["value"])
+                self._unparsed = self._unparsed + event["text"] if kind == "region_chunk" else ""
             elif field == "content" and kind == "region_chunk":
                 self._add_text(event["text"])
             elif field == "reasoning_content" and kind == "region_chunk":
@@ -199,9 +199,11 @@ class Reply:
 
     def _add_parsed_calls(self, value: Any) -> None:
         """Add the call, or the list of calls, that the model's own response template has parsed."""
-        self._add_calls(
-            [call for each in (value if isinstance(value, list) else [value]) if (call := call_of(each))]
-        )
+        calls = [call_of(each) for each in (value if isinstance(value, list) else [value])]
+        if all(calls):
+            self._add_calls([*filter(None, calls)])
+        else:
+            self._add_text(self._unparsed)
 
     def _add_calls(self, calls: list[ReplyPart]) -> None:
         for call in calls:

@@ -11,6 +11,7 @@ from typing import Any
 from jinja2 import Environment, TemplateError, TemplateSyntaxError
 
 from kvtier.actors.tokenizer.refusal import Refusal
+from kvtier.actors.tokenizer.text.portable import portable
 from kvtier.actors.wire.link import StartError
 
 _FILE_BYTES = 1 << 20
@@ -61,7 +62,7 @@ class ChatTemplate:
     ) -> None:
         from transformers import PreTrainedTokenizerBase
 
-        self.sources = sources
+        self.sources = {name: portable(source) for name, source in sources.items()}
         self._default_options = default_options or {}
         self._special_tokens = special_tokens
         self._apply: Any = PreTrainedTokenizerBase().apply_chat_template  # rendering needs no vocabulary

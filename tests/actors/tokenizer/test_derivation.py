@@ -4,6 +4,7 @@ import pytest
 
 from kvtier.actors.tokenizer.chat.formats import CALLS, Formats
 from kvtier.actors.tokenizer.chat.reply import Reply
+from kvtier.actors.tokenizer.text.chat_template import ChatTemplate
 from support.call_formats import ARGUMENTS, SCHEMA, TEMPLATES, TOOLS, derived, template, written
 from support.reading import parsed, read
 
@@ -75,3 +76,15 @@ def test_calls_get_ids_that_the_template_takes():
     assert [*map(len, ids(template(check + "<do={{ f.name }}>{{ f.arguments | tojson }}"), "<do=f>{}"))] == [
         9
     ]
+
+
+def test_a_template_may_keep_a_queue_of_ids_as_llama_cpp_lets_it():
+    source = (
+        "{% set queue = namespace(ids=[]) %}{{ tools | map(attribute='type') | tojson }}"
+        "{% for m in messages %}{% for c in m.tool_calls %}{% set id = c.id %}"
+        "{%- set _ = queue.ids.append(id) -%}{% endfor %}"
+        "{% if m.role == 'tool' %}{%- set first = queue.ids.pop(0) -%} {{ first }}{% endif %}{% endfor %}"
+    )
+    chat = [{"role": "assistant", "tool_calls": [{"id": "a"}, {"id": "b"}]}, *[{"role": "tool"}] * 2]
+    chat = [each | {"content": ""} for each in chat]
+    assert ChatTemplate({"default": source}, {}).render(chat, TOOLS, {}) == '["function"]ab'

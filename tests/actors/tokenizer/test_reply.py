@@ -122,3 +122,5 @@ def test_a_models_own_response_template_reads_a_format_that_is_not_known():
         ("text", "So"),
         ("f", {"x": 1}),
     ]
+    broken = '{"name": "f", "arguments": "1 +"}'
+    assert read(Formats("", own, "auto", "auto"), f"<do>{broken}</do>", prompt="bot:") == [("text", broken)]

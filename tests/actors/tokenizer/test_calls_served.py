@@ -16,7 +16,9 @@ from support.scripted import Scripted
 
 ASK = [{"role": "user", "content": "Weather?"}]
 TEMPLATE = TEMPLATES["numbered"]
-MARKERS = [f"<|{name}|>" for name in ("do", "one", "with", "fin", "done", "muse", "mused", "say", "said", "other")]
+MARKERS = [
+    f"<|{name}|>" for name in ("do", "one", "with", "fin", "done", "muse", "mused", "say", "said", "other")
+]
 END = "<|im_end|>"
 CALL = written(TEMPLATE, [("weather", ARGUMENTS)])
 

@@ -76,7 +76,14 @@ class Auditor(StorageOracle):
 
     def interludes(self):
         """What may happen while an audited request is queued."""
-        return [self.serve_another, self.serve_another, self.flush, self.flush, self.pass_time]
+        return [self.serve_another, self.serve_another, self.flush, self.flush, self.pass_time, self.flood]
+
+    def flood(self):
+        """Serve a few long prompts that share nothing, which empties small pools."""
+        for _ in range(3):
+            tokens = self.random.choices(range(3, 99), k=self.longest)
+            self.serve_another(tokens=tokens, spans=(), pins=[], checkpoints=())
+            self.run()
 
     def serve_another(self, **arguments):
         request = self.admit(self.arrive(self.invent_request() | {"output": []} | arguments))

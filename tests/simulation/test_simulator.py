@@ -2,8 +2,7 @@
 
 import pytest
 from simulation.kinds import GROUPS, KINDS
-from simulation.sharing import SharingHybridSimulator
-from simulation.simulator import Simulator, simulate
+from simulation.simulator import simulate
 
 STEPS = 400
 
@@ -26,18 +25,6 @@ def test_engines_that_join_leave_and_freeze_in_groups_harm_no_other():
 def test_more_seeds(kind):
     for seed in range(40, 240):
         simulate(seed, STEPS, kind, focus="audit" if seed % 2 and kind in KINDS else None)
-
-
-@pytest.mark.parametrize(
-    "kind, seed, focus",
-    [
-        pytest.param(SharingHybridSimulator, 352, None, id="queued pages take each other's host pages"),
-        pytest.param(Simulator, 940, "audit", id="a shared read goes on where the prompts differ"),
-        pytest.param(Simulator, 666, "audit", id="a read without a good page counts for storage"),
-    ],
-)
-def test_rare_coincidences(kind, seed, focus):
-    simulate(seed, STEPS, kind, focus=focus)
 
 
 def test_a_seed_replays():

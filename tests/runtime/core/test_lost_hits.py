@@ -110,3 +110,35 @@ def test_an_engines_request_waits_for_a_backup_to_make_room_for_the_rest_of_its_
     rig.hung.clear()
     rig.wait(request)
     assert request.lease.cached == 8
+
+
+def test_a_shared_read_counts_for_storage_only_as_far_as_the_prompts_agree():
+    rig = Rig(device_pages=32, host_pages=32, storage=True)
+    rig.store(A)
+    first = rig.open(A)
+    rig.finish(*rig.jobs(Kind.PROBE))
+    second = rig.admit(rig.open(A[:4] + B[:4]))
+    assert second.lease.job is first.lease.job
+    rig.run()
+    assert (second.lease.fetch.read_to, second.lease.tiers()) == (4, (0, 0, 4))
+
+
+def test_a_read_without_a_good_page_does_not_count_for_storage():
+    rig = Rig(device_pages=32, host_pages=32, storage=True)
+    rig.store(A)
+    rig.serve(A[:4])
+    request = rig.admit(rig.open(A))
+    rig.finish(*rig.jobs(Kind.PROBE))
+    rig.finish(*rig.jobs(Kind.PREFETCH), good=0)
+    assert (request.lease.fetch.read_to, request.lease.tiers()) == (0, (4, 0, 0))
+
+
+def test_queued_pages_do_not_take_each_others_host_pages_beside_a_stalled_store():
+    rig = Rig(device_pages=4, host_pages=3, storage=True)
+    rig.hung.add("BACKUP")
+    for name, length in (2, 1), (3, 3), (3, 4), (2, 1):
+        rig.serve(prompt(name, length))
+    rig.sleep_until(rig.now_s + 2)
+    rig.finish(rig.jobs(Kind.BACKUP)[-1])
+    rig.run()  # which fails if jobs lead to more jobs for ever
+    rig.assert_idle()

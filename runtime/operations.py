@@ -141,6 +141,8 @@ class SetStorage(Operation):
     """Some of `StorageConfig`'s fields. The others stay, and so do a backend's options, past a detach."""
     option_changes: dict[str, Any] = Field(default_factory=dict, repr=False)
     """Single options to set, or with None to unset."""
+    engines_flush: bool = False
+    """All attached engines are replicas, which empty their devices if this ends the use of a codec."""
     timeout_s: float = 30.0
 
 

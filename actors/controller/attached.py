@@ -21,8 +21,10 @@ from kvtier.runtime.controller import Controller
 from kvtier.runtime.core.control.tasks import Describe
 from kvtier.runtime.core.down.machine_tier import TellMachine
 from kvtier.runtime.core.jobs import Job, Kind, Order, Report
-from kvtier.runtime.core.machine import Core, Instruction, MachineAttached
+from kvtier.runtime.core.machine import Core, Instruction, MachineAttached, Snapshot
+from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.core.messages import Command, Done, Reply, Seat
+from kvtier.runtime.core.pieces import HostChanges
 from kvtier.runtime.errors import CacheError, Misuse
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.ranks.build import Rank
@@ -47,6 +49,7 @@ class AttachedController(Controller):
         self._asked: dict[int, Future[Done]] = {}  # what `MachineCalls` has asked of the core, by id
         self._ids = count(-1, -1)  # which no client and no core gives
         self._is_closing = False
+        self._snapshots = 0  # each starts the KV events anew
         self._calls = MachineCalls(lambda: self.attacher.client, self._ask_core, rank.options.exclusive)
         super().__init__(rank)
         assert self.shard.host is not None
@@ -75,6 +78,8 @@ class AttachedController(Controller):
         if machine and self._core:
             self._start(self._calls.attached(machine))
             self._loop.call_soon_threadsafe(self.post, MachineAttached())
+        if False in self._listeners:  # the host's pages have come or gone
+            self._take(Snapshot())
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         """Run this on the loop. What is started first also begins first."""
@@ -88,7 +93,10 @@ class AttachedController(Controller):
             if not task.cancelled() and (error := task.exception()):
                 self.fail(error)
 
-        self._loop.call_soon_threadsafe(begin)
+        try:
+            self._loop.call_soon_threadsafe(begin)
+        except RuntimeError:  # the cache has closed, and its loop with it
+            work.close()
 
     def _stop_loop(self) -> None:
         async def stop() -> None:
@@ -183,6 +191,30 @@ class AttachedController(Controller):
             self._start(self._clear(instruction.id, *instruction.settings["tenants"]))
         else:  # it has no store to open, swap or refresh
             self.post(Report(instruction.id, 1))
+
+    def _publish(self, changes: list[TierChange]) -> None:
+        super()._publish(changes)
+        if False in self._listeners and any(each.kind == "cleared" for each in changes):
+            self._snapshots += 1
+            self._start(self._publish_host(self._snapshots))
+
+    async def _publish_host(self, snapshot: int) -> None:
+        """Add the machine's pages to the KV events that began with this snapshot, until the next begins."""
+        machine, is_first = self.attacher.client, True
+        while machine and snapshot == self._snapshots:
+            try:
+                changes = [
+                    TierChange(**each) for each in await machine.submit(HostChanges(is_first=is_first))
+                ]
+            except (Misuse, TimeoutError, CacheError):
+                return
+            with self.lock:
+                if snapshot != self._snapshots:
+                    return
+                if any(each.kind == "cleared" for each in changes):
+                    return self._take(Snapshot())
+                self._listeners[False](changes)
+            is_first = False
 
     async def _move(self, job: Job) -> None:
         report = Report(job.id, 0, fault=Fault.FAILED)

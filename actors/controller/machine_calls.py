@@ -13,7 +13,7 @@ from typing import Any
 from kvtier.runtime import operations as ops
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.config import TenantLimits
-from kvtier.runtime.core.pieces import Used
+from kvtier.runtime.core.pieces import IsLossy, Used
 from kvtier.runtime.errors import CacheError, Misuse
 
 log = logging.getLogger(__name__)
@@ -72,10 +72,12 @@ class MachineCalls:
                     )
 
     async def tell(self, client: int, used: Used) -> None:
-        """Pass on the end of a request. If it leaves pins, their pages go first."""
+        """Pass on the end of a request. A pin can await pages, but its checkpoint must be there."""
+        pins_checkpoints = used.checkpoints and (used.options.pins or used.options.retains)
+        sending = asyncio.create_task(self._send_pages(client)) if pins_checkpoints else None
         async with self._in_turn:
-            if used.count + len(used.checkpoints) and (used.options.pins or used.options.retains):
-                await self._send_pages(client)
+            if sending:
+                await sending
             if machine := self._machine():
                 with suppress(CacheError):
                     machine.submit(used)
@@ -127,7 +129,11 @@ class MachineCalls:
     async def _set_storage(self, client: int, change: ops.SetStorage) -> None:
         """The server's core keeps the policies, and the timeouts among the options."""
         if self._is_own:
-            await self.ask_machine(change)
+            await self.ask_machine(replace(change, engines_flush=True))
+            if await self.ask_machine(IsLossy()):
+                await self._ask_core(client, ops.Flush())
+                await self._send_pages(client)  # those in flight, which the machine still drops
+                await self.ask_machine(ops.Flush())
         elif change.option_changes or change.settings.keys() - _POLICIES:
             raise Misuse(_NOT_OURS.format("change"))
         settings = {name: value for name, value in change.settings.items() if name != _BACKEND}

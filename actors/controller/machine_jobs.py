@@ -41,7 +41,7 @@ def _report(job: Job, moved: Moved, ended: bool = True) -> Report:
 async def _back_up(job: Job, submit: Submit) -> Report:
     done = pauses = 0
     fields: dict[str, Any] = {"is_kept": job.is_kept, "storable": job.storable, "hits": job.hits}
-    fields["age_s"] = job.tenant.age_s if job.tenant else 0.0
+    fields |= {"priority": job.priority, "age_s": job.tenant.age_s if job.tenant else 0.0}
     while done < job.count and pauses < _MOST_PAUSES and not job.cancelled:
         save = pieces.Save(**_rest(job, done), pages=job.host[done:].tobytes(), **fields)
         done += (more := Moved(*await submit(save)).good)

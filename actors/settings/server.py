@@ -147,9 +147,12 @@ class Settings(CacheConfig, use_attribute_docstrings=True):
 
     @property
     def shares_host(self) -> bool:
-        """Whether the replicas share a host tier, in a machine's controller that the supervisor runs."""
+        """Whether the replicas share a host tier, in a machine's controller that the supervisor runs.
+
+        Pipeline stages do not, since it would not find the records that each stage has stored by itself.
+        """
         has_host = bool(self.hicache_ratio or self.hicache_size) and not self.disable_radix_cache
-        return self.dp_size > 1 and has_host and not (self.controller or self.events or self.pp_size > 1)
+        return self.dp_size > 1 and has_host and not self.controller and self.pp_size == 1
 
     @property
     def adapters(self) -> dict[str, str]:

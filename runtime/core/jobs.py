@@ -101,6 +101,7 @@ class Job(Order):
     is_kept: bool = False
     storable: int = 0
     hits: int = 0
+    priority: int = 0
     in_memory: int = 0
     """How many of its good pages were in the machine's memory."""
 

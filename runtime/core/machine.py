@@ -17,6 +17,7 @@ from kvtier.runtime.core.control.caches_above import CachesAbove
 from kvtier.runtime.core.control.copies import Copies
 from kvtier.runtime.core.control.drains import Drains
 from kvtier.runtime.core.control.groups import Client, Group, Groups
+from kvtier.runtime.core.control.host_changes import HostFollowers
 from kvtier.runtime.core.control.prompts import PromptOperations
 from kvtier.runtime.core.control.stats import Statistics
 from kvtier.runtime.core.control.tasks import Describe, Task, Tell
@@ -26,7 +27,7 @@ from kvtier.runtime.core.index import Lease, Owner, Resume
 from kvtier.runtime.core.jobs import BLOBS, Cancel, Order, Report
 from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.core.options import CoreOptions
-from kvtier.runtime.core.pieces import OnPiece
+from kvtier.runtime.core.pieces import HostChanges, IsLossy, OnPiece
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.keys import TOKEN_BYTES, Key, ModelIdentity
@@ -116,7 +117,17 @@ class Core:
         self._prompts, self._drains = PromptOperations(self.state), Drains(self.state)
         self._blobs = Blobs(self.state)
         self._above = CachesAbove(self.state, self._copies, self._stats.count_request)
-        self.operations = self.attachment, self._blobs, self._stats, self._drains, self._prompts, self._above
+        self._followers = HostFollowers(self.state.tiers)
+        self.attachment.on_exact = lambda: self._above.lossy.update(self._groups.attached())
+        self.operations = (
+            self.attachment,
+            self._blobs,
+            self._stats,
+            self._drains,
+            self._prompts,
+            self._above,
+            self._followers,
+        )
         """The parts that carry out operations. Each has `tasks`, which are under way, and `expire`."""
         self.clients = self._groups.clients
         self._context = self.state.context
@@ -161,6 +172,7 @@ class Core:
             self.state.expire()
             self._follow_up()
         if tiers.changes:
+            self._followers.hear(tiers.changes)
             context.instructions.append(Publish(tiers.changes))
             tiers.changes = []
         instructions, context.instructions = context.instructions, []
@@ -232,6 +244,7 @@ class Core:
         for job in self._copies.owed_by(client):
             self._run_command(client, messages.Copied(job, 0))
         self._groups.leave(client)
+        self._followers.forget(client.number)
 
     def _end(self, group: Group, reason: str, log_level: int = logging.WARNING) -> None:
         """Free all that a group holds. Its members stay known until they leave, as they may still copy."""
@@ -351,6 +364,7 @@ class Core:
                 )
                 task.finish()
             case ops.Flush():
+                self._above.lossy.discard(self.clients[task.client].group)
                 self._flush(self.clients[task.client], operation.of_all_engines)
                 task.finish()
             case ops.SetModelId():
@@ -360,6 +374,10 @@ class Core:
                 self._blobs.begin(task, operation)
             case OnPiece():
                 self._above.begin(task, operation, self.clients[task.client])
+            case IsLossy():
+                task.finish(self.clients[task.client].group in self._above.lossy)
+            case HostChanges():
+                self._followers.begin(task, operation)
             case ops.Sync():
                 task.finish()
             case _:

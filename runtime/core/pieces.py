@@ -1,7 +1,7 @@
 """The operations with which a server's own cache uses the machine's controller, in place of a store.
 
 Such a cache has a tree of its own, and moves a prefix in pieces. The machine may lack the pages before a
-piece, since they are on the server's device. Each operation stands alone, and is answered with a `Moved`.
+piece, since they are on the server's device. Each `OnPiece` stands alone, and is answered with a `Moved`.
 """
 
 from __future__ import annotations
@@ -78,6 +78,7 @@ class Save(Load):
     storable: int = 0
     """As in `Node`."""
     hits: int = 0
+    priority: int = 0
     age_s: float = 0.0
 
 
@@ -96,4 +97,21 @@ class Used(OnPiece):
     is_kept: bool = False
 
 
-ALL = Probe, Search, Touch, Read, Load, Save, Used
+@dataclass(kw_only=True)
+class IsLossy(Operation):
+    """Gives whether the sender may hold pages that came through a codec which the store no longer has.
+
+    If so, its saves are dropped until it sends a `Flush`.
+    """
+
+
+@dataclass(kw_only=True)
+class HostChanges(Operation):
+    """Gives the next changes to the host's public pages of the sender's model, or none at its deadline."""
+
+    is_first: bool = False
+    """Begin anew, with all that the host has."""
+    timeout_s: float = 30.0
+
+
+ALL = Probe, Search, Touch, Read, Load, Save, Used, IsLossy, HostChanges

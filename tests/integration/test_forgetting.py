@@ -117,7 +117,7 @@ def test_a_sessions_images_reach_a_scheduler_that_has_restarted(cluster):
     later = {"text": "And?", "session_params": {"id": "kept", "rid": "one"}}
     expected = generate(cluster, "bob", **later).json()["output_ids"]
     for process in admin(cluster, "/server_info")["processes"]:
-        if process["role"] == "controller":
+        if process["role"] in ("controller", "machine"):
             os.kill(process["pid"], signal.SIGKILL)
     eventually(lambda: "recovered" in cluster.log, 240)
     reply = eventually(lambda: (each := generate(cluster, "bob", **later)).is_success and each.json(), 240)

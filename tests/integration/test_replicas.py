@@ -1,13 +1,16 @@
 """Replicas behind one port."""
 
+import contextlib
 import json
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.cluster import Cluster, assert_same_output, eventually, prompt, tiers
+from support.events import Subscriber
 from support.models import reference, tiny_model
 
 LONG = {"ignore_eos": True}
@@ -240,6 +243,73 @@ def test_a_new_controller_joins_the_others_on_the_newest_store(tmp_path):
         assert [(each["location"], each["write_policy"]) for each in stores] == [
             (str(tmp_path / "second"), "write_back")
         ] * 2
+
+
+@pytest.mark.slow
+def test_a_store_that_stops_being_lossy_gets_no_page_that_came_through_the_codec(tmp_path):
+    tokens = prompt(300)
+    with Cluster(tmp_path, dp_size=2, admin_api_key="admin", store={"codec": "int8"}) as cluster:
+        cluster.headers["x-api-key"] = "admin"
+        cold = cluster.generate(tokens)
+        cluster.post("/flush_cache")
+        assert tiers(cluster.generate(tokens)) == (0, 0, 288)
+        body = {"hicache_storage_backend_extra_config_json": '{"codec": "none"}'}
+        assert cluster.request("PUT", "/hicache/storage-backend", body).is_success
+        stats = cluster.assert_idle()
+        assert (stats["device"]["cached"], stats["host"]["cached"]) == (0, 0)
+        assert tiers(cluster.generate(tokens)) == (0, 0, 0)
+        cluster.post("/flush_cache")
+        exact = cluster.generate(tokens)
+        assert tiers(exact) == (0, 0, 288)
+        assert_same_output(exact, cold, 1e-5)
+
+
+@pytest.mark.slow
+def test_an_orderly_stop_stores_what_was_on_its_way_through_the_shared_host(tmp_path):
+    with Cluster(tmp_path, dp_size=2) as cluster:
+        cold = cluster.generate(prompt(900), 1)
+        cluster.restart(dp_size=1)
+        reply = cluster.generate(prompt(900), 1)
+        assert tiers(reply) == (0, 0, 896)
+        assert_same_output(reply, cold)
+
+
+@pytest.mark.slow
+def test_each_replica_publishes_its_device_and_the_shared_host(tmp_path):
+    def pages(medium):
+        return {(medium, (*tokens[:end],)) for end in range(16, 97, 16)}
+
+    tokens, port = prompt(100), free_port_pair()
+    events = [{"endpoint": f"tcp://127.0.0.1:{port + rank}"} for rank in range(2)]
+    with Cluster(tmp_path, dp_size=2, kv_events_config=events[0]) as cluster, Subscriber(events[0]) as early:
+        early.wait_for(set())
+        cluster.generate(prompt(100, "private"), cache_salt="salt")
+        used = replica(cluster.generate(tokens))
+        early.wait_for(pages("CPU") | (pages("GPU") if used == 0 else set()))
+        with Subscriber(events[1]) as late:
+            late.wait_for(pages("CPU") | (pages("GPU") if used == 1 else set()))
+            os.kill(machine := pid(cluster, "machine", 0), signal.SIGKILL)
+            late.wait_for(pages("GPU") if used == 1 else set())
+            cluster.wait_replaced("machine", machine)
+            eventually(lambda: cluster.stats()["controller"]["attached"])
+            assert replica(cluster.generate(tokens)) == used
+            late.wait_for(pages("CPU") | (pages("GPU") if used == 1 else set()))
+            cluster.flush()
+            late.wait_for(set())
+    assert "Traceback" not in cluster.log, cluster.log
+
+
+def free_port_pair():
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as first, contextlib.suppress(OSError, OverflowError):
+            socket.create_server(("127.0.0.1", first.getsockname()[1] + 1)).close()
+            return first.getsockname()[1]
+
+
+@pytest.mark.slow
+def test_a_store_that_cannot_be_opened_ends_the_launch(tmp_path):
+    (tmp_path / "store").write_text("")
+    assert "store" in Cluster(tmp_path, dp_size=2).fail_to_start()
 
 
 def test_a_new_router_learns_what_the_replicas_hold(cluster):

@@ -7,7 +7,10 @@ of the loop, and every core's invariants are checked after every step.
 import asyncio
 import random
 from array import array
+from contextlib import suppress
+from types import SimpleNamespace
 
+from kvtier.actors.controller.machine_calls import MachineCalls
 from kvtier.actors.controller.machine_jobs import carry_out
 from kvtier.runtime import operations as ops
 from kvtier.runtime.config import StorageConfig
@@ -63,7 +66,7 @@ class Machine(Driven):
         super().__init__(world, options, "file" if options.storage else "none")
         self.is_dead = False
         for replica in world.replicas:
-            self.handle(Joined(replica.number, copies=True))
+            self.handle(Joined(replica.number, copies=True, seat=messages.Seat(str(replica.number))))
 
     def handle(self, event):
         if not self.is_dead:
@@ -119,7 +122,14 @@ class Replica(Driven):
         options = CoreOptions(PAGE, staging=True, storage=True, machine=True, prefetch_threshold=0, **options)
         super().__init__(world, options, "file")
         self.number, self.device, self.grants, self.resumed = number, {}, {}, {}
+        machine = SimpleNamespace(submit=lambda used: world.start(self.tell(used)))
+        self.calls = MachineCalls(lambda: machine, lambda _, drain: self.ask(drain), options.exclusive)
         self.handle(Joined(1))
+
+    async def tell(self, used):
+        await self.world.delay()
+        with suppress(CacheError):
+            await self.world.machine.ask(used, self.number)
 
     def hear(self, client, reply):
         if isinstance(reply, messages.Resumed):
@@ -138,7 +148,7 @@ class Replica(Driven):
 
         try:
             if isinstance(job, TellMachine):
-                await submit(job.used)
+                await self.calls.tell(*job)
             elif isinstance(job, Job) and job.key:
                 self.handle(await carry_out(job, submit, self.handle))
             elif isinstance(job, Job):

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from array import array
 from collections import Counter
 
 import pytest
@@ -150,6 +151,15 @@ async def test_the_store_hears_of_hits_on_a_device_and_gets_back_what_it_has_los
 
 
 @on_loop
+async def test_a_hybrids_breakpoint_pins_its_checkpoint_on_the_machine():
+    world = World(host_pages=64, checkpoint_pages=(2,))
+    await pages_by_tier(world, 0, prompt(1), pins=((16, 1000.0),))
+    for name in range(2, 14):
+        await pages_by_tier(world, 0, prompt(name))
+    assert await pages_by_tier(world, 1, prompt(1)) == (0, 8, 0)
+
+
+@on_loop
 async def test_a_breakpoint_pins_on_the_machine_and_a_hint_releases_there():
     world = World(host_pages=64)
     await pages_by_tier(world, 0, prompt(1), pins=((8, 1000.0),))
@@ -160,6 +170,37 @@ async def test_a_breakpoint_pins_on_the_machine_and_a_hint_releases_there():
     assert await pages_by_tier(world, 1, prompt(1)) == (0, 4, 0)
     assert await pages_by_tier(world, 1, prompt(2), releases=("agent",)) == (0, 8, 0)
     assert world.machine.core.state.pins.pages == 4
+
+
+@on_loop
+async def test_a_pages_priority_follows_it_to_the_machine():
+    world = World(eviction_policy="priority", device_pages=9, host_pages=20)
+    await pages_by_tier(world, 0, prompt(1), priority=5)
+    for name in range(2, 8):
+        await pages_by_tier(world, 0, prompt(name))
+    assert await pages_by_tier(world, 1, prompt(1)) == (0, 8, 0)
+
+
+@on_loop
+async def test_an_engine_that_uses_leases_finds_a_servers_pages():
+    world, namespace, spans = World(), Namespace("salt", adapter="one", tenant="alice"), [(3, 9, b"image")]
+    await pages_by_tier(world, 0, prompt(1), namespace=namespace, spans=spans)
+    lookup = ops.Lookup(prompt=ops.Prompt(array("i", prompt(1)).tobytes(), namespace, spans))
+    assert (await world.run(world.machine.ask(lookup, 2)))["host"] == 8 * PAGE
+
+
+@on_loop
+async def test_a_replica_saves_nothing_between_the_end_of_a_codec_and_its_own_flush():
+    world = World(has_store=True)
+    for codec in ("int8", "none"):
+        change = ops.SetStorage(settings={}, option_changes={"codec": codec}, engines_flush=True)
+        await world.run(world.machine.ask(change))
+    assert await world.run(world.machine.ask(pieces.IsLossy(), 2))
+    await world.run(world.machine.ask(ops.Flush(), 1))
+    await pages_by_tier(world, 1, prompt(1))
+    assert not world.store
+    await pages_by_tier(world, 0, prompt(2))
+    assert len(world.store) == 8
 
 
 @pytest.mark.parametrize(

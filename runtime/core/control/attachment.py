@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvtier.runtime.config import StorageConfig, StorageTuning, TenantLimits, check_capacities
@@ -36,6 +36,8 @@ class Attachment:
         self.missing = missing
         """Whether the store could not be opened. Its jobs then fail, and opening is retried every 2 s."""
         self.tasks: deque[Task] = deque()  # the first is under way
+        self.on_exact: Callable[[], None] = lambda: None
+        """It is called when an exact store has replaced a lossy one, and memory has been emptied."""
         self._step: Kind | None = None
         self._job = 0
         self._swapped_at = 0  # jobs before this one may still be with an earlier store
@@ -127,7 +129,7 @@ class Attachment:
             self._end().finish()
         elif backend != "none" and not self._state.options.host_pages:
             self._end().fail("storage cannot be attached while the radix cache is disabled", "misuse")
-        elif self._ends_lossiness() and not self._state.options.device_pages:
+        elif self._ends_lossiness() and not (self._state.options.device_pages or change.engines_flush):
             self._end().fail(
                 "an engine may hold pages that came through the codec; restart it instead", "misuse"
             )
@@ -175,6 +177,7 @@ class Attachment:
             if self._ends_lossiness():
                 self._state.flush(stale=True)
                 self._has_lossy_pages = False
+                self.on_exact()
             self._apply()
             self.missing = False
         if step in (Kind.SWAP, Kind.CLEAR) and not self._tenant_of(self.tasks[0]):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import takewhile
+from weakref import WeakSet
 
 from kvtier.runtime.core import pieces
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.control.copies import Copies
-from kvtier.runtime.core.control.groups import Client
+from kvtier.runtime.core.control.groups import Client, Group
 from kvtier.runtime.core.control.tasks import Task
 from kvtier.runtime.core.index import Lease, Miss, Node, Owner, Purpose, path
 from kvtier.runtime.core.jobs import Job, Kind, Report
@@ -31,12 +32,16 @@ class CachesAbove:
         self._tiers, self._transfers, self._options = state.tiers, state.transfers, state.options
         self.tasks: dict[Task, tuple[Job, Answer]] = {}
         """Those that wait for a job."""
+        self.lossy = WeakSet[Group]()
+        """The groups for which `IsLossy` holds."""
 
     def begin(self, task: Task, piece: pieces.OnPiece, client: Client) -> None:
         state, exact = self._state, piece.key
         self._check(piece, client)
         owner = Owner(exact.model, state.tenants.get(exact.namespace.tenant), exact.namespace)
         options = piece.options if isinstance(piece, pieces.Used) else LeaseOptions()
+        if isinstance(piece, pieces.Save):
+            options = LeaseOptions(piece.priority)
         lease = state.open(exact.key(), 0, options, Purpose.HOLD, owner, task.engine)
         lease.client = client.group.number
         match piece:
@@ -172,7 +177,7 @@ class CachesAbove:
 
     def _save(self, task: Task, save: pieces.Save, lease: Lease, client: Client) -> None:
         state, tiers = self._state, self._tiers
-        if not lease.insert:
+        if not lease.insert or client.group in self.lossy:
             return task.finish(Moved(save.count))
         last = self._place(lease, save)
         tiers.policy.recall(path(last, save.start), lease.key, tiers.tree)

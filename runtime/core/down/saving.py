@@ -92,7 +92,7 @@ class Saving:
         if node.checkpoint:
             job.exact_from = node.start
         if self._options.machine:
-            job.key, job.hits = key_of(node, tiers.tree.page_bytes), node.hits
+            job.key, job.hits, job.priority = key_of(node, tiers.tree.page_bytes), node.hits, node.priority
             job.storable = node.storable & ~MAY_SEND if node.storable & MAY_STORE else 0
             job.is_kept = (
                 self._options.exclusive and node.device is not None and not node.storable & MUST_STORE

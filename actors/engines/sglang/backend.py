@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from array import array
 from typing import Any, Literal, NoReturn
 from weakref import WeakSet
 
@@ -11,21 +12,26 @@ from pydantic import Field
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 
 from kvtier.actors.engines.sglang import tree
-from kvtier.actors.engines.sglang.client import Chain, StoreClient
+from kvtier.actors.engines.sglang.client import StoreClient
 from kvtier.actors.engines.sglang.layouts import Whole
-from kvtier.actors.engines.sglang.metrics import StoreMetrics
-from kvtier.actors.engines.sglang.names import PageNames
+from kvtier.actors.engines.sglang.machine import ControllerClient
+from kvtier.actors.engines.sglang.metrics import ControllerMetrics, Metrics, StoreMetrics
+from kvtier.actors.engines.sglang.names import Chain, PageNames
 from kvtier.actors.engines.sglang.naming import ByContent, ById
 from kvtier.actors.engines.sglang.states import StatePool
 from kvtier.actors.engines.sglang.weights import UnknownWeights, WeightWatch, in_server, watch
 from kvtier.actors.engines.startup import describe_store, naming_kvtier
 from kvtier.actors.settings.reader import read_plug_in_settings
 from kvtier.backends.options import BackendOptions
-from kvtier.runtime.config import CacheConfig
+from kvtier.runtime.config import CacheConfig, Endpoint
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = {"store": "hicache_storage_backend", "store_options": "hicache_storage_backend_extra_config"}
+_SETTINGS = {
+    "controller": "controller",
+    "store": "hicache_storage_backend",
+    "store_options": "hicache_storage_backend_extra_config",
+}
 _lossy_pools: WeakSet[Any] = WeakSet()  # The host pools that pages have reached through a codec.
 
 
@@ -37,6 +43,7 @@ class _ExtraConfig(BackendOptions):
     class_name: str
     interface_v1: Literal[1, True]
     model_id: str | None = Field(default=None, min_length=1)
+    controller: Endpoint | None = None
     store: str = "file"
     store_options: dict[str, Any] = Field(default={}, repr=False)
 
@@ -48,6 +55,8 @@ class _ExtraConfig(BackendOptions):
         values = {key: getattr(found, name) for key, name in unset.items()}
         if found.disable_radix_cache and "store" in unset:
             values["store"] = "none"
+        if found.disable_radix_cache and "controller" in unset:
+            values["controller"] = None
         return self.model_copy(update=values)
 
 
@@ -57,9 +66,10 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
     @naming_kvtier()
     def __init__(self, config: Any, arguments: object = None) -> None:
         self._options = _ExtraConfig.parse(config.extra_config).with_variables()
-        self._config, self._is_off = config, self._options.store == "none"
+        self._config, self._is_off = config, self._options.store == "none" and not self._options.controller
         self._weights = watch() if in_server() else WeightWatch(UnknownWeights("this is not a server"))
         self._state_pools: dict[str, StatePool] = {}
+        self.controller: ControllerClient | None = None
         self.names: PageNames | None = None
         """None while the store is off or paused. It then finds nothing and stores nothing."""
 
@@ -69,7 +79,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         if self._is_off:
             return self._announce("the store is `none`, so nothing is stored")
         options, config, whole = self._options, self._config, Whole(pool, self._config)
-        is_lossy = options.store_options.get("codec", "none") != "none"
+        is_lossy = not options.controller and options.store_options.get("codec", "none") != "none"
         if pool in _lossy_pools and not is_lossy:
             raise ValueError("SGLang may hold pages that came through the codec; restart it to drop them")
         given = self._weights, whole, config
@@ -77,8 +87,15 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         if is_lossy and self._scheme.layout is whole:
             raise ValueError("option 'codec' cannot be used with a model_id, nor with this kind of pool")
         names = self._scheme.identify()
-        self._client = StoreClient(options.store, options.store_options, self._scheme.layout, config)
-        self._metrics = StoreMetrics(self._client.store, self._client.counts)
+        self._client: StoreClient | ControllerClient
+        self._metrics: Metrics
+        if endpoint := options.controller:
+            self._client = self.controller = ControllerClient(endpoint, self._scheme.layout, config, names)
+            self._metrics, self._place = ControllerMetrics(self._client), f"the controller at {endpoint}"
+        else:
+            self._client = StoreClient(options.store, options.store_options, self._scheme.layout, config)
+            self._metrics = StoreMetrics(self._client.store, self._client.counts)
+            self._place = describe_store(options.store, self._client.store.shared.info)
         if is_lossy:
             _lossy_pools.add(pool)
         if in_server():
@@ -94,6 +111,11 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
             raise ValueError(f"this model has a {name} pool beside its KV, which is not supported")
         self._state_pools[name] = StatePool(name, pool, self._config, self._client)
 
+    @naming_kvtier()
+    def on_host_pools_registered(self) -> None:
+        if self.controller:
+            self.controller.start()
+
     def _follow_weights(self) -> None:
         """Pause when the weights change, and go on under their name once SGLang has dropped the old KV."""
         self.names = None
@@ -105,32 +127,43 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
             log.warning("kvtier: the store is paused until it is detached and attached: %s", error)
 
     def _resume(self, names: PageNames) -> None:
+        if self.controller:
+            self.controller.follow(names)
         self.names, self._last_model, pool = names, names.model, self.mem_pool_host
-        store = describe_store(self._options.store, self._client.store.shared.info)
         tiers = f"{pool.device_capacity_tokens:,} tokens on the device and {pool.size:,} on the host"
-        self._announce(f"{store}, behind SGLang's {tiers}; pages of {pool.page_size} tokens, {names.about}")
+        self._announce(
+            f"{self._place}, behind SGLang's {tiers}; pages of {pool.page_size} tokens, {names.about}"
+        )
 
     def _announce(self, message: str) -> None:
         if self._config.tp_rank == self._config.pp_rank == 0:
             log.info("kvtier: %s", message)
+
+    def learn(self, runs: list[array[int]], extra_key: str | None, salt: str | None) -> None:
+        """Note a sequence of tokens, given in runs from its start, so that its pages can be shared."""
+        if names := self.names:
+            self._client.learn(names, runs, extra_key, salt)
 
     def touch(self, keys: Chain) -> None:
         """Tell the store that a request found these pages, from a chain's head, in SGLang's own memory."""
         if (names := self.names) and self._config.is_storage_writer:
             self._client.touch(names, keys)
             for pool in self._state_pools.values():
-                last = reversed(keys[-pool.trailing :])
-                self._client.touch(names, [page for key in last for page in pool.pages_of(key)])
+                pool.touch(names, keys)
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
 
     def batch_exists(self, keys: Chain, extra_info: Any = None) -> int:
-        return self._client.probe(names, keys) if (names := self.names) and keys else 0
+        return (
+            self._client.probe(names, _chain(keys, extra_info), len(keys))
+            if (names := self.names) and keys
+            else 0
+        )
 
     def batch_exists_v2(self, keys: Chain, pool_transfers: Any = None, extra_info: Any = None) -> Any:
         """List every length that all pools can restore, since ranks may have different ones."""
-        names, count = self.names, self.batch_exists(keys)
+        names, count = self.names, self.batch_exists(keys, extra_info)
         hits, lengths = {str(PoolName.KV): count}, set(range(1, count + 1))
         if names and count:
             for each in pool_transfers or ():
@@ -154,7 +187,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
 
     def _move(self, writes: bool, pool: str, keys: Chain, indices: Any, extra_info: Any) -> list[bool]:
         """Read or write one pool's entries for these keys, up to the first that fails."""
-        chain, began_s = [*((extra_info and extra_info.prefix_keys) or ()), *keys], time.perf_counter()
+        chain, began_s = _chain(keys, extra_info), time.perf_counter()
         done = len(keys) if writes and self._is_off else 0  # Otherwise SGLang logs each write as failed.
         if (names := self.names) and pool == PoolName.KV:
             done = self._client.move_kv(writes, names, chain, len(keys), indices)
@@ -169,7 +202,7 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
     def clear(self) -> None:
         """Remove the model's pages. While the store is paused, those are of the last weights that it knew."""
         if self._follow_weights in self._weights.listeners:
-            self._client.store.clear(self._last_model)
+            self._client.clear(self._last_model)
 
     def close(self) -> None:
         if self._follow_weights in self._weights.listeners:
@@ -182,3 +215,8 @@ class KVTierStorage(HiCacheStorage):  # type: ignore[misc]
         raise NotImplementedError("with interface_v1, SGLang calls batch_get_v1 and batch_set_v1")
 
     get = set = batch_get = batch_set = _unused
+
+
+def _chain(keys: Chain, extra_info: Any) -> Chain:
+    """Return a call's keys after those of the pages before them, if SGLang passes these."""
+    return [*((extra_info and extra_info.prefix_keys) or ()), *keys]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
+from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -19,7 +20,7 @@ from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE
 
 from kvtier.actors.engines.finite import count_finite
 from kvtier.actors.engines.sglang.layouts import ByHead, Whole
-from kvtier.actors.engines.sglang.names import PageNames
+from kvtier.actors.engines.sglang.names import Chain, PageNames
 from kvtier.backends.base import Context
 from kvtier.runtime.faults import HUNG_S, Fault
 from kvtier.runtime.pools import host as memory
@@ -28,13 +29,31 @@ from kvtier.runtime.store.stack import open_store
 from kvtier.runtime.store.task import StoreTask
 
 _BUFFER_BYTES = 64 << 20  # for each direction
-_DEADLINE_S = 2 * HUNG_S
+DEADLINE_S = 2 * HUNG_S
 _TOUCH_EVERY_S, _TOUCHES_AT_ONCE = 10.0, 64
 
-Chain = Sequence[str]
-"""SGLang's keys of consecutive pages."""
 Copy = Callable[[slice, memoryview], None]
 """Copies some of a call's pages into the buffer before a write, or out of it after a read."""
+
+
+def buffer_room(page_bytes: int) -> int:
+    """Return how many pages a buffer has for each direction."""
+    return int(max(1, min(STORAGE_BATCH_SIZE, _BUFFER_BYTES // page_bytes)))
+
+
+class Recent:
+    """The names that were touched lately. However often a chain is hit, it is touched only now and then."""
+
+    def __init__(self) -> None:
+        self._names, self._since_s = set[str](), time.monotonic()
+
+    def add(self, name: str) -> bool:
+        """Return whether the name is new."""
+        if time.monotonic() - self._since_s > _TOUCH_EVERY_S:
+            self._names, self._since_s = set(), time.monotonic()
+        is_new = name not in self._names
+        self._names.add(name)
+        return is_new
 
 
 @dataclass
@@ -53,7 +72,7 @@ class StoreClient:
     def __init__(self, backend: str, options: Mapping[str, Any], layout: Whole | ByHead, config: Any) -> None:
         spec, size = layout.spec, layout.page_bytes
         self._layout, self.page_bytes, self._model_name = layout, size, config.model_name or ""
-        self._room = max(1, min(STORAGE_BATCH_SIZE, _BUFFER_BYTES // size))
+        self._room = buffer_room(size)
         buffer = memory.map_resident(2 * self._room * size)
         self._reads, self._writes = _Half(buffer[: self._room * size]), _Half(buffer[self._room * size :])
         rank, ranks = config.pp_rank * config.tp_size + config.tp_rank, config.tp_size * config.pp_size
@@ -63,11 +82,21 @@ class StoreClient:
         self.counts, shape = Counter[str](), Shape(size // spec.token_bytes, parts)
         settings = {"threads": memory.usable_cores() // ranks, "replica": bool(spec.replica)}
         self.store = open_store(backend, options, context, shape, counts=self.counts, **settings)
-        self._touched, self._touched_since_s = set[str](), time.monotonic()
+        self._touched = Recent()
         self._touch_slots = threading.Semaphore(_TOUCHES_AT_ONCE)
 
-    def probe(self, names: PageNames, chain: Chain) -> int:
-        return self._wait(*self._start(self.store.probe, names, chain))
+    def states(self, facts: str, size_bytes: int) -> StoredStates:
+        return StoredStates(self, facts, size_bytes)
+
+    def learn(
+        self, names: PageNames, runs: list[array[int]], extra_key: str | None, salt: str | None
+    ) -> None:
+        if extra_key is None and salt is None:
+            names.learn(*runs)
+
+    def probe(self, names: PageNames, chain: Chain, count: int) -> int:
+        """Return how many of the chain's last `count` pages are stored."""
+        return self._wait(*self._start(self.store.probe, names, chain[-count:]))
 
     def survey(self, names: PageNames, keys: Sequence[str]) -> set[int]:
         """Return the indices of the pages that are stored. They need not form a chain."""
@@ -76,11 +105,8 @@ class StoreClient:
         return found.copy()
 
     def touch(self, names: PageNames, chain: Chain) -> None:
-        """Touch a chain without waiting, but only once in a while, however often it is hit."""
-        if time.monotonic() - self._touched_since_s > _TOUCH_EVERY_S:
-            self._touched, self._touched_since_s = set(), time.monotonic()
-        if chain[-1] not in self._touched and self._touch_slots.acquire(blocking=False):
-            self._touched.add(chain[-1])
+        """Touch a chain without waiting."""
+        if self._touched.add(chain[-1]) and self._touch_slots.acquire(blocking=False):
             _, ended = self._start(self.store.touch, names, chain)
             ended.add_done_callback(lambda _: self._touch_slots.release())
 
@@ -119,8 +145,11 @@ class StoreClient:
                     break
         return done
 
+    def clear(self, model: str) -> None:
+        self.store.clear(model)
+
     def close(self) -> None:
-        self.store.close(_DEADLINE_S)
+        self.store.close(DEADLINE_S)
 
     def _records(self, buffer: memoryview, first_page: int, pages: range) -> list[memoryview]:
         """Return the part of the buffer for each record of these pages. It begins with `first_page`."""
@@ -146,8 +175,32 @@ class StoreClient:
 
     def _wait(self, task: StoreTask, ended: Future[int]) -> int:
         try:
-            return ended.result(_DEADLINE_S)
+            return ended.result(DEADLINE_S)
         except TimeoutError:
             task.cancelled = True
             self.store.sweep()
             return 0
+
+
+class StoredStates:
+    """One pool's entries in the store. Like a checkpoint, each is cut into pages below its KV page."""
+
+    def __init__(self, client: StoreClient, facts: str, size_bytes: int) -> None:
+        self._client, self._facts, self._count = client, facts, -(-size_bytes // client.page_bytes)
+        self.shape = self._count, client.page_bytes
+        """An entry's number of pages, and the size of each."""
+
+    def survey(self, names: PageNames, keys: Chain) -> set[int]:
+        """Return the indices of the keys that have an entry."""
+        return self._client.survey(names, [f"{key}{self._facts}{self._count - 1}" for key in keys])
+
+    def move(self, writes: bool, names: PageNames, chain: Chain, copy: Copy) -> bool:
+        """Read or write the entry of the chain's last page."""
+        keys = [*chain, *self._pages_of(chain[-1])]
+        return self._client.move(writes, names, keys, self._count, copy, exact=True) == self._count
+
+    def touch(self, names: PageNames, keys: Chain) -> None:
+        self._client.touch(names, [page for key in reversed(keys) for page in self._pages_of(key)])
+
+    def _pages_of(self, key: str) -> list[str]:
+        return [f"{key}{self._facts}{page}" for page in range(self._count)]

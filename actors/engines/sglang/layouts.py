@@ -77,16 +77,27 @@ class Whole:
 class ByHead:
     """The records of `kvtier serve`: one for each head, the same at any TP size and in any host layout."""
 
-    def __init__(self, whole: Whole, spec: KVSpec) -> None:
+    def __init__(self, whole: Whole, all_heads: KVSpec, config: Any) -> None:
+        """`all_heads` is the spec of this pipeline stage."""
+        self.all_heads, spec = all_heads, all_heads.shard(config.tp_rank, config.tp_size)
+        if len(spec.parts) == 1:  # SGLang itself has only one rank write a latent.
+            spec = all_heads
         self.pool, self.dtype, self.is_finite = whole.pool, whole.dtype, whole.is_finite
         self.spec, self.page_bytes = spec, spec.token_bytes * whole.pool.page_size
 
-    def copy(self, indices: Tensor, buffer: memoryview, to_buffer: bool) -> None:
+    def layers(self) -> list[list[Tensor]]:
+        """Return, for each layer, a view of each part of the pool: [pages, heads, page_size, dim]."""
+        return [list(layer) for layer in self._viewed("lkphtd")]
+
+    def _viewed(self, order: str) -> Tensor:
         size, axes = self.pool.page_size, _AXES[self.pool.layout]
         data = self.pool.kv_buffer[None] if len(self.spec.parts) == 1 else self.pool.kv_buffer
         if "pt" in axes:
             data = data.unflatten(axes.index("p"), (-1, size))
-        pages = data.view(torch.uint8).permute([axes.index(axis) for axis in "phlktd"]).numpy()
+        return data.permute([axes.index(axis) for axis in order])
+
+    def copy(self, indices: Tensor, buffer: memoryview, to_buffer: bool) -> None:
+        size, pages = self.pool.page_size, self._viewed("phlktd").view(torch.uint8).numpy()
         records = np.frombuffer(buffer, np.uint8).reshape(-1, *pages.shape[1:])
         for ours, page in zip(records, (indices[::size] // size).tolist(), strict=False):
             np.copyto(ours if to_buffer else pages[page], pages[page] if to_buffer else ours)
@@ -100,9 +111,9 @@ def portable_layout(whole: Whole, config: Any, kv_heads: int) -> ByHead | Whole:
         return whole
     if type(pool) is mla.MLATokenToKVPoolHost and config.is_rank_replicated:
         spec = KVSpec.mla(pool.layer_num, pool.kv_cache_dim, dtype, first_layer=pool.start_layer)
-        return ByHead(whole, spec)
+        return ByHead(whole, spec, config)
     if type(pool) is mha.MHATokenToKVPoolHost and pool._buffer_infos[0].buffers.layout is KVBufferLayout.NHD:
         if pool.head_num * config.tp_size == max(kv_heads, config.tp_size):
             spec = KVSpec.mha(pool.layer_num, kv_heads, pool.head_dim, dtype, first_layer=pool.start_layer)
-            return ByHead(whole, spec.shard(config.tp_rank, config.tp_size))
+            return ByHead(whole, spec, config)
     return whole

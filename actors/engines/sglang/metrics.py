@@ -1,10 +1,11 @@
-"""`StoreMetrics`, which shows one rank's store in SGLang's `/metrics`."""
+"""Shows one rank's store, or its use of the controller, in SGLang's `/metrics`."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -12,18 +13,18 @@ from typing import Any
 from prometheus_client import Counter, Gauge
 
 from kvtier.actors.engines.metrics import Figures, changes, publish
+from kvtier.actors.engines.sglang.machine import ControllerClient
 from kvtier.runtime.store.stack import Stack
 
 _EVERY_S = 1.0
 _QUEUES = ("prefetch", "backup")
 
 
-class StoreMetrics:
-    """Sets kvtier's own series, and collects the calls for SGLang's histograms."""
+class Metrics(ABC):
+    """Collects the calls for SGLang's histograms, and sets kvtier's own series."""
 
-    def __init__(self, store: Stack, counts: Mapping[str, int]) -> None:
-        self._store, self._counts, self._reported = store, counts, Figures()
-        self._due_s, self._refresh = 0.0, threading.Thread()
+    def __init__(self) -> None:
+        self._reported, self._due_s = Figures(), 0.0
         self._calls: deque[tuple[str, int, float]] = deque(maxlen=4096)
 
     def record(self, writes: bool, pages: int, size_bytes: int, took_s: float) -> None:
@@ -38,9 +39,6 @@ class StoreMetrics:
 
         self._due_s, histograms = time.monotonic() + _EVERY_S, StorageMetrics()
         self._publish(paused)
-        if not self._refresh.is_alive():
-            self._refresh = threading.Thread(target=self._ask_sizes, name="kvtier:sizes", daemon=True)
-            self._refresh.start()
         while self._calls:
             queue, pages, gb_per_s = self._calls.popleft()
             getattr(histograms, f"{queue}_pgs").append(pages)
@@ -50,9 +48,42 @@ class StoreMetrics:
     def close(self) -> None:
         if self._due_s:
             self._publish(paused=True)
-            self._refresh.join(_EVERY_S)
 
     def _publish(self, paused: bool) -> None:
+        publish(changes(self._stats(paused), self._reported), Counter, Gauge, {})
+
+    @abstractmethod
+    def _stats(self, paused: bool) -> dict[str, Any]:
+        """Return the figures, as a cache's stats have them."""
+
+
+class ControllerMetrics(Metrics):
+    """Shows only whether the controller can be used, since that has metrics of its own."""
+
+    def __init__(self, client: ControllerClient) -> None:
+        super().__init__()
+        self._client = client
+
+    def _stats(self, paused: bool) -> dict[str, Any]:
+        return {"controller": {"attached": self._client.is_attached}, "storage": {"paused": paused}}
+
+
+class StoreMetrics(Metrics):
+    """Shows this rank's own store."""
+
+    def __init__(self, store: Stack, counts: Mapping[str, int]) -> None:
+        super().__init__()
+        self._store, self._counts, self._refresh = store, counts, threading.Thread()
+
+    def close(self) -> None:
+        super().close()
+        if self._due_s:
+            self._refresh.join(_EVERY_S)
+
+    def _stats(self, paused: bool) -> dict[str, Any]:
+        if not self._refresh.is_alive():
+            self._refresh = threading.Thread(target=self._ask_sizes, name="kvtier:sizes", daemon=True)
+            self._refresh.start()
         store, counts = self._store, self._counts
         store.sweep()
         storage = store.shared.info | {
@@ -65,7 +96,7 @@ class StoreMetrics:
             **{level.name: {"healthy": level.healthy} for level in store.fronts},
         }
         transfers = {q: {"bytes": counts[f"{q}_bytes"], "seconds": counts[f"{q}_us"] / 1e6} for q in _QUEUES}
-        publish(changes({"storage": storage, "transfers": transfers}, self._reported), Counter, Gauge, {})
+        return {"storage": storage, "transfers": transfers}
 
     def _ask_sizes(self) -> None:
         with contextlib.suppress(Exception):  # A client may raise anything, and `healthy` tells of that.

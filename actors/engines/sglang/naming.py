@@ -89,7 +89,7 @@ class ByContent:
         self._weights.files()  # They may have changed while they were hashed.
         sharing = f"not shared with other engines ({unshared})" if unshared else "shared with other engines"
         name = ModelIdentity(model_id, self.layout.spec.parts, pool.page_size).name
-        return PageNames(name, f"of the weights {model_id}, {sharing}", self._adapters, pool)
+        return PageNames(name, f"of the weights {model_id}, {sharing}", self._adapters, pool, model_id)
 
     def _facts(self) -> dict[str, object]:
         """Return all but the weights and the config that makes this KV unlike the plain model's."""

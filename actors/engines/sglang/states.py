@@ -11,37 +11,34 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
 from kvtier.actors.engines.finite import finite_check, kv_dtype
-from kvtier.actors.engines.sglang.client import Chain, StoreClient
+from kvtier.actors.engines.sglang.client import StoreClient
 from kvtier.actors.engines.sglang.layouts import dtype_label
-from kvtier.actors.engines.sglang.names import PageNames
+from kvtier.actors.engines.sglang.machine import ControllerClient
+from kvtier.actors.engines.sglang.names import Chain, PageNames
 
 
 class StatePool:
-    """Like a checkpoint, each entry is cut into ordinary pages below the KV page that it belongs to.
+    """Entries are raw bytes, and so are read only by the same rank of the same version of SGLang."""
 
-    Entries are raw bytes, and so are read only by the same rank of the same version of SGLang.
-    """
-
-    def __init__(self, name: str, pool: Any, config: Any, client: StoreClient) -> None:
-        self._pool, self._client, blank = pool, client, pool.get_dummy_flat_data_page()
+    def __init__(self, name: str, pool: Any, config: Any, client: StoreClient | ControllerClient) -> None:
+        self._pool, blank = pool, pool.get_dummy_flat_data_page()
         self._dtype, self._bytes, self.span = blank.dtype, blank.nbytes, l3_page_span(pool)
-        self._count = -(-self._bytes // client.page_bytes)
         dtypes = [str(value) for field, value in sorted(vars(pool).items()) if field.endswith("dtype")]
         rank = [config.tp_rank, config.tp_size, config.pp_rank, config.pp_size, config.attn_cp_rank]
         facts = [str(name), version("sglang"), type(pool).__name__, pool.layout, dtypes, self._bytes, rank]
-        self._suffix = json.dumps(facts)
+        self._entries = client.states(json.dumps(facts), self._bytes)
         dtype, buffers = kv_dtype(pool.dtype, dtype_label(config)), getattr(pool, "slot_state_buffers", ())
         others = getattr(pool, "temporal_dtype", dtype), *(buffer.dtype for buffer in buffers)
         self._is_finite = finite_check([dtype, *others])
         self.trailing = 1
         """How many entries before its end a hit needs, as SGLang last said."""
 
-    def pages_of(self, key: str) -> list[str]:
-        return [f"{key}{self._suffix}{page}" for page in range(self._count)]
+    def touch(self, names: PageNames, chain: Chain) -> None:
+        self._entries.touch(names, chain[-self.trailing :])
 
     def restorable(self, names: PageNames, keys: Chain) -> set[int]:
         """Return the lengths, in pages, at which the store has all the entries that a hit needs."""
-        found = self._client.survey(names, [f"{key}{self._suffix}{self._count - 1}" for key in keys])
+        found = self._entries.survey(names, keys)
         lengths, run = set(), 0
         for page in range(len(keys)):
             run = run + 1 if page in found else 0
@@ -52,7 +49,7 @@ class StatePool:
     def move(self, writes: bool, names: PageNames, chain: Chain, indices: torch.Tensor) -> int:
         """Read or write the entries of the chain's last pages, and return the number of leading good ones."""
         starts = indices[:: self.span].tolist()
-        pages = np.zeros((self._count, self._client.page_bytes), np.uint8)
+        pages = np.zeros(self._entries.shape, np.uint8)
         entry = torch.from_numpy(pages).view(-1)[: self._bytes].view(self._dtype)
 
         def copy(some: slice, buffer: memoryview) -> None:
@@ -65,8 +62,7 @@ class StatePool:
                 entry.copy_(self._pool.get_data_page(start, flat=True))
                 if not self._is_finite(pages.data):
                     return done
-            keys = [*before, *self.pages_of(before[-1])]
-            if self._client.move(writes, names, keys, self._count, copy, exact=True) < self._count:
+            if not self._entries.move(writes, names, before, copy):
                 return done
             if not writes:
                 self._pool.set_from_flat_data_page(start, entry)

@@ -3,11 +3,36 @@
 import json
 import secrets
 
+import torch
+from safetensors.torch import load_file, save_file
+
 from support.cluster import eventually
 from support.engines.driver import ROOT, Engine
+from support.models import tiny_model
 
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 """The environment for two ranks: SGLang wants a NUMA node for each, or this."""
+
+
+def adapter(folder, seed):
+    """Writes the adapter `folder/lora`. Returns the flags that load it, and the model with it merged in."""
+    merged, generator = tiny_model(folder / f"merged-{seed}"), torch.Generator().manual_seed(seed)
+    weights, factors = load_file(merged / "model.safetensors"), {}
+    for name in [
+        name for name in weights if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
+    ]:
+        down, up = (
+            0.1 * torch.randn(shape, generator=generator) for shape in [(8, 64), (len(weights[name]), 8)]
+        )
+        weights[name] = weights[name] + up @ down
+        stem = f"base_model.model.{name.removesuffix('.weight')}"
+        factors |= {f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up}
+    save_file(weights, merged / "model.safetensors")
+    (folder / "lora").mkdir(exist_ok=True)
+    save_file(factors, folder / "lora" / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "k_proj", "v_proj"]}
+    (folder / "lora" / "adapter_config.json").write_text(json.dumps(config))
+    return ["--lora-paths", f"style={folder / 'lora'}", "--lora-backend", "torch_native"], merged
 
 
 class SGLang(Engine):

@@ -60,7 +60,7 @@ def host_pool(
     return pool
 
 
-def attach(folder, pool=None, tp=(0, 1), capacity="16MiB", model_name="model", **changes):
+def attach(folder, pool=None, tp=(0, 1), capacity="16MiB", model_name="model", states=None, **changes):
     """As SGLang's controller does it, from the example's config. An option of None is left out."""
     pool = host_pool() if pool is None else pool
     given = json.loads(EXAMPLE.read_text()) | {"store_options": {"path": str(folder), "capacity": capacity}}
@@ -71,6 +71,8 @@ def attach(folder, pool=None, tp=(0, 1), capacity="16MiB", model_name="model", *
     backend = StorageBackendFactory.create_backend("dynamic", config, pool)
     backend.register_mem_pool_host(pool)
     backend.register_mem_host_pool_v2(pool, PoolName.KV)
+    if states:
+        backend.register_mem_host_pool_v2(states, PoolName.MAMBA)
     backend.on_host_pools_registered()
     return backend
 

@@ -235,7 +235,7 @@ def test_a_hung_read_is_given_up_and_never_reaches_the_host_pool(attach, monkeyp
     backend.batch_set_v1(keys(1), rows([0]))
     before, read = content(backend), backend._client.store.shared._read
     with monkeypatch.context() as frozen:
-        frozen.setattr(client, "_DEADLINE_S", 0.2)
+        frozen.setattr(client, "DEADLINE_S", 0.2)
         frozen.setattr(
             backend._client.store.shared, "_read", lambda *arguments: thaw.wait() and read(*arguments)
         )

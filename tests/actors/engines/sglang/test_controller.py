@@ -21,7 +21,7 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorageExtraInfo, PoolNa
 from kvtier.actors.engines.sglang import client
 from kvtier.actors.engines.sglang.prompts import Prompts
 from support.architectures import saved
-from support.cluster import eventually, prompt
+from support.cluster import Cluster, eventually, prompt, tiers
 from support.engines import sglang_pools
 from support.engines.sglang import TWO_RANKS, SGLang, adapter
 from support.engines.sglang_pools import PAGE, PAGES, host_pool, keys, rows
@@ -52,7 +52,7 @@ def misses_then_hits(engine, ids, **options):
 
 
 @pytest.mark.timeout(900)
-def test_either_side_may_end_and_any_parallel_size_finds_the_pages(tmp_path):
+def test_either_side_may_end_and_any_engine_finds_the_pages(tmp_path):
     model, (lora, merged) = tiny_model(tmp_path / "model"), adapter(tmp_path, seed=0)
     prompts = (prompt(500, seed) for seed in itertools.count())
     ids = next(prompts)
@@ -92,7 +92,15 @@ def test_either_side_may_end_and_any_parallel_size_finds_the_pages(tmp_path):
             assert [engine.tiers(ids, **ask) for ask in asks] == [FOUND] * len(asks)
             engine.flush()
             assert tokens_in(controller) == used
-            misses_then_hits(engine, next(prompts))
+            misses_then_hits(engine, ours := next(prompts))
+            with Cluster(tmp_path, page_size=64, controller=controller.endpoint) as cluster:
+                eventually(lambda: cluster.stats()["controller"]["attached"])
+                reply = cluster.generate(ours, 6)
+                assert tiers(reply) == (0, 448, 0) and reply["output_ids"] == engine.last["output_ids"]
+                assert tiers(cluster.generate(ids, 6, cache_salt="s")) == (0, 448, 0)
+                cluster.generate(theirs := next(prompts))
+                cluster.drain()
+            assert engine.tiers(theirs) == FOUND
             controller.assert_idle()
 
 
@@ -180,7 +188,9 @@ def test_a_retain_follows_the_writes_until_its_own_salt_releases_it(attach):
 
     def is_pinned(pages):
         backend.controller._later((done := threading.Event()).set)
-        return done.wait(30) and backend.controller._kv.attacher.client.stats()["pinned_tokens"] == pages * PAGE
+        return (
+            done.wait(30) and backend.controller._kv.attacher.client.stats()["pinned_tokens"] == pages * PAGE
+        )
 
     backend, tokens = attach(), array("q", prompt(4 * PAGE + 3))
     chain = Prompts(PAGE, 4, b"").learn([tokens], None, None)

@@ -6,6 +6,7 @@ import json
 import random
 import time
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -21,13 +22,14 @@ from sglang.srt.mem_cache.utils import get_hash_str
 from sglang.srt.model_loader import loader
 
 from kvtier.actors.engines import hooks
-from kvtier.actors.engines.sglang import backend, naming, tree, weights
+from kvtier.actors.engines.sglang import backend, machine, naming, tree, weights
 from kvtier.actors.engines.sglang.names import PageNames
 from kvtier.actors.model.facts import ModelFacts
 from kvtier.actors.model.llama.rope import Rotary, rotate
 from kvtier.runtime.keys import Namespace, chain
 from support.engines import sglang_pools
 from support.engines.sglang_pools import LAYERS, LAYOUTS, PAGE, host_pool, keys, rows
+from support.machine_controller import MachineController
 from support.models import tiny_model
 
 SHAPE = {"num_hidden_layers": LAYERS, "head_dim": 8}
@@ -155,6 +157,26 @@ def test_every_layout_reads_the_pages_of_the_one_that_a_server_has_run(start, ki
         assert start(pool, tp=(rank, 4 if rank else 1)).batch_get_v1(keys(2), rows([0, 5])) == [True] * 2
         for source, target in [(3, 0), (1, 5)]:
             assert torch.equal(tokens_by_head(pool, target), tokens_by_head(whole, source)[..., heads, :])
+
+
+def test_ranks_of_every_layout_fill_one_page_of_a_controller(start, monkeypatch):
+    monkeypatch.setattr(machine, "_FIRST_WAIT_S", 0)
+    with MachineController() as controller, ThreadPoolExecutor(4) as threads:
+        monkeypatch.setenv("KVTIER_CONTROLLER", controller.start().endpoint)
+        for kind, layout in LAYOUTS:
+            monkeypatch.setattr(machine, "_engine_token", lambda token=kind + layout: token)
+            ranks = [start(host_pool(kind, layout, heads=1), tp=(rank, 4)) for rank in range(4)]
+            reader, chain = start(host_pool(kind, "page_first_direct")), keys(2, layout)
+            for each in (*ranks, reader):
+                assert each.controller._kv.attacher.wait(30)
+            saves = [threads.submit(each.batch_set_v1, chain, rows([3, 1])) for each in ranks]
+            assert [save.result() for save in saves] == [[True] * 2] * 4
+            writers = ranks[::2] if kind == "mha" else ranks[:1]  # The others hold the same heads.
+            written = torch.cat([tokens_by_head(each.mem_pool_host, 1) for each in writers], -2)
+            for each, heads in (reader, written), (ranks[3], written[..., -1:, :]):
+                assert each.batch_get_v1(chain, rows([0, 5])) == [True] * 2
+                assert torch.equal(tokens_by_head(each.mem_pool_host, 5), heads)
+        controller.assert_idle()
 
 
 @pytest.mark.parametrize(

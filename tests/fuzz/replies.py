@@ -60,8 +60,12 @@ def one(data):
     given = atheris.FuzzedDataProvider(data)
     formats, thinking, _, call = sample(given.PickValueInList(NAMES))
     has_ended, is_single, is_constrained = (given.ConsumeBool() for _ in range(3))
-    if not formats.calls.arguments and given.ConsumeBool():
-        arguments = {"city": json_value(given)}
+    if given.ConsumeIntInRange(0, 2) == 0:
+        value = json_value(given)
+        if formats.calls.arguments:  # A raw string cannot hold the markup that ends it.
+            value = value if isinstance(value, str) else json.dumps(value)
+            value = value.replace("</tool_call>", "").replace("<![CDATA[", "")
+        arguments = {"city": value}
         text = formats.calls.write([("weather", arguments)])
         assert json.dumps(parsed(read(formats, text, has_ended=True))) == json.dumps(
             [["weather", arguments]]

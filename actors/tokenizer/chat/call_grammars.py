@@ -78,7 +78,7 @@ def _spaced(lark: Lark, form: CallFormat, markup: str) -> str:
 def _filled(lark: Lark, form: CallFormat, markup: str, name: str = "") -> str:
     """Match markup, with `name` in the slot of a tool's or an argument's name."""
     slots = {ID: "/[a-zA-Z0-9]{9}/" if form.ids == "short" else "/[a-zA-Z0-9_]{1,40}/", INDEX: "/[0-9]{1,4}/"}
-    expressions, plain = [], ""
+    expressions, plain = list[str](), ""
     for segment in re.split(f"([{NAME}{KEY}{ID}{INDEX}])", markup):
         for piece in lark.split(segment):
             if piece in slots or lark.is_token(piece):

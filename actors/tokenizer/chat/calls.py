@@ -179,7 +179,9 @@ class CallParser(JsonReader):
             if (arguments := _arguments(None if is_absent else (yield from self.held_value()))) is None:
                 return False
             call.add(arguments)
-        if self._form.is_in_object and (yield from self.peek(r"""\s*+,\s*+["']""")):
+        if self._form.is_in_object and (more := (yield from self.peek(r"""\s*+,\s*+["'](\w*+)."""))):
+            if more[1] not in ("id", "type") and Place.top(self._schemas.get(call.name)).has(more[1]):
+                return False  # A stray brace has closed the arguments too early.
             yield from self.members(lambda _: None, "}", True)
         if self._has_inner_quotes and not (yield from self.peek(rf"[\s}}]*+[,;]|{self._ending}")):
             return False  # One of those quotes was taken for the end of its string, and was not.
@@ -324,7 +326,8 @@ def _typed(text: str, types: set[str]) -> str:
     if not text.strip() and not may_be_string:
         empties = {"null": "null", "array": "[]", "object": "{}"}
         return next((empty for name, empty in empties.items() if name in types), dumps(text))
-    for read in (from_json, _python_literal, *[read_leniently] * (not may_be_string)):
+    readers: list[Callable[[str], object]] = [from_json, _python_literal]
+    for read in readers if may_be_string else [*readers, read_leniently]:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             written = json.dumps(read(text), ensure_ascii=False, allow_nan=False)
             json_type = type_of(from_json(f"[{written}]")[0])

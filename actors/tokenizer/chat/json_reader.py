@@ -6,6 +6,7 @@ the text is chunked.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import lru_cache
@@ -201,6 +202,6 @@ def escaped(text: str) -> str:
 def _scalar(word: str) -> str:
     """Return the JSON for a word without quotes. It is a string unless it is a number or a constant."""
     with suppress(ValueError):
-        dumps(from_json(literal := _LITERALS.get(word, word), allow_inf_nan=False))
+        json.dumps(from_json(literal := _LITERALS.get(word, word)), allow_nan=False)
         return literal
     return dumps(word)

@@ -78,9 +78,9 @@ def answer_schema(form: object) -> dict[str, Any] | None:
             return None
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as inner}:
             return schema | LENIENT if inner.get("strict") is False else schema
-        case {"type": "json_schema", "schema": dict(schema)} as flat:
+        case {"type": "json_schema", "schema": dict(schema), **flat}:
             return schema | LENIENT if flat.get("strict") is False else schema
-        case {"type": "json_object", "schema": schema} as flat if schema:  # llama.cpp's form
+        case {"type": "json_object", **flat} if flat.get("schema"):  # llama.cpp's form
             return {"type": "object"} | (answer_schema({**flat, "type": "json_schema"}) or {})
         case {"type": "json_schema", "json_schema": dict(inner)} if inner.get("schema") is None:
             return {"type": "object"}

@@ -56,7 +56,7 @@ class Lark:
     def split(self, markup: str) -> list[str]:
         """Split markup into plain text and the markers that have tokens, which begin and end with a sign."""
         if markup not in self._splits:
-            signs, pieces, done = [sign.start() for sign in _SIGN.finditer(markup)], [], 0
+            signs, pieces, done = [sign.start() for sign in _SIGN.finditer(markup)], list[str](), 0
             for start in signs:
                 markers = (markup[start : end + 1] for end in signs[::-1] if 0 < end - start < _MARKER_CHARS)
                 if start >= done and (marker := next(filter(self.is_token, markers), "")):

@@ -26,7 +26,7 @@ def ended(formats, text, tools=TOOLS, **more):
         ('{"a": [1}}', {"a": [1]}),
         ('{"a": 1}}}', {"a": 1}),
         ("{'a': 'it\\'s', 'b': (True, None)}}", {"a": "it's", "b": [True, None]}),
-        ("{a: Oslo, b: NaN, c: 007}}", {"a": "Oslo", "b": "NaN", "c": "007"}),
+        ("{a: Oslo, b: NaN, c: 007, d: 1e999}}", {"a": "Oslo", "b": "NaN", "c": "007", "d": "1e999"}),
         ('{"a": 1, // why\n"b": "c" // so\n}}', {"a": 1, "b": "c"}),
         ('{"a": "one\ntwo\t\\d+\\u00e9\\ud83d\\ude00\\ud83d"}}', {"a": "one\ntwo\t\\d+é😀\ufffd"}),
         ('{"a": "print("hi", d["k"])"}}', {"a": 'print("hi", d["k"])'}),
@@ -44,7 +44,16 @@ def test_json_with_a_small_slip_is_mended(written, meant, closer):
 
 
 @pytest.mark.parametrize(
-    "written", ['{"a": "no end}}', '{"a": 1 + 2}}', '{"a":', "7}", '{"a": "g({"b": "c"})"}}', '{"a":' * 99]
+    "written",
+    [
+        '{"a": "no end}}',
+        '{"a": 1 + 2}}',
+        '{"a":',
+        "7}",
+        '{"a": {}}, "b": 2}}',
+        '{"a": "g({"b": "c"})"}}',
+        '{"a":' * 99,
+    ],
 )
 def test_arguments_whose_meaning_is_unclear_are_not_guessed(written):
     assert ended(HERMES, f'<tool_call>{{"name": "f", "arguments": {written}</tool_call>')[0][0] == "f..."

@@ -48,21 +48,27 @@ class TextTools:
         self._special_name = cache(self._name_if_special)
         self._vocabulary_written: asyncio.Task[None] | None = None
         guarded = ControlTokens(()) if settings.allow_control_tokens else self._control_tokens(model)
-        self.fitter = Fitter(self.chat_template, guarded)
+        self.fitter = Fitter(self.chat_template, guarded, self.formats.calls)
 
     def _control_tokens(self, model: ModelFacts) -> ControlTokens:
         template, tokenizer, of_replies = self.chat_template, self.tokenizer, self.formats.markers(True)
-        turn = ""
-        with suppress(Refusal):
-            turn = template.render([message("user", "a")], [], {"add_generation_prompt": False})
-        written = "".join([*template.sources.values(), turn, of_replies])
+        opening = ""  # of a chat, up to the user's text
+        for roles in ["user"], ["system", "user"]:  # A default system prompt may tell of replies' markers.
+            with suppress(Refusal):
+                text = template.render([message(role, f"{role} text") for role in roles], [], {})
+                opening = text.partition("user text")[0]
+        written, normalize = "".join([*template.sources.values(), opening, of_replies]), None
         if isinstance(tokenizer, ModelTokenizer):
             images = (name for name, token in tokenizer.added_ids.items() if token == model.image_token_id)
             names = control_tokens_among(tokenizer.added_ids, {*tokenizer.special_names, *images}, written)
+            normalize = tokenizer.normalizer_of(names)
         else:  # It lists no vocabulary, so it is asked about what looks like a token.
             names = {name for name in _BRACKETED.findall(written) if len(tokenizer.encode(name, False)) == 1}
             names |= {name for name in tokenizer.special_tokens.values() if name}
-        return ControlTokens(names, {name for name in names if name in of_replies and name not in turn})
+        of_turns = opening + tokenizer.special_tokens.get("eos_token", "")
+        return ControlTokens(
+            names, {name for name in names if name in of_replies and name not in of_turns}, normalize
+        )
 
     @cached_property
     def speller(self) -> Speller:

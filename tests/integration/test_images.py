@@ -169,6 +169,29 @@ def test_files_as_cameras_and_editors_save_them(cluster):
         check(cluster, seer, TEXT, [data], 2)
 
 
+def test_a_transparent_image_is_seen_on_white(cluster):
+    def png(mode, ground, **options):
+        (image := Image.new(mode, (56, 40), ground)).paste("black", (10, 10, 40, 30))
+        image.save(file := io.BytesIO(), "PNG", **options)
+        return data_url(file.getvalue())
+
+    expected = cluster.generate(TEXT, image_data=png("RGB", "white"))
+    for clear in png("RGBA", (0, 0, 0, 0)), png("LA", (0, 0)), png("RGB", "red", transparency=(255, 0, 0)):
+        assert_same_output(cluster.generate(TEXT, image_data=clear), expected)
+
+
+def test_a_chat_may_spell_the_image_marker_also_across_parts(cluster):
+    texts = [{"type": "text", "text": text} for text in (marker("qwen3_vl"), "<|image", "_pad|>")]
+    image = {"type": "image_url", "image_url": {"url": data_url(SECOND)}}
+
+    def count(*content):
+        return cluster.call("POST", "/tokenize", {"messages": [{"role": "user", "content": content}]})[
+            "count"
+        ]
+
+    assert count(image, *texts) == count(image) + sum(len(each["text"]) for each in texts)
+
+
 def test_chat_and_sessions_take_images(cluster):
     seer = Seer(cluster.model)
     content = [{"type": "image_url", "image_url": {"url": data_url(SECOND)}}, {"type": "text", "text": "Hm?"}]

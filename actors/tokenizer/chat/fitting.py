@@ -8,14 +8,16 @@ the template takes as it is keeps its tokens.
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 from pydantic_core import to_json
 
 from kvtier.actors.tokenizer.chat import repairs as r
+from kvtier.actors.tokenizer.chat.call_format import CallFormat
 from kvtier.actors.tokenizer.chat.repairs import History, Repair
 from kvtier.actors.tokenizer.chat.request import Chat, function_tool, images_of, message, past_call, unsourced
 from kvtier.actors.tokenizer.refusal import Refusal
@@ -24,27 +26,18 @@ from kvtier.actors.tokenizer.text.control_tokens import ControlTokens, unmarked
 
 _IMAGES = {role: partial(r.images_to_user, role) for role in ("tool", "system", "assistant")}
 _EMPTIES = [partial(r.fill_empty, role) for role in ("system", "user", "assistant", "tool")]
+_BETWEEN = [
+    partial(r.fill_between, "tool", "assistant", "user"),
+    partial(r.fill_between, "assistant", "user", "assistant"),
+]
 _ORDER: list[Repair] = [
     *(r.order_results, r.identify_results, r.strays_as_user, r.orphans_as_user, r.name_results),
-    *(r.answer_calls, r.results_first, *_IMAGES.values(), r.join_assistants, r.single_calls),
-    *(
-        r.calls_as_text,
-        r.results_as_user,
-        r.text_before_calls,
-        r.text_before_old_calls,
-        r.reasoning_into_text,
-    ),
-    *(r.wrap_cut_arguments, r.wrap_odd_arguments, r.arguments_as_text, r.short_ids),
-    *(r.join_first_systems, r.fold_late_systems, r.system_as_user, r.user_first, r.some_user),
-    *(
-        r.join_users,
-        r.reply_to_results,
-        r.take_turns,
-        r.system_into_last_user,
-        *_EMPTIES,
-        r.empty_reasoning,
-        r.transcript,
-    ),
+    *(r.answer_calls, r.results_first, *_IMAGES.values(), r.join_calls, r.join_assistants, r.single_calls),
+    *(r.calls_as_text, r.results_as_user, r.text_before_calls, r.text_before_old_calls),
+    *(r.reasoning_into_text, r.wrap_cut_arguments, r.wrap_odd_arguments, r.arguments_as_text, r.short_ids),
+    *(r.join_first_systems, r.fold_late_systems, r.system_as_user, r.user_first, r.some_user, r.join_users),
+    *(*_BETWEEN, r.take_turns, r.text_before_old_calls),  # again, since a filler counts as an answer
+    *(r.system_into_last_user, *_EMPTIES, r.empty_reasoning, r.transcript),
 ]
 """The order in which repairs are applied. Some leave shapes that later ones mend."""
 _DRASTIC: list[Repair] = [
@@ -59,10 +52,12 @@ _MILD: list[Repair] = [
     *(r.text_before_calls, r.text_before_old_calls, r.reasoning_into_text, r.empty_reasoning, r.single_calls),
     *(r.short_ids, r.name_results, r.answer_calls, r.results_first, r.strays_as_user, r.orphans_as_user),
     *(r.identify_results, r.wrap_cut_arguments, r.wrap_odd_arguments, *_EMPTIES, r.take_turns),
-    *(r.reply_to_results, r.user_first, r.some_user, r.join_assistants, r.join_users),
+    *(*_BETWEEN, r.user_first, r.some_user, r.join_assistants, r.join_calls, r.join_users),
     *(r.fold_late_systems, r.join_first_systems),
 ]
 """Of two that would mend the same trial, the later one stays."""
+_LAST_RESORTS = [_MILD, [*_MILD, r.calls_as_text, r.results_as_user]]
+"""These are added for a chat that is refused all the same, since it has a shape that no trial has."""
 _FOR_AGENTS = frozenset[Repair]({r.join_first_systems, r.fold_late_systems, r.join_users})
 
 # A trial is a word for each message: System, User, Assistant or Tool, in lower case if it has no text.
@@ -77,9 +72,10 @@ _UNUSUAL = [
 ]
 _IMAGE_TRIALS = {"tool": "U a1 T1*", "system": "S* U", "assistant": "U A* U"}
 _ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
-_WORD = re.compile(rb"kvtier\d+x")
+_WORD = re.compile(r"kvtier\d+x")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOLS = [function_tool("look", "Looks.", _SCHEMA | {"required": ["key"]}, False)]
+_DESCRIPTION = "Looks a key up."
+_TOOLS = [function_tool("look", _DESCRIPTION, _SCHEMA | {"required": ["key"]}, False)]
 
 
 def _trial(shape: str) -> History:
@@ -99,10 +95,10 @@ def _trial(shape: str) -> History:
     return history
 
 
-def _repaired(history: History, repairs: Collection[Repair]) -> History:
+def _repaired(history: History, repairs: Collection[Repair], write: r.WriteCalls | None = None) -> History:
     for repair in _ORDER:
         if repair in repairs:
-            history = [*repair(history)]
+            history = [*(r.calls_as_text(history, write) if repair is r.calls_as_text else repair(history))]
     return history
 
 
@@ -112,19 +108,19 @@ class _Habits:
     def __init__(self, template: ChatTemplate, tools: list[dict[str, Any]]) -> None:
         self._template, self._tools = template, tools
         self._texts: dict[bytes, str] = {}
+        self._of_tools = _DESCRIPTION if _DESCRIPTION in self._text(_trial("U"), ()) else ""
+        """What shows that a prompt has the tools, which some templates write only beside a user's message."""
         needed = frozenset(_DRASTIC + _MILD)
-        usual, unusual = (
-            [trial for trial in map(_trial, shapes) if not self._is_whole(trial, ())]
-            for shapes in (_USUAL, _UNUSUAL)
-        )
-        # The mild ones are tried twice, since one may have been needed only to mend what another left.
-        for candidates, trials in (_DRASTIC, usual), (_MILD * 2, usual + unusual):
-            for repair in candidates:
-                fewer = needed - {repair}
-                if fewer == needed or not any(
-                    not self._is_whole(each, fewer) and self._is_whole(each, needed) for each in trials
-                ):
-                    needed = fewer
+        usual, unusual = (self._broken(map(_trial, shapes), ()) for shapes in (_USUAL, _UNUSUAL))
+        for repair in _DRASTIC:
+            needed = self._without(repair, needed, usual)
+        for repair in _MILD * 2:  # One may have been needed only to mend what another left.
+            needed = self._without(repair, needed, usual + unusual)
+        # One may also have been of no use only while another stood in its way.
+        broken = self._broken(map(_trial, _USUAL + _UNUSUAL), needed)
+        for repair in _MILD[::-1]:
+            if len(rest := self._broken(broken, needed | {repair})) < len(broken):
+                needed, broken = needed | {repair}, rest
         # Results need no order if the prompt changes with the ids of both calls and results.
         linked = {self._text(_trial(shape), needed) for shape in ("U a12 T1 T2", "U a12 T2 T1")}
         linked.add(self._text(_trial("U a21 T1 T2"), needed))
@@ -135,9 +131,18 @@ class _Habits:
         texts = {role: self._text(_trial(shape), self.needed) for role, shape in _IMAGE_TRIALS.items()}
         return frozenset(_IMAGES[role] for role, text in texts.items() if text.count(marker) != 1)
 
+    def _without(self, repair: Repair, needed: frozenset[Repair], trials: list[History]) -> frozenset[Repair]:
+        """Leave a repair out, unless one of the trials is whole only with it."""
+        broken = self._broken(trials, needed - {repair}) if repair in needed else []
+        return needed if any(self._is_whole(each, needed) for each in broken) else needed - {repair}
+
+    def _broken(self, trials: Iterable[History], repairs: Collection[Repair]) -> list[History]:
+        return [each for each in trials if not self._is_whole(each, repairs)]
+
     def _is_whole(self, trial: History, repairs: Collection[Repair]) -> bool:
         text = self._text(trial, repairs)
-        return bool(text) and all(word.decode() in text for word in _WORD.findall(to_json(trial)))
+        words = [self._of_tools, *_WORD.findall(to_json(trial).decode())]
+        return bool(text) and all(word in text for word in words)
 
     def _text(self, trial: History, repairs: Collection[Repair]) -> str:
         """Return the prompt, or "" if the template refuses it."""
@@ -151,8 +156,11 @@ class _Habits:
 class Fitter:
     """Turns any chat into a prompt of one template. Any thread may call it."""
 
-    def __init__(self, template: ChatTemplate, control_tokens: ControlTokens) -> None:
+    def __init__(
+        self, template: ChatTemplate, control_tokens: ControlTokens, calls: CallFormat | None = None
+    ) -> None:
         self._template, self._control_tokens = template, control_tokens
+        self._write = partial(self._write_calls, calls) if calls else None
         self._habits = cache(lambda has_tools: _Habits(template, _TOOLS if has_tools else []))
         self._for_agents = _FOR_AGENTS
         with suppress(Refusal):
@@ -171,6 +179,11 @@ class Fitter:
                 refusals.append(unmarked(str(refusal)))
         raise Refusal(refusals[0])
 
+    def _write_calls(self, calls: CallFormat, functions: list[dict[str, Any]]) -> str:
+        """The format's markers become tokens, so the client's text between them is marked first."""
+        _, marked, _ = self._control_tokens.marked([], functions, {})
+        return calls.write((each["name"], each["arguments"]) for each in marked)
+
     def _attempts(
         self, chat: Chat, image_marker: str
     ) -> Iterator[tuple[History, list[dict[str, Any]], Mapping[str, Any]]]:
@@ -182,17 +195,13 @@ class Fitter:
             toolsets.append([])
         if chat.is_lenient and "reasoning_effort" in chat.options:
             optionsets.append({k: value for k, value in chat.options.items() if k != "reasoning_effort"})
-        for is_last_resort in False, True:
-            for tools in toolsets:
-                habits = self._habits(bool(tools))
-                repairs = habits.needed | (self._for_agents if chat.is_lenient else frozenset())
-                repairs |= habits.for_images(image_marker) if image_marker else frozenset()
-                history = _repaired(chat.messages, repairs)
-                if is_last_resort:  # The chat has a shape that no trial has.
-                    plainer = _repaired(chat.messages, {*repairs, *_MILD})
-                    if plainer == history:
-                        continue
-                    history = plainer
+        tried: dict[int, History] = {}
+        for more, (at, tools) in product([[], *_LAST_RESORTS], enumerate(toolsets)):
+            habits = self._habits(bool(tools))
+            repairs = {*habits.needed, *more, *(self._for_agents if chat.is_lenient else ())}
+            repairs |= habits.for_images(image_marker) if image_marker else set()
+            if (history := _repaired(chat.messages, repairs, self._write)) != tried.get(at):
+                tried[at] = history
                 yield from ((history, tools, options) for options in optionsets)
 
 
@@ -200,6 +209,10 @@ def _described(tool: dict[str, Any]) -> dict[str, Any]:
     """Return the tool with the fields that OpenAI lets a client leave out."""
     function = tool["function"]
     schema = {"type": "object", "properties": {}} | (function.get("parameters") or {})
+    if isinstance(members := schema["properties"], dict):
+        schema["properties"] = {
+            k: {"description": ""} | v if isinstance(v, dict) else v for k, v in members.items()
+        }
     return tool | {
         "function": function | {"description": function.get("description") or "", "parameters": schema}
     }

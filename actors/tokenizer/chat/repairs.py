@@ -19,6 +19,8 @@ from kvtier.actors.tokenizer.chat.request import Message, message
 History = list[Message]
 Repair = Callable[[History], Iterable[Message]]
 Call = dict[str, Any]
+WriteCalls = Callable[[list[dict[str, Any]]], str]
+"""Returns the text of calls, each of which is given as its `name` and `arguments`."""
 
 FILLER = "..."
 """The text of a message that is there only because the template needs one."""
@@ -31,21 +33,20 @@ def order_results(history: History) -> Iterator[Message]:
     """Give each result the place of its call, for a template in which only that place links the two."""
     earlier: dict[str, str] = {}
     for said, heard in _rounds(history):
-        calls = _calls(*said)
-        ids = {call["id"] for call in calls}
-        if calls:
+        yield from said
+        if calls := _calls(*said):
+            names = {call["id"]: call["function"]["name"] for call in calls if call["id"]}
             heard = [
                 _result_as_user(each, f"This is the result of an earlier call of {earlier[called]}.\n")
-                if (called := each.get("tool_call_id")) in earlier and called not in ids
+                if (called := each.get("tool_call_id")) in earlier and called not in names
                 else each
                 for each in heard
             ]
-        earlier |= {call["id"]: call["function"]["name"] for call in calls if call["id"]}
-        yield from said
-        answers, strays = _answers(calls, heard)
+            earlier |= names
+        answers, strays = _answers(calls, heard) if len(calls) > 1 else ([], [])
         while answers and not answers[-1]:
             answers.pop()
-        if len(calls) < 2 or not answers:
+        if not answers:
             yield from heard
             continue
         results = [_joined(each or [_no_result(call)]) for call, each in zip(calls, answers, strict=False)]
@@ -97,6 +98,13 @@ def identify_results(history: History) -> Iterator[Message]:
 
 def name_results(history: History) -> Iterator[Message]:
     return _with_call_fields(history, lambda call, result: {"name": call["function"]["name"]} | result)
+
+
+def join_calls(history: History) -> Iterator[Message]:
+    """Join the assistant's messages only where one stands between a call and its result."""
+    for said, heard in _rounds(history):
+        yield from join_assistants(said) if _calls(*said[:-1]) else said
+        yield from heard
 
 
 def join_assistants(history: History) -> Iterator[Message]:
@@ -178,11 +186,12 @@ def short_ids(history: History) -> Iterator[Message]:
         yield each | {"tool_call_id": short(each.get("tool_call_id", ""))} if each["role"] == "tool" else each
 
 
-def calls_as_text(history: History) -> Iterator[Message]:
-    """Write calls into their message's text, in the format that most models know."""
-    for each in history:
-        if calls := _calls(each):
-            text = "\n".join(f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls)
+def calls_as_text(history: History, write: WriteCalls | None = None) -> Iterator[Message]:
+    """Write calls into their message's text. Without `write`, that is in the format that most models know."""
+    for each in wrap_odd_arguments([*wrap_cut_arguments(history)]):
+        if functions := [call["function"] for call in _calls(each)]:
+            usual = (f"<tool_call>\n{_json(function)}\n</tool_call>" for function in functions)
+            text = write(functions) if write else "\n".join(usual)
             content = _wrapped("", each, "\n" * bool(each["content"]) + text)
             each = _without(each, "tool_calls") | {"content": content}
         yield each
@@ -261,11 +270,11 @@ def join_users(history: History) -> Iterator[Message]:
         yield from [_joined(same)] if role == "user" else same
 
 
-def reply_to_results(history: History) -> Iterator[Message]:
-    """Add a filler of the assistant's between a result and a user's message."""
+def fill_between(before: str, filler: str, after: str, history: History) -> Iterator[Message]:
+    """Add a filler of one role wherever the other two roles meet."""
     for at, each in enumerate(history):
-        if at and (history[at - 1]["role"], each["role"]) == ("tool", "user"):
-            yield message("assistant", FILLER)
+        if at and (history[at - 1]["role"], each["role"]) == (before, after):
+            yield message(filler, FILLER)
         yield each
 
 

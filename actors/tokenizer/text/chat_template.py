@@ -67,6 +67,11 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self._apply: Any = PreTrainedTokenizerBase().apply_chat_template  # rendering needs no vocabulary
         self._needs_parts = False
+        self._no_tools: list[Any] | None = None
+        try:
+            self.render([{"role": "user", "content": _PROBE}], [], {})
+        except Refusal:  # A template that was written for tools may loop over them without a check.
+            self._no_tools = []
         with suppress(Refusal):  # A vision model's template may skip content that is a string.
             self._needs_parts = _PROBE not in self.render([{"role": "user", "content": _PROBE}], [], {})
 
@@ -80,7 +85,12 @@ class ChatTemplate:
         if self._needs_parts:
             messages = [_with_parts(message) for message in messages]
         # These come last, so that no request can bring a template of its own.
-        fixed = {**self._special_tokens, "chat_template": source, "tools": tools or None, "tokenize": False}
+        fixed = {
+            **self._special_tokens,
+            "chat_template": source,
+            "tools": tools or self._no_tools,
+            "tokenize": False,
+        }
         options = {**self._default_options, **options}
         adds_prompt = not options.get("continue_final_message")
         try:

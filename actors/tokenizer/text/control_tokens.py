@@ -75,8 +75,22 @@ def _openers(names: Collection[str]) -> re.Pattern[str]:
 class ControlTokens:
     """A model's control tokens. With none, as under `--allow-control-tokens`, it changes nothing."""
 
-    def __init__(self, names: Collection[str], of_replies: Collection[str] = ()) -> None:
-        """`of_replies` mark reasoning and calls. The assistant's and the system's text may have those."""
+    def __init__(
+        self,
+        names: Collection[str],
+        of_replies: Collection[str] = (),
+        normalize: Callable[[str], str] | None = None,
+    ) -> None:
+        """`of_replies` mark reasoning and calls. The assistant's and the system's text may have those.
+
+        With `normalize`, the tokenizer also finds a token in what only becomes its spelling by that function.
+        """
+        self._normalize = normalize
+        if normalize:
+            names, of_replies = (
+                {*each, *(normalize(name).lstrip("\u2581") or name for name in each)}
+                for each in (names, of_replies)
+            )
         self._letters = dict.fromkeys((ord(name) for name in names if len(name) == 1), "\ufffd")
         """A token of one character cannot be broken, so it is replaced."""
         self._any, self._foreign = _openers(names), _openers({*names} - {*of_replies})
@@ -99,7 +113,13 @@ class ControlTokens:
                 return {keys.get(name) or mark_key(name): mark(each, openers) for name, each in value.items()}
             if isinstance(value, list):
                 return [mark(each, openers) for each in value]
-            if not isinstance(value, str) or not openers.search(value):
+            if not isinstance(value, str):
+                return value
+            if self._normalize and len(openers.findall(normal := self._normalize(value))) > len(
+                openers.findall(value)
+            ):
+                value = normal
+            if not openers.search(value):
                 return value
             value, count = openers.subn(rf"\g<0>{_MARK}", value.translate(self._letters), left + 1)
             if (left := left - count) < 0:

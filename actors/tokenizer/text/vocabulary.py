@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import pkgutil
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -88,6 +88,12 @@ class ModelTokenizer:
     def definition(self) -> str:
         """The content of `tokenizer.json`, or "" unless the `tokenizers` library runs this tokenizer."""
         return str(self._backend.to_str()) if self._backend else ""
+
+    def normalizer_of(self, names: Collection[str]) -> Callable[[str], str] | None:
+        """Return the normalizer, if any of these added tokens is sought in the text that it returns."""
+        normalizer, added = self._backend and self._backend.normalizer, self._loaded.added_tokens_decoder
+        is_used = normalizer and any(each.normalized and each.content in names for each in added.values())
+        return normalizer.normalize_str if normalizer and is_used else None
 
     def raw_bytes(self, token: int) -> bytes | None:
         """Return the bytes of a token that is only part of a character, if the vocabulary gives them."""

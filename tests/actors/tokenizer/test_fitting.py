@@ -25,7 +25,8 @@ PLAIN = {
     "arguments": "{{ c.function.arguments | tojson }}",
 }
 SOURCE = (
-    "{{ tools | tojson }}{% set ns = namespace(turns=0, ids=[]) %}$start{% for m in messages %}"
+    "{{ tools | tojson }}{% set ns = namespace(turns=0, open=0, ids=[]) %}$start"
+    "{% for m in messages %}"
     "{% set before = loop.previtem.role if not loop.first else '' %}$each<{{ m.role }}>$text"
     "{% for c in $calls %}<call>$arguments{% endfor %}</>{% endfor %}"
 )
@@ -94,10 +95,11 @@ HABITS = {
     ),
     "needs each call answered": when(
         "m.role == 'tool'",
-        "{% set ns.turns = ns.turns - 1 %}{% elif ns.turns > 0 %}"
+        "{% set ns.open = ns.open - 1 %}{% elif ns.open > 0 %}"
         + REFUSE
-        + "{% else %}{% set ns.turns = m.tool_calls | length %}",
+        + "{% else %}{% set ns.open = m.tool_calls | length %}",
     ),
+    "loops over absent tools": {"start": "{% for tool in tools %}{% endfor %}"},
     "takes only parts": {"text": "{% for part in m.content %}{{ part.text }}{% endfor %}"},
     "reads only the last message": when("not loop.last", DROP),
 }
@@ -147,7 +149,8 @@ def test_nothing_is_lost_under_several_habits_at_once(seed):
 @pytest.mark.parametrize("habit", HABITS)
 def test_a_history_that_the_template_takes_whole_is_left_alone(habit):
     # These ids link results to calls, so that no order is wrong.
-    template, fitter = fitted(habit, start="{{ messages | map(attribute='tool_call_id') | select | list }}")
+    ids = "{% for m in messages %}{{ m.tool_call_id }}{% for c in m.tool_calls %}{{ c.id }}{% endfor %}"
+    template, fitter = fitted(habit, start=ids + "{% endfor %}")
     for seed in SEEDS:
         for chat, text in prompts(fitter, seed, odd=0.1):
             try:
@@ -155,13 +158,8 @@ def test_a_history_that_the_template_takes_whole_is_left_alone(habit):
             except Refusal:
                 continue
             has_empty = any(not words_in(each) for each in chat.messages)
-            if set(words_in(raw)) == set(words_in(chat.messages)) and not has_empty and is_in_order(chat):
+            if set(words_in(raw)) == set(words_in(chat.messages)) and not has_empty:
                 assert text == raw, (seed, chat.messages)
-
-
-def is_in_order(chat):
-    called = [call["id"] for each in chat.messages for call in each.get("tool_calls", ())]
-    return called == [each.get("tool_call_id") for each in chat.messages if each["role"] == "tool"]
 
 
 def calling(*names):
@@ -227,6 +225,12 @@ def test_a_tool_gets_the_fields_that_the_template_needs():
     chat = chat_of([ASK], [{"type": "function", "function": {"name": "bare"}}])
     assert '"bare", "description": ""' in fitted(start=start)[1].render(chat)[0]
     assert "description" not in fitted()[1].render(chat)[0]
+
+
+def test_tools_are_not_lost_for_want_of_a_user():
+    source = "{% for m in messages %}{{ tools if m.role == 'user' }}{{ m.content }}{% endfor %}"
+    fitter = Fitter(ChatTemplate({"default": source}, {}), ControlTokens(()))
+    assert "Looks." in fitter.render(chat_of([{"role": "system", "content": "Act."}], TOOLS))[0]
 
 
 def test_a_refusal_that_no_repair_mends_is_passed_on():

@@ -32,12 +32,17 @@ _BETWEEN = [
 ]
 _ORDER: list[Repair] = [
     *(r.order_results, r.identify_results, r.strays_as_user, r.orphans_as_user, r.name_results),
-    *(r.answer_calls, r.results_first, *_IMAGES.values(), r.join_calls, r.join_assistants, r.single_calls),
+    *(r.answer_calls, r.results_first),
+    *_IMAGES.values(),
+    *(r.join_calls, r.join_assistants, r.single_calls),
     *(r.calls_as_text, r.results_as_user, r.text_before_calls, r.text_before_old_calls),
     *(r.reasoning_into_text, r.wrap_cut_arguments, r.wrap_odd_arguments, r.arguments_as_text, r.short_ids),
     *(r.join_first_systems, r.fold_late_systems, r.system_as_user, r.user_first, r.some_user, r.join_users),
-    *(*_BETWEEN, r.take_turns, r.text_before_old_calls),  # again, since a filler counts as an answer
-    *(r.system_into_last_user, *_EMPTIES, r.empty_reasoning, r.transcript),
+    *_BETWEEN,
+    *(r.take_turns, r.text_before_old_calls),  # again, since a filler counts as an answer
+    r.system_into_last_user,
+    *_EMPTIES,
+    *(r.empty_reasoning, r.transcript),
 ]
 """The order in which repairs are applied. Some leave shapes that later ones mend."""
 _DRASTIC: list[Repair] = [
@@ -51,8 +56,11 @@ Calls are tried twice: with their arguments as text, and then as objects.
 _MILD: list[Repair] = [
     *(r.text_before_calls, r.text_before_old_calls, r.reasoning_into_text, r.empty_reasoning, r.single_calls),
     *(r.short_ids, r.name_results, r.answer_calls, r.results_first, r.strays_as_user, r.orphans_as_user),
-    *(r.identify_results, r.wrap_cut_arguments, r.wrap_odd_arguments, *_EMPTIES, r.take_turns),
-    *(*_BETWEEN, r.user_first, r.some_user, r.join_assistants, r.join_calls, r.join_users),
+    *(r.identify_results, r.wrap_cut_arguments, r.wrap_odd_arguments),
+    *_EMPTIES,
+    r.take_turns,
+    *_BETWEEN,
+    *(r.user_first, r.some_user, r.join_assistants, r.join_calls, r.join_users),
     *(r.fold_late_systems, r.join_first_systems),
 ]
 """Of two that would mend the same trial, the later one stays."""
@@ -81,7 +89,7 @@ _TOOLS = [function_tool("look", _DESCRIPTION, _SCHEMA | {"required": ["key"]}, F
 def _trial(shape: str) -> History:
     """Make a trial history, in which each text that must be rendered is a word of its own."""
     words, history = (f"kvtier{number}x" for number in range(99)), []
-    for letter, *signs in shape.split():
+    for letter, *signs in map(list, shape.split()):
         content = [{"type": "text", "text": next(words)}] * letter.isupper()
         content += [{"type": "image", "image": ""}] * ("*" in signs)
         ids = [f"call_{sign}" for sign in signs if sign.isdigit()]

@@ -91,7 +91,7 @@ class ByHead:
 
     def _viewed(self, order: str) -> Tensor:
         size, axes = self.pool.page_size, _AXES[self.pool.layout]
-        data = self.pool.kv_buffer[None] if len(self.spec.parts) == 1 else self.pool.kv_buffer
+        data: Tensor = self.pool.kv_buffer[None] if len(self.spec.parts) == 1 else self.pool.kv_buffer
         if "pt" in axes:
             data = data.unflatten(axes.index("p"), (-1, size))
         return data.permute([axes.index(axis) for axis in order])

@@ -164,7 +164,9 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
     seen_tokens = None if options.seen_tokens is None else check_integer("seen_tokens", options.seen_tokens)
     if (
         options.checkpoints is PLAIN.checkpoints
-        and options.pins is options.retains is options.releases is PLAIN.pins
+        and options.pins is PLAIN.pins
+        and options.retains is PLAIN.retains
+        and options.releases is PLAIN.releases
         and type(options.store) is type(options.resumed) is type(options.always_store) is bool
         and type(options.warming) is type(options.rewritten) is type(options.partial_page) is bool
         and seen_tokens is options.seen_tokens
@@ -177,7 +179,7 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
     pins = [_items("a pin", pin, 2, least=2) for pin in _items("pins", options.pins, MAX_POSITIONS)]
     fields = vars(options) | {"priority": priority, "checkpoints": checkpoints, "pins": pins}
     for name in ("retains", "releases"):
-        fields[name] = _items(name, fields[name], ops.MAX_PIN_NAMES)
+        fields[name] = _items(name, getattr(options, name), ops.MAX_PIN_NAMES)
     checked: LeaseOptions = validated(_validate_options, fields)
     for position, _ in checked.pins:
         _position("a pin", position, prompt)

@@ -173,7 +173,7 @@ class Share:
         """Return the value of keeping `node`. It is less against a core that has been used since it was."""
         if node is None:
             return _NEVER
-        if node.device is not None:  # a mere copy
+        if node in self._tiers.duplicates:  # a device has it too
             return -inf, 0.0
         used_s, made_s = (max(node.born_s, self._time_s(clock)) for clock in (node.used_at, node.made_at))
         margin = _MARGIN if others_used_s > used_s else 1.0

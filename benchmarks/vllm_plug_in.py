@@ -33,7 +33,7 @@ from support.machine_controller import MachineController
 _MODES = {True: "on a controller", False: "with its own cache"}
 _STEP_CASES = [(is_attached, tokens) for is_attached in _MODES for tokens in (512, 8192)]
 _DECODING, _MODEL_S = 64, 0.003
-_STEPS, _ROUNDS = 256, 5  # in so many steps, each request is saved once
+_STEPS, _ROUNDS = 256, 4  # in so many steps, each request is saved once
 
 
 def _clocks() -> np.ndarray:
@@ -55,8 +55,9 @@ def _controller() -> Iterator[MachineController]:
 
 
 def measure_steps(prompt_tokens: int, is_attached: bool) -> list[list[list[float]]]:
-    """Return each round's mean step, in seconds and its thread's CPU seconds, with the plug-in and without.
+    """Return each round's mean step, in seconds and its thread's CPU seconds.
 
+    Each has those of the plug-in, of a connector that does nothing, and of vLLM alone.
     This runs in vLLM's environment.
     """
     from support.engines import vllm_stand_in as stand_in
@@ -78,7 +79,10 @@ def measure_steps(prompt_tokens: int, is_attached: bool) -> list[list[list[float
             "async_scheduling": True,
             "extra": extra,
         }
-        configs = [stand_in.configure(model, model / "store", transfer=each, **sizes) for each in ({}, None)]
+        idle = {"kv_connector": "IdleConnector", "kv_connector_module_path": stand_in.__name__}
+        configs = [
+            stand_in.configure(model, model / "store", transfer=each, **sizes) for each in ({}, idle, None)
+        ]
         worker = stack.enter_context(stand_in.Worker(*configs[0]))
         schedulers = [stand_in.make_scheduler(*each) for each in configs]
         stack.callback(schedulers[0].shutdown)
@@ -93,7 +97,7 @@ def measure_steps(prompt_tokens: int, is_attached: bool) -> list[list[list[float
             names = list(planned.num_scheduled_tokens)
             tokens = [[] if scheduler.requests[name].is_prefill_chunk else [5] for name in names]
             output = stand_in.ModelRunnerOutput(names, sampled_token_ids=tokens)
-            if scheduler.connector:
+            if scheduler is schedulers[0]:
                 output.kv_connector_output = worker.hooks.no_forward(planned).kv_connector_output
             time.sleep(_MODEL_S)
             began_s = _clocks()
@@ -108,8 +112,8 @@ def measure_steps(prompt_tokens: int, is_attached: bool) -> list[list[list[float
                     step(scheduler)
         rounds = []
         for _ in range(_ROUNDS):
-            pairs = [[step(scheduler) for scheduler in schedulers] for _ in range(_STEPS)]
-            rounds.append(np.mean(pairs, 0).tolist())
+            turns = [[step(scheduler) for scheduler in schedulers] for _ in range(_STEPS)]
+            rounds.append(np.mean(turns, 0).tolist())
         assert all(len(scheduler.running) == _DECODING for scheduler in schedulers)
         assert cache.stats()["transfers"]["backup"]["bytes"]
     return rounds
@@ -118,13 +122,14 @@ def measure_steps(prompt_tokens: int, is_attached: bool) -> list[list[list[float
 def _step_rows(python: Path) -> Iterator[Row]:
     output = subprocess.run([python, "-P", __file__, "--steps"], stdout=subprocess.PIPE, check=True).stdout
     for (is_attached, tokens), rounds in zip(_STEP_CASES, json.loads(output.splitlines()[-1]), strict=True):
-        ours, alone = 1e6 * np.array(rounds).transpose(1, 0, 2)
+        ours, idle, alone = 1e6 * np.array(rounds).transpose(1, 0, 2)
         added, added_cpu = np.median(ours - alone, 0)
         yield Row(
             f"µs added to a step of vLLM's scheduler {_MODES[is_attached]}, "
             f"{_DECODING} decoding after {tokens:,} tokens",
             float(added),
-            f"to {np.median(alone[:, 0]):.0f} µs; {added_cpu:.0f} µs are its thread's CPU time",
+            f"to {np.median(alone[:, 0]):.0f} µs; {added_cpu:.0f} µs of CPU time, "
+            f"of which any connector costs {np.median(idle - alone, 0)[1]:.0f}",
             at_most=50,
         )
 

@@ -135,8 +135,10 @@ class Requests:
     def step(self, output: Any) -> dict[str, bool]:
         """Prepare a step before the workers get it. Return the loads that have ended, and whether well."""
         self._steps, self._may_wait_s = self._steps + 1, _ANSWER_S
-        self._unanswered = [lease for lease in self._unanswered if not lease.ready]
-        self._saves = {save: blocks for save, blocks in self._saves.items() if not save.ready}
+        if self._unanswered:
+            self._unanswered = [lease for lease in self._unanswered if not lease.ready]
+        if self._saves:
+            self._saves = {save: blocks for save, blocks in self._saves.items() if not save.ready}
         if self._finished or self._prefilling or not self._steps % _STEPS_PER_ROUND:
             self._begin_saves()
         if self._spec.states:
@@ -151,8 +153,7 @@ class Requests:
             if run := self._runs.get(new.req_id):
                 run.saved_to = new.num_computed_tokens
                 self._prefilling.add(new.req_id)
-        ended = [run for run, (transfers, _) in self._loads.items() if all(each.ready for each in transfers)]
-        outcomes = {run.request.request_id: self._end_load(run, *self._loads.pop(run)) for run in ended}
+        outcomes = self._end_loads() if self._loads else {}
         self._follow_link()  # Last, since a transfer that seemed to have ended may only have lost its link.
         return outcomes
 
@@ -238,6 +239,10 @@ class Requests:
             if state:
                 transfers[run.lease.load_checkpoint(state)] = end
         self._loads[run] = transfers, end - start
+
+    def _end_loads(self) -> dict[str, bool]:
+        ended = [run for run, (transfers, _) in self._loads.items() if all(each.ready for each in transfers)]
+        return {run.request.request_id: self._end_load(run, *self._loads.pop(run)) for run in ended}
 
     def _end_load(self, run: _RequestRun, transfers: dict[Transfer, int], tokens: int) -> bool:
         """Return whether a load is good. It is not if its run has ended, as a reset may be what ended it."""

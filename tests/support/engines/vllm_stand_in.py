@@ -34,6 +34,7 @@ from vllm import config as configs
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, ensure_kv_transfer_shutdown
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.model_executor.models import ModelRegistry
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
@@ -63,6 +64,18 @@ class HashForCausalLM(torch.nn.Module):
 
 
 ModelRegistry.register_model("HashForCausalLM", HashForCausalLM)
+
+
+class IdleConnector(base.KVConnectorBase_V1, base.SupportsHMA):
+    """It does nothing, and so shows what vLLM itself spends on having a connector."""
+
+    def _nothing(self, *_, **__): ...
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _nothing
+    update_state_after_alloc = build_connector_meta = request_finished_all_groups = _nothing
+
+    def get_num_new_matched_tokens(self, *_):
+        return 0, False
 
 
 def hashes(tokens, seed):

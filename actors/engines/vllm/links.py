@@ -8,7 +8,7 @@ from __future__ import annotations
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from vllm.logger import init_logger
 
@@ -30,7 +30,7 @@ class WorkersLink:
     """A save that keeps a step waiting for longer is given up."""
 
     def __init__(self, endpoint: str, config: CacheConfig) -> None:
-        self.client = cache = connect(endpoint)
+        self.client = cache = cast(RemoteCache, connect(endpoint))
         self.spec, self.page_size, self.close = cache.spec, cache.page_size, cache.close
         self._first_stats = cache.stats()
         # Nothing else will connect, and vLLM may end its processes by SIGKILL.

@@ -114,7 +114,7 @@ async def run(link: Link) -> None:
     config = config.model_copy(update={"controller": link.machine_endpoint if is_attached else None})
 
     def on_made(controller: Controller) -> None:
-        if not is_attached:
+        if not link.settings.shares_host:  # or else the machine tells of the changes
             controller.on_storage = lambda storage: link.send(StorageChanged(storage.model_dump_json()))
         if reporter:
             reporter.follow(controller)

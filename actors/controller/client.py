@@ -31,6 +31,7 @@ from kvtier.runtime.api.steps import allow_calls
 from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.copy.queue import CopyQueues
 from kvtier.runtime.core.messages import Command, Ended, Gather, Open, Seat
+from kvtier.runtime.core.pieces import Used
 from kvtier.runtime.errors import CacheError, Misuse
 from kvtier.runtime.operations import GetBlob, LeaseOptions, Sync
 from kvtier.runtime.pools import host as memory
@@ -229,7 +230,7 @@ class RemoteCache(Client):
         """Send commands with their times by the controller's clock."""
 
         def shifted(timed: Any) -> Any:
-            if isinstance(timed, Open):
+            if isinstance(timed, Open | Used):
                 return replace(timed, options=shifted(timed.options))
             if isinstance(timed, LeaseOptions | GetBlob) and timed.arrived_s is not None:
                 return replace(timed, arrived_s=timed.arrived_s + self._ahead_s)

@@ -352,7 +352,7 @@ class Core:
             case ops.Unpin():
                 prompts.unpin(task, self._owned(task.model, operation.prompt)[0])
             case ops.ListPins():
-                task.finish(prompts.list_pins(operation.salt, operation.tenant))
+                task.finish(prompts.list_pins(task.model, operation.salt, operation.tenant))
             case ops.ClearStorage(model_id=str(model_id)):
                 task.model = replace(self._model, id=model_id).name
                 self.attachment.request(task)
@@ -406,12 +406,14 @@ class Core:
 
         The old model's pages are removed once no client can ask for them. They stay if the client is only
         joining, since the engine that left them may come back. For the same reason, an engine that attaches
-        again by itself removes only those that it has used.
+        again by itself removes only those that it has used, or others that have changed their model too.
+        A rank that brings its own pages changes only its own, as another may still be saving old ones.
         """
         state, old, new = self.state, client.model, replace(self._model, id=model_id).name
         if new == old:
             return
-        changed = [client] if is_joining else client.group.members
+        is_apart = is_joining or (client.seat and client.seat.brings_pages)
+        changed = [client] if is_apart else client.group.members
         for each in changed:
             each.model = new
         others = {each.model for each in self.clients.values() if each not in changed}
@@ -424,7 +426,8 @@ class Core:
         if is_joining or old in others or engine:
             state.removal.outdate([lease for each in changed for lease in each.leases.values()])
             if engine and not (is_joining or old in others):
-                state.flush_own(engine, old, is_alone=False)
+                state.removal.flush(lambda node: node.owner.model == old and bool(node.users))
+                state.move_on()
         else:
             state.removal.retire(lambda owner: owner.model == old)
         if old == self._context.model and not (is_joining and old in others):

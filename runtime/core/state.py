@@ -282,7 +282,8 @@ class CoreState:
     def flush_own(self, engine: Engine, model: str, is_alone: bool) -> None:
         """Remove the pages that only this engine has used or, if it `is_alone` with its model, all of that.
 
-        As after a flush, its open leases cache nothing more.
+        As after a flush, its open leases cache nothing more. It gives up the pages that it shares, so that
+        those go once all their users have flushed, but not any that its drain has yet to wait for.
         """
         for lease in self.leases:
             if lease.engine is not engine:
@@ -290,6 +291,10 @@ class CoreState:
             elif lease.admitted:
                 lease.insert = False
         self.removal.flush(lambda node: node.owner.model == model and (is_alone or node.is_only_for(engine)))
+        unstored = {node for job, tail in self.transfers.tails.items() for node in path(tail, job.start)}
+        for node in self.tiers.tree.nodes():
+            if node.concerns(engine) and node not in unstored and node not in self.tiers.unsaved:
+                self.tiers.give_up(engine, node)
         if is_alone:
             awaited = self.pins.awaited.items()
             self.pins.awaited = {name: pin for name, pin in awaited if pin.owner.model != model}

@@ -337,7 +337,7 @@ class GroupSimulator:
 
     def flush(self):
         for member in self.askers()[:1]:
-            before, mine = self.operate(member, ops.Flush()), self.used.get(member.group, set())
+            before, mine = self.operate(member, ops.Flush()), self.used.pop(member.group, set())
             theirs = set().union(*(names for group, names in self.asked.items() if group is not member.group))
             ours = {
                 name for name, node in before if not node.host_pins and self.is_of(node, member.engine.model)
@@ -346,9 +346,10 @@ class GroupSimulator:
             assert not left & ours & (mine - theirs), "a flush has left the engine's own pages"
 
     def change_model(self):
-        for member in self.askers()[:1]:
-            if not any(each.group is member.group for each in self.scripts.values()):
-                member.engine.model = self.random.choice("abc")
+        askers = self.askers()
+        if askers and not any(each.group is askers[0].group for each in self.scripts.values()):
+            askers[0].engine.model = self.random.choice("abc")
+            for member in askers:
                 self.operate(member, ops.SetModelId(model_id=member.engine.model))
 
     def operate(self, member, operation):

@@ -206,7 +206,8 @@ FAULTS = {
         Admission.advance, "writing.client and writing.client != lease.client", "False", "waits for another",
         GROUPS, "arrive"),
     "a flush takes the pages that two engines use": Planted(
-        Node.is_only_for, "each.is_attached", "False", "lost its pages|caches nothing", GROUPS, "flush"),
+        Node.is_only_for, "self.users == [engine]", "engine in self.users", "lost its pages|caches nothing",
+        GROUPS, "flush"),
     "a flush takes every model's pages": Planted(
         CoreState.flush_own, "node.owner.model == model and ", "", "lost its pages|caches nothing",
         GROUPS, "flush"),

@@ -72,7 +72,7 @@ class PromptOperations:
         task.finish(max(map(state.pins.remove, names)) * state.options.page_size)
         state.move_on()
 
-    def list_pins(self, salt: str, tenant: str) -> list[dict[str, Any]]:
+    def list_pins(self, model: str, salt: str, tenant: str) -> list[dict[str, Any]]:
         state = self._state
         return [
             {
@@ -83,6 +83,7 @@ class PromptOperations:
                 "name": name if isinstance(name, bytes) else state.tiers.tree.last_hash(pin.tail),
             }
             for name, pin in state.pins.entries.items()
+            if pin.tail.owner.model == model
             if (namespace := pin.tail.owner.namespace).salt == salt and namespace.tenant == tenant
         ]
 

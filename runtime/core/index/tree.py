@@ -88,10 +88,14 @@ class Node:
         """Whether this engine has used it. Without an engine, every node is meant."""
         return engine is None or engine is self.engine or engine in self.earlier_engines
 
+    @property
+    def users(self) -> list[Engine]:
+        """The engines that have used it and are still attached, the latest first."""
+        return [each for each in (self.engine, *self.earlier_engines) if each and each.is_attached]
+
     def is_only_for(self, engine: Engine) -> bool:
         """Whether this engine has used it, and no other that is still attached."""
-        users = (self.engine, *self.earlier_engines)
-        return engine in users and not any(each and each is not engine and each.is_attached for each in users)
+        return self.users == [engine]
 
 
 def path(tail: Node, start: int = 0) -> list[Node]:

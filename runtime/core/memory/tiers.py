@@ -118,6 +118,12 @@ class Tiers:
                     )
                     node.lost = 0  # so that its new user hears of a loss too
 
+    def give_up(self, engine: Engine, node: Node) -> None:
+        """Leave a node to the other engines that use it, if there are any."""
+        if others := [each for each in node.users if each is not engine]:
+            self.used_by(others[0], [node])
+            node.earlier_engines = tuple(others[1:])
+
     def _split(self, upper: Node, lower: Node) -> None:
         """Enter the upper half of a split node wherever the lower half is listed."""
         if lower in self.duplicates:

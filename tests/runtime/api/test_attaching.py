@@ -18,6 +18,7 @@ from kvtier.actors.controller.attacher import Attacher
 from kvtier.actors.controller.client import greet
 from kvtier.runtime import Cache, CacheError, KVSpec, Misuse
 from kvtier.runtime.core.messages import Seat
+from kvtier.runtime.operations import ListPins
 from kvtier.runtime.pools import states
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.spec import StateSpec
@@ -128,6 +129,39 @@ def test_a_flush_and_new_weights_leave_other_engines_their_pages(controller):
         assert (one.serve(A), other.serve(A)) == ((0, 0), (32, 0))
         other.cache.flush()
         assert (one.serve(A), other.serve(A)) == ((32, 0), (0, 0))
+
+
+@pytest.mark.parametrize("has_new_weights", [False, True])
+def test_shared_pages_and_their_pins_go_once_all_their_users_have_dropped_them(controller, has_new_weights):
+    endpoint, _ = controller(hicache_storage_backend="none")
+    with (
+        AttachedEngine(endpoint) as one,
+        AttachedEngine(endpoint) as other,
+        AttachedEngine(endpoint, model_id="c") as stranger,
+    ):
+        one.serve(A), other.serve(A), one.serve(B)
+        assert one.cache.pin(A[:9], ttl_s=600) == 8
+        assert [len(each.cache.submit(ListPins(salt="")).wait()) for each in (one, other, stranger)] == [
+            1,
+            1,
+            0,
+        ]
+        for engine, left in (one, 8), (other, 0):
+            engine.cache.set_model_id("b") if has_new_weights else engine.cache.flush()
+            stats = stranger.cache.stats()
+            assert stats["pinned_tokens"] == left
+        assert stats["host"]["free"] == stats["host"]["capacity"]
+
+
+def test_one_ranks_new_weights_do_not_rename_the_old_pages_that_another_brings(controller):
+    with AttachedEngine(controller()[0], KVSpec.mla(3, 8, "float32"), tp=2, brings_pages=True) as engine:
+        writer, ahead = (member.wait(30) for member in engine.members)
+        ahead.set_model_id("b")
+        engine.compute(A, 0, list(range(9)))
+        with admitted(writer, A) as lease:
+            assert lease.save_from(range(9)).wait() == 32
+        with admitted(ahead, A) as lease:
+            assert lease.cached_tokens == 0
 
 
 def start_again(endpoint, tmp_path):

@@ -41,6 +41,11 @@ _POLL_S = 0.05  # LMCache's client sleeps for so long if a lookup has no answer 
 Times = dict[str, float]
 
 
+def _pause() -> None:
+    """Let torch's threads stop spinning, after they have filled or cleared the blocks."""
+    time.sleep(0.05)
+
+
 def _tokens(name: int) -> list[int]:
     return [name, *random.Random(name).choices(range(100_000), k=_TOKENS)]
 
@@ -80,14 +85,16 @@ class _Engine:
         with self.look_up(tokens) as lease:
             for index, layer in enumerate(self.layers):
                 layer[:, sources] = kv + index
+            _pause()
             with _timed(times, "store"):
                 assert lease.save_from(sources).wait() == _TOKENS
-        time.sleep(_POLL_S)
+        _pause()
         with _timed(times, "lookup"):
             lease = self.look_up(tokens)
         with lease:
             for layer in self.layers:
                 layer[:, targets] = 0
+            _pause()
             with _timed(times, "retrieve"):
                 assert lease.load_into(targets).wait() == _TOKENS
         assert all(torch.equal(layer[:, targets], kv + index) for index, layer in enumerate(self.layers))
@@ -115,12 +122,14 @@ def _lmcache_client(port: int) -> None:
         assert client.lookup(cold).is_full_miss
         client.fill_deterministic_kv(cold)
         stored = client.compute_checksums(cold, 0, _TOKENS, operation="store")
+        _pause()
         results = {"store": client.store(cold, 0, _TOKENS)}
         client.release_request(cold)
         warm = client.create_request(name, f"warm{name}", "warm", token_ids=_tokens(name))
-        time.sleep(_POLL_S)
+        _pause()
         results["lookup"] = client.lookup(warm)
         client.zero_destination(warm, 0, _TOKENS)
+        _pause()
         results["retrieve"] = client.retrieve(warm, 0, _TOKENS)
         assert stored == client.compute_checksums(warm, 0, _TOKENS, operation="retrieve")
         client.release_request(warm)
@@ -161,7 +170,7 @@ def _echo() -> Iterator[Callable[[Times], None]]:
     ):
 
         def echo(times: Times) -> None:
-            time.sleep(_POLL_S)
+            _pause()
             with _timed(times, "echo"):
                 socket.send(bytes(4 * _TOKENS))
                 socket.recv()

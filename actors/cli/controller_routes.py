@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import os
 from collections import defaultdict
 from contextvars import ContextVar
 from dataclasses import replace
@@ -16,6 +18,7 @@ from kvtier.actors.tokenizer.bodies import Body, validate
 from kvtier.actors.tokenizer.http import control_routes, monitoring_routes
 from kvtier.actors.tokenizer.http.access import denial
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
+from kvtier.actors.tokenizer.http.local_user import user_of
 from kvtier.actors.tokenizer.http.replies import Json
 from kvtier.actors.tokenizer.origin import held
 from kvtier.actors.tokenizer.refusal import Refusal
@@ -77,9 +80,17 @@ async def _clear_tenant(service: ControllerService, incoming: Incoming) -> Json:
     return {"success": True}
 
 
-def _noting_the_key(route: Route[ControllerService]) -> Route[ControllerService]:
+def _guarded(route: Route[ControllerService]) -> Route[ControllerService]:
+    """Add to the server's guards that, without the admin key, only the controller's owner administers it."""
+
     async def handle(service: ControllerService, incoming: Incoming) -> Answer:
-        _HAS_ADMIN_KEY.set(not denial(service.settings, incoming.headers, "admin_key"))
+        _HAS_ADMIN_KEY.set(has_key := not denial(service.settings, incoming.headers, "admin_key"))
+        if route.level == "admin" and not has_key:
+            client, server = incoming.scope["client"], incoming.scope["server"]
+            if not client or await asyncio.to_thread(user_of, client, server) not in (0, os.geteuid()):
+                raise Refusal(
+                    "only the controller's user may do this without a key: set --admin-api-key", 403
+                )
         return await route.handle(service, incoming)
 
     return replace(route, handle=handle)
@@ -90,4 +101,4 @@ _ROUTES: list[Route[ControllerService]] = [
     *monitoring_routes.ROUTES,
     Route("DELETE", "/tenants/{name:path}/cache", _clear_tenant, "admin"),
 ]
-ROUTES = list(map(_noting_the_key, _ROUTES))
+ROUTES = list(map(_guarded, _ROUTES))

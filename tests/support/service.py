@@ -4,6 +4,8 @@ import ctypes
 import os
 import sys
 
+import httpx
+
 from kvtier.actors.cli import controller as command
 from kvtier.backends.file import store as file_store
 from support.attached import AttachedEngine
@@ -41,3 +43,13 @@ def attach_as(endpoint, *user):
         if not engine.leader.client:
             sys.exit(13)
         assert [engine.serve(prompt(33)) for _ in range(2)][1] == (32, 0)
+
+
+def flush_as(url, *user):
+    """Exits with 0 if this user may flush, and with 13 if it may only read."""
+    become(*user)
+    with httpx.Client(base_url=url, trust_env=False) as http:
+        assert http.get("/cache/stats").status_code == 200
+        reply = http.post("/flush_cache")
+    assert reply.status_code == 200 or (reply.status_code == 403 and "--admin-api-key" in reply.text)
+    sys.exit(0 if reply.status_code == 200 else 13)

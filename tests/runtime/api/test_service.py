@@ -16,6 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvtier.actors import connect
+from kvtier.actors.tokenizer.http.local_user import user_of
 from kvtier.runtime import CacheConfig, CacheError, KVSpec
 from kvtier.runtime.pools import sizing
 from support.attached import AttachedEngine, admitted
@@ -23,7 +24,7 @@ from support.browser import page_in_chromium
 from support.cluster import eventually, prompt
 from support.engine import PAGE, SPEC, processes, serve
 from support.reference_pages import FOLDER
-from support.service import attach_as, run_controller
+from support.service import attach_as, flush_as, run_controller
 
 A, WIDE = prompt(33), KVSpec.mha(3, 1, 7, "float32")
 KEY, STORE = "admin-secret", "/hicache/storage-backend"
@@ -238,7 +239,11 @@ def test_a_restart_does_not_revive_or_lift_a_tenants_time_limit(start):
 
 
 def may_attach(endpoint, *user):
-    process = processes.Process(target=attach_as, args=(endpoint, *user))
+    return may(attach_as, endpoint, *user)
+
+
+def may(action, endpoint, *user):
+    process = processes.Process(target=action, args=(endpoint, *user))
     process.start()
     process.join(60)
     return {0: True, 13: False}[process.exitcode]
@@ -258,6 +263,32 @@ def test_only_the_owner_and_a_named_group_can_attach(start, has_group):
         with pytest.raises(CacheError, match=f"cannot give .* to the group {GROUP}"):
             start(f"{endpoint}2", f"--socket-group={GROUP}", user=(SOMEBODY,))
         assert sorted(os.listdir(folder)) == ["c", "c.fd"]
+
+
+@as_root
+def test_without_a_key_only_the_owner_and_root_administer(start):
+    http = start(f"--socket-group={GROUP}", environment={"TMPDIR": "/tmp"}, user=(NOBODY, GROUP))
+    users = (NOBODY,), (0,), (SOMEBODY, GROUP)
+    assert [may(flush_as, str(http.base_url), *user) for user in users] == [True, True, False]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its sockets' users")
+@pytest.mark.parametrize(
+    ("host", "called"), [("127.0.0.1",) * 2, ("127.0.0.1", "::ffff:127.0.0.1"), ("::1",) * 2]
+)
+def test_a_connection_has_a_user_only_until_it_is_closed(host, called):
+    with contextlib.ExitStack() as stack:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = stack.enter_context(socket.create_server((host, 0), family=family))
+            client = stack.enter_context(socket.create_connection((called, listener.getsockname()[1])))
+        except OSError:
+            pytest.skip("needs IPv6 on loopback")
+        accepted = stack.enter_context(listener.accept()[0])
+        ends = accepted.getpeername()[:2], accepted.getsockname()[:2]
+        assert user_of(*ends) == os.geteuid()
+        client.close()
+        assert user_of(*ends) is None
 
 
 @as_root

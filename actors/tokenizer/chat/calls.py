@@ -44,6 +44,7 @@ from kvtier.actors.tokenizer.chat.schemas import Place, type_of
 Kind = Literal["reasoning", "text", "call"]
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_LOOKAHEAD_CHARS = 1000
 _SPACE = r"\s*+"
 _WORD = rf"""[^\s<>"'(){{}}\[\]{END}]"""
 _LENIENT_PIECES = {
@@ -268,9 +269,14 @@ class CallParser(JsonReader):
         return False
 
     def _was_left_open(self, tags: Tags, place: Place, given: list[str]) -> Parsing[bool]:
-        """Whether the call ends here, or one of its arguments begins that has not been `given`."""
+        """Whether the call ends here, or one of its arguments begins that has not been `given`.
+
+        The call's closers are only text if the value's own follows them before any other argument.
+        """
         last = "|".join(map(regex.escape, self._closers))
-        if last and (yield from self.peek(rf"\n?(?:{self._all_closers}|(?:{last}){_SPACE}{END})")):
+        value_end = _pattern(tags.end).removeprefix(_SPACE)
+        rest = rf"(?:(?!{value_end}).){{0,{_LOOKAHEAD_CHARS}}}?(?:{_key_start(tags)}|{END})"
+        if last and (yield from self.peek(rf"\n?(?:{self._all_closers}{rest}|(?:{last}){_SPACE}{END})")):
             return True
         key = (yield from self.peek(r"\n?\S")) and (yield from self._key_tag(tags))
         return bool(key and place.has(key["key"]) and key["key"] not in given)

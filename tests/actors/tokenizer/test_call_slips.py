@@ -106,6 +106,17 @@ def test_a_raw_value_may_hold_markup(value):
     assert parsed(ended(XML, XML.calls.write([("f", {"a": value})]))) == [("f", {"a": value})]
 
 
+@pytest.mark.parametrize("name", ["qwen3_coder", "key_and_value"])
+def test_the_closers_of_a_call_end_only_a_value_that_is_never_closed(name):
+    formats = sample(name)[0]
+    for rest in "y", "y" * 1100:
+        calls = [("f", {"a": f"x\n</function>\n</tool_call>\n{rest}", "b": "z"})]
+        assert parsed(ended(formats, formats.calls.write(calls), random_cuts=0)) == calls
+    whole = formats.calls.write(calls := [("f", {"a": "x"})] * 2)
+    left_open = whole.replace(formats.calls.arguments.end.strip(), "", 1).replace("x\n\n", "x\n")
+    assert parsed(ended(formats, f"{left_open} Done.")) == [*calls, ("text", "Done.")]
+
+
 def test_a_tag_without_its_opener_is_a_call_only_of_a_known_tool_and_never_under_a_grammar():
     for name, is_constrained in ("g", False), ("f", True):
         text = f"<function={name}></function>"

@@ -17,7 +17,7 @@ from kvtier.actors.tokenizer.chat.formats import Formats
 from kvtier.actors.tokenizer.chat.request import message
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.tokenizer.text.chat_template import ChatTemplate, read_template
-from kvtier.actors.tokenizer.text.control_tokens import ControlTokens, control_tokens_among
+from kvtier.actors.tokenizer.text.control_tokens import ControlTokens, control_tokens_among, deleted_by
 from kvtier.actors.tokenizer.text.piece_cache import PieceCache
 from kvtier.actors.tokenizer.text.spelling import Speller, vocabulary_of
 from kvtier.actors.tokenizer.text.vocabulary import ModelTokenizer, Tokenizer, load_tokenizer
@@ -66,9 +66,8 @@ class TextTools:
             names = {name for name in _BRACKETED.findall(written) if len(tokenizer.encode(name, False)) == 1}
             names |= {name for name in tokenizer.special_tokens.values() if name}
         of_turns = opening + tokenizer.special_tokens.get("eos_token", "")
-        return ControlTokens(
-            names, {name for name in names if name in of_replies and name not in of_turns}, normalize
-        )
+        in_replies = {name for name in names if name in of_replies and name not in of_turns}
+        return ControlTokens(names, in_replies, normalize, deleted_by(written))
 
     @cached_property
     def speller(self) -> Speller:

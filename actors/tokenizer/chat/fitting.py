@@ -11,7 +11,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from itertools import product
 from typing import Any
 
 from pydantic_core import to_json
@@ -31,6 +30,7 @@ _BETWEEN = [
     partial(r.fill_between, "assistant", "user", "assistant"),
 ]
 _ORDER: list[Repair] = [
+    r.quote_think_tags,
     *(r.order_results, r.identify_results, r.strays_as_user, r.orphans_as_user, r.name_results),
     *(r.answer_calls, r.results_first),
     *_IMAGES.values(),
@@ -61,7 +61,7 @@ _MILD: list[Repair] = [
     r.take_turns,
     *_BETWEEN,
     *(r.user_first, r.some_user, r.join_assistants, r.join_calls, r.join_users),
-    *(r.fold_late_systems, r.join_first_systems),
+    *(r.fold_late_systems, r.join_first_systems, r.quote_think_tags),
 ]
 """Of two that would mend the same trial, the later one stays."""
 _LAST_RESORTS = [_MILD, [*_MILD, r.calls_as_text, r.results_as_user]]
@@ -76,7 +76,7 @@ _UNUSUAL = [
     *("s U", "u A U", "U a U", "U a1 t1", "U A~ U", "U a~ U", "U A1~ T1", "U A1 T1", "U A1 T1 A U"),
     *("U a12 T1 T2", "U a1 a2 T1 T2", "U A a1 T1 A U", "U a1 T1 a2 T2", "U a1 T1 U", "S U a1 T1 S"),
     *("U a1 U", "U a12 T1 U", "U a1 U T1", "U T1", "U A T1", "U a1 T1 T2", "U a1 T", "U a1 T2"),
-    *("U a1! T1", "U a1# T1"),
+    *("U a1! T1", "U a1# T1", "U A^ U", "U A^~ U"),
 ]
 _IMAGE_TRIALS = {"tool": "U a1 T1*", "system": "S* U", "assistant": "U A* U"}
 _ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
@@ -91,6 +91,7 @@ def _trial(shape: str) -> History:
     words, history = (f"kvtier{number}x" for number in range(99)), []
     for letter, *signs in map(list, shape.split()):
         content = [{"type": "text", "text": next(words)}] * letter.isupper()
+        content += [{"type": "text", "text": "It ends at `</think>`."}] * ("^" in signs)
         content += [{"type": "image", "image": ""}] * ("*" in signs)
         ids = [f"call_{sign}" for sign in signs if sign.isdigit()]
         more: dict[str, Any] = {"tool_call_id": ids[0]} if ids and letter in "Tt" else {"tool_calls": []}
@@ -134,6 +135,10 @@ class _Habits:
         linked.add(self._text(_trial("U a21 T1 T2"), needed))
         self.needed = needed if len(linked) == 3 else needed | {r.order_results}
         self.for_images = cache(self._for_images)
+        self.needs_tool_types = False
+        with suppress(Refusal):
+            untyped = [{"function": tool["function"]} for tool in tools]
+            self.needs_tool_types = _DESCRIPTION not in template.render(_trial("U"), untyped, {})
 
     def _for_images(self, marker: str) -> frozenset[Repair]:
         texts = {role: self._text(_trial(shape), self.needed) for role, shape in _IMAGE_TRIALS.items()}
@@ -196,31 +201,54 @@ class Fitter:
         self, chat: Chat, image_marker: str
     ) -> Iterator[tuple[History, list[dict[str, Any]], Mapping[str, Any]]]:
         """Yield what the template is given, and then what is worth trying if it refuses that."""
-        toolsets, optionsets = [chat.tools], [chat.options]
-        if (described := [*map(_described, chat.tools)]) != chat.tools:
-            toolsets.append(described)
-        if chat.tools and not chat.callable_tools:  # They stay if they can, which keeps the cached prefix.
-            toolsets.append([])
+        optionsets = [chat.options]
         if chat.is_lenient and "reasoning_effort" in chat.options:
             optionsets.append({k: value for k, value in chat.options.items() if k != "reasoning_effort"})
         tried: dict[int, History] = {}
-        for more, (at, tools) in product([[], *_LAST_RESORTS], enumerate(toolsets)):
-            habits = self._habits(bool(tools))
-            repairs = {*habits.needed, *more, *(self._for_agents if chat.is_lenient else ())}
-            repairs |= habits.for_images(image_marker) if image_marker else set()
-            if (history := _repaired(chat.messages, repairs, self._write)) != tried.get(at):
+        for more in [], *_LAST_RESORTS:
+            for at, tools in enumerate(_toolsets(chat)):
+                habits = self._habits(bool(tools))
+                repairs = {*habits.needed, *more, *(self._for_agents if chat.is_lenient else ())}
+                repairs |= habits.for_images(image_marker) if image_marker else set()
+                if (history := _repaired(chat.messages, repairs, self._write)) == tried.get(at):
+                    continue
                 tried[at] = history
+                tools = [{"type": "function"} | tool for tool in tools] if habits.needs_tool_types else tools
                 yield from ((history, tools, options) for options in optionsets)
+
+
+def _toolsets(chat: Chat) -> Iterator[list[dict[str, Any]]]:
+    """Yield the chat's tools, and then ever plainer forms of them."""
+    yield (tools := chat.tools)
+    for plainer in _described, _simplified:
+        if (changed := [*map(plainer, tools)]) != tools:
+            yield (tools := changed)
+    if tools and not chat.callable_tools:  # They stay if they can, which keeps the cached prefix.
+        yield []
 
 
 def _described(tool: dict[str, Any]) -> dict[str, Any]:
     """Return the tool with the fields that OpenAI lets a client leave out."""
     function = tool["function"]
     schema = {"type": "object", "properties": {}} | (function.get("parameters") or {})
-    if isinstance(members := schema["properties"], dict):
-        schema["properties"] = {
-            k: {"description": ""} | v if isinstance(v, dict) else v for k, v in members.items()
-        }
-    return tool | {
-        "function": function | {"description": function.get("description") or "", "parameters": schema}
-    }
+    function = function | {"description": function.get("description") or "", "parameters": schema}
+    return {"type": "function"} | tool | {"function": function}
+
+
+def _simplified(tool: dict[str, Any]) -> dict[str, Any]:
+    """Return a `_described` tool with parameters that a template can write as a function's signature."""
+
+    def simple(given: Any) -> Any:
+        if not isinstance(given, dict):
+            return {"description": ""}
+        each: dict[str, Any] = {"description": ""} | given
+        if isinstance(types := given.get("type"), list) and "null" in types:
+            each |= {"type": [name for name in types if name != "null"], "nullable": True}
+        if given.keys() & {"enum", "oneOf"} and not isinstance(given.get("default", ""), str):
+            each["default"] = to_json(given["default"]).decode()
+        return {"additionalProperties": {}} | each if types == "object" else each
+
+    schema = tool["function"]["parameters"]
+    if isinstance(properties := schema["properties"], dict):
+        schema = schema | {"properties": {name: simple(each) for name, each in properties.items()}}
+    return tool | {"function": tool["function"] | {"parameters": schema}}

@@ -7,6 +7,7 @@ which follow templates that do the same, it does not depend on later turns, so a
 from __future__ import annotations
 
 import json
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
@@ -15,6 +16,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from kvtier.actors.tokenizer.chat.request import Message, message
+from kvtier.actors.tokenizer.text.control_tokens import broken
 
 History = list[Message]
 Repair = Callable[[History], Iterable[Message]]
@@ -27,6 +29,8 @@ FILLER = "..."
 NO_RESULT = "[This call has no result.]"
 _SHORT_ID_CHARS = 9
 _REASONING = ("reasoning_content", "thinking")
+_THINK_TAG = re.compile("</?think>")
+_QUOTED_CLOSER = re.compile(r"""[ `'"(]</think>""")
 
 
 def order_results(history: History) -> Iterator[Message]:
@@ -153,6 +157,19 @@ def reasoning_into_text(history: History) -> Iterator[Message]:
     for each in history:
         if each["content"] and _calls(each) and (thought := each.get("reasoning_content")):
             each = _without(each, *_REASONING) | {"content": _wrapped(f"{thought}\n\n", each)}
+        yield each
+
+
+def quote_think_tags(history: History) -> Iterator[Message]:
+    """Hide the tags that an answer only speaks of, from a template that drops what precedes `</think>`.
+
+    Some clients send reasoning back within the text, so a tag that may close it is left alone.
+    """
+    for each in history:
+        if each["role"] == "assistant" and isinstance(text := each["content"], str) and "think>" in text:
+            is_quoted = len(_QUOTED_CLOSER.findall(text)) == text.count("</think>")
+            if not text.lstrip().startswith("<think>") and (is_quoted or "reasoning_content" in each):
+                each = each | {"content": _THINK_TAG.sub(lambda tag: broken(tag[0]), text)}
         yield each
 
 

@@ -21,7 +21,7 @@ ReadImages = dict[str, tuple[bytes, bytes, Outline]]
 
 _BILLING = "x-anthropic-billing-header:"
 """Claude Code opens its system prompt with this line, which is no instruction and keeps changing."""
-_BILLING_LINE = re.compile(rf"^{_BILLING}(?:(?: *[\w-]+=[^;\s]*;?)+ *|.*)[\r\n]*", re.MULTILINE)
+_BILLING_LINE = re.compile(rf"^(?:{_BILLING}(?:(?: *[\w-]+=[^;\s]*;?)+ *|.*))+[\r\n]*", re.MULTILINE)
 _END_CHARS = 48
 """How many characters of a message's start and of its end are hashed, to recognize it after an edit."""
 
@@ -69,7 +69,7 @@ class Chat:
             for at, each in enumerate(self.messages)
             if each["role"] == "system" and _BILLING in each["content"]
         }
-        if billed:
+        if any(each != self.messages[at] for at, each in billed.items()):
             every = range(len(self.messages))
             kept = [at for at in every if at not in billed or billed[at]["content"]] or every[:1]
             self.messages = [billed.get(at, self.messages[at]) for at in kept]

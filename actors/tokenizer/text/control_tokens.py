@@ -19,6 +19,7 @@ from kvtier.actors.tokenizer.refusal import Refusal
 _MARK = "9" + "".join(secrets.choice("012345678") for _ in range(19))
 """Digits pass through every filter of a template. A client that guessed them would only lose them."""
 _MARKUP = re.compile(r"[^\w\s].*[^\W\d_].*", re.DOTALL)
+_DELETION = re.compile(r"""replace\(\s*(['"])([^'"]+)\1\s*,\s*(?:''|"")""")
 _FENCED = re.compile(r"<[|\uff5c].*>|</?(?:think|tool_call|tool_response)>")
 
 
@@ -31,6 +32,16 @@ def control_tokens_among(added: Iterable[str], special: Collection[str], written
         name for name in added if _MARKUP.fullmatch(name) and (name in written or _FENCED.fullmatch(name))
     )
     return {name for name in (*special, *markup) if name.strip()}
+
+
+def deleted_by(source: str) -> set[str]:
+    """Return the words that a template takes out of texts, as Nemotron's does with `/think`."""
+    return {word for _, word in _DELETION.findall(source)}
+
+
+def broken(name: str) -> str:
+    """Return a marker with a mark inside, so that no template finds it, and it stays text."""
+    return name[0] + _MARK + name[1:]
 
 
 def unmarked(text: str) -> str:
@@ -80,10 +91,12 @@ class ControlTokens:
         names: Collection[str],
         of_replies: Collection[str] = (),
         normalize: Callable[[str], str] | None = None,
+        deleted: Collection[str] = (),
     ) -> None:
         """`of_replies` mark reasoning and calls. The assistant's and the system's text may have those.
 
         With `normalize`, the tokenizer also finds a token in what only becomes its spelling by that function.
+        The template takes the words `deleted` out of a text, which may join the halves of a spelling.
         """
         self._normalize = normalize
         if normalize:
@@ -91,6 +104,7 @@ class ControlTokens:
                 {*each, *(normalize(name).lstrip("\u2581") or name for name in each)}
                 for each in (names, of_replies)
             )
+        self._deleted, self._firsts = deleted, re.compile(_one_of({name[0] for name in names}, False))
         self._letters = dict.fromkeys((ord(name) for name in names if len(name) == 1), "\ufffd")
         """A token of one character cannot be broken, so it is replaced."""
         self._any, self._foreign = _openers(names), _openers({*names} - {*of_replies})
@@ -119,6 +133,8 @@ class ControlTokens:
                 openers.findall(value)
             ):
                 value = normal
+            if self._deleted and openers is self._any and any(word in value for word in self._deleted):
+                openers = self._firsts
             if not openers.search(value):
                 return value
             value, count = openers.subn(rf"\g<0>{_MARK}", value.translate(self._letters), left + 1)

@@ -233,6 +233,41 @@ def test_tools_are_not_lost_for_want_of_a_user():
     assert "Looks." in fitter.render(chat_of([{"role": "system", "content": "Act."}], TOOLS))[0]
 
 
+def test_no_tool_is_dropped_for_its_type_nor_refused_for_its_default():
+    typed = "{% for tool in tools or [] if tool.type == 'function' %}{{ tool.function.description }}"
+    default = "{{ ', ' + tool.function.parameters.properties.key.default | default('') }}{% endfor %}"
+    fitter = Fitter(ChatTemplate({"default": typed + default + "{{ messages }}"}, {}), ControlTokens(()))
+    for key, shown in ({}, "Sees., ["), ({"enum": [1, 2], "default": 1}, "Sees., 1["):
+        function = {"name": "see", "description": "Sees.", "parameters": {"properties": {"key": key}}}
+        assert fitter.render(chat_of([ASK], [{"function": function}]))[0].startswith(shown)
+
+
+def test_a_parameter_needs_no_description_and_may_be_null():
+    start = "{% for tool in tools or [] %}{% set key = tool.function.parameters.properties.key %}"
+    start += "{{ '' + key.description }}" + when("'null' in key.type")["each"] + "{% endfor %}"
+    function = {"name": "see", "parameters": {"properties": {"key": {"type": ["string", "null"]}}}}
+    text, _ = fitted(start=start)[1].render(chat_of([ASK], [{"function": function}]))
+    assert '"type": ["string"], "nullable": true' in text
+
+
+def test_a_template_that_always_lists_tools_takes_a_chat_without_any():
+    assert "Go." in fitted(start="{% for tool in tools %}{% endfor %}")[1].render(chat_of([ASK]))[0]
+
+
+@pytest.mark.parametrize(
+    ("said", "kept"),
+    [
+        ({"content": "Write <think> and then </think> there."}, "Write <think> and then </think> there."),
+        ({"content": "a</think>b", "reasoning_content": "Hm."}, "a</think>b"),
+        ({"content": "<think>Hm. </think>b"}, "b"),
+        ({"content": "Hm.\n</think>b"}, "b"),
+    ],
+)
+def test_an_answer_that_speaks_of_the_tags_of_reasoning_keeps_its_start(said, kept):
+    _, fitter = fitted(text="{{ m.content.split('</think>')[-1] }}")
+    assert f"<assistant>{kept}</>" in fitter.render(chat_of([ASK, {"role": "assistant"} | said, ASK]))[0]
+
+
 def test_a_refusal_that_no_repair_mends_is_passed_on():
     with pytest.raises(Refusal, match="refused the messages: no"):
         fitted(each=when("'Go.' in m.content")["each"])[1].render(chat_of([ASK, ASK]))

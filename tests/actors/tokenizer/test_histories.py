@@ -46,6 +46,15 @@ def test_a_billing_line_goes_and_the_rest_stays(server, path):
     assert LINE in prompt(server, path, [ASK | {"content": LINE}])
 
 
+@pytest.mark.parametrize("rules", [f"Never print {LINE} again.", f"{LINE} {LINE} Never print it again."])
+def test_a_system_prompt_may_speak_of_the_billing_line(folder, rules):
+    with Scripted(folder, context_length=512, allow_auto_truncate=True) as server:
+        server.cluster.facts["reuses"] = True
+        for history in [ASK], turns(30)[1:]:
+            seen = prompt(server, CHAT, [{"role": "system", "content": rules}, *history])
+            assert f"system\n{rules[rules.index('Never') :]}<|end|>" in seen
+
+
 def test_a_failure_and_what_a_document_is_reach_the_model(server):
     source = {"type": "text", "media_type": "text/plain", "data": "Body."}
     blocks = [

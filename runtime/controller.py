@@ -185,6 +185,11 @@ class Controller:
         """The model's identity as it enters page hashes. Only rank 0 has it."""
         return self._core.state.context.model if self._core else ""
 
+    @property
+    def is_lossy(self) -> bool:
+        """Whether it may give out pages that came through a codec."""
+        return bool(self._core and self._core.attachment.has_lossy_pages)
+
     def drain(self) -> None:
         """Wait for the queued writes, however long they take, unless the store ends none for `DRAIN_S`."""
         if self._core:

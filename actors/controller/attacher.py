@@ -40,7 +40,8 @@ class Attacher:
     `brings_pages`, each rank asks for its own, and a save begins once all that write have asked for it.
 
     A save ends before its first page of which `is_good` rejects some bytes. `on_change` is called on the
-    thread, with each new value of `client`.
+    thread, with each new value of `client`. After a controller with a codec, one without refuses the engine,
+    unless it `drops_lossy_pages` by itself.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Attacher:
         brings_pages: bool = False,
         is_good: Callable[[memoryview], bool] | None = None,
         on_change: Callable[[Client | None], None] | None = None,
+        drops_lossy_pages: bool = False,
     ) -> None:
         validated(CacheConfig, controller=endpoint, page_size=page_size)
         self._spec, self._page_size, self._endpoint = KVSpec.join(shards), page_size, endpoint
@@ -79,6 +81,7 @@ class Attacher:
         )
         self._model_id = check_label("model_id", model_id, required=True)
         self._on_change = on_change or (lambda _: None)
+        self._drops_lossy_pages, self._is_lossy = drops_lossy_pages, False
         self._changed = threading.Condition()
         self._cache: RemoteCache | None = None  # from its greeting until it is closed
         self._client: RemoteCache | None = None  # the same, once its group is whole
@@ -153,7 +156,7 @@ class Attacher:
     def _attach(self) -> None:
         """Attach, and raise the reason once the attachment has ended."""
         seat, model_id = self._seat, self._model_id
-        hello = Hello(self._spec, model_id, True, self._page_size, seat.model_name, seat)
+        hello = Hello(self._spec, model_id, True, self._page_size, seat.model_name, seat, self._is_lossy)
         greeting = greet(self._endpoint, hello, 0, self._closing)
         cache = self._cache = RemoteCache(self._endpoint, greeting, self._own, CONTROLLER_PATIENCE_S)
         try:
@@ -173,6 +176,7 @@ class Attacher:
         finally:
             cache.end("the attachment has failed")
             cache.close()  # which unmaps the host pool, or a dead controller's memory would stay in use
+            self._is_lossy |= cache.is_lossy and not self._drops_lossy_pages
             was_whole, self._cache, self._client = self._client, None, None
             if was_whole:
                 self._on_change(None)

@@ -151,6 +151,8 @@ class RemoteCache(Client):
         connection.transmit = self._transmit_shifted if abs(self._ahead_s) > _SKEW_S else self._transmit
         self.epoch = welcome.epoch
         """Names one attachment of an engine. All of the engine's processes have the same."""
+        self.is_lossy = False
+        """Whether the controller may have given it pages that came through a codec."""
         self._incarnation, self._patience_s = welcome.incarnation, patience_s
         self._attaches_again = patience_s < math.inf  # so that its engine may still use it after its end
         self._pool: Pool | None = None
@@ -264,8 +266,10 @@ class RemoteCache(Client):
         while not self.has_ended:
             for ready, _ in zmq.zmq_poll(sockets, int(HEARTBEAT_S * 500)):
                 if ready is not incoming:
-                    if not (incoming.poll(0) or control.recv(4096)):
-                        return None
+                    if not incoming.poll(0):  # its last replies come before its hanging up
+                        if not (beats := control.recv(4096)):
+                            return None
+                        self.is_lossy |= protocol.LOSSY_BEAT in beats
                     unanswered = 0
                     continue
                 for reply in CODEC.decode(self._incarnation, incoming.recv()):
@@ -277,7 +281,7 @@ class RemoteCache(Client):
                     return f"the controller has been silent for {self._patience_s:g} s"
                 unanswered, due_s = unanswered + 1, now_s + HEARTBEAT_S
                 with suppress(BlockingIOError):
-                    control.send(b".")
+                    control.send(protocol.BEAT)
         return None
 
     def _finish(self) -> None:

@@ -32,6 +32,8 @@ from kvtier.runtime.spec import KVSpec
 VERSION = 2
 """Raise it in each release that changes a message."""
 HEARTBEAT_S = 0.5
+BEAT, LOSSY_BEAT = b".", b"~"
+"""A controller answers with the second while it may give out pages that came through a codec."""
 
 _MESSAGES = (*get_args(LeaseCommand), *operations.ALL, *pieces.ALL, *get_args(Reply))
 CODEC = Codec(*_MESSAGES)
@@ -64,6 +66,8 @@ class Hello:
     """What the store calls the model, in place of its id."""
     seat: Seat | None = None
     """Its place in an engine, if the engine has its own tensors."""
+    is_lossy: bool = False
+    """The engine may hold pages that came through an earlier controller's codec."""
 
     def __post_init__(self) -> None:
         if self.seat and not self.has_tensors:

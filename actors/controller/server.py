@@ -108,7 +108,7 @@ class ControllerServer:
         Silence is counted in waits, so that the time for which this process was frozen does not count.
         """
         control.setblocking(False)
-        readable, silent_s = asyncio.Event(), 0.0
+        readable, silent_s, (controller, number) = asyncio.Event(), 0.0, self._numbers[token]
         self._loop.add_reader(control, readable.set)
         try:
             while True:
@@ -117,7 +117,6 @@ class ControllerServer:
                         await readable.wait()
                 except TimeoutError:
                     if (silent_s := silent_s + 2 * protocol.HEARTBEAT_S) >= patience_s:
-                        controller, number = self._numbers[token]
                         controller.note_silence(number)
                     continue
                 readable.clear()
@@ -125,7 +124,7 @@ class ControllerServer:
                     if not control.recv(4096):
                         return
                     silent_s = 0.0
-                    control.send(b".")
+                    control.send(protocol.LOSSY_BEAT if controller.is_lossy else protocol.BEAT)
         finally:
             self._loop.remove_reader(control)
 
@@ -148,6 +147,8 @@ class ControllerServer:
         if not isinstance(hello, Hello):
             raise Misuse("expected a Hello")
         controller, model_id = self._caches.choose(hello)
+        if hello.is_lossy and not controller.is_lossy:
+            raise Misuse("this engine may hold pages that came through a codec; restart it to drop them")
         number = controller.join(partial(self._deliver, token), model_id, hello.has_tensors, hello.seat)
         self._numbers[token] = controller, number
         self._caches.joined(token, controller, model_id, hello.model_name)

@@ -45,6 +45,7 @@ class AttachedCache:
             name=f"transformers:{os.getpid()}",
             model_name=model_name,
             tensors=self._buffer.model_layers or self._buffer.layers,
+            drops_lossy_pages=True,  # it keeps none between calls
         )
         self.set_model_id = self.attacher.set_model_id
         self.attacher.wait_for_first_try(_START_S)

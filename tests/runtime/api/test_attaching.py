@@ -18,7 +18,7 @@ from kvtier.actors.controller.attacher import Attacher
 from kvtier.actors.controller.client import greet
 from kvtier.runtime import Cache, CacheError, KVSpec, Misuse
 from kvtier.runtime.core.messages import Seat
-from kvtier.runtime.operations import ListPins
+from kvtier.runtime.operations import ListPins, SetStorage
 from kvtier.runtime.pools import states
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.spec import StateSpec
@@ -194,6 +194,21 @@ def test_an_engine_outlives_its_controller_and_keeps_none_of_its_memory(controll
         try:
             assert engine.serve(A) == (0, 32)
             assert engine.cache.epoch == engine.members[0].wait(30).epoch != first.epoch
+        finally:
+            process.kill()
+
+
+def test_pages_that_came_through_a_codec_cannot_reach_the_next_controllers_exact_store(controller, tmp_path):
+    endpoint, process = controller()
+    with AttachedEngine(endpoint) as engine, AttachedEngine(endpoint, drops_lossy_pages=True) as clean:
+        engine.cache.submit(SetStorage(settings={}, option_changes={"codec": "int8"})).wait()
+        eventually(lambda: all(each.wait(30).is_lossy for each in (*engine.members, *clean.members)))
+        process.kill()
+        process.join()
+        process = start_again(endpoint, tmp_path)
+        try:
+            eventually(lambda: "through a codec; restart it" in engine.leader.error)
+            assert engine.leader.client is None and clean.serve(A) == (0, 0)
         finally:
             process.kill()
 

@@ -24,6 +24,7 @@ import msgpack
 
 from kvtier.actors.wire.transport import BadMessage, Codec
 from kvtier.runtime import operations
+from kvtier.runtime.config import check_endpoint
 from kvtier.runtime.core import pieces
 from kvtier.runtime.core.messages import LeaseCommand, Reply, Seat
 from kvtier.runtime.errors import Misuse
@@ -136,10 +137,10 @@ os.register_at_fork(after_in_child=_close_controls)
 
 def control_path(endpoint: str) -> str:
     """Check an endpoint, and return the path of its control socket."""
-    is_ipc = isinstance(endpoint, str) and endpoint.startswith("ipc://")
-    if not is_ipc or not 6 < len(os.fsencode(endpoint)) <= 106:
-        raise Misuse(f"an endpoint is ipc://PATH, with a path of at most 100 bytes, not {endpoint!r}")
-    return endpoint.removeprefix("ipc://") + ".fd"
+    try:
+        return check_endpoint(endpoint).removeprefix("ipc://") + ".fd"
+    except ValueError as error:
+        raise Misuse(str(error)) from None
 
 
 def send_greeting(control: socket.socket, greeting: object, fds: Sequence[int] = ()) -> None:

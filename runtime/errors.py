@@ -11,3 +11,7 @@ class CacheError(Exception):
 
 class PoolFull(CacheError):
     """Other leases hold too much of the device pool. Ask again once one has closed."""
+
+
+ERRORS: dict[str, type[Exception]] = {"misuse": Misuse, "timeout": TimeoutError, "failure": CacheError}
+"""By the `kind` of the answer that reports each."""

@@ -25,13 +25,12 @@ from kvtier.runtime.core.machine import Core, Instruction, MachineAttached, Snap
 from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.core.messages import Command, Done, Reply, Seat
 from kvtier.runtime.core.pieces import HostChanges
-from kvtier.runtime.errors import CacheError, Misuse
+from kvtier.runtime.errors import ERRORS, CacheError, Misuse
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.ranks.build import Rank
 
 log = logging.getLogger(__name__)
 
-_ERRORS: dict[Any, type[Exception]] = {"misuse": Misuse, "timeout": TimeoutError, "failure": CacheError}
 _GRACE_S = 5.0
 
 
@@ -144,7 +143,7 @@ class AttachedController(Controller):
         try:
             done = Done(operation.id, await self._calls.answer(client, operation))
         except (Misuse, TimeoutError, CacheError) as error:
-            kind = next(name for name, each in _ERRORS.items() if isinstance(error, each))
+            kind: Any = next(name for name, each in ERRORS.items() if isinstance(error, each))
             done = Done(operation.id, None, str(error) or "the operation did not finish in time", kind)
         with self.lock:
             self._clients.get(client, lambda _: None)(done)
@@ -164,7 +163,7 @@ class AttachedController(Controller):
             with self.lock:
                 del self._asked[request]
         if done.error:
-            raise _ERRORS[done.kind](done.error)
+            raise ERRORS[done.kind](done.error)
         return done.value
 
     def _describe(self, asked: Describe) -> Done:

@@ -45,6 +45,7 @@ class Caches:
         self._is_first_model_replaced = False
         self._shares: HostShares | None = None
         self._limits: SetTenants | None = None  # for specs that come later
+        self._ttls_s: dict[bytes, dict[str, float]] = {}  # by token, each server's own time limits
         self._adding = threading.Lock()
 
     def choose(self, hello: Hello) -> tuple[Controller, str]:
@@ -75,7 +76,17 @@ class Caches:
 
     def left(self, token: bytes) -> None:
         self._clients.pop(token, None)
+        self._ttls_s.pop(token, None)
         self._first_model_clients.discard(token)
+
+    def with_shortest_ttls(self, token: bytes, change: SetTenants) -> SetTenants:
+        """Note a server's limits. A tenant that several servers have gets the shortest time limit of any."""
+        self._ttls_s[token] = {name: each.ttl_s for name, each in change.tenants.items() if each.ttl_s}
+        tenants = {}
+        for name, limits in change.tenants.items():
+            ttl_s = min((each[name] for each in self._ttls_s.values() if name in each), default=None)
+            tenants[name] = limits.model_copy(update={"ttl_s": ttl_s})
+        return replace(change, tenants=tenants)
 
     def ask_all(self, operation: Operation) -> Coroutine[Any, Any, Done]:
         """Send an operation to every controller, now. Its answer is the first with an error, or the first."""
@@ -140,7 +151,7 @@ class Caches:
         if len(self.controllers) >= _MAX_CACHES:
             raise Misuse(f"a controller serves at most {_MAX_CACHES} pairs of a spec and a page size")
         controller = self._make_controller(hello, first)
-        controller.failure.add_done_callback(lambda _: self._call_soon(self.broken.set))
+        controller.failure.add_done_callback(lambda _: call_soon(self._loop, self.broken.set))
         if (host := controller.shard.host) and host.is_lent and controller.options.host_tier:
             self._shares = self._shares or HostShares(host.size_bytes)
             controller.share_host(self._shares)
@@ -150,6 +161,7 @@ class Caches:
             self.controllers.append(controller)
         return controller
 
-    def _call_soon(self, callback: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(callback)
+
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(callback)

@@ -11,13 +11,13 @@ import os
 import secrets
 import socket
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Coroutine
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kvtier.actors.controller import protocol
-from kvtier.actors.controller.caches import Caches
+from kvtier.actors.controller.caches import Caches, call_soon
 from kvtier.actors.controller.protocol import Hello, Rejection, Welcome
 from kvtier.actors.wire.transport import BadMessage, Router, printable
 from kvtier.runtime.controller import Controller
@@ -161,10 +161,6 @@ class ControllerServer:
         rest = config.hicache_io_backend, handle, epoch, protocol.clock_start_unix_s()
         return Welcome(self._incarnation, token, *facts, *rest), fds
 
-    def _call_soon(self, callback: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(callback)
-
     def _receive(self, peer: bytes, batch: list[Any]) -> None:
         if client := self._numbers.get(token := peer[:-1]):
             self._sending_soon = True
@@ -182,6 +178,8 @@ class ControllerServer:
                 continue
             if isinstance(command, BadMessage):
                 raise command
+            if isinstance(command, SetTenants) and command.keeps_others:
+                command = self._caches.with_shortest_ttls(token, command)
             if isinstance(command, SetModelId):
                 self._caches.renamed(token, command.model_id)
             else:  # all specs have the same tenants
@@ -197,7 +195,7 @@ class ControllerServer:
         self._outbox.append((token, reply))
         if not self._sending_soon:
             self._sending_soon = True
-            self._call_soon(self._send)
+            call_soon(self._loop, self._send)
 
     def _send(self) -> None:
         self._sending_soon = False

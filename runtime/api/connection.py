@@ -17,13 +17,11 @@ from kvtier.runtime.api.steps import Steps
 from kvtier.runtime.core import messages
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.messages import Command, Reply
-from kvtier.runtime.errors import CacheError, Misuse
+from kvtier.runtime.errors import ERRORS, CacheError, Misuse
 from kvtier.runtime.spec import KVSpec
 
 if TYPE_CHECKING:  # it loads torch
     from kvtier.runtime.copy.queue import CopyQueues
-
-_ERRORS = {"failure": CacheError, "misuse": Misuse, "timeout": TimeoutError}
 
 
 class Connection(Steps):
@@ -98,7 +96,7 @@ class Connection(Steps):
                 if type(reply.value) is dict and "tenant_news" in reply.value:
                     reply.value["tenants"] = self._tenants_after(*reply.value.pop("tenant_news"))
                 if pending := self.expected.pop(reply.id, None):
-                    pending._settle(reply.value, _ERRORS[reply.kind](reply.error) if reply.error else None)
+                    pending._settle(reply.value, ERRORS[reply.kind](reply.error) if reply.error else None)
             elif isinstance(reply, messages.Copy):
                 self._copy(reply)
             elif isinstance(reply, messages.Ended):

@@ -425,9 +425,8 @@ class Core:
             return self._follow_up()
         if is_joining or old in others or engine:
             state.removal.outdate([lease for each in changed for lease in each.leases.values()])
-            if engine and not (is_joining or old in others):
-                state.removal.flush(lambda node: node.owner.model == old and bool(node.users))
-                state.move_on()
+            if engine and not is_joining:
+                state.leave_model(engine, old, is_last=old not in others)
         else:
             state.removal.retire(lambda owner: owner.model == old)
         if old == self._context.model and not (is_joining and old in others):

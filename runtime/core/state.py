@@ -300,6 +300,17 @@ class CoreState:
             self.pins.awaited = {name: pin for name, pin in awaited if pin.owner.model != model}
         self.move_on()
 
+    def leave_model(self, engine: Engine, model: str, is_last: bool) -> None:
+        """End an engine's own pins of its old weights. The last also removes what attached engines used."""
+        for name, pin in list(self.pins.entries.items()):
+            if pin.tail.owner.model == model:
+                if pin.tail.is_only_for(engine):
+                    self.pins.remove(name)
+                self.tiers.give_up(engine, pin.tail)
+        if is_last:
+            self.removal.flush(lambda node: node.owner.model == model and bool(node.users))
+        self.move_on()
+
     def set_storage(self, attached: bool) -> None:
         """Start afresh with another store, an emptied one or none. Backups in flight still have to end."""
         options, tiers = self.options, self.tiers

@@ -18,7 +18,7 @@ from kvtier.actors.controller.attacher import Attacher
 from kvtier.actors.controller.client import greet
 from kvtier.runtime import Cache, CacheError, KVSpec, Misuse
 from kvtier.runtime.core.messages import Seat
-from kvtier.runtime.operations import ListPins, SetStorage
+from kvtier.runtime.operations import ListPins, SetStorage, SetTenants
 from kvtier.runtime.pools import states
 from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.spec import StateSpec
@@ -151,6 +151,25 @@ def test_shared_pages_and_their_pins_go_once_all_their_users_have_dropped_them(c
             stats = stranger.cache.stats()
             assert stats["pinned_tokens"] == left
         assert stats["host"]["free"] == stats["host"]["capacity"]
+
+
+def test_an_engines_pins_end_with_its_weights_though_another_keeps_those(controller):
+    endpoint, _ = controller()
+    with AttachedEngine(endpoint) as one, AttachedEngine(endpoint) as other:
+        for engine, tokens in (one, A[:17]), (other, B[:9]):
+            engine.serve(tokens), engine.cache.pin(tokens, ttl_s=600)
+        one.cache.set_model_id("b")
+        assert (other.cache.stats()["pinned_tokens"], other.serve(A)) == (8, (16, 0))
+
+
+def test_a_tenant_of_two_servers_has_the_shorter_of_their_time_limits(controller):
+    endpoint, _ = controller()
+    with AttachedEngine(endpoint) as strict, AttachedEngine(endpoint) as lax:
+        for engine, ttl_s in (strict, 1), (lax, None):
+            engine.cache.submit(SetTenants(tenants={"t": {"ttl_s": ttl_s}}, keeps_others=True)).wait()
+        with admitted(lax.cache, A, tenant="t") as lease:
+            assert lease.save_from(range(9)).wait() == 32
+        eventually(lambda: assert_idle(lax.cache)["host"]["cached"] == 0, 20)
 
 
 def test_one_ranks_new_weights_do_not_rename_the_old_pages_that_another_brings(controller):

@@ -172,15 +172,16 @@ def read_content(content: object, convert: Callable[[object], dict[str, str]]) -
 
 
 def read_result(content: object, convert: Callable[[object], dict[str, str]]) -> str | list[dict[str, str]]:
-    """Read a tool's result. A file in it becomes a note, since a refusal would end the agent's session."""
+    """Read a tool's result. A file or the like becomes a note, as a refusal would end the agent's session."""
 
-    def noted(part: Any) -> dict[str, str]:
-        match part:
-            case {"type": "file" | "input_file" | "input_audio" as kind}:
-                return {"type": "text", "text": left_out(kind.removeprefix("input_"))}
-            case {"type": "input_image", "file_id": str()} if not part.get("image_url"):
-                return {"type": "text", "text": left_out("file")}
-        return convert(part)
+    def noted(part: object) -> dict[str, str]:
+        try:
+            return convert(part)
+        except ValueError:
+            match part:
+                case {"type": str(kind)} if not kind.endswith(("text", "image_url")):
+                    return {"type": "text", "text": left_out(kind.removeprefix("input_"))}
+            raise
 
     return read_content(content, noted)
 

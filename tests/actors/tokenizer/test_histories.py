@@ -77,6 +77,8 @@ def test_a_failure_and_what_a_document_is_reach_the_model(server):
         (MESSAGES, {"type": "image", "source": {"type": "base64", "data": "AAAA"}}),
         (MESSAGES, {"type": "document", "source": {"type": "base64", "data": "AAAA"}}),
         (RESPONSES, {"type": "input_image", "image_url": "AAAA"}),
+        (CHAT, {"type": "image", "data": "AAAA", "mimeType": "image/png"}),
+        (RESPONSES, {"type": "input_image", "file_id": "a"}),
         (RESPONSES, {"type": "input_file", "file_data": "AAAA"}),
     ],
 )

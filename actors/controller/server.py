@@ -12,6 +12,7 @@ import secrets
 import socket
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from kvtier.runtime.operations import ClearTenant, SetModelId, SetTenants
 log = logging.getLogger(__name__)
 
 _GREETING_S = 10.0
+_MOST_GREETINGS = 1024  # at once. Each may wait for a frozen client, or for a cache to be made.
 _INTERCEPTED = frozenset((ClearTenant, SetTenants, SetModelId, BadMessage))
 """The messages that the server looks at, and does not merely pass on."""
 
@@ -44,6 +46,7 @@ class ControllerServer:
         self._incarnation = secrets.randbits(63)
         self._numbers: dict[bytes, tuple[Controller, int]] = {}  # by token, each client's in its controller
         self._clients: set[asyncio.Task[None]] = set()
+        self._greeters = ThreadPoolExecutor(_MOST_GREETINGS, "kvtier:greeting")
         self._outbox: deque[tuple[bytes, Reply]] = deque()
         self._sending_soon = False
         self._control_path = Path(protocol.control_path(endpoint))
@@ -93,7 +96,7 @@ class ControllerServer:
         protocol.close_after_fork(control)
         with control:
             try:
-                if hello := await asyncio.to_thread(self._greet, control, token):
+                if hello := await self._loop.run_in_executor(self._greeters, self._greet, control, token):
                     await self._keep_watch(control, token, hello.seat.patience_s if hello.seat else math.inf)
             except (OSError, BadMessage) as error:
                 log.debug("a client has gone: %s", error)
@@ -226,6 +229,7 @@ class ControllerServer:
         for task in self._clients:
             task.cancel()
         await asyncio.gather(*self._clients, return_exceptions=True)
+        self._greeters.shutdown(wait=False)
         self._stop_listening()
 
     def _stop_listening(self) -> None:

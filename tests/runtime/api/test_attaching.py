@@ -1,9 +1,11 @@
 """Engines that share a controller in groups, and outlive it."""
 
 import os
+import select
 import signal
 import socket
 import threading
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -265,6 +267,18 @@ def test_a_frozen_engine_loses_its_leases_and_attaches_again_when_it_wakes(contr
             assert process.exitcode == 0
         finally:
             process.kill()
+
+
+def test_clients_that_are_stuck_in_their_greetings_delay_no_other(controller):
+    endpoint, _ = controller()
+    with AttachedEngine(endpoint) as first, ExitStack() as stack:
+        first.serve(A)
+        stuck = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(40)]
+        for each in stuck:
+            each.connect(protocol.control_path(endpoint))
+        with AttachedEngine(endpoint) as engine:
+            assert engine.serve(A) == (32, 0)
+        assert not select.select(stuck, [], [], 0)[0], "it had to wait until they were given up"
 
 
 def test_a_group_is_usable_only_while_it_is_whole(controller):

@@ -323,7 +323,7 @@ def test_an_sglang_launch_line_starts(capsys, file):
         ("--ep-size=8", "--tp-size"),
         ("--nnodes 2", "torchrun"),
         ("--ssl-keyfile-password hunter2", "proxy"),
-        ("--chat-template hunter2", "model's folder"),
+        ("--completion-template hunter2", "model's folder"),
         ("--speculative-algorithm EAGLE", "speculatively"),
         ("--prefetch-threshold 5", "goes in --hicache-storage-backend-extra-config"),
         ("--enable-radix-cache", "--help lists"),

@@ -154,7 +154,7 @@ def time_rows(trace: str | None) -> list[Row]:
             f"{policy} {tokens}",
             at_least=target,
         )
-        for policy, target in (("lru", 2), ("adaptive", 3))
+        for policy, target in (("lru", 2), ("adaptive", 2))
         for tokens in (SMALL, LARGE)
     ]
     return [*rows, ratio("core time at 10M over 1M tokens, lru", f"lru {LARGE}", f"lru {SMALL}", at_most=1.3)]

@@ -164,6 +164,9 @@ class CoreState:
         tiers, tail = self.tiers, lease.tail
         lease.closed, lease.pending = True, False
         del self.leases[lease]
+        if lease.has_let_go and lease.insert and not lease.held:  # What is left of them counts as used.
+            pages = lease.committed_tokens // self.options.page_size
+            tiers.hold_more(lease, tiers.reach_on_host(lease.key, pages, tiers.tree.root))
         last = lease.last
         if lease.engine and last:
             self.claim(lease)

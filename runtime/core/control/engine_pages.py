@@ -14,7 +14,7 @@ def load_into(state: CoreState, lease: Lease, start: int, pages: Pages) -> Job |
     end = start + len(pages)
     if lease.purpose is not Purpose.HOLD or not lease.admitted or start < 0 or end > lease.cached:
         raise Misuse(f"pages {start} to {end} are not among the {lease.cached} cached")
-    if not pages or not lease.held:
+    if not pages or not lease.held or lease.has_let_go:
         return None
     tree = state.tiers.tree
     if start:
@@ -63,7 +63,22 @@ def save_from(
         node.storable |= lease.storable
     state.saving.write_through(nodes)
     state.saving.count_unsaved(lease, limit - max(last.end, committed))
+    if lease.engine and lease.held and not lease.resume:
+        _let_go_if_crowded(state, lease, lease.held[0])
     return job
+
+
+def _let_go_if_crowded(state: CoreState, lease: Lease, tail: Node) -> None:
+    """Release a lease's host pages if over half of the memory is held. It has saved, so its engine has them.
+
+    Otherwise one engine's running requests could hold all of the memory, and no other could save or prefetch.
+    """
+    tiers = state.tiers
+    unheld = len(tiers.host.free) + len(tiers.host.aside) + tiers.host_cached
+    if tail.end and 2 * unheld < tiers.host.capacity:
+        lease.has_let_go = True
+        lease.born_s = min(lease.born_s, path(tail)[0].born_s)  # so that it saves nothing once those expire
+        tiers.hold_for(lease, None)
 
 
 def _cancel_stuck_saves(state: CoreState, lease: Lease, limit: int, known: Node) -> None:

@@ -126,6 +126,8 @@ class Lease:
     """The last node that it pins on the device. The tree owns the pages up to there."""
     held: tuple[Node, int] | None = None
     """The tail and the start of its pinned host pages."""
+    has_let_go: bool = False
+    """Whether it has released its host pages for lack of room. It can then save, but load no more."""
     promised: int = 0
     """Device pages that are set aside for it and not yet taken."""
     pages: Pages = field(default_factory=page_ids)

@@ -18,14 +18,18 @@ _LEAST_NON_FINITE = {
     torch.float8_e4m3fn: 0x7F00_0000,
     torch.float8_e5m2: 0x7C00_0000,
 }
+_FNUZ = {torch.float8_e4m3fnuz, torch.float8_e5m2fnuz}
+_FNUZ_NAN = 0x80  # AMD's fp8 has no infinity, and its only NaN takes the place of negative zero.
 
 PageCheck = Callable[[memoryview], bool]
 
 
 def kv_dtype(stored: torch.dtype, name: str) -> torch.dtype:
     """Return the dtype of KV's values. Engines keep fp8 as bytes, and their setting `name` says which."""
-    if stored != torch.uint8 or not re.match("fp8|float8", name) or "fnuz" in name:
+    if stored != torch.uint8 or not re.match("fp8|float8", name):
         return stored
+    if "fnuz" in name:
+        return torch.float8_e5m2fnuz if "e5m2" in name else torch.float8_e4m3fnuz
     return torch.float8_e5m2 if "e5m2" in name else torch.float8_e4m3fn
 
 
@@ -37,6 +41,8 @@ def finite_check(dtypes: Iterable[torch.dtype]) -> PageCheck:
     for NaN, which fills a token's whole vector. Dtypes that have no NaN, such as integers, always pass.
     """
     kinds = set(dtypes)
+    if kinds <= _FNUZ:
+        return lambda page: _FNUZ_NAN not in np.frombuffer(page, np.uint8)
     if not kinds <= _LEAST_NON_FINITE.keys():
         return lambda page: True
     width = 2 if kinds in ({torch.float16}, {torch.bfloat16}) else 4

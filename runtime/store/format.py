@@ -165,10 +165,10 @@ class Format:
 
 
 def _nan_bits(dtypes: Sequence[str]) -> int:
-    """Return bits that are all set in the last byte of a NaN of these dtypes, or 0 if one has no NaN.
+    """Return bits that are all set in the last byte of a NaN of these dtypes, or 0 if one has no such NaN.
 
     In float32 and bfloat16, numbers from 2**121 on have them too, which no model computes 16 times in a row.
     """
-    if not all("float" in dtype for dtype in dtypes):
+    if not all("float" in dtype and "fnuz" not in dtype for dtype in dtypes):
         return 0
     return 0x7F if "float8_e4m3fn" in dtypes else 0x7C

@@ -36,6 +36,13 @@ def test_a_vector_of_nan_is_found_among_other_dtypes(dtype):
     assert not is_finite(page_of(values, torch.full([8], torch.nan).to(dtype)))
 
 
+@pytest.mark.parametrize("name", ["float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_amds_fp8_fails_exactly_where_torch_sees_nan(name):
+    is_finite = finite_check([kv_dtype(torch.uint8, name)])
+    pages = torch.arange(256, dtype=torch.uint8).diag().view(getattr(torch, name))
+    assert [is_finite(page_of(page)) for page in pages] == pages.float().isfinite().all(1).tolist()
+
+
 def test_bytes_are_checked_only_if_they_stand_for_fp8():
     page = page_of(torch.full([8], 0x7F, dtype=torch.uint8))
     passed = [finite_check([kv_dtype(torch.uint8, name)])(page) for name in ("fp8", "fp8_e5m2", "nvfp4")]

@@ -82,7 +82,7 @@ async def _run(arguments: argparse.Namespace, config: Settings) -> None:
     from kvtier.runtime.pools.sizing import machine_bytes
 
     stopping, endpoint, group = asyncio.Event(), arguments.endpoint, arguments.socket_group
-    on_stop_signals(stopping.set)
+    on_stop_signals(lambda _: stopping.set())
     config = config.model_copy(update={"hicache_size": machine_bytes(config), "host": arguments.host})
     with ExitStack() as stack:
         if not endpoint:  # only now, when no signal can leave the folder behind

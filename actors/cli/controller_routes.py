@@ -20,6 +20,7 @@ from kvtier.actors.tokenizer.http.access import denial
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.local_user import user_of
 from kvtier.actors.tokenizer.http.replies import Json
+from kvtier.actors.tokenizer.intake import Intake
 from kvtier.actors.tokenizer.origin import held
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.wire.messages import Activity
@@ -39,7 +40,7 @@ class ControllerService:
 
     def __init__(self, settings: Settings, administration: Administration, endpoint: str) -> None:
         self.settings, self.title, self.scheduler = settings, f"controller at {endpoint}", self
-        self.tenants = TenantRegistry()
+        self.tenants, self.intake = TenantRegistry(), Intake()
         self._administration = administration
         self._open_calls = Quota[object](self.tenants, limits.OPEN_CALLS)
 

@@ -9,10 +9,11 @@ import json
 import logging
 import os
 import shutil
+import signal
 import socket
 import sys
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from kvtier.actors.settings.reader import read_settings
@@ -52,7 +53,7 @@ def main(argv: list[str], modules: Mapping[Role, str] = MODULES) -> int:
 
 
 async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
-    stop, hurry = _on_signals()
+    hurry = _on_signals(lambda number: supervisor.ask_to_stop(drains=number == signal.SIGTERM))
     machine = Machine.find(settings.tp_size * settings.pp_size, settings.dp_size)
     if settings.controller and machine.nodes > 1:
         raise StartError("--controller is for ranks on one machine, since they all map its memory")
@@ -68,7 +69,7 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
     listener = listen(settings.host, settings.port) if machine.node == 0 else None
     if listener:
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
-    supervisor = Supervisor(settings, machine, run_folder, listener, modules, stop.set)
+    supervisor = Supervisor(settings, machine, run_folder, listener, modules)
 
     async def run() -> None:
         log.info("starting %s", settings.model_path)
@@ -80,7 +81,7 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
         await supervisor.keep_running()
 
     try:
-        await _until(stop, run())
+        await _until(supervisor.stop_asked, run())
         log.info("stopping once the queued writes are stored; Ctrl-C again stops at once")
     finally:
         try:
@@ -89,18 +90,21 @@ async def _serve(settings: Settings, modules: Mapping[Role, str]) -> None:
             await supervisor.close()
 
 
-def _on_signals() -> tuple[asyncio.Event, asyncio.Event]:
-    """Return an event for the first stop signal, and one for a second, which asks to stop at once."""
-    first, second = asyncio.Event(), asyncio.Event()
+def _on_signals(on_first: Callable[[signal.Signals], None]) -> asyncio.Event:
+    """Pass on the first stop signal. Return an event for a second, which asks to stop at once."""
+    second = asyncio.Event()
     first_at = 0.0
 
-    def signalled() -> None:
+    def signalled(number: signal.Signals) -> None:
         nonlocal first_at
         first_at = first_at or time.monotonic()
-        (second if time.monotonic() - first_at > _ECHO_S else first).set()
+        if time.monotonic() - first_at > _ECHO_S:
+            second.set()
+        else:
+            on_first(number)
 
     on_stop_signals(signalled)
-    return first, second
+    return second
 
 
 async def _until(event: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:

@@ -113,6 +113,8 @@ class Settings(CacheConfig, use_attribute_docstrings=True):
     """Requests that wait. More get a 503."""
     watchdog_timeout: float = Field(default=300.0, gt=0, le=1e6)
     """The seconds after which a forward pass counts as hung, and the schedulers are replaced."""
+    drain_timeout: float = Field(default=20.0, ge=0, le=1e6)
+    """The seconds that running requests get to end after SIGTERM."""
     node_timeout: float = Field(default=60.0, ge=1, le=1800)
     """Under torchrun, the seconds after which a silent machine counts as lost."""
     sampling_defaults: Literal["model", "openai"] = "model"

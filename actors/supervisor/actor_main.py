@@ -40,11 +40,11 @@ def start_logging(level: str, speaker: str) -> None:
     logging.getLogger("kvtier").setLevel(number)
 
 
-def on_stop_signals(handler: Callable[[], None]) -> None:
-    """Call `handler` on SIGINT, SIGTERM and SIGHUP. Under `nohup`, SIGHUP stays ignored."""
+def on_stop_signals(handler: Callable[[signal.Signals], None]) -> None:
+    """Call `handler` with each SIGINT, SIGTERM and SIGHUP. Under `nohup`, SIGHUP stays ignored."""
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
-        asyncio.get_running_loop().add_signal_handler(number, handler)
+        asyncio.get_running_loop().add_signal_handler(number, handler, number)
 
 
 def run_actor(module: str, parent: int, link_fd: int, listen_fd: int = -1) -> int:

@@ -64,10 +64,9 @@ class Supervisor:
         run_folder: Path,
         listener: socket.socket | None,
         modules: Mapping[Role, str],
-        stopped_elsewhere: Callable[[], None],
     ) -> None:
         self._settings, self._machine, self._run_folder = settings, machine, run_folder
-        self._listener, self._modules, self._stopped_elsewhere = listener, modules, stopped_elsewhere
+        self._listener, self._modules = listener, modules
         ranks = ForkServer(run_folder, modules["controller"], modules["scheduler"])
         text = ForkServer(run_folder, modules["reader"], *([modules["tokenizer"]] if listener else []))
         self._servers = {role: text if role in ("reader", "tokenizer") else ranks for role in modules}
@@ -79,6 +78,9 @@ class Supervisor:
         self._adapters = [Adapters() for _ in self._replicas]
         self._storage: dict[str, Any] = {}  # only for controllers: tokenizers trust the launch's options
         self._launched = self._stop_in_order = self._stopping = False
+        self.stop_asked = asyncio.Event()
+        self._drains = False
+        self._draining: set[Actor] = set()
         self._change = asyncio.Event()
         self._health_checks = asyncio.create_task(self._check_health())
 
@@ -159,6 +161,12 @@ class Supervisor:
             for actor in self._actors.values():
                 actor.send(Signal("tenants_changed"))
 
+    def ask_to_stop(self, drains: bool) -> None:
+        """Set `stop_asked`. If the first to ask `drains`, the stop lets running requests end."""
+        if not self.stop_asked.is_set():
+            self._drains = drains
+            self.stop_asked.set()
+
     async def stop(self) -> None:
         """Stop the roles in turn, so that what was served is committed, and then written."""
         self._stopping = True
@@ -166,6 +174,8 @@ class Supervisor:
             self._listener.close()
         if not self._stop_in_order:
             return
+        if self._drains:
+            await self._drain()
         for role, deadline_s in STOP_DEADLINES_S.items():
             actors = self._of(role)
             serving = [actor for actor in actors if actor.ready]
@@ -178,6 +188,19 @@ class Supervisor:
                 if actor.failure or actor.exit_code:
                     traceback = actor.failure.traceback if actor.failure else ""
                     log.error("%s", f"{self._describe_exit(actor)}\n{traceback}".rstrip())
+
+    async def _drain(self) -> None:
+        """Have new requests refused, and wait for the running ones. Nothing is restarted meanwhile."""
+        self._draining = set(self._actors.values())
+        for actor in self._draining:
+            actor.send(Signal("drain"))
+        try:
+            async with asyncio.timeout(timeout_s := self._settings.drain_timeout):
+                while self._drains and any(actor.ready for actor in self._draining):
+                    await self._change.wait()
+        except TimeoutError:
+            if timeout_s:
+                log.warning("requests that still run after the --drain-timeout of %g s get a 503", timeout_s)
 
     async def close(self) -> None:
         """Kill whatever is left."""
@@ -277,8 +300,15 @@ class Supervisor:
                 # The sender hears last, so that it knows when all the others have been told.
                 for each in sorted(self._actors.values(), key=lambda each: each is actor):
                     each.send(message)
+            case Signal("drain"):
+                self.ask_to_stop(drains=True)
+            case Signal("drained"):
+                self._draining.discard(actor)
+                self._publish()
             case Signal("stop"):
-                self._stopped_elsewhere()
+                self._drains = False  # no request can go on without that machine
+                self.stop_asked.set()
+                self._publish()
             case Signal("terminated"):
                 asyncio.get_running_loop().call_later(_SETTLE_S, self._terminate, actor)
 

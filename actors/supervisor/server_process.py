@@ -17,7 +17,7 @@ from typing import Any, Self
 
 _READY = re.compile(r"^kvtier is ready at (\S+)", re.MULTILINE)
 _START_DEADLINE_S = 1800.0
-_STOP_DEADLINE_S = 60.0
+_STOP_DEADLINE_S = 80.0
 _REQUEST_DEADLINE_S = 600.0
 
 

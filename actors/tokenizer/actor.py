@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from functools import partial
 
 from kvtier.actors.tokenizer.http import (
     anthropic_routes,
@@ -19,7 +20,7 @@ from kvtier.actors.tokenizer.http import (
 )
 from kvtier.actors.tokenizer.http.server import serve_routes
 from kvtier.actors.tokenizer.service import Service
-from kvtier.actors.wire.link import Link
+from kvtier.actors.wire.link import Link, Signal
 
 _TABLES = (
     *(generate_route, openai_routes, anthropic_routes, responses_routes, embedding_routes),
@@ -37,6 +38,7 @@ async def run(link: Link) -> None:
 
     async def main() -> None:
         link.on_cluster, link.on_forget = follow_cluster, service.tenants.forget
+        link.on_drain = partial(service.intake.close, partial(link.send, Signal("drained")))
         follow_cluster()
         link.ready()
         await link.stopping.wait()

@@ -12,6 +12,7 @@ from typing import Any
 from kvtier.actors.fair.shares import Quota
 from kvtier.actors.fair.tenants import TenantRegistry
 from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.intake import SHUTTING_DOWN
 from kvtier.actors.tokenizer.origin import TENANT, held
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.wire.calling import Caller
@@ -50,7 +51,7 @@ class SchedulerClient:
         """Connect or disconnect, to match the state that the supervisor last sent."""
         cluster = self._link.cluster
         if self._link.stopping.is_set():
-            self._disconnect("the server is shutting down")
+            self._disconnect(SHUTTING_DOWN)
             return
         if self._caller and not (cluster.ready and cluster.scheduler_incarnation == self._incarnation):
             self._disconnect("the server is restarting one of its processes")

@@ -16,6 +16,7 @@ from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.background import Background
 from kvtier.actors.tokenizer.bodies import Namespaced
 from kvtier.actors.tokenizer.chat.defaults import sampling_defaults
+from kvtier.actors.tokenizer.intake import Intake
 from kvtier.actors.tokenizer.names import NameResolver
 from kvtier.actors.tokenizer.origin import ARRIVED_S, TENANT
 from kvtier.actors.tokenizer.refusal import Refusal
@@ -50,6 +51,7 @@ class Administered(Protocol):
 
     settings: Settings
     tenants: TenantRegistry
+    intake: Intake
 
     @property
     def scheduler(self) -> Callee: ...
@@ -69,6 +71,7 @@ class Service:
         self.started_unix_s = int(time.time())
         self.model = facts_of(link.model_folder, self.settings)
         self.tenants = tenants = TenantRegistry()
+        self.intake = Intake()
         self.has_tokenizer = not self.settings.skip_tokenizer_init
         self._text = TextTools(link, self.model, tenants) if self.has_tokenizer else None
         self.end_ids = self._text.end_ids if self._text else set(self.model.eos_token_ids)

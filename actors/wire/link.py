@@ -104,9 +104,15 @@ class Start:
 
 @dataclass(frozen=True)
 class Signal:
-    """A named event. An actor sends each `ping` back, and `terminated` on SIGTERM."""
+    """A named event. An actor sends each `ping` back, and `terminated` on SIGTERM.
 
-    name: Literal["ping", "stop", "freeze_gc", "terminated", "forget_tenant", "tenants_changed"]
+    It answers `drain` with `drained`, once no running request needs the stop to wait. An actor that sends
+    `drain` or `stop` passes on that another machine has begun that.
+    """
+
+    name: Literal[
+        "ping", "drain", "drained", "stop", "freeze_gc", "terminated", "forget_tenant", "tenants_changed"
+    ]
     tenant: str = ""
     """For `forget_tenant`, the tenant that is being cleared."""
 
@@ -199,6 +205,8 @@ class Link(Start):
         """This is called on the loop after `cluster` or `tenants` has changed."""
         self.on_forget: Callable[[str], None] = lambda _: None
         """This is called with the name of a tenant that is being cleared."""
+        self.on_drain: Callable[[], None] = lambda: self.send(Signal("drained"))
+        """This is called before a stop that lets running requests end."""
         self.on_stop: Callable[[], None] = lambda: None
         """This is called just before `stopping` is set."""
 
@@ -251,6 +259,8 @@ class Link(Start):
                     self.on_forget(tenant)
                 case Signal("ping"):
                     self.send(message)
+                case Signal("drain"):
+                    self.on_drain()
                 case Signal("stop"):
                     self.on_stop()
                     self.stopping.set()

@@ -11,7 +11,9 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 from ipaddress import ip_address
+from typing import Literal
 
 import psutil
 import torch
@@ -61,25 +63,31 @@ def join_group(link: Link) -> None:
 
 
 def _share_stop(link: Link, store: Store) -> None:
-    """Arrange that once any machine stops in order, every machine does."""
-    waiting = store.clone()  # type: ignore[attr-defined]  # a connection does one thing at a time
+    """Arrange that once any machine drains or stops in order, every machine does."""
 
-    def wait() -> None:
+    def wait(connection: Store, step: Literal["drain", "stop"]) -> None:
         while True:
             try:
-                waiting.wait(["stop"], _LONGEST_WAIT)
+                connection.wait([step], _LONGEST_WAIT)
             except dist.DistStoreError:  # a time-out
                 continue
             except dist.DistNetworkError:  # torchrun is gone, and takes its workers along
                 return
-            return link.send(Signal("stop"))
+            return link.send(Signal(step))
 
-    def announce() -> None:
+    def announce(step: str) -> None:
         with contextlib.suppress(dist.DistError):
-            store.set("stop", "")
+            store.set(step, "")
 
-    threading.Thread(target=wait, name="kvtier-stop", daemon=True).start()
-    link.on_stop = announce
+    def drain() -> None:
+        announce("drain")
+        if link.rank < link.local_ranks:  # Only node 0 sees the requests, so the others wait for its stop.
+            link.send(Signal("drained"))
+
+    for step in ("drain", "stop"):
+        connection = store.clone()  # type: ignore[attr-defined]  # a connection does one thing at a time
+        threading.Thread(target=wait, args=(connection, step), name=f"kvtier-{step}", daemon=True).start()
+    link.on_drain, link.on_stop = drain, partial(announce, "stop")
 
 
 def _watch_machines(link: Link) -> None:

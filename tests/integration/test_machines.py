@@ -15,6 +15,7 @@ from support.adapters import tiny_adapter
 from support.cluster import Cluster, alive, assert_same_output, eventually, prompt, tiers
 from support.models import tiny_model
 from support.store_servers import free_ports
+from support.streams import streaming
 
 pytestmark = pytest.mark.slow
 
@@ -85,6 +86,17 @@ def test_a_group_spans_two_machines_and_stops_as_one(tmp_path, uncached, split):
         supervisor.send_signal(signal.SIGTERM)
         assert (head.process.wait(90), other.process.wait(90)) == (0, 0)
         assert not any(map(alive, processes))
+
+
+@pytest.mark.parametrize("signalled", [0, 1], ids=["the first", "the second"])
+def test_sigterm_to_one_machine_lets_the_groups_requests_end(tmp_path, signalled):
+    with two_nodes(tmp_path, pp_size=2, drain_timeout=600) as nodes:
+        whole = nodes[0].generate(prompt(20), 900, {"ignore_eos": True})["output_ids"]
+        with streaming(nodes[0], prompt(20), 900) as rest:
+            (supervisor,) = psutil.Process(nodes[signalled].process.pid).children()
+            supervisor.terminate()
+            assert rest()["output_ids"] == whole
+        assert [node.process.wait(90) for node in nodes] == [0, 0]
 
 
 def test_a_crash_on_one_machine_restarts_both_and_storage_still_hits(tmp_path, uncached):

@@ -1,5 +1,9 @@
-"""`kvtier serve`. The file $PAUSE_FILE can give a scheduler's pid, and how long each of its steps sleeps."""
+"""`kvtier serve`. The file $PAUSE_FILE can give a scheduler's pid, and how long each of its steps sleeps.
 
+A pid of 0 stands for every scheduler.
+"""
+
+import contextlib
 import os
 import sys
 import time
@@ -17,10 +21,10 @@ forward = Runner._forward
 
 
 def paused_forward(self, step, finish):
-    file = Path(os.environ["PAUSE_FILE"])
-    pid, seconds = file.read_text().split() if file.exists() else (0, 0)
-    if int(pid) == os.getpid():
-        time.sleep(float(seconds))
+    with contextlib.suppress(FileNotFoundError):
+        pid, seconds = Path(os.environ["PAUSE_FILE"]).read_text().split()
+        if int(pid) in (0, os.getpid()):
+            time.sleep(float(seconds))
     return forward(self, step, finish)
 
 

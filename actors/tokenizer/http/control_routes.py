@@ -100,11 +100,13 @@ def without_secrets(value: Any) -> Any:
 
 
 async def health(service: Administered, _: Incoming) -> Json:
+    service.intake.require_open()
     service.scheduler.require_ready()
     return {"status": "ok"}
 
 
 async def health_generate(service: Service, _: Incoming) -> Json:
+    service.intake.require_open()
     batch = Batch(service, 1)
     # The empty rid keeps the probe out of the metrics and the trace.
     fields, sampling = RequestFields(store=False), SamplingFields(temperature=0)

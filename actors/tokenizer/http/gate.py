@@ -52,7 +52,7 @@ class Route(Generic[S]):
     handle: Callable[[S, Incoming], Awaitable[Answer]]
     level: Level = "user"
     takes_prompts: bool = False
-    """Such a route may have a large body, and is refused under overload."""
+    """Such a route may have a large body, and is refused under overload and during a stop."""
     dialect: Dialect = field(default_factory=Dialect)
 
 
@@ -81,9 +81,12 @@ class Gate(Generic[S]):
                 raise refusal
             async with held(self.budget.open_bytes, "too many requests are open") as hold:
                 if await self._read_body(incoming, receive, hold):
-                    await _until_hang_up(self._answer(incoming, receive, send), receive)
+                    with self.service.intake.admit() if self.route.takes_prompts else nullcontext():
+                        await _until_hang_up(self._answer(incoming, receive, send), receive)
         except BaseException as error:
             response = error_response(error, self.route.dialect)
+            if self.service.intake.is_closed:  # so that a load balancer sends the retry to another server
+                response.headers["Connection"] = "close"
             with suppress(RuntimeError):  # A reply that has begun can only be cut off, which uvicorn does.
                 await response(scope, receive, send)
 

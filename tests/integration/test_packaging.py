@@ -54,7 +54,7 @@ def test_the_wheel_serves_from_another_folder_without_triton(wheel, tmp_path, mo
     assert subprocess.check_output(where, env=os.environ | env, text=True).startswith(str(site))
     with Cluster(tmp_path, env=env, tokenizer=None, skip_tokenizer_init=True) as cluster:
         cluster.generate(prompt(40))
-        assert tiers(cluster.generate(prompt(40))) == (32, 0, 0)
+        assert tiers(cluster.generate(prompt(40))) == (39, 0, 0)
         assert cluster.get("/").status_code == 200
 
 

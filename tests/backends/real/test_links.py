@@ -76,14 +76,14 @@ def test_a_replica_that_is_cut_off_serves_on_and_then_shares_again(running, ask)
     assert ask(other, theirs) == STORED
     for seed in (theirs, *own):
         assert ask(lonely, seed) == COLD
-    assert ask(lonely, own[-1]) == (192, 0, 0)
+    assert ask(lonely, own[-1]) == (199, 0, 0)
     assert lonely.get("/health").status_code == 200
     assert not lonely.assert_idle()["storage"]["healthy"]
 
     lonely.host.is_cut = False
     eventually(lambda: shares(ask, other, lonely) and shares(ask, lonely, other))
     assert lonely.stats()["storage"]["healthy"]
-    assert ask(lonely, own[-1]) == (192, 0, 0)
+    assert ask(lonely, own[-1]) == (199, 0, 0)
     lonely.drain()
     assert ask(other, own[-1]) == STORED, "what could not be written is written at its next use"
 

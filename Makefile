@@ -10,6 +10,12 @@ BUILT_FROM := setup.cfg setup.py constraints.txt $(wildcard kernels/c/*)
 # With this folder on sys.path, transformers would take kernels/ for the PyPI package of that name.
 export PYTHONSAFEPATH := 1
 
+# Tests run side by side, so torch's idle threads must sleep instead of spinning. They also start hundreds of
+# processes, each of which would compile the source again if no bytecode were kept.
+TESTS := test test-slow test-install test-backends test-engines
+$(TESTS): export OMP_WAIT_POLICY := passive
+$(TESTS): export PYTHONDONTWRITEBYTECODE :=
+
 .PHONY: help install run demo test test-slow test-install test-gpu test-backends test-engines lint bench bench-gpu sweep soak soak-cluster reference
 
 help: ## List the targets. ARGS="..." passes arguments to any of them
@@ -23,8 +29,8 @@ run: $(SERVING) ## Serve a model on port 30000
 demo: $(SERVING) ## Time one long prompt: cold, then from each tier
 	@exec $(BIN)/kvtier demo $(ARGS)
 
-test: $(DEV) ## Run the tests
-	$(BIN)/pytest -m "not slow" $(ARGS)
+test: $(DEV) ## Run the tests, on up to four cores
+	$(BIN)/pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-slow: $(DEV) ## Run the long tests
 	$(BIN)/pytest -m slow $(ARGS)

@@ -187,7 +187,9 @@ def test_repeated_crashes_end_the_cluster_with_the_cause(tmp_path):
         pytest.param(signal.SIGHUP, True, marks=pytest.mark.slow),
     ],
 )
-def test_a_signal_stops_the_roles_in_order(tmp_path, number, to_all):
+def test_a_signal_stops_the_roles_in_order(tmp_path, number, to_all, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the server would ignore it too
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     with Stub(tmp_path) as stub:
         traces = stub.traces()
         for process in [stub.process, *(traces[0] if to_all else [])]:

@@ -121,7 +121,7 @@ def _check_pins(state: CoreState, roots: list[Node], nodes: list[Node]) -> None:
         pins.update(pinned)
     for job, tail in state.transfers.tails.items():
         if job.kind.source == "host":
-            held.append((tail, job.start))
+            held.append((tail, job.start - job.held_before))
             if job.kind is Kind.LOAD and not job.external:
                 pins[path(tail, job.start)[0].parent] += 1
     host_pins = Counter(node for tail, start in held for node in path(tail, start))

@@ -83,6 +83,8 @@ class Job(Order):
     began_s: float = 0.0
     external: bool = False
     """Whether its device pages are an engine's own, rather than the device pool's."""
+    held_before: int = 0
+    """The number of host pages before its own that it also holds."""
     client: int = 0
     """The number of the group of clients that carries it out, or 0 for the ranks."""
     good: int = 0

@@ -19,7 +19,8 @@ def load_into(state: CoreState, lease: Lease, start: int, pages: Pages) -> Job |
     tree = state.tiers.tree
     if start:
         tree.node_ending_at(lease.held[0], start)
-    return state.transfers.load_out(tree.node_ending_at(lease.held[0], end), start, pages)
+    # The job may outlive the lease. Only leaves are evicted, so the earlier pages are no room until it ends.
+    return state.transfers.load_out(tree.node_ending_at(lease.held[0], end), start, pages, held_before=start)
 
 
 def accept_save(state: CoreState, lease: Lease, tokens: int, more: bytes, start: int, pages: Pages) -> int:

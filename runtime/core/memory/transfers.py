@@ -70,11 +70,12 @@ class Transfers:
         if node in unsaved or unsaved.is_due(node):
             unsaved.add(node)
 
-    def load_out(self, tail: Node, start: int, device: Pages) -> Job:
+    def load_out(self, tail: Node, start: int, device: Pages, held_before: int = 0) -> Job:
         """Copy the host pages from page `start` through `tail` into an engine's own pages."""
         job = self.begin(Kind.LOAD, start, len(device), tail.owner, tail)
         job.device, job.host, job.external = device, host_pages(path(tail, start)), True
-        self.tiers.pin_host(tail, start)
+        job.held_before = held_before
+        self.tiers.pin_host(tail, start - held_before)
         return job
 
     def fill_host(
@@ -235,7 +236,7 @@ class Transfers:
             self._leave_nodes(job)
             tiers.device.give(job.device[good:])
             tiers.unpin(parent)
-        tiers.unpin_host(tail, job.start)
+        tiers.unpin_host(tail, job.start - job.held_before)
 
     def _end_backup(self, job: Job, good: int) -> None:
         if not job.cancelled:

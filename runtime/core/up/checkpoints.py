@@ -163,7 +163,7 @@ class Checkpoints:
         if not (held := _admitted(lease, Purpose.HOLD).held):
             raise Misuse("the lease has no hit, and so no checkpoint")
         self._check_count(lease.cached, pages)
-        return self._transfers.load_out(*held, pages)
+        return self._transfers.load_out(*held, pages, held_before=held[1])
 
     def _boundary(self, lease: Lease, tokens: int) -> int:
         page, rest = divmod(tokens, self._options.page_size)

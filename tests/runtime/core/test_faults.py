@@ -124,6 +124,16 @@ def test_an_engines_pages_are_saved_and_loaded_where_it_says():
     assert rig.device == [{5: first, 2: second, 7: first, 3: second}]
 
 
+def test_the_pages_before_a_closed_requests_load_count_as_held_until_it_ends():
+    rig = Rig(device_pages=0, host_pages=8)
+    rig.serve(A)
+    load = rig.load(request := rig.admit(rig.open(A)), 6, 8)
+    rig.close(request)
+    assert rig.state.stats()["host"]["held"] == 8
+    rig.finish(load)
+    rig.assert_idle()
+
+
 def test_a_lease_can_load_what_it_was_promised_after_a_flush():
     rig = Rig(device_pages=0, host_pages=8)
     rig.serve(A)

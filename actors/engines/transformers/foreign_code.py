@@ -7,6 +7,7 @@ the last of each chunk, so a reused prefix could give other results than the who
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import re
 import site
@@ -78,12 +79,16 @@ def refusing_patches(model: Any) -> Iterator[None]:
                 found.append(f"{module}.{frame.f_code.co_qualname}")
 
     tracer = sys.gettrace()  # A debugger or a coverage tool may have one.
+    collects = gc.isenabled()
     try:
+        gc.disable()  # Its callbacks would seem to be called by whichever function it interrupts.
         with torch.compiler.set_stance("force_eager"):
             sys.settrace(on_call)
             yield
     finally:
         sys.settrace(tracer)
+        if collects:
+            gc.enable()
         if found:  # This also explains a trial that has failed.
             raise Uncacheable(f"the model has been patched to call {found[0]}")
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import json
 import operator
 import site
@@ -271,6 +272,20 @@ def test_a_change_during_a_call_stores_nothing(clean, cached):
         turn = cache.generate(torch.tensor([TOKENS[:20]]), max_new_tokens=20, logits_processor=[edit])
     with cached(clean) as cache:
         check(cache, turn)
+
+
+def test_a_callback_of_the_garbage_collector_is_no_patch(clean, cached):
+    """Libraries such as Hypothesis install one."""
+    thresholds, phases = gc.get_threshold(), []
+    gc.callbacks.append(callback := lambda phase, info: phases.append(phase))
+    gc.set_threshold(10, 10_000, 10_000)
+    try:
+        with cached(clean) as cache:
+            assert cache._version.model_id == fingerprint(clean)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
+    assert phases and gc.isenabled()
 
 
 def test_what_leaves_kv_alone_keeps_the_released_identity(clean, cached):

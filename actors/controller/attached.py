@@ -70,6 +70,7 @@ class AttachedController(Controller):
             tensors=self.shard.host.model_layers,
             on_change=self._attached,
             drops_lossy_pages=rank.options.exclusive,  # replicas make the changes of their store themselves
+            starts_with_it=rank.options.exclusive,
         )
         self._resources.callback(self.attacher.close)
         self.shard.end_attachment = self.attacher.end

@@ -41,7 +41,8 @@ class Attacher:
 
     A save ends before its first page of which `is_good` rejects some bytes. `on_change` is called on the
     thread, with each new value of `client`. After a controller with a codec, one without refuses the engine,
-    unless it `drops_lossy_pages` by itself.
+    unless it `drops_lossy_pages` by itself. If the controller `starts_with_it`, its absence is not logged
+    before the first attachment.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Attacher:
         is_good: Callable[[memoryview], bool] | None = None,
         on_change: Callable[[Client | None], None] | None = None,
         drops_lossy_pages: bool = False,
+        starts_with_it: bool = False,
     ) -> None:
         validated(CacheConfig, controller=endpoint, page_size=page_size)
         self._spec, self._page_size, self._endpoint = KVSpec.join(shards), page_size, endpoint
@@ -82,6 +84,7 @@ class Attacher:
         self._model_id = check_label("model_id", model_id, required=True)
         self._on_change = on_change or (lambda _: None)
         self._drops_lossy_pages, self._is_lossy = drops_lossy_pages, False
+        self._is_quiet = starts_with_it
         self._changed = threading.Condition()
         self._cache: RemoteCache | None = None  # from its greeting until it is closed
         self._client: RemoteCache | None = None  # the same, once its group is whole
@@ -147,7 +150,7 @@ class Attacher:
             try:
                 self._attach()
             except Exception as error:  # such as a driver's, or a lack of memory; the engine must go on
-                if str(error) != self.error and not self._closing.is_set():
+                if str(error) != self.error and not (self._is_quiet or self._closing.is_set()):
                     log.warning("kvtier: going on without the controller at %s: %s", self._endpoint, error)
                 self.error = str(error)
                 self._has_tried.set()
@@ -167,7 +170,7 @@ class Attacher:
             with self._changed:
                 if self._model_id != model_id:
                     cache.submit(SetModelId(model_id=self._model_id))
-                self._client, self.error = cache, ""
+                self._client, self.error, self._is_quiet = cache, "", False
                 self._changed.notify_all()
             self._has_tried.set()
             log.info("kvtier: attached to the controller at %s", self._endpoint)

@@ -43,7 +43,7 @@ _ENGINES_NEED = (
 )
 PEERS = {
     "aiperf": Peer("aiperf==0.13.0", "aiperf==0.13.0"),
-    "router": Peer("sglang-router==0.3.2", "aiohttp fastapi orjson setproctitle"),
+    "router": Peer("sglang-router==0.3.2 vllm-router==0.1.17", "aiohttp fastapi orjson setproctitle"),
     "sglang": Peer(
         "sglang==1.0.1 compressed-tensors==0.18.0 xgrammar==0.2.9",
         f"{_ENGINES_NEED} transformers==5.19.0 openai==2.8.0 openai-harmony==0.0.4 IPython dill gguf "

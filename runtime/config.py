@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -19,6 +19,7 @@ from pydantic import (
     PlainSerializer,
     SerializationInfo,
     field_validator,
+    model_validator,
 )
 
 from kvtier.backends.options import Bytes
@@ -226,6 +227,16 @@ def check_endpoint(endpoint: object) -> str:
 
 
 Endpoint = Annotated[str, BeforeValidator(check_endpoint)]
+MAX_PEERS = 256
+
+
+def split_peer_endpoint(endpoint: str) -> tuple[str, int]:
+    """Return the host and the port of a peer's endpoint, or raise ValueError."""
+    label = r"[a-z0-9_-]{1,63}"
+    pattern = rf"tcp://(\*|(?:{label}\.){{0,20}}{label}\.?|\[[0-9a-f:.]{{2,45}}\]):([0-9]{{1,5}})/?"
+    if not (parts := re.fullmatch(pattern, endpoint.strip().lower())) or not 0 < int(parts[2]) < 65536:
+        raise ValueError("expected tcp://HOST:PORT")
+    return parts[1].strip("[]"), int(parts[2])
 
 
 class CacheConfig(StorageConfig):
@@ -277,6 +288,60 @@ class CacheConfig(StorageConfig):
     record_trace: str | None = Field(
         default=None, description="Append the traffic to this file, without text."
     )
+    peer_endpoint: str | None = Field(
+        default=None, description="Serve the pages in memory to peers, at this `tcp://HOST:PORT`."
+    )
+    peers: list[str] = Field(
+        default=[], description="The endpoints of the caches to ask before the store. A name may have many."
+    )
+    peer_key_file: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=4096,
+        pattern=r"^[^\x00]*$",
+        repr=False,
+        description="A file of 64 hex digits, the same on every peer.",
+    )
+    peer_transport: Literal["zmq", "nixl"] = Field(
+        default="zmq", description="What carries pages between peers. `nixl` is for RDMA."
+    )
+
+    @field_validator("peer_key_file", mode="before")
+    @classmethod
+    def _path_as_text(cls, name: object) -> object:
+        return str(name) if isinstance(name, Path) else name
+
+    @field_validator("peer_endpoint")
+    @classmethod
+    def _valid_peer_endpoint(cls, endpoint: str | None) -> str | None:
+        if endpoint is not None:
+            split_peer_endpoint(endpoint)
+        return endpoint
+
+    @field_validator("peers", mode="before")
+    @classmethod
+    def _split_peers(cls, given: object) -> object:
+        """Accept spaces or commas between the endpoints, as a variable needs."""
+        entries = [given] if isinstance(given, str) else given
+        if not (isinstance(entries, list | tuple) and all(isinstance(each, str) for each in entries)):
+            return given
+        endpoints = " ".join(entries).replace(",", " ").split()
+        if len(endpoints) > MAX_PEERS or any(host == "*" for host, _ in map(split_peer_endpoint, endpoints)):
+            raise ValueError(f"expected at most {MAX_PEERS} endpoints, each with a host")
+        return endpoints
+
+    @model_validator(mode="after")
+    def _peers_have_a_key(self) -> Self:
+        if self.has_peers and not self.peer_key_file:
+            raise ValueError("peers need a --peer-key-file; make one with `openssl rand -hex 32`")
+        if self.has_peers and self.controller:
+            raise ValueError("with a --controller, give the peers' settings to `kvtier controller` instead")
+        return self
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether it asks peers, or serves them."""
+        return bool(self.peers or self.peer_endpoint) and not self.disable_radix_cache
 
     @field_validator("kv_events_config")
     @classmethod

@@ -33,10 +33,11 @@ from kvtier.runtime.core.machine import (
 )
 from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.core.messages import Admit, Command, Done, Ended, Open, Refused, Reply, Seat, Transferring
+from kvtier.runtime.core.peers import Find, PeerAnswer, Question
 from kvtier.runtime.core.sharing import Callbacks, HostShares
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.faults import Fault
-from kvtier.runtime.keys import Namespace
+from kvtier.runtime.keys import HASH_BYTES, Namespace
 from kvtier.runtime.observe.stats import TenantRows, add_counts
 from kvtier.runtime.observe.trace import TraceWriter
 from kvtier.runtime.operations import Drain, Operation, Sync
@@ -102,6 +103,10 @@ class Controller:
         self._thread.start()
         if publisher:
             publisher.follow(self.listen)
+        if peers := self.shard.peers:
+            peers.on_error = self.fail
+            if self._core:
+                peers.lend(self._knows, self._take)
 
     # For clients
 
@@ -188,7 +193,7 @@ class Controller:
     @property
     def is_lossy(self) -> bool:
         """Whether it may give out pages that came through a codec."""
-        return bool(self._core and self._core.attachment.has_lossy_pages)
+        return bool(self._core and self.options.is_lossy)
 
     def drain(self) -> None:
         """Wait for the queued writes, however long they take, unless the store ends none for `DRAIN_S`."""
@@ -222,6 +227,17 @@ class Controller:
     def post(self, event: Event) -> None:
         self._inbox.append(event)
         self._bell.put(None)
+
+    def _knows(self, question: Question) -> bool:
+        """Whether a peer's question concerns this cache, among those of a machine's controller."""
+        assert self._core is not None
+        state, hashes = self._core.state, question.hashes
+        if isinstance(question, Find) and state.handoffs.progress(question.handoff):
+            return True
+        places = (
+            range(0, len(hashes), HASH_BYTES) if isinstance(question, Find) and question.searches else [0]
+        )
+        return any(hashes[at : at + HASH_BYTES] in state.tiers.tree.by_hash for at in places)
 
     def fail(self, error: BaseException) -> None:
         """End the cache, on every rank. What it holds can no longer be trusted."""
@@ -337,6 +353,8 @@ class Controller:
             self._trace.append(*instruction[:3], time.time() - time.monotonic() + instruction.opened_s)
         elif isinstance(instruction, Publish):
             self._publish(instruction.changes)
+        elif isinstance(instruction, PeerAnswer) and (peers := self.shard.peers) and peers.station.server:
+            peers.station.soon(peers.station.server.answer, instruction)
 
     def _publish(self, changes: list[TierChange]) -> None:
         # Others' tokens stay private, and an outside router would count them as hits for everyone.
@@ -353,7 +371,11 @@ class Controller:
         """Complete the core's stats. This leaves the core alone, so a failure need not end the cache."""
         stats, store, rows, only = asked.stats, self.shard.storage, self._tenant_rows, asked.operation.tenant
         try:
-            add_counts(stats, self._workers.counts(), store, self.spec.token_bytes * self.config.page_size)
+            counts = self._workers.counts()
+            add_counts(stats, counts, store, self.spec.token_bytes * self.config.page_size)
+            if peers := self.shard.peers:
+                moved = {f"{way}_bytes": counts[f"peer_{way}_bytes"] for way in ("pulled", "served")}
+                stats["peers"] = peers.info() | moved
             if asked.tenants is not None:
                 rows.update(asked.tenants, store.usage if store else None)
                 if only is not None:

@@ -32,6 +32,18 @@ class Prompt:
 
 
 @dataclasses.dataclass(frozen=True)
+class Source:
+    """The peer that has a request's pages. If it is not among `peers`, all of those are asked instead."""
+
+    host: str = ""
+    port: int = 0
+    handoff: str = ""
+    """The name under which the peer prefills the request. The lease is `ready` once that has ended."""
+    is_concurrent: bool = False
+    """Whether the request was sent to both at once, so that the peer may not have it yet."""
+
+
+@dataclasses.dataclass(frozen=True)
 class LeaseOptions:
     """How the cache treats one request's pages."""
 
@@ -73,6 +85,9 @@ class LeaseOptions:
     """It is a next turn, and only its first so many tokens can be cached. A hit that has them is no miss."""
     rewritten: bool = False
     """It is a next turn whose history has other tokens than it had, which is then the reason for a miss."""
+    handoff: str = ""
+    """It prefills for a peer, which asks under this name. Its pages are pinned until that peer has them."""
+    source: Source | None = None
 
 
 @dataclass(kw_only=True, config=_QUIET)

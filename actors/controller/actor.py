@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, ExitStack, closing, nullcontext
 from functools import partial
 
 import torch.distributed as dist
@@ -21,6 +21,7 @@ from kvtier.runtime.config import CacheConfig
 from kvtier.runtime.controller import Controller
 from kvtier.runtime.errors import CacheError, Misuse
 from kvtier.runtime.observe.events import Publisher, publishing
+from kvtier.runtime.peers.station import Station
 from kvtier.runtime.ranks.build import Rank, build_rank
 from kvtier.runtime.spec import KVSpec
 
@@ -70,6 +71,7 @@ async def serve(
             and (engines_need_store or not (hello.seat and hello.seat.attaches_again)),
             model_name=model_name,
             lends_host=not is_private,
+            station=station,
             host_of=first.shard.host if first and first.options.host_tier else None,
         )
         controller = make(build) if make else Controller(build(), first.lock if first else None)
@@ -79,21 +81,26 @@ async def serve(
         return controller
 
     caches = Caches(make_controller, config.page_size)
-    server = ControllerServer(endpoint, caches, socket_group)
-    try:
-        async with beside(caches) if beside else nullcontext():
-            listening()
-            waits = [asyncio.create_task(event.wait()) for event in (stopping, caches.broken)]
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        for wait in waits:
-            wait.cancel()
-        if not stopping.is_set():
-            failures = (each.failure for each in caches.controllers)
-            raise CacheError(next(failure.result() for failure in failures if failure.done()))
-    finally:
-        await server.close()
-    for controller in reversed(caches.controllers):  # the first owns the host memory
-        await asyncio.to_thread(controller.close)
+    with ExitStack() as stack:
+        # A server's own controller opens its station with its ranks. All caches of a machine share this one.
+        station = (
+            stack.enter_context(closing(Station(config))) if config.has_peers and not is_private else None
+        )
+        server = ControllerServer(endpoint, caches, socket_group)
+        try:
+            async with beside(caches) if beside else nullcontext():
+                listening()
+                waits = [asyncio.create_task(event.wait()) for event in (stopping, caches.broken)]
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            for wait in waits:
+                wait.cancel()
+            if not stopping.is_set():
+                failures = (each.failure for each in caches.controllers)
+                raise CacheError(next(failure.result() for failure in failures if failure.done()))
+        finally:
+            await server.close()
+        for controller in reversed(caches.controllers):  # the first owns the host memory
+            await asyncio.to_thread(controller.close)
 
 
 async def run(link: Link) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from kvtier.runtime import operations as ops
 from kvtier.runtime.api.client import Client
 from kvtier.runtime.config import TenantLimits
-from kvtier.runtime.core.pieces import IsLossy, Used
+from kvtier.runtime.core.pieces import Decoding, IsLossy, Prefilling, Used
 from kvtier.runtime.errors import CacheError, Misuse
 
 log = logging.getLogger(__name__)
@@ -71,16 +71,19 @@ class MachineCalls:
                         machine, {name: each.model_copy(update=unbounded) for name, each in limits.items()}
                     )
 
-    async def tell(self, client: int, used: Used) -> None:
-        """Pass on the end of a request. A pin can await pages, but its checkpoint must be there."""
-        pins_checkpoints = used.checkpoints and (used.options.pins or used.options.retains)
-        sending = asyncio.create_task(self._send_pages(client)) if pins_checkpoints else None
+    async def tell(self, client: int, news: Used | Prefilling | Decoding) -> None:
+        """Pass on news of a request. A pin can await pages, but a checkpoint or a handoff must be there."""
+        sending = None
+        if isinstance(news, Used):
+            options = news.options
+            if options.handoff or (news.checkpoints and (options.pins or options.retains)):
+                sending = asyncio.create_task(self._send_pages(client))
         async with self._in_turn:
             if sending:
                 await sending
             if machine := self._machine():
                 with suppress(CacheError):
-                    machine.submit(used)
+                    machine.submit(news)
 
     async def _send_pages(self, client: int) -> None:
         with suppress(TimeoutError, CacheError):
@@ -177,6 +180,6 @@ class MachineCalls:
                 stats["tenants"][name] = row | figures
         return (
             stats
-            | {name: below[name] for name in ("host", "pinned_tokens")}
+            | {name: below[name] for name in ("host", "pinned_tokens", "peers") if name in below}
             | {"controller": {"attached": True}}
         )

@@ -30,12 +30,11 @@ async def carry_out(job: Job, submit: Submit, progress: Callable[[Report], None]
 
 
 def _rest(job: Job, done: int) -> dict[str, Any]:
-    return {"key": job.key, "start": job.start + done, "count": job.count - done}
+    return {"key": job.key, "start": job.start + done, "count": job.count - done, "inquiry": job.inquiry}
 
 
 def _report(job: Job, moved: Moved, ended: bool = True) -> Report:
-    fault = Fault(moved.fault)
-    return Report(job.id, moved.good, ended, fault, "", moved.local, None, moved.age_s, None, moved.in_memory)
+    return Report(job.id, ended=ended, **moved._replace(fault=Fault(moved.fault))._asdict())
 
 
 async def _back_up(job: Job, submit: Submit) -> Report:
@@ -68,9 +67,12 @@ async def _prefetch(job: Job, submit: Submit, progress: Callable[[Report], None]
                 good=good, age_s=age_s, in_memory=good if is_in_memory else total.in_memory
             )
             if good == job.count and reading and not read:
-                read = Moved(*await reading)  # for its count of local pages
+                read = Moved(*await reading)  # for its counts by level
             if read:
-                total = total._replace(local=min(good - total.in_memory, total.local + read.local))
+                total = total._replace(
+                    local=min(good - total.in_memory, total.local + read.local),
+                    from_peers=min(good - total.in_memory, total.from_peers + read.from_peers),
+                )
                 pauses += not loaded.good
             if good == job.count:
                 break

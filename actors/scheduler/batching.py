@@ -148,8 +148,9 @@ class Batcher:
 
     def opened(self, request: Request, matched: int) -> None:
         """The request's lease has found so many cached tokens."""
-        if matched > request.matched and request in self._waiting:
-            request.matched = matched
+        was_held, request.awaits_prefill = request.awaits_prefill, False
+        if (was_held or matched > request.matched) and request in self._waiting:
+            request.matched = max(request.matched, matched)
             self._waiting.line_up(request)
 
     def granted(
@@ -227,7 +228,7 @@ class Batcher:
             if bisect_right(self._running, (True, waiting.place(request)), key=_order) >= self._max_running:
                 return
             is_compiling = request.guide and request.guide.is_compiling  # It would only keep others out.
-            if is_compiling or (self._paused and request not in self._retracted):
+            if is_compiling or request.awaits_prefill or (self._paused and request not in self._retracted):
                 waiting.hold(request)
             elif waiting.is_behind_its_tenant(request):
                 waiting.wait_for_share(request)

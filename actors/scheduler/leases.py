@@ -51,7 +51,7 @@ class Leases:
                 options = replace(request.generate.options, partial_page=True)
                 # Neither a retracted request's own pages nor a health probe count in the totals of hits.
                 if request.reuse is not None or not request.generate.rid:
-                    options = replace(options, resumed=True)
+                    options = replace(options, resumed=True, source=None)
                 lease = self._leases[request] = self._cache.open_prompt(prompt, options, request.limit)
                 self._requests[lease] = request
                 self.answers.add(lease)
@@ -95,7 +95,12 @@ class Leases:
             grant = CheckpointGrant(lease.checkpoint_pages, lease.checkpoint_positions, lease.state_pages)
         if not spec.paged:  # its tokens take no pages, so nothing reads this table
             pages = page_ids(bytes(-(-self._asked[lease] // self._cache.page_size) * pages.itemsize))
-        reuse = Reuse(**lease.cached_tokens_by_tier, miss_reason=lease.miss_reason, local=lease.local_tokens)
+        reuse = Reuse(
+            **lease.cached_tokens_by_tier,
+            miss_reason=lease.miss_reason,
+            local=lease.local_tokens,
+            peer=lease.peer_tokens,
+        )
         if not request.reserved:
             request.copy_from = lease.partial_source
         self._batcher.granted(request, pages, reuse, grant)

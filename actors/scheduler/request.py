@@ -60,6 +60,10 @@ class Request:
         self.limit = min(len(self.tokens), self._next_target) - 1 if limit is None else limit
         if not self._may_hit:
             self.limit = 0
+        source = self.generate.options.source
+        self.awaits_prefill = (
+            bool(source and source.handoff) and self.reuse is None
+        )  # until its lease has opened
         self.has_hit = False  # whether this lease began from cached pages
         self.copy_from: int | None = None  # the page that has its hit's last tokens, until a step copies it
         self.checkpoints: RequestCheckpoints | None = None

@@ -17,9 +17,9 @@ _PASSED_FOR_S = 5.0  # smaller requests may take the room that a refused one nee
 class Waiting:
     """Each request is in line, or is set aside for one of three reasons.
 
-    It may follow a leader whose pages it will reuse, be held by a pause or until its grammar is compiled, or
-    wait because its tenant has used up its share of the pool. A refused request becomes overdue once others
-    have passed it for 5 s.
+    It may follow a leader whose pages it will reuse, be held by a pause, its grammar's compiling or a peer's
+    prefill, or wait because its tenant has used up its share of the pool. A refused request becomes overdue
+    once others have passed it for 5 s.
     """
 
     def __init__(self, lpm: bool) -> None:

@@ -95,6 +95,10 @@ class Settings(CacheConfig, use_attribute_docstrings=True):
     """Pipeline stages."""
     dp_size: int = Field(default=1, ge=1, le=256)
     """Replicas behind the one port, each with its own ranks."""
+    disaggregation_mode: Literal["null", "prefill", "decode"] = "null"
+    """The server's role under sglang-router, which sends each request to one of each."""
+    disaggregation_bootstrap_port: int = Field(default=8998, ge=1, le=65535)
+    """Where a prefill server serves its pages, on `--host`, unless it has a `--peer-endpoint`."""
     tokenizer_worker_num: int = Field(default=1, ge=1)
     """Tokenizer processes on the one port."""
     schedule_policy: Literal["lpm", "fcfs"] = "lpm"
@@ -140,6 +144,27 @@ class Settings(CacheConfig, use_attribute_docstrings=True):
         if self.is_embedding and "hicache_write_policy" not in self.model_fields_set:
             object.__setattr__(self, "hicache_write_policy", "write_through_selective")  # it is frozen
             self.model_fields_set.add("hicache_write_policy")
+        return self
+
+    @model_validator(mode="after")
+    def _has_the_peers_of_its_role(self) -> Self:
+        mode = "null" if self.controller or self.disable_radix_cache else self.disaggregation_mode
+        if mode != "null" and not self.peer_key_file:
+            raise ValueError(
+                "--disaggregation-mode needs a --peer-key-file; make one with `openssl rand -hex 32`"
+            )
+        if mode == "decode" and not self.peers:
+            raise ValueError(
+                "--disaggregation-mode decode needs --peers, with the prefill servers' endpoints"
+            )
+        if mode == "prefill" and not self.peer_endpoint:
+            host = f"[{self.host.strip('[]')}]" if ":" in self.host else self.host
+            object.__setattr__(self, "peer_endpoint", f"tcp://{host}:{self.disaggregation_bootstrap_port}")
+            self.model_fields_set.add("peer_endpoint")
+        if self.has_peers and self.peer_endpoint and self.dp_size > 1 and not self.shares_host:
+            raise ValueError(
+                "replicas serve peers from their shared host tier, which --pp-size or --hicache-ratio 0 ends"
+            )
         return self
 
     @property

@@ -46,6 +46,7 @@ UNNEEDED = {
     "a read from storage is not polled": "hicache_storage_prefetch_retry_*",
     "adapters of any rank can always be loaded": "enable_lora max_lora_rank lora_target_modules",
     "a model that can take images does": "enable_multimodal",
+    "--peer-transport carries a prefill's pages": "disaggregation_transfer_backend disaggregation_ib_device",
     "one layout serves every tier": "hicache_mem_layout",
 }
 """The settings that change no result, by reason. They are accepted with a notice."""
@@ -58,7 +59,7 @@ UNSUPPORTED = {
         ep ep_* *_parallel_size *_dp_size *cp_size *dwdp_size *_tp_size enable_dp_* enable_ep* eplb_*
         elastic_ep_* expert_* moe_* deepep_* enable_prefill_cp cp_*""",
     "start it on each machine with torchrun": "nnodes node_rank dist_init_addr nccl_init_addr",
-    "prefill and decode instances share a store instead": "disaggregation_* encoder_* language_*",
+    "its only roles are those of --disaggregation-mode": "disaggregation_* encoder_* language_*",
     "it uses what the model's folder has, or --tokenizer and --chat-template": """
         tokenizer_path tokenizer_mode tokenizer_backend hf_chat_template_name completion_template""",
     "it reads the model's config.json as it is": "json_model_override_args",
@@ -86,7 +87,6 @@ NEUTRAL = {
     "1": "ep *_size nnodes gpu_id_step",
     "0": "node_rank cpu_offload_gb",
     "auto": "tokenizer_mode load_balance_method",
-    "null": "disaggregation_mode",
     "{}": "json_model_override_args",
 }
 """Unsupported settings, by the value at which they ask for nothing and are accepted."""

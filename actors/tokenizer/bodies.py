@@ -16,9 +16,11 @@ from pydantic import (
 from pydantic_core import from_json
 
 from kvtier.actors.tokenizer import limits
+from kvtier.actors.tokenizer.disaggregation import Host, Part, Port, Room, TransferParams, source_of
 from kvtier.actors.tokenizer.refusal import Refusal
 from kvtier.actors.wire.hints import KVHints
 from kvtier.actors.wire.messages import Inherited
+from kvtier.runtime.operations import Source
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -122,6 +124,32 @@ class RequestFields(Namespaced):
     kv_hints: KVHints | None = None
     session_id: Name = ""
     """The name of the pins that `kv_hints` make or end without giving one."""
+    kv_transfer_params: TransferParams | None = None
+    bootstrap_host: Host = None
+    bootstrap_port: Port = None
+    bootstrap_room: Room = None
+    cache_hit_threshold: float | None = Field(default=None, ge=0, le=1)
+    """llm-d's: if a smaller share of the prompt is cached, the request ends at once."""
+
+    def is_prefill(self, mode: str) -> bool:
+        """Whether another server makes the reply. `mode` is this one's `--disaggregation-mode`."""
+        if self.bootstrap_room is not None:
+            return mode == "prefill"
+        return bool(self.kv_transfer_params and self.kv_transfer_params.do_remote_decode)
+
+    def part(self, mode: str, room: str) -> Part | None:
+        """Return what a router asks of this server, if anything. `room` is for a prefill that has none."""
+        if self.bootstrap_room is not None:
+            if mode == "null":
+                raise Refusal("bootstrap_room: start the server with --disaggregation-mode prefill or decode")
+            source = Source(self.bootstrap_host or "", self.bootstrap_port or 0, is_concurrent=True)
+            return Part(mode == "prefill", str(self.bootstrap_room), None if mode == "prefill" else source)
+        if not (params := self.kv_transfer_params):
+            return None
+        if params.do_remote_prefill and not params.do_remote_decode:
+            return Part(False, params.remote_request_id or "", source_of(params))
+        prefills = bool(params.do_remote_decode)
+        return Part(prefills, room if prefills else "", source_of(params.remote_kv_source))
 
     def inherit(self, earlier: Inherited) -> None:
         """Take each field that it leaves out from the request that it continues.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import random
+import secrets
 import weakref
 import zlib
 from array import array
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from kvtier.actors.model.batch import Penalties, PromptImage, Sampling
 from kvtier.actors.tokenizer import limits
 from kvtier.actors.tokenizer.bodies import RequestFields, SamplingFields
 from kvtier.actors.tokenizer.chat.reply import Reply
+from kvtier.actors.tokenizer.disaggregation import Part
 from kvtier.actors.tokenizer.origin import ARRIVED_S
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service
@@ -26,7 +28,7 @@ from kvtier.actors.tokenizer.text.detokenizer import Detokenizer
 from kvtier.actors.tokenizer.text.lark import Lark
 from kvtier.actors.wire.hints import with_hints
 from kvtier.actors.wire.messages import Abort, ChatChange, Generate, Output, Reuse, Scores
-from kvtier.runtime.operations import LeaseOptions
+from kvtier.runtime.operations import Drain, LeaseOptions, Lookup, Prompt
 
 _GREEDY_BELOW = 1e-5
 """A lower temperature or `top_p` means greedy sampling. Dividing logits by less could overflow."""
@@ -34,6 +36,8 @@ _DETOKENIZER_CONTEXT_TOKENS = 4
 """How many of the prompt's last tokens are decoded before the output, whose text depends on them."""
 _TOKENS_PER_YIELD = 256
 """How many tokens of one `Output` are detokenized before other tasks get a turn."""
+_STORING_S = 10.0
+"""How long the reply of a prefill for a shared store waits for its pages to be written."""
 _CHANGES = {
     "changed": "{} differs from that of the cached chat",
     "moved": "{} has another place than in the cached chat",
@@ -152,7 +156,7 @@ class Generation:
             if count % _TOKENS_PER_YIELD == 0:
                 await asyncio.sleep(0)
         if finish:
-            self._finish({"type": finish.type})
+            self.end({"type": finish.type})
 
     def add(self, token: int) -> None:
         self.tokens.append(token)
@@ -168,11 +172,11 @@ class Generation:
             self._fed_chars = len(text)
             self.reasoning_tokens += reply.is_reasoning
         if matched is not None:
-            self._finish({"type": "stop", "matched": matched})
+            self.end({"type": "stop", "matched": matched})
         elif reply and reply.is_done:
-            self._finish({"type": "stop"})
+            self.end({"type": "stop"})
 
-    def _finish(self, reason: dict[str, Any]) -> None:
+    def end(self, reason: dict[str, Any]) -> None:
         self.finish_reason = reason
         if self._detokenizer:
             self._detokenizer.finish()
@@ -210,13 +214,16 @@ class Generation:
 class Batch:
     """The generations of one HTTP request. They run together, and an error in one ends all."""
 
-    def __init__(self, service: Service, size: int) -> None:
+    def __init__(self, service: Service, size: int, is_list: bool = False) -> None:
+        """If its reply `is_list`, a router finds no `kv_transfer_params` in it, so no pages are held."""
         limit = min(limits.BATCH, service.scheduler.capacity)
         if not 1 <= size <= limit:
             raise Refusal(f"a batch must have 1 to {limit} generations, not {size}")
         self.generations: list[Generation] = []
         self._service = service
         self._unsent: list[Generate] = []
+        self._part: Part | None = None  # the last prompt's
+        self._room = "" if is_list else None  # a prefill's, which is drawn when first needed
         self._tokens = self._logprobs = self._image_bytes = 0
         # The last prompt's, which the next may share. The fields are a whole body, which must not be kept.
         self._grammar: tuple[weakref.ref[SamplingFields], str] | None = None
@@ -231,6 +238,11 @@ class Batch:
         """Add `samples` generations of a prompt. Nothing is sent until `updates` or `finished` is called."""
         service = self._service
         prompt, max_new_tokens, truncated = _fit(service, prompt, ask)
+        if self._room is None and ask.fields.kv_transfer_params:
+            self._room = secrets.token_hex(16)
+        part = self._part = ask.fields.part(service.settings.disaggregation_mode, self._room or "")
+        if part and part.prefills:
+            ask, max_new_tokens = _as_prefill(ask), min(1, max_new_tokens)
         if ask.grammar is None and (grammar := self._grammar_of(ask.sampling)):
             service.require_text()
             ask = replace(ask, grammar=grammar)
@@ -240,6 +252,10 @@ class Batch:
         for sample in range(samples):
             reply = new_reply() if new_reply else None
             request = _request(service, ask, prompt, max_new_tokens, sample, reply)
+            if part:
+                request = replace(
+                    request, options=part.options(request.options, request.namespace, len(self.generations))
+                )
             self._check_limits(request, len(prompt))
             self._unsent.append(request)
             self.generations.append(
@@ -274,6 +290,13 @@ class Batch:
         changed: dict[int, Generation] = {}
         if any(request.grammar for request in self._unsent):
             await self._service.text.share_vocabulary()
+        if (
+            any(each.ask.fields.cache_hit_threshold for each in self.generations)
+            and await self._miss_thresholds()
+        ):
+            for ended in self.generations:
+                yield ended
+            return
         with scheduler.submit(self._unsent) as inbox:
             while running or changed:
                 if changed and (inbox.empty() or not running):
@@ -296,11 +319,38 @@ class Batch:
                         generation.ask.on_reply(generation)
                     if generation.ask.on_finish:
                         await generation.ask.on_finish(generation)
+                    if (
+                        not running
+                        and _prefills_for_store(generation.ask)
+                        and not self._service.settings.peer_endpoint
+                    ):
+                        with suppress(Refusal):
+                            await scheduler.call(Drain(timeout_s=_STORING_S, tallies=False))
+
+    async def _miss_thresholds(self) -> bool:
+        """End all generations if any has less than its `cache_hit_threshold` cached. Return whether so."""
+        is_missed = False
+        for request, generation in zip(self._unsent, self.generations, strict=True):
+            prompt = Prompt(request.tokens, request.namespace, [each.span for each in request.images])
+            lookup = Lookup(prompt=prompt, partial_page=True, timeout_s=Lookup.timeout_for(prompt))
+            generation.reuse = reuse = Reuse(**await self._service.scheduler.call(lookup))
+            wanted = (generation.ask.fields.cache_hit_threshold or 0) * generation.prompt_tokens
+            is_missed |= reuse.tokens < wanted
+        for generation in self.generations if is_missed else ():
+            generation.end({"type": "cache_threshold"})
+        return is_missed
 
     @property
-    def truncated_field(self) -> dict[str, bool]:
-        """The field that OpenAI's and Anthropic's replies get only if `--allow-auto-truncate` cut one."""
-        return {"truncated": True} if any(each.truncated for each in self.generations) else {}
+    def added_fields(self) -> dict[str, Any]:
+        """The fields that OpenAI's and Anthropic's replies get only if a prompt was cut, or is handed off."""
+        return (
+            {"truncated": True} if any(each.truncated for each in self.generations) else {}
+        ) | self.handoff_field
+
+    @property
+    def handoff_field(self) -> dict[str, Any]:
+        is_asked = self._part and self._part.prefills and self.generations[0].ask.fields.kv_transfer_params
+        return self._part.reply_field(self._service.settings) if self._part and is_asked else {}
 
     async def finished(self) -> list[Generation]:
         async with aclosing(self.updates()) as updates:
@@ -322,6 +372,8 @@ def reuse_fields(
     }
     if reuse.local is not None:
         fields["local_cached_tokens"] = reuse.local
+    if reuse.peer is not None:
+        fields["peer_cached_tokens"] = reuse.peer
     if reuse.miss_reason == "rewritten":
         fields["miss_detail"] = _REWRITTEN
     elif change and row_names and reuse.miss_reason:
@@ -338,6 +390,17 @@ def answer_grammar(lark: Lark, sampling: SamplingFields) -> str:
     if sampling.json_schema is not None:
         return lark.json(sampling.json_schema)
     return lark.regex(sampling.regex) if sampling.regex else ""
+
+
+def _as_prefill(ask: GenerationParams) -> GenerationParams:
+    """Leave the reply to the decoder. That scores the prompt too, as no router merges all kinds of score."""
+    return replace(ask, grammar="", echoes_prompt=False, logprob_start=None, on_reply=None, on_finish=None)
+
+
+def _prefills_for_store(ask: GenerationParams) -> bool:
+    """Whether it is the first half of llm-d's `shared-storage`, whose second half follows at once."""
+    wanted = ask.default_new_tokens if ask.max_new_tokens is None else ask.max_new_tokens
+    return ask.fields.cache_hit_threshold == 0 and wanted <= 1
 
 
 def _sampling(sampling: SamplingFields, sample: int) -> Sampling:
@@ -396,7 +459,8 @@ def _request(
         checkpoints=(*(tokens for tokens, _ in retained), *(min(at, len(prompt)) for at in ask.checkpoints)),
         pins=tuple(retained),
         arrived_s=ask.arrived_s,
-        always_store=ask.max_new_tokens == 0 and not ask.embeds,  # It only warms the cache.
+        # Such a request only warms the cache.
+        always_store=(ask.max_new_tokens == 0 or _prefills_for_store(ask)) and not ask.embeds,
     )
     return Generate(
         id=next(service.scheduler.ids),

@@ -132,6 +132,8 @@ class Reuse:
     miss_reason: str | None = None
     local: int | None = None
     """The part of `storage` that a local store supplied, if there is one."""
+    peer: int | None = None
+    """The part that came from a peer's memory, if there are peers."""
 
     @property
     def tokens(self) -> int:

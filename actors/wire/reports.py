@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
-_OF_ALL = ("page_size", "bounds_s", "storage_bytes")
+_OF_ALL = ("page_size", "bounds_s", "storage_bytes", "addresses", "reachable", "failed_calls")
 _OF_THE_STORE = ("capacity_bytes", "used_bytes")
 _OF_THE_MACHINE = {
-    *("host", "pinned_tokens", "evicted_tokens.host", "transfers.backup", "transfers.prefetch"),
+    *("host", "peers", "pinned_tokens", "evicted_tokens.host", "transfers.backup", "transfers.prefetch"),
     *("storage.evictions", "storage.corrupt", "storage.errors", "storage.skipped_tokens", "storage.local"),
 }
 _RECENT_REQUESTS = 40

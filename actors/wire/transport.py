@@ -10,7 +10,6 @@ rest, and sends only answers to those.
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,9 +18,10 @@ import msgpack
 import zmq
 from pydantic import TypeAdapter, ValidationError
 
+from kvtier.runtime.sockets import LoopSocket
+
 VERSION = 1
 MAX_FRAME_BYTES = 256 << 20
-_FRAMES_PER_TURN = 256
 
 Receiver = Callable[[bytes, list[Any]], None]
 """What a socket calls with each frame's sender and messages."""
@@ -81,51 +81,23 @@ def open_socket(kind: int) -> zmq.Socket[bytes]:
     return socket
 
 
-class _LoopSocket:
-    """A socket served by the running asyncio loop, and used from that loop's thread alone."""
+class _CodedSocket(LoopSocket):
+    """A socket that gives its receiver the messages of each frame."""
 
     def __init__(self, kind: int, codec: Codec, incarnation: int, receive: Receiver) -> None:
-        self._socket = open_socket(kind)
+        super().__init__(open_socket(kind))
         self._codec, self._incarnation, self._receive = codec, incarnation, receive
-        self._loop = asyncio.get_running_loop()
-        self._read_is_due = False
-        self._loop.add_reader(self._socket.fileno(), self._read)
-        self._read_soon()
 
-    def _read_soon(self) -> None:
-        # The descriptor is edge-triggered, and any call on the socket can swallow an edge.
-        if not self._read_is_due:
-            self._read_is_due = True
-            self._loop.call_soon(self._read)
-
-    def _read(self) -> None:
-        self._read_is_due = True
+    def _take(self, sender: bytes, frame: memoryview) -> None:
         try:
-            for _ in range(_FRAMES_PER_TURN):
-                if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & 1:
-                    self._read_is_due = False
-                    return
-                peer, frame = b"", self._socket.recv(copy=False)
-                while frame.more:  # cheaper than `recv_multipart`, which asks the socket each time
-                    peer = peer or frame.bytes
-                    frame = self._socket.recv(copy=False)
-                try:
-                    messages = self._codec.decode(self._incarnation, frame.buffer)
-                except BadMessage as error:
-                    log.warning("dropped a frame: %s", error)
-                else:
-                    self._receive(peer, messages)
-        finally:
-            if self._read_is_due:
-                self._loop.call_soon(self._read)
-
-    def close(self, linger_s: float = 0) -> None:
-        if not self._socket.closed:
-            self._loop.remove_reader(self._socket.fileno())
-            self._socket.close(int(linger_s * 1000))
+            messages = self._codec.decode(self._incarnation, frame)
+        except BadMessage as error:
+            log.warning("dropped a frame: %s", error)
+        else:
+            self._receive(sender, messages)
 
 
-class Router(_LoopSocket):
+class Router(_CodedSocket):
     """The listening end."""
 
     def __init__(self, endpoint: str, codec: Codec, incarnation: int, receive: Receiver) -> None:
@@ -151,7 +123,7 @@ class Router(_LoopSocket):
         return {peer for peer in set(peers) if not self.send(peer)}
 
 
-class Dealer(_LoopSocket):
+class Dealer(_CodedSocket):
     """The connecting end. It serves one incarnation of its peer: make a new one for the next."""
 
     def __init__(self, endpoint: str, codec: Codec, incarnation: int, receive: Callable[[Any], None]) -> None:

@@ -91,6 +91,11 @@ class Lease(Pending[None]):
         return self._granted().local
 
     @property
+    def peer_tokens(self) -> int | None:
+        """How many of storage's tokens came from a peer's memory, or None if the cache has no peers."""
+        return self._granted().peer
+
+    @property
     def miss_reason(self) -> str | None:
         """Why no more tokens were reused. None if all were that could be."""
         return self._granted().miss_reason

@@ -28,6 +28,7 @@ def check(state: CoreState) -> None:
     _check_leases(state)
     _check_tenants(state, nodes)
     _check_engines(nodes)
+    _check_lending(state, nodes)
 
 
 def _roots(state: CoreState) -> list[Node]:
@@ -36,6 +37,7 @@ def _roots(state: CoreState) -> list[Node]:
     for lease in state.leases:
         tails += (lease.tail, lease.held[0] if lease.held else None)
         tails += [lease.resume.held[0]] if lease.resume and lease.resume.held else []
+    tails += [loan.tail for loan in state.lending.begun]
     flushed = (path(tail)[0].parent if tail.end else tail for tail in tails if tail and not tail.alive)
     return list(dict.fromkeys((state.tiers.tree.root, *flushed)))
 
@@ -119,6 +121,7 @@ def _check_pins(state: CoreState, roots: list[Node], nodes: list[Node]) -> None:
         held += [(tail, 0) for tail in pinned]
     else:
         pins.update(pinned)
+    held += [(loan.tail, loan.asked.start) for loan in state.lending.begun if loan.tail]
     for job, tail in state.transfers.tails.items():
         if job.kind.source == "host":
             held.append((tail, job.start - job.held_before))
@@ -177,7 +180,7 @@ def _check_jobs(state: CoreState, nodes: list[Node]) -> None:
             _require(list(job.host) == [page for node in run for page in node.host or ()], "sources stay")
         else:
             _require(all(node.host is None for node in run), "a host copy is made only once")
-        if job.kind is not Kind.BACKUP and not (job.kind is Kind.LOAD and job.external):
+        if job.kind not in (Kind.BACKUP, Kind.SERVE) and not (job.kind is Kind.LOAD and job.external):
             filling.update(dict.fromkeys(run, job))
         if job.kind is Kind.WRITE and not job.external:
             sources = {*job.leaving, *(page for node in run for page in node.device or ())}
@@ -233,6 +236,15 @@ def _check_tenants(state: CoreState, nodes: list[Node]) -> None:
     _require(counts == counted, "each tenant's pages are counted")
     for leaves in state.tiers.shared:
         _require(bool(leaves.first()) == bool(leaves.members), "some tenant gives way")
+
+
+def _check_lending(state: CoreState, nodes: list[Node]) -> None:
+    lending, wake_s = state.lending, state.context.wake_s
+    indexed = {node.hashes[:HASH_BYTES]: node for node in nodes if node.alive and state.options.lends}
+    _require(indexed == state.tiers.tree.by_hash, "the index of hashes is exact")
+    deadlines = [loan.deadline_s for loan in (*lending.queued, *lending.begun)]
+    deadlines += [deadline_s for polls in lending.polls.values() for _, deadline_s in polls]
+    _require(all(wake_s <= each for each in deadlines), "a peer is answered on time")
 
 
 def _check_engines(nodes: list[Node]) -> None:

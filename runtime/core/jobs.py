@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from kvtier.runtime.core.allocator import Pages, page_ids
+from kvtier.runtime.core.peers import Inquiry
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import ExactKey
 from kvtier.runtime.retention import Retention
@@ -24,6 +25,7 @@ class Kind(Enum):
     PROBE = "probe", "storage", "", True  # how many leading pages storage has
     TOUCH = "touch", "", "storage", True  # the same, and it counts as a use of them
     SEARCH = "search", "storage", "", True  # how many there are up to the last that storage has
+    SERVE = "serve", "host", "", True  # to a peer that has asked for them
     PUT_BLOB = "put_blob", "", "storage", True  # rank 0 alone moves a blob, and through no pool
     GET_BLOB = "get_blob", "storage", "", True
 
@@ -34,6 +36,7 @@ class Kind(Enum):
     CLEAR = "clear", "", "", False
     SET_TTLS = "set_ttls", "", "", False  # each tenant's `ttl_s`, so that the store erases what expires
     END_ATTACHMENT = "end_attachment", "", "", False  # no copy for the machine's controller may follow
+    RELEASE = "release", "", "", False  # a peer need no longer hold the pages of a handoff
     REFRESH = "refresh", "", "", False  # the figures that stats show
 
     def __init__(self, label: str, source: str, target: str, cancellable: bool) -> None:
@@ -65,15 +68,18 @@ class Order:
     settings: dict[str, Any] | None = None
     """For `OPEN`, the fields of a `StorageConfig`. For `CLEAR`, the `tenants` that it concerns.
 
-    For a blob, its `name` and any `data`.
+    For a blob, its `name` and any `data`. For `SERVE`, the `Lend`'s `ticket` and `share`, and the pages'
+    `age_s`. For `RELEASE`, the fields of a `Source`.
     """
     credit_s: float = 0.0
     """The store records a backup or a touch as a use at `now + credit_s`. It is never positive."""
     exact_from: int = sys.maxsize
     """The page at which a checkpoint begins. A lossy codec must leave the pages from there on alone."""
     earlier: bytes = b""
-    """For a prefetch, the hashes of the pages before its own. A local store links its copies to them."""
+    """The hashes of the pages before its own. A local store links its copies to them. Peers follow them."""
     tenant: Tenancy | None = None
+    asks_store: bool = True
+    inquiry: Inquiry | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -92,6 +98,10 @@ class Job(Order):
     cancelled: bool = False
     local: int = 0
     """How many of a prefetch's good pages came from the local store."""
+    from_peers: int = 0
+    """How many of its leading pages came from a peer."""
+    is_unfinished: bool = False
+    """As in `Report`."""
     ticket: int | None = None
     """A backup's place in the backlog, which drains go by."""
     leaving: Pages = field(default_factory=page_ids)
@@ -99,7 +109,6 @@ class Job(Order):
 
     # Only the machine's controller needs these. See `pieces`.
     key: ExactKey | None = None
-    asks_store: bool = True
     is_kept: bool = False
     storable: int = 0
     hits: int = 0
@@ -134,3 +143,7 @@ class Report(NamedTuple):
     """What a `GET_BLOB` has found."""
     in_memory: int = 0
     """How many of the good pages the memory of the machine's controller supplied."""
+    from_peers: int = 0
+    """How many of them a peer supplied."""
+    is_unfinished: bool = False
+    """Whether a probe or a search has found that a peer's prefill will bring more."""

@@ -27,7 +27,8 @@ from kvtier.runtime.core.index import Lease, Owner, Resume
 from kvtier.runtime.core.jobs import BLOBS, Cancel, Order, Report
 from kvtier.runtime.core.memory.tiers import TierChange
 from kvtier.runtime.core.options import CoreOptions
-from kvtier.runtime.core.pieces import HostChanges, IsLossy, OnPiece
+from kvtier.runtime.core.peers import PeerAnswer, PeerCall
+from kvtier.runtime.core.pieces import Decoding, HostChanges, IsLossy, OnPiece, Prefilling
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.keys import TOKEN_BYTES, Key, ModelIdentity
@@ -95,8 +96,10 @@ class Record(NamedTuple):
     opened_s: float
 
 
-Event = Asked | Report | Joined | Silent | Left | Tick | MachineAttached | Snapshot | PolicyLoaded
-Instruction = Tell | Order | Cancel | Describe | Publish | Record | SavePolicy | LoadPolicy | TellMachine
+Event = Asked | Report | Joined | Silent | Left | Tick | MachineAttached | Snapshot | PolicyLoaded | PeerCall
+Instruction = (
+    Tell | Order | Cancel | Describe | Publish | Record | SavePolicy | LoadPolicy | TellMachine | PeerAnswer
+)
 
 
 class Core:
@@ -134,6 +137,7 @@ class Core:
         self._model, self._context.model = model, model.name
         self._is_mixed = False  # whether the tree may have pages of several models
         self._asks: dict[Lease, tuple[int, messages.Admit]] = {}  # the last that is unanswered, and whose
+        self._unopened: dict[Lease, tuple[int, int]] = {}  # decoders that await their prefill: client, number
 
     @property
     def wake_s(self) -> float:
@@ -163,6 +167,10 @@ class Core:
             tiers.snapshot()
         elif isinstance(event, PolicyLoaded):
             self.state.write_admission.load_policy(event.learned)
+        elif isinstance(event, PeerCall):
+            self.state.lending.hear(event)
+            self.state.move_on()
+            self._follow_up()
         while now_s >= context.wake_s:
             context.wake_s = NEVER
             for part in self.operations:
@@ -183,6 +191,11 @@ class Core:
         context = self._context
         if self.attachment.tasks:
             self.attachment.step()
+        if self.state.options.lends:
+            self.state.lending.step()
+        if self._unopened:
+            for lease in [each for each in self._unopened if not (each.job and each.fetch.awaits_prefill)]:
+                self._opened(lease, *self._unopened.pop(lease))
         for lease in context.answered:  # which grows meanwhile
             if lease.pending:
                 continue
@@ -196,9 +209,15 @@ class Core:
         if self._drains.tasks:
             self._drains.step()
 
+    def _opened(self, lease: Lease, client: int, number: int) -> None:
+        matched = lease.resume.in_memory if lease.resume else max(lease.memory_at_open, lease.fetch.read_to)
+        self._tell(client, messages.Opened(number, matched * self.state.options.page_size))
+
     def _answer(self, lease: Lease, admit: messages.Admit) -> messages.Reply:
         if lease.refused:
             return messages.Refused(admit.lease, admit.ask, over_share=lease.over_share)
+        if lease.told_pages is None and lease.is_handed_off and lease.is_decoder:
+            self.state.release_source(lease)
         gained, lease.told_pages = lease.pages[lease.told_pages :], len(lease.pages)
         granted = messages.Granted(admit.lease, admit.ask, gained.tobytes(), **self.state.reuse(lease))
         if lease.partial_source and lease.partial_source.device:
@@ -289,7 +308,7 @@ class Core:
         self._follow_up()
 
     def _apply(self, client: Client, command: messages.Command) -> None:
-        state, size = self.state, self.state.options.page_size
+        state = self.state
         match command:
             case messages.Open(number):
                 if len(client.leases) >= MAX_LEASES or number in client.leases:
@@ -297,10 +316,14 @@ class Core:
                 key, owner = self._owned(client.model, command.prompt)
                 lease = state.open(key, command.limit, command.options, None, owner, client.group.engine)
                 client.leases[number], lease.client = lease, client.group.number
-                matched = lease.resume.in_memory if lease.resume else lease.memory_at_open
-                self._tell(client.number, messages.Opened(number, matched * size))
+                if lease.fetch.awaits_prefill:
+                    self._unopened[lease] = client.number, number
+                else:
+                    self._opened(lease, client.number, number)
             case messages.Admit(number):
                 state.admit(lease := _lease(client, number), command.tokens, command.more)
+                if lease in self._unopened:
+                    self._opened(lease, *self._unopened.pop(lease))
                 self._asks[lease] = (client.number, command)
             case messages.Commit(number):
                 state.commit(_lease(client, number), command.tokens, command.more)
@@ -323,6 +346,7 @@ class Core:
     def _close(self, client: Client, number: int) -> None:
         self.state.close(lease := client.leases.pop(number))
         self._asks.pop(lease, None)
+        self._unopened.pop(lease, None)
         is_repeated = client.seat and client.seat.brings_pages and client.seat.rank  # rank 0 counts it
         if lease.admitted and not (lease.options.resumed or lease.options.warming or is_repeated):
             self._count(lease)
@@ -374,6 +398,14 @@ class Core:
                 self._blobs.begin(task, operation)
             case OnPiece():
                 self._above.begin(task, operation, self.clients[task.client])
+            case Prefilling(handoff=name, is_running=is_running):
+                group, handoffs = self.clients[task.client].group, self.state.handoffs
+                if self.state.options.lends:
+                    handoffs.begin(name, lambda: not group.end) if is_running else handoffs.end(name)
+                task.finish()
+            case Decoding():
+                self.state.order_release(operation.source)
+                task.finish()
             case IsLossy():
                 task.finish(self.clients[task.client].group in self._above.lossy)
             case HostChanges():

@@ -183,6 +183,7 @@ class Granted:
     local: int | None = None
     partial_source: int | None = None
     """The page to copy into the one in which the hit ends."""
+    peer: int | None = None
 
 
 @dataclass

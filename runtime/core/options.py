@@ -40,6 +40,10 @@ class CoreOptions:
     """Whether the machine's controller takes the place of the host tier and the store."""
     exclusive: bool = False
     """Whether that may drop its copies of the device's pages, since they are sent again when evicted."""
+    peers: bool = False
+    """Whether reads ask other machines' caches before the store."""
+    lends: bool = False
+    """Whether those may read this cache's memory."""
 
     # These can change while the core runs.
     sharers: int = 1
@@ -47,6 +51,9 @@ class CoreOptions:
     storage: bool = False
     local: bool = False
     """Whether storage has several levels, with a `local` one in front."""
+    tag: str = ""
+    is_lossy: bool = False
+    """Whether memory may hold pages that came through a codec, or were computed after such pages."""
     write_policy: str = "write_through"
     prefetch_policy: str = "wait_complete"
     prefetch_threshold: int = 256
@@ -67,6 +74,11 @@ class CoreOptions:
             self.lease_pages = self.device_pages - least + 1 if self.paged else 2**31 // self.page_size - 1
 
     @property
+    def reads(self) -> bool:
+        """Whether there is anywhere to read from: a store or peers."""
+        return self.storage or self.peers
+
+    @property
     def piece_pages(self) -> int:
         """The most pages in one backup: an 8th of the host pool, or a 4th of a staging buffer.
 
@@ -77,7 +89,7 @@ class CoreOptions:
     def tune(self, config: StorageConfig) -> None:
         """Take over the policies that can change while the core runs."""
         tuning = StorageTuning.model_validate(config.hicache_storage_backend_extra_config)
-        self.local = tuning.local is not None
+        self.local, self.tag = tuning.local is not None, tuning.extra_backend_tag
         self.write_policy = config.hicache_write_policy
         self.prefetch_policy = config.hicache_storage_prefetch_policy
         self.prefetch_threshold = tuning.prefetch_threshold

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
+from kvtier.runtime.core.peers import Inquiry
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import ExactKey
-from kvtier.runtime.operations import LeaseOptions, Operation
+from kvtier.runtime.operations import LeaseOptions, Operation, Source
 
 
 class Moved(NamedTuple):
@@ -27,6 +28,9 @@ class Moved(NamedTuple):
     """How many were in its local store."""
     age_s: float = 0.0
     """For a tenant's pages, the time since they were computed."""
+    from_peers: int = 0
+    is_unfinished: bool = False
+    """As in `Report`."""
 
 
 @dataclass(kw_only=True)
@@ -36,6 +40,8 @@ class OnPiece(Operation):
     key: ExactKey
     start: int = Field(default=0, ge=0)
     count: int = Field(default=0, ge=0)
+    inquiry: Inquiry | None = None
+    """How to ask the machine's peers, if it has any. The machine gives its own `terms`."""
     timeout_s: float = 60.0
 
 
@@ -98,6 +104,21 @@ class Used(OnPiece):
 
 
 @dataclass(kw_only=True)
+class Prefilling(Operation):
+    """Says that the sender has begun or ended the prefill of a handoff, so that its decoder can be told."""
+
+    handoff: str
+    is_running: bool
+
+
+@dataclass(kw_only=True)
+class Decoding(Operation):
+    """Says that the sender needs no more of a handoff's pages, so that the peer can be told."""
+
+    source: Source
+
+
+@dataclass(kw_only=True)
 class IsLossy(Operation):
     """Gives whether the sender may hold pages that came through a codec which the store no longer has.
 
@@ -114,4 +135,4 @@ class HostChanges(Operation):
     timeout_s: float = 30.0
 
 
-ALL = Probe, Search, Touch, Read, Load, Save, Used, IsLossy, HostChanges
+ALL = Probe, Search, Touch, Read, Load, Save, Used, Prefilling, Decoding, IsLossy, HostChanges

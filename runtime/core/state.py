@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict, replace
 from typing import Any
 
 from kvtier.runtime.core.context import EventContext
 from kvtier.runtime.core.down import machine_tier
 from kvtier.runtime.core.down.demotion import Demotion
+from kvtier.runtime.core.down.handoffs import Handoffs
+from kvtier.runtime.core.down.lending import Lending
 from kvtier.runtime.core.down.saving import Saving
 from kvtier.runtime.core.down.touches import Touches
 from kvtier.runtime.core.down.write_admission import WriteAdmission
@@ -19,6 +22,7 @@ from kvtier.runtime.core.memory.pins import Pins
 from kvtier.runtime.core.memory.tiers import Tiers
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.core.options import CoreOptions
+from kvtier.runtime.core.pieces import Decoding, Prefilling
 from kvtier.runtime.core.tenancy.removal import Removal
 from kvtier.runtime.core.tenancy.tenants import Tenants
 from kvtier.runtime.core.up.admission import Admission
@@ -28,7 +32,7 @@ from kvtier.runtime.core.up.prefetch import Prefetcher
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.faults import HUNG_S, Fault
 from kvtier.runtime.keys import TOKEN_BYTES, Key
-from kvtier.runtime.operations import LeaseOptions
+from kvtier.runtime.operations import LeaseOptions, Source
 
 _PLAIN = LeaseOptions()
 
@@ -49,7 +53,7 @@ class CoreState:
         self.write_admission = WriteAdmission(self.tiers, options, self.context)
         self.saving = Saving(transfers, self.write_admission)
         self.touches = Touches(transfers, self.saving, self.write_admission)
-        self.prefetch = Prefetcher(transfers, self.saving)
+        self.prefetch = Prefetcher(transfers, self.saving, lambda tenant: self.removal.cleared_s(tenant))
         self.pins = Pins(transfers)
         self.checkpoints = Checkpoints(transfers, self.saving, self.touches, self.pins)
         self._breakpoints = Breakpoints(transfers, self.pins, self.saving)
@@ -57,7 +61,9 @@ class CoreState:
         self.admission = Admission(transfers, demotion, self.prefetch, self.checkpoints)
         self.leases: dict[Lease, None] = {}
         self.tenants = Tenants(transfers, self.pins, self.leases)
-        self.removal = Removal(transfers, self.admission, self.pins, self.leases)
+        self.removal: Removal = Removal(transfers, self.admission, self.pins, self.leases)
+        self.handoffs = Handoffs(self.pins)
+        self.lending = Lending(transfers, self.saving, self.handoffs, self.admission.short)
         self._anyone = Owner("", self.tenants.get(""))
         self._request = Purpose.RUN if options.device_pages else Purpose.HOLD
 
@@ -107,12 +113,14 @@ class CoreState:
             self.move_on()
             if options.machine:
                 self.context.instructions.append(machine_tier.opened(lease))
+        if purpose is None and (asked.handoff or asked.source):
+            self._begin_handoff(lease)
         self.leases[lease] = None
         if options.checkpoint_pages:
             self.admission.resuming.begin(lease)
         else:
             self.admission.survey(lease)
-        if options.storage and purpose is None:
+        if options.reads and purpose is None:
             self.admission.advance(lease)
         return lease
 
@@ -158,6 +166,8 @@ class CoreState:
         tiers.pin_for(lease, nodes[-1])
         if options.host_pages:
             self.saving.write_through(nodes)
+        if lease.options.handoff and options.lends:
+            self.handoffs.news.add(lease.options.handoff)
 
     def close(self, lease: Lease) -> None:
         """Record a lease's use of its pages, and release all that it holds."""
@@ -188,6 +198,8 @@ class CoreState:
             self.checkpoints.release(lease, lease.resume)
             tiers.device.give(lease.resume.spare)
         self.admission.release(lease)
+        if lease.is_handed_off:
+            self._end_handoff(lease)
         self.move_on()
 
     def claim(self, lease: Lease) -> None:
@@ -243,6 +255,9 @@ class CoreState:
             self._breakpoints.pin(lease, last)
         if lease.options.retains and lease.insert:
             self._breakpoints.retain(lease, last)
+        if (name := lease.options.handoff) and options.lends and not self.handoffs.is_released(name):
+            if lease.insert and lease.options.store and lease.committed_tokens >= lease.prompt_tokens:
+                self._breakpoints.hold_for_decoder(lease, last)
 
     def _tell_machine(self, lease: Lease, last: Node, runs: Runs) -> None:
         """Pass on a request's end. The machine's controller makes its pins, so it must get their pages."""
@@ -254,6 +269,41 @@ class CoreState:
         self.context.instructions.append(
             machine_tier.closed(lease, last.end, (*runs,), self.options.exclusive)
         )
+
+    # Prefill here, decode there
+
+    def _begin_handoff(self, lease: Lease) -> None:
+        options, name = self.options, lease.options.handoff
+        lease.is_handed_off = True
+        lease.fetch.awaits_prefill = lease.is_decoder and lease.fetch.may_read
+        if name and options.machine:  # Its peers can have only what the machine has.
+            lease.options = replace(lease.options, always_store=True)
+            self._tell(lease, Prefilling(handoff=name, is_running=True))
+        elif name and options.lends:
+            self.handoffs.begin(name)
+
+    def _end_handoff(self, lease: Lease) -> None:
+        if (name := lease.options.handoff) and self.options.machine:
+            self._tell(lease, Prefilling(handoff=name, is_running=False))
+        elif name and self.options.lends:
+            self.handoffs.end(name, is_whole=lease.committed_tokens >= lease.prompt_tokens)
+        if lease.is_decoder and not lease.admitted:
+            self.release_source(lease)
+
+    def release_source(self, lease: Lease) -> None:
+        """Tell the peer that prefills for a decoder that its pages are needed no longer."""
+        assert lease.options.source is not None
+        if self.options.machine:
+            self._tell(lease, Decoding(source=lease.options.source))
+        else:
+            self.order_release(lease.options.source)
+
+    def order_release(self, source: Source) -> None:
+        if self.options.peers:
+            self.context.order(Kind.RELEASE, asdict(source))
+
+    def _tell(self, lease: Lease, news: Prefilling | Decoding) -> None:
+        self.context.instructions.append(machine_tier.TellMachine(lease.client, news))
 
     def move_on(self) -> None:
         """Retry the leases and the writes that lacked pages, since some may have become free."""
@@ -347,10 +397,14 @@ class CoreState:
         before = job.good
         if report.age_s and job.kind is Kind.PREFETCH:
             self.removal.read(job, report.good, report.age_s)
+        from_peers, job.from_peers = job.from_peers, max(job.from_peers, min(report.from_peers, report.good))
+        job.is_unfinished = report.is_unfinished
         self.transfers.report(job, report.good, ended)
         over = ended or fault is not Fault.NONE  # nobody waits for I/O that will bring no more
-        if self.options.local or self.options.machine:
-            self._follow_levels(job, report, job.good - before)
+        if self.options.local or self.options.machine or self.options.peers:
+            self._follow_levels(job, report, job.good - before, job.from_peers - from_peers)
+        if job.kind is Kind.WRITE and job.external:  # An engine's pages have come, perhaps a prefill's.
+            self.handoffs.news.update(self.lending.polls)
         if job.kind is Kind.TOUCH and over:
             self.touches.report(job, fault if ended else Fault.FAILED)
         if ended or job.kind.source == "storage":
@@ -359,9 +413,10 @@ class CoreState:
             self.saving.save()
         self.touches.step()
 
-    def _follow_levels(self, job: Job, report: Report, more: int) -> None:
-        """Credit the `more` pages that have just become good to the local store or the shared one."""
-        if job.kind is Kind.BACKUP and not report.ended and report.fault is not Fault.NONE:
+    def _follow_levels(self, job: Job, report: Report, more: int, from_peers: int) -> None:
+        """Credit the `more` pages that have just become good to the levels that supplied them."""
+        has_levels = self.options.local or self.options.machine
+        if has_levels and job.kind is Kind.BACKUP and not report.ended and report.fault is not Fault.NONE:
             self.transfers.give_up(job, report.good)
         local = max(0, min(more, report.local - job.local))
         job.local += local
@@ -372,6 +427,7 @@ class CoreState:
                 lease.read += more
                 lease.read_locally += local
                 lease.read_from_memory += in_memory
+                lease.read_from_peers += from_peers
 
     def expire(self) -> None:
         """Act on every deadline that has passed."""
@@ -380,6 +436,7 @@ class CoreState:
         self.admission.look_again()
         self.saving.save()
         self.touches.step()
+        self.lending.expire()
 
     def reuse(self, lease: Lease) -> dict[str, Any]:
         """Return a lease's hit in tokens by tier, and the reason why it is no longer."""
@@ -394,10 +451,11 @@ class CoreState:
             "storage": storage * size,
             "miss_reason": lease.miss_reason and lease.miss_reason.value,
         }
+        read = max(1, lease.read - lease.read_from_memory)
         if self.options.local:  # by their shares, since a checkpoint's pages stand for other tokens
-            reuse["local"] = (
-                storage * lease.read_locally // max(1, lease.read - lease.read_from_memory) * size
-            )
+            reuse["local"] = storage * lease.read_locally // read * size
+        if self.options.peers or lease.read_from_peers:
+            reuse["peer"] = storage * min(read, lease.read_from_peers) // read * size
         return reuse
 
     def stats(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, replace
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,9 @@ from kvtier.runtime.pools.pool import Pool
 from kvtier.runtime.ranks.group import Group
 from kvtier.runtime.ranks.shard import Shard
 from kvtier.runtime.spec import KVSpec
+
+if TYPE_CHECKING:
+    from kvtier.runtime.peers.station import Station
 
 log = logging.getLogger(__name__)
 
@@ -63,18 +66,19 @@ def build_rank(
     lends_host: bool = False,
     host_of: Pool | None = None,
     exclusive: bool = False,
+    station: Station | None = None,
 ) -> Rank:
     """Make this rank's pools and open its store. The arguments up to `group` are those of `Cache`.
 
     Other processes can map a `shared` device pool, and the host pool if it `lends_host`. Unless it
     `needs_store`, the cache starts without a store that cannot be opened, and keeps trying. With `host_of`,
     its host pool lies in that pool's memory. With `config.controller` it is only a staging buffer, and no
-    store is opened. `exclusive` is as in `CoreOptions`.
+    store is opened. `exclusive` is as in `CoreOptions`. If it has peers and no `station`, it opens its own.
     """
-    size, peers = config.page_size, Group(group) if group is not None and group.size() > 1 else None
+    size, others = config.page_size, Group(group) if group is not None and group.size() > 1 else None
     model = ModelIdentity(model_id, spec.parts if spec.is_plain else (), size, spec.bigram)
-    rank, ranks = local_rank, local_ranks = (peers.rank, peers.size) if peers else (0, 1)
-    if peers:
+    rank, ranks = local_rank, local_ranks = (others.rank, others.size) if others else (0, 1)
+    if others:
         local_rank = int(os.environ.get("LOCAL_RANK", rank))
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
 
@@ -108,6 +112,14 @@ def build_rank(
         undo.callback(shard.close)
         return shard
 
+    def open_peers() -> tuple[str, int, str]:
+        from kvtier.runtime.peers.level import PeerLevel  # only now, as it loads ZeroMQ
+        from kvtier.runtime.peers.station import Station
+
+        assert shard.host is not None
+        shard.peers = PeerLevel(station or Station(config, rank), not station, shard.host, specs, rank)
+        return shard.peers.address()
+
     def open_store() -> None:
         try:
             shard.prepare(config)
@@ -116,16 +128,17 @@ def build_rank(
 
     with ExitStack() as undo:
         specs = [spec]
-        if peers:
-            undo.callback(peers.close)
-            specs = peers.gather_specs(spec, repr((model, device_tier, spec.paged)))
+        if others:
+            undo.callback(others.close)
+            peering = bool(config.peers), bool(config.peer_endpoint)
+            specs = others.gather_specs(spec, repr((model, device_tier, spec.paged, *peering)))
         if not spec.is_plain:
             texts = (json.dumps(astuple(each)[:-1]) for each in spec.ranks or specs)  # but for `ranks`
             model = replace(model, shards=digest(*(text.encode() for text in texts)).hex())
         checkpoint_pages = _checkpoint_pages(specs, size)
-        adopted, device, sizes = _on_all_ranks(peers, plan)
-        if peers:
-            sizes = sizing.Sizes(*peers.agree(list(sizes), ""))
+        adopted, device, sizes = _on_all_ranks(others, plan)
+        if others:
+            sizes = sizing.Sizes(*others.agree(list(sizes), ""))
         share = sizes.host_pages
         if config.controller:
             staging = sizing.staging_pages(max(each.token_bytes for each in specs) * size, sizes.device_pages)
@@ -133,6 +146,7 @@ def build_rank(
             # To the core, the machine's controller is a store that is always attached, and has an index.
             config = config.model_copy(update={"hicache_storage_backend": "file"})
         has_store = sizes.host_pages > 0 and config.hicache_storage_backend != "none"
+        has_peers = config.has_peers and not config.controller
         options = CoreOptions(
             size,
             sizes.device_pages,
@@ -151,10 +165,16 @@ def build_rank(
             storage=has_store,
             machine=bool(config.controller),
             exclusive=exclusive,
+            peers=has_peers and bool(config.peers),
+            lends=has_peers and bool(config.peer_endpoint),
         )
-        shard = _on_all_ranks(peers, allocate)
+        shard = _on_all_ranks(others, allocate)
+        if has_peers:
+            address = _on_all_ranks(others, open_peers)
+            assert shard.peers is not None
+            shard.peers.meet(others.gather_json(address) if others else [address])
         try:
-            _on_all_ranks(peers, open_store if has_store and not config.controller else lambda: None)
+            _on_all_ranks(others, open_store if has_store and not config.controller else lambda: None)
             shard.swap()
         except CacheError as error:
             if needs_store:
@@ -163,7 +183,7 @@ def build_rank(
             shard.discard()
         undo.pop_all()
     options.tune(config)
-    return Rank(spec, config, model, options, shard, peers, specs, share)
+    return Rank(spec, config, model, options, shard, others, specs, share)
 
 
 def _checkpoint_pages(specs: list[KVSpec], size: int) -> tuple[int, ...]:

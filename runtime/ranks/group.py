@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from datetime import timedelta
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,7 +56,9 @@ class Group:
         writers: dict[tuple[int, int], int] = {}
         for rank, each in enumerate(specs):
             if identities[rank] != identities[0]:
-                raise ValueError(f"ranks 0 and {rank} differ in model_id, page size, parts or device_tier")
+                raise ValueError(
+                    f"ranks 0 and {rank} differ in model_id, page size, parts, device_tier or peers"
+                )
             for layer, head in product(range(each.layers), range(each.heads)):
                 cell = each.first_layer + layer, each.first_head + head
                 if spec.is_plain and not each.replica and writers.setdefault(cell, rank) != rank:
@@ -63,6 +67,9 @@ class Group:
                         "give each the whole model's spec.shard(rank, tp_size, pp_size)"
                     )
         return list(specs)
+
+    def gather_json(self, value: object) -> list[Any]:
+        return [json.loads(text) for text in self._gather(json.dumps(value).encode())]
 
     def _gather(self, text: bytes) -> list[bytes]:
         """Return every rank's text, without any NUL at its end."""

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from kvtier.backends.base import Context
 from kvtier.backends.options import describe
@@ -16,6 +17,7 @@ from kvtier.runtime.copy.queue import CopyQueues
 from kvtier.runtime.core.jobs import TRANSFERS, Kind, Order, Report
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.pools.pool import Pool
+from kvtier.runtime.ranks import levels
 from kvtier.runtime.ranks.pages import task_of
 from kvtier.runtime.store.blobs import Blob
 from kvtier.runtime.store.format import Shape
@@ -23,10 +25,14 @@ from kvtier.runtime.store.lanes import OnError, log_error
 from kvtier.runtime.store.stack import Stack, open_store
 from kvtier.runtime.store.task import StoreTask
 
+if TYPE_CHECKING:
+    from kvtier.runtime.peers.level import PeerLevel
+
 COUNTS = (
     "corrupt",
     "errors",
     *("sick", "evictions", "local_sick", "local_evictions"),
+    *("peer_pulled_bytes", "peer_served_bytes"),
     *(f"{kind.label}_{unit}" for kind in TRANSFERS for unit in ("bytes", "us")),
 )
 _CLOSE_S, _RETIRE_S = 3.0, 30.0
@@ -58,6 +64,7 @@ class Shard:
         self.on_error: OnError = log_error
         self.end_attachment: Callable[[int], None] = lambda epoch: None
         self.storage: Stack | None = None
+        self.peers: PeerLevel | None = None
         self.model_names: dict[str, str] = {}
         """By id, the models that a controller's clients have brought, each with its own name, if any."""
         self._standby: Stack | None = None
@@ -65,6 +72,8 @@ class Shard:
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
         self._ttls_s: dict[str, float | None] = {}
         self._tasks: dict[int, StoreTask] = {}
+        self._with_peers: dict[int, bool] = {}  # the reads that peers have, and whether each is cancelled
+        self._handover = threading.RLock()  # held while a read passes from the peers to the store
         self.copies = (
             CopyQueues(device, host, io_backend, threads, self._on_error) if device and host else None
         )
@@ -76,13 +85,13 @@ class Shard:
         storage, kind = self.storage, order.kind
         if "device" in (kind.source, kind.target) and self.copies:
             self.copies.submit(kind is Kind.LOAD, order.device, order.host, partial(self._copied, order))
-        elif kind in _STORE_CALLS and storage and self.host:
-            report = partial(self._stored, storage)
-            self._tasks[order.id] = task = task_of(order, self.host, self._place[0], storage.format, report)
-            if kind in (Kind.BACKUP, Kind.PREFETCH):
-                model_id = json.loads(order.model)[0]
-                task.model_name = self.model_names.get(model_id) or self._model_name or model_id
-            getattr(storage, _STORE_CALLS[kind])(task)
+        elif self.peers and kind in (Kind.SERVE, Kind.RELEASE):
+            self.peers.submit(order, self.report)
+        elif self.peers and order.inquiry:
+            self._with_peers[order.id] = False
+            self.peers.submit(order, partial(self._heard_peers, order))
+        elif kind in _STORE_CALLS:
+            self._ask_store(order, self.report)
         elif kind is Kind.OPEN and order.settings:
             self._attempt = order.id
             config = StorageConfig.model_construct(**order.settings)
@@ -105,6 +114,25 @@ class Shard:
         else:
             self.report(Report(order.id, 0, fault=Fault.FAILED, error="no store is open"))
 
+    def _ask_store(self, order: Order, report: Callable[[Report], None]) -> None:
+        if not ((storage := self.storage) and self.host):
+            return report(Report(order.id, 0, fault=Fault.FAILED, error="no store is open"))
+        stored = partial(self._stored, storage, report)
+        self._tasks[order.id] = task = task_of(order, self.host, self._place[0], storage.format, stored)
+        if order.kind in (Kind.BACKUP, Kind.PREFETCH):
+            model_id = json.loads(order.model)[0]
+            task.model_name = self.model_names.get(model_id) or self._model_name or model_id
+        getattr(storage, _STORE_CALLS[order.kind])(task)
+
+    def _heard_peers(self, order: Order, report: Report) -> None:
+        """Pass on the peers' report, or have the store go on from where they have stopped."""
+        if not report.ended:
+            return self.report(report)
+        with self._handover:
+            if self._with_peers.pop(order.id) or not (rest := levels.rest_for_store(order, report)):
+                return self.report(report)
+            self._ask_store(rest, levels.after(report, self.report))
+
     def move_blob(self, order: Order, report: Callable[[Report], None]) -> None:
         """Carry out a `PUT_BLOB` or a `GET_BLOB`. No other rank takes part, so it has its own `report`."""
         if not (self.storage and (host := self.host) and order.settings):
@@ -117,6 +145,11 @@ class Shard:
             blob.get(lambda data: report(Report(order.id, int(data is not None), blob=data)))
 
     def cancel(self, job: int) -> None:
+        if self.peers:
+            self.peers.cancel(job)
+            with self._handover:
+                if job in self._with_peers:
+                    self._with_peers[job] = True
         if task := self._tasks.get(job):
             task.cancelled = True
 
@@ -126,10 +159,12 @@ class Shard:
         self._counts[f"{order.kind.label}_us"] += int(seconds * 1e6)
         self.report(Report(order.id, good))
 
-    def _stored(self, storage: Stack, job: int, good: int, ended: bool, fault: Fault) -> None:
+    def _stored(
+        self, storage: Stack, report: Callable[[Report], None], job: int, good: int, ended: bool, fault: Fault
+    ) -> None:
         if task := self._tasks.pop(job) if ended else self._tasks.get(job):
             age_s = max(0.0, time.time() - task.born_unix_s) if task.tenant else 0.0
-            self.report(Report(job, good, ended, fault, "", task.front_pages, storage.retention, age_s))
+            report(Report(job, good, ended, fault, "", task.front_pages, storage.retention, age_s))
 
     def _on_error(self, error: Exception) -> None:
         self.on_error(error)
@@ -141,6 +176,8 @@ class Shard:
 
     def counts(self) -> dict[str, int]:
         counts = self._counts.copy()
+        if self.peers:
+            counts.update(self.peers.counts())
         if storage := self.storage:
             counts.update(_totals(storage), sick=int(not storage.shared.healthy))
             counts.update({f"{level.name}_sick": int(not level.healthy) for level in storage.fronts})
@@ -199,6 +236,9 @@ class Shard:
         threading.Thread(target=storage.close, args=(_RETIRE_S,), name="kvtier:detach", daemon=True).start()
 
     def close(self) -> None:
+        if self.peers:
+            self._with_peers.update(dict.fromkeys(list(self._with_peers), True))
+            self.peers.close()
         for task in list(self._tasks.values()):
             task.cancelled = True
         for part in (self.copies, self.storage, self._standby):

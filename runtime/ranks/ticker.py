@@ -17,6 +17,7 @@ import torch
 
 from kvtier.runtime.core.allocator import page_ids
 from kvtier.runtime.core.jobs import Kind, Order, Report
+from kvtier.runtime.core.peers import Inquiry, Terms
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES
@@ -30,22 +31,29 @@ _HEARTBEAT_S = 1.0
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.0005, 0.05
 
 
-def _result(report: Report) -> int:
-    """Pack a report into one number, whose minimum has the fault of the rank with the fewest good pages."""
-    return report.good * len(Fault) + report.fault
+def _numbers(report: Report) -> tuple[int, ...]:
+    """Return a report as numbers, of which the ranks take the least.
+
+    The least of the first has the fault of the rank with the fewest good pages. Pages count as a peer's,
+    and a prefill as unfinished, if any rank says so.
+    """
+    result = report.good * len(Fault) + report.fault
+    return result, report.ended, report.local, -report.from_peers, -report.is_unfinished
 
 
 def _pack(order: Order) -> list[Any]:
     pages = order.device.tobytes(), order.host.tobytes()
     hashes = order.hashes[: (order.start + order.count) * HASH_BYTES]
-    rest = (order.settings, order.credit_s, order.exact_from, order.earlier, order.tenant)
+    rest: tuple[Any, ...] = (order.settings, order.credit_s, order.exact_from, order.earlier, order.tenant)
+    rest += (order.asks_store, order.inquiry)
     return [order.id, order.kind.name, order.model, order.start, order.count, *pages, hashes, *rest]
 
 
 def _unpack(fields: list[Any]) -> Order:
-    number, kind, model, start, count, device, host, *rest, tenant = fields
+    number, kind, model, start, count, device, host, *rest, tenant, asks_store, inquiry = fields
     order = Order(number, Kind[kind], model, start, count, page_ids(device), page_ids(host), *rest)
     order.tenant = Tenancy(*tenant) if tenant else None
+    order.asks_store, order.inquiry = asks_store, inquiry and Inquiry(Terms(*inquiry[0]), *inquiry[1:])
     return order
 
 
@@ -158,7 +166,7 @@ class Ticker:
         counts = self._shard.counts()
         with self._lock:
             local = list(self._local.values())
-        numbers = [n for report in local for n in (_result(report), report.ended, report.local)]
+        numbers = [n for report in local for n in _numbers(report)]
         own = torch.tensor([counts[name] for name in COUNTS])
         (*least, all_well), rows = self._group.reduce([*numbers, not self._failure], own)
         if not all_well:
@@ -166,7 +174,8 @@ class Ticker:
         self._counts = dict(zip(COUNTS, rows.sum(0).tolist(), strict=True))
 
         changed = False
-        for mine, result, ended, from_local in zip(local, least[::3], least[1::3], least[2::3], strict=True):
+        for at, mine in enumerate(local):
+            result, ended, from_local, from_peers, is_unfinished = least[5 * at : 5 * at + 5]
             job, (good, fault), error = mine.id, divmod(result, len(Fault)), ""
             if ended:
                 if job in self._controls and not good:
@@ -182,5 +191,6 @@ class Ticker:
             changed = True
             if self._group.rank == 0:
                 agreed = Report(job, good, bool(ended), Fault(fault), error, from_local)
+                agreed = agreed._replace(from_peers=min(good, -from_peers), is_unfinished=bool(is_unfinished))
                 self._report(agreed._replace(retention=mine.retention, age_s=mine.age_s))
         return changed

@@ -28,7 +28,7 @@ class Seal:
     added_bytes = _TAG_BYTES + _NONCE_BYTES
 
     def __init__(self, key_file: str) -> None:
-        key = _read_key(key_file)
+        key = read_key(key_file, "option 'encryption_key_file'")
         self._names, self._records = (_mac(key, use) for use in (b"kvtier names", b"kvtier records"))
 
     def keyed_hash(self, clear: bytes | bytearray) -> bytes:
@@ -61,9 +61,9 @@ def _mac(key: bytes, message: bytes | bytearray) -> bytes:
     return hmac.digest(key, message, "sha256")
 
 
-def _read_key(name: str) -> bytes:
-    """Read the key file. No error quotes its content, or its name, which by mistake may be the key."""
-    path, option = os.path.expanduser(name), "option 'encryption_key_file'"
+def read_key(name: str, option: str) -> bytes:
+    """Read a key file. No error quotes its content, or its name, which by mistake may be the key."""
+    path = os.path.expanduser(name)
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise BackendError(f"{option}: it must name a regular file")

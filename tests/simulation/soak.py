@@ -2,7 +2,7 @@
 
 import argparse
 
-from simulation.kinds import GROUPS, KINDS
+from simulation.kinds import GROUPS, KINDS, WITH_PEERS
 from simulation.simulator import simulate
 
 
@@ -13,14 +13,15 @@ def main():
         "--runs",
         type=int,
         default=250,
-        help="of each kind: with and without checkpoints and tenants, and in groups",
+        help="of each kind: with and without checkpoints and tenants, with peers, and in groups",
     )
     parser.add_argument("--steps", type=int, default=1000, help="in each run")
     parser.add_argument("--focus", help="an action to draw far more often than usual, such as audit")
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.runs)
     steps, focus = arguments.steps, arguments.focus
-    hits = [simulate(seed, steps, kind, focus=focus).hits for seed in seeds for kind in KINDS + GROUPS]
+    kinds = KINDS + WITH_PEERS + GROUPS
+    hits = [simulate(seed, steps, kind, focus=focus).hits for seed in seeds for kind in kinds]
     device, host, storage = map(sum, zip(*hits, strict=True))
     print(f"{len(hits) * arguments.steps:,} steps without a fault.")
     print(f"Pages reused: {device:,} from the device, {host:,} from the host, {storage:,} from storage.")

@@ -106,7 +106,7 @@ class StorageOracle(HitOracle):
     def decide(self, event):
         job = self.state.transfers.jobs.get(event.id) if isinstance(event, Report) else None
         if job and not job.cancelled and job.kind is Kind.PREFETCH:
-            self.saved.update(split(job.hashes)[: event.good])
+            self.saved.update(split(job.hashes)[event.from_peers : event.good])
         elif job and not job.cancelled and job.kind is Kind.BACKUP:
             self.saved.update(split(bytes(job.hashes))[job.start : job.start + event.good])
             if event.ended:

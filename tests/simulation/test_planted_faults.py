@@ -71,7 +71,7 @@ FAULTS = {
     "a clear does not wait for blobs": Planted(
         Attachment._clear, "*BLOBS, ", "", "blob could come back", focus="change_store"),
     "an exact store gets lossy pages": Planted(
-        Attachment._ends_lossiness, "self.has_lossy_pages", "False", "a lossy page", focus="change_store"),
+        Attachment._ends_lossiness, "and is_exact", "and False", "a lossy page", focus="change_store"),
     "private pages are stored": Planted(Backlog._lacks, "node.storable and ", "", "private page"),
     "a checkpoint has the state of the boundary before": Planted(
         Routes.last_leg, "self.hash_at(resume, page)", "self.hash_at(resume, max(1, page - 1))",

@@ -1,7 +1,7 @@
 """A short run of each simulator."""
 
 import pytest
-from simulation.kinds import GROUPS, KINDS
+from simulation.kinds import GROUPS, KINDS, WITH_PEERS
 from simulation.simulator import simulate
 
 STEPS = 400
@@ -18,6 +18,12 @@ def test_engines_that_join_leave_and_freeze_in_groups_harm_no_other():
         sum, zip(*(simulate(seed, STEPS, *GROUPS).hits for seed in range(40)), strict=True)
     )
     assert host > 1000 and storage > 20
+
+
+@pytest.mark.parametrize("kind", WITH_PEERS)
+def test_peers_get_what_they_may_have_and_nothing_else(kind):
+    runs = [simulate(seed, STEPS, kind) for seed in range(30)]
+    assert sum(run.served_pages for run in runs) > 30 and sum(run.pulled_pages for run in runs) > 30
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-_UNFINISHED = {"length": "max_tokens", "abort": "pause_turn"}
+_UNFINISHED = {"length": "max_tokens", "abort": "pause_turn", "cache_threshold": "cache_threshold"}
 _SIGNATURE = "unsigned"  # clients drop thinking whose signature is empty
 
 
@@ -96,7 +96,7 @@ def _message(model: str, batch: Batch) -> Json:
         "stop_reason": None,
         "stop_sequence": None,
         "usage": _usage(generation),
-    } | batch.truncated_field
+    } | batch.added_fields
 
 
 def _block(part: ReplyPart, text: str) -> Json:

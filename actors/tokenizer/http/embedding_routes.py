@@ -96,7 +96,7 @@ async def embeddings(service: Service, incoming: Incoming) -> Answer:
     for prompt in body.input:
         with openai_words("input"):
             batch.add(await service.tokens(prompt, body), _ask(body))
-    in_base64, truncated = body.encoding_format == "base64", batch.truncated_field
+    in_base64, truncated = body.encoding_format == "base64", batch.added_fields
 
     def reply(vectors: _Vectors) -> Json:
         spelled = (base64.b64encode(vector).decode() if in_base64 else vector.tolist() for vector in vectors)

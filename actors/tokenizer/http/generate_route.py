@@ -36,6 +36,7 @@ class _GenerateItem(Prompted, RequestFields):
 
     neutral: ClassVar[dict[str, Any]] = {
         "log_metrics": True,
+        **dict.fromkeys(["max_tokens", "min_tokens"], 1),  # vllm-router adds these to a prefill's body.
         **dict.fromkeys(["background", "no_logs", "require_reasoning", "return_bytes"], False),
         **dict.fromkeys(["return_entropy", "return_hidden_states", "return_routed_experts"], False),
     }
@@ -62,7 +63,7 @@ async def batch_of(
 ) -> tuple[Batch, bool]:
     """Validate each of a body's prompts as a `kind` and `add` it. Also return whether they were a list."""
     size = next((len(fields[name]) for name in ("text", "input_ids") if _is_batched(fields, name)), None)
-    batch = Batch(service, 1 if size is None else size)
+    batch = Batch(service, 1 if size is None else size, is_list=size is not None)
     if size is None:
         await add(service, batch, validate(kind, fields))
     for index in range(size or 0):
@@ -130,7 +131,9 @@ async def _whole(service: Service, batch: Batch, is_batched: bool) -> bytes:
     generations = await batch.finished()
     replies = [_reply(service, generation) for generation in generations]
     logprobs = sum(generation.logprobs for generation in generations)
-    return await encoded(service, lambda: replies if is_batched else replies[0], logprobs)
+    return await encoded(
+        service, lambda: replies if is_batched else replies[0] | batch.handoff_field, logprobs
+    )
 
 
 async def _events(service: Service, batch: Batch, is_batched: bool) -> Events:

@@ -106,6 +106,7 @@ class OpenAIBody(OpenAIFields):
         "separate_reasoning": True,
         "stream_reasoning": True,
         "return_hidden_states": False,
+        "include_reasoning": True,  # vllm-router adds this.
     }
 
     max_tokens: Count | None = None

@@ -192,7 +192,7 @@ class _Completion:
         self._choices = [choice(generation, service) for generation in batch.generations]
         rid, model = batch.generations[0].ask.rid, body.lora_path or service.names.model
         self._head: Json = {"id": rid, "object": kind, "created": int(time.time()), "model": model}
-        self._head |= batch.truncated_field
+        self._head |= batch.added_fields
 
     def answer(self) -> Answer:
         return self._chunks(self._stream) if self._stream else self._whole()

@@ -40,7 +40,12 @@ _ECHOED: Json = {
 }
 """The request's fields that a response repeats, each with its default."""
 _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
-_STATUSES = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}
+_STATUSES = {
+    "stop": "completed",
+    "length": "incomplete",
+    "abort": "cancelled",
+    "cache_threshold": "incomplete",
+}
 _WHY_UNKNOWN = "it may have had store: false or another cache_salt, or have been deleted or forgotten"
 
 
@@ -163,7 +168,7 @@ class _Response:
             "status": "in_progress",
             **{name: getattr(ask.sampling, name) for name in _SAMPLING},
             **dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]),
-            **batch.truncated_field,
+            **batch.added_fields,
         }
 
     async def whole(self) -> Json:

@@ -42,8 +42,7 @@ class Attachment:
         self._job = 0
         self._swapped_at = 0  # jobs before this one may still be with an earlier store
         self._history = StoreHistory(config)
-        self.has_lossy_pages = _is_lossy(config)
-        """Whether memory may hold pages that came through a codec, or were computed after such pages."""
+        state.options.is_lossy = _is_lossy(config)
         self._retry_s = 0.0
         if missing:
             self._context.wake_at(self._retry_s)
@@ -176,7 +175,7 @@ class Attachment:
         elif step is Kind.SWAP:  # every rank gets to it, even if late
             if self._ends_lossiness():
                 self._state.flush(stale=True)
-                self.has_lossy_pages = False
+                self._state.options.is_lossy = False
                 self.on_exact()
             self._apply()
             self.missing = False
@@ -197,13 +196,12 @@ class Attachment:
         self.config = config = self._new
         self._history.apply(config)
         self._state.options.tune(config)
-        self.has_lossy_pages |= _is_lossy(config)
+        self._state.options.is_lossy |= _is_lossy(config)
 
     def _ends_lossiness(self) -> bool:
         """Whether the new store is exact while memory may hold lossy pages, which must not reach it."""
-        return (
-            self.has_lossy_pages and self._new.hicache_storage_backend != "none" and not _is_lossy(self._new)
-        )
+        is_exact = self._new.hicache_storage_backend != "none" and not _is_lossy(self._new)
+        return self._state.options.is_lossy and is_exact
 
 
 def _changes_store(task: Task) -> bool:

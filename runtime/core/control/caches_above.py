@@ -17,10 +17,15 @@ from kvtier.runtime.core.pieces import Moved
 from kvtier.runtime.core.state import CoreState
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.faults import Fault
-from kvtier.runtime.keys import HASH_BYTES
+from kvtier.runtime.keys import HASH_BYTES, chain
 from kvtier.runtime.operations import LeaseOptions
 
 Answer = Callable[[Job, Fault], Moved]
+
+
+def _moved(job: Job, fault: Fault, before: int = 0, in_memory: int = 0) -> Moved:
+    """Return the result of a job that began after so many pages of its piece."""
+    return Moved(before + job.good, fault, in_memory, job.local, 0.0, job.from_peers, job.is_unfinished)
 
 
 class CachesAbove:
@@ -92,20 +97,32 @@ class CachesAbove:
         tiers.hold_for(lease, (last, piece.start))
         return last
 
-    def _has_store(self, lease: Lease) -> bool:
-        return self._options.storage and lease.fetch.may_read
+    def _may_read(self, lease: Lease) -> bool:
+        return self._options.reads and lease.fetch.may_read
+
+    def _direct(self, job: Job, piece: pieces.OnPiece, lease: Lease) -> None:
+        """Do as `Prefetcher.direct`, with the sender's inquiry. The tree may lack the earlier pages."""
+        self._state.prefetch.direct(lease, job)
+        if job.inquiry and piece.inquiry:
+            job.inquiry = piece.inquiry._replace(terms=job.inquiry.terms)
+        if job.kind is not Kind.SEARCH and (
+            job.inquiry or (self._options.local and job.kind is Kind.PREFETCH)
+        ):
+            key, size = lease.key, self._tiers.tree.page_bytes
+            job.earlier = chain(bytes(HASH_BYTES), key.data[: job.start * size], size, key.marks, 0)
 
     # Questions
 
     def _probe(self, task: Task, probe: pieces.Probe, lease: Lease) -> None:
         found = sum(node.end - node.start for node in self._on_host(lease, probe))
-        if found == probe.count or not self._has_store(lease):
+        if found == probe.count or not self._may_read(lease):
             return task.finish(Moved(found, Fault.MISSING, found))
         if not probe.asks_store:
             return task.finish(Moved(found, Fault.FAILED, found))
         job = self._transfers.begin(Kind.PROBE, probe.start + found, probe.count - found, lease.owner)
         job.hashes = probe.hashes[found * HASH_BYTES :]
-        self._wait(task, job, lambda job, fault: Moved(found + job.good, fault, found, job.local))
+        self._direct(job, probe, lease)
+        self._wait(task, job, lambda job, fault: _moved(job, fault, found, found))
 
     def _search(self, task: Task, search: pieces.Search, lease: Lease) -> None:
         tree, end, found = self._tiers.tree, search.start + search.count, 0
@@ -115,11 +132,12 @@ class CachesAbove:
             if self._checkpoint_from(head):
                 found = page - search.start
                 break
-        if found == search.count or not (self._has_store(lease) and search.asks_store):
+        if found == search.count or not (self._may_read(lease) and search.asks_store):
             return task.finish(Moved(found))
         job = self._transfers.begin(Kind.SEARCH, search.start + found, search.count - found, lease.owner)
         job.hashes = search.hashes[found * HASH_BYTES :]
-        self._wait(task, job, lambda job, fault: Moved(found + job.good, fault))
+        self._direct(job, search, lease)
+        self._wait(task, job, lambda job, fault: _moved(job, fault, found))
 
     @staticmethod
     def _checkpoint_from(node: Node) -> Node | None:
@@ -129,7 +147,7 @@ class CachesAbove:
         return node if node.host is not None and node.end == node.checkpoint else None
 
     def _touch(self, task: Task, touch: pieces.Touch, lease: Lease) -> None:
-        if not self._has_store(lease):
+        if not (self._options.storage and lease.fetch.may_read):
             return task.finish(Moved(touch.count))
         job = self._transfers.begin(Kind.TOUCH, touch.start, touch.count, lease.owner)
         job.hashes = touch.hashes
@@ -139,7 +157,7 @@ class CachesAbove:
 
     def _read(self, task: Task, read: pieces.Read, lease: Lease) -> None:
         options, tree = self._options, self._tiers.tree
-        if not self._has_store(lease):
+        if not self._may_read(lease):
             return task.finish(Moved(0, Fault.MISSING))
         first = path(self._place(lease, read), read.start)[0]
         job = first.job
@@ -151,19 +169,19 @@ class CachesAbove:
             if job:
                 tree.last_hash(last)
                 job.hashes = b"".join([node.hashes for node in path(last, job.start)])
-                job.earlier = b"".join([node.hashes for node in path(reach)]) if options.local else b""
+                self._direct(job, read, lease)
                 job.exact_from = lease.key.checkpoint.start if lease.key.checkpoint else job.exact_from
         if job is None:
             return task.finish(Moved(0))
 
         def answer(job: Job, fault: Fault) -> Moved:
             is_own = job.kind is Kind.PREFETCH and not job.cancelled  # else the sender may ask again
-            return Moved(job.good, fault if is_own else Fault.NONE, local=job.local)
+            return _moved(job, fault if is_own else Fault.NONE)
 
         self._wait(task, job, answer)
 
     def _load(self, task: Task, load: pieces.Load, lease: Lease, client: Client) -> None:
-        fault = Fault.NONE if self._has_store(lease) else Fault.MISSING  # then no read could bring the rest
+        fault = Fault.NONE if self._may_read(lease) else Fault.MISSING  # then no read could bring the rest
         if not (nodes := self._on_host(lease, load)):
             return task.finish(Moved(0, fault))
         last, tenant = nodes[-1], lease.owner.tenant

@@ -27,6 +27,7 @@ class Statistics:
             "prompt_tokens": 0,
             "hit_tokens": {"device": 0, "host": 0, "storage": 0},
             "local_hit_tokens": 0,
+            "peer_hit_tokens": 0,
             "misses": {reason.value: 0 for reason in Miss},
             "miss_tokens": {reason.value: 0 for reason in Miss},
         }
@@ -36,6 +37,7 @@ class Statistics:
         totals, reuse, size = self._requests, self._state.reuse(lease), self._state.options.page_size
         totals["prompt_tokens"] += lease.prompt_tokens
         totals["local_hit_tokens"] += reuse.get("local", 0)
+        totals["peer_hit_tokens"] += reuse.get("peer", 0)
         for tier in totals["hit_tokens"]:
             totals["hit_tokens"][tier] += reuse[tier]
         if reason := reuse["miss_reason"]:

@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kvtier.runtime.core.index import Lease, Node, Owner, path
-from kvtier.runtime.core.pieces import Used
+from kvtier.runtime.core.pieces import Decoding, Prefilling, Used
 from kvtier.runtime.keys import ExactKey, Key
 
 
 class TellMachine(NamedTuple):
-    """Has rank 0 send the machine's controller a `Used`, for a lease of this client's."""
+    """Has rank 0 send the machine's controller news of one of this client's leases."""
 
     client: int
-    used: Used
+    news: Used | Prefilling | Decoding
 
 
 def exact_key(owner: Owner, key: Key, size_bytes: int | None = None) -> ExactKey:

@@ -60,6 +60,8 @@ class Fetch:
 
     asks_store: bool = True
     """Once its time for the store is over, it still asks the memory of the machine's controller."""
+    awaits_prefill: bool = False
+    """Whether a peer is still computing its pages, so that it is to probe again after each read."""
 
     probed_from: int = sys.maxsize
     stored_to: int = 0
@@ -102,6 +104,7 @@ class Fetch:
 
     def stop(self, reason: Miss | None = None) -> None:
         self.state, self.reason = FetchState.STOPPED, reason or self.reason
+        self.awaits_prefill = False
 
     def forget_store(self) -> None:
         """Drop the probe's answer, so that storage is asked again."""
@@ -112,4 +115,4 @@ class Fetch:
     def for_next_route(self) -> Fetch:
         """Return a fresh state for trying another checkpoint, under the same deadline."""
         state = self.state if self.state is FetchState.STOPPED else FetchState.UNASKED
-        return Fetch(state, self.began_s, asks_store=self.asks_store)
+        return Fetch(state, self.began_s, asks_store=self.asks_store, awaits_prefill=self.awaits_prefill)

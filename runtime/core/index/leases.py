@@ -104,6 +104,8 @@ class Lease:
     """The number of its client's group."""
     engine: Engine | None = None
     resume: Resume | None = None
+    is_handed_off: bool = False
+    """Whether it is a request's, and has a `handoff` or a `source`."""
     limit_tokens: int = 0
     """The most tokens that it may reuse, if it takes a partial page. Otherwise 0."""
 
@@ -156,6 +158,7 @@ class Lease:
     """Of the `read` pages that storage supplied while it waited, those from the local store."""
     read_from_memory: int = 0
     """And those from the memory of the machine's controller."""
+    read_from_peers: int = 0
 
     committed_tokens: int = 0
     committed_s: float = 0.0
@@ -166,6 +169,11 @@ class Lease:
     def storable(self) -> int:
         """The bits of `Node.storable` that it sets on the nodes that it uses."""
         return (MAY_STORE | MUST_STORE * self.options.always_store) if self.options.store else 0
+
+    @property
+    def is_decoder(self) -> bool:
+        """Whether a peer prefills its prompt."""
+        return bool(self.options.source and self.options.source.handoff)
 
     @property
     def last(self) -> Node | None:

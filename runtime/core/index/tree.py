@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -126,11 +126,18 @@ def locate(last: Node) -> tuple[Node, list[Node], Node | None]:
 
 
 class Tree:
-    """A radix tree of pages. `on_split` is called with the upper and the lower half of each split node."""
+    """A radix tree of pages. `on_split` is called with the upper and the lower half of each split node.
 
-    def __init__(self, page_size: int, on_split: Callable[[Node, Node], None]) -> None:
+    If it `is_indexed`, every node is hashed when it is made, so that peers can `follow` a chain of hashes.
+    """
+
+    def __init__(
+        self, page_size: int, on_split: Callable[[Node, Node], None], is_indexed: bool = False
+    ) -> None:
         self.page_bytes = page_size * TOKEN_BYTES
-        self._on_split = on_split
+        self._on_split, self._is_indexed = on_split, is_indexed
+        self.by_hash: dict[bytes, Node] = {}
+        """In an indexed tree, each living node by the hash of its first page."""
         self.root = self._new_root()
 
     @staticmethod
@@ -162,6 +169,32 @@ class Tree:
             node = child
         return node, node.end
 
+    def follow(self, hashes: bytes) -> tuple[Node, int]:
+        """Do as `find`, for the hashes of a chain from its first page on."""
+        node = self.root
+        while child := self.by_hash.get(hashes[(at := node.end * HASH_BYTES) : at + HASH_BYTES]):
+            if child.parent is not node:
+                break
+            if not hashes.startswith(child.hashes, at):
+                places = range(0, len(child.hashes), HASH_BYTES)
+                differs = (
+                    i for i in places if not hashes.startswith(child.hashes[i : i + HASH_BYTES], at + i)
+                )
+                return child, child.start + next(differs) // HASH_BYTES
+            node = child
+        return node, node.end
+
+    def _index(self, *nodes: Node) -> None:
+        for node in nodes:
+            if node.alive and node.parent.alive:
+                self.last_hash(node)
+                self.by_hash[node.hashes[:HASH_BYTES]] = node
+
+    def _unindex(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if self.by_hash.get(first := node.hashes[:HASH_BYTES]) is node:
+                del self.by_hash[first]
+
     def match(self, key: Key, limit: int, node: Node) -> Node:
         """Follow `key` as `find` does, and split the last node so that the match ends with it."""
         node, pages = self.find(key, limit, node)
@@ -176,6 +209,8 @@ class Tree:
         node.children[child.edge] = child
         if page in key.checkpoint:
             child.checkpoint = key.checkpoint.stop
+        if self._is_indexed:
+            self._index(child)
         return child
 
     def cut(self, node: Node, page: int) -> Node:
@@ -207,6 +242,8 @@ class Tree:
         upper.hits, upper.priority, upper.note = node.hits, node.priority, node.note
         upper.owner, upper.born_s = node.owner, node.born_s
         upper.engine, upper.earlier_engines = node.engine, node.earlier_engines
+        if self._is_indexed:
+            self._index(upper, node)
         self._on_split(upper, node)
         return upper
 
@@ -219,6 +256,8 @@ class Tree:
     def join(self, nodes: list[Node]) -> None:
         """Merge a run of nodes on the device into its last node. The run must have no fork and no mark."""
         first, last = nodes[0], nodes[-1]
+        if self._is_indexed:
+            self._unindex(nodes)
         last.parent, last.start, last.edge = first.parent, first.start, first.edge
         last.parent.children[last.edge] = last
         last.born_s = min([node.born_s for node in nodes])
@@ -230,8 +269,12 @@ class Tree:
             node.alive = False
             node.children.clear()
             node.data = node.edge = node.hashes = b""
+        if self._is_indexed:
+            self._index(last)
 
     def remove(self, node: Node) -> None:
+        if self._is_indexed:
+            self._unindex([node])
         del node.parent.children[node.edge]
         node.alive = False
         node.data = node.edge = node.hashes = b""  # a policy's queue may keep the node a while
@@ -242,6 +285,7 @@ class Tree:
         for node in (self.root, *nodes):
             node.alive = False
         self.root = self._new_root()
+        self.by_hash.clear()
         return nodes[::-1]
 
     def detach(self, heads: list[Node]) -> Node:
@@ -252,6 +296,8 @@ class Tree:
             root.pins += bool(head.pins)
             root.device_children += head.device is not None
         old.pins, old.device_children = old.pins - root.pins + 1, old.device_children - root.device_children
+        if self._is_indexed:
+            self._unindex(self.nodes(root))
         return root
 
     def nodes(self, root: Node | None = None) -> Iterator[Node]:

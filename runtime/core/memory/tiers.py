@@ -56,7 +56,7 @@ class Tiers:
         self._has_orphans = bool(options.checkpoint_pages)  # so that a leaf's rank depends on its children
         if self._has_orphans:
             policy.rank = orphans_first(policy.rank)
-        self.tree = Tree(options.page_size, self._split)
+        self.tree = Tree(options.page_size, self._split, options.lends)
         self.device = Allocator(options.device_pages)
         self.host = Allocator(options.host_pages)
         self.neighbours: Neighbours | None = None

@@ -8,6 +8,7 @@ from itertools import takewhile
 from kvtier.runtime.core.allocator import Pages
 from kvtier.runtime.core.context import EventContext
 from kvtier.runtime.core.index import Lease, Node, Owner, path
+from kvtier.runtime.core.index.tree import MAY_STORE
 from kvtier.runtime.core.jobs import BLOBS, Cancel, Job, Kind
 from kvtier.runtime.core.memory.tiers import Tiers, host_pages
 from kvtier.runtime.core.options import CoreOptions
@@ -181,6 +182,8 @@ class Transfers:
             self._end_backup(job, good)
         else:
             job.good = good
+            if kind is Kind.SERVE:
+                tiers.unpin_host(self.tails.pop(job), job.start)
 
     def _nodes(self, job: Job, good: int) -> list[Node]:
         """Return the nodes of the job's pages from `job.good` up to `good`, cutting the last one there."""
@@ -197,7 +200,9 @@ class Transfers:
         tiers = self.tiers
         for node in self._nodes(job, good):
             node.job = None
-            if job.kind is Kind.PREFETCH:
+            if node.start - job.start < job.from_peers:  # The store may lack it.
+                node.storable |= MAY_STORE
+            elif job.kind is Kind.PREFETCH:
                 node.stored = tiers.unsaved.epoch
                 tiers.unsaved.remove(node)
             tiers.set_host(node, job.host[node.start - job.start : node.end - job.start])

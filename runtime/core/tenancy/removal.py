@@ -82,6 +82,9 @@ class Removal:
             self._cleared_s.popitem(last=False)
         self.retire(lambda owner: owner.tenant is tenant)
 
+    def cleared_s(self, tenant: Tenant) -> float:
+        return self._cleared_s.get(tenant.name, -math.inf)
+
     def was_cleared_since(self, tenant: Tenant, arrived_s: float) -> bool:
         return tenant.name in self._cleared_s and arrived_s <= self._cleared_s[tenant.name]
 

@@ -111,7 +111,7 @@ class Admission:
         if run or lease.held:
             tiers.hold_for(lease, (reach, tail.end) if run else None)
             lease.host_to = max(lease.host_to, reach.end if run else 0)
-        if not writing and self._options.storage and self._prefetch.fetch(lease, reach, hole, bool(run)):
+        if not writing and self._options.reads and self._prefetch.fetch(lease, reach, hole, bool(run)):
             if lease.job is None:
                 self._wait_for_pages(lease)
             elif run and lease.job.kind is Kind.PREFETCH and lease.pending and lease.purpose is _RUN:
@@ -382,5 +382,7 @@ class Admission:
                 elif job.kind is Kind.LOAD and job.good < job.count:
                     lease.limit = min(lease.limit, end)
         for lease in waiters + (list(self.short) if ended else []):
-            if lease.pending or (job.kind in _QUESTIONS and not lease.admitted):
+            if lease.pending or (
+                (job.kind in _QUESTIONS or lease.fetch.awaits_prefill) and not lease.admitted
+            ):
                 self.advance(lease)

@@ -1,4 +1,4 @@
-"""The pins that a lease leaves at its close: at `cache_control` breakpoints, or by name for `kv_hints`."""
+"""The pins that a lease leaves at its close: at `cache_control` breakpoints, or by a name."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
+from kvtier.runtime.core.down.handoffs import HOLD_S
 from kvtier.runtime.core.down.saving import Saving
 from kvtier.runtime.core.index import Lease, Node, path
 from kvtier.runtime.core.memory.pins import PinEntry, Pins
@@ -56,6 +57,15 @@ class Breakpoints:
                 earlier = self._pins.entries.get(scoped := _scoped(lease, name))
                 until_s = max(self._context.now_s + ttl_s, earlier.until_s if earlier else 0)
                 self._add(scoped, PinEntry(tails[page], until_s, page, lease.prompt_tokens))
+
+    def hold_for_decoder(self, lease: Lease, last: Node) -> None:
+        """Pin a prefill's pages as `retain` does, but leave it to the policies whether storage gets them."""
+        tails = self._checkpoints(lease, last) if lease.resume else {last.end: last}
+        ends = lease.prompt_tokens / self._options.page_size  # A decoder computes at least the last token.
+        if page := max((page for page in tails if page < ends or not lease.resume), default=0):
+            with suppress(Misuse):  # Without room in the budget, they are merely cached.
+                until_s = self._context.now_s + HOLD_S
+                self._pins.add(lease.options.handoff, tails[page], until_s, lease.prompt_tokens, page)
 
     def release(self, lease: Lease, others: Iterable[Lease]) -> None:
         """End the pins that a new lease releases, and those that the `others` would make at their close.

@@ -33,10 +33,15 @@ class PrefetchPolicy:
     def _recompute_s(self, tokens: int) -> float:
         return tokens * self._prefill_s / self._prefill_tokens
 
-    def deadline_s(self, began_s: float, tokens: int, arrived_tokens: int) -> float:
-        """Return when to stop waiting for a read of `tokens`, of which some have arrived."""
+    def deadline_s(self, began_s: float, tokens: int, arrived_tokens: int, is_decoder: bool = False) -> float:
+        """Return when to stop waiting for a read of `tokens`, of which some have arrived.
+
+        A decoder goes by `timeout` at least, since a prefill of its own would stall its streams.
+        """
         options = self._options
         policy = options.prefetch_policy
+        if is_decoder and policy != "wait_complete":
+            policy = "timeout"
         if policy == "best_effort" or (policy == "auto" and began_s < self._paused_until_s):
             return began_s
         if policy == "wait_complete":

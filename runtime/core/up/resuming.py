@@ -182,13 +182,13 @@ class Resuming:
     def _may_arrive(self, lease: Lease) -> bool:
         """Whether storage may yet supply what memory lacks of a route."""
         is_unasked = lease.fetch.state is FetchState.UNASKED
-        return self._options.storage and (is_unasked or lease.fetch.readable_to >= lease.limit)
+        return self._options.reads and (is_unasked or lease.fetch.readable_to >= lease.limit)
 
     def _ask_storage(self, lease: Lease, resume: Resume, reach: Node) -> Job | None:
         """Ask how far storage has the prompt's pages, and after that for its last checkpoint up to there."""
         options, prefetch, first, last = self._options, self._prefetch, resume.in_memory, resume.ceiling
         is_known = resume.stored <= last if resume.stored else resume.searched_from <= first
-        if not (options.storage and lease.fetch.may_read) or (resume.stored is not None and is_known):
+        if not (options.reads and lease.fetch.may_read) or (resume.stored is not None and is_known):
             return None
         probes = options.paged and reach.end < last
         if probes and lease.fetch.is_probed:
@@ -196,7 +196,7 @@ class Resuming:
             resume.matched = max(resume.matched, last)
         if last <= first:
             return None
-        if not prefetch.worth_reading(last - first):
+        if not prefetch.worth_reading(lease, last - first):
             if not probes and options.paged:
                 lease.fetch.reason = Miss.BELOW_THRESHOLD
             return None
@@ -206,14 +206,14 @@ class Resuming:
             return lease.job or prefetch.probe(lease, reach)
         job = self._transfers.begin(Kind.SEARCH, first, last - first, lease.owner)
         job.hashes = b"".join([self.routes.first_hash(resume, page + 1) for page in range(first, last)])
-        prefetch.name_pages(lease, job)
+        prefetch.direct(lease, job)
         return job
 
     def _set_route(self, lease: Lease, resume: Resume) -> None:
         """Route the lease to the last checkpoint that is worth its read or load."""
         options, target = self._options, resume.in_memory
         if resume.stored and lease.fetch.may_read and target < resume.stored <= resume.ceiling:
-            if self._prefetch.worth_reading(resume.stored - target):
+            if self._prefetch.worth_reading(lease, resume.stored - target):
                 target = resume.stored
             else:
                 lease.fetch.reason = Miss.BELOW_THRESHOLD
@@ -237,4 +237,4 @@ class Resuming:
         lease.key, lease.seen, lease.host_to = resume.key, self._tiers.tree.root, 0
         lease.fetch = lease.fetch.for_next_route()
         if lease.purpose is Purpose.LOOK:  # only the probes of its last route say where its hit would lie
-            lease.read = lease.read_locally = lease.read_from_memory = 0
+            lease.read = lease.read_locally = lease.read_from_memory = lease.read_from_peers = 0

@@ -1,0 +1,1 @@
+"""The link between the caches of different machines. docs/peers.md describes it."""

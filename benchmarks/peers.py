@@ -59,7 +59,7 @@ PEERS = {
         "redis==6.0.0 requests sortedcontainers validators valkey==6.2.0 zstandard",
     ),
     "vllm": Peer(
-        "vllm==0.36.0 compressed-tensors==0.20.1 xgrammar==0.2.9",
+        "vllm==0.36.0 compressed-tensors==0.20.1 xgrammar==0.2.9 nixl==1.5.2 nixl-cu12==1.5.2",
         f"{_ENGINES_NEED} transformers==5.25.* cachetools cbor2 cloudpickle ijson "
         "llguidance==1.7.* meteorjson==3.* mistral_common model-hosting-container-standards orjson "
         "oss-harmony prometheus-fastapi-instrumentator py-cpuinfo python-json-logger",

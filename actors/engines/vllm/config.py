@@ -35,6 +35,12 @@ def read_config(vllm_config: Any, kv_config: Any) -> tuple[str | None, CacheConf
     return model_id, config
 
 
+def check_outer_config(transfer: Any) -> None:
+    """Check the config that vLLM itself obeys, which a MultiConnector does not show to its children."""
+    if transfer.kv_load_failure_policy != "recompute":
+        raise ValueError(f'kvtier: set "kv_load_failure_policy": "recompute" on {transfer.kv_connector} too')
+
+
 def _objection(vllm_config: Any) -> str | None:
     transfer, parallel = vllm_config.kv_transfer_config, vllm_config.parallel_config
     if transfer.kv_load_failure_policy != "recompute":

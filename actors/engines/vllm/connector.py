@@ -8,16 +8,17 @@ as vLLM hears that from them alone, and tell when their weights have changed.
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvtier.actors.engines.hooks import wrap
 from kvtier.actors.engines.vllm import media, metrics, weights
-from kvtier.actors.engines.vllm.config import read_config
+from kvtier.actors.engines.vllm.config import check_outer_config, read_config
 from kvtier.actors.engines.vllm.groups import Groups, Tables
 from kvtier.actors.engines.vllm.links import ControllerLink, Membership, WorkersLink, log
 from kvtier.actors.engines.vllm.scheduler import Requests
@@ -32,6 +33,9 @@ wrap("vllm.v1.engine.core.EngineCore.collective_rpc", weights.count_rpc)
 wrap("vllm.multimodal.processing.inputs.ProcessorInputs.get_mm_hashes", media.tag_uuids)
 # Otherwise vLLM kills its engine and workers before their queued writes have ended.
 os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(int(DRAIN_S)))
+# A MultiConnector looks up its children by name to log their stats. The user may have registered this one.
+with suppress(ValueError):
+    KVConnectorFactory.register_connector("KVTierConnector", __name__, "KVTierConnector")
 
 
 @dataclass
@@ -92,6 +96,7 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def get_handshake_metadata(self) -> _Handshake | None:
         if self._weights is None:  # vLLM asks after the warm-up, and again after each sleep.
             self._weights = weights.WeightWatch(self._vllm_config, self._kv_cache_config)
+            check_outer_config(self._weights.workers[0].vllm_config.kv_transfer_config)
             if self._rank.is_first:
                 self._handshake = _Handshake(self._rank.address(), self._rank.identity.unshared)
         return self._handshake
@@ -151,6 +156,8 @@ class KVTierConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if not request.num_computed_tokens:  # vLLM calls this again once a load has ended.
+            self._requests.allocated(blocks.get_block_ids())
         if num_external_tokens:
             self._requests.plan_load(request, blocks.get_block_ids(), num_external_tokens)
 

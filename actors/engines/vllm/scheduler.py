@@ -34,7 +34,8 @@ class _RequestRun:
 
     request: Any
     lease: Lease
-    preemptions: int
+    shape: tuple[int, int]
+    """The request's `_shape` when the lease was opened."""
     tokens: array[int]
     """The request's tokens, as far as they were last needed."""
     vllms_tokens: int | None = None
@@ -50,14 +51,25 @@ def _computed_tokens(request: Any) -> int:
     return int(request.num_computed_tokens - request.num_in_flight_tokens)
 
 
-def _lease_options(request: Any) -> LeaseOptions:
+def _shape(request: Any) -> tuple[int, int]:
+    """Return what a lease must be opened anew for. NIXL may shorten a prompt after it has arrived."""
+    return request.num_preemptions, request.num_prompt_tokens
+
+
+def _may_load(request: Any) -> bool:
+    """A MultiConnector takes the first hit, however short, so ours would displace a prefill engine's KV."""
+    is_prefilled = (request.kv_transfer_params or {}).get("do_remote_prefill")
+    return not (is_prefilled or request.skip_reading_external_kv)
+
+
+def _lease_options(request: Any, is_reopened: bool) -> LeaseOptions:
     is_stored = not request.lora_request and all(map(media.is_named_by_content, request.mm_features))
     options = LeaseOptions(store=is_stored, resumed=request.num_preemptions > 0)
     if request.kv_hints:
         with suppress(ValueError):  # Hints are advice, so a request with too many is cached without them.
             options = with_hints(options, KVHints.model_validate(request.kv_hints), request.session_id)
     # A request's releases act as it arrives. Later they would end pins that newer requests have made.
-    return replace(options, releases=()) if options.resumed else options
+    return replace(options, releases=()) if options.resumed or is_reopened else options
 
 
 class Requests:
@@ -76,6 +88,9 @@ class Requests:
         self._prefilling: set[str] = set()
         self._uncached: set[str] = set()
         self._unanswered: list[Lease] = []
+        self._vllms_tokens = 0  # Its own hit, for the request that it has last asked about.
+        self._allocated: list[tuple[Tables, int]] = []
+        """The blocks of the requests that the next step admits, each with the first token that is written."""
         self._planned_loads: list[tuple[_RequestRun, Tables, int, int]] = []
         """The loads that the next step begins, each with its first token and its end."""
         self._loads: dict[_RequestRun, tuple[dict[Transfer, int], int]] = {}
@@ -102,6 +117,7 @@ class Requests:
 
     def match(self, request: Any, vllms_tokens: int) -> int | None:
         """Return how many tokens can be loaded after vLLM's own, or None until that is known."""
+        self._vllms_tokens = vllms_tokens
         if run := self._run_of(request):
             with self._tolerant(request):
                 lease, is_first, run.vllms_tokens = run.lease, run.vllms_tokens is None, vllms_tokens
@@ -128,6 +144,10 @@ class Requests:
             stored = min(tokens, self._runs[request.request_id].lease.cached_tokens_by_tier["storage"])
         return {"host": tokens - stored, "storage": stored}
 
+    def allocated(self, tables: Tables) -> None:
+        """Note the blocks of the request that was last matched. Any connector's load may write to them."""
+        self._allocated.append((tables, self._vllms_tokens))
+
     def plan_load(self, request: Any, tables: Tables, tokens: int) -> None:
         start = (run := self._runs[request.request_id]).vllms_tokens or 0
         self._planned_loads.append((run, tables, start, start + tokens))
@@ -145,6 +165,7 @@ class Requests:
             self._checkpoints.scheduled(output)
         if self._saves and (written := self._written_blocks(output)):
             self._finish_saves(written)
+        self._allocated.clear()
         if self._planned_loads:
             with self._batch():
                 while self._planned_loads:
@@ -199,7 +220,7 @@ class Requests:
 
     def _run_of(self, request: Any) -> _RequestRun | None:
         """Return the request's run, and open a lease if it is new. None means that it is not cached."""
-        if (run := self._runs.get(request.request_id)) and run.preemptions == request.num_preemptions:
+        if (run := self._runs.get(request.request_id)) and run.shape == _shape(request):
             return run
         self._drop(request.request_id)
         if self._cache and self.is_cacheable(request):
@@ -209,9 +230,9 @@ class Requests:
             with self._tolerant(request):
                 spans = [media.span(item, self._epoch) for item in request.mm_features]
                 prompt = make_prompt(tokens, request.cache_salt or "", adapter, spans=spans)
-                limit = 0 if request.skip_reading_external_kv else len(tokens) - 1
-                lease = self._cache.open_prompt(prompt, _lease_options(request), limit)
-                self._runs[request.request_id] = _RequestRun(request, lease, request.num_preemptions, tokens)
+                limit = len(tokens) - 1 if _may_load(request) else 0
+                lease = self._cache.open_prompt(prompt, _lease_options(request, run is not None), limit)
+                self._runs[request.request_id] = _RequestRun(request, lease, _shape(request), tokens)
         return self._runs.get(request.request_id)
 
     def _drop(self, request_id: str) -> None:
@@ -303,8 +324,8 @@ class Requests:
                 self._saves[run.lease.save_checkpoint(state, position)] = state
 
     def _written_blocks(self, output: Any) -> set[int]:
-        """Return the blocks that vLLM has just given out, which this step or its loads will write."""
-        fresh = [(tables, start) for _, tables, start, _ in self._planned_loads]
+        """Return the blocks that vLLM has just given out, which this step or any load will write."""
+        fresh = self._allocated.copy()
         fresh += [(new.block_ids, new.num_computed_tokens) for new in output.scheduled_new_reqs]
         fresh += [(tables, 0) for tables in output.scheduled_cached_reqs.new_block_ids if tables]
         written: set[int] = set()

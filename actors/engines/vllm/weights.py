@@ -36,7 +36,11 @@ def find_workers(vllm_config: Any) -> list[Any]:
     workers = [each for each in gc.get_objects() if issubclass(type(each), WorkerBase)]
     if is_frozen:
         gc.freeze()
-    if not (own := [each for each in workers if getattr(each, "vllm_config", None) is vllm_config]):
+    model = vllm_config.model_config  # A MultiConnector gives each child a shallow copy of the whole config.
+    own = [
+        each for each in workers if hasattr(each, "vllm_config") and each.vllm_config.model_config is model
+    ]
+    if not own:
         raise ValueError("kvtier: vLLM's worker was not found, so a change of its weights would go unnoticed")
     return own
 
@@ -60,7 +64,7 @@ class WeightWatch:
         """It is set here, and cleared by whoever has passed the news on."""
         self._checksum: int | None = None
         self._checked_at = 0
-        self._workers = find_workers(vllm_config)
+        self.workers = find_workers(vllm_config)
         for name in (name for group in kv_config.kv_cache_groups for name in group.layer_names):
             layer = vllm_config.compilation_config.static_forward_context[name]
             process = getattr(layer, "process_weights_after_loading", None)
@@ -70,7 +74,7 @@ class WeightWatch:
     def check(self, rpcs_and_resets: int) -> None:
         """Compare the checksum if that count has grown. The weights must be in memory, and not asleep."""
         if rpcs_and_resets != self._checked_at or self._checksum is None:
-            weights = (each.data for worker in self._workers for each in worker.get_model().parameters())
+            weights = (each.data for worker in self.workers for each in worker.get_model().parameters())
             before, self._checksum = self._checksum, checksum(filter(is_readable, weights))
             self.has_changed |= before not in (None, self._checksum)
             self._checked_at = rpcs_and_resets

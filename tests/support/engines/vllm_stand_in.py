@@ -94,8 +94,11 @@ def seed_of(request):
     return zlib.crc32("".join(item.identifier for item in request.mm_features).encode()) % 65521
 
 
-def configure(model, store, *, layout="LBNHC", extra=(), transfer=(), layer=None, **arguments):
-    """vLLM's config and the KV cache's. `arguments` are vLLM's, and `transfer=None` leaves kvtier out."""
+def configure(model, store, *, layout="LBNHC", extra=(), transfer=(), layer=None, outer=dict, **arguments):
+    """vLLM's config and the KV cache's. `arguments` are vLLM's, and `transfer=None` leaves kvtier out.
+
+    `outer` makes the whole transfer config from kvtier's.
+    """
     given = json.loads(EXAMPLE.read_text()) | dict(transfer or ())
     own_cache = {
         "hicache_size": "256KiB",
@@ -116,7 +119,7 @@ def configure(model, store, *, layout="LBNHC", extra=(), transfer=(), layer=None
         "max_num_batched_tokens": 48,
         "max_num_seqs": 8,
         "async_scheduling": False,
-        "kv_transfer_config": None if transfer is None else configs.KVTransferConfig(**given),
+        "kv_transfer_config": None if transfer is None else configs.KVTransferConfig(**outer(given)),
     } | arguments
 
     def make(kind, **more):
@@ -287,7 +290,8 @@ class Engine(contextlib.ExitStack):
         self.callback(self.scheduler.shutdown)
         self.worker.greet(self.scheduler)
         self.connector = self.scheduler.connector
-        self.link = self.connector._requests._link
+        children = getattr(self.connector, "sub_connectors", [self.connector])
+        (self.link,) = (each._requests._link for each in children if hasattr(each, "_requests"))
         self._aggregator = KVOutputAggregator.from_connector(self.connector, 1)
         self._steps, self._depth, self._names = deque(), config.max_concurrent_batches, count()
         self.sources = {}

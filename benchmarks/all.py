@@ -34,6 +34,8 @@ NAMES = (
     "growth",
     "hit_rate",
     "fleet",
+    "peer_pulls",
+    "disaggregation",
     "hybrid",
     "model_checks",
     "models",

@@ -36,23 +36,24 @@ def kvtier_controller(size_gb: float, *flags: str) -> Iterator[str]:
 
 
 @contextmanager
-def lmcache_server(python: Path, size_gb: float) -> Iterator[int]:
+def lmcache_server(python: Path, size_gb: float, port: int = LMCACHE_PORT, *flags: str) -> Iterator[int]:
     """Yield the port of LMCache's server. Its ports are fixed, so call this only in `rows_in_own_network`."""
     command = [str(python), "-P", "-m", "lmcache.cli.main", "server", "--host=127.0.0.1"]
     command += ["--http-host=127.0.0.1", f"--l1-size-gb={size_gb}", "--no-l1-use-lazy"]
     command += ["--eviction-policy=LRU", "--supported-transfer-mode=auto", "--disable-observability"]
+    command += [f"--port={port}", *flags]
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | NO_TELEMETRY) as process,
     ):
         try:
             deadline_s = time.monotonic() + _START_S
-            while not _is_listening(LMCACHE_PORT):
+            while not _is_listening(port):
                 if process.poll() is not None or time.monotonic() > deadline_s:
                     log.seek(0)
                     raise RuntimeError(f"LMCache's server did not start:\n{log.read()[-2000:]}")
                 time.sleep(0.2)
-            yield LMCACHE_PORT
+            yield port
         finally:
             process.terminate()
 

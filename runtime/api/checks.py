@@ -167,6 +167,7 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
         and options.pins is PLAIN.pins
         and options.retains is PLAIN.retains
         and options.releases is PLAIN.releases
+        and (options.handoff, options.source) == ("", None)
         and type(options.store) is type(options.resumed) is type(options.always_store) is bool
         and type(options.warming) is type(options.rewritten) is type(options.partial_page) is bool
         and seen_tokens is options.seen_tokens
@@ -185,6 +186,12 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
         _position("a pin", position, prompt)
     for name in (*checked.releases, *dict(checked.retains)):
         check_label("a pin's name", name, required=True)
+    check_label("handoff", checked.handoff)
+    if source := checked.source:
+        for name in ("host", "handoff"):
+            check_label(f"a source's {name}", getattr(source, name))
+        if not 0 <= source.port < 65536:
+            raise Misuse(f"a source's port cannot be {source.port}")
     for _, ttl_s in (*checked.pins, *checked.retains):
         if not 0 < ttl_s < math.inf:
             raise Misuse(f"a pin's time to live must be a positive number of seconds, not {ttl_s}")

@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _TICK_S = 0.25
 _MOST_SOCKETS = 16384
+_LARGE_BLOCK_BYTES = 31 << 20
 
 
 class Station:
@@ -54,6 +55,8 @@ class Station:
         if config.peer_transport == "nixl":
             self.slots = _start_nixl()
             self._opened.callback(self.slots.close)
+        # Once glibc has freed a block this large, it keeps freed frames, and does not fault each in anew.
+        bytes(_LARGE_BLOCK_BYTES)
         context = zmq.Context[zmq.Socket[bytes]]()
         context.max_sockets = _MOST_SOCKETS
         self._opened.callback(context.destroy)
@@ -81,7 +84,8 @@ class Station:
     def soon(self, *call: Any) -> None:
         """Call a function with its arguments on the loop, unless that has ended."""
         with suppress(RuntimeError):
-            self.loop.call_soon_threadsafe(*call)
+            is_here = threading.get_ident() == self._thread.ident  # Then the loop need not be woken.
+            (self.loop.call_soon if is_here else self.loop.call_soon_threadsafe)(*call)
 
     def close(self) -> None:
         async def end() -> None:

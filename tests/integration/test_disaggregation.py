@@ -257,12 +257,14 @@ def test_under_a_stock_router(servers, alone, name):
             assert without_ids(reply.json()) == without_ids(alone.call("POST", path, body)), body
             assert decode.stats()["requests"]["peer_hit_tokens"] - before >= 96 * ((path, body) in handed_off)
         path, body = chat(stream=True, stream_options={"include_usage": True})
+        before = decode.stats()["requests"]["peer_hit_tokens"]
         with http.stream("POST", path, json=body) as response:
             *chunks, last = events(response)
         text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
         whole = alone.call("POST", path, body | {"stream": False, "stream_options": None})
         assert text == whole["choices"][0]["message"]["content"]
-        assert last["usage"]["prompt_tokens_details"]["peer_cached_tokens"] == 112, str(last)
+        assert without_ids(last["usage"]) == without_ids(whole["usage"])
+        assert decode.stats()["requests"]["peer_hit_tokens"] - before == 112
 
         with slowed(prefill, 1), pytest.raises(httpx.ReadTimeout):
             http.post("/generate", json={"input_ids": fresh(1000), **sampling}, timeout=1.5)

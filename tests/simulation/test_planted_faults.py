@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import pytest
-from simulation.kinds import GROUPS, HYBRID, KINDS, PLAIN, WITH_TENANTS
+from simulation.kinds import GROUPS, HYBRID, KINDS, PLAIN, WITH_PEERS, WITH_TENANTS
 from simulation.learning import learned
 from simulation.simulator import Simulator, simulate
 
@@ -13,6 +13,7 @@ from kvtier.runtime.core.control.drains import Drains
 from kvtier.runtime.core.control.groups import Groups
 from kvtier.runtime.core.control.prompts import PromptOperations
 from kvtier.runtime.core.down.demotion import Demotion
+from kvtier.runtime.core.down.lending import Lending
 from kvtier.runtime.core.down.saving import Saving
 from kvtier.runtime.core.down.touches import Touches
 from kvtier.runtime.core.down.write_admission import WriteAdmission
@@ -225,6 +226,22 @@ FAULTS = {
     "engines share their patience": Planted(
         Prefetcher.policy_for, "self._policies[engine] if engine else self.policy", "self.policy",
         "impatient", GROUPS, "pass_time"),
+    # Peers
+    "a peer gets private pages": Planted(
+        Lending._offered, "node.storable & MAY_STORE and ", "", "private page", WITH_PEERS[:1]),
+    "an exact peer gets lossy pages": Planted(
+        Lending._offered, "options.is_lossy > terms.takes_lossy", "False", "lossy page", WITH_PEERS[:1],
+        "change_store"),
+    "a peer's time limit is ignored": Planted(
+        Lending._offered, "terms.max_age_s", "1e9", "too old", WITH_PEERS[:1], "pass_time"),
+    "a page's age stays behind": Planted(
+        Lending._sends, "self._age_s(last)", "0.0", "age was lost", WITH_PEERS[:1], "pass_time"),
+    "peers pin without a limit": Planted(
+        Lending._begins, "pinned + end - asked.start > share", "False", "pin too much", WITH_PEERS[:1]),
+    "a peer's page counts as stored": Planted(
+        Transfers._publish_host, "< job.from_peers", "< 0", "not stored", WITH_PEERS[:1]),
+    "a decoder that leaves releases nothing": Planted(
+        CoreState._end_handoff, "self.release_source(lease)", "pass", "peer holds", WITH_PEERS[:1], "abort"),
 }
 # fmt: on
 

@@ -27,7 +27,7 @@ def test_peers_get_what_they_may_have_and_nothing_else(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS + GROUPS)
+@pytest.mark.parametrize("kind", KINDS + GROUPS + WITH_PEERS[:1])
 def test_more_seeds(kind):
     for seed in range(40, 240):
         simulate(seed, STEPS, kind, focus="audit" if seed % 2 and kind in KINDS else None)

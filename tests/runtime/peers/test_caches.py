@@ -7,13 +7,14 @@ import socket
 import time
 
 import pytest
+import torch
 
 from kvtier.runtime import Cache, CacheConfig, CacheError, KVSpec
 from kvtier.runtime.peers import link, roster
 from kvtier.runtime.spec import StateSpec
 from support import states
 from support.cluster import eventually
-from support.engine import SPEC, assert_idle, config, processes, serve, with_options
+from support.engine import PAGE, SPEC, assert_idle, config, forward, processes, serve, with_options
 from support.peering import endpoints, key_file, lend, wait_reachable
 from support.ranks import Ranks
 
@@ -209,6 +210,38 @@ def test_a_hybrids_checkpoints_travel(fleet, paged):
     assert states.serve(reader, TOKENS) == (0, 0, 40)
     assert_idle(lender)
     assert assert_idle(reader)["requests"]["peer_hit_tokens"] == 40
+
+
+@pytest.mark.slow
+def test_a_hybrids_ranks_get_their_own_states_from_a_cache_that_has_them_side_by_side(fleet):
+    spec = KVSpec.hybrid([SPEC], [StateSpec("state", (4, 48), "float32")])
+    whole = KVSpec.join([spec.shard(rank, 2) for rank in range(2)])
+    between = fleet.lender(0, whole, asks=[1], max_total_tokens=1024)
+    with Ranks(fleet.folder, spec, fleet.config(1, [0], max_total_tokens=1024), 2) as ranks:
+        wait_reachable(between.stats)
+        wait_reachable(ranks.cache.stats)
+        states.serve(ranks.cache, TOKENS, ranks.everywhere)
+        assert between.prefetch(TOKENS).wait()["peer"] == 40
+        ranks.cache.flush()
+        assert states.serve(ranks.cache, TOKENS, ranks.everywhere) == (0, 0, 40)
+        assert_idle(ranks.cache)
+
+
+def test_engines_with_their_own_pages_are_peers(fleet):
+    def engine(settings):
+        tensors = [[torch.zeros(16, 2, PAGE, 4) for _ in "kv"] for _ in range(SPEC.layers)]
+        return fleet.enter_context(Cache(SPEC, settings, model_id="m", tensors=tensors, device_tier=False))
+
+    lender, reader, pages = engine(fleet.config(0)), engine(fleet.config(None, [0])), list(range(11))
+    wait_reachable(reader.stats)
+    for cache, cached in ((lender, 0), (reader, 40)):
+        with cache.open(TOKENS) as lease:
+            lease.admit()
+            lease.wait()
+            assert lease.load_into(pages[: cached // PAGE]).wait() == lease.cached_tokens == cached
+            forward(cache, TOKENS, cached, pages)
+            lease.save_from(pages).wait()
+        assert_idle(cache)
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def _wait_for_peers(cache: Cache, count: int) -> None:
 
 
 def _lmcache_client(ports: list[int]) -> None:
-    """Runs in LMCache's environment. For each line of input, it stores on one server and pulls on the other."""
+    """Runs in LMCache's environment. For each line, it stores on one server and pulls on the other."""
     from lmcache.cli.commands.bench.server_bench.client import ServerBenchClient
     from lmcache.cli.commands.bench.server_bench.config import BenchConfig
 

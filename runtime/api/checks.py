@@ -167,7 +167,8 @@ def check_options(options: object, prompt: ops.Prompt) -> LeaseOptions:
         and options.pins is PLAIN.pins
         and options.retains is PLAIN.retains
         and options.releases is PLAIN.releases
-        and (options.handoff, options.source) == ("", None)
+        and options.handoff is PLAIN.handoff
+        and options.source is None
         and type(options.store) is type(options.resumed) is type(options.always_store) is bool
         and type(options.warming) is type(options.rewritten) is type(options.partial_page) is bool
         and seen_tokens is options.seen_tokens

@@ -108,6 +108,6 @@ def _start_nixl() -> Slots:
 
         return Slots()
     except ImportError:
-        raise CacheError("peer_transport nixl needs NIXL: pip install 'kvtier[nixl]'") from None
+        raise CacheError("peer_transport nixl needs NIXL: install kvtier's extra 'nixl'") from None
     except Exception as error:  # NIXL's errors share no other base class.
         raise CacheError(f"peer_transport: NIXL did not start ({error!r}); without RDMA, use zmq") from None

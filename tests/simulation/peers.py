@@ -47,7 +47,7 @@ class _Peers:
         tokens, salt, spans = (arguments[name] for name in ("tokens", "salt", "spans"))
         if self.options.peers and self.random.random() < 0.5 and not self.namespace(salt).tenant:
             tags, hashes = self.identify(tokens[: self.random.randint(0, 3 * len(tokens))], salt, spans)
-            self.peer.update({name: self.truth[name] for name in self.route(tags, hashes, len(tags))})
+            self.peer.update({name: self.truth[name] for name in self.all_routes(tags, hashes)})
             self.made |= dict.fromkeys(tags, (self.steps, self.now_s))
             self.public.update(self.peer)
         return arguments

@@ -67,9 +67,9 @@ def test_grafana_and_the_docs_name_the_metrics_that_exist(cluster):
     panels = json.loads((DOCS / "grafana.json").read_text())["panels"]
     assert {"kvtier_hit_tokens_total"} < names(json.dumps(panels)) <= served
     listed = names((DOCS / "reference" / "metrics.md").read_text())
-    # This server has no tenants and no local store, is no plug-in, and has no controller to share.
+    # This server has no tenants, peers or local store, is no plug-in, and has no controller to share.
     others = "failed_loads|local_read_bytes|storage_paused|controller_attached|memory_|engine"
-    absent = re.compile(rf"kvtier_(tenant_|storage_local_|{others})")
+    absent = re.compile(rf"kvtier_(tenant_|storage_local_|peer_(?!hit)|{others})")
     assert {name for name in listed if not absent.match(name)} == served
     assert names((DOCS / "monitoring.md").read_text()) <= listed
 

@@ -353,8 +353,8 @@ class Controller:
             self._trace.append(*instruction[:3], time.time() - time.monotonic() + instruction.opened_s)
         elif isinstance(instruction, Publish):
             self._publish(instruction.changes)
-        elif isinstance(instruction, PeerAnswer) and (peers := self.shard.peers) and peers.station.server:
-            peers.station.soon(peers.station.server.answer, instruction)
+        elif isinstance(instruction, PeerAnswer) and self.shard.peers:
+            self.shard.peers.answer(instruction)
 
     def _publish(self, changes: list[TierChange]) -> None:
         # Others' tokens stay private, and an outside router would count them as hits for everyone.

@@ -238,6 +238,8 @@ class Batch:
         """Add `samples` generations of a prompt. Nothing is sent until `updates` or `finished` is called."""
         service = self._service
         prompt, max_new_tokens, truncated = _fit(service, prompt, ask)
+        if ask.embeds and ask.fields.cache_hit_threshold:
+            raise Refusal("cache_hit_threshold is not supported for embeddings")
         if self._room is None and ask.fields.kv_transfer_params:
             self._room = secrets.token_hex(16)
         part = self._part = ask.fields.part(service.settings.disaggregation_mode, self._room or "")
@@ -319,13 +321,15 @@ class Batch:
                         generation.ask.on_reply(generation)
                     if generation.ask.on_finish:
                         await generation.ask.on_finish(generation)
-                    if (
-                        not running
-                        and _prefills_for_store(generation.ask)
-                        and not self._service.settings.peer_endpoint
-                    ):
-                        with suppress(Refusal):
-                            await scheduler.call(Drain(timeout_s=_STORING_S, tallies=False))
+                    if not running and _prefills_for_store(generation.ask):
+                        await self._await_storing()
+
+    async def _await_storing(self) -> None:
+        """Wait until another server can read the pages. Peers can at once, unless replicas must save them."""
+        settings = self._service.settings
+        if settings.shares_host or not settings.peer_endpoint:
+            with suppress(Refusal):
+                await self._service.scheduler.call(Drain(timeout_s=_STORING_S, tallies=False))
 
     async def _miss_thresholds(self) -> bool:
         """End all generations if any has less than its `cache_hit_threshold` cached. Return whether so."""

@@ -272,6 +272,7 @@ class Core:
         if group.engine:
             log.log(log_level, "detached the engine %r: %s", group.engine.name, reason)
         self._groups.end(group, reason)
+        self.state.handoffs.end_all_of(group)
         was_busy, reports = self._copies.is_busy(group), self._copies.abandon(group)
         for member in group.members:
             if member.seat:
@@ -285,7 +286,8 @@ class Core:
         self._follow_up()
 
     def _is_holding(self, group: Group) -> bool:
-        return self._copies.is_busy(group) or any(member.leases for member in group.members)
+        is_awaited = any(runner is group for runner in self.state.handoffs.running.values())
+        return is_awaited or self._copies.is_busy(group) or any(member.leases for member in group.members)
 
     # Commands
 
@@ -401,7 +403,7 @@ class Core:
             case Prefilling(handoff=name, is_running=is_running):
                 group, handoffs = self.clients[task.client].group, self.state.handoffs
                 if self.state.options.lends:
-                    handoffs.begin(name, lambda: not group.end) if is_running else handoffs.end(name)
+                    handoffs.begin(name, group) if is_running else handoffs.end(name)
                 task.finish()
             case Decoding():
                 self.state.order_release(operation.source)

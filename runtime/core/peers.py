@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Annotated, NamedTuple
@@ -26,10 +27,12 @@ class Terms(NamedTuple):
     """Which pages the asking cache may take."""
 
     max_age_s: float
-    """For a tenant, the lesser of its time limit and the time since it was last cleared."""
+    """For a tenant, its time limit."""
     takes_lossy: bool
     tag: str
     """Its `extra_backend_tag`, which must be the lender's too."""
+    since_clear_s: float = math.inf
+    """The time since it last cleared the tenant."""
 
 
 class Inquiry(NamedTuple):

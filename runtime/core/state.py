@@ -63,7 +63,9 @@ class CoreState:
         self.tenants = Tenants(transfers, self.pins, self.leases)
         self.removal: Removal = Removal(transfers, self.admission, self.pins, self.leases)
         self.handoffs = Handoffs(self.pins)
-        self.lending = Lending(transfers, self.saving, self.handoffs, self.admission.short)
+        self.lending = Lending(
+            transfers, self.saving, self.handoffs, self.admission.short, self.removal.drop_prefix
+        )
         self._anyone = Owner("", self.tenants.get(""))
         self._request = Purpose.RUN if options.device_pages else Purpose.HOLD
 
@@ -280,7 +282,7 @@ class CoreState:
             lease.options = replace(lease.options, always_store=True)
             self._tell(lease, Prefilling(handoff=name, is_running=True))
         elif name and options.lends:
-            self.handoffs.begin(name)
+            self.handoffs.begin(name, lease)
 
     def _end_handoff(self, lease: Lease) -> None:
         if (name := lease.options.handoff) and self.options.machine:

@@ -6,14 +6,16 @@ import asyncio
 import socket
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from kvtier.runtime.core.jobs import Kind, Order, Report
-from kvtier.runtime.core.peers import PeerCall, Question, Release, Share
+from kvtier.runtime.core.peers import Found, PeerAnswer, PeerCall, Question, Release, Share
 from kvtier.runtime.faults import Fault
 from kvtier.runtime.keys import HASH_BYTES
+from kvtier.runtime.peers.link import Link
 from kvtier.runtime.peers.reading import Offer, Pull, find
 from kvtier.runtime.peers.shares import pieces, share_of
 from kvtier.runtime.peers.station import Station
@@ -67,6 +69,13 @@ class PeerLevel:
         self.knows, self.hear = knows, hear
         if server := self.station.server:
             self.station.soon(server.lenders.append, self)
+
+    def answer(self, answer: PeerAnswer) -> None:
+        """Send the core's answer to a peer."""
+        if isinstance(answer, Found) and answer.pages:
+            answer = replace(answer, ranks=self.ranks)
+        if server := self.station.server:
+            self.station.soon(server.answer, answer)
 
     def submit(self, order: Order, report: OnReport) -> None:
         """Start an order. Its end is reported exactly once."""
@@ -140,11 +149,8 @@ class PeerLevel:
         if start < MAX_CHAIN_PAGES:
             offer, is_unfinished = await find(self.station.roster, order.inquiry, chain, start, searches)
         pages = offer.found.pages if offer else 0
-        if not searches:
-            names = _split(order.hashes, pages + 1)
-            self._offers.pop(names[-1], None)
-            if offer:
-                self._remember(names[:pages], offer)
+        if offer and not searches:
+            self._remember(_split(order.hashes, pages), offer)
         fault = Fault.NONE if searches or pages == order.count else Fault.MISSING
         report(Report(order.id, pages, fault=fault, from_peers=pages, is_unfinished=is_unfinished))
 
@@ -153,27 +159,41 @@ class PeerLevel:
             self._offers = dict(list(self._offers.items())[-_REMEMBERED_PAGES:])
         self._offers.update(dict.fromkeys(names, offer))
 
+    def _holders(self, order: Order) -> list[tuple[int, Offer]]:
+        """Return the peers that were found to have an order's pages, each with their number, the most first.
+
+        Prompts share their first pages, so the last to be found with those may lack the rest.
+        """
+        names, best = _split(order.hashes, order.count), dict[Link, tuple[int, Offer]]()
+        for count, name in enumerate(takewhile(self._offers.__contains__, names), 1):
+            best[self._offers[name].link] = count, self._offers[name]
+        return sorted(best.values(), key=lambda each: -each[0])
+
     async def _pull(self, order: Order, report: OnReport) -> None:
         assert order.inquiry is not None
-        station, names = self.station, _split(order.hashes, order.count)
-        if not (offer := self._offers.get(names[0])):
-            return report(Report(order.id, 0, fault=Fault.MISSING))
-        count = len(list(takewhile(lambda name: name in self._offers, names)))
-        chain = order.earlier + order.hashes[: count * HASH_BYTES]
-        pull = Pull(station.roster, offer, self._share, order.inquiry.terms, chain, station.slots)
+        station, pages = self.station, self._pages(order)
+        done, born_s, fault = 0, station.loop.time(), Fault.MISSING
 
-        def tell(ended: bool, fault: Fault = Fault.NONE) -> None:
-            age_s = station.loop.time() - pull.born_s if order.tenant else 0.0
-            report(Report(order.id, pull.good, ended, fault, age_s=age_s, from_peers=pull.good))
+        def so_far(more: int = 0, ended: bool = False, fault: Fault = Fault.NONE) -> Report:
+            age_s = station.loop.time() - born_s if order.tenant else 0.0
+            return Report(order.id, done + more, ended, fault, age_s=age_s, from_peers=done + more)
 
-        try:
-            await pull.run(self._pages(order)[:count], partial(tell, False))
-        finally:
-            self._counts["peer_pulled_bytes"] += pull.good * self._host.page_bytes
-        tell(
-            True,
-            Fault.NONE if pull.good == order.count else Fault.MISSING if offer.link.session else Fault.FAILED,
-        )
+        def on_progress(pull: Pull) -> None:
+            nonlocal born_s
+            born_s = min(born_s, pull.born_s)
+            report(so_far(pull.good))
+
+        for count, offer in self._holders(order):
+            if done < count and not offer.link.is_late:
+                chain = order.earlier + order.hashes[: count * HASH_BYTES]
+                pull = Pull(station.roster, offer, self._share, order.inquiry.terms, chain, station.slots)
+                try:
+                    await pull.run(pages[done:count], partial(on_progress, pull))
+                finally:
+                    self._counts["peer_pulled_bytes"] += pull.good * self._host.page_bytes
+                done, born_s = done + pull.good, min(born_s, pull.born_s)
+                fault = fault if offer.link.session else Fault.FAILED
+        report(so_far(0, True, Fault.NONE if done == order.count else fault))
 
     async def _serve(self, order: Order, report: OnReport) -> None:
         assert order.settings is not None and self.station.server is not None

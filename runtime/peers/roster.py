@@ -78,6 +78,8 @@ class Roster:
 
     def further(self, host: str, port: int) -> Link:
         """Return the link to another rank of a peer, whose rank 0 has given this address."""
+        if (link := self._further.get((host, port))) and not link.takes_calls:
+            self._drop(self._further, (host, port))  # A new one is given time to connect.
         if not (link := self._further.get((host, port))):
             link = self._further[host, port] = self._connect(host, port)
         return link

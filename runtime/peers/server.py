@@ -7,13 +7,22 @@ import socket
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import zmq
 
-from kvtier.runtime.core.peers import LEND_S, Find, Found, Lend, PeerAnswer, PeerCall, Question, Sent, Share
+from kvtier.runtime.core.peers import (
+    LEND_S,
+    POLL_S,
+    Find,
+    Found,
+    Lend,
+    PeerAnswer,
+    PeerCall,
+    Question,
+    Sent,
+)
 from kvtier.runtime.errors import CacheError
 from kvtier.runtime.keys import HASH_BYTES
 from kvtier.runtime.peers import wire
@@ -30,8 +39,6 @@ _ORDER_S = LEND_S + 0.5  # how long a `Lend` and its job wait for each other
 class Lender(Protocol):
     """A cache whose core is in this process."""
 
-    ranks: tuple[tuple[str, int, Share], ...]
-
     def knows(self, question: Question) -> bool: ...
     def hear(self, call: PeerCall) -> None: ...
 
@@ -42,7 +49,6 @@ class _Asker(NamedTuple):
     sender: bytes
     session: Session
     question: Question
-    lender: Lender | None
     deadline_s: float
 
 
@@ -115,14 +121,14 @@ class PeerServer(LoopSocket):
             or len(self._askers) >= _MOST_CALLS
         ):
             return
-        lender = next(iter(self.lenders), None)
-        if len(self.lenders) > 1:
-            lender = next((each for each in self.lenders if each.knows(call)), lender)
-        self._askers[call.ticket] = _Asker(sender, session, call, lender, self._loop.time() + _ORDER_S)
-        if lender:
+        self._askers[call.ticket] = _Asker(sender, session, call, self._loop.time() + _ORDER_S)
+        waits, lenders = isinstance(call, Find) and call.awaits_arrival, self.lenders
+        if len(lenders) > 1:  # A prefill that has not arrived may come to any of them.
+            lenders = [each for each in lenders if each.knows(call)][:1] or lenders[: None if waits else 1]
+        for lender in lenders:
             lender.hear(call)
-        elif self.answers_alone:
-            self._refuse(call)
+        if self.answers_alone and not lenders:
+            self._loop.call_later(POLL_S * waits, self._refuse, call)
         elif (job := self._awaited.get(call.ticket)) and not job.done():
             job.set_result(None)
 
@@ -131,8 +137,6 @@ class PeerServer(LoopSocket):
 
     def answer(self, answer: PeerAnswer) -> None:
         if (asker := self._askers.pop(answer.ticket, None)) and not self._socket.closed:
-            if isinstance(answer, Found) and answer.pages and asker.lender:
-                answer = replace(answer, ranks=asker.lender.ranks)
             self._send(asker.sender, asker.session.seal(answer))
 
     def expire(self) -> None:

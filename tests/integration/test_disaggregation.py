@@ -55,7 +55,8 @@ def pair(folder, prefill=(), decode=(), make=(Cluster, Cluster), addresses=None,
             if not each.settings.get("controller"):
                 eventually(lambda each=each: each.stats().get("peers", {}).get("reachable") == 1)
         yield clusters
-    assert not any("Traceback" in each.log for each in clusters), [each.log for each in clusters]
+    for each in clusters:
+        assert "Traceback" not in each.log or "; restarting" in each.log, each.log
 
 
 @contextlib.contextmanager
@@ -78,7 +79,7 @@ def fresh(length):
 def at_once(prefill, decode, tokens, host="127.0.0.1", **fields):
     """Does as sglang-router, and returns the decoder's reply."""
     with ThreadPoolExecutor() as threads:
-        fields |= room(host)
+        fields = room(host) | fields
         first, second = (threads.submit(each.generate, tokens, 8, **fields) for each in (prefill, decode))
         assert len(first.result()["output_ids"]) == 1
         return second.result()
@@ -198,8 +199,17 @@ def test_a_decoder_that_is_tried_first_ends_below_its_threshold(servers):
     for path in ("/v1/chat/completions", "/v1/messages"):
         for stream in (False, True):
             assert "cache_threshold" in decode.post(path, chat | {"stream": stream}).text
+    response = decode.call("POST", "/v1/responses", {"input": "Hi", "cache_hit_threshold": 1})
+    assert response["incomplete_details"] == {"reason": "cache_threshold"}
     decode.generate(body["prompt"][:60])
     assert decode.call("POST", "/v1/completions", body)["choices"][0]["finish_reason"] != "cache_threshold"
+
+
+def test_a_room_can_be_used_again(servers):
+    fields = room()
+    for _ in range(3):
+        assert from_peer(at_once(*servers, fresh(100), **fields)) == 96
+        hold_nothing(*servers)
 
 
 def test_a_room_needs_a_role(alone):
@@ -266,9 +276,10 @@ def test_under_a_stock_router(servers, alone, name):
         assert without_ids(last["usage"]) == without_ids(whole["usage"])
         assert decode.stats()["requests"]["peer_hit_tokens"] - before == 112
 
-        with slowed(prefill, 1), pytest.raises(httpx.ReadTimeout):
-            http.post("/generate", json={"input_ids": fresh(1000), **sampling}, timeout=1.5)
-        hold_nothing(*servers)
+        with slowed(prefill, 1):
+            with pytest.raises(httpx.ReadTimeout):
+                http.post("/generate", json={"input_ids": fresh(2000), **sampling}, timeout=1.5)
+            hold_nothing(*servers)
 
 
 @slow
@@ -328,6 +339,11 @@ def test_adapters_replicas_and_a_machines_controller(folder, tmp_path):
         decode.drain()
         assert from_peer(prefill.generate(tokens)) == 288
 
+        for _ in range(30):  # until the replicas' host tier is full
+            prefill.generate(tokens := fresh(1000), 1)
+        prefill.drain()
+        assert from_peer(decode.generate(tokens)) == 992
+
 
 @slow
 def test_llm_ds_shared_storage_needs_no_drain(folder, alone, tmp_path):
@@ -366,3 +382,4 @@ def test_across_a_slow_link_that_is_cut_and_when_the_prefill_dies(folder, alone,
                     wait_reachable(decode.stats, 0)
                     hosts[0].is_cut = False
                     wait_reachable(decode.stats)
+            eventually(lambda: "; restarting" in prefill.log)

@@ -34,6 +34,7 @@ class _Peers:
         self.unreleased = set()  # the names of the handoffs that this cache has asked a peer for
         self.unopened = set()  # the numbers of their leases, until they have been answered
         self.prefills = {}  # the requests that run for a peer, by name
+        self._since_clear_s = math.inf
         self.served_pages = self.pulled_pages = 0
         super().__init__(seed)
         if self.options.lends:
@@ -45,7 +46,7 @@ class _Peers:
         """The peer has some prompts, but no tenant's, whose clears and time limits are its own affair."""
         arguments = super().invent_request()
         tokens, salt, spans = (arguments[name] for name in ("tokens", "salt", "spans"))
-        if self.options.peers and self.random.random() < 0.5 and not self.namespace(salt).tenant:
+        if self.options.peers and self.random.random() < 0.8 and not self.namespace(salt).tenant:
             tags, hashes = self.identify(tokens[: self.random.randint(0, 3 * len(tokens))], salt, spans)
             self.peer.update({name: self.truth[name] for name in self.all_routes(tags, hashes)})
             self.made |= dict.fromkeys(tags, (self.steps, self.now_s))
@@ -155,13 +156,22 @@ class _Peers:
         if not hashes:
             return
         terms = Terms(pick([math.inf, math.inf, 1]), pick([False, False, True]), pick([""] * 9 + ["other"]))
+        terms = terms._replace(since_clear_s=pick([math.inf] * 9 + [2]))
         asked = next(self.numbers), terms, b"".join(hashes), pick([0, 0, self.random.randrange(len(hashes))])
         if self.random.random() < 0.5:
             question, wait_s = Lend(*asked, Share(0, 1, 0, 1, 1)), LEND_S
         else:
             question, wait_s = Find(*asked, False, name, pick([False, True])), POLL_S * bool(name)
         self.questions[question.ticket] = question, self.now_s + wait_s
+        self._since_clear_s = (
+            terms.since_clear_s if isinstance(question, Find) and not terms.tag else math.inf
+        )
         self.handle(question)
+        self._since_clear_s = math.inf
+
+    def ttl_s(self, tenant):
+        """While a peer asks, a tenant's pages may also go if that peer has cleared it."""
+        return min(super().ttl_s(tenant), self._since_clear_s if tenant else math.inf)
 
     def _answered(self, ticket):
         assert ticket in self.questions, "a peer was answered twice"
@@ -178,7 +188,7 @@ class _Peers:
             if (tenant := self.namespace(self.tenants[self.truth[name][0]]).tenant) and self.truth[
                 name
             ] in self.made:
-                most_s = min(self.ttl_s(tenant), question.terms.max_age_s)
+                most_s = min(self.ttl_s(tenant), question.terms.max_age_s, question.terms.since_clear_s)
                 assert self.age_s(name) < most_s, "a peer got a page that is too old"
                 assert self.made[self.truth[name]][0] > self.cleared.get(tenant, -1), (
                     "a peer got a cleared page"

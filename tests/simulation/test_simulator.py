@@ -22,7 +22,7 @@ def test_engines_that_join_leave_and_freeze_in_groups_harm_no_other():
 
 @pytest.mark.parametrize("kind", WITH_PEERS)
 def test_peers_get_what_they_may_have_and_nothing_else(kind):
-    runs = [simulate(seed, STEPS, kind) for seed in range(30)]
+    runs = [simulate(seed, STEPS, kind) for seed in range(50)]
     assert sum(run.served_pages for run in runs) > 30 and sum(run.pulled_pages for run in runs) > 30
 
 

@@ -37,16 +37,16 @@ def lend(settings, tokens, pipe):
 
 
 @contextlib.contextmanager
-def router(name, prefill, decode, port=None, env=None):
-    """A client of sglang_router or vllm_router, in its prefill/decode mode. `port` is the bootstrap port."""
+def router(name, prefill, decode):
+    """A client of sglang_router or vllm_router, in its prefill/decode mode."""
     command = [sys.executable, ROOT / "benchmarks/peers.py", "router"]
     python, (own, metrics) = subprocess.check_output(command, text=True).strip(), free_ports(2)
     mode = "--pd-disaggregation" if name == "sglang_router" else "--vllm-pd-disaggregation"
-    flags = f"""{mode} --prefill {prefill.url} {port or ""} --decode {decode.url} --host 127.0.0.1
+    flags = f"""{mode} --prefill {prefill.url} --decode {decode.url} --host 127.0.0.1
         --port {own} --prometheus-host 127.0.0.1 --prometheus-port {metrics} --log-level error"""
     command = [python, "-m", f"{name}.launch_router", *flags.split()]
     with (
-        subprocess.Popen(command, cwd=prefill.folder, env=env, stdout=subprocess.DEVNULL) as process,
+        subprocess.Popen(command, cwd=prefill.folder, stdout=subprocess.DEVNULL) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{own}", trust_env=False, timeout=60) as http,
     ):
 

@@ -234,7 +234,8 @@ class _Response:
 
     async def _finished(self) -> Json:
         generation, status = self._generation, self._status
-        reuse = generation.reuse_fields
+        is_unstarted = generation.finish_reason == {"type": "cache_threshold"}
+        reason, reuse = "cache_threshold" if is_unstarted else "max_output_tokens", generation.reuse_fields
         prompt_tokens = reuse.pop("prompt_tokens")
         usage = {
             "input_tokens": prompt_tokens,
@@ -247,7 +248,7 @@ class _Response:
             "status": status,
             "usage": usage,
             "completed_at": int(time.time()) if status == "completed" else None,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "incomplete_details": {"reason": reason} if status == "incomplete" else None,
         }
         output = [item.json() for item in self._items]
         if self._input is not None:

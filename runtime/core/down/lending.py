@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -42,9 +42,17 @@ class Lending:
     of the `short` leases lacks pages.
     """
 
-    def __init__(self, transfers: Transfers, saving: Saving, handoffs: Handoffs, short: Sized) -> None:
+    def __init__(
+        self,
+        transfers: Transfers,
+        saving: Saving,
+        handoffs: Handoffs,
+        short: Sized,
+        drop_prefix: Callable[[Node], None],
+    ) -> None:
         self._transfers, self._saving, self._handoffs, self._short = transfers, saving, handoffs, short
         self._tiers, self._options, self._context = transfers.tiers, transfers.options, transfers.context
+        self._drop_prefix = drop_prefix
         self.queued: deque[Loan] = deque()
         self.begun: list[Loan] = []
         self.polls: dict[str, list[tuple[Find, float]]] = {}
@@ -53,6 +61,7 @@ class Lending:
     def hear(self, call: PeerCall) -> None:
         now_s = self._context.now_s
         if isinstance(call, Find):
+            self._follow_clear(call)
             if not self._answers(call, may_wait=len(self.polls) < _MOST_WAITING):
                 self.polls.setdefault(call.handoff, []).append((call, now_s + POLL_S))
                 self._context.wake_at(now_s + POLL_S)
@@ -92,7 +101,9 @@ class Lending:
         options = self._options
         if not (tail.alive and tail.end) or terms.tag != options.tag or options.is_lossy > terms.takes_lossy:
             return []
-        if self._age_s(tail) >= min(terms.max_age_s, tail.owner.tenant.ttl_s * TTL_SHARE):
+        if self._age_s(tail) >= min(
+            terms.max_age_s, terms.since_clear_s, tail.owner.tenant.ttl_s * TTL_SHARE
+        ):
             return []
         return list(takewhile(lambda node: node.storable & MAY_STORE and _is_coming(node), path(tail, start)))
 
@@ -115,6 +126,13 @@ class Lending:
         return 0
 
     # Questions
+
+    def _follow_clear(self, find: Find) -> None:
+        """Drop a prefix that the asker has cleared. While it stayed, no page after it could leave."""
+        head = self._tiers.tree.by_hash.get(find.hashes[:HASH_BYTES])
+        if head and not head.start and head.owner.tenant.name and find.terms.tag == self._options.tag:
+            if self._age_s(head) >= find.terms.since_clear_s:
+                self._drop_prefix(head)
 
     def _answers(self, find: Find, may_wait: bool) -> bool:
         """Answer, unless it `may_wait` and a prefill is about to add to the answer."""

@@ -69,6 +69,7 @@ class Tiers:
         self.changed_tenants: dict[Tenant, None] = {}  # those whose figures have, since the last stats
         self.duplicates: dict[Node, None] = {}  # unpinned host copies of nodes on the device
         self.kept_above: set[Node] = set()  # those that a cache above has on its device, and will save again
+        self._drops_kept = not options.lends  # Peers cannot read those devices.
         self._new_storable = MAY_SEND * options.machine
         self.unsaved = Backlog(options)
         # Stored nodes with a use that storage has not heard of, and the backlog's last ticket at that time.
@@ -230,7 +231,7 @@ class Tiers:
 
     def note_kept(self, nodes: list[Node], is_kept: bool) -> None:
         """Note whether a cache above has these nodes on its device. If so, their host copies go first."""
-        for node in nodes:
+        for node in nodes if self._drops_kept else ():
             if is_kept != (node in self.kept_above):
                 (self.kept_above.add if is_kept else self.kept_above.remove)(node)
                 self.settle(node)

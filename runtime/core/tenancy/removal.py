@@ -82,6 +82,11 @@ class Removal:
             self._cleared_s.popitem(last=False)
         self.retire(lambda owner: owner.tenant is tenant)
 
+    def drop_prefix(self, head: Node) -> None:
+        """Remove a child of the root, with all below it."""
+        self._remove(lambda each: each is head)
+        self._admission.look_again()
+
     def cleared_s(self, tenant: Tenant) -> float:
         return self._cleared_s.get(tenant.name, -math.inf)
 

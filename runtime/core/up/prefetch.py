@@ -153,9 +153,9 @@ class Prefetcher:
             # Until its device pages are promised, a lease may yet be refused.
             job.is_kept = options.exclusive and lease.promised > 0
 
-    def terms(self, tenant: Tenant) -> Terms:
-        max_age_s = min(tenant.ttl_s * TTL_SHARE, self._context.now_s - self._cleared_s(tenant))
-        return Terms(max_age_s, self._options.is_lossy, self._options.tag)
+    def _terms(self, tenant: Tenant) -> Terms:
+        since_clear_s = self._context.now_s - self._cleared_s(tenant)
+        return Terms(tenant.ttl_s * TTL_SHARE, self._options.is_lossy, self._options.tag, since_clear_s)
 
     def _inquiry(self, lease: Lease, pages: int) -> Inquiry:
         """The peers get half of the time that the lease would wait, so that the store has the other half."""
@@ -169,7 +169,7 @@ class Prefetcher:
         if lease.pending:
             until_s = min(until_s, lease.deadline_s)
         return Inquiry(
-            self.terms(lease.owner.tenant),
+            self._terms(lease.owner.tenant),
             _PEERS_S[1] if awaits else min(max(_PEERS_S[0], (until_s - now_s) / 2), _PEERS_S[1]),
             source.host,
             source.port,

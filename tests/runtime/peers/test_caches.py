@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 
+import psutil
 import pytest
 import torch
 
@@ -121,6 +122,35 @@ def test_a_clear_on_either_side_keeps_a_tenants_pages_from_coming_back(fleet):
         assert reader.lookup(TOKENS, tenant="alice")["peer"] == 0
 
 
+def test_a_prefix_from_between_two_clears_does_not_block_what_follows_it(fleet):
+    lender, reader = fleet.lender(), fleet.reader()
+    lender.clear_tenant("alice")
+    serve(lender, TOKENS[:9], tenant="alice")
+    time.sleep(0.05)
+    reader.clear_tenant("alice")
+    assert reader.lookup(TOKENS, tenant="alice")["peer"] == 0
+    eventually(
+        lambda: serve(lender, TOKENS, tenant="alice") and reader.lookup(TOKENS, tenant="alice")["peer"] == 40
+    )
+
+
+def test_prompts_with_a_common_start_are_each_read_from_their_own_peer(fleet):
+    prompts = [[*TOKENS[:8], *[100 + number] * 17] for number in range(2)]
+    for number, tokens in enumerate(prompts):
+        serve(fleet.lender(number), tokens)
+    reader = fleet.reader((0, 1))
+    for _ in range(10):
+        with reader.batch():
+            leases = [reader.open(tokens) for tokens in prompts]
+        for lease in leases:
+            with lease:
+                lease.admit(25)
+                lease.wait()
+                assert lease.cached_tokens == 24
+        assert_idle(reader)
+        reader.flush()
+
+
 def test_a_pages_age_travels_with_it(fleet):
     lender, reader = fleet.lender(), fleet.reader()
     serve(lender, TOKENS, tenant="alice")
@@ -169,6 +199,10 @@ def test_a_frozen_or_dead_peer_costs_a_recompute_and_is_used_again_when_it_retur
             ours.recv()
             wait_reachable(reader.stats)
             os.kill(process.pid, number)
+            if number == signal.SIGSTOP:
+                eventually(lambda pid=process.pid: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+            else:
+                process.join()
             assert serve(reader, TOKENS) == (0, 0, 0)
             wait_reachable(reader.stats, 0)
             assert_idle(reader)

@@ -11,12 +11,13 @@ from typing import Literal, NamedTuple
 
 from kvtier.actors.model.batch import PromptImage
 from kvtier.actors.tokenizer import limits, next_turn
+from kvtier.actors.tokenizer.batch import Batch, answer_grammar
 from kvtier.actors.tokenizer.bodies import Namespaced, RequestFields
 from kvtier.actors.tokenizer.chat.grammar import reply_grammar
 from kvtier.actors.tokenizer.chat.reply import Reply, ReplyPart
 from kvtier.actors.tokenizer.chat.request import CacheMarkers, Chat
 from kvtier.actors.tokenizer.chat.truncation import Cuts
-from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams, answer_grammar
+from kvtier.actors.tokenizer.generation import Generation, GenerationParams
 from kvtier.actors.tokenizer.prompt_images import expanded, place_images, require_images
 from kvtier.actors.tokenizer.refusal import Refusal, TooLong
 from kvtier.actors.tokenizer.service import Service

@@ -217,7 +217,7 @@ class Core:
         if lease.refused:
             return messages.Refused(admit.lease, admit.ask, over_share=lease.over_share)
         if lease.told_pages is None and lease.is_handed_off and lease.is_decoder:
-            self.state.release_source(lease)
+            self.state.handoffs.release_source(lease)
         gained, lease.told_pages = lease.pages[lease.told_pages :], len(lease.pages)
         granted = messages.Granted(admit.lease, admit.ask, gained.tobytes(), **self.state.reuse(lease))
         if lease.partial_source and lease.partial_source.device:
@@ -406,7 +406,7 @@ class Core:
                     handoffs.begin(name, group) if is_running else handoffs.end(name)
                 task.finish()
             case Decoding():
-                self.state.order_release(operation.source)
+                self.state.handoffs.order_release(operation.source)
                 task.finish()
             case IsLossy():
                 task.finish(self.clients[task.client].group in self._above.lossy)

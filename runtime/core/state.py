@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
 from typing import Any
 
 from kvtier.runtime.core.context import EventContext
@@ -22,7 +21,6 @@ from kvtier.runtime.core.memory.pins import Pins
 from kvtier.runtime.core.memory.tiers import Tiers
 from kvtier.runtime.core.memory.transfers import Transfers
 from kvtier.runtime.core.options import CoreOptions
-from kvtier.runtime.core.pieces import Decoding, Prefilling
 from kvtier.runtime.core.tenancy.removal import Removal
 from kvtier.runtime.core.tenancy.tenants import Tenants
 from kvtier.runtime.core.up.admission import Admission
@@ -32,7 +30,7 @@ from kvtier.runtime.core.up.prefetch import Prefetcher
 from kvtier.runtime.errors import Misuse
 from kvtier.runtime.faults import HUNG_S, Fault
 from kvtier.runtime.keys import TOKEN_BYTES, Key
-from kvtier.runtime.operations import LeaseOptions, Source
+from kvtier.runtime.operations import LeaseOptions
 
 _PLAIN = LeaseOptions()
 
@@ -62,7 +60,7 @@ class CoreState:
         self.leases: dict[Lease, None] = {}
         self.tenants = Tenants(transfers, self.pins, self.leases)
         self.removal: Removal = Removal(transfers, self.admission, self.pins, self.leases)
-        self.handoffs = Handoffs(self.pins)
+        self.handoffs = Handoffs(self.pins, options, self.context)
         self.lending = Lending(
             transfers, self.saving, self.handoffs, self.admission.short, self.removal.drop_prefix
         )
@@ -116,7 +114,7 @@ class CoreState:
             if options.machine:
                 self.context.instructions.append(machine_tier.opened(lease))
         if purpose is None and (asked.handoff or asked.source):
-            self._begin_handoff(lease)
+            self.handoffs.opened(lease)
         self.leases[lease] = None
         if options.checkpoint_pages:
             self.admission.resuming.begin(lease)
@@ -201,7 +199,7 @@ class CoreState:
             tiers.device.give(lease.resume.spare)
         self.admission.release(lease)
         if lease.is_handed_off:
-            self._end_handoff(lease)
+            self.handoffs.closed(lease)
         self.move_on()
 
     def claim(self, lease: Lease) -> None:
@@ -271,41 +269,6 @@ class CoreState:
         self.context.instructions.append(
             machine_tier.closed(lease, last.end, (*runs,), self.options.exclusive)
         )
-
-    # Prefill here, decode there
-
-    def _begin_handoff(self, lease: Lease) -> None:
-        options, name = self.options, lease.options.handoff
-        lease.is_handed_off = True
-        lease.fetch.awaits_prefill = lease.is_decoder and lease.fetch.may_read
-        if name and options.machine:  # Its peers can have only what the machine has.
-            lease.options = replace(lease.options, always_store=True)
-            self._tell(lease, Prefilling(handoff=name, is_running=True))
-        elif name and options.lends:
-            self.handoffs.begin(name, lease)
-
-    def _end_handoff(self, lease: Lease) -> None:
-        if (name := lease.options.handoff) and self.options.machine:
-            self._tell(lease, Prefilling(handoff=name, is_running=False))
-        elif name and self.options.lends:
-            self.handoffs.end(name, is_whole=lease.committed_tokens >= lease.prompt_tokens)
-        if lease.is_decoder and not lease.admitted:
-            self.release_source(lease)
-
-    def release_source(self, lease: Lease) -> None:
-        """Tell the peer that prefills for a decoder that its pages are needed no longer."""
-        assert lease.options.source is not None
-        if self.options.machine:
-            self._tell(lease, Decoding(source=lease.options.source))
-        else:
-            self.order_release(lease.options.source)
-
-    def order_release(self, source: Source) -> None:
-        if self.options.peers:
-            self.context.order(Kind.RELEASE, asdict(source))
-
-    def _tell(self, lease: Lease, news: Prefilling | Decoding) -> None:
-        self.context.instructions.append(machine_tier.TellMachine(lease.client, news))
 
     def move_on(self) -> None:
         """Retry the leases and the writes that lacked pages, since some may have become free."""

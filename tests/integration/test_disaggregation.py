@@ -346,6 +346,27 @@ def test_adapters_replicas_and_a_machines_controller(folder, tmp_path):
 
 
 @slow
+def test_decoders_that_are_retracted_give_the_same_output(folder, alone, tmp_path):
+    (tmp_path / "model").symlink_to(folder / "model")
+    prompts, sampling = [fresh(100) for _ in range(4)], {"ignore_eos": True}
+    with (
+        pair(tmp_path, decode={"max_total_tokens": 512}) as (prefill, decode),
+        ThreadPoolExecutor(8) as threads,
+    ):
+        with slowed(decode, 0.2):  # until all of them run
+            replies = []
+            for tokens in prompts:
+                threads.submit(prefill.generate, tokens, **(fields := room()))
+                replies.append(threads.submit(decode.generate, tokens, 300, sampling, **fields))
+            eventually(lambda: decode.stats()["device"]["held"] >= 3 * 112)
+        for tokens, reply in zip(prompts, replies, strict=True):
+            assert from_peer(reply.result()) == 96
+            assert_same_output(reply.result(), alone.generate(tokens, 300, sampling))
+        assert "kvtier_retractions_total 0.0" not in decode.get("/metrics").text
+        hold_nothing(prefill, decode)
+
+
+@slow
 def test_llm_ds_shared_storage_needs_no_drain(folder, alone, tmp_path):
     settings = {"model_path": folder / "model", "hicache_write_policy": "write_back"}
     with contextlib.ExitStack() as stack:

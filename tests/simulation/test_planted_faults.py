@@ -13,6 +13,7 @@ from kvtier.runtime.core.control.drains import Drains
 from kvtier.runtime.core.control.groups import Groups
 from kvtier.runtime.core.control.prompts import PromptOperations
 from kvtier.runtime.core.down.demotion import Demotion
+from kvtier.runtime.core.down.handoffs import Handoffs
 from kvtier.runtime.core.down.lending import Lending
 from kvtier.runtime.core.down.saving import Saving
 from kvtier.runtime.core.down.touches import Touches
@@ -241,7 +242,7 @@ FAULTS = {
     "a peer's page counts as stored": Planted(
         Transfers._publish_host, "< job.from_peers", "< 0", "not stored", WITH_PEERS[:1]),
     "a decoder that leaves releases nothing": Planted(
-        CoreState._end_handoff, "self.release_source(lease)", "pass", "peer holds", WITH_PEERS[:1], "abort"),
+        Handoffs.closed, "self.release_source(lease)", "pass", "peer holds", WITH_PEERS[:1], "abort"),
 }
 # fmt: on
 

@@ -8,9 +8,10 @@ from contextlib import aclosing, suppress
 from pydantic_core import from_json
 
 from kvtier.actors.tokenizer import chatting
+from kvtier.actors.tokenizer.batch import Batch
 from kvtier.actors.tokenizer.bodies import parse
 from kvtier.actors.tokenizer.chat.reply import ReplyPart
-from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
+from kvtier.actors.tokenizer.generation import Generation, GenerationParams
 from kvtier.actors.tokenizer.http.anthropic_bodies import CountBody, MessagesBody
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Dialect, Events, Json

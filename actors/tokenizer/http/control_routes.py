@@ -13,8 +13,9 @@ from typing import Any, ClassVar
 from pydantic_core import to_json
 
 from kvtier.actors.settings.server import Settings
+from kvtier.actors.tokenizer.batch import Batch
 from kvtier.actors.tokenizer.bodies import Body, Name, RequestFields, Rid, SamplingFields, validate
-from kvtier.actors.tokenizer.generation import Batch, GenerationParams
+from kvtier.actors.tokenizer.generation import GenerationParams
 from kvtier.actors.tokenizer.http.access import denial, is_confined, refuse_if_confined
 from kvtier.actors.tokenizer.http.gate import Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Json

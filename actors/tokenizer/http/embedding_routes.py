@@ -13,8 +13,9 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from kvtier.actors.model.batch import PromptImage
+from kvtier.actors.tokenizer.batch import Batch
 from kvtier.actors.tokenizer.bodies import Images, Prompted, RequestFields, SamplingFields, parse, read_object
-from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
+from kvtier.actors.tokenizer.generation import Generation, GenerationParams
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.generate_route import batch_of
 from kvtier.actors.tokenizer.http.openai_bodies import Prompts

@@ -13,8 +13,9 @@ from pydantic import Field
 
 from kvtier.actors.model.batch import Scored
 from kvtier.actors.tokenizer import bodies
+from kvtier.actors.tokenizer.batch import Batch
 from kvtier.actors.tokenizer.bodies import Model, Prompted, RequestFields, SamplingFields, validate
-from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
+from kvtier.actors.tokenizer.generation import Generation, GenerationParams
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Events, Json, encoded
 from kvtier.actors.tokenizer.prompt_images import place_images

@@ -15,9 +15,10 @@ from itertools import chain
 
 from kvtier.actors.model.batch import Scored
 from kvtier.actors.tokenizer import chatting
+from kvtier.actors.tokenizer.batch import Batch
 from kvtier.actors.tokenizer.bodies import parse
 from kvtier.actors.tokenizer.chat.reply import ReplyPart
-from kvtier.actors.tokenizer.generation import Batch, Generation, GenerationParams
+from kvtier.actors.tokenizer.generation import Generation, GenerationParams
 from kvtier.actors.tokenizer.http.access import is_confined
 from kvtier.actors.tokenizer.http.custom_tools import CustomInput, CustomTool
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route

@@ -13,9 +13,10 @@ from pydantic_core import from_json, to_json
 from starlette.datastructures import QueryParams
 
 from kvtier.actors.tokenizer import chatting, limits
+from kvtier.actors.tokenizer.batch import Batch
 from kvtier.actors.tokenizer.bodies import parse, read_object, validate
 from kvtier.actors.tokenizer.chat.request import Message
-from kvtier.actors.tokenizer.generation import Batch, GenerationParams
+from kvtier.actors.tokenizer.generation import GenerationParams
 from kvtier.actors.tokenizer.http.gate import Answer, Incoming, Route
 from kvtier.actors.tokenizer.http.replies import Dialect, Events, Json, StatefulStream
 from kvtier.actors.tokenizer.http.responses_bodies import ResponsesBody

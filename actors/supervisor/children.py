@@ -94,6 +94,26 @@ class ForkServer:
         self._control.close()
 
 
+class _Line(asyncio.Protocol):
+    """Reads an actor's messages. Its last may say why it has ended, so a broken line drops none."""
+
+    def __init__(self, link: socket.socket, handle: Callable[[object], None]) -> None:
+        self._spare, self._handle, self._stream = link.dup(), handle, msgpack.Unpacker()
+        self.closed = asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        self._stream.feed(data)
+        for message in unpack(self._stream):
+            self._handle(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+        # A write to an actor that has exited ends the transport, even if there is more to read.
+        with self._spare, contextlib.suppress(BlockingIOError, ConnectionError):
+            while exc and (data := self._spare.recv(READ_BYTES, socket.MSG_DONTWAIT)):
+                self.data_received(data)
+
+
 class Actor:
     """The supervisor's handle on one actor process. A restart makes a new one.
 
@@ -121,7 +141,7 @@ class Actor:
         self._killed = self._stopping = False
         self._watchdog = Watchdog()
         self._unsent = [pack(start)]
-        self._writer: asyncio.StreamWriter | None = None
+        self._writer: asyncio.Transport | None = None
         link, their_link = socket.socketpair()
         reports, their_reports = socket.socketpair()
         with their_link, their_reports:
@@ -185,9 +205,9 @@ class Actor:
     async def _watch(self, link: socket.socket, reports: socket.socket) -> None:
         """Follow the process until it exits. The fork server writes its pid and exit code to `reports`."""
         numbers, numbers_writer = await asyncio.open_unix_connection(sock=reports)
-        messages, self._writer = await asyncio.open_unix_connection(sock=link)
+        line = _Line(link, self._handle)
+        self._writer, _ = await asyncio.get_running_loop().create_unix_connection(lambda: line, sock=link)
         self._writer.writelines(self._unsent)
-        listening = asyncio.create_task(self._listen(messages))
         try:
             if pid := await numbers.readline():
                 self.pid = int(pid)
@@ -197,26 +217,16 @@ class Actor:
                     self.kill()
                 self._changed()
             if code := await numbers.readline():
-                await asyncio.wait([listening], timeout=0.5)  # for a last message, which may say why
+                with contextlib.suppress(TimeoutError):  # Its own children may keep the line open.
+                    await asyncio.wait_for(line.closed.wait(), 0.5)
             else:
                 self.fail_and_kill("its fork server ended")
-                await listening  # the link closes when the process exits
+                await line.closed.wait()  # the link closes when the process exits
             self.exit_code = int(code or 1)
             self._changed()
         finally:
-            listening.cancel()
             numbers_writer.close()
-            self._writer.transport.abort()
-            with contextlib.suppress(ConnectionError):  # or asyncio may log it, as never retrieved
-                await self._writer.wait_closed()
-
-    async def _listen(self, messages: asyncio.StreamReader) -> None:
-        stream = msgpack.Unpacker()
-        with contextlib.suppress(ConnectionError):
-            while data := await messages.read(READ_BYTES):
-                stream.feed(data)
-                for message in unpack(stream):
-                    self._handle(message)
+            self._writer.abort()
 
     def _handle(self, message: object) -> None:
         match message:

@@ -67,6 +67,11 @@ def _json_object(value: object) -> object:
 
 
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
+KeyFile = Annotated[
+    str | None,
+    Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"),
+    BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name),
+]
 
 
 class StorageTuning(BaseModel):
@@ -92,11 +97,8 @@ class StorageTuning(BaseModel):
     codec: Literal["none", "int8"] = Field(
         default="none", description="`int8` stores about half the bytes of 16-bit KV, and is lossy."
     )
-    encryption_key_file: str | None = Field(
+    encryption_key_file: KeyFile = Field(
         default=None,
-        min_length=1,
-        max_length=4096,
-        pattern=r"^[^\x00]*$",
         description="Encrypt the records with the key in this file: 64 hex digits.",
     )
 
@@ -112,11 +114,6 @@ class StorageTuning(BaseModel):
         if options is not None and not options.keys() <= {"path", "capacity"}:
             raise ValueError("it takes only path and capacity")
         return options
-
-    @field_validator("encryption_key_file", mode="before")
-    @classmethod
-    def _path_as_text(cls, name: object) -> object:
-        return str(name) if isinstance(name, Path) else name
 
 
 class StorageConfig(BaseModel):
@@ -294,22 +291,14 @@ class CacheConfig(StorageConfig):
     peers: list[str] = Field(
         default=[], description="The endpoints of the caches to ask before the store. A name may have many."
     )
-    peer_key_file: str | None = Field(
+    peer_key_file: KeyFile = Field(
         default=None,
-        min_length=1,
-        max_length=4096,
-        pattern=r"^[^\x00]*$",
         repr=False,
         description="A file of 64 hex digits, the same on every peer.",
     )
     peer_transport: Literal["zmq", "nixl"] = Field(
         default="zmq", description="What carries pages between peers. `nixl` is for RDMA."
     )
-
-    @field_validator("peer_key_file", mode="before")
-    @classmethod
-    def _path_as_text(cls, name: object) -> object:
-        return str(name) if isinstance(name, Path) else name
 
     @field_validator("peer_endpoint")
     @classmethod

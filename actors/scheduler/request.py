@@ -61,9 +61,8 @@ class Request:
         if not self._may_hit:
             self.limit = 0
         source = self.generate.options.source
-        self.awaits_prefill = (
-            bool(source and source.handoff) and self.reuse is None
-        )  # until its lease has opened
+        self.awaits_prefill = bool(source and source.handoff) and self.reuse is None
+        """Whether a peer prefills it, and its lease has not opened yet."""
         self.has_hit = False  # whether this lease began from cached pages
         self.copy_from: int | None = None  # the page that has its hit's last tokens, until a step copies it
         self.checkpoints: RequestCheckpoints | None = None

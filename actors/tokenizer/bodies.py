@@ -131,12 +131,6 @@ class RequestFields(Namespaced):
     cache_hit_threshold: float | None = Field(default=None, ge=0, le=1)
     """llm-d's: if a smaller share of the prompt is cached, the request ends at once."""
 
-    def is_prefill(self, mode: str) -> bool:
-        """Whether another server makes the reply. `mode` is this one's `--disaggregation-mode`."""
-        if self.bootstrap_room is not None:
-            return mode == "prefill"
-        return bool(self.kv_transfer_params and self.kv_transfer_params.do_remote_decode)
-
     def part(self, mode: str, room: str) -> Part | None:
         """Return what a router asks of this server, if anything. `room` is for a prefill that has none."""
         if self.bootstrap_room is not None:

@@ -54,9 +54,8 @@ class Part(NamedTuple):
         """Add the handoff of the request's generation with this `index`. Private pages never leave."""
         handoff = ""
         if self.room and options.store:
-            handoff = digest(*(each.encode() for each in (namespace.tenant, self.room, str(index)))).hex()[
-                :32
-            ]
+            names = namespace.tenant, self.room, str(index)
+            handoff = digest(*(name.encode() for name in names)).hex()[:32]
         if self.prefills:
             return replace(options, handoff=handoff, source=self.source)
         return replace(options, source=self.source and replace(self.source, handoff=handoff))

@@ -54,7 +54,8 @@ async def prepare(
 ) -> GenerationParams:
     """Add to a chat's request what makes later ones hit."""
     ask = replace(ask, checkpoints=await _checkpoints(service, render, chat))
-    if samples > 1 or ask.max_new_tokens == 0 or ask.fields.is_prefill(service.settings.disaggregation_mode):
+    part = ask.fields.part(service.settings.disaggregation_mode, "")
+    if samples > 1 or ask.max_new_tokens == 0 or (part and part.prefills):
         return ask  # There is no one reply for the next turn to repeat.
     turn = await service.off_loop(chars, partial(_Turn, service, render, chat, ask, prompt))
     return replace(ask, on_reply=turn.replied)

@@ -141,11 +141,8 @@ class PeerLevel:
     async def _find(self, order: Order, report: OnReport) -> None:
         assert order.inquiry is not None
         searches, start = order.kind is Kind.SEARCH, len(order.earlier) // HASH_BYTES
-        chain, offer, is_unfinished = (
-            (order.earlier + order.hashes)[: MAX_CHAIN_PAGES * HASH_BYTES],
-            None,
-            False,
-        )
+        chain = (order.earlier + order.hashes)[: MAX_CHAIN_PAGES * HASH_BYTES]
+        offer, is_unfinished = None, False
         if start < MAX_CHAIN_PAGES:
             offer, is_unfinished = await find(self.station.roster, order.inquiry, chain, start, searches)
         pages = offer.found.pages if offer else 0

@@ -81,9 +81,7 @@ class PeerServer(LoopSocket):
         self._key, self._slots = key, slots
         self._sessions: OrderedDict[bytes, Session] = OrderedDict()
         self._askers: dict[int, _Asker] = {}  # by ticket, the oldest first
-        self._awaited: dict[
-            int, asyncio.Future[None]
-        ] = {}  # the tickets of jobs that came before their `Lend`
+        self._awaited: dict[int, asyncio.Future[None]] = {}  # the jobs that came before their `Lend`
 
     def _send(self, sender: bytes, frame: Any) -> None:
         """Send a frame. One for a connection that has ended is dropped."""

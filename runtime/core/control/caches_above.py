@@ -100,14 +100,12 @@ class CachesAbove:
     def _may_read(self, lease: Lease) -> bool:
         return self._options.reads and lease.fetch.may_read
 
-    def _direct(self, job: Job, piece: pieces.OnPiece, lease: Lease) -> None:
-        """Do as `Prefetcher.direct`, with the sender's inquiry. The tree may lack the earlier pages."""
-        self._state.prefetch.direct(lease, job)
+    def _direct(self, job: Job, piece: pieces.OnPiece, lease: Lease, reach: Node | None = None) -> None:
+        """Do as `Prefetcher.direct`, with the sender's inquiry."""
+        self._state.prefetch.direct(lease, job, reach)
         if job.inquiry and piece.inquiry:
             job.inquiry = piece.inquiry._replace(terms=job.inquiry.terms)
-        if job.kind is not Kind.SEARCH and (
-            job.inquiry or (self._options.local and job.kind is Kind.PREFETCH)
-        ):
+        if job.inquiry and job.kind is Kind.PROBE:  # The tree may lack the pages before its own.
             key, size = lease.key, self._tiers.tree.page_bytes
             job.earlier = chain(bytes(HASH_BYTES), key.data[: job.start * size], size, key.marks, 0)
 
@@ -169,7 +167,7 @@ class CachesAbove:
             if job:
                 tree.last_hash(last)
                 job.hashes = b"".join([node.hashes for node in path(last, job.start)])
-                self._direct(job, read, lease)
+                self._direct(job, read, lease, reach)
                 job.exact_from = lease.key.checkpoint.start if lease.key.checkpoint else job.exact_from
         if job is None:
             return task.finish(Moved(0))
